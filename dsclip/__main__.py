@@ -1,0 +1,3 @@
+from dsclip.cli import main
+
+main()

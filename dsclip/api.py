@@ -1,0 +1,87 @@
+"""dsclip from Python."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsclip.comm import Comm, join
+from dsclip.config import TrainConfig
+from dsclip.gradcache import TowerPass, replay, unchanged
+from dsclip.objective.infonce import infonce
+from dsclip.supervisor import Supervisor
+from dsclip.trainer import train
+
+
+def fit(config: TrainConfig) -> Path:
+    """Run or resume training, and return the run's folder. A mistake raises `UserError`.
+
+    Unlike the command, it leaves the process's signals alone, and does not watch the other ranks.
+    """
+    comm = join()
+    return train(config, comm, Supervisor(comm, config.timeout))
+
+
+class _TiledLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
+        contrast = infonce(images, texts, scale, Comm(device=images.device))
+        context.save_for_backward(*contrast.gradients.values(), contrast.log_scale_gradient / scale)
+        return contrast.loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        return tuple(upstream * gradient for gradient in context.saved_tensors)
+
+
+def clip_loss(images: Tensor, texts: Tensor, scale: Tensor | float) -> Tensor:
+    """CLIP's loss for the unit-length embeddings of this process, with no batch x batch matrix."""
+    if images.ndim != 2 or images.shape != texts.shape:
+        raise ValueError(f"images and texts must both be pairs x width, not {images.shape} and {texts.shape}")
+    scale = torch.as_tensor(scale, device=images.device)
+    return _TiledLoss.apply(images.float(), texts.float(), scale.float().reshape(()))
+
+
+class _GivenChunks:
+    def __init__(self, chunks: Sequence[Tensor], device: torch.device) -> None:
+        self._chunks, self._device = chunks, device
+        self.rows = [slice(*bounds) for bounds in pairwise(accumulate(map(len, chunks), initial=0))]
+
+    def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
+        return (self._chunks[index].to(self._device, non_blocking=True) for index in indices)
+
+
+def cached_backward(
+    model: nn.Module,
+    towers: Sequence[tuple[Callable[[Tensor], Tensor], Sequence[Tensor]]],
+    loss: Callable[..., Tensor],
+) -> Tensor:
+    """Add the whole batch's gradient to `model`, with one chunk's activations alive at a time.
+
+    Each tower is a function of `model` that embeds a chunk, and its chunks, which may wait on the host.
+    `loss` takes one tensor of embeddings for each tower. Its value is returned, detached.
+    """
+    device = next(model.parameters()).device
+    passes = [
+        TowerPass(encode, _GivenChunks(chunks, device), int(torch.randint(2**62, ())))
+        for encode, chunks in towers
+    ]
+    embeddings = [tower.embed(keep=int(tower is passes[-1])).requires_grad_() for tower in passes]
+    value = loss(*embeddings)
+    value.backward()
+
+    def backward(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for output, gradient in pairs:
+            if output.requires_grad:
+                output.backward(gradient)
+
+    with unchanged(list(model.buffers())):
+        replay(
+            [(tower, e.grad) for tower, e in zip(passes, embeddings, strict=True) if e.grad is not None],
+            backward,
+        )
+    return value.detach()

@@ -1,0 +1,101 @@
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import Tensor
+
+from dsclip.checkpoint.folder import CheckpointFolder
+from dsclip.checkpoint.format import MANIFEST, Checkpoint, Damaged
+from dsclip.comm import Comm
+from dsclip.commands import ExportConfig
+from dsclip.config import ModelConfig
+from dsclip.console import say
+from dsclip.data.drawn import Drawn
+from dsclip.data.pictures import Transform
+from dsclip.errors import UserError, require
+from dsclip.export import open_clip_folder, transformers_folder
+from dsclip.files import drafted
+from dsclip.towers.load import load_model
+from dsclip.towers.pair import Towers
+
+TOLERANCE = 1e-5
+
+
+def _find(run: Path) -> Checkpoint:
+    if not (run / MANIFEST).is_file():
+        newest = CheckpointFolder(run.parent if run.name == "checkpoints" else run, Comm()).newest(
+            set_aside=False
+        )
+        if newest is None:
+            raise UserError(f"{run} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
+        return newest
+    try:
+        checkpoint = Checkpoint(run)
+        checkpoint.verify()
+    except Damaged as error:
+        raise UserError(f"The checkpoint {run} cannot be used: {error}.") from None
+    return checkpoint
+
+
+def _weights(checkpoint: Checkpoint, config: ExportConfig) -> dict[str, Tensor]:
+    require(
+        not config.momentum or checkpoint.has("momentum"), "This run has no momentum towers: it had no queue."
+    )
+    weights = checkpoint.tensors("momentum" if config.momentum else "weights")
+    if config.blend == 1:
+        return weights
+    start = checkpoint.folder.parent / "start" / open_clip_folder.WEIGHTS_FILE
+    require(start.is_file(), f"--blend needs {start}, which only a run from pretrained weights has.")
+    first = load_file(start)
+    return {
+        name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()
+    }
+
+
+@torch.no_grad()
+def _stock_embeddings(folder: Path, pixels: Tensor, captions: list[str]) -> tuple[Tensor, Tensor]:
+    clip, transform = open_clip.create_model_from_pretrained(f"local-dir:{folder}")
+    images = torch.stack([transform(Image.fromarray(picture.numpy())) for picture in pixels])
+    tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(captions)
+    return clip.eval().encode_image(images, normalize=True), clip.encode_text(tokens, normalize=True)
+
+
+def run(config: ExportConfig) -> dict[str, Any]:
+    out, checkpoint = Path(str(config.out)), _find(Path(str(config.run)))
+    require(
+        not out.exists() or not any(out.iterdir()), f"{out} is not empty. Choose another --out, or remove it."
+    )
+    weights = _weights(checkpoint, config)
+    with drafted(out.absolute()) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
+        folder = draft if config.format == "open_clip" else Path(scratch, "open_clip")
+        shutil.copytree(checkpoint.folder, folder, ignore=shutil.ignore_patterns(MANIFEST, "*.safetensors"))
+        open_clip_folder.write_weights(folder, weights)
+        model = load_model(ModelConfig(name=f"local-dir:{folder}"))
+        model.clip.load_state_dict(weights)  # so that the comparison does not rest on the written file
+        if config.format == "transformers":
+            transformers_folder.write(draft, model)
+
+        samples = [Drawn(validation=True).read(index) for index in range(4)]
+        pixels = torch.from_numpy(
+            np.stack([Transform.of(model.preprocess)(sample.picture) for sample in samples])
+        )
+        captions = [sample.captions[0] for sample in samples[1:]] + ["Two dogs, running!"]
+        towers = Towers(model.clip, model.preprocess).eval()
+        with torch.no_grad():
+            expected = towers("image", pixels), towers("text", model.tokenizer(captions))
+        found = (_stock_embeddings if config.format == "open_clip" else transformers_folder.embed)(
+            draft, pixels, captions
+        )
+        error = float((torch.cat(found) - torch.cat(expected)).abs().max())
+        require(error <= TOLERANCE, f"The export's embeddings are off by {error:.1e}, so it was not kept.")
+    step = checkpoint.manifest["step"]
+    say(
+        f"Wrote step {step:,} to {out} for {config.format}. Loaded again, its embeddings differ by {error:.1e}."
+    )
+    return {"out": out, "step": step, "embedding_error": error}

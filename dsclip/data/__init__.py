@@ -1,0 +1,1 @@
+"""Sources, their order, decoding and batches."""

@@ -1,0 +1,102 @@
+"""What a loader worker does with a run of positions: read, decode, tokenise."""
+
+import hashlib
+import itertools
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dsclip.data.order import Order
+from dsclip.data.pictures import Transform
+from dsclip.data.sample import BadSample
+from dsclip.data.sources import Dataset
+from dsclip.errors import UserError
+from dsclip.seeds import derive_seed
+
+MAX_SUBSTITUTES = 200
+
+
+@dataclass
+class Piece:
+    """All but the pixels, which go straight into the batch's shared memory."""
+
+    captions: list[str] = field(default_factory=list)
+    sample_ids: list[int] = field(default_factory=list)
+    """One for each caption."""
+    caption_ids: list[int] = field(default_factory=list)
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
+    bad: list[dict[str, str]] = field(default_factory=list)
+    truncated: int = 0
+
+
+def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
+    """The tokens, and how many captions were too long for the context."""
+    tokens = tokenizer(["", *captions]).numpy()
+    padding, tokens = tokens[0, -1], tokens[1:]
+    full = [caption for caption, last in zip(captions, tokens[:, -1], strict=True) if last != padding]
+    longer = (
+        tokenizer(full, context_length=tokens.shape[1] + 1)[:, -1] != int(padding) if full else np.empty(0)
+    )
+    return tokens, int(longer.sum())
+
+
+@dataclass
+class TrainingReader:
+    dataset: Dataset
+    transform: Transform
+    tokenizer: Any
+    seed: int
+    augment: bool
+
+    def __post_init__(self) -> None:
+        self._order = Order(self.dataset.starts, self.dataset.window, self.seed)
+
+    def __call__(self, positions: range, pixels: np.ndarray) -> Piece:
+        piece = Piece()
+        for row, position in enumerate(positions):
+            self._fill(position, pixels[row], piece)
+        piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
+        digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in piece.tokens)
+        piece.caption_ids = [int.from_bytes(digest, signed=True) for digest in digests]
+        return piece
+
+    def _fill(self, position: int, pixels: np.ndarray, piece: Piece) -> None:
+        faults = []
+        for number in itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES):
+            chance = random.Random(derive_seed(self.seed, "sample", position))
+            try:
+                sample = self.dataset.read(number)
+                pixels[:] = self.transform(sample.picture, chance if self.augment else None)
+            except BadSample as cause:
+                faults.append(self.dataset.fault(number, cause))
+                continue
+            piece.captions.append(sample.captions[int(chance.random() * len(sample.captions))])
+            piece.sample_ids.append(number)
+            piece.bad += faults[:1]  # a bad substitute is counted when its own turn comes
+            return
+        raise UserError("Hardly any sample can be read. In {source}, {key}: {cause}.".format_map(faults[0]))
+
+
+@dataclass
+class EvaluationReader:
+    """Samples in their stored order, with all their captions. A bad one, or one past the end, has none."""
+
+    dataset: Dataset
+    transform: Transform
+    tokenizer: Any
+
+    def __call__(self, positions: range, pixels: np.ndarray) -> Piece:
+        piece = Piece()
+        for row, number in enumerate(range(positions.start, min(positions.stop, len(self.dataset)))):
+            try:
+                sample = self.dataset.read(number)
+                pixels[row] = self.transform(sample.picture)
+            except BadSample as cause:
+                piece.bad.append(self.dataset.fault(number, cause))
+                continue
+            piece.captions += sample.captions
+            piece.sample_ids += [number] * len(sample.captions)
+        piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
+        return piece

@@ -1,0 +1,102 @@
+"""Forked worker processes that end with their parent, and whose death is an error and not a hang."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from dsclip.comm import cores_per_rank
+from dsclip.errors import UserError
+
+Result = TypeVar("Result")
+STALL_SECONDS = 1500  # below the collectives' own limit, so that this cause is the one reported
+_job: Callable[..., Any]
+
+
+def default_workers() -> int:
+    return min(32, cores_per_rank() - 1)
+
+
+def _become_worker(job: Callable[..., Any], parent: int) -> None:
+    global _job
+    _job = job
+    torch.set_num_threads(1)
+    # The launcher signals the whole tree. The parent decides when to stop.
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _work(*task: Any) -> Any:
+    return _job(*task)
+
+
+class Workers(Generic[Result]):
+    """Runs `job`, which the workers inherit and so need not pickle. With none, it runs in the caller."""
+
+    def __init__(self, job: Callable[..., Result], count: int | None) -> None:
+        self._job, self.count = job, default_workers() if count is None else count
+        self._pool = None
+        if self.count:
+            fork = multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(self.count, fork, _become_worker, (job, os.getpid()))
+            self._pool.submit(int).result()  # fork now
+
+    def start(self, *task: Any) -> Callable[[], Result]:
+        """Begin a task, and return what waits for its result."""
+        if self._pool is None:
+            return partial(self._job, *task)
+        future = self._explained(partial(self._pool.submit, _work, *task))
+        return partial(self._explained, partial(future.result, STALL_SECONDS))
+
+    @staticmethod
+    def _explained(action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except BrokenExecutor:
+            raise UserError(
+                "A loader worker died, most often because the host ran out of memory. Lower --data.workers."
+            ) from None
+        except TimeoutError:
+            raise UserError(
+                f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?"
+            ) from None
+
+    def map(self, tasks: Iterable[Any]) -> Iterator[Result]:
+        """Results in order, with only a few tasks ahead in memory."""
+        ahead: deque[Callable[[], Result]] = deque()
+        for task in tasks:
+            ahead.append(self.start(task))
+            if len(ahead) > 2 * self.count:
+                yield ahead.popleft()()
+        while ahead:
+            yield ahead.popleft()()
+
+    def close(self) -> None:
+        if self._pool:
+            processes = list((self._pool._processes or {}).values())
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            for process in processes:
+                process.kill()
+            self._pool = None
+
+    def __enter__(self) -> "Workers[Result]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

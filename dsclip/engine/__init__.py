@@ -1,0 +1,1 @@
+"""DeepSpeed: its JSON, its engine and its traps. No other package imports deepspeed."""

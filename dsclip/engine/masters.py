@@ -1,0 +1,121 @@
+"""Where the fp32 weights and the optimizer's state lie on this rank, at any ZeRO stage.
+
+Checkpoints and the momentum towers are built on this one map, so neither knows about stages.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsclip.comm import Comm
+
+Reader = Callable[[str, int, int], Tensor]
+"""Gives `size` elements of a flattened parameter: read(name, start, size)."""
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Elements start to start + size of a parameter, held in one of the optimizer's vectors."""
+
+    name: str
+    start: int
+    size: int
+    vector: int
+    offset: int
+
+
+class Masters:
+    def __init__(self, zero: Any, stage: int, parameters: dict[str, nn.Parameter], comm: Comm) -> None:
+        self._zero, self._stage, self._comm = zero, stage, comm
+        self.optimizer: torch.optim.Optimizer = zero.optimizer if stage else zero
+        self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in parameters.items()}
+        self._vectors: list[Tensor]
+        if stage == 0:
+            self._vectors = list(parameters.values())
+        elif stage == 3:
+            self._vectors = list(zero.fp32_partitioned_groups_flat)
+        else:
+            self._vectors = [group["params"][0] for group in self.optimizer.param_groups]
+        # These views stay on the trained weights while `compute_with` lends the vectors out.
+        self.weights = [vector.detach() for vector in self._vectors]
+        self.fragments = [fragment for fragment in self._locate(parameters) if fragment.size > 0]
+
+    def _locate(self, parameters: dict[str, Any]) -> Iterator[Fragment]:
+        for index, (name, parameter) in enumerate(parameters.items()):
+            if self._stage == 0:
+                yield Fragment(name, 0, parameter.numel(), index, 0)
+            elif self._stage == 3:
+                vector, offset, padded = self._zero.grad_position[self._zero.get_param_id(parameter)]
+                start = padded * self._comm.rank
+                yield Fragment(name, start, min(padded, parameter.ds_numel - start), vector, offset)
+            elif (place := parameter._hp_mapping) is not None:
+                part, offset = place.lp_fragment_address, place.hp_fragment_address.start
+                yield Fragment(name, int(part.start), int(part.numel), place.param_group_index, int(offset))
+
+    def _views(self, vectors: Sequence[Tensor | None]) -> Iterator[tuple[Fragment, Tensor]]:
+        for fragment in self.fragments:
+            if (vector := vectors[fragment.vector]) is not None:
+                yield fragment, vector.view(-1).narrow(0, fragment.offset, fragment.size)
+
+    def pieces(self, vectors: Sequence[Tensor | None]) -> dict[tuple[str, int], Tensor]:
+        """This rank's part of `vectors`, by parameter and start. No element is on two ranks."""
+        if self._stage == 0 and self._comm.rank > 0:
+            return {}
+        return {(fragment.name, fragment.start): view for fragment, view in self._views(vectors)}
+
+    def fill(self, vectors: Sequence[Tensor], read: Reader) -> None:
+        for fragment, view in self._views(vectors):
+            view.copy_(read(fragment.name, fragment.start, fragment.size))
+
+    def gather(self, vectors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Whole parameters, on the first rank's host. Every rank must call it."""
+        held = {name: (start, view) for (name, start), view in self.pieces(vectors).items()}
+        whole = {}
+        for name, shape in self.shapes.items():
+            tensor = torch.zeros(shape, device=self._comm.device)
+            if name in held:
+                start, view = held[name]
+                tensor.view(-1)[start : start + len(view)] = view
+            self._comm.sum_(tensor)
+            if self._comm.rank == 0:
+                whole[name] = tensor.cpu()
+        return whole
+
+    def state(self) -> tuple[dict[str, list[Tensor | None]], float | None]:
+        """The optimizer's running averages, laid out like the weights, and its count of updates."""
+        states = [self.optimizer.state.get(vector, {}) for vector in self._vectors]
+        kinds = sorted({kind for state in states for kind in state if state[kind] is not None} - {"step"})
+        counts = [float(state["step"]) for state in states if "step" in state]
+        return {kind: [state.get(kind) for state in states] for kind in kinds}, max(counts, default=None)
+
+    def load_state(self, readers: dict[str, Reader], count: float | None) -> None:
+        for kind, read in readers.items():
+            averages = [torch.zeros_like(weights) for weights in self.weights]
+            self.fill(averages, read)
+            for vector, average in zip(self._vectors, averages, strict=True):
+                self.optimizer.state[vector][kind] = average
+        if count is not None:
+            fused = self.optimizer.defaults.get("fused")
+            for vector in self._vectors:
+                device = vector.device if fused else "cpu"
+                self.optimizer.state[vector]["step"] = torch.tensor(count, device=device)
+
+    @torch.no_grad()
+    def compute_with(self, vectors: Sequence[Tensor]) -> None:
+        """Make the towers compute with these weights. Every rank must call it."""
+        if self._stage == 3:
+            self._zero._partition_all_parameters()
+        for vector, values in zip(self._vectors, vectors, strict=True):
+            vector.data = values.to(vector.device)
+        if self._stage == 0:
+            return  # the vectors are the towers' own parameters
+        if self._stage == 3:
+            for index in range(len(self._vectors)):
+                self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        else:
+            self._zero.update_lp_params()
+        for vector, weights in zip(self._vectors, self.weights, strict=True):
+            vector.data = weights

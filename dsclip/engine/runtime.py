@@ -1,0 +1,162 @@
+"""The DeepSpeed engine, driven so that any number of backward calls make one exact step."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsclip.comm import Comm
+from dsclip.console import silenced
+from dsclip.engine.masters import Masters
+from dsclip.engine.optimizers import UpdateRule
+from dsclip.engine.settings import Settings
+from dsclip.engine.startup import deepspeed
+from dsclip.errors import UserError
+
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that share a rate and a decay."""
+
+    parameters: dict[str, nn.Parameter]
+    rate_factor: float
+    decays: bool
+
+
+@dataclass(frozen=True)
+class Update:
+    applied: bool
+    rate: float
+    gradient_norm: float
+    """Before clipping; infinite if the step was skipped."""
+
+
+class Engine:
+    """Trains `towers` through DeepSpeed, and `scalars` (the temperature) beside it.
+
+    Inside a 16-bit engine a scalar stalls, so the scalars stay in fp32 with an optimizer of their own.
+    The scheduler drives that optimizer, and the towers' groups follow it.
+    """
+
+    def __init__(
+        self,
+        towers: nn.Module,
+        groups: list[Group],
+        scalars: list[nn.Parameter],
+        settings: Settings,
+        micro: int,
+        rule: UpdateRule,
+        comm: Comm,
+    ) -> None:
+        self.settings, self._comm, self._scalars = settings, comm, scalars
+        self.updates = 0
+        self._norm = math.inf
+        self.scalar_optimizer = rule.optimizer([{"params": scalars, "weight_decay": 0.0}])
+        self._scheduler = rule.scheduler(self.scalar_optimizer)
+
+        parameters = {name: p for group in groups for name, p in group.parameters.items()}
+        unrounded = {name: p.detach() for name, p in parameters.items()}
+        optimizer = rule.optimizer(
+            {"params": list(group.parameters.values()), "rate_factor": group.rate_factor}
+            | ({} if group.decays else {"weight_decay": 0.0})
+            for group in groups
+        )
+        self._engine = self._initialize(towers, optimizer, micro)
+        self.masters = Masters(self._engine.optimizer, settings.stage, parameters, comm)
+        if settings.weights_dtype != torch.float32:
+            # DeepSpeed makes its fp32 weights from the rounded ones.
+            self.masters.fill(self.masters.weights, lambda n, at, size: unrounded[n].view(-1)[at : at + size])
+        self.masters.optimizer.register_step_pre_hook(self._clip_before_update)
+        self._scaler = getattr(self._engine.optimizer, "loss_scaler", None)
+        if self._scaler is not None:
+            self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
+
+    def _initialize(self, towers: nn.Module, optimizer: torch.optim.Optimizer, micro: int) -> Any:
+        if (
+            self.settings.weights_dtype == torch.float16
+            and not deepspeed().get_accelerator().is_fp16_supported()
+        ):
+            raise UserError('This device has no fp16. Use --ds_config cpu, or set "fp16.enabled" to false.')
+        config = self.settings.for_engine(micro, sum(p.numel() for p in towers.parameters()))
+        try:
+            with silenced():
+                return deepspeed().initialize(model=towers, optimizer=optimizer, config=config)[0]
+        except (AssertionError, ValueError) as error:
+            reason = " ".join(str(error).split("For further information")[0].split())
+            raise UserError(f"DeepSpeed refuses its JSON: {reason}") from error
+
+    def encode(self, side: str, inputs: Tensor) -> Tensor:
+        # Around the engine, autocast is skipped and ZeRO 3 leaves the parameters empty.
+        return self._engine(side, inputs)
+
+    def backward(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Take the whole batch's gradient for some embeddings back through the towers."""
+        surrogate = sum((embeddings * gradient).sum() for embeddings, gradient in pairs)
+        # DeepSpeed averages over ranks, and the ranks' parts must add up.
+        self._engine.backward(self._comm.world * surrogate, scale_wrt_gas=False)
+
+    def step(self) -> Update:
+        """One update of towers and scalars, or of neither if a gradient is not finite."""
+        leader = self.scalar_optimizer.param_groups[0]
+        rate = float(leader["lr"])
+        for group in self.masters.optimizer.param_groups:
+            group["lr"] = rate * group["rate_factor"]
+            group.update({key: leader[key] for key in ("betas", "momentum") if key in leader})
+        self._norm = math.inf
+        self._engine.step()
+        applied = math.isfinite(self._norm)
+        if applied:
+            self._clip(self._scalars)
+            self.scalar_optimizer.step()
+            self.advance_schedule(1)
+        self.scalar_optimizer.zero_grad()
+        return Update(applied, rate, self._norm)
+
+    def _clip_before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Runs when DeepSpeed has reduced and unscaled the gradients and found no overflow."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if self.settings.stage:
+            towers = float(self._engine.optimizer._global_grad_norm)
+        else:
+            towers = float(torch.nn.utils.get_total_norm([p.grad for p in parameters]))
+        self._norm = math.hypot(towers, *(float(p.grad) for p in self._scalars if p.grad is not None))
+        if math.isfinite(self._norm):
+            self._clip(parameters)
+        else:  # ZeRO 0 has no check of its own
+            optimizer.zero_grad()
+
+    def _clip(self, parameters: list[nn.Parameter]) -> None:
+        limit = self.settings.clipping
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if gradients and 0 < limit < self._norm + 1e-6:
+            torch._foreach_mul_(gradients, limit / (self._norm + 1e-6))
+
+    def advance_schedule(self, updates: int) -> None:
+        for _ in range(updates):
+            self._scheduler.step()
+        self.updates += updates
+
+    @property
+    def loss_scale(self) -> float:
+        if autocast_scaler := self._engine.torch_autocast_z0_gradscaler:
+            return autocast_scaler.get_scale()
+        return float(getattr(self._scaler, "cur_scale", 1.0))
+
+    def scaler_state(self) -> dict[str, Any]:
+        if autocast_scaler := self._engine.torch_autocast_z0_gradscaler:
+            return autocast_scaler.state_dict()
+        dynamic = getattr(self._scaler, "dynamic", False)
+        return {key: getattr(self._scaler, key) for key in _SCALER_STATE} if dynamic else {}
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        if state.keys() != self.scaler_state().keys():
+            return  # saved in another precision
+        if autocast_scaler := self._engine.torch_autocast_z0_gradscaler:
+            autocast_scaler.load_state_dict(state)
+        elif state:
+            vars(self._scaler).update(state)

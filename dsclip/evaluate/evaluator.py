@@ -1,0 +1,204 @@
+"""Scores a model on the validation and zero-shot sources."""
+
+import base64
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import open_clip
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dsclip.comm import Comm
+from dsclip.config import DataConfig, EvalConfig
+from dsclip.console import notice, progress_bar
+from dsclip.data.folders import Folder
+from dsclip.data.pictures import Transform
+from dsclip.data.sample import BadSample
+from dsclip.data.sources import Dataset, open_dataset
+from dsclip.errors import require
+from dsclip.evaluate import classes
+from dsclip.evaluate.embedding import Embedder, Sweep
+from dsclip.evaluate.ranking import hit_rates
+from dsclip.feed import Chunking
+from dsclip.towers.load import Model
+from dsclip.towers.pair import Towers
+
+DEPTHS = (1, 5, 10)
+DIRECTIONS = ("text_to_image", "image_to_text")
+EXAMPLES, EXAMPLE_PICTURES, THUMBNAIL = 8, 5, Transform(96, 96)
+
+
+def overall_score(scores: dict[str, float]) -> float:
+    """What makes a model the best: the mean of its recalls, plus its zero-shot accuracy."""
+    recalls = [value for name, value in scores.items() if "_R@" in name]
+    return sum(recalls) / max(1, len(recalls)) + scores.get("zero_shot_top1", 0.0)
+
+
+def describe_scores(scores: dict[str, float]) -> str:
+    parts = []
+    if "val_pictures" in scores:
+        recalls = (" ".join(f"{scores[f'{way}_R@{depth}']:.1%}" for depth in DEPTHS) for way in DIRECTIONS)
+        parts.append(
+            "recall at 1, 5, 10 among {:,} pictures: text to image {}, image to text {}".format(
+                scores["val_pictures"], *recalls
+            )
+        )
+    if "zero_shot_top1" in scores:
+        parts.append(f"zero-shot top-1 {scores['zero_shot_top1']:.1%}, top-5 {scores['zero_shot_top5']:.1%}")
+    return "; ".join(parts)
+
+
+@dataclass
+class _Embedded:
+    """All ranks' readable samples."""
+
+    pictures: Tensor
+    picture_ids: Tensor
+    captions: list[str]
+    caption_ids: Tensor
+    tokens: Tensor
+    bad: int
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: Model,
+        data: DataConfig,
+        config: EvalConfig,
+        chunking: Chunking,
+        comm: Comm,
+        validation: Dataset | None = None,
+        scope: str | None = None,
+    ) -> None:
+        self._model, self._chunking, self._comm = model, chunking, comm
+        self._retrieval = self._labelled = None
+        if data.val:
+            validation = open_dataset(data.val, data, comm, scope=scope)
+        if validation:
+            self._retrieval = Sweep(validation, model, data.workers, comm)
+        if config.zero_shot:
+            labelled = open_dataset(config.zero_shot, data, comm, labelled=True, scope=scope)
+            self._names, self._templates = (
+                classes.given_names(config, data.encoding),
+                classes.templates(config, data.encoding),
+            )
+            self._folders = [
+                name for part in labelled.parts if isinstance(part, Folder) for name in part.class_folders()
+            ]
+            with suppress(BadSample):  # find a mismatch now, not after hours of training
+                first = labelled.read(0).captions
+                if self._folders or first[0].isdecimal():
+                    classes.match(self._folders or first, self._names)
+            self._labelled = Sweep(labelled, model, data.workers, comm)
+        self.has_data = bool(self._retrieval or self._labelled)
+
+    def __call__(
+        self, towers: Towers, encode: Callable[[str, Tensor], Tensor]
+    ) -> tuple[dict[str, float], list[Any]]:
+        """The scores, and the pictures that a few captions retrieve."""
+        embedder = Embedder(towers, encode, self._chunking, self._comm)
+        towers.eval()
+        scores, examples = self._retrieve(self._retrieval, embedder) if self._retrieval else ({}, [])
+        scores |= self._classify(self._labelled, embedder) if self._labelled else {}
+        towers.train()
+        return scores, examples
+
+    def _embed(self, sweep: Sweep, embedder: Embedder) -> _Embedded:
+        comm, pictures, tokens = self._comm, [], []
+        found: dict[str, list[Any]] = {"captions": [], "ids": [], "bad": []}
+        with progress_bar(len(sweep.positions), "evaluating", leave=False, delay=2) as bar:
+            for positions, batch in sweep:
+                pictures.append(embedder.pictures(batch.pixels))
+                tokens.append(batch.tokens)
+                for name, values in (
+                    ("captions", batch.captions),
+                    ("ids", batch.sample_ids.tolist()),
+                    ("bad", batch.bad),
+                ):
+                    found[name] += values
+                bar.update(len(positions))
+        counts = comm.gather(torch.tensor([len(found["ids"])], device=comm.device)).tolist()
+
+        def from_all(rows: Tensor) -> Tensor:
+            padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])]).to(
+                comm.device
+            )
+            return torch.cat(
+                [
+                    part[:count]
+                    for part, count in zip(comm.gather(padded).chunk(comm.world), counts, strict=True)
+                ]
+            )
+
+        faults = comm.exchange("evaluation", [len(found["bad"]), found["bad"][:1]])
+        bad, example = (
+            sum(count for count, _ in faults),
+            next((first[0] for _, first in faults if first), None),
+        )
+        if example:
+            message = (
+                f"{bad:,} bad samples are left out of the scores. "
+                + "In {source}, {key}: {cause}.".format_map(example)
+            )
+            require(sum(counts), message)
+            notice(message)
+        owners = from_all(torch.tensor(found["ids"], dtype=torch.long))
+        readable = owners.unique()
+        pictures_of_all = comm.gather(torch.cat(pictures))[readable]
+        return _Embedded(
+            pictures_of_all, readable, found["captions"], owners, from_all(torch.cat(tokens)).cpu(), bad
+        )
+
+    def _retrieve(self, sweep: Sweep, embedder: Embedder) -> tuple[dict[str, float], list[Any]]:
+        found = self._embed(sweep, embedder)
+        texts, images = (
+            (embedder.captions(found.tokens), found.caption_ids),
+            (found.pictures, found.picture_ids),
+        )
+        scores: dict[str, float] = {"val_pictures": len(found.pictures), "val_bad_samples": found.bad}
+        for way, (queries, candidates) in zip(DIRECTIONS, ((texts, images), (images, texts)), strict=True):
+            rates = hit_rates(*queries, *candidates, DEPTHS, self._comm)
+            scores |= {f"{way}_R@{depth}": rate for depth, rate in zip(DEPTHS, rates, strict=True)}
+        examples = []
+        own = len(found.captions) if self._comm.rank == 0 else 0  # the first rank's captions come first
+        for row in range(0, own, max(1, own // EXAMPLES))[:EXAMPLES]:
+            nearest = (
+                (found.pictures @ texts[0][row]).topk(min(EXAMPLE_PICTURES, len(found.pictures))).indices
+            )
+            pictures = [
+                {"jpeg": _thumbnail(sweep.dataset, number), "right": number == int(found.caption_ids[row])}
+                for number in found.picture_ids[nearest].tolist()
+            ]
+            examples.append({"caption": found.captions[row], "pictures": pictures})
+        return scores, examples
+
+    def _classify(self, sweep: Sweep, embedder: Embedder) -> dict[str, float]:
+        found = self._embed(sweep, embedder)
+        labels = [label for own in self._comm.exchange("evaluation", found.captions) for label in own]
+        require(
+            len(labels) == len(found.pictures),
+            "Some pictures have several labels. Zero-shot accuracy needs one each.",
+        )
+        names, class_of = classes.match(labels + self._folders, self._names)
+        weights = open_clip.build_zero_shot_classifier(
+            lambda text: embedder.captions(text), self._model.tokenizer, names, self._templates, 100
+        ).T
+        targets = torch.tensor([class_of[label] for label in labels], device=weights.device)
+        classes_ids = torch.arange(len(names), device=weights.device)
+        top1, top5 = hit_rates(found.pictures, targets, weights, classes_ids, (1, 5), self._comm)
+        return {"zero_shot_top1": top1, "zero_shot_top5": top5, "zero_shot_bad_samples": found.bad}
+
+    def close(self) -> None:
+        for sweep in filter(None, (self._retrieval, self._labelled)):
+            sweep.loader.close()
+
+
+def _thumbnail(dataset: Dataset, number: int) -> str:
+    encoded = io.BytesIO()
+    Image.fromarray(THUMBNAIL(dataset.read(number).picture)).save(encoded, "JPEG")
+    return base64.b64encode(encoded.getvalue()).decode()

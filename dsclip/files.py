@@ -1,0 +1,56 @@
+"""Writes that are either whole or absent, even after a power cut."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Put a finished file or folder in the place of `target`."""
+    for path in [*draft.rglob("*"), draft]:
+        flush_to_disk(path)
+    replaced = target.with_name(f".{target.name}.replaced")
+    if target.is_dir():
+        remove(replaced)
+        target.rename(replaced)
+    draft.replace(target)
+    flush_to_disk(target.parent)
+    remove(replaced)
+
+
+@contextmanager
+def drafted(target: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder at. It becomes `target` if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        yield draft
+        publish(draft, target)
+    finally:
+        remove(draft)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clear what a killed process left behind. The caller must be the folder's only writer."""
+    for draft in folder.glob(f".*{PARTIAL}"):
+        remove(draft)

@@ -1,0 +1,67 @@
+"""CLIP's symmetric InfoNCE."""
+
+import torch
+from torch import Tensor
+
+from dsclip.comm import Comm
+from dsclip.objective.tiles import LEFT_OUT, Contrast, positives, spans, strict_fp32, tile_side
+
+
+def infonce(
+    images: Tensor,
+    texts: Tensor,
+    scale: Tensor,
+    comm: Comm,
+    kept: Tensor | None = None,
+    weight: float = 1.0,
+    tile: int | None = None,
+) -> Contrast:
+    """`weight` times the mean loss of all ranks' pairs, without those that `kept` marks false.
+
+    Rows are all ranks' images and columns this rank's texts. A first sweep over the tiles finds each
+    row's and column's log-sum-exp; a second turns them into probabilities, and those into gradients.
+    """
+    tile = tile or tile_side(images.device)
+    with strict_fp32(images.device):
+        queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
+        all_kept = None if kept is None else comm.gather(kept)
+        tiles = [(rows, cols) for rows in spans(len(queries), tile) for cols in spans(len(texts), tile)]
+
+        def logits(rows: slice, columns: slice) -> Tensor:
+            values = queries[rows] @ texts[columns].T
+            if kept is not None and all_kept is not None:
+                values.masked_fill_(~(all_kept[rows, None] & kept[columns]), LEFT_OUT)
+            return values
+
+        row_lse, column_lse = (
+            queries.new_full((len(queries),), LEFT_OUT),
+            texts.new_full((len(texts),), LEFT_OUT),
+        )
+        for rows, columns in tiles:
+            values = logits(rows, columns)
+            row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
+            column_lse[columns] = torch.logaddexp(column_lse[columns], values.logsumexp(0))
+        row_lse = comm.logsumexp(row_lse)
+        counted = torch.ones_like(column_lse) if kept is None else kept.float()
+        losses = comm.own(row_lse) + column_lse - 2 * (comm.own(queries) * texts).sum(1)
+        if kept is not None and all_kept is not None:  # so that a dropped pair's probabilities are 0
+            row_lse.masked_fill_(~all_kept, 0)
+            column_lse.masked_fill_(~kept, 0)
+
+        query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
+        for rows, columns in tiles:
+            values = logits(rows, columns)
+            slopes = (values - row_lse[rows, None]).exp_().add_(values.sub_(column_lse[columns]).exp_())
+            matches = positives(slopes, rows, columns, offset)
+            first = max(columns.start, rows.start - offset)
+            matches -= 2 * counted[first : first + len(matches)]
+            query_gradient[rows].addmm_(slopes, texts[columns])
+            text_gradient[columns].addmm_(slopes.T, queries[rows])
+
+        # The logits are linear in the scale as in the texts, so one gradient gives the other.
+        sums = [(losses * counted).sum(), (text_gradient * texts).sum(), counted.sum()]
+        loss, log_scale_gradient, pairs = comm.sum_(torch.stack(sums))
+        mean = weight / (2 * pairs.clamp(min=1))
+        image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * mean)
+        gradients = {"image": image_gradient, "text": text_gradient.mul_(mean)}
+        return Contrast(loss * mean, gradients, log_scale_gradient * mean)

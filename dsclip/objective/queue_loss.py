@@ -1,0 +1,68 @@
+"""InfoNCE against momentum keys: those of the batch, the positive among them, and those of the queue."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsclip.comm import Comm
+from dsclip.objective.queue import Keys
+from dsclip.objective.tiles import LEFT_OUT, Contrast, spans, strict_fp32, tile_side
+
+
+@dataclass
+class QueueLoss:
+    """One step's keys. They take no gradient, so any chunk of queries can be scored on its own."""
+
+    batch: Keys
+    negatives: Keys
+    scale: Tensor
+    comm: Comm
+    kept: Tensor | None = None
+    weight: float = 1.0
+    tile: int | None = None
+
+    def __post_init__(self) -> None:
+        counted = self.scale.new_ones(len(self.batch)) if self.kept is None else self.kept.float()
+        self._weights = counted * self.weight / (2 * self.comm.sum_(counted.sum()).clamp(min=1))
+        self._others = [self.batch if self.kept is None else self.batch[self.kept], self.negatives]
+
+    def __call__(self, side: str, queries: Tensor, rows: Tensor | slice = slice(None)) -> Contrast:
+        """The part of the loss that falls to these rows of the batch, in the direction from `side`."""
+        opposite = "text" if side == "image" else "image"
+        with strict_fp32(queries.device):
+            own, weights = self.batch[rows], self._weights[rows]
+            ids = self.comm.gather(torch.stack([own.sample, own.caption], dim=1))
+            partial, pull, masked = self._sweep(self.comm.gather(queries) * self.scale, ids, opposite)
+            negative_lse = self.comm.logsumexp(partial)
+            pull = self.comm.own(self.comm.sum_(pull.mul_((partial - negative_lse).exp()[:, None])))
+
+            # The sweep masked each pair's own key along with its other copies. It returns here.
+            positive = getattr(own, opposite)
+            margin = self.comm.own(negative_lse) - self.scale * (queries * positive).sum(1)
+            gradient = (pull - positive).mul_((self.scale * weights * margin.sigmoid())[:, None])
+            losses = torch.logaddexp(margin, torch.zeros_like(margin))
+            own_keys = (weights > 0).sum()
+            sums = [(weights * losses).sum(), (gradient * queries).sum(), (masked - own_keys).float()]
+            loss, log_scale_gradient, masked = self.comm.sum_(torch.stack(sums))
+            # Both directions mask the same entries; count them once.
+            return Contrast(loss, {side: gradient}, log_scale_gradient, masked=masked / 2)
+
+    def _sweep(self, queries: Tensor, ids: Tensor, side: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Over this rank's keys: each query's log-sum-exp, its softmax-weighted key, and a count of masks."""
+        tile = self.tile or tile_side(queries.device)
+        peak, mass = queries.new_full((len(queries),), LEFT_OUT / 2), queries.new_zeros(len(queries))
+        pull, masked = torch.zeros_like(queries), ids.new_zeros(())
+        for keys in (held[columns] for held in self._others for columns in spans(len(held), tile)):
+            for rows in spans(len(queries), tile):
+                false = (ids[rows, :1] == keys.sample).logical_or_(ids[rows, 1:] == keys.caption)
+                masked += false.count_nonzero()
+                logits = (queries[rows] @ getattr(keys, side).T).masked_fill_(false, LEFT_OUT)
+                # A running softmax: what was summed so far shrinks when a larger logit turns up.
+                new_peak = torch.maximum(peak[rows], logits.amax(1))
+                shrink, odds = (peak[rows] - new_peak).exp_(), logits.sub_(new_peak[:, None]).exp_()
+                mass[rows] = mass[rows] * shrink + odds.sum(1)
+                pull[rows].mul_(shrink[:, None]).addmm_(odds, getattr(keys, side))
+                peak[rows] = new_peak
+        mass.clamp_(min=1)  # the peak's own term is 1, unless every key was masked
+        return peak + mass.log(), pull.div_(mass[:, None]), masked

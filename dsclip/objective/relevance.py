@@ -1,0 +1,21 @@
+"""The relevance filter."""
+
+import torch
+from torch import Tensor
+
+from dsclip.comm import Comm
+from dsclip.config import FilterConfig
+
+
+def relevant_pairs(
+    images: Tensor, texts: Tensor, config: FilterConfig, step: int, comm: Comm
+) -> Tensor | None:
+    """Which of this rank's pairs stay in the loss at this step (from 1). None while the filter is off."""
+    if step <= config.after or (config.threshold is None and not config.share):
+        return None
+    similarity = comm.gather((images.detach() * texts.detach()).sum(1))
+    kept = torch.ones_like(similarity, dtype=torch.bool)
+    kept[similarity.argsort(stable=True)[: int(config.share * len(kept))]] = False
+    if config.threshold is not None:
+        kept &= similarity >= config.threshold
+    return comm.own(kept)

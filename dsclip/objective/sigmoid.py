@@ -1,0 +1,50 @@
+"""SigLIP's sigmoid loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsclip.comm import Comm
+from dsclip.objective.tiles import LEFT_OUT, Contrast, positives, spans, strict_fp32, tile_side
+
+START_SCALE, START_BIAS = 10.0, -10.0
+
+
+def sigmoid_loss(
+    images: Tensor,
+    texts: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    comm: Comm,
+    kept: Tensor | None = None,
+    weight: float = 1.0,
+    tile: int | None = None,
+) -> Contrast:
+    """As `infonce`, in one sweep, since no entry depends on another."""
+    tile = tile or tile_side(images.device)
+    with strict_fp32(images.device):
+        queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
+        all_kept = None if kept is None else comm.gather(kept)
+        query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
+        loss, bias_gradient = texts.new_zeros(()), texts.new_zeros(())
+        for rows in spans(len(queries), tile):
+            for columns in spans(len(texts), tile):
+                # How far each logit lies on the wrong side of zero.
+                errors = (queries[rows] @ texts[columns].T).add_(bias)
+                positives(errors, rows, columns, offset).neg_()
+                if kept is not None and all_kept is not None:
+                    errors.masked_fill_(~(all_kept[rows, None] & kept[columns]), LEFT_OUT)
+                loss += F.softplus(errors).sum()
+                slopes = errors.sigmoid_()
+                positives(slopes, rows, columns, offset).neg_()
+                bias_gradient += slopes.sum()
+                query_gradient[rows].addmm_(slopes, texts[columns])
+                text_gradient[columns].addmm_(slopes.T, queries[rows])
+
+        counted = texts.new_full((), len(texts)) if kept is None else kept.float().sum()
+        sums = [loss, (text_gradient * texts).sum(), bias_gradient, counted]
+        loss, log_scale_gradient, bias_gradient, pairs = comm.sum_(torch.stack(sums))
+        mean = weight / pairs.clamp(min=1)
+        image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * mean)
+        gradients = {"image": image_gradient, "text": text_gradient.mul_(mean)}
+        return Contrast(loss * mean, gradients, log_scale_gradient * mean, bias_gradient * mean)

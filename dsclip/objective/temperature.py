@@ -1,0 +1,51 @@
+"""The logit scale and the sigmoid loss's bias, in fp32 and equal on every rank."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from dsclip.objective.tiles import Contrast
+
+MAX_SCALE = 100.0
+# Just inside the limit, because exp(log(100)) is above 100 in fp32.
+_MAX_LOG_SCALE = math.log(MAX_SCALE) - 3e-7
+ADAPTIVE_RATE = 0.01
+
+
+class Temperature:
+    def __init__(self, mode: str, log_scale: float, bias: float | None, device: torch.device) -> None:
+        self.mode = mode
+        self.log_scale = nn.Parameter(torch.tensor(log_scale, device=device))
+        self.bias = None if bias is None else nn.Parameter(torch.tensor(bias, device=device))
+        self._clamp()
+
+    @property
+    def scale(self) -> Tensor:
+        return self.log_scale.detach().exp()
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Under open_clip's names."""
+        return {"logit_scale": self.log_scale} | ({} if self.bias is None else {"logit_bias": self.bias})
+
+    def take_gradient(self, contrast: Contrast) -> None:
+        if self.mode == "learned":
+            self.log_scale.grad = contrast.log_scale_gradient.clone()
+        if self.bias is not None and isinstance(contrast.bias_gradient, Tensor):
+            self.bias.grad = contrast.bias_gradient.clone()
+
+    @torch.no_grad()
+    def after_update(self, negative_deviation: float | None, candidates: int) -> None:
+        """Adapt if that is the mode, and clamp.
+
+        The largest of N normal logits lies about sqrt(2 ln N) deviations above their mean. When the
+        logits' own deviation is that same number, the softmax passes from weighing many negatives to
+        weighing only the hardest few. The adaptive scale drifts towards that point.
+        """
+        if self.mode == "adaptive" and negative_deviation is not None:
+            target = math.sqrt(2 * math.log(max(2, candidates))) / max(negative_deviation, 1e-6)
+            self.log_scale += ADAPTIVE_RATE * (math.log(min(target, MAX_SCALE)) - self.log_scale)
+        self._clamp()
+
+    def _clamp(self) -> None:
+        self.log_scale.data.clamp_(0, _MAX_LOG_SCALE)

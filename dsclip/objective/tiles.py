@@ -1,0 +1,70 @@
+"""What the tiled losses share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsclip.comm import Comm
+
+# Stands for a logit that is left out. Unlike -inf, it gives no NaN when a whole row is left out.
+LEFT_OUT = -1e30
+
+
+def tile_side(device: torch.device) -> int:
+    """A CPU is fastest while a tile stays in its cache, a GPU when there are few kernel launches."""
+    return 4096 if device.type == "cuda" else 1024
+
+
+def spans(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def positives(tile: Tensor, rows: slice, columns: slice, offset: int) -> Tensor:
+    """A view of the entries of `tile` whose row is their column plus `offset`."""
+    return tile.diagonal(rows.start - columns.start - offset)
+
+
+@contextmanager
+def strict_fp32(device: torch.device) -> Iterator[None]:
+    """No graph, no autocast and no TF32: the scale multiplies a product's rounding by up to 100."""
+    allowed = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+@dataclass
+class Contrast:
+    """A loss over the whole batch, and its gradient for this rank's embeddings and for the scalars."""
+
+    loss: Tensor
+    gradients: dict[str, Tensor]
+    log_scale_gradient: Tensor
+    bias_gradient: Tensor | float = 0.0
+    masked: Tensor | float = 0.0
+
+    def __add__(self, other: "Contrast") -> "Contrast":
+        gradients = self.gradients | other.gradients
+        for side in self.gradients.keys() & other.gradients.keys():
+            gradients[side] = self.gradients[side] + other.gradients[side]
+        return Contrast(
+            self.loss + other.loss,
+            gradients,
+            self.log_scale_gradient + other.log_scale_gradient,
+            self.bias_gradient + other.bias_gradient,
+            self.masked + other.masked,
+        )
+
+    def summed_over(self, comm: Comm) -> "Contrast":
+        """For ranks that each computed a loss of their own."""
+        scalars = [self.loss, self.log_scale_gradient, self.bias_gradient]
+        sums = comm.sum_(torch.stack([torch.as_tensor(value, device=comm.device) for value in scalars]))
+        return Contrast(
+            sums[0], self.gradients, sums[1], sums[2] if torch.is_tensor(self.bias_gradient) else 0.0
+        )

@@ -1,0 +1,106 @@
+"""Runs real code on fake tensors, and counts the bytes that would be alive."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+# A prime that no model has as a dimension. A tensor whose size it divides grows with the chunk and the
+# others do not, so one trace gives the memory at every chunk size.
+ROWS = 1009
+
+
+class LiveBytes(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = np.zeros(2, dtype=np.int64)
+        """Bytes that are fixed, and bytes for each row."""
+        self.history = [self.live.copy()]
+        self.flops = 0
+        self._seen: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func._overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=output)
+        inputs = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+        for storage in (t.untyped_storage() for t in tree_leaves(output) if isinstance(t, Tensor)):
+            if id(storage) not in inputs and id(storage) not in self._seen:
+                size = storage.nbytes()
+                parts = np.array([size, 0] if size % ROWS else [0, size // ROWS])
+                self._seen.add(id(storage))
+                self.live += parts
+                self.history.append(self.live.copy())
+                weakref.finalize(storage, self._free, id(storage), parts)
+        return output
+
+    def _free(self, key: int, parts: np.ndarray) -> None:
+        self._seen.discard(key)
+        self.live -= parts
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The activations of one chunk, forward and backward."""
+
+    history: np.ndarray
+    graph: np.ndarray
+    flops_per_row: float
+    """Of the forward pass."""
+
+    def peak(self, rows: int) -> int:
+        return int((self.history @ (1, rows)).max())
+
+    def kept(self, rows: int) -> int:
+        """What stays alive between the forward and the backward pass."""
+        return int(self.graph @ (1, rows))
+
+
+@contextmanager
+def faked(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Within the block tensors are fake, and so are those of `module`, which was built on the meta device."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes: dict[int, Any] = {}
+        originals = []
+        for part in module.modules() if module else ():
+            for table in (part._parameters, part._buffers):
+                for name, real in table.items():
+                    if real is not None and id(real) not in fakes:
+                        weight = isinstance(real, nn.Parameter)
+                        fake = torch.empty(real.shape, dtype=dtype if weight else real.dtype)
+                        fakes[id(real)] = nn.Parameter(fake, real.requires_grad) if weight else fake
+                    originals.append((table, name, real))
+                    table[name] = fakes.get(id(real))
+        try:
+            yield
+        finally:
+            for table, name, real in originals:
+                table[name] = real
+
+
+def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
+    """Call it within `faked`. The parameters' gradients pass by, since the engine's buffers hold them."""
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    with LiveBytes() as counter:
+        output = forward()
+        graph, flops = counter.live.copy(), counter.flops
+        if output.requires_grad:
+            (output * torch.empty_like(output)).sum().backward()
+    return Footprint(np.array(counter.history), graph, flops / ROWS)
+
+
+def trace_peak(action: Callable[[], object], rows: int = ROWS) -> int:
+    with LiveBytes() as counter:
+        action()
+    return int((np.array(counter.history) @ (1, rows)).max())

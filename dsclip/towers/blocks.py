@@ -1,0 +1,71 @@
+"""open_clip's transformer blocks, run with less arithmetic on the same parameters."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from open_clip.transformer import ResidualAttentionBlock
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Block(nn.Module):
+    """A module of its own, not a function, so that ZeRO 3 gathers its parameters when it is called."""
+
+    def __init__(self, block: Any, causal: bool) -> None:
+        super().__init__()
+        self.causal, self.heads = causal, block.attn.num_heads
+        self.ln_1, self.ls_1, self.ln_2, self.ls_2 = block.ln_1, block.ls_1, block.ln_2, block.ls_2
+        self.qkv_weight, self.qkv_bias = block.attn.in_proj_weight, block.attn.in_proj_bias
+        self.out_proj, self.mlp = block.attn.out_proj, block.mlp
+
+    def forward(self, x: Tensor, pooled_at: Tensor | None = None) -> Tensor:
+        """With `pooled_at`, only that position of each row comes out, and the others only lend keys."""
+        rows, length, width = x.shape
+        normed = self.ln_1(x)
+        if pooled_at is None:
+            q, k, v = self._split_heads(F.linear(normed, self.qkv_weight, self.qkv_bias), 3)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+        else:
+            q_weight, kv_weight = self.qkv_weight.split([width, 2 * width])
+            q_bias, kv_bias = self.qkv_bias.split([width, 2 * width])
+            (q,) = self._split_heads(F.linear(pick(normed, pooled_at), q_weight, q_bias), 1)
+            k, v = self._split_heads(F.linear(normed, kv_weight, kv_bias), 2)
+            visible = torch.arange(length, device=x.device) <= pooled_at.view(rows, 1, 1, 1)
+            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible if self.causal else None)
+            x = pick(x, pooled_at)
+        x = x + self.ls_1(self.out_proj(mixed.transpose(1, 2).flatten(2)))
+        return x + self.ls_2(self.mlp(self.ln_2(x)))
+
+    def _split_heads(self, projected: Tensor, parts: int) -> list[Tensor]:
+        return [part.transpose(1, 2) for part in projected.unflatten(2, (parts, self.heads, -1)).unbind(2)]
+
+
+def pick(x: Tensor, positions: Tensor) -> Tensor:
+    """One position of each row, as a sequence of length 1."""
+    return x[torch.arange(len(x), device=x.device), positions].unsqueeze(1)
+
+
+def has_plain_blocks(transformer: Any) -> bool:
+    return all(type(block) is ResidualAttentionBlock for block in transformer.resblocks)
+
+
+class Stack(nn.Module):
+    def __init__(self, transformer: Any, causal: bool) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(block, causal) for block in transformer.resblocks)
+        self.checkpointed = 0
+
+    def checkpoint(self, share: float) -> None:
+        # The first blocks, since they are recomputed when the later ones have freed their activations.
+        self.checkpointed = math.ceil(share * len(self.blocks) - 1e-9)
+
+    def forward(self, x: Tensor, pooled_at: Tensor | None) -> Tensor:
+        for index, block in enumerate(self.blocks):
+            only = pooled_at if index == len(self.blocks) - 1 else None
+            if index < self.checkpointed and torch.is_grad_enabled():
+                x = checkpoint(block, x, only, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = block(x, only)
+        return x

@@ -56,9 +56,7 @@ class _GivenChunks:
 
 
 def cached_backward(
-    model: nn.Module,
-    towers: Sequence[tuple[Callable[[Tensor], Tensor], Sequence[Tensor]]],
-    loss: Callable[..., Tensor],
+    model: nn.Module, towers: Sequence[tuple[Callable[[Tensor], Tensor], Sequence[Tensor]]], loss: Callable[..., Tensor]
 ) -> Tensor:
     """Add the whole batch's gradient to `model`, with one chunk's activations alive at a time.
 
@@ -67,8 +65,7 @@ def cached_backward(
     """
     device = next(model.parameters()).device
     passes = [
-        TowerPass(encode, _GivenChunks(chunks, device), int(torch.randint(2**62, ())))
-        for encode, chunks in towers
+        TowerPass(encode, _GivenChunks(chunks, device), int(torch.randint(2**62, ()))) for encode, chunks in towers
     ]
     embeddings = [tower.embed(keep=int(tower is passes[-1])).requires_grad_() for tower in passes]
     value = loss(*embeddings)
@@ -80,8 +77,5 @@ def cached_backward(
                 output.backward(gradient)
 
     with unchanged(list(model.buffers())):
-        replay(
-            [(tower, e.grad) for tower, e in zip(passes, embeddings, strict=True) if e.grad is not None],
-            backward,
-        )
+        replay([(tower, e.grad) for tower, e in zip(passes, embeddings, strict=True) if e.grad is not None], backward)
     return value.detach()

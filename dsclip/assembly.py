@@ -94,9 +94,7 @@ def assemble(
     if checkpoint:
         clip.load_state_dict(checkpoint.tensors("weights"))
     towers = Towers(clip, model.preprocess)
-    require(
-        towers.trained_sides, "Both towers are locked, so nothing would train. Unlock one, or some layers."
-    )
+    require(towers.trained_sides, "Both towers are locked, so nothing would train. Unlock one, or some layers.")
     _warn(config, towers, chunking)
     towers.checkpoint(chunking.image_checkpointing, chunking.text_checkpointing)
     if config.step.compile:

@@ -62,9 +62,7 @@ def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -
         elif name in ("config", "local_rank"):  # the launcher adds its rank, which is also in the environment
             require(values, f"--{name} needs a value.")
         elif name is None or name not in types:
-            raise UserError(
-                f"There is no flag --{name}.{suggestion(f'--{name}', (f'--{known}' for known in types))}"
-            )
+            raise UserError(f"There is no flag --{name}.{suggestion(f'--{name}', (f'--{known}' for known in types))}")
         elif types[name] == Values and values:
             lists.setdefault(name, []).extend(values)
         else:
@@ -76,9 +74,7 @@ def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -
 
 def _instantiate(config: Any, values: dict[str, Any]) -> Any:
     kinds = typing.get_type_hints(config).items()
-    return config(
-        **{n: _instantiate(k, values[n]) if dataclasses.is_dataclass(k) else values[n] for n, k in kinds}
-    )
+    return config(**{n: _instantiate(k, values[n]) if dataclasses.is_dataclass(k) else values[n] for n, k in kinds})
 
 
 def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
@@ -106,17 +102,13 @@ def run(words: Sequence[str]) -> None:
         print(f"dsclip {__version__}" if "--version" in words else _overview())
         return
     command = words[0]
-    require(
-        command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{_overview()}"
-    )
+    require(command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{_overview()}")
     config, as_json = parse(command, words[1:])
     quieten_libraries()
     with stdout_sent_to(sys.stderr.fileno()) if as_json else nullcontext():
         result = importlib.import_module(f"dsclip.commands.{command}").run(config)
     if as_json and os.environ.get("RANK", "0") == "0":
-        print(
-            json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value))
-        )
+        print(json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value)))
     require(result.get("passed", True), "The check did not pass.")
 
 

@@ -23,11 +23,7 @@ class Comm:
     """Collectives over tensors, and small messages through a store. `Comm()` is a rank on its own."""
 
     def __init__(
-        self,
-        rank: int = 0,
-        world: int = 1,
-        device: torch.device | None = None,
-        store: dist.Store | None = None,
+        self, rank: int = 0, world: int = 1, device: torch.device | None = None, store: dist.Store | None = None
     ) -> None:
         self.rank = rank
         self.world = world
@@ -137,9 +133,7 @@ def join() -> Comm:
             store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         with silenced():
             backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT
-            )
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"The {world} ranks could not meet: {first_line(error)}\n"

@@ -101,9 +101,7 @@ class TokenChunks:
             cuts.append(slice(start, start + _worth_joining(fitting, budget)))
             start = cuts[-1].stop
         order = order.to(comm.device)
-        return cls(
-            tokens.to(comm.device), [order[cut] for cut in cuts], [int(lengths[c.start]) for c in cuts]
-        )
+        return cls(tokens.to(comm.device), [order[cut] for cut in cuts], [int(lengths[c.start]) for c in cuts])
 
     def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
         return (self._tokens[self.rows[index], : self._widths[index]].contiguous() for index in indices)

@@ -16,6 +16,10 @@ COLLAPSE_STEPS = 50
 STARVED_SHARE, STARVED_STEPS = 0.2, 5
 
 
+def too_many_bad(bad: int, seen: int, limit: float) -> bool:
+    return bad >= MIN_BAD_SAMPLES and bad > limit * seen
+
+
 class Health:
     def __init__(self, config: TrainConfig, batch: int, precision: str) -> None:
         self._config, self._batch, self._precision = config, batch, precision
@@ -30,13 +34,10 @@ class Health:
 
     def check_data(self, bad: list[dict[str, str]], listing: object) -> None:
         if bad and not any(self._bad):
-            notice(
-                "A bad sample was replaced. In {source}, {key}: {cause}.".format_map(bad[0])
-                + f" See {listing}."
-            )
+            notice("A bad sample was replaced. In {source}, {key}: {cause}.".format_map(bad[0]) + f" See {listing}.")
         self._bad.append(len(bad))
         count, seen, limit = sum(self._bad), len(self._bad) * self._batch, self._config.data.max_bad_share
-        if bad and count >= MIN_BAD_SAMPLES and count > limit * seen:
+        if bad and too_many_bad(count, seen, limit):
             raise UserError(
                 f"{count:,} of the last {seen:,} samples were bad, above --data.max_bad_share {limit:g}.\n"
                 + "For example, in {source}, {key}: {cause}.\n".format_map(bad[0])
@@ -53,13 +54,8 @@ class Health:
                 + ("Set --queue.momentum 0.99." if stale else "Lower --optim.lr, or lengthen --optim.warmup.")
             )
         if self._streak("emptied", row["filtered_pairs"] == self._batch) == 1:
-            notice(
-                "The filter dropped every pair of a batch. Lower --filter.threshold, or raise --filter.after."
-            )
-        if (
-            self._streak("starved", row["wait_share"] > STARVED_SHARE) == STARVED_STEPS
-            and not self._told_starved
-        ):
+            notice("The filter dropped every pair of a batch. Lower --filter.threshold, or raise --filter.after.")
+        if self._streak("starved", row["wait_share"] > STARVED_SHARE) == STARVED_STEPS and not self._told_starved:
             self._told_starved = True
             notice(
                 f"The device waits for the loader {row['wait_share']:.0%} of the time. "

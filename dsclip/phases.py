@@ -14,8 +14,7 @@ _SMALLER_CHUNKS = (
     'or add an "activation_checkpointing" block. With the gradient cache, the batch stays the same.'
 )
 _LESS_STATE = (
-    'Add "offload_optimizer" to "zero_optimization" in the DeepSpeed JSON, as 24gb-large does, '
-    'or raise its "stage".'
+    'Add "offload_optimizer" to "zero_optimization" in the DeepSpeed JSON, as 24gb-large does, or raise its "stage".'
 )
 _ADVICE = {
     "start-up": _LESS_STATE,

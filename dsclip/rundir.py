@@ -28,6 +28,11 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    with drafted(path) as draft:
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with drafted(path) as draft:
         draft.write_text(json.dumps({"format": FORMAT} | content, indent=1))
@@ -40,9 +45,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}") from None
-    require(
-        content.get("format", FORMAT) <= FORMAT, f"{path} is from a newer dsclip. Upgrade dsclip to read it."
-    )
+    require(content.get("format", FORMAT) <= FORMAT, f"{path} is from a newer dsclip. Upgrade dsclip to read it.")
     return content
 
 
@@ -65,9 +68,7 @@ class RunFolder:
                 # This kind of lock dies with its process, and forked workers do not inherit it.
                 fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
-                raise UserError(
-                    f"Another live run is using {self.path}. Stop it, or choose another --out."
-                ) from None
+                raise UserError(f"Another live run is using {self.path}. Stop it, or choose another --out.") from None
             for folder in (self.path, self.path / "checkpoints"):
                 remove_drafts(folder)
             (self.path / f".{token}").touch()
@@ -78,10 +79,7 @@ class RunFolder:
         blind = [rank for rank, sees in enumerate(self._comm.exchange("claim", seen)) if not sees]
         if self._writes:
             (self.path / f".{token}").unlink()
-        require(
-            not blind,
-            f"Ranks {blind} do not see rank 0's {self.path}. Put --out on a file system that all share.",
-        )
+        require(not blind, f"Ranks {blind} do not see rank 0's {self.path}. Put --out on a file system that all share.")
 
     def release(self) -> None:
         if self._lock is not None:
@@ -94,8 +92,7 @@ class RunFolder:
         for name in (METRICS, BAD_SAMPLES) if self._writes else ():
             if (self.path / name).exists():
                 rows = [row for row in read_rows(self.path / name) if row["step"] <= step]
-                with drafted(self.path / name) as draft:
-                    draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
+                write_rows(self.path / name, rows)
                 evaluations += [row for row in rows if name == METRICS and "loss" not in row]
         return self._comm.exchange("rewind", evaluations)[0]
 
@@ -103,10 +100,7 @@ class RunFolder:
         if self._writes and rows:
             with (self.path / name).open("a") as file:
                 for row in rows:  # JSON has no NaN
-                    finite = {
-                        k: None if isinstance(v, float) and not math.isfinite(v) else v
-                        for k, v in row.items()
-                    }
+                    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
                     file.write(json.dumps(finite) + "\n")
 
     def flush(self) -> None:

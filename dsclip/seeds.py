@@ -7,8 +7,13 @@ from contextlib import contextmanager
 import torch
 
 
+def digest(data: bytes) -> int:
+    """64 bits that stand for `data`, signed so that a tensor can hold them."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), signed=True)
+
+
 def derive_seed(*place: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest()) >> 1
+    return digest(repr(place).encode()) % 2**64 >> 1
 
 
 @contextmanager

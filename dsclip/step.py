@@ -141,9 +141,7 @@ class Step:
             metrics |= {"lr": update.rate, "grad_norm": update.gradient_norm, "skipped": not update.applied}
             metrics |= {"positive_similarity": alike.positive, "negative_similarity": alike.negative}
             metrics["embedding_spread"] = alike.spread
-            metrics["filtered_pairs"] = (
-                0 if pending.kept is None else int(self.comm.sum_((~pending.kept).sum()))
-            )
+            metrics["filtered_pairs"] = 0 if pending.kept is None else int(self.comm.sum_((~pending.kept).sum()))
             if self.queue:
                 metrics["queue_fill"] = self.queue.filled / self.queue.size
                 metrics["queue_age"] = self.queue.mean_age(pending.number)
@@ -161,16 +159,12 @@ class Step:
         lengths, size = self.towers.text.lengths(batch.tokens), self.chunking.image_chunk
         chunks: dict[str, Chunks] = {"image": PixelChunks(batch.pixels, size, self.comm.device)}
         if self.config.step.cache or self.queue:
-            chunks["text"] = TokenChunks.by_length(
-                batch.tokens, lengths, self.chunking.text_tokens, self.comm
-            )
+            chunks["text"] = TokenChunks.by_length(batch.tokens, lengths, self.chunking.text_tokens, self.comm)
         else:
             chunks["text"] = TokenChunks.in_order(batch.tokens, lengths, size, self.comm)
         place = (self.config.seed, "dropout", number, self.comm.rank)
         return {
-            side: TowerPass(
-                partial(self.engine.encode, side), chunks[side], derive_seed(*place, side), self.on_chunk
-            )
+            side: TowerPass(partial(self.engine.encode, side), chunks[side], derive_seed(*place, side), self.on_chunk)
             for side in SIDES
         }
 
@@ -197,17 +191,13 @@ class Step:
 
     def _queue_loss(self, keys: Keys, kept: Tensor | None, weight: float, number: int) -> QueueLoss:
         assert self.queue
-        negatives = self.queue.negatives(
-            self.config.queue.sample, derive_seed(self.config.seed, "queue", number)
-        )
+        negatives = self.queue.negatives(self.config.queue.sample, derive_seed(self.config.seed, "queue", number))
         return QueueLoss(keys, negatives, self.temperature.scale, self.comm, kept, weight)
 
     def _backward(self, chunk: Sides, contrast: Contrast) -> None:
         gradients, contrast.gradients = contrast.gradients, {}
         with unchanged(self.towers.statistics()):  # checkpointed blocks run forward again
-            self.engine.backward(
-                (chunk[side], gradients[side]) for side in chunk if chunk[side].requires_grad
-            )
+            self.engine.backward((chunk[side], gradients[side]) for side in chunk if chunk[side].requires_grad)
 
     def _candidates(self) -> int:
         """How many captions a picture chooses among."""

@@ -136,9 +136,7 @@ class Supervisor:
             while not self._finished.is_set():
                 if select.select([self._signals], [], [], BEAT_SECONDS)[0]:
                     number = self._signals.recv(1)[0]
-                    self._store.compare_set(
-                        "stop", "", f"{128 + number} Stopped by {signal.Signals(number).name}."
-                    )
+                    self._store.compare_set("stop", "", f"{128 + number} Stopped by {signal.Signals(number).name}.")
                 elif not all(map(_alive, launchers)):
                     self._store.compare_set("stop", "", "1 Stopped, because the launcher is gone.")
                 self._store.add(f"beat/{rank}", 1)

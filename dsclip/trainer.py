@@ -15,7 +15,7 @@ from dsclip.checkpoint.folder import CheckpointFolder
 from dsclip.checkpoint.identity import Identity
 from dsclip.comm import Comm
 from dsclip.config import TrainConfig
-from dsclip.console import notice, progress_bar, say
+from dsclip.console import counted, notice, progress_bar, say
 from dsclip.data.drawn import Drawn
 from dsclip.data.loader import Batch, Loader
 from dsclip.data.pictures import Transform
@@ -41,9 +41,7 @@ def train(config: TrainConfig, comm: Comm, supervisor: Supervisor) -> Path:
     with ExitStack() as resources:
         run = Run(config, comm, supervisor, resources)
         if run.is_finished():
-            say(
-                f"The run in {run.folder.path} is finished: it has done {run.done:,} steps. Its model is in model/."
-            )
+            say(f"The run in {run.folder.path} is finished: it has done {run.done:,} steps. Its model is in model/.")
         else:
             run.start()
             run.loop()
@@ -69,9 +67,7 @@ class Run:
     def __init__(self, config: TrainConfig, comm: Comm, supervisor: Supervisor, resources: ExitStack) -> None:
         """Everything that can be checked before the model goes to the device."""
         self.comm, self.supervisor, self.resources = comm, supervisor, resources
-        self.settings = settings = resolve(
-            read_json(config.ds_config), comm.world, comm.device, config.step.batch
-        )
+        self.settings = settings = resolve(read_json(config.ds_config), comm.world, comm.device, config.step.batch)
         self.folder = rundir.RunFolder(config.out, comm)
         self.config, self.dataset = training_data(config, comm, scope=str(self.folder.path.absolute()))
         self.model = model = starting_model(self.config)
@@ -95,17 +91,13 @@ class Run:
             self.identity.compare_with_saved(self.previous["identity"], self.folder.path)
             self.done = self.previous["finished"]
             require(
-                self.done >= self.steps,
-                f"{self.folder.path} kept no checkpoint to go on from. Choose another --out.",
+                self.done >= self.steps, f"{self.folder.path} kept no checkpoint to go on from. Choose another --out."
             )
         elif self.previous:
             notice(f"The run in {self.folder.path} ended before its first checkpoint, so it starts again.")
 
     def is_finished(self) -> bool:
-        return (
-            self.previous.get("finished", 0) >= max(self.steps, self.done)
-            and (self.folder.path / "model").is_dir()
-        )
+        return self.previous.get("finished", 0) >= max(self.steps, self.done) and (self.folder.path / "model").is_dir()
 
     def start(self) -> None:
         config, comm, model = self.config, self.comm, self.model
@@ -114,28 +106,20 @@ class Run:
         reader = TrainingReader(
             self.dataset, Transform.of(model.preprocess), model.tokenizer, config.seed, config.data.augment
         )
-        self.loader = self.resources.enter_context(
-            closing(Loader(reader, self.settings.share, config.data.workers))
-        )
+        self.loader = self.resources.enter_context(closing(Loader(reader, self.settings.share, config.data.workers)))
         drawn = None if config.data.train or config.data.val else Dataset([Drawn(validation=True)])
-        evaluator = Evaluator(
-            model, config.data, config.eval, chunking, comm, drawn, str(self.folder.path.absolute())
-        )
+        evaluator = Evaluator(model, config.data, config.eval, chunking, comm, drawn, str(self.folder.path.absolute()))
         self.evaluator = self.resources.enter_context(closing(evaluator))
         if model.origin != "scratch" and config.save.keep and not self.checkpoint and comm.rank == 0:
             open_clip_folder.write(self.checkpoints.path / "start", model, model.clip.state_dict())
-        self.step, self.state = assemble(
-            config, model, self.settings, chunking, self.rule, comm, self.checkpoint
-        )
+        self.step, self.state = assemble(config, model, self.settings, chunking, self.rule, comm, self.checkpoint)
         if comm.device.type == "cuda":
             self.loader.pin()
         self.monitor = open_monitor(self.settings)
         self.health = Health(config, self.settings.batch, self.settings.precision)
         self.evaluations = self.folder.rewind(self.done)
         self.summary = self._summarise()
-        self.folder.write(
-            rundir.SUMMARY, {"summary": self.summary, "identity": dataclasses.asdict(self.identity)}
-        )
+        self.folder.write(rundir.SUMMARY, {"summary": self.summary, "identity": dataclasses.asdict(self.identity)})
         self.saved_at = time.monotonic()
         self.supervisor.protect(self.done, self._save_on_stop)
 
@@ -143,24 +127,16 @@ class Run:
         settings, chunking, queue = self.settings, self.step.chunking, self.config.queue
         micro, samples = settings.micro or chunking.image_chunk, len(self.dataset)
         trained = sum(map(torch.Size.numel, map(torch.Size, self.step.engine.masters.shapes.values())))
-        meets = (
-            "the whole batch"
-            if self.config.step.cache
-            else "the batch's keys"
-            if queue.size
-            else "its micro batch"
-        )
+        meets = "the whole batch" if self.config.step.cache else "the batch's keys" if queue.size else "its micro batch"
         summary = {
             "model": f"{self.model.name}, {trained / 1e6:,.1f}M trained parameters, "
             + ("from scratch" if self.model.origin == "scratch" else "pretrained"),
             "batch": f"{settings.batch:,} = {micro:,} micro batch x {settings.share // micro:,} accumulation steps "
-            f"x {settings.world} rank{'s' * (settings.world > 1)} on {self.comm.device.type}",
-            "contrast": f"each pair meets {meets}"
-            + (f" and a queue of {queue.size:,}" if queue.size else ""),
-            "precision": settings.describe()
-            + ", activation checkpointing" * (chunking.image_checkpointing > 0),
+            f"x {counted(settings.world, 'rank')} on {self.comm.device.type}",
+            "contrast": f"each pair meets {meets}" + (f" and a queue of {queue.size:,}" if queue.size else ""),
+            "precision": settings.describe() + ", activation checkpointing" * (chunking.image_checkpointing > 0),
             "optimizer": self.rule.describe(),
-            "data": f"{self.dataset.describe()}, {self.loader.workers} workers a rank",
+            "data": f"{self.dataset.describe()}, {counted(self.loader.workers, 'worker')} a rank",
             "length": f"{self.steps:,} steps, {self.steps * settings.batch / samples:,.3g} epochs",
             "out": str(self.folder.path) + (f", resuming after step {self.done:,}" if self.done else ""),
         }
@@ -177,9 +153,7 @@ class Run:
         profiled = self.config.profile and numbers and self.comm.rank == 0
         profile = Profile(numbers, self.folder.path / "trace.json") if profiled else None
         self._evaluate_if_due()
-        with progress_bar(
-            self.steps, "", initial=min(self.done, self.steps), bar_format=_BAR, smoothing=0
-        ) as bar:
+        with progress_bar(self.steps, "", initial=min(self.done, self.steps), bar_format=_BAR, smoothing=0) as bar:
             rows_a_step = share * self.step.forward_passes()
             self.step.on_chunk = lambda rows: bar.update(min(rows / rows_a_step, self.done + 0.99 - bar.n))
             for number in numbers:
@@ -189,9 +163,7 @@ class Run:
                     with phase("wait"):
                         pairs = next(batches)
                     row = self._train_on(pairs, number, started)
-                bar.set_postfix_str(
-                    f"loss {row['loss']:.3f}, {row['pairs_per_second']:,.0f} pairs/s", refresh=False
-                )
+                bar.set_postfix_str(f"loss {row['loss']:.3f}, {row['pairs_per_second']:,.0f} pairs/s", refresh=False)
                 bar.update(number - bar.n)
                 self.health.check_step(row)
                 self._evaluate_if_due()
@@ -200,19 +172,14 @@ class Run:
 
     def _train_on(self, batch: Batch, number: int, started: float) -> dict[str, Any]:
         comm, save = self.comm, self.config.save
-        bad, truncated = comm.sum_(
-            torch.tensor([len(batch.bad), batch.truncated], device=comm.device)
-        ).tolist()
+        bad, truncated = comm.sum_(torch.tensor([len(batch.bad), batch.truncated], device=comm.device)).tolist()
         faults = [fault for found in comm.exchange("bad", batch.bad) for fault in found] if bad else []
         self.folder.append(rundir.BAD_SAMPLES, [{"step": number} | fault for fault in faults])
         self.health.check_data(faults, self.folder.path / rundir.BAD_SAMPLES)
 
         pending = self.step.gradient(batch, number)
         with self.supervisor.updating():
-            row: dict[str, Any] = {
-                "step": number,
-                "samples": number * self.settings.batch,
-            } | self.step.update(pending)
+            row: dict[str, Any] = {"step": number, "samples": number * self.settings.batch} | self.step.update(pending)
             overdue = bool(save.minutes) and time.monotonic() - self.saved_at > 60 * save.minutes
             local = [overdue, peak_memory(comm.device), self.step.phase.seconds["wait"]]
             overdue, memory, waited = comm.max(torch.tensor(local, dtype=torch.float64)).tolist()
@@ -220,11 +187,7 @@ class Run:
                 torch.cuda.synchronize()  # a stop may copy the state from another stream
             seconds = time.perf_counter() - started
             row |= {"pairs_per_second": self.settings.batch / seconds, "peak_memory_bytes": int(memory)}
-            row |= {
-                "wait_share": min(1.0, waited / seconds),
-                "bad_samples": bad,
-                "truncated_captions": truncated,
-            }
+            row |= {"wait_share": min(1.0, waited / seconds), "bad_samples": bad, "truncated_captions": truncated}
             self._record(row, "Train")
             self.done = number
             if overdue or (save.every and number % save.every == 0) or number == self.steps:
@@ -235,30 +198,21 @@ class Run:
         self.folder.append(rundir.METRICS, [row])
         if self.monitor:
             figures = {name: value for name, value in row.items() if name not in ("step", "samples")}
-            self.monitor.write_events(
-                [(f"{section}/{n}", float(v), row["samples"]) for n, v in figures.items()]
-            )
+            self.monitor.write_events([(f"{section}/{n}", float(v), row["samples"]) for n, v in figures.items()])
 
     def _save(self) -> None:
         if self.config.save.keep and self.done > self.saved:
             self.folder.flush()
             with self.state.copying():
                 tensors, manifest = self.state.capture()
-                manifest |= {
-                    "samples": self.done * self.settings.batch,
-                    "identity": dataclasses.asdict(self.identity),
-                }
+                manifest |= {"samples": self.done * self.settings.batch, "identity": dataclasses.asdict(self.identity)}
                 describe = lambda folder: open_clip_folder.describe(folder, self.model)  # noqa: E731
                 self.checkpoints.save(self.done, tensors, manifest, describe, self.config.save.keep)
             self.saved, self.saved_at = self.done, time.monotonic()
 
     def _save_on_stop(self) -> str:
         self._save()
-        return (
-            f"Step {self.saved:,} is saved, and the same command resumes."
-            if self.saved
-            else "No step was saved."
-        )
+        return f"Step {self.saved:,} is saved, and the same command resumes." if self.saved else "No step was saved."
 
     def _evaluate_if_due(self) -> None:
         step, every = self.done, self.config.eval.every
@@ -282,10 +236,6 @@ class Run:
 
     def finish(self) -> None:
         self._write_model("model")
-        record = {
-            "summary": self.summary,
-            "identity": dataclasses.asdict(self.identity),
-            "finished": self.done,
-        }
+        record = {"summary": self.summary, "identity": dataclasses.asdict(self.identity), "finished": self.done}
         self.folder.write(rundir.SUMMARY, record)
         say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / 'model'}")

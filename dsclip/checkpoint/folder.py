@@ -38,9 +38,7 @@ class CheckpointFolder:
                 return checkpoint
             notice(f"The checkpoint {self.path / name} cannot be used: {cause}.")
             damaged.append(self.path / name)
-        require(
-            not damaged, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again."
-        )
+        require(not damaged, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again.")
         return None
 
     def save(

@@ -41,9 +41,7 @@ def checksum(path: Path) -> int:
 def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str, int]:
     """Returns the file's name and checksum."""
     path = folder / f"{kind}.{rank}.safetensors"
-    save_file(
-        {f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path
-    )
+    save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
     flush_to_disk(path)
     return {path.name: checksum(path)}
 
@@ -103,9 +101,7 @@ class Checkpoint:
         """The model's whole state dict, with its trained parameters taken from `kind`."""
         trained, rest = self.reader(kind), self.reader("weights")
         return {
-            name: (trained if name in self.manifest["trained"] else rest)(name, 0, math.prod(shape)).view(
-                shape
-            )
+            name: (trained if name in self.manifest["trained"] else rest)(name, 0, math.prod(shape)).view(shape)
             for name, shape in self.manifest["shapes"].items()
         }
 

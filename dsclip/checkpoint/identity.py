@@ -21,9 +21,7 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any], keys: Any) -> list[str]:
-    return [
-        f"{key}: {old.get(key)} -> {new.get(key)}" for key in sorted(keys) if old.get(key) != new.get(key)
-    ]
+    return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in sorted(keys) if old.get(key) != new.get(key)]
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,7 @@ class Identity:
         del flags["--out"]
         fixed = ("--seed", "--queue.size", "--loss.kind", "--data.window", "--model.lock", "--model.unlocked")
         versions = {
-            f"{name} version": version(name).split("+")[0]
-            for name in ("torch", "deepspeed", "open_clip_torch")
+            f"{name} version": version(name).split("+")[0] for name in ("torch", "deepspeed", "open_clip_torch")
         }
         return cls(
             flattened(essential) | {key: value for key, value in flags.items() if key.startswith(fixed)},

@@ -16,9 +16,7 @@ class RunState:
         self._step, self._fixed = step, fixed
         names = {id(buffer): name for name, buffer in clip.named_buffers()}
         self._statistics = [names[id(buffer)] for buffer in step.towers.statistics()]
-        self.shapes = step.engine.masters.shapes | {
-            name: tuple(tensor.shape) for name, tensor in fixed.items()
-        }
+        self.shapes = step.engine.masters.shapes | {name: tuple(tensor.shape) for name, tensor in fixed.items()}
 
     def outside_engine(self) -> dict[str, Tensor]:
         moving = dict(zip(self._statistics, self._step.statistics, strict=True))
@@ -40,9 +38,7 @@ class RunState:
         averages, count = masters.state()
         tensors = {"weights": masters.pieces(masters.weights)}
         if step.comm.rank == 0:
-            tensors["weights"] |= {
-                (name, 0): tensor.flatten() for name, tensor in self.outside_engine().items()
-            }
+            tensors["weights"] |= {(name, 0): tensor.flatten() for name, tensor in self.outside_engine().items()}
         tensors |= {f"optimizer-{kind}": masters.pieces(vectors) for kind, vectors in averages.items()}
         if step.momentum:
             tensors["momentum"] = masters.pieces(step.momentum.weights)
@@ -55,11 +51,7 @@ class RunState:
             "updates": step.engine.updates,
             "optimizer": {"kinds": list(averages), "count": count},
             "scalar_optimizer": {
-                name: {
-                    key: float(value)
-                    for key, value in scalars.get(parameter, {}).items()
-                    if value is not None
-                }
+                name: {key: float(value) for key, value in scalars.get(parameter, {}).items() if value is not None}
                 for name, parameter in step.temperature.parameters().items()
             },
             "loss_scaler": step.engine.scaler_state(),
@@ -75,9 +67,7 @@ class RunState:
         engine.load_scaler_state(manifest["loss_scaler"])
         for name, parameter in step.temperature.parameters().items():
             values = manifest["scalar_optimizer"][name].items()
-            engine.scalar_optimizer.state[parameter] = {
-                k: torch.tensor(v, device=parameter.device) for k, v in values
-            }
+            engine.scalar_optimizer.state[parameter] = {k: torch.tensor(v, device=parameter.device) for k, v in values}
         if step.momentum:
             kind = "momentum" if checkpoint.has("momentum") else "weights"
             engine.masters.fill(step.momentum.weights, checkpoint.reader(kind))

@@ -41,10 +41,7 @@ class PlanConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.batch is None or self.batch > 0, "--batch must be 1 or more.")
-        require(
-            0 < self.nodes <= self.ranks and self.ranks % self.nodes == 0,
-            "--ranks must be a multiple of --nodes.",
-        )
+        require(0 < self.nodes <= self.ranks and self.ranks % self.nodes == 0, "--ranks must be a multiple of --nodes.")
 
 
 @dataclass

@@ -15,9 +15,9 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
         chunking = Chunking(config.chunk, config.chunk * model.context_length)
-        with closing(Evaluator(model, config.data, config.eval, chunking, comm)) as evaluator:
-            with Phases(comm.device)("scoring"):
-                towers = Towers(model.clip, model.preprocess).to(comm.device)
-                scores, _examples = evaluator(towers, towers)
+        evaluator = Evaluator(model, config.data, config.eval, chunking, comm)
+        with closing(evaluator), Phases(comm.device)("scoring"):
+            towers = Towers(model.clip, model.preprocess).to(comm.device)
+            scores, _examples = evaluator(towers, towers)
         say(describe_scores(scores))
         return scores

@@ -29,9 +29,7 @@ TOLERANCE = 1e-5
 
 def _find(run: Path) -> Checkpoint:
     if not (run / MANIFEST).is_file():
-        newest = CheckpointFolder(run.parent if run.name == "checkpoints" else run, Comm()).newest(
-            set_aside=False
-        )
+        newest = CheckpointFolder(run.parent if run.name == "checkpoints" else run, Comm()).newest(set_aside=False)
         if newest is None:
             raise UserError(f"{run} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
         return newest
@@ -44,18 +42,14 @@ def _find(run: Path) -> Checkpoint:
 
 
 def _weights(checkpoint: Checkpoint, config: ExportConfig) -> dict[str, Tensor]:
-    require(
-        not config.momentum or checkpoint.has("momentum"), "This run has no momentum towers: it had no queue."
-    )
+    require(not config.momentum or checkpoint.has("momentum"), "This run has no momentum towers: it had no queue.")
     weights = checkpoint.tensors("momentum" if config.momentum else "weights")
     if config.blend == 1:
         return weights
     start = checkpoint.folder.parent / "start" / open_clip_folder.WEIGHTS_FILE
     require(start.is_file(), f"--blend needs {start}, which only a run from pretrained weights has.")
     first = load_file(start)
-    return {
-        name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()
-    }
+    return {name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()}
 
 
 @torch.no_grad()
@@ -68,9 +62,7 @@ def _stock_embeddings(folder: Path, pixels: Tensor, captions: list[str]) -> tupl
 
 def run(config: ExportConfig) -> dict[str, Any]:
     out, checkpoint = Path(str(config.out)), _find(Path(str(config.run)))
-    require(
-        not out.exists() or not any(out.iterdir()), f"{out} is not empty. Choose another --out, or remove it."
-    )
+    require(not out.exists() or not any(out.iterdir()), f"{out} is not empty. Choose another --out, or remove it.")
     weights = _weights(checkpoint, config)
     with drafted(out.absolute()) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         folder = draft if config.format == "open_clip" else Path(scratch, "open_clip")
@@ -82,9 +74,7 @@ def run(config: ExportConfig) -> dict[str, Any]:
             transformers_folder.write(draft, model)
 
         samples = [Drawn(validation=True).read(index) for index in range(4)]
-        pixels = torch.from_numpy(
-            np.stack([Transform.of(model.preprocess)(sample.picture) for sample in samples])
-        )
+        pixels = torch.from_numpy(np.stack([Transform.of(model.preprocess)(sample.picture) for sample in samples]))
         captions = [sample.captions[0] for sample in samples[1:]] + ["Two dogs, running!"]
         towers = Towers(model.clip, model.preprocess).eval()
         with torch.no_grad():
@@ -95,7 +85,5 @@ def run(config: ExportConfig) -> dict[str, Any]:
         error = float((torch.cat(found) - torch.cat(expected)).abs().max())
         require(error <= TOLERANCE, f"The export's embeddings are off by {error:.1e}, so it was not kept.")
     step = checkpoint.manifest["step"]
-    say(
-        f"Wrote step {step:,} to {out} for {config.format}. Loaded again, its embeddings differ by {error:.1e}."
-    )
+    say(f"Wrote step {step:,} to {out} for {config.format}. Loaded again, its embeddings differ by {error:.1e}.")
     return {"out": out, "step": step, "embedding_error": error}

@@ -31,11 +31,7 @@ def _command(config: PlanConfig, path: Path, memory: str) -> str:
         if (value := given[flag]) != defaults[flag]:
             words += [
                 f"--{flag}",
-                *(
-                    value
-                    if isinstance(value, list)
-                    else [json.dumps(value) if isinstance(value, bool) else str(value)]
-                ),
+                *(value if isinstance(value, list) else [json.dumps(value) if isinstance(value, bool) else str(value)]),
             ]
     return shlex.join(words)
 
@@ -61,24 +57,22 @@ def run(config: PlanConfig) -> dict[str, Any]:
         choices = [resolve(read_json(config.ds_config), config.ranks, card, batch)]
     else:
         batch = batch or DEFAULT_BATCH
-        require(
-            batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks."
-        )
+        require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")
         choices = list(layouts(estimator, batch, config.ranks, config.precision))
     if not choices[0].micro:
         refuse_auto_if_it_matters(config, estimator.model)
     host_limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else None
     plan = fastest_plan(estimator, choices, memory, host_limit, config.nodes)
 
-    name = f"{Path(estimator.model.name).stem}-batch{plan.settings.batch}-queue{config.queue.size}-{config.ranks}x{budget}"
+    name = (
+        f"{Path(estimator.model.name).stem}-batch{plan.settings.batch}-queue{config.queue.size}-{config.ranks}x{budget}"
+    )
     path = Path(config.out or f"runs/plans/{re.sub(r'[^A-Za-z0-9.-]', '_', name)}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(plan.ds_config(), indent=2) + "\n")
     command = _command(config, path, budget)
     _show(plan, memory)
-    say(
-        f"\nWrote {path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}"
-    )
+    say(f"\nWrote {path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}")
     return {
         "peak_memory_bytes": plan.device.peak,
         "tensor_bytes": plan.device.tensors,

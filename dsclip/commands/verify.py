@@ -33,9 +33,7 @@ CHUNKS = 4
 _PROBE = {"type": "SGD", "params": {"lr": 0.0, "momentum": 0.5}}
 
 
-def _plain_loss(
-    config: TrainConfig, clip: Any, images: Tensor, texts: Tensor, batch: Batch, micro: int
-) -> Tensor:
+def _plain_loss(config: TrainConfig, clip: Any, images: Tensor, texts: Tensor, batch: Batch, micro: int) -> Tensor:
     logits = clip.logit_scale.exp() * images @ texts.T
     blocks = (
         [logits]
@@ -45,22 +43,14 @@ def _plain_loss(
     targets = torch.arange(len(blocks[0]), device=logits.device)
     if config.loss.kind == "sigmoid":
         signs = 2 * torch.eye(len(targets), device=logits.device) - 1
-        return torch.stack(
-            [-F.logsigmoid(signs * (b + clip.logit_bias)).sum() / len(b) for b in blocks]
-        ).mean()
+        return torch.stack([-F.logsigmoid(signs * (b + clip.logit_bias)).sum() / len(b) for b in blocks]).mean()
     in_batch = torch.stack([F.cross_entropy(way, targets) for b in blocks for way in (b, b.T)]).mean()
     if not config.queue.size:
         return in_batch
     # In a first step the queue is empty, and the momentum towers equal the towers.
     same = (batch.sample_ids[:, None] == batch.sample_ids) | (batch.caption_ids[:, None] == batch.caption_ids)
-    false, targets = (
-        same.fill_diagonal_(False).to(logits.device),
-        torch.arange(len(logits), device=logits.device),
-    )
-    ways = [
-        clip.logit_scale.exp() * queries @ keys.detach().T
-        for queries, keys in ((images, texts), (texts, images))
-    ]
+    false, targets = (same.fill_diagonal_(False).to(logits.device), torch.arange(len(logits), device=logits.device))
+    ways = [clip.logit_scale.exp() * queries @ keys.detach().T for queries, keys in ((images, texts), (texts, images))]
     keyed = torch.stack([F.cross_entropy(way.masked_fill(false, -torch.inf), targets) for way in ways]).mean()
     return (in_batch + keyed) / 2 if config.step.cache else keyed
 
@@ -71,11 +61,7 @@ def _plain_gradient(
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # A model whose weights and gradients would crowd the card is checked on the host.
     needed = 16 * sum(parameter.numel() for parameter in model.clip.parameters())
-    device = (
-        device
-        if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0]
-        else torch.device("cpu")
-    )
+    device = device if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] else torch.device("cpu")
     clip = copy.deepcopy(model.clip).to(device).eval()
     clip.logit_scale.data.clamp_(0, math.log(MAX_SCALE))
     mean, std = (torch.tensor(model.preprocess[key], device=device) for key in ("mean", "std"))
@@ -98,10 +84,7 @@ def _own_gradient(step: Step, batch: Batch) -> tuple[float, dict[str, Tensor]]:
             masters, scalars = step.engine.masters, step.engine.scalar_optimizer.state
             buffers = masters.state()[0]["momentum_buffer"]
             gradient = masters.gather(
-                [
-                    torch.zeros_like(w) if b is None else b
-                    for w, b in zip(masters.weights, buffers, strict=True)
-                ]
+                [torch.zeros_like(w) if b is None else b for w, b in zip(masters.weights, buffers, strict=True)]
             )
             return metrics["loss"], gradient | {
                 "logit_scale": scalars[step.temperature.log_scale]["momentum_buffer"].cpu()
@@ -126,16 +109,12 @@ def _verify(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
         config, filter=FilterConfig(), temperature=TemperatureConfig(start=config.temperature.start)
     )
     model = starting_model(config)
-    reader = TrainingReader(
-        dataset, Transform.of(model.preprocess), model.tokenizer, config.seed, config.data.augment
-    )
+    reader = TrainingReader(dataset, Transform.of(model.preprocess), model.tokenizer, config.seed, config.data.augment)
     with closing(Loader(reader, size, workers=0)) as loader:
         if comm.device.type == "cuda":
             loader.pin()
         whole = next(loader.batches([range(size)]))
-        plain_loss, plain = (
-            _plain_gradient(config, model, whole, micro, comm.device) if comm.rank == 0 else (0.0, {})
-        )
+        plain_loss, plain = _plain_gradient(config, model, whole, micro, comm.device) if comm.rank == 0 else (0.0, {})
         own = next(loader.batches([range(comm.rank * pairs, (comm.rank + 1) * pairs)]))
         share = float(settings.checkpointing)
         chunking = Chunking(micro, micro * model.context_length // 4, 1, 0, share, share)
@@ -148,9 +127,7 @@ def _verify(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
         return {"passed": False}
 
     def error(names: list[str], floor: float = 1e-30) -> float:
-        difference = math.hypot(
-            *(float((found[name] - plain[name].view_as(found[name])).norm()) for name in names)
-        )
+        difference = math.hypot(*(float((found[name] - plain[name].view_as(found[name])).norm()) for name in names))
         return difference / max(floor, math.hypot(*(float(plain[name].norm()) for name in names)))
 
     trained = [name for name in found if name in plain and name != "logit_scale"]

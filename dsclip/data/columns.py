@@ -12,11 +12,7 @@ _NAMES = {
         "image img picture photo jpg png webp",
         "filepath imagepath imgpath path imagefile file filename imagename imagefilename",
     ),
-    "caption": (
-        "caption captions",
-        "text txt sentence sentences comment",
-        "title description alt alttext prompt",
-    ),
+    "caption": ("caption captions", "text txt sentence sentences comment", "title description alt alttext prompt"),
     "label": ("label class classname category",),
 }
 
@@ -49,9 +45,7 @@ def choose(columns: Sequence[str], table: str, config: DataConfig, labelled: boo
         found = _candidates(columns, role, flag)
         if len(found) > 1:
             rivals = " and ".join(repr(columns[index]) for index in found)
-            raise UserError(
-                f"In {table}, {rivals} could each hold the {role}. Name one with --data.{option}."
-            )
+            raise UserError(f"In {table}, {rivals} could each hold the {role}. Name one with --data.{option}.")
         if not found:
             shown = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
             hint = "Name it with" if not flag else f"{suggestion(flag, columns).strip()} Correct".strip()

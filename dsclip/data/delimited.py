@@ -30,9 +30,7 @@ def _find_header(text: TextIO, config: DataConfig, labelled: bool) -> tuple[int,
     return max(readings, key=merit, default=(0, ",", []))
 
 
-def _records(
-    text: TextIO, after: int, separator: str, quoted: bool
-) -> Iterator[tuple[int, list[str], list[str]]]:
+def _records(text: TextIO, after: int, separator: str, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each record's first line number, its cells, and the lines that it was written as."""
     text.seek(0)
     lines: list[str] = []
@@ -105,14 +103,10 @@ def read_rows(
             filled = [cell.strip() for cell in cells]
             if not any(filled) or filled == header:
                 continue
-            if config.quotes == "auto" and any(
-                _looks_like_row(line, separator, picture) for line in lines[1:]
-            ):
+            if config.quotes == "auto" and any(_looks_like_row(line, separator, picture) for line in lines[1:]):
                 raise _ambiguous(name, number)
             filled += [""] * (len(header) - len(filled))
-            surplus = BadSample(
-                f"the row has more cells than the header; quote a caption that holds {separator!r}"
-            )
+            surplus = BadSample(f"the row has more cells than the header; quote a caption that holds {separator!r}")
             overflows = any(filled[max(index for index, title in enumerate(header) if title) + 1 :])
             yield f"line {number}", filled[picture], surplus if overflows else filled[caption]
     except csv.Error as error:

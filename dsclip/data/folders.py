@@ -44,9 +44,7 @@ class Folder(Part):
                 if end[1:].lower() in PICTURE_EXTENSIONS:
                     text = exact.get(stem) or texts.get(stem.lower()) or texts.get((stem + end).lower(), "")
                     pairs.append((os.fsencode(prefix + stem + end), os.fsencode(text)))
-            pictured = {
-                (stem + tail).lower() for stem, end in split if end.lower() != ".txt" for tail in ("", end)
-            }
+            pictured = {(stem + tail).lower() for stem, end in split if end.lower() != ".txt" for tail in ("", end)}
             self._lone_texts += len(texts.keys() - pictured)
         require(
             any(b"/" in picture if labelled else text for picture, text in pairs),
@@ -79,6 +77,4 @@ class Folder(Part):
 
     def remarks(self) -> list[str]:
         unused = self._lone_texts and not self._labelled
-        return (
-            [f"{self._lone_texts:,} .txt files in {self.name} have no picture beside them."] if unused else []
-        )
+        return [f"{self._lone_texts:,} .txt files in {self.name} have no picture beside them."] if unused else []

@@ -25,9 +25,7 @@ class Order:
     def _deal_parts(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
         counts = np.diff(self._starts)
         # Sorted, so that within a window it does not matter how the samples are divided into files.
-        windows = [
-            np.sort(parts) for parts in np.array_split(self._shuffled(len(counts), epoch), self._windows)
-        ]
+        windows = [np.sort(parts) for parts in np.array_split(self._shuffled(len(counts), epoch), self._windows)]
         return windows, np.cumsum([0, *(counts[parts].sum() for parts in windows)])
 
     def _deal_samples(self, epoch: int, window: int) -> np.ndarray:

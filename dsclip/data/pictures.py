@@ -43,9 +43,7 @@ def open_picture(data: bytes) -> Image.Image:
         picture = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
     limit = MAX_JPEG_PIXELS if picture.format in ("JPEG", "MPO") else MAX_PIXELS
     if picture.width * picture.height > limit:
-        raise BadSample(
-            f"the picture has {picture.width} x {picture.height} pixels, above the limit of {limit:,}"
-        )
+        raise BadSample(f"the picture has {picture.width} x {picture.height} pixels, above the limit of {limit:,}")
     return picture
 
 
@@ -97,9 +95,7 @@ class Transform:
         if self.resize_mode == "squash":
             return picture.resize(target, self.resample)
         if self.resize_mode == "shortest" and max(picture.size) > 50 * min(picture.size):
-            return ImageOps.fit(
-                picture, target, self.resample
-            )  # enlarging all of a thin strip takes gigabytes
+            return ImageOps.fit(picture, target, self.resample)  # enlarging all of a thin strip takes gigabytes
         ratios = (picture.width / self.width, picture.height / self.height)
         if self.resize_mode == "shortest" and self.width == self.height:
             width, height = (int(self.width * side / min(picture.size)) for side in picture.size)
@@ -108,8 +104,7 @@ class Transform:
             width, height = (max(1, round(side / ratio)) for side in picture.size)
         canvas = Image.new("RGB", target, (self.fill,) * 3)
         left, top = (
-            spare // 2 if spare > 0 else round(spare / 2)
-            for spare in (self.width - width, self.height - height)
+            spare // 2 if spare > 0 else round(spare / 2) for spare in (self.width - width, self.height - height)
         )
         canvas.paste(picture.resize((width, height), self.resample), (left, top))
         return canvas
@@ -121,10 +116,7 @@ def _random_box(width: int, height: int, chance: random.Random) -> tuple[int, in
         ratio = math.exp(chance.uniform(*map(math.log, CROP_RATIO)))
         across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < across <= width and 0 < down <= height:
-            left, top = (
-                int(chance.random() * (width - across + 1)),
-                int(chance.random() * (height - down + 1)),
-            )
+            left, top = (int(chance.random() * (width - across + 1)), int(chance.random() * (height - down + 1)))
             return left, top, left + across, top + down
     across, down = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
     left, top = (width - across) // 2, (height - down) // 2

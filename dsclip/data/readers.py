@@ -1,6 +1,5 @@
 """What a loader worker does with a run of positions: read, decode, tokenise."""
 
-import hashlib
 import itertools
 import random
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from dsclip.data.pictures import Transform
 from dsclip.data.sample import BadSample
 from dsclip.data.sources import Dataset
 from dsclip.errors import UserError
-from dsclip.seeds import derive_seed
+from dsclip.seeds import derive_seed, digest
 
 MAX_SUBSTITUTES = 200
 
@@ -36,9 +35,7 @@ def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
     tokens = tokenizer(["", *captions]).numpy()
     padding, tokens = tokens[0, -1], tokens[1:]
     full = [caption for caption, last in zip(captions, tokens[:, -1], strict=True) if last != padding]
-    longer = (
-        tokenizer(full, context_length=tokens.shape[1] + 1)[:, -1] != int(padding) if full else np.empty(0)
-    )
+    longer = tokenizer(full, context_length=tokens.shape[1] + 1)[:, -1] != int(padding) if full else np.empty(0)
     return tokens, int(longer.sum())
 
 
@@ -58,8 +55,7 @@ class TrainingReader:
         for row, position in enumerate(positions):
             self._fill(position, pixels[row], piece)
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
-        digests = (hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in piece.tokens)
-        piece.caption_ids = [int.from_bytes(digest, signed=True) for digest in digests]
+        piece.caption_ids = [digest(row.tobytes()) for row in piece.tokens]
         return piece
 
     def _fill(self, position: int, pixels: np.ndarray, piece: Piece) -> None:

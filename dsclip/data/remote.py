@@ -53,10 +53,7 @@ def _with_retries(source: str, action: Callable[[], Result]) -> Result:
         except Exception as error:  # each file system has failures of its own kinds
             # fsspec reports any failed HTTP request as a missing file, with the real cause behind it.
             cause = error.__cause__ if "http" in source[:4] and error.__cause__ else error
-            if isinstance(cause, FileNotFoundError | PermissionError) or getattr(cause, "status", 0) in (
-                403,
-                404,
-            ):
+            if isinstance(cause, FileNotFoundError | PermissionError) or getattr(cause, "status", 0) in (403, 404):
                 raise NotFound(f"{source} is missing, or access to it is denied.") from error
             failure = first_line(cause)
             time.sleep(FIRST_PAUSE * 2**attempt if attempt + 1 < ATTEMPTS else 0)
@@ -92,12 +89,7 @@ def _run(command: str, target: Path, timeout: float) -> None:
         target.open("wb") as copy,
         selectors.DefaultSelector() as selector,
         subprocess.Popen(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=complaints,
-            process_group=0,
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=complaints, process_group=0
         ) as process,
     ):
         assert process.stdout

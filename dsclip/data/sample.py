@@ -34,7 +34,7 @@ class Part(ABC):
     version = ""
     """Changes when the content does."""
 
-    def survey(self) -> None:
+    def survey(self) -> None:  # noqa: B027
         """Set `count` and `version`, and refuse the part if it is seen to be unusable."""
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Part(ABC):
     @abstractmethod
     def read(self, index: int) -> Sample: ...
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Let go of files. The next read opens them again."""
 
     def remarks(self) -> list[str]:
@@ -96,9 +96,7 @@ def as_captions(value: Any) -> list[str]:
     if not captions:
         raise BadSample("the caption is empty")
     if (longest := max(map(len, captions))) > MAX_CAPTION_CHARACTERS:
-        raise BadSample(
-            f"the caption has {longest:,} characters, above the limit of {MAX_CAPTION_CHARACTERS:,}"
-        )
+        raise BadSample(f"the caption has {longest:,} characters, above the limit of {MAX_CAPTION_CHARACTERS:,}")
     try:
         "".join(captions).encode()
     except UnicodeError:

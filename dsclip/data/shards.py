@@ -54,9 +54,7 @@ class Counts:
         folder, slash, name = shard.rpartition("/")
         count = self._sizes(f"{folder}{slash}sizes.json").get(name)
         if count is None:
-            count = _sidecar(f"{folder}{slash}{name.split('.')[0]}_stats.json", self._timeout).get(
-                "successes"
-            )
+            count = _sidecar(f"{folder}{slash}{name.split('.')[0]}_stats.json", self._timeout).get("successes")
         return count if isinstance(count, int) and count >= 0 else None
 
 
@@ -97,9 +95,7 @@ class Shard(Part):
                 self._file.close()
                 self._file = None
         if self._file is None:
-            self._file = self._cache.open(
-                self._identity(), self._copy, lambda path: path.open("rb"), bulky=True
-            )
+            self._file = self._cache.open(self._identity(), self._copy, lambda path: path.open("rb"), bulky=True)
         return self._file
 
     def _copy(self, target: Path) -> None:
@@ -124,12 +120,8 @@ class Shard(Part):
     def _row(self, index: int) -> Any:
         if self._index is None:
             try:
-                unchanged = (
-                    self._remote or file_version(Path(self.name)).split("-")[0] == self.version.split("-")[0]
-                )
-                require(
-                    unchanged, f"The shard {self.name} was cut off or changed while the run was reading it."
-                )
+                unchanged = self._remote or file_version(Path(self.name)).split("-")[0] == self.version.split("-")[0]
+                require(unchanged, f"The shard {self.name} was cut off or changed while the run was reading it.")
                 self._archive()
             except OSError as error:
                 raise UserError(f"The shard {self.name} can no longer be read: {error.strerror}") from error
@@ -191,9 +183,7 @@ class Shard(Part):
             return []
         with suppress(BadSample):
             if isinstance(several := self._fields(row).get("captions"), list) and len(several) > 1:
-                return [
-                    f"Captions come from .txt. To use the {len(several)} in .json, add --data.caption captions."
-                ]
+                return [f"Captions come from .txt. To use the {len(several)} in .json, add --data.caption captions."]
         return []
 
     def close(self) -> None:

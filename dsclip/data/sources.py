@@ -87,9 +87,7 @@ def _in_folder(folder: str) -> list[str]:
     ):
         if found:
             rivals = len(found) > 1 and found[0].stem.lower() in ("metadata", "captions")
-            require(
-                not rivals, f"{folder} has {' and '.join(path.name for path in found)}. Name the one to use."
-            )
+            require(not rivals, f"{folder} has {' and '.join(path.name for path in found)}. Name the one to use.")
             return list(map(str, found))
     return [folder]
 
@@ -129,9 +127,7 @@ def _parts(values: Values, config: DataConfig, labelled: bool, scope: str) -> li
         if os.path.isdir(name):
             return Folder(name, config, labelled)
         if name.lower().endswith(TABLE_ENDINGS) and not name.startswith(remote.PIPE):
-            require(
-                not remote.is_remote(name), f"{name} is a table, and only shards can be remote. Download it."
-            )
+            require(not remote.is_remote(name), f"{name} is a table, and only shards can be remote. Download it.")
             return Table(name, config, labelled)
         return Shard(name, config, counts, labelled, scope)
 
@@ -162,20 +158,14 @@ def _survey(parts: list[Part], config: DataConfig, comm: Comm) -> None:
 
 
 def open_dataset(
-    values: Values,
-    config: DataConfig,
-    comm: Comm | None = None,
-    labelled: bool = False,
-    scope: str | None = None,
+    values: Values, config: DataConfig, comm: Comm | None = None, labelled: bool = False, scope: str | None = None
 ) -> Dataset:
     """Copies of pipe: shards are reused by calls with the same `scope`."""
     comm = comm or Comm()
     parts = _parts(values, config, labelled, scope or uuid.uuid4().hex)
     require(parts, "No data was given.")
     sizes = comm.exchange("parts", len(parts))
-    require(
-        len(set(sizes)) == 1, f"Ranks find different numbers of data files, {sizes}. All need the same data."
-    )
+    require(len(set(sizes)) == 1, f"Ranks find different numbers of data files, {sizes}. All need the same data.")
     if isinstance(parts[0], Shard) and parts[0].needs_download_to_count():
         notice("The remote shards have no sizes.json, so each is read once now to count it.")
     _survey(parts, config, comm)

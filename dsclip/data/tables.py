@@ -76,9 +76,7 @@ class Table(Part):
         if self._path.suffix.lower() == ".json":
             # COCO keeps annotations/captions_val2017.json beside val2017/.
             split, root = self._path.stem.rpartition("_")[2], self._path.absolute().parent
-            self._folders += [
-                up / down for up in (root, root.parent) for down in (split, "images", f"images/{split}")
-            ]
+            self._folders += [up / down for up in (root, root.parent) for down in (split, "images", f"images/{split}")]
 
     def survey(self) -> None:
         self.version = file_version(self._path)
@@ -94,9 +92,7 @@ class Table(Part):
         except (ValueError, OSError) as error:
             raise UserError(f"{self.name} is cut off, or is not Parquet: {first_line(error)}") from error
         names = file.schema_arrow.names
-        return file, [
-            names[index] for index in columns.choose(names, self.name, self._config, self._labelled)
-        ]
+        return file, [names[index] for index in columns.choose(names, self.name, self._config, self._labelled)]
 
     def _holds_pictures(self) -> bool:
         file, (picture, _) = self._parquet()
@@ -111,9 +107,7 @@ class Table(Part):
         objects = iter(objects)
         first = list(itertools.islice(objects, 100))
         names = list({name: None for _, fields in first if isinstance(fields, dict) for name in fields})
-        picture, caption = (
-            names[index] for index in columns.choose(names, self.name, self._config, self._labelled)
-        )
+        picture, caption = (names[index] for index in columns.choose(names, self.name, self._config, self._labelled))
         for place, fields in itertools.chain(first, objects):
             if isinstance(fields, dict):
                 yield place, fields.get(picture), fields.get(caption)

@@ -38,9 +38,7 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(
-            f"The shard {name} is cut off or damaged ({error}). Fetch or write it again."
-        ) from None
+        raise UserError(f"The shard {name} is cut off or damaged ({error}). Fetch or write it again.") from None
 
 
 class _Header(tarfile.TarInfo):

@@ -73,9 +73,7 @@ class Workers(Generic[Result]):
                 "A loader worker died, most often because the host ran out of memory. Lower --data.workers."
             ) from None
         except TimeoutError:
-            raise UserError(
-                f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?"
-            ) from None
+            raise UserError(f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?") from None
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Result]:
         """Results in order, with only a few tasks ahead in memory."""

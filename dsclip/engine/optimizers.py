@@ -65,8 +65,7 @@ class UpdateRule:
     def _explain(self, flags: OptimConfig) -> None:
         scheduled = (self.scheduler_block or {}).get("params", {})
         overruled = {
-            "lr": flags.lr != self.options["lr"]
-            or scheduled.get("warmup_max_lr", AUTO) not in (AUTO, flags.lr),
+            "lr": flags.lr != self.options["lr"] or scheduled.get("warmup_max_lr", AUTO) not in (AUTO, flags.lr),
             "weight_decay": flags.weight_decay != self.options.get("weight_decay"),
             "warmup": self.scheduler_block and scheduled.get("warmup_num_steps") not in (AUTO, flags.warmup),
         }
@@ -76,9 +75,7 @@ class UpdateRule:
         if self.scheduler_block and scheduled.get("warmup_num_steps") != AUTO:
             return
         if flags.warmup is None and self.schedule.warmup < WARMUP_STEPS:
-            notice(
-                f"The run is short, so warm-up takes {self.schedule.warmup:,} steps, not {WARMUP_STEPS:,}."
-            )
+            notice(f"The run is short, so warm-up takes {self.schedule.warmup:,} steps, not {WARMUP_STEPS:,}.")
         elif self.schedule.warmup > self.schedule.steps:
             notice("The run ends before its warm-up does, so it never reaches the peak rate.")
 
@@ -93,9 +90,7 @@ class UpdateRule:
         probe.grad = torch.zeros(2)
         optimizer = self.optimizer([probe])
         optimizer.step()
-        return sum(
-            torch.is_tensor(value) and value.shape == probe.shape for value in optimizer.state[probe].values()
-        )
+        return sum(torch.is_tensor(value) and value.shape == probe.shape for value in optimizer.state[probe].values())
 
     def optimizer(self, groups: Iterable[Any]) -> Optimizer:
         try:

@@ -77,10 +77,7 @@ class Engine:
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
 
     def _initialize(self, towers: nn.Module, optimizer: torch.optim.Optimizer, micro: int) -> Any:
-        if (
-            self.settings.weights_dtype == torch.float16
-            and not deepspeed().get_accelerator().is_fp16_supported()
-        ):
+        if self.settings.weights_dtype == torch.float16 and not deepspeed().get_accelerator().is_fp16_supported():
             raise UserError('This device has no fp16. Use --ds_config cpu, or set "fp16.enabled" to false.')
         config = self.settings.for_engine(micro, sum(p.numel() for p in towers.parameters()))
         try:

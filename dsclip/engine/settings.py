@@ -14,11 +14,7 @@ from dsclip.console import notice
 from dsclip.errors import UserError, require, suggestion
 
 AUTO = "auto"
-BATCH, MICRO, ACCUMULATION = (
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
-)
+BATCH, MICRO, ACCUMULATION = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 MONITORS = ("tensorboard", "csv_monitor", "wandb", "comet")
 BUCKET_ELEMENTS = 25_000_000
 PERSISTENT_ELEMENTS = 100_000
@@ -117,9 +113,7 @@ class Settings:
 
     def describe(self) -> str:
         words = [self.precision + (" autocast" if self.autocast_dtype else ""), f"ZeRO {self.stage}"]
-        words += ["optimizer offloaded"] * self.offload_optimizer + [
-            "weights offloaded"
-        ] * self.offload_weights
+        words += ["optimizer offloaded"] * self.offload_optimizer + ["weights offloaded"] * self.offload_weights
         return ", ".join([*words, f"clipping at {self.clipping:g}" if self.clipping else "no clipping"])
 
     def for_engine(self, micro: int, parameters: int) -> dict[str, Any]:
@@ -202,12 +196,7 @@ def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dty
     if not on and device.type == "cuda":
         usable = ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
         on = [key for key in usable if switches[key] == AUTO][:1]
-    dtypes = {
-        "fp16": torch.float16,
-        "float16": torch.float16,
-        "bf16": torch.bfloat16,
-        "bfloat16": torch.bfloat16,
-    }
+    dtypes = {"fp16": torch.float16, "float16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
     if on == ["torch_autocast"]:
         name = str(_lookup(written, "torch_autocast.dtype", "bf16")).removeprefix("torch.")
         require(name in dtypes, '"torch_autocast.dtype" must be "bfloat16" or "float16".')

@@ -25,9 +25,7 @@ def _lines(path: str, flag: str, encoding: str) -> list[str]:
 def templates(config: EvalConfig, encoding: str) -> Sequence[Callable[[str], str]]:
     if (config.templates or config.class_names or "").lower() == IMAGENET:
         return open_clip.OPENAI_IMAGENET_TEMPLATES
-    prompts = (
-        _lines(config.templates, "--eval.templates", encoding) if config.templates else ["a photo of a {}."]
-    )
+    prompts = _lines(config.templates, "--eval.templates", encoding) if config.templates else ["a photo of a {}."]
     for prompt in prompts:
         require("{}" in prompt, f'The template "{prompt}" has no {{}} for the class name.')
     return [lambda name, prompt=prompt: prompt.replace("{}", name) for prompt in prompts]  # type: ignore[misc]
@@ -53,8 +51,7 @@ def match(labels: Iterable[str], names: list[str] | None) -> tuple[list[str], di
             raise UserError("The labels are numbers. Give their names, one a line, with --eval.class_names.")
         highest = max(map(int, labels))
         require(
-            highest < len(names),
-            f"Labels count from 0 and reach {highest}, but there are {len(names)} class names.",
+            highest < len(names), f"Labels count from 0 and reach {highest}, but there are {len(names)} class names."
         )
         return names, {label: int(label) for label in labels}
     names = names or [label.replace("_", " ") for label in labels]

@@ -31,9 +31,7 @@ class Sweep:
         self.loader = Loader(reader, min(share, LOADED_AT_ONCE), workers)
 
     def __iter__(self) -> Iterator[tuple[range, Batch]]:
-        parts = [
-            self.positions[at : at + LOADED_AT_ONCE] for at in range(0, len(self.positions), LOADED_AT_ONCE)
-        ]
+        parts = [self.positions[at : at + LOADED_AT_ONCE] for at in range(0, len(self.positions), LOADED_AT_ONCE)]
         return zip(parts, self.loader.batches(parts), strict=True)
 
 
@@ -52,7 +50,5 @@ class Embedder:
         """The embeddings of captions that every rank holds alike. Each rank computes a part."""
         padding = tokens[:1].expand(-len(tokens) % self.comm.world, -1)
         own = self.comm.own(torch.cat([tokens, padding]))
-        chunks = TokenChunks.by_length(
-            own, self.towers.text.lengths(own), self.chunking.text_tokens, self.comm
-        )
+        chunks = TokenChunks.by_length(own, self.towers.text.lengths(own), self.chunking.text_tokens, self.comm)
         return self.comm.gather(TowerPass(partial(self.encode, "text"), chunks).embed())[: len(tokens)]

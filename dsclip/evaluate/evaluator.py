@@ -97,9 +97,7 @@ class Evaluator:
             self._labelled = Sweep(labelled, model, data.workers, comm)
         self.has_data = bool(self._retrieval or self._labelled)
 
-    def __call__(
-        self, towers: Towers, encode: Callable[[str, Tensor], Tensor]
-    ) -> tuple[dict[str, float], list[Any]]:
+    def __call__(self, towers: Towers, encode: Callable[[str, Tensor], Tensor]) -> tuple[dict[str, float], list[Any]]:
         """The scores, and the pictures that a few captions retrieve."""
         embedder = Embedder(towers, encode, self._chunking, self._comm)
         towers.eval()
@@ -125,41 +123,27 @@ class Evaluator:
         counts = comm.gather(torch.tensor([len(found["ids"])], device=comm.device)).tolist()
 
         def from_all(rows: Tensor) -> Tensor:
-            padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])]).to(
-                comm.device
-            )
+            padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])]).to(comm.device)
             return torch.cat(
-                [
-                    part[:count]
-                    for part, count in zip(comm.gather(padded).chunk(comm.world), counts, strict=True)
-                ]
+                [part[:count] for part, count in zip(comm.gather(padded).chunk(comm.world), counts, strict=True)]
             )
 
         faults = comm.exchange("evaluation", [len(found["bad"]), found["bad"][:1]])
-        bad, example = (
-            sum(count for count, _ in faults),
-            next((first[0] for _, first in faults if first), None),
-        )
+        bad, example = (sum(count for count, _ in faults), next((first[0] for _, first in faults if first), None))
         if example:
-            message = (
-                f"{bad:,} bad samples are left out of the scores. "
-                + "In {source}, {key}: {cause}.".format_map(example)
+            message = f"{bad:,} bad samples are left out of the scores. " + "In {source}, {key}: {cause}.".format_map(
+                example
             )
             require(sum(counts), message)
             notice(message)
         owners = from_all(torch.tensor(found["ids"], dtype=torch.long))
         readable = owners.unique()
         pictures_of_all = comm.gather(torch.cat(pictures))[readable]
-        return _Embedded(
-            pictures_of_all, readable, found["captions"], owners, from_all(torch.cat(tokens)).cpu(), bad
-        )
+        return _Embedded(pictures_of_all, readable, found["captions"], owners, from_all(torch.cat(tokens)).cpu(), bad)
 
     def _retrieve(self, sweep: Sweep, embedder: Embedder) -> tuple[dict[str, float], list[Any]]:
         found = self._embed(sweep, embedder)
-        texts, images = (
-            (embedder.captions(found.tokens), found.caption_ids),
-            (found.pictures, found.picture_ids),
-        )
+        texts, images = ((embedder.captions(found.tokens), found.caption_ids), (found.pictures, found.picture_ids))
         scores: dict[str, float] = {"val_pictures": len(found.pictures), "val_bad_samples": found.bad}
         for way, (queries, candidates) in zip(DIRECTIONS, ((texts, images), (images, texts)), strict=True):
             rates = hit_rates(*queries, *candidates, DEPTHS, self._comm)
@@ -167,9 +151,7 @@ class Evaluator:
         examples = []
         own = len(found.captions) if self._comm.rank == 0 else 0  # the first rank's captions come first
         for row in range(0, own, max(1, own // EXAMPLES))[:EXAMPLES]:
-            nearest = (
-                (found.pictures @ texts[0][row]).topk(min(EXAMPLE_PICTURES, len(found.pictures))).indices
-            )
+            nearest = (found.pictures @ texts[0][row]).topk(min(EXAMPLE_PICTURES, len(found.pictures))).indices
             pictures = [
                 {"jpeg": _thumbnail(sweep.dataset, number), "right": number == int(found.caption_ids[row])}
                 for number in found.picture_ids[nearest].tolist()
@@ -181,8 +163,7 @@ class Evaluator:
         found = self._embed(sweep, embedder)
         labels = [label for own in self._comm.exchange("evaluation", found.captions) for label in own]
         require(
-            len(labels) == len(found.pictures),
-            "Some pictures have several labels. Zero-shot accuracy needs one each.",
+            len(labels) == len(found.pictures), "Some pictures have several labels. Zero-shot accuracy needs one each."
         )
         names, class_of = classes.match(labels + self._folders, self._names)
         weights = open_clip.build_zero_shot_classifier(

@@ -10,12 +10,7 @@ TILE_ELEMENTS = 2**22
 
 
 def hit_rates(
-    queries: Tensor,
-    query_ids: Tensor,
-    candidates: Tensor,
-    candidate_ids: Tensor,
-    depths: tuple[int, ...],
-    comm: Comm,
+    queries: Tensor, query_ids: Tensor, candidates: Tensor, candidate_ids: Tensor, depths: tuple[int, ...], comm: Comm
 ) -> list[float]:
     """For each depth, the share of queries with a candidate of their own id that near the top.
 

@@ -76,15 +76,11 @@ def _weights(clip: Any) -> dict[str, Tensor]:
     for tower, source in (("vision_model", visual), ("text_model", text)):
         for index, block in enumerate(source.transformer.resblocks):
             layer = f"{tower}.encoder.layers.{index}"
-            modules |= {
-                f"{layer}.{theirs}": block.get_submodule(ours) for ours, theirs in _BLOCK_PARTS.items()
-            }
+            modules |= {f"{layer}.{theirs}": block.get_submodule(ours) for ours, theirs in _BLOCK_PARTS.items()}
             for kind in ("weight", "bias"):
                 for letter, part in zip("qkv", getattr(block.attn, f"in_proj_{kind}").chunk(3), strict=True):
                     weights[f"{layer}.self_attn.{letter}_proj.{kind}"] = part
-    return weights | {
-        f"{at}.{name}": p for at, module in modules.items() for name, p in module.named_parameters()
-    }
+    return weights | {f"{at}.{name}": p for at, module in modules.items() for name, p in module.named_parameters()}
 
 
 def _processor(transformers: Any, model: Model) -> Any:
@@ -108,9 +104,7 @@ def _processor(transformers: Any, model: Model) -> Any:
 
 def write(folder: Path, model: Model) -> None:
     obstacle = _obstacle(model)
-    require(
-        not obstacle, f"transformers' CLIPModel cannot hold this model: {obstacle}. Use --format open_clip."
-    )
+    require(not obstacle, f"transformers' CLIPModel cannot hold this model: {obstacle}. Use --format open_clip.")
     transformers = import_extra("transformers", "transformers")
     clip, text, tokenizer = model.clip, getattr(model.clip, "text", model.clip), model.tokenizer
     config = transformers.CLIPConfig(

@@ -33,10 +33,7 @@ def infonce(
                 values.masked_fill_(~(all_kept[rows, None] & kept[columns]), LEFT_OUT)
             return values
 
-        row_lse, column_lse = (
-            queries.new_full((len(queries),), LEFT_OUT),
-            texts.new_full((len(texts),), LEFT_OUT),
-        )
+        row_lse, column_lse = (queries.new_full((len(queries),), LEFT_OUT), texts.new_full((len(texts),), LEFT_OUT))
         for rows, columns in tiles:
             values = logits(rows, columns)
             row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))

@@ -55,9 +55,7 @@ class Queue:
         rows = rows if kept is None else rows[self._comm.gather(kept)]
         self.pushed += len(rows)
         rows = rows[-self.size :]
-        own, places = self._own(
-            torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size
-        )
+        own, places = self._own(torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size)
         for name, values in vars(keys).items():
             self.columns[name][places] = self._comm.gather(values)[rows[own]]
         self.columns["step"][places] = step

@@ -7,9 +7,7 @@ from dsclip.comm import Comm
 from dsclip.config import FilterConfig
 
 
-def relevant_pairs(
-    images: Tensor, texts: Tensor, config: FilterConfig, step: int, comm: Comm
-) -> Tensor | None:
+def relevant_pairs(images: Tensor, texts: Tensor, config: FilterConfig, step: int, comm: Comm) -> Tensor | None:
     """Which of this rank's pairs stay in the loss at this step (from 1). None while the filter is off."""
     if step <= config.after or (config.threshold is None and not config.share):
         return None

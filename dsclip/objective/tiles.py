@@ -65,6 +65,4 @@ class Contrast:
         """For ranks that each computed a loss of their own."""
         scalars = [self.loss, self.log_scale_gradient, self.bias_gradient]
         sums = comm.sum_(torch.stack([torch.as_tensor(value, device=comm.device) for value in scalars]))
-        return Contrast(
-            sums[0], self.gradients, sums[1], sums[2] if torch.is_tensor(self.bias_gradient) else 0.0
-        )
+        return Contrast(sums[0], self.gradients, sums[1], sums[2] if torch.is_tensor(self.bias_gradient) else 0.0)

@@ -116,10 +116,7 @@ class Estimator:
             image_peak = text_peak = max(image_peak + text_graph, text_peak + image_graph)
         if not config.step.cache:
             chunking = dataclasses.replace(chunking, kept_image_chunks=0, kept_text_chunks=0)
-        images_kept, texts_kept = (
-            chunking.kept_image_chunks * image_graph,
-            chunking.kept_text_chunks * text_graph,
-        )
+        images_kept, texts_kept = (chunking.kept_image_chunks * image_graph, chunking.kept_text_chunks * text_graph)
         image_gradients = held.gradients * self.sizes.trained_image // self.sizes.trained
 
         side = tile_side(self.device)

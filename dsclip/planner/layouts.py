@@ -32,12 +32,7 @@ class Plan:
 
 def layouts(estimator: Estimator, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
     offload = {"device": "cpu", "pin_memory": True}
-    base: dict[str, Any] = {
-        BATCH: batch,
-        MICRO: AUTO,
-        "gradient_clipping": 1.0,
-        "activation_checkpointing": {},
-    }
+    base: dict[str, Any] = {BATCH: batch, MICRO: AUTO, "gradient_clipping": 1.0, "activation_checkpointing": {}}
     if precision != "fp32":
         base |= {precision: {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
     lean = {"stage": 3, "stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance": 0}
@@ -78,8 +73,7 @@ def fastest_plan(
             "That much would do, as would more nodes or a smaller batch."
         )
     least, settings, host = min(
-        ((least_memory(estimator, s), s, h) for s, h in zip(choices, hosts, strict=True)),
-        key=lambda entry: entry[0],
+        ((least_memory(estimator, s), s, h) for s, h in zip(choices, hosts, strict=True)), key=lambda entry: entry[0]
     )
     raise UserError(
         f"Nothing fits in {format_size(memory)}. A card of {format_size(least)} would do, with {settings.describe()} "

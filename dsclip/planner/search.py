@@ -17,9 +17,7 @@ CHECKPOINTING_STEPS = 12
 MAX_CHUNK = 4096
 
 
-def default_chunking(
-    settings: Settings, micro: int, context_length: int, image_trains: bool = True
-) -> Chunking:
+def default_chunking(settings: Settings, micro: int, context_length: int, image_trains: bool = True) -> Chunking:
     """Without a budget: the JSON's micro batch, and only the graph that costs nothing to keep."""
     share = float(settings.checkpointing)
     return Chunking(micro, micro * context_length, int(image_trains), int(not image_trains), share, share)
@@ -42,11 +40,7 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
         replayed = max(0, 1 - getattr(chunking, f"kept_{side}_chunks") / chunks)
         recomputed = estimator.checkpointed_share(side, getattr(chunking, f"{side}_checkpointing"))
         seconds += (
-            (3 + replayed + recomputed)
-            * work
-            * share
-            * estimator.footprint(side, settings).flops_per_row
-            / FLOPS
+            (3 + replayed + recomputed) * work * share * estimator.footprint(side, settings).flops_per_row / FLOPS
         )
         # From stage 2 on, every chunk's gradients travel; at stage 3 its weights do too.
         crossings = (settings.stage >= 2) * (2 * settings.offload_optimizer + (settings.world > 1))
@@ -59,18 +53,12 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
 def candidates(estimator: Estimator, settings: Settings) -> Iterator[Chunking]:
     """Every chunking that these settings allow, before any graph but the free one is kept."""
     share, context = settings.share, estimator.model.context_length
-    micros = (
-        [settings.micro]
-        if settings.micro
-        else [n for n in range(1, min(share, MAX_CHUNK) + 1) if share % n == 0]
-    )
+    micros = [settings.micro] if settings.micro else [n for n in range(1, min(share, MAX_CHUNK) + 1) if share % n == 0]
     steps = range(CHECKPOINTING_STEPS + 1) if settings.checkpointing else [0]
     for micro in micros:
         for checkpointing in (step / CHECKPOINTING_STEPS for step in steps):
             chunking = default_chunking(settings, micro, context, "image" in estimator.towers.trained_sides)
-            yield dataclasses.replace(
-                chunking, image_checkpointing=checkpointing, text_checkpointing=checkpointing
-            )
+            yield dataclasses.replace(chunking, image_checkpointing=checkpointing, text_checkpointing=checkpointing)
 
 
 def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget: int) -> Chunking | None:
@@ -88,26 +76,19 @@ def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget:
         return chunking if estimator.estimate(settings, chunking).peak <= budget else None
     # A text chunk that takes no more than an image chunk adds nothing to the peak.
     room = estimator.chunk_bytes("image", chunking.image_chunk, chunking.image_checkpointing, settings)[0]
-    rows = _largest(
-        share, lambda n: estimator.chunk_bytes("text", n, chunking.text_checkpointing, settings)[0] <= room
-    )
+    rows = _largest(share, lambda n: estimator.chunk_bytes("text", n, chunking.text_checkpointing, settings)[0] <= room)
     rows = rows if "image" in estimator.towers.trained_sides else 0
     best = grown(chunking, "text_tokens", max(rows, chunking.image_chunk), context)
     if best and config.step.cache:
         # Short captions may be cut into more chunks than full ones.
-        limits = {
-            "image": share // best.image_chunk,
-            "text": math.ceil(share * context / best.text_tokens) + 4,
-        }
+        limits = {"image": share // best.image_chunk, "text": math.ceil(share * context / best.text_tokens) + 4}
         for side in estimator.towers.trained_sides:
             best = grown(best, f"kept_{side}_chunks", limits[side]) or best
     return best
 
 
 def fastest_chunking(estimator: Estimator, settings: Settings, budget: int) -> Chunking | None:
-    fitting = filter(
-        None, (_spend(estimator, settings, start, budget) for start in candidates(estimator, settings))
-    )
+    fitting = filter(None, (_spend(estimator, settings, start, budget) for start in candidates(estimator, settings)))
     return min(fitting, key=lambda chunking: relative_time(estimator, settings, chunking), default=None)
 
 

@@ -87,9 +87,7 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
     return States(device, gradients, reduction, update, host)
 
 
-def host_memory(
-    held: States, sizes: Sizes, share: int, image_size: tuple[int, int], workers: int
-) -> dict[str, int]:
+def host_memory(held: States, sizes: Sizes, share: int, image_size: tuple[int, int], workers: int) -> dict[str, int]:
     pixels = share * image_size[0] * image_size[1] * 3
     return {
         "pixels": pixels,

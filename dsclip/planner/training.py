@@ -29,9 +29,7 @@ def _node_memory() -> int:
     return min(limits)
 
 
-def _check_host(
-    config: TrainConfig, model: Model, settings: Settings, averages: int, device: torch.device
-) -> None:
+def _check_host(config: TrainConfig, model: Model, settings: Settings, averages: int, device: torch.device) -> None:
     sizes = Sizes.of(model.clip)
     held = states(sizes, settings, config, averages)
     workers = default_workers() if config.data.workers is None else config.data.workers
@@ -41,8 +39,7 @@ def _check_host(
     limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else _node_memory()
     needed = sum(parts.values()) * ranks_on_node()
     largest = ", ".join(
-        f"{name} {format_size(parts[name] * ranks_on_node())}"
-        for name in sorted(parts, key=parts.__getitem__)[:-4:-1]
+        f"{name} {format_size(parts[name] * ranks_on_node())}" for name in sorted(parts, key=parts.__getitem__)[:-4:-1]
     )
     require(
         needed <= limit,
@@ -64,8 +61,7 @@ def _budget(config: TrainConfig, comm: Comm) -> int:
 
 def refuse_auto_if_it_matters(config: TrainConfig, model: Model) -> None:
     has_norm = any(
-        isinstance(m, _BatchNorm) and any(p.requires_grad for p in m.parameters())
-        for m in model.clip.modules()
+        isinstance(m, _BatchNorm) and any(p.requires_grad for p in m.parameters()) for m in model.clip.modules()
     )
     plain = not (config.step.cache or config.queue.size)
     require(
@@ -75,9 +71,7 @@ def refuse_auto_if_it_matters(config: TrainConfig, model: Model) -> None:
     )
 
 
-def plan_training(
-    config: TrainConfig, model: Model, settings: Settings, rule: UpdateRule, comm: Comm
-) -> Chunking:
+def plan_training(config: TrainConfig, model: Model, settings: Settings, rule: UpdateRule, comm: Comm) -> Chunking:
     averages = rule.averages()
     _check_host(config, model, settings, averages, comm.device)
     if settings.micro and not config.memory:

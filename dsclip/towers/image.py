@@ -69,9 +69,7 @@ class FastViT(ImageTower):
         count, (height, width), (down, across) = len(pixels), self.patch, self.grid
         patches = self.normalise(pixels[:, : down * height, : across * width])
         patches = patches.reshape(count, down, height, across, width * 3).transpose(2, 3)
-        x = F.linear(
-            patches.reshape(count, down * across, -1), self.patch_weight.permute(0, 2, 3, 1).flatten(1)
-        )
+        x = F.linear(patches.reshape(count, down * across, -1), self.patch_weight.permute(0, 2, 3, 1).flatten(1))
         del patches
         x = torch.cat([self.class_embedding.to(x.dtype).expand(count, 1, -1), x], dim=1)
         x = x + self.positional_embedding.to(x.dtype)

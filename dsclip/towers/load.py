@@ -68,9 +68,7 @@ def _locate(name: str) -> tuple[str, dict[str, Any]]:
         written = json.loads(path.read_bytes())
         architecture = written.get("model_cfg", written)
         missing = {"embed_dim", "vision_cfg", "text_cfg"} - architecture.keys()
-        require(
-            not missing, f"{name} is not an open_clip model config: it lacks {', '.join(sorted(missing))}."
-        )
+        require(not missing, f"{name} is not an open_clip model config: it lacks {', '.join(sorted(missing))}.")
         return _register(architecture), written.get("preprocess_cfg", {})
     if Path(name, CONFIG_FILE).is_file():
         return f"local-dir:{name}", {}
@@ -193,9 +191,7 @@ def _build(config: ModelConfig, shown: str, weights: bool, logit_bias: float | N
     return Model(shown, clip, tokenizer, architecture, preprocess, origin, new_layers)
 
 
-def load_model(
-    config: ModelConfig, seed: int = 0, weights: bool = True, logit_bias: float | None = None
-) -> Model:
+def load_model(config: ModelConfig, seed: int = 0, weights: bool = True, logit_bias: float | None = None) -> Model:
     """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory."""
     name = config.name or DEFAULT_MODEL
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
@@ -209,9 +205,7 @@ def load_model(
         raise UserError(f"The model {name} could not be loaded: {first_line(error)}{hint}") from error
     vision = model.architecture["vision_cfg"]
     require(
-        not config.patch_dropout
-        or isinstance(model.clip.visual, VisionTransformer)
-        or "timm_model_name" in vision,
+        not config.patch_dropout or isinstance(model.clip.visual, VisionTransformer) or "timm_model_name" in vision,
         f"{name} has no patches to drop. Remove --model.patch_dropout.",
     )
     if weights and name.startswith("local-dir:") and model.origin == "scratch":

@@ -79,9 +79,7 @@ class StockText(TextTower):
             return super().lengths(tokens)
         seen = tokens != self.masked_token
         if getattr(self.text, "pool_type", "first") != "first":
-            seen[torch.arange(len(tokens)), _end_position(tokens, self.text.pool_type, self.text.eos_id)] = (
-                True
-            )
+            seen[torch.arange(len(tokens)), _end_position(tokens, self.text.pool_type, self.text.eos_id)] = True
         return tokens.shape[1] - seen.flip(1).int().argmax(1)
 
     def checkpoint(self, share: float) -> None:

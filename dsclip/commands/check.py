@@ -1,0 +1,124 @@
+import itertools
+import random
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dsclip import rundir
+from dsclip.comm import cores_per_rank
+from dsclip.commands import CheckConfig
+from dsclip.console import counted, progress_bar, say
+from dsclip.data.pictures import Transform, decode, open_picture
+from dsclip.data.readers import tokenize
+from dsclip.data.sample import BadSample
+from dsclip.data.sources import Dataset, open_dataset
+from dsclip.data.workers import Workers
+from dsclip.health import too_many_bad
+from dsclip.seeds import derive_seed, digest
+from dsclip.towers.load import Model, load_model
+
+PIECE = 256
+SHEET_COLUMNS, SHEET_ROWS, CELL, CAPTION_HEIGHT = 6, 4, 224, 56
+
+
+@dataclass
+class _Findings:
+    """A row for each readable picture (number, digest, shorter side), and for each caption (digest, tokens)."""
+
+    pictures: np.ndarray
+    captions: np.ndarray
+    truncated: int
+    bad: list[dict[str, str]] = field(default_factory=list)
+
+
+def _inspect(dataset: Dataset, model: Model, numbers: range) -> _Findings:
+    pictures, captions, bad = [], [], []
+    for number in numbers:
+        try:
+            sample = dataset.read(number)
+            side = min((picture := open_picture(sample.picture)).size)
+            decode(picture, min(model.image_size))
+        except BadSample as cause:
+            bad.append(dataset.fault(number, cause))
+            continue
+        pictures.append((number, digest(sample.picture), side))
+        captions += sample.captions
+    tokens, truncated = tokenize(model.tokenizer, captions)
+    padding = model.tokenizer([""])[0, -1].item()
+    lengths = tokens.shape[1] - (tokens != padding)[:, ::-1].argmax(1)
+    rows = [(digest(caption.encode()), length) for caption, length in zip(captions, lengths, strict=True)]
+    return _Findings(np.array(pictures, int).reshape(-1, 3), np.array(rows, int).reshape(-1, 2), truncated, bad)
+
+
+def _contact_sheet(dataset: Dataset, numbers: list[int], model: Model, augment: bool) -> Image.Image:
+    sheet = Image.new("RGB", (SHEET_COLUMNS * (CELL + 8), SHEET_ROWS * (CELL + CAPTION_HEIGHT)), "white")
+    transform, canvas = Transform.of(model.preprocess), ImageDraw.Draw(sheet)
+    for (row, column), number in zip(itertools.product(range(SHEET_ROWS), range(SHEET_COLUMNS)), numbers, strict=False):
+        sample, left, top = dataset.read(number), 4 + column * (CELL + 8), 4 + row * (CELL + CAPTION_HEIGHT)
+        seen = transform(sample.picture, random.Random(derive_seed("sheet", number)) if augment else None)
+        sheet.paste(Image.fromarray(seen).resize((CELL, CELL), Image.Resampling.NEAREST), (left, top))
+        canvas.text((left, top + CELL + 2), textwrap.fill(sample.captions[0], 38, max_lines=3), "black", font_size=11)
+    return sheet
+
+
+def _spread(values: np.ndarray) -> dict[str, int]:
+    found = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
+    return dict(zip(("least", "median", "p95", "most"), found, strict=True))
+
+
+def run(config: CheckConfig) -> dict[str, Any]:
+    dataset, model = open_dataset(config.data.train, config.data), load_model(config.model, weights=False)
+    everything, out, pieces = range(len(dataset)), Path(config.out).expanduser(), []
+    out.mkdir(parents=True, exist_ok=True)
+    workers = cores_per_rank() if config.data.workers is None else config.data.workers
+    with (
+        Workers(lambda numbers: _inspect(dataset, model, numbers), workers) as pool,
+        progress_bar(len(dataset), "checking", unit="sample") as bar,
+    ):
+        for piece in pool.map(everything[at : at + PIECE] for at in everything[::PIECE]):
+            pieces.append(piece)
+            bar.update(len(piece.pictures) + len(piece.bad))
+    pictures, captions = (np.concatenate([getattr(p, kind) for p in pieces]) for kind in ("pictures", "captions"))
+    bad = [fault for piece in pieces for fault in piece.bad]
+    rundir.write_rows(out / rundir.BAD_SAMPLES, bad)
+
+    passed = bool(len(pictures)) and not too_many_bad(len(bad), len(dataset), config.data.max_bad_share)
+    result: dict[str, Any] = {"passed": passed, "samples": len(dataset), "bad_samples": len(bad)}
+    say(f"{dataset.describe()}: {len(pictures):,} good, {len(bad):,} bad")
+    examples = {fault["cause"]: fault for fault in reversed(bad)}
+    for cause, count in Counter(fault["cause"] for fault in bad).most_common(5):
+        say(f"  {count:,} x " + "{cause} (such as {key} in {source})".format_map(examples[cause]))
+    if bad:
+        say(f"  {out / rundir.BAD_SAMPLES} lists them.{' Training would stop on so many.' * (not passed)}")
+    if not len(pictures):
+        return result
+
+    shown = random.Random(0).sample(range(len(pictures)), min(len(pictures), SHEET_COLUMNS * SHEET_ROWS))
+    sheet = _contact_sheet(dataset, sorted(pictures[shown, 0].tolist()), model, config.data.augment)
+    sheet.save(out / "contact_sheet.png")
+    result |= {
+        "captions": len(captions),
+        "duplicate_pictures": len(pictures) - len(np.unique(pictures[:, 1])),
+        "duplicate_captions": len(captions) - len(np.unique(captions[:, 0])),
+        "caption_tokens": _spread(captions[:, 1]),
+        "truncated_captions": sum(piece.truncated for piece in pieces),
+        "shorter_side": _spread(pictures[:, 2]),
+        "small_pictures": int((pictures[:, 2] < min(model.image_size)).sum()),
+        "contact_sheet": out / "contact_sheet.png",
+    }
+    spread = "{least:,} to {most:,}, median {median:,}, 95% within {p95:,}".format_map
+    say(
+        f"duplicates  {counted(result['duplicate_pictures'], 'picture')} (byte for byte), "
+        f"{counted(result['duplicate_captions'], 'caption')}\n"
+        f"captions    {len(captions):,}; tokens {spread(result['caption_tokens'])}; "
+        f"{result['truncated_captions']:,} cut at {model.context_length}\n"
+        f"pictures    shorter side {spread(result['shorter_side'])}; "
+        f"{result['small_pictures']:,} below the model's {min(model.image_size)} px\n"
+        f"What {model.name} will see: {result['contact_sheet']}"
+    )
+    return result

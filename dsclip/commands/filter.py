@@ -1,0 +1,89 @@
+import dataclasses
+import json
+import math
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dsclip import rundir
+from dsclip.comm import Comm, local_device
+from dsclip.commands import FilterDataConfig
+from dsclip.console import counted, notice, progress_bar, say
+from dsclip.data.packing import ShardFolder
+from dsclip.data.sample import Sample
+from dsclip.data.sources import Dataset, open_dataset
+from dsclip.errors import require
+from dsclip.evaluate.embedding import Embedder, Sweep
+from dsclip.feed import Chunking
+from dsclip.phases import Phases
+from dsclip.report.charts import histogram
+from dsclip.towers.load import load_trained_model
+from dsclip.towers.pair import Towers
+
+BINS, BAR_WIDTH = 20, 40
+
+
+def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each pair's sample and cosine similarity, and the count of bad samples. Both kinds are listed in `folder`."""
+    model, comm = load_trained_model(config.model), Comm(device=local_device())
+    sweep = Sweep(dataset, model, config.data.workers, comm)
+    owners, scores, bad = [], [], []
+    with (
+        closing(sweep.loader),
+        Phases(comm.device)("scoring"),
+        progress_bar(len(dataset), "scoring", unit="sample") as bar,
+        (folder / "scores.jsonl").open("w") as listing,
+    ):
+        towers = Towers(model.clip, model.preprocess).to(comm.device).eval()
+        embedder = Embedder(towers, towers, Chunking(config.chunk, config.chunk * model.context_length), comm)
+        for positions, batch in sweep:
+            bad += batch.bad
+            if batch.captions:
+                pictures = embedder.pictures(batch.pixels)[batch.sample_ids - positions.start]
+                scores.append((pictures * embedder.captions(batch.tokens)).sum(1).cpu().numpy())
+                owners.append(batch.sample_ids.numpy())
+                for number, caption, score in zip(owners[-1], batch.captions, scores[-1].tolist(), strict=True):
+                    listing.write(json.dumps(dataset.name(int(number)) | {"caption": caption, "score": score}) + "\n")
+            bar.update(len(positions))
+    if bad:
+        example = "In {source}, {key}: {cause}.".format_map(bad[0])
+        require(scores, f"No sample can be read. {example}")
+        rundir.write_rows(folder / rundir.BAD_SAMPLES, bad)
+        notice(f"Left out {counted(len(bad), 'bad sample')}, which {rundir.BAD_SAMPLES} lists. {example}")
+    return np.concatenate(owners), np.concatenate(scores), len(bad)
+
+
+def run(config: FilterDataConfig) -> dict[str, Any]:
+    dataset = open_dataset(config.data.train, config.data)
+    folder = ShardFolder(str(config.out), dataclasses.asdict(config) | {"source": dataset.fingerprint()})
+    owners, scores, bad = _score(config, dataset, folder.work)
+    require(np.isfinite(scores).all(), "The model gives scores that are not finite. Its weights are damaged.")
+    counts, edges = np.histogram(scores, BINS)
+    for count, edge in zip(counts, edges, strict=False):
+        say(f"{edge:7.3f} {'#' * math.ceil(BAR_WIDTH * count / counts.max()):{BAR_WIDTH}} {count:,}")
+
+    kept = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
+    if config.top:
+        kept[np.argsort(-scores, kind="stable")[: max(1, round(config.top * len(scores)))]] = True
+    require(kept.any(), f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
+    lowest = float(scores[kept].min())
+    (folder.work / "histogram.svg").write_text(histogram("Pairs by cosine similarity", counts, edges, lowest))
+
+    def with_kept_captions(number: int, sample: Sample) -> Sample:
+        own = kept[owners.searchsorted(number) :][: len(sample.captions)]
+        return Sample(sample.picture, [caption for caption, stays in zip(sample.captions, own, strict=True) if stays])
+
+    chosen = np.unique(owners[kept])
+    result = folder.write(
+        dataset, len(chosen), lambda at: int(chosen[at]), with_kept_captions, config.shard_samples, config.data.workers
+    )
+    say(f"Kept {kept.sum():,} of {counted(len(scores), 'pair')}, scoring {lowest:.3f} or more, in {result['out']}.")
+    return result | {
+        "bad_samples": bad + result["bad_samples"],
+        "pairs": len(scores),
+        "kept_pairs": int(kept.sum()),
+        "lowest_kept_score": lowest,
+        "histogram": {"counts": counts.tolist(), "edges": edges.tolist()},
+    }

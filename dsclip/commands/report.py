@@ -1,0 +1,19 @@
+from pathlib import Path
+from typing import Any
+
+from dsclip.commands import ReportConfig
+from dsclip.config import listed
+from dsclip.console import say
+from dsclip.files import drafted
+from dsclip.report.page import Record, page
+
+
+def run(config: ReportConfig) -> dict[str, Any]:
+    folders = [Path(folder).expanduser() for folder in listed(config.runs)]
+    content = page([Record.read(folder) for folder in folders])
+    out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
+    out = out / "report.html" if out.is_dir() else out
+    with drafted(out) as draft:
+        draft.write_text(content, encoding="utf-8", errors="replace")
+    say(f"Wrote {out}")
+    return {"out": out}

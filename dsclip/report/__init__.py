@@ -1,0 +1,1 @@
+"""A run's records as one HTML page, with no script and nothing to fetch."""

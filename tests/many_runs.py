@@ -1,0 +1,19 @@
+"""Several training runs in one launch. Its last argument is a JSON file with each run's flags."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from harness import allow_fp16
+
+from dsclip import fit
+from dsclip.cli import parse
+from dsclip.comm import join
+
+if __name__ == "__main__":
+    join()
+    allow_fp16()
+    for flags in json.loads(Path(sys.argv[-1]).read_text()):
+        fit(parse("train", flags)[0])
+    torch.distributed.barrier()

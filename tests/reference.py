@@ -1,0 +1,98 @@
+"""The plain twin of a run: one process, stock open_clip in fp32, dense losses, and a list for a queue."""
+
+import copy
+import io
+import math
+
+import numpy as np
+import open_clip
+import torch
+import torch.nn.functional as F
+from open_clip.loss import ClipLoss, SigLipLoss
+from PIL import Image
+from samples import weights
+
+from dsclip.data.order import Order
+
+
+def load(folder):
+    clip, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
+    return clip, transform, open_clip.get_tokenizer(f"local-dir:{folder}")
+
+
+def embed(clip, pixels, tokens):
+    return clip.encode_image(pixels, normalize=True), clip.encode_text(tokens, normalize=True)
+
+
+def keyed_loss(images, texts, scale, keys, past):
+    """`keys` and `past` are lists of (image key, text key, sample, caption). Also counts the masked entries."""
+    everything = keys + past
+    false = torch.tensor([[o is not k and (o[2] == k[2] or o[3] == k[3]) for o in everything] for k in keys])
+    losses = []
+    for queries, side in ((images, 1), (texts, 0)):
+        logits = scale * queries @ torch.stack([entry[side] for entry in everything]).T
+        losses.append(F.cross_entropy(logits.masked_fill(false, -math.inf), torch.arange(len(keys))))
+    return sum(losses) / 2, int(false.sum())
+
+
+def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, cache=True, drop=0.0, **options):
+    """The weights after some SGD steps with cosine decay, and each step's loss."""
+    clip, transform, tokenizer = load(job.model)
+    for name, parameter in clip.named_parameters():
+        parameter.requires_grad = not name.startswith(options.get("locked", "nothing"))
+    slow, past, losses = copy.deepcopy(clip).eval(), [], []
+    order = Order(np.array([0, len(job.pairs)]), 1, 0)
+    for step in range(steps):
+        numbers = [next(order.candidates(step * batch + row)) for row in range(batch)]
+        pixels = torch.stack([transform(Image.open(io.BytesIO(job.pairs[n][0]))) for n in numbers])
+        tokens = tokenizer([job.pairs[n][1] for n in numbers])
+        images, texts = embed(clip, pixels, tokens)
+        with torch.no_grad():
+            keyed = embed(slow if momentum else clip, pixels, tokens)
+            judged = (images * texts if cache else keyed[0] * keyed[1]).sum(1)
+        kept = judged.argsort()[int(drop * batch) :].sort().values
+        images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
+        if cache or not queue:
+            chunks = list(zip(images.split(micro or batch), texts.split(micro or batch), strict=True))
+            if options.get("sigmoid"):
+                terms.append(sum(SigLipLoss()(*chunk, scale, clip.logit_bias) for chunk in chunks) / len(chunks))
+            else:
+                terms.append(sum(ClipLoss()(*chunk, scale) for chunk in chunks) / len(chunks))
+        if queue:
+            keys = [(keyed[0][row], keyed[1][row], numbers[row], tokens[row].tolist()) for row in kept]
+            terms.append(keyed_loss(images, texts, scale, keys, past)[0])
+            past = (past + keys)[-queue:]
+        loss = sum(terms) / len(terms)
+        loss.backward()
+        losses.append(loss.item())
+        if options.get("clipping"):
+            torch.nn.utils.clip_grad_norm_(clip.parameters(), options["clipping"])
+        with torch.no_grad():
+            for parameter, average in zip(clip.parameters(), slow.parameters(), strict=True):
+                if parameter.grad is not None:
+                    parameter -= lr * (1 + math.cos(math.pi * step / steps)) / 2 * parameter.grad
+                average.lerp_(parameter, max(1 - momentum, 1 / (step + 2)))
+            clip.logit_scale.clamp_(0, math.log(100))
+        clip.zero_grad()
+    return clip.state_dict(), losses
+
+
+def update_errors(start, found, expected):
+    """How far each tower's and the temperature's update is from the expected one, as a share of it."""
+    parts = {"image": [], "text": [], "temperature": []}
+    for name in start:
+        parts["image" if name.startswith("visual.") else "temperature" if "logit_" in name else "text"].append(name)
+
+    def distance(names, one, other):
+        return math.hypot(*(float((one[name].double() - other[name]).norm()) for name in names))
+
+    return {
+        part: distance(names, found, expected) / max(distance(names, expected, start), 1e-12)
+        for part, names in parts.items()
+    }
+
+
+def assert_same_update(job, out, expected, bound=1e-4):
+    errors = update_errors(weights(job.model), weights(out / "model"), expected)
+    assert all(error <= bound for error in errors.values()), (out.name, errors)
+    return errors

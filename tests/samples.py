@@ -1,0 +1,140 @@
+"""Small models, data and runs for the tests."""
+
+import io
+import itertools
+import json
+import random
+import tarfile
+
+import harness
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+WEIGHTS = "open_clip_model.safetensors"
+TINY = {
+    "embed_dim": 16,
+    "vision_cfg": {"image_size": 16, "patch_size": 4, "width": 32, "head_width": 16, "layers": 2},
+    "text_cfg": {"context_length": 16, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2},
+}
+RESNET = {"vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 8, "head_width": 32}}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+# "!" is token 0, which is also the padding.
+_WORDS = ["red", "dog", "runs", "on", "a", "beach", "two", "cats", "sleep", "in", "snow", "!", "big", "green", "boat"]
+
+
+def architecture(**changes):
+    merged = {key: TINY.get(key, {}) | value for key, value in changes.items() if isinstance(value, dict)}
+    return TINY | changes | merged
+
+
+def write_model(folder, weights=True, **changes):
+    folder.mkdir(exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": architecture(**changes)}))
+    if weights:
+        torch.manual_seed(0)
+        state = open_clip.create_model(f"local-dir:{folder}").state_dict()
+        for name, tensor in state.items():
+            if tensor.ndim == 1 and "running" not in name:  # so that no gain is 1 or 0, and no bias 0
+                tensor += 0.1 * torch.randn_like(tensor)
+        save_file(state, folder / WEIGHTS)
+    return folder
+
+
+def weights(folder):
+    return load_file(folder / WEIGHTS)
+
+
+def encoded(picture, kind="PNG", **options):
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def picture(number, size=(24, 20)):
+    coarse = np.random.default_rng(number).integers(256, size=(3, 3, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+
+
+def pairs(count, first=0):
+    """PNG bytes and captions of many lengths, no two alike."""
+    made = []
+    for number in range(first, first + count):
+        chance = random.Random(number)
+        caption = " ".join([str(number), *chance.choices(_WORDS, k=chance.randrange(11))])
+        made.append((encoded(picture(number)), caption))
+    return made
+
+
+def write_tar(path, members, mode="w"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as archive:
+        for name, content in members:
+            data, header = content.encode() if isinstance(content, str) else content, tarfile.TarInfo(name)
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return path
+
+
+def write_shard(path, samples, first=0, mode="w"):
+    members = ((f"{n:05d}.{end}", part) for n, s in enumerate(samples, first) for end, part in zip(("png", "txt"), s, strict=True))
+    return write_tar(path, members, mode)
+
+
+def write_shards(folder, sizes):
+    for index, (first, size) in enumerate(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)):
+        write_shard(folder / f"{index:05d}.tar", pairs(size, first), first)
+    return folder
+
+
+def rows(out, name="metrics.jsonl"):
+    return [json.loads(line) for line in (out / name).read_text().splitlines()]
+
+
+def steps(out):
+    return [row for row in rows(out) if "loss" in row]
+
+
+def ds_config(batch=32, micro=8, stage=0, zero=None, lr=0.5, **blocks):
+    """Plain SGD unless `blocks` says otherwise, since Adam would hide a gradient of the wrong size."""
+    return {
+        "train_batch_size": batch,
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_clipping": 0,
+        "optimizer": {"type": "SGD", "params": {"lr": lr}},
+        "zero_optimization": {"stage": stage} | (zero or {}),
+    } | blocks
+
+
+class Job:
+    """Flags for training the tiny model on 32 pairs. A keyword such as queue__size is the flag --queue.size."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model, self._count = folder, model, itertools.count()
+        self.use(pairs(32))
+
+    def use(self, samples):
+        self.pairs = samples
+        self.shard = write_shard(self.folder / f"data-{next(self._count)}.tar", samples)
+
+    def flags(self, config=None, **changes):
+        path = self.folder / f"ds-{next(self._count)}.json"
+        path.write_text(json.dumps(config or ds_config()))
+        return {
+            "ds_config": path,
+            "out": self.folder / f"run-{next(self._count)}",
+            "model.name": f"local-dir:{self.model}",
+            "data.train": self.shard,
+            "data.augment": False,
+            "data.workers": 0,
+            "optim.warmup": 0,
+            "steps": 1,
+        } | {name.replace("__", "."): value for name, value in changes.items()}
+
+    def train(self, config=None, world=1, before=None, **changes):
+        """Returns the run's folder."""
+        flags = self.flags(config, **changes)
+        self.last = harness.dsclip("train", flags, world=world, before=before)
+        return flags["out"]

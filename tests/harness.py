@@ -32,7 +32,9 @@ def free_port():
 
 def words(flags):
     """{"a.b": 1, "c": [2, 3]} as --a.b 1 --c 2 3. None leaves a flag out."""
-    pairs = ((name, value if isinstance(value, list) else [value]) for name, value in flags.items() if value is not None)
+    pairs = (
+        (name, value if isinstance(value, list) else [value]) for name, value in flags.items() if value is not None
+    )
     return [str(word) for name, values in pairs for word in (f"--{name}", *values)]
 
 
@@ -70,6 +72,10 @@ class Ranks:
 
     def alive(self):
         return any(process.is_alive() for process in self.processes)
+
+    def wait_for(self, phrase):
+        wait_until(lambda: phrase in self.said() or not self.alive(), phrase)
+        assert phrase in self.said(), self.text
 
     def signal(self, number, ranks=None):
         """To each rank and its workers, as a terminal or a scheduler sends it."""

@@ -11,9 +11,14 @@ from dsclip import fit
 from dsclip.cli import parse
 from dsclip.comm import join
 
-if __name__ == "__main__":
+
+def fit_all(runs):
     join()
     allow_fp16()
-    for flags in json.loads(Path(sys.argv[-1]).read_text()):
+    for flags in runs:
         fit(parse("train", flags)[0])
     torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    fit_all(json.loads(Path(sys.argv[-1]).read_text()))

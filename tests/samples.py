@@ -7,8 +7,10 @@ import random
 import tarfile
 
 import harness
+import many_runs
 import numpy as np
 import open_clip
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -20,9 +22,20 @@ TINY = {
     "text_cfg": {"context_length": 16, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2},
 }
 RESNET = {"vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 8, "head_width": 32}}
+BERT = "sentence-transformers/all-MiniLM-L6-v2"
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 # "!" is token 0, which is also the padding.
 _WORDS = ["red", "dog", "runs", "on", "a", "beach", "two", "cats", "sleep", "in", "snow", "!", "big", "green", "boat"]
+
+
+def needs_hub(*repositories):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for repository in repositories:
+            hf_hub_download(repository, "model.safetensors")
+    except OSError:
+        pytest.skip("the model hub cannot be reached")
 
 
 def architecture(**changes):
@@ -79,7 +92,11 @@ def write_tar(path, members, mode="w"):
 
 
 def write_shard(path, samples, first=0, mode="w"):
-    members = ((f"{n:05d}.{end}", part) for n, s in enumerate(samples, first) for end, part in zip(("png", "txt"), s, strict=True))
+    members = (
+        (f"{n:05d}.{end}", part)
+        for n, s in enumerate(samples, first)
+        for end, part in zip(("png", "txt"), s, strict=True)
+    )
     return write_tar(path, members, mode)
 
 
@@ -132,6 +149,10 @@ class Job:
             "optim.warmup": 0,
             "steps": 1,
         } | {name.replace("__", "."): value for name, value in changes.items()}
+
+    def train_many(self, runs, world=1):
+        """Several runs' flags, one after another in the same processes."""
+        harness.on_ranks(world, many_runs.fit_all, [harness.words(flags) for flags in runs])
 
     def train(self, config=None, world=1, before=None, **changes):
         """Returns the run's folder."""

@@ -71,7 +71,9 @@ def _losses_on_this_rank():
             keys = Keys(*(comm.own(column).to(comm.device) for column in columns))
             queries = [comm.own(side.detach()).to(comm.device) for side in (images, texts)]
             kept = relevant_pairs(*queries, FilterConfig(share=share, after=0), step, comm)
-            loss = QueueLoss(keys, queue.negatives(draw, step), torch.tensor(3.0).exp().to(comm.device), comm, kept, tile=5)
+            loss = QueueLoss(
+                keys, queue.negatives(draw, step), torch.tensor(3.0).exp().to(comm.device), comm, kept, tile=5
+            )
             contrast = loss("image", queries[0]) + loss("text", queries[1])
 
             rows = (images * texts).sum(1).argsort()[int(share * 12) :].sort().values

@@ -56,7 +56,9 @@ def test_shipped_configs_keep_their_batch_on_more_ranks():
 
 def test_hugging_face_style_auto_trains(job):
     auto = lambda *keys: dict.fromkeys(keys, "auto")  # noqa: E731
-    config = auto("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    config = auto(
+        "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
+    )
     config |= {
         "fp16": {"enabled": "auto", "loss_scale": 0},
         "bf16": auto("enabled"),
@@ -84,7 +86,9 @@ def test_default_rates_and_schedule():
 
 def test_gains_biases_and_the_temperature_do_not_decay(job):
     def trained(decay):
-        return weights(job.train(ds_config(stage=1, optimizer=None), optim__lr=0.01, optim__weight_decay=decay) / "model")
+        return weights(
+            job.train(ds_config(stage=1, optimizer=None), optim__lr=0.01, optim__weight_decay=decay) / "model"
+        )
 
     without, decayed = trained(0), trained(1)
     for name, tensor in without.items():
@@ -95,7 +99,12 @@ def test_gains_biases_and_the_temperature_do_not_decay(job):
 def test_what_the_user_sees(job):
     scratch = write_model(job.folder / "scratch", weights=False)
     out = job.train(ds_config(optimizer=None), model__name=scratch, steps=10, optim__warmup=None, profile=True)
-    for phrase in ("32 = 8 micro batch x 4 accumulation steps x 1 rank", "fp32, ZeRO 0", "32 samples", "warm-up takes 2"):
+    for phrase in (
+        "32 = 8 micro batch x 4 accumulation steps x 1 rank",
+        "fp32, ZeRO 0",
+        "32 samples",
+        "warm-up takes 2",
+    ):
         assert phrase in job.last.text
     assert "INFO" not in job.last.text and "Warning" not in job.last.text and "replay" in job.last.text
     keys = {"step", "samples", "loss", "lr", "logit_scale", "grad_norm", "pairs_per_second", "peak_memory_bytes"}
@@ -131,7 +140,8 @@ def test_flags_as_people_type_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "typed", ["train --steps 0", "train --steps many", "train --memory 20", "train --config none.yaml", "trian", "pack x"]
+    "typed",
+    ["train --steps 0", "train --steps many", "train --memory 20", "train --config none.yaml", "trian", "pack x"],
 )
 def test_bad_flags_are_user_errors(typed):
     with pytest.raises(UserError):

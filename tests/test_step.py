@@ -33,7 +33,11 @@ def launch_many(job, world, runs):
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_one_sgd_step_through_the_launcher(job, world):
-    cases = {(kind, name): ds_config(micro=4, **layout, **block) for kind, block in PRECISIONS.items() for name, layout in LAYOUTS.items()}
+    cases = {
+        (kind, name): ds_config(micro=4, **layout, **block)
+        for kind, block in PRECISIONS.items()
+        for name, layout in LAYOUTS.items()
+    }
     for kind, stages in (("bf16", range(4)), ("fp16", [0])):
         autocast = {"enabled": True, "dtype": kind}
         cases |= {(kind, f"stage{s}-autocast"): ds_config(micro=4, stage=s, torch_autocast=autocast) for s in stages}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import RESNET, TINY, architecture, pairs
+from samples import BERT, RESNET, TINY, architecture, needs_hub, pairs
 
 from dsclip.comm import Comm
 from dsclip.config import ModelConfig
@@ -19,7 +19,6 @@ from dsclip.towers.pair import Towers
 
 CPU = torch.device("cpu")
 TIMM = {"timm_model_name": "test_vit", "timm_pool": "token", "timm_model_kwargs": {"img_size": 32}, "image_size": 32}
-BERT = "sentence-transformers/all-MiniLM-L6-v2"
 # Each model's changes, and whether its captions may be trimmed.
 KINDS = {
     "clip": ({}, True),
@@ -33,7 +32,10 @@ KINDS = {
     "norm after pooling": ({"vision_cfg": {"final_ln_after_pool": True, "image_size": 18}}, True),
     "resnet": (RESNET, True),
     "timm": ({"vision_cfg": TIMM}, True),
-    "hugging face": ({"text_cfg": {"hf_model_name": BERT, "hf_tokenizer_name": BERT, "hf_pooler_type": "mean_pooler"}}, True),
+    "hugging face": (
+        {"text_cfg": {"hf_model_name": BERT, "hf_tokenizer_name": BERT, "hf_pooler_type": "mean_pooler"}},
+        True,
+    ),
 }
 
 
@@ -61,7 +63,7 @@ def gradients(clip):
 def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
     changes, trims = KINDS[kind]
     if kind == "hugging face":
-        pytest.importorskip("huggingface_hub").hf_hub_download(BERT, "config.json")
+        needs_hub(BERT)
     model, towers, pixels, tokens = build(tmp_path, changes)
     towers.eval()
     mean, std = (torch.tensor(model.preprocess[key]) for key in ("mean", "std"))

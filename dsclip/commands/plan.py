@@ -38,9 +38,7 @@ def _command(config: PlanConfig, path: Path, memory: str) -> str:
 
 def _show(plan: Plan, memory: int) -> None:
     say(f"{plan.settings.describe()}; {plan.chunking.describe()}\n")
-    say(
-        f"Device: {format_size(plan.device.peak)} of {format_size(memory)}, at its peak in the {plan.device.phase} phase (traced)"
-    )
+    say(f"Device: {format_size(plan.device.peak)} of {format_size(memory)}, in the {plan.device.phase} phase (traced)")
     margin = f"margin ({ALLOCATOR_SLACK:.0%} + {format_size(CUDA_CONTEXT_BYTES)})"
     for name, size in (plan.device.parts | {margin: plan.device.margin}).items():
         say(f"  {name:32}{format_size(size):>12}")

@@ -109,7 +109,9 @@ def _expand(value: str, timeout: float) -> list[str]:
         else:
             found = [pattern]
         require(found, f"No data matches {pattern}.")
-        names += [inner for name in found for inner in (_in_folder(name) if os.path.isdir(name) else [name])]
+        found = [inner for name in found for inner in (_in_folder(name) if os.path.isdir(name) else [name])]
+        # Only the user's own words are commands, never a file that is named like one.
+        names += [f"./{name}" if name.startswith(remote.PIPE) and name != pattern else name for name in found]
     return names
 
 

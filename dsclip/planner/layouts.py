@@ -69,7 +69,7 @@ def fastest_plan(
     if plans:
         least = min(sum(plan.host.values()) for plan in plans)
         raise UserError(
-            f"What fits the card needs {format_size(least)} of host memory, and there is {format_size(host_limit or 0)}.\n"
+            f"What fits the card needs {format_size(least)} of host memory, above --host_memory.\n"
             "That much would do, as would more nodes or a smaller batch."
         )
     least, settings, host = min(
@@ -77,5 +77,6 @@ def fastest_plan(
     )
     raise UserError(
         f"Nothing fits in {format_size(memory)}. A card of {format_size(least)} would do, with {settings.describe()} "
-        f"and {format_size(sum(host.values()))} on the host.\nSo might more --ranks, or a smaller model, batch or queue."
+        f"and {format_size(sum(host.values()))} on the host.\n"
+        "So might more --ranks, or a smaller model, batch or queue."
     )

@@ -83,8 +83,8 @@ def plan_training(config: TrainConfig, model: Model, settings: Settings, rule: U
     chunking = fastest_chunking(estimator, settings, budget)
     if chunking is None:
         raise UserError(
-            f"With this DeepSpeed JSON a step needs {format_size(least_memory(estimator, settings))}, and the budget is "
-            f"{format_size(budget)}.\nRaise --memory, or let `dsclip plan` write a JSON that fits."
+            f"With this DeepSpeed JSON a step needs {format_size(least_memory(estimator, settings))}, "
+            f"and the budget is {format_size(budget)}.\nRaise --memory, or let `dsclip plan` write a JSON that fits."
         )
     peak = estimator.estimate(settings, chunking).peak
     say(f"{'plan':10} {chunking.describe()}; about {format_size(peak)} of {format_size(budget)}")

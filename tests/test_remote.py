@@ -1,0 +1,142 @@
+"""Remote shards, from local servers that misbehave, equal those on disk."""
+
+import json
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from harness import start
+from samples import pairs, steps, write_shards
+from test_sources import read
+
+from dsclip.data import remote
+from dsclip.errors import UserError
+
+SIZES = [10, 12, 10]
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return write_shards(tmp_path / "shards", SIZES)
+
+
+def _impatient():
+    remote.FIRST_PAUSE = 0.01
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.01)
+
+
+@contextmanager
+def serving(folder, fault=lambda name, attempt: None):
+    """`fault` says how to spoil a download: "busy", "drop" or "stall"."""
+    attempts, closed = Counter(), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path, trouble = folder / self.path.lstrip("/"), None
+            if self.command == "GET":
+                attempts[path.name] += 1
+                trouble = fault(path.name, attempts[path.name])
+            if trouble == "busy" or not path.is_file():
+                return self.send_error(503 if trouble else 404)
+            data = path.read_bytes()
+            self.send_response(200)
+            self.send_header("Content-Length", len(data))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(data[: len(data) // 2] if trouble else data)
+                closed.wait(30 if trouble == "stall" else 0)
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", attempts
+        finally:
+            closed.set()
+            server.shutdown()
+
+
+def test_a_run_through_a_faulty_server_equals_the_one_from_disk(job, shards):
+    def fault(name, attempt):
+        return {1: "busy", 2: "drop", 3: "stall"}.get(attempt) if name.endswith(".tar") else None
+
+    (shards / "sizes.json").write_text(json.dumps({f"{index:05d}.tar": size for index, size in enumerate(SIZES)}))
+    flags = {"steps": 2, "data__workers": 1, "data__timeout": 1, "before": _impatient}
+    with serving(shards, fault) as (url, attempts):
+        out = job.train(world=2, data__train=url + "/{00000..00002}.tar", **flags)
+    assert attempts["00001.tar"] >= 4
+    local = job.train(world=2, data__train=shards, **flags)
+    assert [row["loss"] for row in steps(out)] == [row["loss"] for row in steps(local)]
+
+
+@pytest.mark.parametrize("trouble", ["busy", "drop", "stall"])
+def test_a_server_that_never_recovers_is_named(shards, trouble):
+    with (
+        serving(shards, lambda name, _: name == "00001.tar" and trouble) as (url, _),
+        pytest.raises(UserError, match=f"{url}/00001.tar could not be read in 6 attempts"),
+    ):
+        read(url + "/{00000..00002}.tar", timeout=0.3)
+
+
+def test_a_missing_url_ends_every_rank(job, shards):
+    with serving(shards) as (url, _):
+        start("train", job.flags(data__train=url + "/{00000..00003}.tar"), world=2).refused(f"{url}/00003.tar")
+
+
+def test_the_cache_is_bounded_and_spares_a_second_download(shards, tmp_path, capsys):
+    with serving(shards) as (url, attempts):
+        for _ in range(2):
+            assert read(url + "/{00000..00002}.tar", cache_dir=str(tmp_path / "roomy")) == pairs(32)
+        assert attempts["00002.tar"] == 1 and "read once now" in capsys.readouterr().err
+        assert read(url + "/{00000..00002}.tar", cache_dir=str(tmp_path / "tight"), cache_size="45KiB") == pairs(32)
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("tight/copies/*")) <= 45 * 1024
+
+
+def test_pipe_commands(shards):
+    assert read(f"pipe:gzip -c {shards}/{{00000..00002}}.tar") == pairs(32)
+    for command, cause in (("cat nothing.tar", "No such file"), ("sleep 60", "sent nothing")):
+        with pytest.raises(UserError, match=cause):
+            read(f"pipe:{command}", timeout=0.2)
+
+
+def test_a_command_in_the_data_is_never_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("file,caption\npipe:touch ran,a dog\n")
+    assert "missing" in read("a.csv")[0]
+    (tmp_path / "pipe:touch ran;.tar").write_bytes(b"")
+    for source in (".", "*.tar"):
+        with pytest.raises(UserError, match="not a tar archive"):
+            read(source)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_s3(job, shards):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        url = "http://{}:{}".format(*server.get_host_and_port())
+        client = boto3.client("s3", "us-east-1", endpoint_url=url, aws_access_key_id="a", aws_secret_access_key="b")
+        client.create_bucket(Bucket="pairs")
+        for path in shards.iterdir():
+            client.put_object(Bucket="pairs", Key=f"train/{path.name}", Body=path.read_bytes())
+        keys = {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+        keys["AWS_EC2_METADATA_DISABLED"] = "true"
+        flags = job.flags(data__train="s3://pairs/train/", data__workers=1, data__cache_size="1KiB")
+        start("train", flags, environment=keys).succeeded()
+        start("train", job.flags(data__train="s3://pairs/none.tar"), environment=keys).refused("s3://pairs/none.tar")
+    finally:
+        server.stop()
+    assert steps(flags["out"])[0]["loss"] == steps(job.train(data__train=shards))[0]["loss"]

@@ -47,8 +47,8 @@ def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -
     given: list[tuple[str | None, list[str]]] = [(bare, [])]
     for word in words:
         if word.startswith("--") or word == "-h":
-            name, equals, value = ("help" if word == "-h" else word[2:]).partition("=")
-            given.append((name.replace("-", "_"), [value] if equals else []))
+            flag, equals, value = ("help" if word == "-h" else word[2:]).partition("=")
+            given.append((flag.replace("-", "_"), [value] if equals else []))
         else:
             given[-1][1].append(word)
     require(bare or not given[0][1], f"{' '.join(given[0][1])} is not a flag. Flags start with --.")

@@ -127,7 +127,7 @@ class Step:
         with self.phase("update"):
             metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
             adaptive = self.temperature.mode == "adaptive"
-            alike = similarity.measure(*(pending.embeddings[side] for side in SIDES), self.comm, adaptive)
+            alike = similarity.measure(pending.embeddings["image"], pending.embeddings["text"], self.comm, adaptive)
             self.temperature.take_gradient(pending.contrast)
             update = self.engine.step()
             if update.applied:

@@ -130,17 +130,19 @@ def on_ranks(world, function, *arguments):
     return [pickle.loads((folder / "result").read_bytes()) for folder in ranks.folders]
 
 
-def _command(arguments, before):
+def _command(arguments, before, cwd):
     from dsclip.cli import main
+
+    os.chdir(cwd)
 
     if before:
         before()
     main(arguments)
 
 
-def start(command, flags, world=1, before=None, environment=None):
+def start(command, flags, world=1, before=None, environment=None, cwd="."):
     """A dsclip command on `world` ranks. Each calls `before` first, which may plant a fault."""
-    return Ranks(world, _command, [*map(str, command.split()), *words(flags)], before, environment=environment)
+    return Ranks(world, _command, [*map(str, command.split()), *words(flags)], before, cwd, environment=environment)
 
 
 def dsclip(command, flags, **options):

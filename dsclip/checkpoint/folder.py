@@ -23,7 +23,7 @@ class CheckpointFolder:
     def newest(self, set_aside: bool = True) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are named, and with `set_aside` renamed."""
         names = self._comm.exchange("resume", [folder.name for folder in self._complete()])[0]
-        damaged = []
+        damaged: list[Path] = []
         for name in reversed(names):
             cause = None
             try:
@@ -55,7 +55,7 @@ class CheckpointFolder:
 
         def write() -> dict[str, int]:
             draft.mkdir(parents=True, exist_ok=True)
-            files = {}
+            files: dict[str, int] = {}
             for kind, pieces in tensors.items():
                 files |= write_pieces(draft, kind, self._comm.rank, pieces)
             return files

@@ -14,7 +14,7 @@ from dsclip.version import __version__
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(tree)).items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

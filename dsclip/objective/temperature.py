@@ -44,7 +44,7 @@ class Temperature:
         """
         if self.mode == "adaptive" and negative_deviation is not None:
             target = math.sqrt(2 * math.log(max(2, candidates))) / max(negative_deviation, 1e-6)
-            self.log_scale += ADAPTIVE_RATE * (math.log(min(target, MAX_SCALE)) - self.log_scale)
+            self.log_scale.add_(ADAPTIVE_RATE * (math.log(min(target, MAX_SCALE)) - self.log_scale))
         self._clamp()
 
     def _clamp(self) -> None:

@@ -43,7 +43,7 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
             (3 + replayed + recomputed) * work * share * estimator.footprint(side, settings).flops_per_row / FLOPS
         )
         # From stage 2 on, every chunk's gradients travel; at stage 3 its weights do too.
-        crossings = (settings.stage >= 2) * (2 * settings.offload_optimizer + (settings.world > 1))
+        crossings: float = (settings.stage >= 2) * (2 * settings.offload_optimizer + (settings.world > 1))
         crossings += (settings.stage == 3) * (0.2 + 2 * (settings.world > 1 or settings.offload_weights))
         traffic = 12 / DEVICE_BYTES_PER_SECOND + 4 * crossings / LINK_BYTES_PER_SECOND
         seconds += chunks * (CHUNK_SECONDS + parameters * traffic)

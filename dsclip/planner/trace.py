@@ -70,7 +70,7 @@ def faked(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -
     """Within the block tensors are fake, and so are those of `module`, which was built on the meta device."""
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes: dict[int, Any] = {}
-        originals = []
+        originals: list[tuple[Any, str, Tensor | None]] = []
         for part in module.modules() if module else ():
             for table in (part._parameters, part._buffers):
                 for name, real in table.items():

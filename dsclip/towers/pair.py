@@ -27,7 +27,7 @@ class Towers(nn.Module):
         norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
         self._moving_norms = [norm for norm in norms if _trains(norm)]
         # What is locked must not drift through its statistics, nor vary through dropout.
-        self._always_evaluating = [norm for norm in norms if not _trains(norm)]
+        self._always_evaluating: list[nn.Module] = [norm for norm in norms if not _trains(norm)]
         self._always_evaluating += [getattr(self, side) for side in SIDES if side not in self.trained_sides]
         self.train()
 

@@ -26,7 +26,7 @@ class TextTower(nn.Module):
 
 def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor:
     # Token 0 is a real token as well as the padding, so only the end token tells a caption's length.
-    return tokens.argmax(1) if pooling == "argmax" else (tokens == end_token).int().argmax(1)
+    return tokens.argmax(1) if pooling == "argmax" else (tokens == (end_token or 0)).int().argmax(1)
 
 
 class CausalText(TextTower):

@@ -1,0 +1,37 @@
+"""The public names, used as a user's own loop would."""
+
+import pytest
+import reference
+import torch
+from harness import on_ranks
+from open_clip.loss import ClipLoss
+from samples import steps
+from test_towers import gradients
+
+import dsclip
+
+
+def test_the_cache_and_the_tiled_loss_in_ones_own_loop(model):
+    clip, _, tokenizer = reference.load(model)
+    pixels, tokens = torch.randn(32, 3, 16, 16), tokenizer([f"dog {number}" for number in range(32)])
+    expected = ClipLoss()(*reference.embed(clip, pixels, tokens), clip.logit_scale.exp())
+    expected.backward()
+    scale_gradient, plain = clip.logit_scale.grad.item(), gradients(clip)
+    for chunk in (32, 8, 5):
+        towers = [
+            (lambda part: clip.encode_image(part, normalize=True), pixels.split(chunk)),
+            (lambda part: clip.encode_text(part, normalize=True), tokens.split(chunk + 1)),
+        ]
+        loss = dsclip.cached_backward(clip, towers, lambda a, b: dsclip.clip_loss(a, b, clip.logit_scale.exp()))
+        assert (loss.item(), clip.logit_scale.grad.item()) == pytest.approx((expected.item(), scale_gradient), rel=1e-4)
+        assert (gradients(clip) - plain).norm() < 1e-5 * plain.norm()
+
+
+def _fit(out):
+    with pytest.raises(dsclip.UserError, match="ds_config"):
+        dsclip.fit(dsclip.TrainConfig())
+    return dsclip.fit(dsclip.TrainConfig("cpu", str(out), steps=2, queue=dsclip.QueueConfig(size=64)))
+
+
+def test_fit_from_a_config(tmp_path):
+    assert on_ranks(1, _fit, tmp_path) == [tmp_path] and len(steps(tmp_path)) == 2

@@ -1,0 +1,200 @@
+"""Whatever goes wrong, every rank ends, names the cause, and keeps what was whole."""
+
+import os
+import resource
+import signal
+import subprocess
+import time
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from harness import ROOT, Ranks, allow_fp16, dsclip, launcher, start, wait_until, words
+from samples import ds_config, pairs, steps, weights, write_shard
+from test_resume import ADAM, LIVELY, assert_identical, checkpoints
+
+from dsclip.supervisor import _alive
+
+ENDLESS = 10**6
+
+
+def _before_each_step(action):
+    from dsclip.step import Step
+
+    gradient = Step.gradient
+    Step.gradient = lambda self, batch, number: action(self, number) or gradient(self, batch, number)
+
+
+def _stick_in_third_replay(step, number):
+    if number == 3 and step.comm.rank == 0:
+        backward = step.engine.backward
+        step.engine.backward = lambda pairs: (backward(pairs), print("stuck", flush=True), time.sleep(1000))
+
+
+@pytest.mark.parametrize(("number", "world", "stage"), [(signal.SIGTERM, 2, 3), (signal.SIGINT, 1, 1)])
+def test_a_signal_in_the_middle_of_a_step_saves_the_last_whole_one(job, number, world, stage):
+    flags = job.flags(ds_config(stage=stage, **ADAM), steps=5, data__workers=1, **LIVELY)
+    ranks = start("train", flags, world, before=partial(_before_each_step, _stick_in_third_replay))
+    ranks.wait_for("stuck")
+    ranks.signal(number)
+    assert ranks.refused(number.name, "Step 2 is saved").codes == [128 + number] * world
+    job.train_many([flags, flags | {"out": job.folder / "unbroken"}], world)
+    assert_identical(flags["out"], job.folder / "unbroken")
+
+
+def running(job, world=2, **options):
+    flags = job.flags(ds_config(lr=0.01), steps=ENDLESS, **options)
+    ranks = start("train", flags, world)
+    wait_until(lambda: (flags["out"] / "metrics.jsonl").exists() or not ranks.alive(), "a step")
+    return flags, ranks
+
+
+def test_a_signal_to_one_rank_stops_all_and_a_second_run_is_refused_until_then(job):
+    flags, ranks = running(job)
+    start("train", flags).refused("Another live run")
+    ranks.signal(signal.SIGTERM, [1])
+    ranks.refused("is saved")
+    assert int(checkpoints(flags["out"])[-1].name[5:]) == len(steps(flags["out"]))
+
+
+@pytest.mark.parametrize(
+    ("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGSTOP)]
+)
+def test_a_dead_or_silent_rank_ends_the_other(job, victim, number):
+    """A stopped process is as silent as one behind a cut link. scripts/two_hosts.sh cuts a real one."""
+    _, ranks = running(job, timeout=5)
+    ranks.signal(number, [victim])
+    wait_until(lambda: not ranks.processes[1 - victim].is_alive(), "the survivor")
+    assert ranks.codes[1 - victim] == 1 and "Contact with another rank was lost" in ranks.said(1 - victim)
+
+
+def test_a_dead_worker_ends_every_rank_after_a_save(job):
+    flags, ranks = running(job, data__workers=1)
+    psutil.Process(ranks.processes[1].pid).children()[0].kill()
+    ranks.refused("A loader worker died")
+    assert checkpoints(flags["out"])
+
+
+def test_ranks_that_lose_their_launcher_save_and_stop(job):
+    flags = job.flags(ds_config(lr=0.01), steps=ENDLESS, data__workers=1)
+    top = subprocess.Popen([*map(str, launcher(1)), ROOT / "dsclip/train.py", *words(flags)], start_new_session=True)
+    try:
+        wait_until(lambda: (flags["out"] / "metrics.jsonl").exists() or top.poll() is not None, "a step")
+        family = psutil.Process(top.pid).children(recursive=True)
+        top.kill()
+        wait_until(lambda: not any(map(_alive, family)), "the orphans")
+        assert len(family) >= 3 and checkpoints(flags["out"])
+    finally:
+        subprocess.run(["kill", "-9", "--", f"-{top.pid}"], capture_output=True)
+        top.wait()
+
+
+def _fill_the_disk(step, number):
+    if number == 3 and step.comm.rank == 1:
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def test_a_full_disk_loses_no_checkpoint(job):
+    flags = job.flags(ds_config(stage=1, lr=0.01), steps=4, save__every=2, save__keep=1)
+    start("train", flags, 2, partial(_before_each_step, _fill_the_disk)).refused("could not be written", "Earlier")
+    assert sorted(os.listdir(flags["out"] / "checkpoints")) == ["start", "step-000000002"]
+    assert "resuming after step 2" in dsclip("train", flags, world=2).text
+
+
+def _spoil(numbers, fault, step, number):
+    """On the last rank alone: embeddings that are NaN, or a gradient that overflows."""
+    from dsclip.engine.runtime import Engine
+
+    vars(step.engine).pop("backward", None)
+    if number in numbers and step.comm.rank == step.comm.world - 1:
+        if fault == "overflow":
+            step.engine.backward = lambda pairs: Engine.backward(step.engine, ((e, 1e9 * g) for e, g in pairs))
+        else:
+            hook = step.towers.image.register_forward_hook(lambda _, __, output: hook.remove() or output * torch.nan)
+
+
+def _spoiling(numbers, fault):
+    allow_fp16()
+    _before_each_step(partial(_spoil, numbers, fault))
+
+
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault"),
+    [
+        ({"stage": 0}, "nan"),
+        ({"stage": 1, "bf16": {"enabled": True}}, "nan"),
+        ({"stage": 2}, "nan"),
+        ({"stage": 3}, "nan"),
+        ({"stage": 1} | FP16, "overflow"),
+        ({"stage": 3} | FP16, "overflow"),
+    ],
+)
+def test_a_step_that_is_not_finite_changes_nothing_on_any_rank(job, layout, fault):
+    from dsclip.checkpoint.format import Checkpoint
+
+    options = {"steps": 3, "queue__size": 128, "save__every": 1, "save__keep": 3}
+    out = job.train(ds_config(**ADAM, **layout), 2, partial(_spoiling, [2], fault), **options)
+    assert [(row["skipped"], row["queue_fill"]) for row in steps(out)] == [(False, 0.25), (True, 0.25), (False, 0.5)]
+    first, second, _ = map(Checkpoint, checkpoints(out))
+    for kind in ("weights", "momentum", "optimizer-exp_avg"):
+        torch.testing.assert_close(second.tensors(kind), first.tensors(kind), rtol=0, atol=0)
+    assert all(tensor.isfinite().all() for tensor in weights(out / "model").values())
+
+
+@pytest.mark.parametrize(("layout", "fault", "advice"), [({}, "nan", "--optim.lr"), (FP16, "overflow", "use bf16")])
+def test_lasting_overflow_stops_with_advice(job, layout, fault, advice):
+    flags = job.flags(ds_config(stage=1, **layout), steps=60)
+    start("train", flags, 2, partial(_spoiling, range(60), fault)).refused("not finite", advice)
+
+
+def _each_rank_its_own(flags):
+    from dsclip.cli import main
+
+    main(["train", *words(flags[int(os.environ["RANK"])])])
+
+
+def test_ranks_that_disagree_are_refused(job):
+    flags = job.flags()
+    other = write_shard(job.folder / "elsewhere" / job.shard.name, pairs(32))
+    for change, message in (
+        ({"optim.weight_decay": 0.3}, "--optim.weight_decay"),
+        ({"data.train": other}, "--data.train"),
+    ):
+        Ranks(2, _each_rank_its_own, [flags, flags | change]).refused("Rank 1 disagrees", message)
+
+
+def _look_briefly():
+    from dsclip import rundir
+
+    rundir.SHARED_WITHIN_SECONDS = 0.5
+
+
+def test_an_out_that_is_not_shared_is_refused(job):
+    """Each rank works in a folder of its own, so a relative path is another place for each."""
+    start("train", job.flags(out="run"), 2, _look_briefly).refused("file system that all share")
+
+
+def _as_under_srun():
+    rank, world = os.environ.pop("RANK"), os.environ.pop("WORLD_SIZE")
+    del os.environ["LOCAL_RANK"], os.environ["LOCAL_SIZE"]
+    os.environ.update(
+        SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_STEP_NUM_TASKS=world, SLURM_STEP_TASKS_PER_NODE=world
+    )
+
+
+def test_sruns_variables_are_enough(job):
+    job.train(world=2, before=_as_under_srun)
+    assert "x 2 ranks" in job.last.text
+
+
+def _exhaust(step, number):
+    step.towers.image.register_forward_hook(lambda _, __, output: output.new_empty(2**45))
+
+
+def test_running_out_of_memory_names_the_phase_and_the_setting(job):
+    start("train", job.flags(), before=partial(_before_each_step, _exhaust)).refused("embed phase", "micro_batch_size")

@@ -1,0 +1,28 @@
+"""open_clip's own trainer and loader, unchanged, in the environment that they need."""
+
+import os
+import sys
+from pathlib import Path
+
+from common import ROOT, run
+
+WEBDATASET = "webdataset==0.2.86"  # its trainer fails with 1.0
+
+
+def environment() -> Path:
+    """A folder whose packages come before dsclip's. Offline, PIP_FIND_LINKS can name a folder of wheels."""
+    folder = ROOT / "runs/peer"
+    if not (folder / "webdataset").is_dir():
+        run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, WEBDATASET])
+    return folder
+
+
+def enter() -> None:
+    assert "webdataset" not in sys.modules, "the peer needs a process of its own"
+    sys.path.insert(0, str(environment()))
+
+
+def arguments(shards: str, batch: int, workers: int) -> list[str]:
+    data = f"--dataset-type webdataset --dataset-resampled --train-num-samples {10**8} --workers {workers}"
+    rest = f"--model ViT-B-32 --batch-size {batch} --epochs 1 --warmup 100 --grad-clip-norm 1 --opt-kwargs fused=True"
+    return ["--train-data", shards, *f"{data} {rest}".split(), "--name", f"peer-{os.getpid()}"]

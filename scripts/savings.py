@@ -1,0 +1,129 @@
+"""What each saving gives, whether time per pair stays flat as the batch grows, and what the loss costs.
+
+One engine takes ViT-B/32 steps on batches that are already loaded, and the variants alternate.
+"""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from benchmark_data import write_shards
+from common import ds_config, machine, table
+
+from dsclip.assembly import assemble, starting_model
+from dsclip.comm import join
+from dsclip.config import DataConfig, OptimConfig, TrainConfig
+from dsclip.console import quieten_libraries
+from dsclip.data.loader import Batch, Loader
+from dsclip.data.pictures import Transform
+from dsclip.data.readers import TrainingReader
+from dsclip.data.sources import open_dataset
+from dsclip.engine.optimizers import UpdateRule
+from dsclip.engine.settings import resolve
+from dsclip.feed import Chunking, TokenChunks
+from dsclip.objective.infonce import infonce
+from dsclip.schedule import Schedule
+from dsclip.step import Step
+from dsclip.towers.blocks import Stack, pick
+from dsclip.towers.text import CausalText, TextTower
+
+CUDA = torch.cuda.is_available()
+MICRO, ROUNDS = (256, 5) if CUDA else (4, 1)
+LARGE_BATCH = 32768
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
+    """Each row's changes to the chunking, and the patches that undo the savings of later rows."""
+    forward = Stack.forward
+    every_token = patch.object(Stack, "forward", lambda stack, x, at: pick(forward(stack, x, None), at))
+    unsorted = patch.object(TokenChunks, "by_length", lambda t, n, _, comm: TokenChunks.in_order(t, n, MICRO, comm))
+    untrimmed = patch.object(CausalText, "lengths", TextTower.lengths)
+    all_kept = {"kept_image_chunks": 8, "kept_text_chunks": 8}
+    return {
+        "A plain gradient cache": ({}, [every_token, unsorted, untrimmed]),
+        "+ padding cut in each chunk": ({}, [every_token, unsorted]),
+        "+ captions sorted, chunks sized by tokens": ({}, [every_token]),
+        "+ last block for the pooled token only": ({}, []),
+        "+ last chunk's graph kept (the default)": ({"kept_image_chunks": 1}, []),
+        "+ all graphs kept (`--memory`)": (all_kept, []),
+        "+ patch dropout 0.5 (changes the input)": (all_kept, [patch.object(step.towers.image, "dropout", 0.5)]),
+    }
+
+
+def time_steps(step: Step, whole: Batch, compiled: bool) -> None:
+    base = step.chunking
+
+    def timed(chunks: int, changes: dict[str, int], patches: list[Any]) -> float:
+        step.chunking, pairs = dataclasses.replace(base, **changes), chunks * MICRO
+        batch = dataclasses.replace(whole, pixels=whole.pixels[:pairs], tokens=whole.tokens[:pairs])
+        with ExitStack() as stack:
+            for each in patches:
+                stack.enter_context(each)
+            return seconds(lambda: step.update(step.gradient(batch, 1))) / pairs
+
+    def alternately(runs: dict[str, tuple[int, dict[str, int], list[Any]]]) -> dict[str, float]:
+        for run in list(runs.values())[: None if CUDA else 1]:  # warm-up
+            timed(*run)
+        rounds = [{name: timed(*run) for name, run in runs.items()} for _ in range(ROUNDS)]
+        return {name: statistics.median(found[name] for found in rounds) for name in runs}
+
+    found = alternately({name: (8, *variant) for name, variant in variants(step).items()})
+    flat = alternately({f"{chunks} chunks": (chunks, {}, []) for chunks in (8, 80)})
+    if compiled:
+        step.towers.compile_blocks()
+        found |= alternately({"The default with `--step.compile`": (8, {"kept_image_chunks": 1}, [])})
+    first = next(iter(found.values()))
+    rows = [(name, f"{1 / each:,.{0 if CUDA else 2}f}", f"{first / each:.2f}x") for name, each in found.items()]
+    print(table([f"8 chunks of {MICRO}", "Pairs/s", "Ratio"], rows))
+    print(
+        f"With no graph kept, a pair takes {flat['80 chunks'] / flat['8 chunks']:.3f} times as long at 80 chunks as at 8."
+    )
+
+    images, texts = F.normalize(torch.randn(2, LARGE_BATCH, 512, device=step.comm.device), dim=2)
+    loss = min(seconds(lambda: infonce(images, texts, step.temperature.scale, step.comm)) for _ in range(ROUNDS))
+    share = loss / (loss + LARGE_BATCH * flat["80 chunks"])
+    print(f"The loss alone at batch {LARGE_BATCH:,} takes {loss:.3g} s: {share:.1%} of an extrapolated step.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
+    parser.add_argument("--compile", action="store_true", help="Add a row for torch.compile.")
+    given = parser.parse_args()
+    quieten_libraries()
+    comm, config, pairs = join(), TrainConfig(), 80 * MICRO
+    model = starting_model(config)
+    settings = resolve(ds_config(8 * MICRO, MICRO, "bf16" if CUDA else "fp32", int(CUDA)), 1, comm.device)
+    rule = UpdateRule.read(settings, Schedule(1e-5, 0, 10**4, 0.2), OptimConfig(warmup=0))
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = open_dataset(write_shards(Path(folder, "shards"), given.data, 8, pairs // 8), DataConfig())
+        reader = TrainingReader(dataset, Transform.of(model.preprocess), model.tokenizer, 0, True)
+        with closing(Loader(reader, pairs, None)) as loader:
+            whole = next(loader.batches([range(pairs)]))
+            if CUDA:
+                loader.pin()
+            step, _ = assemble(config, model, settings, Chunking(MICRO, MICRO * 77, 0), rule, comm)
+            print(f"Measured on {machine()}.\n")
+            time_steps(step, whole, given.compile)
+
+
+if __name__ == "__main__":
+    main()

@@ -113,7 +113,7 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
         stock(state, data, *rest, **options)
 
     stock, main.train_one_epoch = main.train_one_epoch, train_one_epoch
-    words = peer.arguments(shards, case.micro, WORKERS) + ["--accum-freq", str(case.batch // case.micro)]
+    words = [*peer.arguments(shards, case.micro, WORKERS), "--accum-freq", str(case.batch // case.micro)]
     words += ["--precision", "fp32" if case.precision == "fp32" else "amp_bf16", "--device", "cuda" if CUDA else "cpu"]
     with tempfile.TemporaryDirectory() as logs:
         main.main([*words, "--logs", logs])

@@ -5,6 +5,7 @@ On CUDA the allocator reports the peak. On a CPU it is summed from the profiler'
 
 import argparse
 import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +18,14 @@ CPU_CASES = {"ViT-S-32-alt": (4, 48), "ViT-S-16-alt": (16,), "ViT-B-32": (8,)}
 CUDA_CASES = {"ViT-B-32": (64, 512), "ViT-B-16": (128,), "ViT-L-14": (32,)}
 
 
+def live_bytes(profiler: Any) -> Iterator[tuple[str, int]]:
+    """Each event's name, and the bytes allocated when it began."""
+    live = 0
+    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        live += event.nbytes() if event.name() == "[memory]" else 0
+        yield event.name(), live
+
+
 def peak_of_run(config: dict[str, Any], options: dict[str, Any]) -> int:
     """Over two steps, since the optimizer makes its state in the first."""
     options = options | {"steps": 2, "data.workers": 0}
@@ -24,10 +33,7 @@ def peak_of_run(config: dict[str, Any], options: dict[str, Any]) -> int:
         return fit(config, options)[-1]["peak_memory_bytes"]
     with torch.profiler.profile(profile_memory=True) as profiler:
         fit(config, options)
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    live = itertools.accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events)
-    first_step = next(index for index, event in enumerate(events) if event.name() == "wait")
-    return max(itertools.islice(live, first_step, None))
+    return max(live for _, live in itertools.dropwhile(lambda event: event[0] != "wait", live_bytes(profiler)))
 
 
 def compare(config: dict[str, Any], options: dict[str, Any]) -> tuple[int, int, str]:

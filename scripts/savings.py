@@ -93,9 +93,7 @@ def time_steps(step: Step, whole: Batch, compiled: bool) -> None:
     first = next(iter(found.values()))
     rows = [(name, f"{1 / each:,.{0 if CUDA else 2}f}", f"{first / each:.2f}x") for name, each in found.items()]
     print(table([f"8 chunks of {MICRO}", "Pairs/s", "Ratio"], rows))
-    print(
-        f"With no graph kept, a pair takes {flat['80 chunks'] / flat['8 chunks']:.3f} times as long at 80 chunks as at 8."
-    )
+    print(f"With no graph kept, a pair takes {flat['80 chunks'] / flat['8 chunks']:.3f}x as long at 80 chunks as at 8.")
 
     images, texts = F.normalize(torch.randn(2, LARGE_BATCH, 512, device=step.comm.device), dim=2)
     loss = min(seconds(lambda: infonce(images, texts, step.temperature.scale, step.comm)) for _ in range(ROUNDS))

@@ -11,6 +11,7 @@ from hypothesis import settings
 _cache = tempfile.TemporaryDirectory()
 os.environ |= {
     "OMP_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
     "XDG_CACHE_HOME": _cache.name,
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

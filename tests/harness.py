@@ -18,8 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 ON_CUDA = os.environ.get("DSCLIP_TEST_DEVICE") == "cuda"
 PATIENCE = 240
 
-# CUDA does not survive a fork.
-_context = multiprocessing.get_context("spawn" if ON_CUDA else "forkserver")
+_context = multiprocessing.get_context("forkserver")
 multiprocessing.set_forkserver_preload(["preloaded"])
 started = []
 
@@ -130,7 +129,7 @@ def on_ranks(world, function, *arguments):
     return [pickle.loads((folder / "result").read_bytes()) for folder in ranks.folders]
 
 
-def _command(arguments, before, cwd):
+def run_command(arguments, before, cwd):
     from dsclip.cli import main
 
     os.chdir(cwd)
@@ -142,7 +141,7 @@ def _command(arguments, before, cwd):
 
 def start(command, flags, world=1, before=None, environment=None, cwd="."):
     """A dsclip command on `world` ranks. Each calls `before` first, which may plant a fault."""
-    return Ranks(world, _command, [*map(str, command.split()), *words(flags)], before, cwd, environment=environment)
+    return Ranks(world, run_command, [*map(str, command.split()), *words(flags)], before, cwd, environment=environment)
 
 
 def dsclip(command, flags, **options):

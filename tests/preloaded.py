@@ -4,12 +4,15 @@ import gc
 import importlib
 
 import reference  # noqa: F401
+from harness import ON_CUDA
 from PIL import Image
 
 import dsclip.api  # noqa: F401
 from dsclip.engine.startup import deepspeed
 
-deepspeed()
-importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # ZeRO loads torch's compiler through it
+importlib.import_module("torch._inductor.compile_fx")  # ZeRO loads it, and never uses it
+if not ON_CUDA:  # importing DeepSpeed starts CUDA, which does not survive a fork
+    deepspeed()
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 Image.init()
 gc.freeze()  # or each rank would copy every page to collect it

@@ -152,10 +152,10 @@ class Job:
 
     def train_many(self, runs, world=1):
         """Several runs' flags, one after another in the same processes."""
-        harness.on_ranks(world, many_runs.fit_all, [harness.words(flags) for flags in runs])
+        harness.on_ranks(1 if harness.ON_CUDA else world, many_runs.fit_all, [harness.words(flags) for flags in runs])
 
     def train(self, config=None, world=1, before=None, **changes):
-        """Returns the run's folder."""
+        """Returns the run's folder. On CUDA, where there is one card, one rank stands for any number."""
         flags = self.flags(config, **changes)
-        self.last = harness.dsclip("train", flags, world=world, before=before)
+        self.last = harness.dsclip("train", flags, world=1 if harness.ON_CUDA else world, before=before)
         return flags["out"]

@@ -18,6 +18,8 @@ from dsclip.evaluate import classes
 from dsclip.evaluate.ranking import hit_rates
 from dsclip.planner.trace import trace_peak
 
+pytestmark = pytest.mark.cuda
+
 DEPTHS = (1, 5, 10)
 
 
@@ -56,7 +58,7 @@ def test_several_captions_a_picture_and_a_bad_sample(job):
 
 
 def test_zero_shot_on_folders_and_shards_equals_open_clips(job):
-    from open_clip_train.zero_shot import accuracy
+    from open_clip_train.eval_utils import accuracy
 
     names, pictures = ["big dog", "boat", "cats", "green", "red", "snow", "two"], [png for png, _ in pairs(42)]
     targets = torch.arange(42) % 7

@@ -33,6 +33,7 @@ def _stick_in_third_replay(step, number):
 
 
 @pytest.mark.parametrize(("number", "world", "stage"), [(signal.SIGTERM, 2, 3), (signal.SIGINT, 1, 1)])
+@pytest.mark.cuda
 def test_a_signal_in_the_middle_of_a_step_saves_the_last_whole_one(job, number, world, stage):
     flags = job.flags(ds_config(stage=stage, **ADAM), steps=5, data__workers=1, **LIVELY)
     ranks = start("train", flags, world, before=partial(_before_each_step, _stick_in_third_replay))
@@ -134,6 +135,7 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
         ({"stage": 3} | FP16, "overflow"),
     ],
 )
+@pytest.mark.cuda
 def test_a_step_that_is_not_finite_changes_nothing_on_any_rank(job, layout, fault):
     from dsclip.checkpoint.format import Checkpoint
 
@@ -196,5 +198,6 @@ def _exhaust(step, number):
     step.towers.image.register_forward_hook(lambda _, __, output: output.new_empty(2**45))
 
 
+@pytest.mark.cuda
 def test_running_out_of_memory_names_the_phase_and_the_setting(job):
     start("train", job.flags(), before=partial(_before_each_step, _exhaust)).refused("embed phase", "micro_batch_size")

@@ -14,6 +14,8 @@ from samples import BERT, RESNET, WEIGHTS, ds_config, needs_hub, rows, steps, we
 from dsclip.checkpoint.format import Checkpoint
 from dsclip.data.pictures import open_picture
 
+pytestmark = pytest.mark.cuda
+
 TEXT = ("positional", "text_projection", "transformer", "token_embedding", "ln_final")
 
 

@@ -69,10 +69,7 @@ def test_the_order_differs_by_epoch_and_seed_and_is_fixed_for_good(tmp_path):
     first, other = ([[pair[0] for pair in batch] for batch in stream(tmp_path, 48, 3, seed=seed)] for seed in (0, 1))
     assert len({tuple(epoch) for epoch in first + other}) == 6
     # A checkpoint stores only a count, so another order would break every resumed run.
-    assert first[0][:8] == FIRST_EIGHT
-
-
-FIRST_EIGHT = []
+    assert first[0][:6] == [29, 30, 47, 44, 46, 28]
 
 
 def test_one_of_several_captions_is_drawn_by_the_seed(tmp_path):

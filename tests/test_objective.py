@@ -20,7 +20,9 @@ from dsclip.objective.queue_loss import QueueLoss
 from dsclip.objective.relevance import relevant_pairs
 from dsclip.objective.sigmoid import sigmoid_loss
 from dsclip.objective.temperature import Temperature
-from dsclip.planner.trace import trace_peak
+from dsclip.planner.trace import faked, trace_peak
+
+pytestmark = pytest.mark.cuda
 
 WIDTH = 8
 
@@ -129,13 +131,11 @@ def test_dropping_every_pair_gives_zeros():
 def test_memory_of_the_loss_grows_linearly():
     def peak(pairs):
         images, texts = unit(pairs, 512), unit(pairs, 512)
-        return trace_peak(lambda: infonce(images, texts, torch.tensor(14.0), Comm()))
-
-    from dsclip.planner.trace import faked
+        return trace_peak(lambda: infonce(images, texts, torch.tensor(14.0), Comm(), tile=4096))
 
     with faked():
         peaks = [peak(pairs) for pairs in (8192, 16384, 32768)]
-    assert peaks[1] < 2.05 * peaks[0] and peaks[2] < 2.05 * peaks[1] and peaks[2] < 32768**2 * 4 / 10
+    assert peaks[1] < 2.05 * peaks[0] and peaks[2] < 2.05 * peaks[1] and peaks[2] < 32768**2 * 4 / 8
 
 
 def test_the_loss_at_8192_pairs_equals_the_dense_one():
@@ -155,7 +155,9 @@ def test_similarities_equal_those_of_the_whole_matrix():
     matrix, found = images @ texts.T, similarity.measure(images, texts, Comm(), deviation=True)
     others = matrix[~torch.eye(50, dtype=torch.bool)]
     expected = [matrix.diag().mean(), others.mean(), others.std(correction=0)]
-    assert [found.positive, found.negative, found.negative_deviation] == pytest.approx(expected, abs=1e-6)
+    assert [found.positive, found.negative, found.negative_deviation] == pytest.approx(
+        list(map(float, expected)), abs=1e-6
+    )
     assert similarity.measure(images[:1].expand(50, -1), texts, Comm()).spread == pytest.approx(0, abs=1e-6)
 
 

@@ -8,6 +8,8 @@ from samples import OFFLOAD, ds_config, pairs, steps, weights
 
 from dsclip.cli import parse
 
+pytestmark = pytest.mark.cuda
+
 PARTITIONED = {"stage3_param_persistence_threshold": 0}
 
 

@@ -14,6 +14,8 @@ from samples import OFFLOAD, ds_config, pairs, rows, steps, weights, write_model
 
 from dsclip.checkpoint.format import Checkpoint
 
+pytestmark = pytest.mark.cuda
+
 ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "weight_decay": 0.1}}, "gradient_clipping": 1.0}
 # Unlike Adam, it would show a state of the wrong scale.
 MOMENTUM_SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.01, "momentum": 0.9}}}

@@ -58,7 +58,7 @@ def saved(path, text, encoding="utf-8"):
     return path
 
 
-def parquet(path, **columns):
+def parquet(path, /, **columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), path)
     return path
 

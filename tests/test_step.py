@@ -11,6 +11,8 @@ from samples import OFFLOAD, RESNET, ds_config, pairs, steps, weights, write_mod
 
 from dsclip.commands.verify import BOUNDS
 
+pytestmark = pytest.mark.cuda
+
 CHECKPOINTING = {"activation_checkpointing": {}}
 PRECISIONS = {
     "fp32": {},

@@ -17,6 +17,8 @@ from dsclip.gradcache import TowerPass, replay
 from dsclip.towers.load import load_model
 from dsclip.towers.pair import Towers
 
+pytestmark = pytest.mark.cuda
+
 CPU = torch.device("cpu")
 TIMM = {"timm_model_name": "test_vit", "timm_pool": "token", "timm_model_kwargs": {"img_size": 32}, "image_size": 32}
 # Each model's changes, and whether its captions may be trimmed.
@@ -114,8 +116,9 @@ def test_compiled_blocks_serve_any_caption_length(tmp_path):
     expected, programs = towers("text", tokens), []
     towers.compile_blocks(backend=lambda graph, _: programs.append(graph) or graph.forward)
     torch.testing.assert_close(towers("text", tokens), expected)
+    towers("text", tokens[:5, :7].contiguous())  # the first length was the width, and was taken to stay so
     compiled = len(programs)
-    for rows, length in ((3, 5), (7, 9), (4, 13), (9, 6)):
+    for rows, length in ((3, 5), (7, 9), (4, 13), (9, 6), (6, 6), (11, 15)):
         towers("text", tokens[:rows, :length].contiguous())
     assert len(programs) == compiled > 0
 

@@ -194,7 +194,9 @@ def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dty
     on = [key for key, value in switches.items() if value and value != AUTO]
     require(len(on) < 2, f"The DeepSpeed JSON enables {' and '.join(on)}. Enable one.")
     if not on and device.type == "cuda":
-        usable = ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
+        # A plan is for a card that may not be here.
+        has_bf16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+        usable = ["bf16", "fp16"] if has_bf16 else ["fp16"]
         on = [key for key in usable if switches[key] == AUTO][:1]
     dtypes = {"fp16": torch.float16, "float16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
     if on == ["torch_autocast"]:

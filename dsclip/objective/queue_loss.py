@@ -32,7 +32,10 @@ class QueueLoss:
         opposite = "text" if side == "image" else "image"
         with strict_fp32(queries.device):
             own, weights = self.batch[rows], self._weights[rows]
-            ids = self.comm.gather(torch.stack([own.sample, own.caption], dim=1))
+            # A dropped pair matches nothing, so it adds nothing to the count of masks.
+            ids = self.comm.gather(
+                torch.stack([own.sample, own.caption], dim=1).masked_fill_(weights[:, None] == 0, -1)
+            )
             partial, pull, masked = self._sweep(self.comm.gather(queries) * self.scale, ids, opposite)
             negative_lse = self.comm.logsumexp(partial)
             pull = self.comm.own(self.comm.sum_(pull.mul_((partial - negative_lse).exp()[:, None])))

@@ -1,0 +1,32 @@
+"""The bytes that a step sends, as docs/many-nodes.md gives them, against the kernel's count."""
+
+import psutil
+import pytest
+from harness import on_ranks, words
+from samples import ds_config, weights, write_model
+
+
+def _sent_in_a_step(flags):
+    from dsclip import fit
+    from dsclip.cli import parse
+    from dsclip.step import Step
+
+    counts, gradient = [], Step.gradient
+    Step.gradient = lambda *given: counts.append(psutil.Process().io_counters().write_chars) or gradient(*given)
+    fit(parse("train", words(flags))[0])
+    return counts[2] - counts[1]
+
+
+@pytest.mark.parametrize(
+    ("world", "stage", "precision", "queue"), [(2, 0, {}, 0), (3, 1, {}, 0), (2, 1, {"bf16": {"enabled": True}}, 999)]
+)
+def test_the_formula_for_the_bytes_of_a_step(job, world, stage, precision, queue):
+    batch, width = 384, 1024
+    job.model = write_model(job.folder / "wide", embed_dim=width)
+    parameters, weight_bytes = sum(t.numel() for t in weights(job.model).values()), 2 if precision else 4
+    flags = job.flags(ds_config(batch, 64, stage, lr=0.01, **precision), steps=3, queue__size=queue)
+    gathers = 0 if stage == 0 else 3 if queue else 1
+    formula = (world - 1) / world * ((8 + gathers * weight_bytes) * parameters + (44 if queue else 12) * batch * width)
+    counted = on_ranks(world, _sent_in_a_step, flags)[-1]
+    print(f"formula {formula:,.0f}, counted {counted:,}")
+    assert counted == pytest.approx(formula, rel=0.03)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dsclip.config import TrainConfig
 from dsclip.console import notice
+from dsclip.data.sample import describe_fault
 from dsclip.errors import UserError
 
 MAX_SKIPS = 10
@@ -34,14 +35,13 @@ class Health:
 
     def check_data(self, bad: list[dict[str, str]], listing: object) -> None:
         if bad and not any(self._bad):
-            notice("A bad sample was replaced. In {source}, {key}: {cause}.".format_map(bad[0]) + f" See {listing}.")
+            notice(f"A bad sample was replaced. {describe_fault(bad[0])} See {listing}.")
         self._bad.append(len(bad))
         count, seen, limit = sum(self._bad), len(self._bad) * self._batch, self._config.data.max_bad_share
         if bad and too_many_bad(count, seen, limit):
             raise UserError(
                 f"{count:,} of the last {seen:,} samples were bad, above --data.max_bad_share {limit:g}.\n"
-                + "For example, in {source}, {key}: {cause}.\n".format_map(bad[0])
-                + f"{listing} lists them, and `dsclip check` finds them all."
+                f"{describe_fault(bad[0])}\n{listing} lists them, and `dsclip check` finds them all."
             )
 
     def check_step(self, row: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ computed. The ranks only have to agree which step that is. One value in the stor
 last step whose update has begun anywhere: a rank moves it on before it updates, and a stop closes it.
 """
 
+import itertools
 import os
 import select
 import signal
@@ -23,6 +24,7 @@ from dsclip.errors import UserError, first_line
 
 BEAT_SECONDS = 0.25
 _LAUNCHERS = ("deepspeed", "torchrun", "torch.distributed.run")
+_runs = itertools.count()
 
 
 def _launchers() -> list[psutil.Process]:
@@ -46,6 +48,7 @@ class Supervisor:
     def __init__(self, comm: Comm, timeout: float) -> None:
         self._comm, self._timeout = comm, timeout
         self._store = comm.store.clone() if comm.world > 1 else comm.store
+        self._gate = f"gate/{next(_runs)}"  # a process may train several runs, all with one store
         self._state = threading.Lock()
         self._step = 0
         self._save: Callable[[], str] | None = None
@@ -67,7 +70,7 @@ class Supervisor:
     def protect(self, step: int, save: Callable[[], str]) -> None:
         """From now on a stop calls `save`, which returns what to tell the user."""
         with self._state:
-            self._comm.store.compare_set("gate", "", str(step))
+            self._comm.store.compare_set(self._gate, "", str(step))
             self._step, self._save = step, save
 
     @contextmanager
@@ -75,7 +78,7 @@ class Supervisor:
         """Wraps all that changes the run's state in one step."""
         with self._state:
             following = str(self._step + 1)
-            admitted = self._comm.store.compare_set("gate", str(self._step), following) == following.encode()
+            admitted = self._comm.store.compare_set(self._gate, str(self._step), following) == following.encode()
             if admitted:
                 save, self._save = self._save, None  # if the update fails, the state is not one to keep
                 yield
@@ -168,7 +171,7 @@ class Supervisor:
                     closed = f"closed after {self._step}"
                     if self._save is None:
                         self._exit(reason, status)
-                    if self._store.compare_set("gate", str(self._step), closed) == closed.encode():
+                    if self._store.compare_set(self._gate, str(self._step), closed) == closed.encode():
                         outcome = self._save()
                         self.finish()
                         self._exit(f"{reason}\n{outcome}", status)

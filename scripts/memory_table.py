@@ -179,7 +179,7 @@ def main() -> None:
     plot(given.out / "memory-table.png", predictions, peaks)
     (given.out / "memory-table.md").write_text(
         "# Memory tables\n\nWritten by `scripts/memory_table.py`. [memory.md](memory.md) has the method.\n\n"
-        f"## One means at a time\n\nPeak GiB of a ViT-B/32 step, in chunks of {CHUNK} with full-length captions.\n{how}\n"
+        f"## One means at a time\n\nPeak GiB of a ViT-B/32 step: chunks of {CHUNK}, full-length captions.\n{how}\n"
         f"{table(['Batch', *(f'{batch:,}' for batch in BATCHES)], rows)}\n![The table as a plot](memory-table.png)\n\n"
         f"## The largest batch of ViT-B/32, and the largest model\n\n{others[0].result()}\n"
         f"## Plans\n\n{others[1].result()}"

@@ -16,7 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 ON_CUDA = os.environ.get("DSCLIP_TEST_DEVICE") == "cuda"
-PATIENCE = 240
+PATIENCE = 150
 
 _context = multiprocessing.get_context("forkserver")
 multiprocessing.set_forkserver_preload(["preloaded"])

@@ -12,7 +12,7 @@ from dsclip.comm import Comm, local_device
 from dsclip.commands import FilterDataConfig
 from dsclip.console import counted, notice, progress_bar, say
 from dsclip.data.packing import ShardFolder
-from dsclip.data.sample import Sample
+from dsclip.data.sample import Sample, describe_fault
 from dsclip.data.sources import Dataset, open_dataset
 from dsclip.errors import require
 from dsclip.evaluate.embedding import Embedder, Sweep
@@ -48,7 +48,7 @@ def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np
                     listing.write(json.dumps(dataset.name(int(number)) | {"caption": caption, "score": score}) + "\n")
             bar.update(len(positions))
     if bad:
-        example = "In {source}, {key}: {cause}.".format_map(bad[0])
+        example = describe_fault(bad[0])
         require(scores, f"No sample can be read. {example}")
         rundir.write_rows(folder / rundir.BAD_SAMPLES, bad)
         notice(f"Left out {counted(len(bad), 'bad sample')}, which {rundir.BAD_SAMPLES} lists. {example}")

@@ -12,10 +12,10 @@ from webdataset import TarWriter
 from dsclip import rundir
 from dsclip.console import progress_bar
 from dsclip.data.pictures import decode, open_picture
-from dsclip.data.sample import BadSample, Sample
+from dsclip.data.sample import BadSample, Sample, describe_fault
 from dsclip.data.sources import Dataset
 from dsclip.data.workers import Workers
-from dsclip.errors import require
+from dsclip.errors import UserError, require
 from dsclip.files import drafted, remove, remove_drafts
 
 PIECE = 64
@@ -110,7 +110,7 @@ class ShardFolder:
         bad = [fault for record in self._shards.values() for fault in record["bad"]]
         if not any(sizes.values()):
             remove(self.work)
-            require(False, "No sample can be read. In {source}, {key}: {cause}.".format_map(bad[0]))
+            raise UserError(f"No sample can be read. {describe_fault(bad[0])}")
         (self.work / "sizes.json").write_text(json.dumps(sizes, indent=1))
         if bad:
             rundir.write_rows(self.work / rundir.BAD_SAMPLES, bad)

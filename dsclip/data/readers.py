@@ -9,7 +9,7 @@ import numpy as np
 
 from dsclip.data.order import Order
 from dsclip.data.pictures import Transform
-from dsclip.data.sample import BadSample
+from dsclip.data.sample import BadSample, describe_fault
 from dsclip.data.sources import Dataset
 from dsclip.errors import UserError
 from dsclip.seeds import derive_seed, digest
@@ -72,7 +72,7 @@ class TrainingReader:
             piece.sample_ids.append(number)
             piece.bad += faults[:1]  # a bad substitute is counted when its own turn comes
             return
-        raise UserError("Hardly any sample can be read. In {source}, {key}: {cause}.".format_map(faults[0]))
+        raise UserError(f"Hardly any sample can be read. {describe_fault(faults[0])}")
 
 
 @dataclass

@@ -19,6 +19,10 @@ class BadSample(Exception):
     """One sample cannot be used. It is counted, and another takes its place."""
 
 
+def describe_fault(fault: dict[str, str]) -> str:
+    return "In {source}, {key}: {cause}.".format_map(fault)
+
+
 @dataclass(frozen=True)
 class Sample:
     picture: bytes

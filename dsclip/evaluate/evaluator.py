@@ -14,10 +14,10 @@ from torch import Tensor
 
 from dsclip.comm import Comm
 from dsclip.config import DataConfig, EvalConfig
-from dsclip.console import notice, progress_bar
+from dsclip.console import counted, notice, progress_bar
 from dsclip.data.folders import Folder
 from dsclip.data.pictures import Transform
-from dsclip.data.sample import BadSample
+from dsclip.data.sample import BadSample, describe_fault
 from dsclip.data.sources import Dataset, open_dataset
 from dsclip.errors import require
 from dsclip.evaluate import classes
@@ -131,9 +131,7 @@ class Evaluator:
         faults = comm.exchange("evaluation", [len(found["bad"]), found["bad"][:1]])
         bad, example = (sum(count for count, _ in faults), next((first[0] for _, first in faults if first), None))
         if example:
-            message = f"{bad:,} bad samples are left out of the scores. " + "In {source}, {key}: {cause}.".format_map(
-                example
-            )
+            message = f"The scores leave out {counted(bad, 'bad sample')}. {describe_fault(example)}"
             require(sum(counts), message)
             notice(message)
         owners = from_all(torch.tensor(found["ids"], dtype=torch.long))

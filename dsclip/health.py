@@ -1,7 +1,7 @@
 """Looks at each step's metrics for a run that has gone wrong."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from dsclip.config import TrainConfig
@@ -13,6 +13,8 @@ MAX_SKIPS = 10
 MIN_BAD_SAMPLES = 10
 RECENT_SAMPLES = 20_000
 COLLAPSED_SPREAD = 1e-3
+# In the ablation, healthy runs stay below 0.03, and a queue of the towers' own embeddings reaches 0.5.
+STALE_DRIFT = 0.1
 COLLAPSE_STEPS = 50
 STARVED_SHARE, STARVED_STEPS = 0.2, 5
 
@@ -25,7 +27,7 @@ class Health:
     def __init__(self, config: TrainConfig, batch: int, precision: str) -> None:
         self._config, self._batch, self._precision = config, batch, precision
         self._bad: deque[int] = deque(maxlen=math.ceil(RECENT_SAMPLES / batch))
-        self._streaks = dict.fromkeys(("skipped", "collapsed", "starved", "emptied"), 0)
+        self._streaks: Counter[str] = Counter()
         self._loss_scale = math.inf
         self._told_starved = False
 
@@ -52,6 +54,11 @@ class Health:
                 f"The embeddings have collapsed: for {COLLAPSE_STEPS} steps, one tower has given all its inputs "
                 "nearly the same one. "
                 + ("Set --queue.momentum 0.99." if stale else "Lower --optim.lr, or lengthen --optim.warmup.")
+            )
+        if self._streak("stale", row.get("queue_drift", 0) > STALE_DRIFT) == COLLAPSE_STEPS:
+            notice(
+                f"Training is collapsing: for {COLLAPSE_STEPS} steps, the towers have told the queue's keys by their "
+                "age, not their content. Raise --queue.momentum (to 0.99 or more), or lower --queue.size or --optim.lr."
             )
         if self._streak("emptied", row["filtered_pairs"] == self._batch) == 1:
             notice("The filter dropped every pair of a batch. Lower --filter.threshold, or raise --filter.after.")

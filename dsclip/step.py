@@ -128,6 +128,8 @@ class Step:
             metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
             adaptive = self.temperature.mode == "adaptive"
             alike = similarity.measure(pending.embeddings["image"], pending.embeddings["text"], self.comm, adaptive)
+            if self.queue and pending.keys:
+                metrics["queue_drift"] = self.queue.drift(pending.keys)
             self.temperature.take_gradient(pending.contrast)
             update = self.engine.step()
             if update.applied:

@@ -52,7 +52,7 @@ def test_several_captions_a_picture_and_a_bad_sample(job):
     images, texts = stock_embeddings(job.model, pictures, captions)
     scores, right = texts @ images.T, torch.arange(63)[:, None] // 3 == torch.arange(21)
     for way, (s, r) in {"text_to_image": (scores, right), "image_to_text": (scores.T, right.T)}.items():
-        expected = [r.gather(1, s.topk(depth).indices).any(1).float().mean() for depth in DEPTHS]
+        expected = [r.gather(1, s.topk(depth).indices).any(1).float().mean().item() for depth in DEPTHS]
         assert [found[f"{way}_R@{depth}"] for depth in DEPTHS] == pytest.approx(expected)
     assert (found["val_pictures"], found["val_bad_samples"]) == (21, 1)
 

@@ -8,6 +8,7 @@ import pytest
 import reference
 import torch
 from harness import dsclip, start
+from PIL import Image
 from reference import assert_same_update
 from samples import BERT, RESNET, WEIGHTS, ds_config, needs_hub, rows, steps, weights, write_model
 
@@ -119,7 +120,7 @@ def _record_embeddings():
                 for side, x in (("image", batch.pixels), ("text", batch.tokens))
             ]
         if run.comm.rank == 0:
-            torch.save((batch.sample_ids, found), run.folder.path / "embeddings.pt")
+            torch.save((batch.pixels.clone(), batch.captions, found), run.folder.path / "embeddings.pt")
         finish(run)
 
     Run.finish = recording
@@ -130,8 +131,8 @@ def test_both_exports_give_the_trainers_embeddings(job, stage):
     import transformers
 
     out = job.train(ds_config(stage=stage, lr=0.05), 2, _record_embeddings, steps=2)
-    numbers, expected = torch.load(out / "embeddings.pt")
-    pictures, captions = [open_picture(job.pairs[n][0]) for n in numbers], [job.pairs[n][1] for n in numbers]
+    pixels, captions, expected = torch.load(out / "embeddings.pt")
+    pictures = [Image.fromarray(picture.numpy()) for picture in pixels]
     for kind in ("open_clip", "transformers"):
         dsclip(f"export {out}", {"out": job.folder / kind, "format": kind})
     clip, transform, tokenizer = reference.load(job.folder / "open_clip")

@@ -84,6 +84,14 @@ def test_a_collapse_is_noticed(job):
     assert "collapsed" in job.last.text and "--optim.lr" in job.last.text
 
 
+def test_keys_that_show_their_age_are_noticed_and_momentum_keys_do_not(job):
+    job.use(pairs(512))
+    adam = ds_config(16, 16, optimizer={"type": "Adam", "params": {"lr": 3e-3}})
+    for momentum in (0, 0.99):
+        job.train(adam, steps=120, queue__size=256, queue__momentum=momentum, step__cache=False)
+        assert ("by their age" in job.last.text) == (momentum == 0)
+
+
 def _passes_and_averages(flags):
     from dsclip import fit
     from dsclip.momentum import MomentumTowers

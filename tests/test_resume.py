@@ -180,6 +180,7 @@ def test_the_stored_run_of_format_1_resumes_exports_and_reports(tmp_path):
     stored = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored")
     expected = [row["loss"] for row in steps(stored / "run")]
     assert dsclip("export run --json", {"out": "exported"}, cwd=stored).json["step"] == 3
+    dsclip("evaluate model", {"data.val": "data.tgz"}, cwd=stored)
     dsclip("report run", {}, cwd=stored)
     assert "resuming after step 3" in dsclip("train", {"config": "recipe.yaml"}, cwd=stored).text
     assert [row["loss"] for row in steps(stored / "run")] == pytest.approx(expected, rel=1e-4) and len(expected) == 6

@@ -73,6 +73,17 @@ class Queue:
         ages = (step - self.columns["step"][: self._filled_here()]).sum()
         return int(self._comm.sum_(ages)) / max(1, self.filled)
 
+    def drift(self, keys: Keys) -> float:
+        """How much more a picture resembles this batch's captions than the queue's. Every rank must call it.
+
+        Both are random captions, so it is near 0 unless the keys show their age.
+        """
+        sums = [keys.image.sum(0), keys.text.sum(0), self.negatives().text.sum(0)]
+        images, texts, queued = self._comm.sum_(torch.stack(sums))
+        pairs = len(keys) * self._comm.world
+        others = (images @ texts - self._comm.sum_((keys.image * keys.text).sum())) / max(1, pairs - 1)
+        return float(others - images @ queued / self.filled) / pairs if self.filled else 0.0
+
     def load(self, pushed: int, world: int, slices: Iterable[dict[str, Tensor]]) -> None:
         """Take this rank's slots from the `columns` of a queue that lay on `world` ranks."""
         self.pushed = pushed

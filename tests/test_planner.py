@@ -118,7 +118,7 @@ def _state_bytes(flags):
 def test_model_state_falls_with_the_stage_and_with_offload(job):
     sizes, held = Sizes.of(load_model(ModelConfig(), weights=False).clip), []
     for stage, zero in ((0, {}), (1, {}), (2, {}), (3, {}), (3, OFFLOAD)):
-        found = states(sizes, resolve(ds_config(stage=stage, zero=zero), 8, torch.device("cpu")), TrainConfig(), 2)
+        found = states(sizes, resolve(ds_config(64, stage=stage, zero=zero), 8, torch.device("cpu")), TrainConfig(), 2)
         held.append(sum(found.resident.values()) + found.gradients)
     assert held == sorted(set(held), reverse=True)
 

@@ -26,7 +26,7 @@ def test_the_formula_for_the_bytes_of_a_step(job, world, stage, precision, queue
     parameters, weight_bytes = sum(t.numel() for t in weights(job.model).values()), 2 if precision else 4
     flags = job.flags(ds_config(batch, 64, stage, lr=0.01, **precision), steps=3, queue__size=queue)
     gathers = 0 if stage == 0 else 3 if queue else 1
-    formula = (world - 1) / world * ((8 + gathers * weight_bytes) * parameters + (44 if queue else 12) * batch * width)
+    formula = (world - 1) / world * ((2 + gathers) * weight_bytes * parameters + (44 if queue else 12) * batch * width)
     counted = on_ranks(world, _sent_in_a_step, flags)[-1]
     print(f"formula {formula:,.0f}, counted {counted:,}")
     assert counted == pytest.approx(formula, rel=0.03)

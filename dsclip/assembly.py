@@ -114,6 +114,8 @@ def assemble(
         scalars = list(temperature.parameters().values())
         micro = settings.micro or chunking.image_chunk
         engine = Engine(towers, groups, scalars, settings, micro, rule, comm)
+        if settings.weights_dtype != torch.float32:
+            towers.lend_norms_fp32_weights()
         queue = Queue(config.queue.size, model.embed_dim, comm) if config.queue.size else None
         momentum = MomentumTowers(engine.masters, config.queue) if queue and config.queue.momentum else None
         step = Step(config, chunking, towers, engine, temperature, queue, momentum, comm, phases)

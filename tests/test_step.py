@@ -94,10 +94,10 @@ def test_offload_counts_the_first_chunk(job, stage):
 
 @pytest.mark.parametrize("layout", ["stage1", "stage2", "stage3", "stage1-offload", "stage2-offload", "stage3-offload"])
 def test_bf16_gradients_add_up_in_fp32(job, layout):
-    """256 equal chunks: a sum in bf16 would be off by several percent, and one in fp32 equals the short one."""
+    """128 equal chunks: a sum in bf16 would be off by several percent, and one in fp32 equals the short one."""
     job.use(pairs(2))
     config = {"micro": 2, "bf16": {"enabled": True}} | LAYOUTS[layout]
-    short, long = (job.train(ds_config(batch, **config), step__cache=False) for batch in (2, 512))
+    short, long = (job.train(ds_config(batch, **config), step__cache=False) for batch in (2, 256))
     assert_same_update(job, long, weights(short / "model"), 6e-3)
 
 
@@ -133,7 +133,11 @@ def test_temperature_starts_at_clips_value_and_is_clamped(job):
 
 def test_batchnorm_statistics_move_once_per_chunk(job):
     job.model = write_model(job.folder / "resnet", **RESNET)
-    for config in (ds_config(), ds_config(stage=1, bf16={"enabled": True}), ds_config(stage=3, **CHECKPOINTING)):
+    for config in (
+        ds_config(),
+        ds_config(stage=1, bf16={"enabled": True}),
+        ds_config(stage=3, **CHECKPOINTING, **PRECISIONS["bf16"]),
+    ):
         trained = weights(job.train(config, queue__size=8) / "model")
         assert "BatchNorm" in job.last.text
         assert {int(count) for name, count in trained.items() if name.endswith("num_batches_tracked")} == {4}

@@ -84,6 +84,16 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
         assert (gradients(model.clip) - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "hugging face"])
+def test_each_kind_runs_with_16_bit_weights_and_fp32_buffers(tmp_path, kind):
+    _, towers, pixels, tokens = build(tmp_path, KINDS[kind][0])
+    expected = [towers.eval()("image", pixels), towers("text", tokens)]
+    for parameter in towers.parameters():  # as DeepSpeed casts a model
+        parameter.data = parameter.data.bfloat16()
+    towers.lend_norms_fp32_weights()
+    torch.testing.assert_close([towers("image", pixels), towers("text", tokens)], expected, atol=3e-2, rtol=0)
+
+
 @pytest.mark.parametrize("vision", [{}, TIMM | {"timm_drop_path": 0.1}])
 @pytest.mark.parametrize("checkpointed", [0, 1])
 def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, vision, checkpointed):

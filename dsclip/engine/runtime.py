@@ -67,6 +67,8 @@ class Engine:
             for group in groups
         )
         self._engine = self._initialize(towers, optimizer, micro)
+        if comm.world == 1 and settings.reduces_whole_gradients:
+            self._engine.enable_backward_allreduce = False  # it would copy and round every gradient, for nobody
         self.masters = Masters(self._engine.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 weights from the rounded ones.

@@ -104,6 +104,11 @@ class Settings:
         names = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
         return names[self.autocast_dtype or self.weights_dtype]
 
+    @property
+    def reduces_whole_gradients(self) -> bool:
+        """Stage 0, and stage 1 in bf16 without offload, which has an optimizer of its own, use no ZeRO buckets."""
+        return self.stage == 0 or (self.stage, self.weights_dtype, self.offload_optimizer) == (1, torch.bfloat16, False)
+
     def zero(self, key: str, default: Any) -> Any:
         return _lookup(self.written, f"zero_optimization.{key}", default)
 
@@ -132,7 +137,8 @@ class Settings:
         }
         config.setdefault("fp16", {})["enabled"] = self.weights_dtype == torch.float16
         config.setdefault("bf16", {})["enabled"] = self.weights_dtype == torch.bfloat16
-        config["bf16"]["check_grad_overflow"] = True
+        # Otherwise each chunk of one tower would add both towers' gradients to the fp32 sums.
+        config["bf16"] |= {"check_grad_overflow": True, "immediate_grad_update": True}
         config["fp16"]["auto_cast"] = False
         config["torch_autocast"] = config.get("torch_autocast", {}) | {
             "enabled": self.autocast_dtype is not None,

@@ -45,6 +45,24 @@ class Towers(nn.Module):
         self._always_evaluating += [self.image, self.text]
         self.train()
 
+    def lend_norms_fp32_weights(self) -> None:
+        """For 16-bit weights: BatchNorm's statistics stay in fp32, and it takes only weights like them.
+
+        Call it after the engine has added its hooks, which at ZeRO 3 gather the weights.
+        """
+
+        def lend(norm: nn.Module, _: object) -> None:
+            vars(norm).update({name: weights.float() for name, weights in norm.named_parameters(recurse=False)})
+
+        def take_back(norm: nn.Module, *_: object) -> None:
+            for name in norm._parameters:
+                vars(norm).pop(name, None)
+
+        for module in self.modules():
+            if isinstance(module, _BatchNorm):
+                module.register_forward_pre_hook(lend)
+                module.register_forward_hook(take_back, always_call=True)
+
     def statistics(self) -> list[Tensor]:
         """The BatchNorm buffers that a forward pass moves in training."""
         return [buffer for norm in self._moving_norms for buffer in norm.buffers(recurse=False)]

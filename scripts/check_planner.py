@@ -20,10 +20,17 @@ CUDA_CASES = {"ViT-B-32": (64, 512), "ViT-B-16": (128,), "ViT-L-14": (32,)}
 
 def live_bytes(profiler: Any) -> Iterator[tuple[str, int]]:
     """Each event's name, and the bytes allocated when it began."""
-    live = 0
-    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        live += event.nbytes() if event.name() == "[memory]" else 0
-        yield event.name(), live
+    events = list(profiler.profiler.kineto_results.experimental_event_tree())
+    for event in events:
+        events.extend(event.children)
+    live, blocks = 0, {}
+    for event in sorted(events, key=lambda event: event.start_time_ns):
+        if event.name == "[memory]":
+            # The profiler misses what gloo's threads free, which shows when the address is handed out again.
+            address, size = event.extra_fields.ptr, max(0, event.extra_fields.alloc_size)
+            live += size - blocks.get(address, 0)
+            blocks[address] = size
+        yield event.name, live
 
 
 def peak_of_run(config: dict[str, Any], options: dict[str, Any]) -> int:

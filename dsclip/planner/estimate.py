@@ -117,7 +117,10 @@ class Estimator:
         if not config.step.cache:
             chunking = dataclasses.replace(chunking, kept_image_chunks=0, kept_text_chunks=0)
         images_kept, texts_kept = (chunking.kept_image_chunks * image_graph, chunking.kept_text_chunks * text_graph)
-        image_gradients = held.gradients * self.sizes.trained_image // self.sizes.trained
+        # From stage 2 on, DeepSpeed holds both towers' gradients from the first chunk.
+        both = texts_kept or settings.stage >= 2 or not (config.step.cache or queue)
+        image_gradients = held.gradients if both else held.gradients * self.sizes.trained_image // self.sizes.trained
+        other_graphs = max(0, images_kept - image_graph) + texts_kept
 
         side = tile_side(self.device)
         tiles = self._tile_bytes(min(side, settings.batch), min(side, max(share, queue // settings.world)))
@@ -126,14 +129,19 @@ class Estimator:
         phases = {
             "contrast": {"kept graphs": images_kept + texts_kept, "loss": loss},
             "image backward": backward | {
-                "kept graphs": max(0, images_kept - image_graph) + texts_kept,
+                "kept graphs": other_graphs,
                 "one chunk": image_peak,
-                "gradients": held.gradients if texts_kept or not (config.step.cache or queue) else image_gradients,
+                "gradients": image_gradients,
             },
             "text backward": backward | {
                 "kept graphs": max(0, texts_kept - text_graph),
                 "one chunk": text_peak,
                 "gradients": held.gradients,
+            },
+            "reduction": backward | {
+                "kept graphs": other_graphs,
+                "gradients": held.gradients,
+                "reduction's copies": held.reduced,
             },
             "update": {"gradients": held.gradients, "update's copies": held.update},
         }  # fmt: skip

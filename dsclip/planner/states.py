@@ -41,8 +41,10 @@ class States:
     """On the device from a tower's first backward pass, for both towers."""
     reduction: int
     """Buckets and gathered weights, during a backward pass."""
+    reduced: int
+    """Further copies as a backward pass ends, when its graph is gone."""
     update: int
-    """Copies made while gradients are reduced and applied."""
+    """Copies made while gradients are reduced, measured and applied."""
     host: dict[str, int]
 
 
@@ -66,25 +68,33 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
     if offload:
         host["gradients"] = shard * (1 if stage == 1 else 2) + width * shard // 4
 
-    group = 4 * sizes.largest_group // world
-    if stage == 0:
-        gradients, reduction, update = whole, 0, whole
-    elif stage == 1 and settings.precision == "bf16" and mixed and not offload:
-        # This combination has an optimizer of its own, which keeps its fp32 gradients allocated.
-        device["fp32 gradients"] = whole
-        gradients, reduction, update = whole // 2, 0, whole
+    group, largest = 4 * sizes.largest_group // world, 4 * sizes.largest
+    # ZeRO takes each gradient's norm in fp64, and then flattens a group's gradients.
+    update = 0 if offload else max(2 * min(largest, shard), group)
+    gradients = reduction = reduced = 0
+    if settings.reduces_whole_gradients:
+        update = (whole + whole // 2 * mixed) * (world > 1)
+        if stage:  # bf16 gradients are widened one at a time, and added to sums that stay allocated
+            device["fp32 gradients"], reduced = whole, largest + largest // 2
+        else:
+            gradients = whole
     elif stage == 1:
-        gradients, reduction, update = whole, 0, 2 * bucket + (0 if offload else group)
+        gradients, reduction, update = whole, bucket, max(update, bucket)
+        reduced = width * sizes.largest_group * mixed
     elif stage == 2:
-        gradients, reduction, update = (0 if offload else shard), 2 * bucket, (0 if offload else group)
+        reduction, reduced = bucket, largest
+        if not offload:  # zeros stand in for the gradients of the tower that a chunk did not run
+            gradients, reduced = shard + 4 * (sizes.trained - sizes.trained_image) // world, shard + group
     else:
         device["buckets"] = bucket
         if not offload:
             device["fp32 gradients"] = shard
+            device["fp32 master weights"] *= mixed  # in fp32 the weights are their own master
         live = min(sizes.total, int(settings.zero("stage3_max_live_parameters", 1e9)))
-        gathered = width * live if world > 1 or settings.offload_weights else 0
-        gradients, reduction, update = 0, gathered + bucket + 4 * sizes.largest, (0 if offload else group)
-    return States(device, gradients, reduction, update, host)
+        reduction = width * live if world > 1 or settings.offload_weights else 0
+        reduced = 2 * max(min(bucket, width * sizes.largest_group), width * sizes.largest)
+        update = max(update, 2 * largest // world)
+    return States(device, gradients, reduction, reduced, update, host)
 
 
 def host_memory(held: States, sizes: Sizes, share: int, image_size: tuple[int, int], workers: int) -> dict[str, int]:

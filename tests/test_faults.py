@@ -63,7 +63,7 @@ def test_a_signal_to_one_rank_stops_all_and_a_second_run_is_refused_until_then(j
     ("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGSTOP)]
 )
 def test_a_dead_or_silent_rank_ends_the_other(job, victim, number):
-    """A stopped process is as silent as one behind a cut link. scripts/two_hosts.sh cuts a real one."""
+    """A stopped process is as silent as one behind a cut link. scripts/two_hosts.py cuts a real one."""
     _, ranks = running(job, timeout=5)
     ranks.signal(number, [victim])
     wait_until(lambda: not ranks.processes[1 - victim].is_alive(), "the survivor")

@@ -125,5 +125,5 @@ def test_model_state_falls_with_the_stage_and_with_offload(job):
     zero = {"reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
     configs = [ds_config(stage=stage, zero=zero, optimizer=None) for stage in range(4)]
     measured = [on_ranks(2, _state_bytes, job.flags(config, steps=2))[0] for config in configs]
-    print(measured)
-    assert measured[0] > measured[1] >= measured[2] > measured[3]
+    # Between steps, stages 1 and 2 hold the same: they differ in the gradients.
+    assert measured[0] > measured[1] == pytest.approx(measured[2], rel=0.01) and measured[2] > measured[3]

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import peer
+import psutil
 import torch
 from benchmark_data import write_shards
 from common import ds_config, fit, full_queue, in_own_process, machine, table
@@ -121,14 +122,15 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
 
 def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None:
     from dsclip.data.loader import Loader
+    from dsclip.engine.startup import deepspeed
     from dsclip.planner.estimate import CUDA_CONTEXT_BYTES
-    from dsclip.planner.states import PROCESS_BYTES
 
     full_queue()
     batches = Loader.batches
     Loader.batches = lambda loader, shares: clock.then_repeated(batches(loader, shares), 1)
     # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
-    budget = case.memory_share * peer_bytes + (CUDA_CONTEXT_BYTES if CUDA else -PROCESS_BYTES)
+    deepspeed()
+    budget = case.memory_share * peer_bytes + (CUDA_CONTEXT_BYTES if CUDA else -psutil.Process().memory_info().rss)
     options = {"data.train": shards, "data.workers": WORKERS, "steps": 1000, "memory": f"{budget / GIB:.3f}GiB"}
     stage = int(case.precision == "bf16")
     fit(ds_config(case.batch, case.micro or "auto", case.precision, stage), options | case.options)

@@ -13,7 +13,6 @@ from reference import assert_same_update
 from samples import BERT, RESNET, WEIGHTS, ds_config, needs_hub, rows, steps, weights, write_model
 
 from dsclip.checkpoint.format import Checkpoint
-from dsclip.data.pictures import open_picture
 
 pytestmark = pytest.mark.cuda
 

@@ -23,13 +23,17 @@ def live_bytes(profiler: Any) -> Iterator[tuple[str, int]]:
     events = list(profiler.profiler.kineto_results.experimental_event_tree())
     for event in events:
         events.extend(event.children)
-    live, blocks = 0, {}
+    blocks: dict[int, int] = {}
+    live = 0
     for event in sorted(events, key=lambda event: event.start_time_ns):
         if event.name == "[memory]":
-            # The profiler misses what gloo's threads free, which shows when the address is handed out again.
-            address, size = event.extra_fields.ptr, max(0, event.extra_fields.alloc_size)
-            live += size - blocks.get(address, 0)
-            blocks[address] = size
+            start, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+            live -= blocks.pop(start, 0)
+            if size > 0:
+                # The profiler misses what gloo's threads free, which shows when its bytes are handed out again.
+                reused = [at for at, held in blocks.items() if at < start + size and start < at + held]
+                live += size - sum(map(blocks.pop, reused))
+                blocks[start] = size
         yield event.name, live
 
 

@@ -31,6 +31,8 @@ CUDA = torch.cuda.is_available()
 MICRO, PLAIN_BATCH = (256, 768) if CUDA else (8, 64)
 # Steps of warm-up, with the loader, and without it.
 WARM_UP, LOADED, PRELOADED = (3, 10, 12) if CUDA else (1, 2, 0)
+# On a CPU: what malloc keeps of freed tensors, and the queue with its momentum towers, which the peer lacks.
+HEAP_WASTE_BYTES, QUEUE_BYTES = GIB // 8, GIB
 WORKERS = min(32, len(os.sched_getaffinity(0)) - 1)
 
 
@@ -128,9 +130,10 @@ def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None
     full_queue()
     batches = Loader.batches
     Loader.batches = lambda loader, shares: clock.then_repeated(batches(loader, shares), 1)
-    # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
     deepspeed()
-    budget = case.memory_share * peer_bytes + (CUDA_CONTEXT_BYTES if CUDA else -psutil.Process().memory_info().rss)
+    # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
+    outside = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES
+    budget = case.memory_share * peer_bytes - outside + QUEUE_BYTES * ("queue.size" in case.options and not CUDA)
     options = {"data.train": shards, "data.workers": WORKERS, "steps": 1000, "memory": f"{budget / GIB:.3f}GiB"}
     stage = int(case.precision == "bf16")
     fit(ds_config(case.batch, case.micro or "auto", case.precision, stage), options | case.options)

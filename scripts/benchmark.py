@@ -33,6 +33,8 @@ MICRO, PLAIN_BATCH = (256, 768) if CUDA else (8, 64)
 WARM_UP, LOADED, PRELOADED = (3, 10, 12) if CUDA else (1, 2, 0)
 # On a CPU: what malloc keeps of freed tensors, and the queue with its momentum towers, which the peer lacks.
 HEAP_WASTE_BYTES, QUEUE_BYTES = GIB // 8, GIB
+QUEUE = {"queue.size": 65536}
+KEYS_ONLY = QUEUE | {"step.cache": False}
 WORKERS = min(32, len(os.sched_getaffinity(0)) - 1)
 
 
@@ -50,24 +52,28 @@ class Case:
 
 
 def cases() -> list[Case]:
-    batch, queue = CHUNKS * MICRO, {"queue.size": 65536}
-    keys_only = queue | {"step.cache": False}
+    batch = CHUNKS * MICRO
     accumulating = Case(f"open_clip, `--accum-freq {CHUNKS}`", batch, MICRO)
     plain = Case("open_clip, plain", PLAIN_BATCH, PLAIN_BATCH)
     found = [
         accumulating,
         Case("dsclip", batch, MICRO, against=accumulating),
-        Case("dsclip, queue, no cache", batch, MICRO, against=accumulating, options=keys_only),
-        Case("dsclip, queue and cache", batch, MICRO, against=accumulating, options=queue),
+        Case("dsclip, queue, no cache", batch, MICRO, against=accumulating, options=KEYS_ONLY),
+        Case("dsclip, queue and cache", batch, MICRO, against=accumulating, options=QUEUE),
         Case("dsclip, full-length captions", batch, MICRO, against=accumulating, long_captions=True),
         plain,
         Case("dsclip, as much memory", PLAIN_BATCH, 0, against=plain),
     ]
     if CUDA:
-        fp32 = Case("open_clip, plain, fp32", PLAIN_BATCH, PLAIN_BATCH, "fp32")
         found.insert(2, Case("dsclip, autocast", batch, MICRO, "autocast", accumulating))
-        found += [Case("dsclip, queue, no cache, half the memory", PLAIN_BATCH, 0, "bf16", plain, keys_only, 0.5), fp32]
     return found
+
+
+def headline_cases() -> list[Case]:
+    """Accumulation with mixed precision and a queue, against plain training in both precisions."""
+    fp32, mixed = (Case(f"open_clip, plain, {kind}", PLAIN_BATCH, PLAIN_BATCH, kind) for kind in ("fp32", "bf16"))
+    share = 0.5 if CUDA else 1.0  # at a CPU's batch, the weights and their state alone are half of the peak
+    return [fp32, mixed, Case("dsclip, queue, no cache, bf16", PLAIN_BATCH, 0, "bf16", mixed, KEYS_ONLY, share)]
 
 
 class Finished(Exception):
@@ -186,7 +192,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--rounds", type=int, default=2)
-    given, chosen = parser.parse_args(), cases()
+    parser.add_argument("--headline", action="store_true", help="The headline's runs. A CPU needs bf16 instructions.")
+    given = parser.parse_args()
+    chosen = headline_cases() if given.headline else cases()
     peer.environment()
     results: dict[str, list[dict[str, Any]]] = {case.name: [] for case in chosen}
     with tempfile.TemporaryDirectory() as folder:

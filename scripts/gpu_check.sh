@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The checks that need CUDA: scripts/gpu_check.sh [SECTION...]. Each takes under 10 minutes on an H100.
 #
-# It needs no network, except that `benchmark` installs an older webdataset for open_clip's trainer;
+# It needs no network, except that the benchmarks install an older webdataset for open_clip's trainer;
 # offline, set PIP_NO_INDEX=1 and PIP_FIND_LINKS. It uses drawn pictures, unless DSCLIP_DATA names a
 # folder with flickr8k/ and captions/. Tables go to RESULTS, and JOBS runs may share the card.
 set -euo pipefail
@@ -19,9 +19,10 @@ tests() { DSCLIP_TEST_DEVICE=cuda python -m pytest --quiet --numprocesses "$jobs
 planner() { python scripts/check_planner.py --jobs "$jobs"; }
 memory() { python scripts/memory_table.py --jobs "$jobs" --out "$results"; }
 benchmark() { python scripts/benchmark.py; }
+headline() { python scripts/benchmark.py --headline; }
 savings() { python scripts/savings.py --compile; }
 
-sections="verify steps tests planner memory benchmark savings"
+sections="verify steps tests planner memory benchmark headline savings"
 for section in "$@"; do
     [[ " $sections " == *" $section "* ]] || { echo "There is no section $section. Choose from: $sections" >&2; exit 2; }
 done

@@ -38,7 +38,7 @@ from dsclip.towers.blocks import Stack, pick
 from dsclip.towers.text import CausalText, TextTower
 
 CUDA = torch.cuda.is_available()
-MICRO, ROUNDS = (256, 5) if CUDA else (4, 1)
+MICRO, ROUNDS = (256, 5) if CUDA else (4, 3)
 LARGE_BATCH = 32768
 
 

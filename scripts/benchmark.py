@@ -160,9 +160,9 @@ def measure(case: Case, shards: str, peer_bytes: int) -> dict[str, Any]:
     }
 
 
-def matrix_peak() -> float:
+def matrix_peak(mixed: bool) -> float:
     """The best of some large products, in operations a second."""
-    side, dtype = (8192, torch.bfloat16) if CUDA else (2048, torch.float32)
+    side, dtype = 8192 if CUDA else 2048, torch.bfloat16 if mixed else torch.float32
     matrix, seconds = torch.randn(side, side, dtype=dtype, device="cuda" if CUDA else "cpu"), []
     for _ in range(10):
         started = time.perf_counter()
@@ -204,7 +204,7 @@ def main() -> None:
             peer_bytes = results[case.against.name][-1]["bytes"] if case.against else 0
             results[case.name].append(in_own_process(measure, case, shards[case.long_captions], peer_bytes))
             print(f"\n{case.name}: {results[case.name][-1]}", file=sys.stderr, flush=True)
-    print(report(chosen, results, in_own_process(matrix_peak)))
+    print(report(chosen, results, in_own_process(matrix_peak, CUDA or given.headline)))
     print("Real photographs and web captions." if given.data else "Drawn pictures and their short captions.")
 
 

@@ -15,11 +15,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
     parser.add_argument("--out", type=Path, default=Path("runs/flickr"))
+    parser.add_argument("--bf16", action="store_true", help="Faster on a card, or on a CPU with bf16 instructions.")
     given, more = parser.parse_known_args()
     shards, captions = given.data / "flickr8k", {"data.caption": "captions"}
     options = {"config": ROOT / "recipes/towers.yaml", "data.train": shards / "train", "data.val": shards / "val"}
-    options |= {"model.image_size": 96, "epochs": 4, "eval.every": 93, "out": given.out}
-    options["ds_config"] = write_json(given.out / "ds_config.json", ds_config(64, 64, "fp32", stage=0))
+    # The photographs are stored at 96 px, but the ResNet's filters suit larger ones.
+    options |= {"model.image_size": 160, "epochs": 4, "eval.every": 125, "out": given.out}
+    precision = "autocast" if given.bf16 else "fp32"
+    options["ds_config"] = write_json(given.out / "ds_config.json", ds_config(64, 64, precision, stage=0))
     dsclip("train", *flags(options | captions), *more)
     rows = [(f"Validation, step {row['step']}", row) for row in metrics(given.out, steps=False)]
     rows.append(

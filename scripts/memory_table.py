@@ -26,6 +26,7 @@ from dsclip.planner.search import default_chunking, least_memory
 
 MODEL, BATCHES, QUEUE, CARD = "ViT-B-32", (256, 1024, 4096, 16384, 32768), 65536, torch.device("cuda")
 CARDS = (8, 12, 16, 24)
+HEADLINE_BATCH = 768  # at which plain training in fp32 needs about 48 GB
 MODELS = ("ViT-B-32", "ViT-B-16", "ViT-L-14", "ViT-H-14", "ViT-g-14", "ViT-bigG-14")
 # Stock open_clip in a plain loop, and then dsclip's trainer with its queue and offload.
 ROWS: dict[str, Means | tuple[int, bool]] = {
@@ -122,6 +123,16 @@ def card_table() -> str:
     return table([*header, "Model: open_clip at batch 256, checkpointing", "dsclip at batch 32,768"], rows)
 
 
+def headline_table() -> str:
+    """Nothing is checkpointed, as in the runs that the benchmark times for the headline."""
+    settings, sizing = resolve(ds_config(HEADLINE_BATCH, CHUNK, "bf16"), 1, CARD), estimator(MODEL, QUEUE)
+    own = sizing.estimate(settings, default_chunking(settings, CHUNK, 77)).tensors
+    plain = {kind: plain_step.traced(MODEL, Means(kind == "bf16"), HEADLINE_BATCH) for kind in ("fp32", "bf16")}
+    rows = [[f"Plain open_clip, {kind}", f"{size / 1e9:.1f}", f"{own / size:.2f}"] for kind, size in plain.items()]
+    rows.append([f"dsclip, bf16, chunks of {CHUNK}, queue of {QUEUE:,}", f"{own / 1e9:.1f}", ""])
+    return table([f"Batch {HEADLINE_BATCH} (traced)", "GB", "dsclip's share of it"], rows)
+
+
 def plan_table() -> str:
     rows = []
     for model, card in (("ViT-B-32", 6), ("ViT-B-32", 24), ("ViT-B-16", 24), ("ViT-L-14", 24), ("ViT-bigG-14", 24)):
@@ -169,7 +180,7 @@ def main() -> None:
     given, cells = parser.parse_args(), list(itertools.product(ROWS, BATCHES))
     quieten_libraries()
     with ThreadPoolExecutor() as pool:
-        others = [pool.submit(in_own_process, make) for make in (card_table, plan_table)]
+        others = [pool.submit(in_own_process, make) for make in (card_table, plan_table, headline_table)]
         running = pool.submit(measured, int(given.cap * GIB), given.jobs) if torch.cuda.is_available() else None
         predictions = {cell: traced(*cell) for cell in cells}
     peaks = running.result() if running else {}
@@ -182,7 +193,7 @@ def main() -> None:
         f"## One means at a time\n\nPeak GiB of a ViT-B/32 step: chunks of {CHUNK}, full-length captions.\n{how}\n"
         f"{table(['Batch', *(f'{batch:,}' for batch in BATCHES)], rows)}\n![The table as a plot](memory-table.png)\n\n"
         f"## The largest batch of ViT-B/32, and the largest model\n\n{others[0].result()}\n"
-        f"## Plans\n\n{others[1].result()}"
+        f"## Plans\n\n{others[1].result()}\n## The headline's memory\n\n{others[2].result()}"
     )
     print(f"Wrote {given.out / 'memory-table.md'}")
 

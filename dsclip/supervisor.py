@@ -108,7 +108,7 @@ class Supervisor:
     def fail(self, message: str) -> NoReturn:
         """End every rank with this cause, or with an earlier one, of which this is likely an echo."""
         if self._comm.world > 1:
-            threading.Timer(10, self._exit, (f"error: {message}", 1)).start()  # should the store hang
+            threading.Timer(3, self._exit, (f"error: {message}", 1)).start()  # the store hangs on a cut link
             with suppress(RuntimeError):
                 message = self._comm.store.compare_set("failure", "", message).decode()
                 time.sleep(4 * BEAT_SECONDS)  # for the others to read it

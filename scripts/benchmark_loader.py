@@ -32,13 +32,15 @@ def rate(batches: Iterable[Any], batch: int, workers: int) -> float:
 
 def theirs(shards: str, batch: int, workers: int) -> float:
     peer.enter()
+    from open_clip.model_traits import CLIP_TRAITS
     from open_clip_train.data import get_wds_dataset
     from open_clip_train.params import parse_args
 
     arguments = parse_args(peer.arguments(shards, batch, workers))
     arguments.world_size, arguments.rank = 1, 0
     transform, tokenizer = open_clip.image_transform(224, is_train=True), open_clip.get_tokenizer("ViT-B-32")
-    return rate(get_wds_dataset(arguments, transform, True, tokenizer=tokenizer).dataloader, batch, workers)
+    data = get_wds_dataset(arguments, transform, True, tokenizer=tokenizer, model_traits=CLIP_TRAITS)
+    return rate(data.dataloader, batch, workers)
 
 
 def ours(shards: str, batch: int, workers: int) -> float:

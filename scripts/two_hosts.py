@@ -82,7 +82,7 @@ def try_launcher(kind: str, folder: Path) -> None:
     assert training(), log.read_text()
     run(on(1, "ip", "link", "set", LINK, "down"))
     cut = time.monotonic()
-    wait_until(lambda: not training(), TIMEOUT + 15)
+    wait_until(lambda: not training(), TIMEOUT + 10)
     ended = time.monotonic() - cut
     run(on(1, "ip", "link", "set", LINK, "up"))
     for launcher in launchers:

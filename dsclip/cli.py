@@ -88,7 +88,8 @@ def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
         values = parser.parse_args(_normalised(words, dict(flag_types(config)), bare)).as_dict()
     except argparse.ArgumentError as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        raise UserError(" ".join(lines[:3])[:400] + f"\n`dsclip {command} --help` lists the flags.") from None
+        cause = " ".join(lines[:3])[:400].replace("Unexpected config:", "--config needs lines of `flag: value`.")
+        raise UserError(f"{cause}\n`dsclip {command} --help` lists the flags.") from None
     return _instantiate(config, values), values["json"]
 
 

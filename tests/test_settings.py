@@ -23,7 +23,7 @@ CPU, ON = torch.device("cpu"), {"enabled": True}
     [
         ({"train_batch_size": 30}, "do not multiply out"),
         ({"gradient_accumulation_steps": 3}, 'Set "train_batch_size" to 48'),
-        ({"train_batch_size": "32"}, "must be a count"),
+        ({"train_batch_size": "32"}, 'is "32", and must be a count'),
         ({"zero_optimisation": {}}, 'Did you mean "zero_optimization"'),
         ({"FP16": ON}, 'Did you mean "fp16"'),
         ({"fp16": ON, "bf16": ON}, "Enable one"),
@@ -46,6 +46,11 @@ def test_a_json_that_would_train_wrongly_is_refused_with_the_key(changes, messag
 def test_a_json_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "ds.json").write_text(json.dumps(ds_config(), indent=1), encoding, newline="\r\n")
     assert read_json(str(tmp_path / "ds.json")) == ds_config()
+
+
+def test_auto_in_another_letter_case(tmp_path):
+    (tmp_path / "ds.json").write_text('{"train_batch_size": "AUTO", "bf16": {"enabled": "Auto "}}')
+    assert read_json(str(tmp_path / "ds.json")) == {"train_batch_size": "auto", "bf16": {"enabled": "auto"}}
 
 
 def test_shipped_configs_keep_their_batch_on_more_ranks():
@@ -137,6 +142,12 @@ def test_flags_as_people_type_them(tmp_path):
     assert (config.data.train, config.data.val) == (["a.tar", "b.tar"], ["1.tar", "2.tar"])
     assert config.profile and not config.step.cache
     assert parse("train", ["--out", "2024"])[0].out == "2024"
+
+
+def test_an_empty_recipe_is_named(tmp_path):
+    (tmp_path / "recipe.yaml").touch()
+    with pytest.raises(UserError, match="--config needs lines"):
+        parse("train", ["--config", str(tmp_path / "recipe.yaml")])
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,12 @@ def test_every_kind_of_source_gives_the_same_first_loss(job, folder):
     assert len({steps(flags["out"])[0]["loss"] for flags in runs}) == 1
 
 
+def test_json_is_read_by_its_content(folder):
+    rows = [{"file_name": name, "text": caption} for name, caption in ROWS]
+    assert read(saved(folder / "list.jsonl", json.dumps(rows, indent=1))) == PAIRS
+    assert read(saved(folder / "lines.json", "\n".join(map(json.dumps, rows)))) == PAIRS
+
+
 SPREADSHEETS = {
     "semicolons": (delimited(delimiter=";"), "utf-8"),
     "byte-order mark": (delimited(), "utf-8-sig"),
@@ -128,7 +134,7 @@ def test_quotation_marks_in_a_raw_tsv_belong_to_the_caption(folder):
         ("a.csv", delimited(header=("filepath", "captoin")), "no caption column.*'filepath', 'captoin'"),
         ("a.csv", delimited(header=("image", "photo", "caption")), "'image' and 'photo' could each"),
         ("a.csv", 'file,caption\na.png,"open\nb.png,x\nc.png,shut"\n', "quotation marks on line 2"),
-        ("a.csv", "", "no picture column"),
+        ("a.csv", "", "a.csv is empty"),
         ("a.csv", "file,caption\n", "no samples"),
         ("a.json", '{"images": []', "not valid JSON"),
         ("a.json", '{"images": []}', "'annotations' is missing"),

@@ -30,7 +30,8 @@ from dsclip.data.sample import (
 )
 from dsclip.errors import UserError, first_line, import_extra, require
 
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
+_LINES_ENDINGS = (".jsonl", ".ndjson")
+TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".json", *_LINES_ENDINGS, ".parquet")
 Row = tuple[str, Any, Any]
 """Its place in the file, its picture's path or bytes, and its caption, captions or fault."""
 
@@ -143,11 +144,13 @@ class Table(Part):
             except UnicodeError:
                 raise UserError(f"In {self.name}, {undecodable(self._config.encoding)}.") from None
             text.seek(0)
-            require("\0" not in text.read(100), f"In {self.name}, {undecodable(self._config.encoding)}.")
+            start, ending = text.read(100), self._path.suffix.lower()
+            require(start, f"{self.name} is empty.")
+            require("\0" not in start, f"In {self.name}, {undecodable(self._config.encoding)}.")
             text.seek(0)
-            if self._path.suffix.lower() == ".json":
+            if ending == ".json" or (ending in _LINES_ENDINGS and start.lstrip().startswith("[")):
                 yield from self._json_rows(text)
-            elif self._path.suffix.lower() in (".jsonl", ".ndjson"):
+            elif ending in _LINES_ENDINGS:
                 yield from self._object_rows(_json_lines(text))
             else:
                 yield from delimited.read_rows(text, self.name, self._config, self._labelled)

@@ -53,14 +53,14 @@ def read_json(name: str | None) -> dict[str, Any]:
     if path is None:
         raise UserError(f"--ds_config {name} was not found. Give {choices}.{suggestion(name, shipped)}")
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         for key in keys:
             require(keys.count(key) == 1, f'{path} sets "{key}" twice. Remove one.')
-        return dict(pairs)
+        return {key: AUTO if str(value).strip().lower() == AUTO else value for key, value in pairs}
 
     try:
-        written = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        written = json.loads(path.read_bytes(), object_pairs_hook=block)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     require(isinstance(written, dict), f"{path} must hold one JSON object.")
@@ -173,7 +173,8 @@ def _batch_sizes(
 ) -> tuple[int, int | None]:
     batch, micro, steps = sizes = [_lookup(written, key) for key in (BATCH, MICRO, ACCUMULATION)]
     for key, size in zip((BATCH, MICRO, ACCUMULATION), sizes, strict=True):
-        require(size is None or (type(size) is int and size > 0), f'"{key}" must be a count or "auto".')
+        counts = size is None or (type(size) is int and size > 0)
+        require(counts, f'"{key}" is {json.dumps(size)}, and must be a count, such as 64, or "auto".')
     if batch is None:
         batch = micro * steps * world if micro and steps else wanted
     if batch is None:

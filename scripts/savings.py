@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from benchmark_data import write_shards
 from common import ds_config, machine, table
+from torch.utils.flop_counter import FlopCounterMode
 
 from dsclip.assembly import assemble, starting_model
 from dsclip.comm import join
@@ -50,6 +51,13 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def operations(action: Callable[[], object]) -> float:
+    """In matrix products. Unlike a time, the count has no noise."""
+    with FlopCounterMode(display=False) as counter:
+        action()
+    return counter.get_total_flops()
+
+
 def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
     """Each row's changes to the chunking, and the patches that undo the savings of later rows."""
     forward = Stack.forward
@@ -71,33 +79,36 @@ def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
 def time_steps(step: Step, whole: Batch, compiled: bool) -> None:
     base = step.chunking
 
-    def timed(chunks: int, changes: dict[str, int], patches: list[Any]) -> float:
+    def per_pair(measure: Callable[..., float], chunks: int, changes: dict[str, int], patches: list[Any]) -> float:
         step.chunking, pairs = dataclasses.replace(base, **changes), chunks * MICRO
         batch = dataclasses.replace(whole, pixels=whole.pixels[:pairs], tokens=whole.tokens[:pairs])
         with ExitStack() as stack:
             for each in patches:
                 stack.enter_context(each)
-            return seconds(lambda: step.update(step.gradient(batch, 1))) / pairs
+            return measure(lambda: step.update(step.gradient(batch, 1))) / pairs
 
-    def alternately(runs: dict[str, tuple[int, dict[str, int], list[Any]]]) -> dict[str, float]:
+    def alternately(runs: dict[str, tuple[int, dict[str, int], list[Any]]]) -> dict[str, list[float]]:
         for run in list(runs.values())[: None if CUDA else 1]:  # warm-up
-            timed(*run)
-        rounds = [{name: timed(*run) for name, run in runs.items()} for _ in range(ROUNDS)]
-        return {name: statistics.median(found[name] for found in rounds) for name in runs}
+            per_pair(seconds, *run)
+        rounds = [{name: per_pair(seconds, *run) for name, run in runs.items()} for _ in range(ROUNDS)]
+        return {name: [found[name] for found in rounds] for name in runs}
 
     found = alternately({name: (8, *variant) for name, variant in variants(step).items()})
-    flat = alternately({f"{chunks} chunks": (chunks, {}, []) for chunks in (8, 80)})
+    work = {name: f"{per_pair(operations, 8, *variant) / 1e9:.1f}" for name, variant in variants(step).items()}
+    few, many = map(statistics.median, alternately({str(chunks): (chunks, {}, []) for chunks in (8, 80)}).values())
     if compiled:
         step.towers.compile_blocks()
         found |= alternately({"The default with `--step.compile`": (8, {"kept_image_chunks": 1}, [])})
-    first = next(iter(found.values()))
-    rows = [(name, f"{1 / each:,.{0 if CUDA else 2}f}", f"{first / each:.2f}x") for name, each in found.items()]
-    print(table([f"8 chunks of {MICRO}", "Pairs/s", "Ratio"], rows))
-    print(f"With no graph kept, a pair takes {flat['80 chunks'] / flat['8 chunks']:.3f}x as long at 80 chunks as at 8.")
+    first, rows = statistics.median(next(iter(found.values()))), []
+    for name, times in found.items():
+        middle, low, high = (f"{1 / f(times):,.{0 if CUDA else 2}f}" for f in (statistics.median, max, min))
+        rows.append([name, work.get(name, ""), middle, f"{low} to {high}", f"{first / statistics.median(times):.2f}x"])
+    print(table([f"8 chunks of {MICRO}", "GFLOP a pair", "Pairs/s", "Range", "Ratio"], rows))
+    print(f"With no graph kept, a pair takes {many / few:.3f}x as long at 80 chunks as at 8.")
 
     images, texts = F.normalize(torch.randn(2, LARGE_BATCH, 512, device=step.comm.device), dim=2)
     loss = min(seconds(lambda: infonce(images, texts, step.temperature.scale, step.comm)) for _ in range(ROUNDS))
-    share = loss / (loss + LARGE_BATCH * flat["80 chunks"])
+    share = loss / (loss + LARGE_BATCH * many)
     print(f"The loss alone at batch {LARGE_BATCH:,} takes {loss:.3g} s: {share:.1%} of an extrapolated step.")
 
 

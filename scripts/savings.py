@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -33,6 +34,7 @@ from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.settings import resolve
 from dsclip.feed import Chunking, TokenChunks
 from dsclip.objective.infonce import infonce
+from dsclip.objective.tiles import spans
 from dsclip.schedule import Schedule
 from dsclip.step import Step
 from dsclip.towers.blocks import Stack, pick
@@ -76,46 +78,58 @@ def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
     }
 
 
-def time_steps(step: Step, whole: Batch, compiled: bool) -> None:
-    base = step.chunking
+def train(step: Step, whole: Batch, pairs: int, chunks: int) -> None:
+    """Steps of this many chunks, over the first `pairs` pairs."""
+    for rows in spans(pairs, chunks * MICRO):
+        step.update(step.gradient(dataclasses.replace(whole, pixels=whole.pixels[rows], tokens=whole.tokens[rows]), 1))
 
-    def per_pair(measure: Callable[..., float], chunks: int, changes: dict[str, int], patches: list[Any]) -> float:
-        step.chunking, pairs = dataclasses.replace(base, **changes), chunks * MICRO
-        batch = dataclasses.replace(whole, pixels=whole.pixels[:pairs], tokens=whole.tokens[:pairs])
+
+def time_savings(step: Step, whole: Batch, compiled: bool) -> None:
+    base, pairs = step.chunking, 8 * MICRO
+
+    def per_pair(measure: Callable[..., float], changes: dict[str, int], patches: list[Any]) -> float:
         with ExitStack() as stack:
-            for each in patches:
+            for each in (patch.object(step, "chunking", dataclasses.replace(base, **changes)), *patches):
                 stack.enter_context(each)
-            return measure(lambda: step.update(step.gradient(batch, 1))) / pairs
+            return measure(lambda: train(step, whole, pairs, 8)) / pairs
 
-    def alternately(runs: dict[str, tuple[int, dict[str, int], list[Any]]]) -> dict[str, list[float]]:
+    def alternately(runs: dict[str, tuple[dict[str, int], list[Any]]]) -> dict[str, list[float]]:
         for run in list(runs.values())[: None if CUDA else 1]:  # warm-up
             per_pair(seconds, *run)
         rounds = [{name: per_pair(seconds, *run) for name, run in runs.items()} for _ in range(ROUNDS)]
         return {name: [found[name] for found in rounds] for name in runs}
 
-    found = alternately({name: (8, *variant) for name, variant in variants(step).items()})
-    work = {name: f"{per_pair(operations, 8, *variant) / 1e9:.1f}" for name, variant in variants(step).items()}
-    few, many = map(statistics.median, alternately({str(chunks): (chunks, {}, []) for chunks in (8, 80)}).values())
+    found = alternately(variants(step))
+    work = {name: f"{per_pair(operations, *variant) / 1e9:.1f}" for name, variant in variants(step).items()}
     if compiled:
         step.towers.compile_blocks()
-        found |= alternately({"The default with `--step.compile`": (8, {"kept_image_chunks": 1}, [])})
+        found |= alternately({"The default with `--step.compile`": ({"kept_image_chunks": 1}, [])})
     first, rows = statistics.median(next(iter(found.values()))), []
     for name, times in found.items():
         middle, low, high = (f"{1 / f(times):,.{0 if CUDA else 2}f}" for f in (statistics.median, max, min))
         rows.append([name, work.get(name, ""), middle, f"{low} to {high}", f"{first / statistics.median(times):.2f}x"])
     print(table([f"8 chunks of {MICRO}", "GFLOP a pair", "Pairs/s", "Range", "Ratio"], rows))
-    print(f"With no graph kept, a pair takes {many / few:.3f}x as long at 80 chunks as at 8.")
+
+
+def time_scaling(step: Step, whole: Batch) -> None:
+    """The same pairs as ten steps of 8 chunks and as one of 80, so that both meet as much of the machine's noise."""
+    pairs = len(whole.tokens)
+    train(step, whole, pairs if CUDA else 8 * MICRO, 8)  # warm-up
+    rounds = [[seconds(partial(train, step, whole, pairs, chunks)) for chunks in (8, 80)] for _ in range(ROUNDS)]
+    ratios = ", ".join(f"{many / few:.3f}x" for few, many in rounds)
+    print(f"With no graph kept, a pair's time at 80 chunks over its time at 8 is, by round: {ratios}.")
 
     images, texts = F.normalize(torch.randn(2, LARGE_BATCH, 512, device=step.comm.device), dim=2)
     loss = min(seconds(lambda: infonce(images, texts, step.temperature.scale, step.comm)) for _ in range(ROUNDS))
-    share = loss / (loss + LARGE_BATCH * many)
-    print(f"The loss alone at batch {LARGE_BATCH:,} takes {loss:.3g} s: {share:.1%} of an extrapolated step.")
+    share = loss / (loss + LARGE_BATCH / pairs * statistics.median(many for _, many in rounds))
+    print(f"The loss alone at batch {LARGE_BATCH:,} takes {loss:.3g} s: {share:.1%} of an extrapolated step.\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--compile", action="store_true", help="Add a row for torch.compile.")
+    parser.add_argument("--only", choices=("savings", "scaling"), help="Run one of the two parts.")
     given = parser.parse_args()
     quieten_libraries()
     comm, config, pairs = join(), TrainConfig(), 80 * MICRO
@@ -131,7 +145,10 @@ def main() -> None:
                 loader.pin()
             step, _ = assemble(config, model, settings, Chunking(MICRO, MICRO * 77, 0), rule, comm)
             print(f"Measured on {machine()}.\n")
-            time_steps(step, whole, given.compile)
+            if given.only != "savings":
+                time_scaling(step, whole)
+            if given.only != "scaling":
+                time_savings(step, whole, given.compile)
 
 
 if __name__ == "__main__":

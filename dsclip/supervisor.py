@@ -54,6 +54,7 @@ class Supervisor:
         self._save: Callable[[], str] | None = None
         self._heard = time.monotonic()
         self._finished, self._stopping, self._exiting = threading.Event(), threading.Event(), threading.Lock()
+        self._listener: threading.Thread | None = None
 
     def watch(self) -> None:
         """Take over SIGTERM and SIGINT, and end this process when the run cannot go on."""
@@ -63,7 +64,8 @@ class Supervisor:
         signal.set_wakeup_fd(self._wakeup.fileno())
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
-        threading.Thread(target=self._listen, args=(_launchers(),), daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, args=(_launchers(),), daemon=True)
+        self._listener.start()
         if self._comm.world > 1:
             threading.Thread(target=self._time_silence, daemon=True).start()
 
@@ -90,6 +92,8 @@ class Supervisor:
         """Part in order, since the first rank takes the store with it."""
         self._comm.exchange("finish")
         self._finished.set()
+        if self._listener:  # a thread that is inside torch when Python ends aborts the process
+            self._listener.join(20 * BEAT_SECONDS)
         if self._comm.world > 1:
             with suppress(RuntimeError):
                 self._comm.store.set(f"left/{self._comm.rank}", "")

@@ -4,13 +4,14 @@ import os
 import resource
 import signal
 import subprocess
+import threading
 import time
 from functools import partial
 
 import psutil
 import pytest
 import torch
-from harness import ROOT, Ranks, allow_fp16, dsclip, launcher, start, wait_until, words
+from harness import ROOT, Ranks, allow_fp16, dsclip, launcher, on_ranks, start, wait_until, words
 from samples import ds_config, pairs, steps, weights, write_shard
 from test_resume import ADAM, LIVELY, assert_identical, checkpoints
 
@@ -201,3 +202,16 @@ def _exhaust(step, number):
 @pytest.mark.cuda
 def test_running_out_of_memory_names_the_phase_and_the_setting(job):
     start("train", job.flags(), before=partial(_before_each_step, _exhaust)).refused("embed phase", "micro_batch_size")
+
+
+def threads_left_in_the_store():
+    from dsclip.commands.ranks import supervised
+
+    with supervised():
+        pass
+    return [thread.name for thread in threading.enumerate() if "_listen" in thread.name]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_no_thread_can_abort_a_finished_command(world):
+    assert on_ranks(world, threads_left_in_the_store) == [[]] * world

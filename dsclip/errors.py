@@ -18,7 +18,8 @@ def require(condition: object, message: str) -> None:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence to append that offers the known words nearest to `word`, if any are near."""
     by_lower = {name.lower(): name for name in known}
-    near = [by_lower[name] for name in difflib.get_close_matches(word.lower(), by_lower, n=3)]
+    in_group = [name for name in by_lower if name.endswith(f".{word.lower().lstrip('-')}")]  # --lr for --optim.lr
+    near = [by_lower[name] for name in in_group[:3] or difflib.get_close_matches(word.lower(), by_lower, n=3)]
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dsclip.errors import require
+
 PARTIAL = ".partial"
 
 
@@ -30,7 +32,7 @@ def publish(draft: Path, target: Path) -> None:
     for path in [*draft.rglob("*"), draft]:
         flush_to_disk(path)
     replaced = target.with_name(f".{target.name}.replaced")
-    if target.is_dir():
+    if draft.is_dir() and target.is_dir():
         remove(replaced)
         target.rename(replaced)
     draft.replace(target)
@@ -40,14 +42,30 @@ def publish(draft: Path, target: Path) -> None:
 
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
-    """Yield a hidden path to write a file or folder at. It becomes `target` if the block succeeds."""
+    """Yield a hidden path to write a file or folder at. It becomes `target` if the block succeeds.
+
+    In a folder that already has files, the draft's replace their namesakes one by one, and the others stay.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
         yield draft
-        publish(draft, target)
+        if draft.is_dir() and target.is_dir() and any(target.iterdir()):
+            for path in sorted(draft.iterdir()):
+                publish(path, target / path.name)
+        else:
+            publish(draft, target)
     finally:
         remove(draft)
+
+
+def require_replaceable(path: Path, mark: str, kind: str) -> None:
+    """An --out file may replace only one of its own kind, which `mark` near its start tells."""
+    require(not path.is_dir(), f"{path} is a folder. Give --out the name of a file.")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096)
+        require(not start or mark.encode() in start, f"{path} exists and is not {kind}. Choose another --out.")
 
 
 def remove_drafts(folder: Path) -> None:

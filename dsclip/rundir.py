@@ -16,6 +16,7 @@ from dsclip.files import drafted, flush_to_disk, remove_drafts
 
 FORMAT = 1
 METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES = "metrics.jsonl", "bad_samples.jsonl", "run.json", "examples.json"
+LAST, BEST, TRACE = "model", "best", "trace.json"
 SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
 
 
@@ -45,6 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}") from None
+    require(isinstance(content, dict), f"{path} was not written by dsclip.")
     require(content.get("format", FORMAT) <= FORMAT, f"{path} is from a newer dsclip. Upgrade dsclip to read it.")
     return content
 
@@ -80,6 +82,22 @@ class RunFolder:
         if self._writes:
             (self.path / f".{token}").unlink()
         require(not blind, f"Ranks {blind} do not see rank 0's {self.path}. Put --out on a file system that all share.")
+
+    def require_unused(self) -> None:
+        """For a folder with no run in it: what has one of a run's names there is somebody else's."""
+        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE)
+        taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
+        require(
+            not taken,
+            f"{self.path} is not a run's folder, and a run would write over its {', '.join(taken)}. "
+            "Choose another --out.",
+        )
+
+    def set_best_aside(self, step: int) -> Path:
+        kept = self.path / f"{BEST}-until-step-{step}"
+        if self._writes and (self.path / BEST).is_dir() and not kept.exists():
+            (self.path / BEST).rename(kept)
+        return kept
 
     def release(self) -> None:
         if self._lock is not None:

@@ -4,6 +4,7 @@ import dataclasses
 import resource
 import time
 from contextlib import ExitStack, closing, nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -87,17 +88,20 @@ class Run:
         self.done = self.saved = self.checkpoint.manifest["step"] if self.checkpoint else 0
         if self.checkpoint:
             self.identity.compare_with_saved(self.checkpoint.manifest["identity"], self.folder.path)
+        elif "identity" not in self.previous:
+            self.folder.require_unused()
         elif self.previous.get("finished"):
             self.identity.compare_with_saved(self.previous["identity"], self.folder.path)
             self.done = self.previous["finished"]
             require(
                 self.done >= self.steps, f"{self.folder.path} kept no checkpoint to go on from. Choose another --out."
             )
-        elif self.previous:
+        else:
             notice(f"The run in {self.folder.path} ended before its first checkpoint, so it starts again.")
 
     def is_finished(self) -> bool:
-        return self.previous.get("finished", 0) >= max(self.steps, self.done) and (self.folder.path / "model").is_dir()
+        has_model = (self.folder.path / rundir.LAST).is_dir()
+        return has_model and self.previous.get("finished", 0) >= max(self.steps, self.done)
 
     def start(self) -> None:
         config, comm, model = self.config, self.comm, self.model
@@ -151,7 +155,7 @@ class Run:
         firsts = ((number - 1) * batch + self.comm.rank * share for number in numbers)
         batches = self.loader.batches(range(first, first + share) for first in firsts)
         profiled = self.config.profile and numbers and self.comm.rank == 0
-        profile = Profile(numbers, self.folder.path / "trace.json") if profiled else None
+        profile = Profile(numbers, self.folder.path / rundir.TRACE) if profiled else None
         self._evaluate_if_due()
         with progress_bar(self.steps, "", initial=min(self.done, self.steps), bar_format=_BAR, smoothing=0) as bar:
             rows_a_step = share * self.step.forward_passes()
@@ -197,7 +201,7 @@ class Run:
     def _record(self, row: dict[str, Any], section: str) -> None:
         self.folder.append(rundir.METRICS, [row])
         if self.monitor:
-            figures = {name: value for name, value in row.items() if name not in ("step", "samples")}
+            figures = {name: value for name, value in row.items() if name not in ("step", "samples", "scored_on")}
             self.monitor.write_events([(f"{section}/{n}", float(v), row["samples"]) for n, v in figures.items()])
 
     def _save(self) -> None:
@@ -223,11 +227,20 @@ class Run:
         with self.step.phase("evaluation"):
             scores, examples = self.evaluator(self.step.towers, self.step.engine.encode)
         say(f"step {step:,}: {describe_scores(scores)}")
-        if all(overall_score(scores) > overall_score(row) for row in self.evaluations):
-            self._write_model("best")
+        self._keep_if_best(scores)
         self.folder.write(rundir.EXAMPLES, {"step": step, "examples": examples})
-        self.evaluations.append({"step": step, "samples": step * self.settings.batch} | scores)
+        place = {"step": step, "samples": step * self.settings.batch, "scored_on": self.evaluator.fingerprint}
+        self.evaluations.append(place | scores)
         self._record(self.evaluations[-1], "Eval")
+
+    def _keep_if_best(self, scores: dict[str, float]) -> None:
+        now = self.evaluator.fingerprint
+        rivals = list(takewhile(lambda row: row.get("scored_on", now) == now, reversed(self.evaluations)))
+        if self.evaluations and not rivals:
+            kept = self.folder.set_best_aside(self.evaluations[-1]["step"])
+            notice(f"The evaluation data has changed, so best/ starts again. The best on the old data is in {kept}.")
+        if all(overall_score(scores) > overall_score(row) for row in rivals):
+            self._write_model(rundir.BEST)
 
     def _write_model(self, name: str) -> None:
         weights = self.state.model_weights()
@@ -235,7 +248,7 @@ class Run:
             open_clip_folder.write(self.folder.path / name, self.model, weights)
 
     def finish(self) -> None:
-        self._write_model("model")
+        self._write_model(rundir.LAST)
         record = {"summary": self.summary, "identity": dataclasses.asdict(self.identity), "finished": self.done}
         self.folder.write(rundir.SUMMARY, record)
-        say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / 'model'}")
+        say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / rundir.LAST}")

@@ -75,3 +75,9 @@ def test_filter_keeps_the_pairs_that_open_clip_scores_highest(job):
     assert (out / "histogram.svg").read_text().startswith("<svg")
     flags = {"model.name": "dsclip-small", "out": job.folder / "none", "top": 1}
     start(f"filter {job.shard}", flags).refused("no trained weights")
+
+
+def test_check_groups_missing_pictures_and_shows_where_it_looked(job):
+    table = job.folder / "bare.csv"
+    table.write_text("image,caption\n" + "".join(f"{number}.jpg,a dog\n" for number in range(9)))
+    start(f"check {table}", {"model.name": job.model}).refused("9 x the picture is missing", str(job.folder / "0.jpg"))

@@ -80,6 +80,7 @@ def test_zero_shot_on_folders_and_shards_equals_open_clips(job):
             "evaluate --json", flags | {"eval.zero_shot": source, "eval.class_names": listed}, world=world
         ).json
         assert [found["zero_shot_top1"], found["zero_shot_top5"]] == pytest.approx(expected)
+        assert found["zero_shot_classes"] == 7
     start("train", job.flags(eval__zero_shot=shard)).refused("--eval.class_names")
 
 
@@ -95,6 +96,8 @@ def test_imagenets_names_and_templates_are_built_in():
         (["1", "2"], ["a", "b"], "count from 0"),
         (["x", "y"], ["a"], "2 labels and 1"),
         (["a", "b"], ["b", "c"], "would pair"),
+        (["photos"], None, "only class would be photos"),
+        (["Train", "test"], None, "one folder for each class"),
     ],
 )
 def test_class_names_that_do_not_fit_are_refused(labels, names, message):

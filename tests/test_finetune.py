@@ -83,6 +83,14 @@ def test_the_best_model_is_kept_beside_the_last(job):
     assert changed(job, ruined)
 
 
+def test_the_best_model_exports_without_its_checkpoint(job):
+    out = job.train(ds_config(lr=30), steps=2, data__val=job.shard, save__keep=0)
+    for name, source in (("best", out / "best"), ("model", out)):
+        dsclip(f"export {source}", {"out": job.folder / name})
+        torch.testing.assert_close(weights(job.folder / name), weights(out / name), rtol=0, atol=0)
+    start(f"evaluate {out}", {"data.val": job.shard}).refused(f"{out / 'best'} or {out / 'model'}")
+
+
 def test_weights_from_a_file_are_used_and_lost_ones_are_an_error(job):
     config = job.model / "open_clip_config.json"
     out = job.train(model__name=config, model__pretrained=job.model / WEIGHTS)

@@ -126,6 +126,7 @@ def test_what_the_user_sees(job):
         ({"model__name": "ViT-B-33"}, "ViT-B-32"),
         ({"data__train": "missing-{0..1}.tar"}, "missing-1.tar"),
         ({"queue__sise": 3}, "--queue.size"),
+        ({"lr": 3}, "Did you mean --optim.lr?"),
         ({"model__lock_image": True, "model__lock_text": True}, "Both towers are locked"),
     ],
 )

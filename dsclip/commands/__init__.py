@@ -120,7 +120,7 @@ class ExportConfig:
     """Write a checkpoint as an open_clip or a transformers model. Needs no GPU."""
 
     run: str | None = None
-    """A run's folder, for its newest checkpoint, or one checkpoint's folder."""
+    """A run's folder, for its newest checkpoint; or its best/, or one checkpoint's folder."""
     out: str | None = None
     """Folder for the model."""
     format: Literal["open_clip", "transformers"] = "open_clip"

@@ -1,7 +1,6 @@
 import itertools
 import random
 import textwrap
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,10 @@ from dsclip.commands import CheckConfig
 from dsclip.console import counted, progress_bar, say
 from dsclip.data.pictures import Transform, decode, open_picture
 from dsclip.data.readers import tokenize
-from dsclip.data.sample import BadSample
+from dsclip.data.sample import BadSample, by_cause
 from dsclip.data.sources import Dataset, open_dataset
 from dsclip.data.workers import Workers
+from dsclip.errors import require
 from dsclip.health import too_many_bad
 from dsclip.seeds import derive_seed, digest
 from dsclip.towers.load import Model, load_model
@@ -74,6 +74,7 @@ def _spread(values: np.ndarray) -> dict[str, int]:
 def run(config: CheckConfig) -> dict[str, Any]:
     dataset, model = open_dataset(config.data.train, config.data), load_model(config.model, weights=False)
     everything, out, pieces = range(len(dataset)), Path(config.out).expanduser(), []
+    require(not (out / rundir.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     workers = cores_per_rank() if config.data.workers is None else config.data.workers
     with (
@@ -90,9 +91,8 @@ def run(config: CheckConfig) -> dict[str, Any]:
     passed = bool(len(pictures)) and not too_many_bad(len(bad), len(dataset), config.data.max_bad_share)
     result: dict[str, Any] = {"passed": passed, "samples": len(dataset), "bad_samples": len(bad)}
     say(f"{dataset.describe()}: {len(pictures):,} good, {len(bad):,} bad")
-    examples = {fault["cause"]: fault for fault in reversed(bad)}
-    for cause, count in Counter(fault["cause"] for fault in bad).most_common(5):
-        say(f"  {count:,} x " + "{cause} (such as {key} in {source})".format_map(examples[cause]))
+    for count, cause, example in by_cause(bad, 5):
+        say(f"  {count:,} x {cause} ({example})")
     if bad:
         say(f"  {out / rundir.BAD_SAMPLES} lists them.{' Training would stop on so many.' * (not passed)}")
     if not len(pictures):

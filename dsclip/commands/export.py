@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
+from dsclip import rundir
 from dsclip.checkpoint.folder import CheckpointFolder
 from dsclip.checkpoint.format import MANIFEST, Checkpoint, Damaged
 from dsclip.comm import Comm
@@ -27,12 +28,21 @@ from dsclip.towers.pair import Towers
 TOLERANCE = 1e-5
 
 
-def _find(run: Path) -> Checkpoint:
+def _is_model(folder: Path) -> bool:
+    return (folder / open_clip_folder.WEIGHTS_FILE).is_file()
+
+
+def _find(run: Path) -> Checkpoint | Path:
+    """A checkpoint, or a model's folder."""
+    if _is_model(run):
+        return run
     if not (run / MANIFEST).is_file():
         newest = CheckpointFolder(run.parent if run.name == "checkpoints" else run, Comm()).newest(set_aside=False)
-        if newest is None:
-            raise UserError(f"{run} holds no checkpoint. Name a run's folder, or one in its checkpoints/.")
-        return newest
+        require(
+            newest or _is_model(run / rundir.LAST),
+            f"{run} holds no checkpoint. Name a run's folder, its best/, or one in its checkpoints/.",
+        )
+        return newest or run / rundir.LAST
     try:
         checkpoint = Checkpoint(run)
         checkpoint.verify()
@@ -41,15 +51,29 @@ def _find(run: Path) -> Checkpoint:
     return checkpoint
 
 
-def _weights(checkpoint: Checkpoint, config: ExportConfig) -> dict[str, Tensor]:
-    require(not config.momentum or checkpoint.has("momentum"), "This run has no momentum towers: it had no queue.")
-    weights = checkpoint.tensors("momentum" if config.momentum else "weights")
+def _weights(source: Checkpoint | Path, config: ExportConfig) -> dict[str, Tensor]:
+    if isinstance(source, Path):
+        require(not config.momentum, f"Only a checkpoint has momentum towers, and {source} is a model.")
+        weights, checkpoints = (
+            load_file(source / open_clip_folder.WEIGHTS_FILE),
+            source.absolute().parent / "checkpoints",
+        )
+    else:
+        require(not config.momentum or source.has("momentum"), "This run has no momentum towers: it had no queue.")
+        weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
     if config.blend == 1:
         return weights
-    start = checkpoint.folder.parent / "start" / open_clip_folder.WEIGHTS_FILE
+    start = checkpoints / "start" / open_clip_folder.WEIGHTS_FILE
     require(start.is_file(), f"--blend needs {start}, which only a run from pretrained weights has.")
     first = load_file(start)
     return {name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()}
+
+
+def _copy_description(source: Path, folder: Path) -> None:
+    folder.mkdir()
+    for path in source.iterdir():
+        if path.is_file() and path.name != MANIFEST and path.suffix != ".safetensors":
+            shutil.copy(path, folder)
 
 
 @torch.no_grad()
@@ -61,12 +85,13 @@ def _stock_embeddings(folder: Path, pixels: Tensor, captions: list[str]) -> tupl
 
 
 def run(config: ExportConfig) -> dict[str, Any]:
-    out, checkpoint = Path(str(config.out)), _find(Path(str(config.run)))
-    require(not out.exists() or not any(out.iterdir()), f"{out} is not empty. Choose another --out, or remove it.")
-    weights = _weights(checkpoint, config)
+    out, source = Path(str(config.out)), _find(Path(str(config.run)))
+    require(not out.is_file() and not any(out.glob("*")), f"{out} is not empty. Choose another --out.")
+    weights = _weights(source, config)
+    origin, step = (source, None) if isinstance(source, Path) else (source.folder, source.manifest["step"])
     with drafted(out.absolute()) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         folder = draft if config.format == "open_clip" else Path(scratch, "open_clip")
-        shutil.copytree(checkpoint.folder, folder, ignore=shutil.ignore_patterns(MANIFEST, "*.safetensors"))
+        _copy_description(origin, folder)
         open_clip_folder.write_weights(folder, weights)
         model = load_model(ModelConfig(name=f"local-dir:{folder}"))
         model.clip.load_state_dict(weights)  # so that the comparison does not rest on the written file
@@ -84,6 +109,5 @@ def run(config: ExportConfig) -> dict[str, Any]:
         )
         error = float((torch.cat(found) - torch.cat(expected)).abs().max())
         require(error <= TOLERANCE, f"The export's embeddings are off by {error:.1e}, so it was not kept.")
-    step = checkpoint.manifest["step"]
-    say(f"Wrote step {step:,} to {out} for {config.format}. Loaded again, its embeddings differ by {error:.1e}.")
+    say(f"Wrote {origin} to {out} for {config.format}. Loaded again, its embeddings differ by {error:.1e}.")
     return {"out": out, "step": step, "embedding_error": error}

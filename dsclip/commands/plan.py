@@ -11,8 +11,9 @@ from dsclip.checkpoint.identity import flattened
 from dsclip.commands import PlanConfig
 from dsclip.config import TrainConfig
 from dsclip.console import format_size, parse_size, say
-from dsclip.engine.settings import read_json, resolve
+from dsclip.engine.settings import MICRO, read_json, resolve
 from dsclip.errors import require
+from dsclip.files import require_replaceable
 from dsclip.planner.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
 from dsclip.planner.layouts import Plan, fastest_plan, layouts
 from dsclip.planner.training import refuse_auto_if_it_matters
@@ -66,6 +67,10 @@ def run(config: PlanConfig) -> dict[str, Any]:
         f"{Path(estimator.model.name).stem}-batch{plan.settings.batch}-queue{config.queue.size}-{config.ranks}x{budget}"
     )
     path = Path(config.out or f"runs/plans/{re.sub(r'[^A-Za-z0-9.-]', '_', name)}.json")
+    require_replaceable(path, f'"{MICRO}"', "a DeepSpeed JSON")
+    require(
+        path.resolve() != Path(config.ds_config or "").resolve(), f"{path} is also --ds_config. Choose another --out."
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(plan.ds_config(), indent=2) + "\n")
     command = _command(config, path, budget)

@@ -4,8 +4,8 @@ from typing import Any
 from dsclip.commands import ReportConfig
 from dsclip.config import listed
 from dsclip.console import say
-from dsclip.files import drafted
-from dsclip.report.page import Record, page
+from dsclip.files import drafted, require_replaceable
+from dsclip.report.page import TITLE, Record, page
 
 
 def run(config: ReportConfig) -> dict[str, Any]:
@@ -13,6 +13,7 @@ def run(config: ReportConfig) -> dict[str, Any]:
     content = page([Record.read(folder) for folder in folders])
     out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
     out = out / "report.html" if out.is_dir() else out
+    require_replaceable(out, TITLE, "a report")
     with drafted(out) as draft:
         draft.write_text(content, encoding="utf-8", errors="replace")
     say(f"Wrote {out}")

@@ -48,7 +48,11 @@ def choose(columns: Sequence[str], table: str, config: DataConfig, labelled: boo
             raise UserError(f"In {table}, {rivals} could each hold the {role}. Name one with --data.{option}.")
         if not found:
             shown = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
-            hint = "Name it with" if not flag else f"{suggestion(flag, columns).strip()} Correct".strip()
+            hint = (
+                "Add a header row if it has none, or name it with"
+                if not flag
+                else f"{suggestion(flag, columns).strip()} Correct".strip()
+            )
             raise UserError(
                 f"{table} has no {repr(flag) if flag else role} column. Its columns are: {shown}.\n"
                 + (f"{hint} --data.{option}." if role != "label" else "Call it label.")

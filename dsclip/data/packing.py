@@ -49,12 +49,13 @@ class ShardFolder:
     def __init__(self, out: str, job: dict[str, Any]) -> None:
         """Goes on with an interrupted `job`, and refuses a folder that holds anything else."""
         self.path = Path(out).expanduser()
+        require(not self.path.is_file(), f"{self.path} is a file. Give --out the name of a folder.")
         self.work = self.path / ".unfinished"
         self._job, self._progress = json.loads(json.dumps(job)), self.work / ".progress.json"
         earlier = rundir.read_json(self._progress)
         require(
             earlier.get("job") == self._job or not any(self.path.glob("[!.]*")),
-            f"{self.path} is not empty. Choose another --out, or remove it.",
+            f"{self.path} is not empty. Choose another --out.",
         )
         self._shards: dict[str, dict[str, Any]] = earlier["shards"] if earlier.get("job") == self._job else {}
         if not self._shards:

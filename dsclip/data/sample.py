@@ -2,6 +2,7 @@
 
 import codecs
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,10 +82,18 @@ def check_size(size: int, limit: int, what: str) -> None:
         raise BadSample(f"the {what} has {size:,} bytes, above the limit of {limit:,}")
 
 
+def by_cause(faults: list[dict[str, str]], most: int) -> Iterator[tuple[int, str, str]]:
+    """The commonest causes, each with its count and an example. What follows a cause's colon is one sample's detail."""
+    causes = [fault["cause"].partition(": ")[0] for fault in faults]
+    for cause, count in Counter(causes).most_common(most):
+        first = faults[causes.index(cause)]
+        yield count, cause, f"such as {first['key']} in {first['source']}{first['cause'].removeprefix(cause)}"
+
+
 def read_file(path: Path, limit: int, what: str) -> bytes:
     try:
         if not path.is_file():  # a pipe or a device might never end
-            raise BadSample(f"the {what} {path} is missing")
+            raise BadSample(f"the {what} is missing: {path}")
         check_size(path.stat().st_size, limit, what)
         return path.read_bytes()
     except OSError as error:

@@ -10,6 +10,7 @@ from dsclip.data.sample import BadSample, decode_text
 from dsclip.errors import UserError, require
 
 IMAGENET = "imagenet"
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 def _lines(path: str, flag: str, encoding: str) -> list[str]:
@@ -55,6 +56,12 @@ def match(labels: Iterable[str], names: list[str] | None) -> tuple[list[str], di
         )
         return names, {label: int(label) for label in labels}
     names = names or [label.replace("_", " ") for label in labels]
+    one_level_too_high = len(names) == 1 if len(labels) == 1 else _SPLITS.issuperset(map(_plain, labels))
+    require(
+        not one_level_too_high,
+        f"The only {'class' if len(labels) == 1 else 'classes'} would be {', '.join(labels)}. "
+        "Give --eval.zero_shot the folder that holds one folder for each class.",
+    )
     by_name = {_plain(name): index for index, name in enumerate(names)}
     if all(_plain(label) in by_name for label in labels):
         return names, {label: by_name[_plain(label)] for label in labels}

@@ -24,6 +24,7 @@ from dsclip.evaluate import classes
 from dsclip.evaluate.embedding import Embedder, Sweep
 from dsclip.evaluate.ranking import hit_rates
 from dsclip.feed import Chunking
+from dsclip.seeds import derive_seed
 from dsclip.towers.load import Model
 from dsclip.towers.pair import Towers
 
@@ -48,7 +49,10 @@ def describe_scores(scores: dict[str, float]) -> str:
             )
         )
     if "zero_shot_top1" in scores:
-        parts.append(f"zero-shot top-1 {scores['zero_shot_top1']:.1%}, top-5 {scores['zero_shot_top5']:.1%}")
+        parts.append(
+            "zero-shot among {zero_shot_classes:,} classes: "
+            "top-1 {zero_shot_top1:.1%}, top-5 {zero_shot_top5:.1%}".format_map(scores)
+        )
     return "; ".join(parts)
 
 
@@ -96,6 +100,10 @@ class Evaluator:
                     classes.match(self._folders or first, self._names)
             self._labelled = Sweep(labelled, model, data.workers, comm)
         self.has_data = bool(self._retrieval or self._labelled)
+        sources = [sweep and sweep.dataset.fingerprint() for sweep in (self._retrieval, self._labelled)]
+        prompts = self._labelled and (self._names, [template("{}") for template in self._templates])
+        self.fingerprint = derive_seed(sources, prompts) % 2**32
+        """Scores can be compared only where this is the same."""
 
     def __call__(self, towers: Towers, encode: Callable[[str, Tensor], Tensor]) -> tuple[dict[str, float], list[Any]]:
         """The scores, and the pictures that a few captions retrieve."""
@@ -170,7 +178,8 @@ class Evaluator:
         targets = torch.tensor([class_of[label] for label in labels], device=weights.device)
         classes_ids = torch.arange(len(names), device=weights.device)
         top1, top5 = hit_rates(found.pictures, targets, weights, classes_ids, (1, 5), self._comm)
-        return {"zero_shot_top1": top1, "zero_shot_top5": top5, "zero_shot_bad_samples": found.bad}
+        counts = {"zero_shot_classes": len(names), "zero_shot_bad_samples": found.bad}
+        return {"zero_shot_top1": top1, "zero_shot_top5": top5} | counts
 
     def close(self) -> None:
         for sweep in filter(None, (self._retrieval, self._labelled)):

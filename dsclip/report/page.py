@@ -1,7 +1,6 @@
 """The page. Every piece of text from a run's records passes through `_tag`, which keeps it text."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -10,6 +9,7 @@ from typing import Any
 
 from dsclip import rundir
 from dsclip.console import GIB, counted
+from dsclip.data.sample import by_cause
 from dsclip.errors import require
 from dsclip.report.charts import COLOURS, DASHES, Line, line_chart
 
@@ -33,8 +33,8 @@ _TOTALS = {
     "truncated_captions": "truncated caption",
     "filtered_pairs": "filtered pair",
 }
-_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>dsclip report</title>
-<meta name="viewport" content="width=device-width, initial-scale=1">
+TITLE = "<title>dsclip report</title>"
+_HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1380px; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -90,9 +90,7 @@ def _details(run: Record, colour: str) -> Iterable[str]:
     yield _table([*run.summary.items(), ("reached", f"step {run.rows[-1]['step']:,}"), ("lost", ", ".join(totals))])
     if run.bad:
         yield _tag("h3", "Bad samples, by cause")
-        first = {fault["cause"]: fault for fault in reversed(run.bad)}
-        causes = Counter(fault["cause"] for fault in run.bad).most_common(20)
-        yield _table((f"{n:,}", cause, "such as {key} in {source}".format_map(first[cause])) for cause, n in causes)
+        yield _table((f"{count:,}", cause, example) for count, cause, example in by_cause(run.bad, 20))
     if run.examples.get("examples"):
         yield _tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right picture in green")
         for example in run.examples["examples"]:
@@ -106,7 +104,13 @@ def _details(run: Record, colour: str) -> Iterable[str]:
 def page(records: Sequence[Record]) -> str:
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
     legend = " · ".join(_tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
-    parts = [_HEAD, "<h1>dsclip report</h1>", f"<p>{legend}</p>"]
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        TITLE,
+        _HEAD,
+        "<h1>dsclip report</h1>",
+        f"<p>{legend}</p>",
+    ]
     parts += ["<p>Where a title names several figures, they are drawn solid, dashed and dotted, in that order.</p>"]
     parts += ['<div class="charts">', *_charts(runs), "</div>"]
     return "\n".join(parts + [part for run, colour in runs for part in _details(run, colour)]) + "\n</html>\n"

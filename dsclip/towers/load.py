@@ -72,7 +72,9 @@ def _locate(name: str) -> tuple[str, dict[str, Any]]:
         return _register(architecture), written.get("preprocess_cfg", {})
     if Path(name, CONFIG_FILE).is_file():
         return f"local-dir:{name}", {}
+    inside = [str(config.parent) for config in sorted(Path(name).glob(f"*/{CONFIG_FILE}"))]
     known = open_clip.list_models()
+    require(name in known or not inside, f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
     require(
         name.replace("/", "-") in known,
         f"--model.name {name} is not an open_clip model, a model's folder or a JSON file."

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks that need CUDA: scripts/gpu_check.sh [SECTION...]. Each takes under 10 minutes on an H100.
+# The checks that need CUDA: scripts/gpu_check.sh [SECTION...]. Each is sized for under 10 minutes on an H100.
 #
 # It needs no network, except that the benchmarks install an older webdataset for open_clip's trainer;
 # offline, set PIP_NO_INDEX=1 and PIP_FIND_LINKS. It uses drawn pictures, unless DSCLIP_DATA names a

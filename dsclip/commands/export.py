@@ -54,10 +54,8 @@ def _find(run: Path) -> Checkpoint | Path:
 def _weights(source: Checkpoint | Path, config: ExportConfig) -> dict[str, Tensor]:
     if isinstance(source, Path):
         require(not config.momentum, f"Only a checkpoint has momentum towers, and {source} is a model.")
-        weights, checkpoints = (
-            load_file(source / open_clip_folder.WEIGHTS_FILE),
-            source.absolute().parent / "checkpoints",
-        )
+        weights = load_file(source / open_clip_folder.WEIGHTS_FILE)
+        checkpoints = source.absolute().parent / "checkpoints"
     else:
         require(not config.momentum or source.has("momentum"), "This run has no momentum towers: it had no queue.")
         weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent

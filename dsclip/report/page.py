@@ -34,9 +34,10 @@ _TOTALS = {
     "filtered_pairs": "filtered pair",
 }
 TITLE = "<title>dsclip report</title>"
-_HEAD = """<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
+_HEAD = f"""<!doctype html><html lang="en"><meta charset="utf-8">{TITLE}
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+_STYLE = """<style>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1380px; margin: 2em auto; padding: 0 1em; color: #222 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(360px, 1fr)); gap: 1em }
 td { padding: 2px 1.2em 2px 0; vertical-align: top; overflow-wrap: anywhere } td:first-child { white-space: nowrap }
@@ -104,13 +105,7 @@ def _details(run: Record, colour: str) -> Iterable[str]:
 def page(records: Sequence[Record]) -> str:
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
     legend = " · ".join(_tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        TITLE,
-        _HEAD,
-        "<h1>dsclip report</h1>",
-        f"<p>{legend}</p>",
-    ]
+    parts = [_HEAD, _STYLE, "<h1>dsclip report</h1>", f"<p>{legend}</p>"]
     parts += ["<p>Where a title names several figures, they are drawn solid, dashed and dotted, in that order.</p>"]
     parts += ['<div class="charts">', *_charts(runs), "</div>"]
     return "\n".join(parts + [part for run, colour in runs for part in _details(run, colour)]) + "\n</html>\n"

@@ -72,15 +72,15 @@ def _locate(name: str) -> tuple[str, dict[str, Any]]:
         return _register(architecture), written.get("preprocess_cfg", {})
     if Path(name, CONFIG_FILE).is_file():
         return f"local-dir:{name}", {}
-    inside = [str(config.parent) for config in sorted(Path(name).glob(f"*/{CONFIG_FILE}"))]
     known = open_clip.list_models()
-    require(name in known or not inside, f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
-    require(
-        name.replace("/", "-") in known,
+    if name.replace("/", "-") in known:
+        return name.replace("/", "-"), {}
+    inside = [str(config.parent) for config in sorted(Path(name).glob(f"*/{CONFIG_FILE}"))]
+    require(not inside, f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
+    raise UserError(
         f"--model.name {name} is not an open_clip model, a model's folder or a JSON file."
-        + (suggestion(name, [*known, SMALL_MODEL]) or " open_clip.list_models() lists the names."),
+        + (suggestion(name, [*known, SMALL_MODEL]) or " open_clip.list_models() lists the names.")
     )
-    return name.replace("/", "-"), {}
 
 
 def _refuse_other_kinds(name: str, architecture: dict[str, Any]) -> None:

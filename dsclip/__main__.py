@@ -1,3 +1,3 @@
-from dsclip.cli import main
+from dsclip.commands.main import main
 
 main()

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsclip.comm import Comm, join
 from dsclip.config import TrainConfig
-from dsclip.gradcache import TowerPass, replay, unchanged
 from dsclip.objective.infonce import infonce
-from dsclip.supervisor import Supervisor
-from dsclip.trainer import train
+from dsclip.step.gradcache import TowerPass, replay, unchanged
+from dsclip.training.supervisor import Supervisor
+from dsclip.training.trainer import train
+from dsclip.utils.comm import Comm, join
 
 
 def fit(config: TrainConfig) -> Path:

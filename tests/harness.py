@@ -56,7 +56,7 @@ def _rank(folder, environment, function, arguments):
 class Ranks:
     def __init__(self, world, function, *arguments, environment=None):
         if ON_CUDA and world > 1:
-            pytest.skip("the CUDA run has one card")
+            pytest.skip("the CUDA run has one GPU")
         self._scratch = tempfile.TemporaryDirectory()
         self.folders = [Path(self._scratch.name, str(rank)) for rank in range(world)]
         shared = {"WORLD_SIZE": world, "LOCAL_SIZE": world, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -130,7 +130,7 @@ def on_ranks(world, function, *arguments):
 
 
 def run_command(arguments, before, cwd):
-    from dsclip.cli import main
+    from dsclip.commands.main import main
 
     os.chdir(cwd)
 
@@ -156,7 +156,7 @@ def allow_fp16():
 
 def launcher(world):
     if ON_CUDA and world > 1:
-        pytest.skip("the CUDA run has one card")
+        pytest.skip("the CUDA run has one GPU")
     return ["deepspeed", "--num_gpus", world, "--master_port", free_port()]
 
 

@@ -8,8 +8,8 @@ import torch
 from harness import allow_fp16
 
 from dsclip import fit
-from dsclip.cli import parse
-from dsclip.comm import join
+from dsclip.commands.main import parse
+from dsclip.utils.comm import join
 
 
 def fit_all(runs):

@@ -60,13 +60,13 @@ def weights(folder):
     return load_file(folder / WEIGHTS)
 
 
-def encoded(picture, kind="PNG", **options):
+def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
-def picture(number, size=(24, 20)):
+def image(number, size=(24, 20)):
     coarse = np.random.default_rng(number).integers(256, size=(3, 3, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
 
@@ -75,9 +75,9 @@ def pairs(count, first=0):
     """PNG bytes and captions of many lengths, no two alike."""
     made = []
     for number in range(first, first + count):
-        chance = random.Random(number)
-        caption = " ".join([str(number), *chance.choices(_WORDS, k=chance.randrange(11))])
-        made.append((encoded(picture(number)), caption))
+        rng = random.Random(number)
+        caption = " ".join([str(number), *rng.choices(_WORDS, k=rng.randrange(11))])
+        made.append((encoded(image(number)), caption))
     return made
 
 
@@ -155,7 +155,7 @@ class Job:
         harness.on_ranks(1 if harness.ON_CUDA else world, many_runs.fit_all, [harness.words(flags) for flags in runs])
 
     def train(self, config=None, world=1, before=None, **changes):
-        """Returns the run's folder. On CUDA, where there is one card, one rank stands for any number."""
+        """Returns the run's folder. On CUDA, where there is one GPU, one rank stands for any number."""
         flags = self.flags(config, **changes)
         self.last = harness.dsclip("train", flags, world=1 if harness.ON_CUDA else world, before=before)
         return flags["out"]

@@ -10,13 +10,13 @@ from harness import dsclip, start
 from samples import ds_config, pairs, rows, write_tar
 from test_objective import unit
 
-from dsclip.comm import Comm
 from dsclip.config import EvalConfig
-from dsclip.data.pictures import open_picture
+from dsclip.data.images import open_image
 from dsclip.errors import UserError
 from dsclip.evaluate import classes
 from dsclip.evaluate.ranking import hit_rates
 from dsclip.planner.trace import trace_peak
+from dsclip.utils.comm import Comm
 
 pytestmark = pytest.mark.cuda
 
@@ -24,11 +24,9 @@ DEPTHS = (1, 5, 10)
 
 
 @torch.no_grad()
-def stock_embeddings(model, pictures, captions):
+def stock_embeddings(model, images, captions):
     clip, transform, tokenizer = reference.load(model)
-    return reference.embed(
-        clip.eval(), torch.stack([transform(open_picture(p)) for p in pictures]), tokenizer(captions)
-    )
+    return reference.embed(clip.eval(), torch.stack([transform(open_image(p)) for p in images]), tokenizer(captions))
 
 
 @pytest.mark.parametrize("world", [1, 3])
@@ -43,13 +41,13 @@ def test_recall_equals_open_clips(job, world):
         assert found[name] == rows(out)[-1][name] == pytest.approx(float(expected[name]))
 
 
-def test_several_captions_a_picture_and_a_bad_sample(job):
-    pictures, captions = [png for png, _ in pairs(21)], [caption for _, caption in pairs(63)]
-    members = [(f"{n}.png", png) for n, png in enumerate(pictures)] + [("bad.png", b"x"), ("bad.txt", "a")]
+def test_several_captions_a_image_and_a_bad_sample(job):
+    images, captions = [png for png, _ in pairs(21)], [caption for _, caption in pairs(63)]
+    members = [(f"{n}.png", png) for n, png in enumerate(images)] + [("bad.png", b"x"), ("bad.txt", "a")]
     members += [(f"{n}.json", json.dumps({"captions": captions[3 * n : 3 * n + 3]})) for n in range(21)]
     shard = write_tar(job.folder / "several.tar", members)
     found = dsclip(f"evaluate {job.model} --json", {"data.val": shard}, world=2).json
-    images, texts = stock_embeddings(job.model, pictures, captions)
+    images, texts = stock_embeddings(job.model, images, captions)
     scores, right = texts @ images.T, torch.arange(63)[:, None] // 3 == torch.arange(21)
     for way, (s, r) in {"text_to_image": (scores, right), "image_to_text": (scores.T, right.T)}.items():
         expected = [r.gather(1, s.topk(depth).indices).any(1).float().mean().item() for depth in DEPTHS]
@@ -60,20 +58,20 @@ def test_several_captions_a_picture_and_a_bad_sample(job):
 def test_zero_shot_on_folders_and_shards_equals_open_clips(job):
     from open_clip_train.eval_utils import accuracy
 
-    names, pictures = ["big dog", "boat", "cats", "green", "red", "snow", "two"], [png for png, _ in pairs(42)]
+    names, images = ["big dog", "boat", "cats", "green", "red", "snow", "two"], [png for png, _ in pairs(42)]
     targets = torch.arange(42) % 7
-    for number, png in enumerate(pictures):
+    for number, png in enumerate(images):
         folder = job.folder / "classes" / names[number % 7].replace(" ", "_")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.PNG").write_bytes(png)
-    members = [member for n, png in enumerate(pictures) for member in ((f"{n}.png", png), (f"{n}.cls", str(n % 7)))]
+    members = [member for n, png in enumerate(images) for member in ((f"{n}.png", png), (f"{n}.cls", str(n % 7)))]
     shard = write_tar(job.folder / "labelled.tar", members)
     (job.folder / "names.txt").write_text("\r\n\r\n".join(names), "utf-16")
     (job.folder / "templates.txt").write_text("a {}\n{} on a beach\n")
 
     clip, _, tokenizer = reference.load(job.model)
     weights = open_clip.build_zero_shot_classifier(clip, tokenizer, names, ["a {}", "{} on a beach"])
-    expected = [hits / 42 for hits in accuracy(stock_embeddings(job.model, pictures, "")[0] @ weights, targets, (1, 5))]
+    expected = [hits / 42 for hits in accuracy(stock_embeddings(job.model, images, "")[0] @ weights, targets, (1, 5))]
     flags = {"model.name": job.model, "eval.templates": job.folder / "templates.txt"}
     for source, listed, world in ((job.folder / "classes", None, 1), (shard, job.folder / "names.txt", 2)):
         found = dsclip(

@@ -15,13 +15,13 @@ from harness import ROOT, Ranks, allow_fp16, dsclip, launcher, on_ranks, start, 
 from samples import ds_config, pairs, steps, weights, write_shard
 from test_resume import ADAM, LIVELY, assert_identical, checkpoints
 
-from dsclip.supervisor import _alive
+from dsclip.training.supervisor import _alive
 
 ENDLESS = 10**6
 
 
 def _before_each_step(action):
-    from dsclip.step import Step
+    from dsclip.step.step import Step
 
     gradient = Step.gradient
     Step.gradient = lambda self, batch, number: action(self, number) or gradient(self, batch, number)
@@ -138,7 +138,7 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
 )
 @pytest.mark.cuda
 def test_a_step_that_is_not_finite_changes_nothing_on_any_rank(job, layout, fault):
-    from dsclip.checkpoint.format import Checkpoint
+    from dsclip.storage.checkpoint import Checkpoint
 
     options = {"steps": 3, "queue__size": 128, "save__every": 1, "save__keep": 3}
     out = job.train(ds_config(**ADAM, **layout), 2, partial(_spoiling, [2], fault), **options)
@@ -156,7 +156,7 @@ def test_lasting_overflow_stops_with_advice(job, layout, fault, advice):
 
 
 def _each_rank_its_own(flags):
-    from dsclip.cli import main
+    from dsclip.commands.main import main
 
     main(["train", *words(flags[int(os.environ["RANK"])])])
 
@@ -172,9 +172,9 @@ def test_ranks_that_disagree_are_refused(job):
 
 
 def _look_briefly():
-    from dsclip import rundir
+    from dsclip.storage import run_folder
 
-    rundir.SHARED_WITHIN_SECONDS = 0.5
+    run_folder.SHARED_WITHIN_SECONDS = 0.5
 
 
 def test_an_out_that_is_not_shared_is_refused(job):

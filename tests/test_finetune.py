@@ -12,7 +12,7 @@ from PIL import Image
 from reference import assert_same_update
 from samples import BERT, RESNET, WEIGHTS, ds_config, needs_hub, rows, steps, weights, write_model
 
-from dsclip.checkpoint.format import Checkpoint
+from dsclip.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.cuda
 
@@ -115,7 +115,7 @@ def test_pretrained_timm_and_hugging_face_towers(job):
 
 def _record_embeddings():
     """What the engine itself gives for the first batch's inputs, once training is over."""
-    from dsclip.trainer import Run
+    from dsclip.training.trainer import Run
 
     finish = Run.finish
 
@@ -139,14 +139,14 @@ def test_both_exports_give_the_trainers_embeddings(job, stage):
 
     out = job.train(ds_config(stage=stage, lr=0.05), 2, _record_embeddings, steps=2)
     pixels, captions, expected = torch.load(out / "embeddings.pt")
-    pictures = [Image.fromarray(picture.numpy()) for picture in pixels]
+    images = [Image.fromarray(image.numpy()) for image in pixels]
     for kind in ("open_clip", "transformers"):
         dsclip(f"export {out}", {"out": job.folder / kind, "format": kind})
     clip, transform, tokenizer = reference.load(job.folder / "open_clip")
     clip.load_state_dict(weights(job.folder / "open_clip"), strict=True)
-    found = [reference.embed(clip, torch.stack(list(map(transform, pictures))), tokenizer(captions))]
+    found = [reference.embed(clip, torch.stack(list(map(transform, images))), tokenizer(captions))]
     processor = transformers.AutoProcessor.from_pretrained(job.folder / "transformers")
-    inputs = processor(text=captions, images=pictures, padding=True, return_tensors="pt")
+    inputs = processor(text=captions, images=images, padding=True, return_tensors="pt")
     output = transformers.CLIPModel.from_pretrained(job.folder / "transformers")(**inputs)
     for embeddings in [*found, (output.image_embeds, output.text_embeds)]:
         print("largest difference", (torch.cat(embeddings) - torch.cat(expected)).abs().max().item())

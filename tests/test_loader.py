@@ -1,4 +1,4 @@
-"""Pictures, the order of samples, and what becomes of bad ones."""
+"""Images, the order of samples, and what becomes of bad ones."""
 
 import io
 import os
@@ -20,14 +20,14 @@ from harness import on_ranks, start
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from samples import ds_config, encoded, pairs, picture, rows, steps, write_shard, write_shards, write_tar
+from samples import ds_config, encoded, image, pairs, rows, steps, write_shard, write_shards, write_tar
 
 from dsclip.config import DataConfig
+from dsclip.data.images import Transform, decode, open_image
 from dsclip.data.loader import Loader
-from dsclip.data.pictures import Transform, decode, open_picture
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sample import BadSample
-from dsclip.data.sources import open_dataset
+from dsclip.data.sources.discovery import open_dataset
 
 TOKENIZER = open_clip.SimpleTokenizer(context_length=16)
 
@@ -90,7 +90,7 @@ def test_one_shard_feeds_two_ranks_of_four_workers(job):
 
 
 def test_bad_samples_are_replaced_counted_and_listed(job):
-    samples = [(encoded(picture(number, (64, 64)), "JPEG"), f"picture {number}") for number in range(100)]
+    samples = [(encoded(image(number, (64, 64)), "JPEG"), f"image {number}") for number in range(100)]
     samples[7] = (samples[7][0][: len(samples[7][0]) * 3 // 4], "cut")
     samples[8], samples[9] = (samples[8][0], "café".encode("latin-1")), (samples[9][0], " \n")
     samples[10] = (samples[10][0], "long " * 30)
@@ -103,7 +103,7 @@ def test_bad_samples_are_replaced_counted_and_listed(job):
 
 
 def test_too_many_bad_samples_stop_every_rank(job):
-    job.use([(png if number % 2 else b"not a picture", text) for number, (png, text) in enumerate(job.pairs)])
+    job.use([(png if number % 2 else b"not an image", text) for number, (png, text) in enumerate(job.pairs)])
     start("train", job.flags(), world=2).refused("16 of the last 32 samples were bad", "--data.max_bad_share")
 
 
@@ -139,35 +139,33 @@ MODES = {
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_pictures_in_every_mode(mode):
+def test_images_in_every_mode(mode):
     data, level = MODES[mode]
-    for chance in (None, random.Random(0)):
-        pixels = Transform(4, 4)(data, chance)
+    for rng in (None, random.Random(0)):
+        pixels = Transform(4, 4)(data, rng)
         assert pixels.shape == (4, 4, 3) and pixels.dtype == np.uint8 and abs(pixels.astype(int) - level).max() <= 1
 
 
 def test_a_phones_rotation_is_undone():
     exif = Image.Exif()
     exif[0x0112] = 6
-    stored = encoded(picture(0).transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert decode(open_picture(stored)).tobytes() == picture(0).tobytes()
+    stored = encoded(image(0).transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert decode(open_image(stored)).tobytes() == image(0).tobytes()
 
 
 @given(st.integers(5, 90), st.integers(5, 90), st.sampled_from(["shortest", "longest", "squash"]))
 def test_the_evaluation_transform_is_open_clips(width, height, mode):
     stock = open_clip.image_transform(16, is_train=False, mean=(0,) * 3, std=(1,) * 3, resize_mode=mode)
-    expected = (stock(picture(0, (width, height))) * 255).round().byte().permute(1, 2, 0)
-    assert torch.equal(
-        torch.tensor(Transform(16, 16, resize_mode=mode)(encoded(picture(0, (width, height))))), expected
-    )
+    expected = (stock(image(0, (width, height))) * 255).round().byte().permute(1, 2, 0)
+    assert torch.equal(torch.tensor(Transform(16, 16, resize_mode=mode)(encoded(image(0, (width, height))))), expected)
 
 
 def test_reduced_size_decoding_gives_nearly_the_full_sizes_crop():
-    jpeg = encoded(picture(0, (1600, 1200)), "JPEG")
+    jpeg = encoded(image(0, (1600, 1200)), "JPEG")
     reduced, full = (
         Transform(64, 64)(data, random.Random(1)) for data in (jpeg, encoded(Image.open(io.BytesIO(jpeg))))
     )
-    assert decode(open_picture(jpeg), 64).size == (200, 150) and abs(reduced.astype(int) - full).mean() < 1.5
+    assert decode(open_image(jpeg), 64).size == (200, 150) and abs(reduced.astype(int) - full).mean() < 1.5
 
 
 def _open_oversized(shard):
@@ -177,12 +175,12 @@ def _open_oversized(shard):
     dataset, causes = open_dataset(str(shard), DataConfig(workers=0)), []
     for number in range(len(dataset)):
         with pytest.raises(BadSample) as refusal:
-            Transform(224, 224)(dataset.read(number).picture)
+            Transform(224, 224)(dataset.read(number).image)
         causes.append(str(refusal.value))
     return causes
 
 
-def test_oversized_pictures_and_members_are_refused_under_a_cap(tmp_path):
+def test_oversized_images_and_members_are_refused_under_a_cap(tmp_path):
     def claiming(side):
         png = encoded(GREY)
         header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from open_clip.loss import ClipLoss, SigLipLoss
 from reference import keyed_loss
 
-from dsclip.comm import Comm, join
 from dsclip.config import FilterConfig
 from dsclip.objective import similarity
 from dsclip.objective.infonce import infonce
@@ -21,6 +20,7 @@ from dsclip.objective.relevance import relevant_pairs
 from dsclip.objective.sigmoid import sigmoid_loss
 from dsclip.objective.temperature import Temperature
 from dsclip.planner.trace import faked, trace_peak
+from dsclip.utils.comm import Comm, join
 
 pytestmark = pytest.mark.cuda
 

@@ -1,4 +1,4 @@
-"""Plans fit their card, predict real runs, and never change the gradient."""
+"""Plans fit their GPU, predict real runs, and never change the gradient."""
 
 import json
 import shlex
@@ -13,13 +13,13 @@ from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, steps, write_model
 
 from dsclip import fit
-from dsclip.cli import parse
 from dsclip.commands import plan
+from dsclip.commands.main import parse
 from dsclip.config import ModelConfig, TrainConfig
 from dsclip.engine.settings import resolve
 from dsclip.errors import UserError
+from dsclip.models.load import load_model
 from dsclip.planner.states import Sizes, states
-from dsclip.towers.load import load_model
 
 GIB = 2**30
 
@@ -28,10 +28,10 @@ def planned(tmp_path, *flags):
     return plan.run(parse("plan", [*map(str, flags), "--out", str(tmp_path / "planned.json")])[0])
 
 
-@pytest.mark.parametrize(("name", "card"), [("ViT-B-32", 6), ("ViT-B-16", 24), ("ViT-bigG-14", 24)])
-def test_the_headline_batch_and_queue_fit(tmp_path, name, card):
-    found = planned(tmp_path, "--model.name", name, "--batch", 32768, "--queue.size", 65536, "--memory", f"{card}GiB")
-    assert found["tensor_bytes"] + GIB < found["peak_memory_bytes"] <= card * GIB
+@pytest.mark.parametrize(("name", "gib"), [("ViT-B-32", 6), ("ViT-B-16", 24), ("ViT-bigG-14", 24)])
+def test_the_headline_batch_and_queue_fit(tmp_path, name, gib):
+    found = planned(tmp_path, "--model.name", name, "--batch", 32768, "--queue.size", 65536, "--memory", f"{gib}GiB")
+    assert found["tensor_bytes"] + GIB < found["peak_memory_bytes"] <= gib * GIB
     assert found["host_parts"]["pixels"] == 32768 * 224 * 224 * 3
 
 
@@ -44,7 +44,7 @@ def test_shipped_configs_fit_24_gib_with_their_recipes(tmp_path, recipe, config)
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--memory 500MiB", r"Nothing fits.*A card of \d"),
+        ("--memory 500MiB", r"Nothing fits.*A GPU of \d"),
         ("--host_memory 1GiB", r"needs \d.* of host memory"),
         ("--ranks 3", "does not divide"),
         ("--step.cache false", "plain accumulation"),

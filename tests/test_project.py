@@ -13,24 +13,24 @@ from harness import ROOT, dsclip, free_port, launcher, shell, words
 from samples import rows, steps
 
 import dsclip as package
-from dsclip.cli import COMMANDS, flag_types, parse
+from dsclip.commands.main import COMMANDS, flag_types, parse
 from dsclip.engine.settings import read_json
 
 # A name may import those on later lines, and its own package.
 LAYERS = """
     __main__ train __init__
-    cli
     api commands
-    trainer
-    assembly planner report health profiling supervisor
-    checkpoint export evaluate
+    training
+    planner report
+    evaluate
     step
-    gradcache momentum phases
-    feed
-    objective towers data engine
-    rundir schedule
-    comm config files seeds
-    console
+    models
+    data
+    storage
+    objective
+    engine
+    config
+    utils
     errors version
 """
 DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -101,7 +101,7 @@ def _as_typed_but_small(model):
     """The tiny model for any named one, a batch of 8, and one step."""
     import dataclasses
 
-    from dsclip import cli
+    from dsclip.commands import main as cli
     from dsclip.config import ModelConfig
     from dsclip.engine import settings
 

@@ -6,7 +6,7 @@ from harness import ROOT, on_ranks, words
 from reference import assert_same_update
 from samples import OFFLOAD, ds_config, pairs, steps, weights
 
-from dsclip.cli import parse
+from dsclip.commands.main import parse
 
 pytestmark = pytest.mark.cuda
 
@@ -94,10 +94,10 @@ def test_keys_that_show_their_age_are_noticed_and_momentum_keys_do_not(job):
 
 def _passes_and_averages(flags):
     from dsclip import fit
-    from dsclip.momentum import MomentumTowers
-    from dsclip.towers.pair import Towers
+    from dsclip.models.towers.pair import Towers
+    from dsclip.step.ema import EmaEncoders
 
-    rows, averaged, forward, follow = {"image": 0, "text": 0}, [], Towers.forward, MomentumTowers.follow
+    rows, averaged, forward, follow = {"image": 0, "text": 0}, [], Towers.forward, EmaEncoders.follow
 
     def counting(self, side, inputs):
         rows[side] += len(inputs)
@@ -107,7 +107,7 @@ def _passes_and_averages(flags):
         averaged.append(sum(vector.numel() for vector in self.weights))
         follow(self, updates)
 
-    Towers.forward, MomentumTowers.follow = counting, measuring
+    Towers.forward, EmaEncoders.follow = counting, measuring
     fit(parse("train", words(flags))[0])
     return rows, averaged
 

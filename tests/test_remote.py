@@ -11,7 +11,7 @@ from harness import start
 from samples import pairs, steps, write_shards
 from test_sources import read
 
-from dsclip.data import remote
+from dsclip.data.sources import remote
 from dsclip.errors import UserError
 
 SIZES = [10, 12, 10]

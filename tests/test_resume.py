@@ -12,7 +12,7 @@ import torch
 from harness import ROOT, dsclip, start, wait_until
 from samples import OFFLOAD, ds_config, pairs, rows, steps, weights, write_model
 
-from dsclip.checkpoint.format import Checkpoint
+from dsclip.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.cuda
 
@@ -103,7 +103,7 @@ def kill_at_random_moments(job, kills, seed):
     """Every other kill aims at a save. Returns how many found one half written."""
     job.use(pairs(50))
     flags = job.flags(ds_config(16, 4, stage=1, **ADAM), steps=4 * kills + 4, save__every=2, data__workers=1, **LIVELY)
-    chance, out, during_saves = random.Random(seed), flags["out"], 0
+    rng, out, during_saves = random.Random(seed), flags["out"], 0
 
     def drafts():
         return list(out.glob("checkpoints/.step-*/weights*"))
@@ -114,7 +114,7 @@ def kill_at_random_moments(job, kills, seed):
         if kill % 2:
             wait_until(drafts, "a save")
         else:
-            time.sleep(chance.uniform(0, 0.4))
+            time.sleep(rng.uniform(0, 0.4))
         ranks.signal(signal.SIGKILL)
         assert ranks.wait().codes == [-signal.SIGKILL] * 2
         during_saves += bool(drafts())

@@ -8,12 +8,12 @@ import torch
 from harness import ROOT, dsclip, start
 from samples import ds_config, steps, weights, write_model
 
-from dsclip.cli import parse, run
+from dsclip.commands.main import parse, run
 from dsclip.config import OptimConfig
 from dsclip.engine.optimizers import UpdateRule
+from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import read_json, resolve
 from dsclip.errors import UserError
-from dsclip.schedule import Schedule
 
 CPU, ON = torch.device("cpu"), {"enabled": True}
 
@@ -160,6 +160,6 @@ def test_bad_flags_are_user_errors(typed):
         run(typed.split())
 
 
-def test_a_bare_config_trains_on_drawn_pictures():
+def test_a_bare_config_trains_on_drawn_images():
     ranks = dsclip("train --json", {"ds_config": "cpu"})
-    assert "drawn pictures" in ranks.text and len(steps(ranks.folders[0] / ranks.json["out"])) == 10
+    assert "drawn images" in ranks.text and len(steps(ranks.folders[0] / ranks.json["out"])) == 10

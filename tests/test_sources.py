@@ -17,21 +17,21 @@ from samples import pairs, steps, write_shard, write_shards, write_tar
 
 from dsclip.config import DataConfig
 from dsclip.data.sample import BadSample
-from dsclip.data.sources import open_dataset
+from dsclip.data.sources.discovery import open_dataset
 from dsclip.errors import UserError
 
 AWKWARD = ["NA", "007", "a dog, running", 'she said "hi"', "café; naïve", "=1+1", "nan", "two\tparts"]
 PAIRS = [(png, caption) for (png, _), caption in zip(pairs(8), AWKWARD, strict=True)] + pairs(24, 8)
-ROWS = [(f"pictures/{number:05d}.png", caption) for number, (_, caption) in enumerate(PAIRS)]
+ROWS = [(f"images/{number:05d}.png", caption) for number, (_, caption) in enumerate(PAIRS)]
 
 
 def read(*sources, **options):
-    """Each sample as (picture, captions...), or the cause that makes it bad."""
+    """Each sample as (image, captions...), or the cause that makes it bad."""
     dataset, found = open_dataset(list(map(str, sources)), DataConfig(workers=0, **options)), []
     for number in range(len(dataset)):
         try:
             sample = dataset.read(number)
-            found.append((sample.picture, *sample.captions))
+            found.append((sample.image, *sample.captions))
         except BadSample as cause:
             found.append(str(cause))
     dataset.close()
@@ -40,7 +40,7 @@ def read(*sources, **options):
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "pictures").mkdir()
+    (tmp_path / "images").mkdir()
     for (name, caption), (png, _) in zip(ROWS, PAIRS, strict=True):
         (tmp_path / name).write_bytes(png)
         (tmp_path / name).with_suffix(".txt").write_text(caption + "\n")
@@ -69,12 +69,12 @@ def every_kind(folder):
         "images": [{"id": 7 * n, "file_name": name} for n, name in enumerate(names)],
         "annotations": [{"image_id": 7 * n, "caption": caption} for n, caption in enumerate(captions)][::-1],
     }
-    described = shutil.copytree(folder / "pictures", folder / "described/pictures").parent
+    described = shutil.copytree(folder / "images", folder / "described/images").parent
     saved(described / "metadata.jsonl", "\n".join(json.dumps({"file_name": n, "text": c}) for n, c in ROWS))
     return [
         write_shard(folder / "plain.tar", PAIRS),
         write_shard(folder / "gzipped.tar", PAIRS, mode="w:gz"),
-        folder / "pictures",
+        folder / "images",
         described,
         saved(folder / "a.csv", delimited()),
         saved(folder / "a.tsv", delimited(delimiter="\t")),
@@ -106,7 +106,7 @@ SPREADSHEETS = {
     "letter case": (delimited(header=("File Path", " CAPTION")), "utf-8"),
     "all quoted": (delimited(quoting=csv.QUOTE_ALL), "utf-8"),
     "empty rows": (delimited([row for pair in ROWS for row in (pair, (), ("", ""))]), "utf-8"),
-    "title": ("My pictures, and captions\n\n" + delimited(), "utf-8"),
+    "title": ("My images, and captions\n\n" + delimited(), "utf-8"),
     "Excel's separator line": ("sep=;\n" + delimited(delimiter=";"), "utf-8"),
     "more columns": (delimited([(n, c, p, "") for n, (p, c) in enumerate(ROWS)], ("", "text", "image", "")), "utf-8"),
     "Windows paths": (delimited([(name.replace("/", "\\"), caption) for name, caption in ROWS]), "utf-8"),
@@ -149,7 +149,7 @@ def test_what_is_unclear_is_refused_with_its_cause(tmp_path, name, text, message
 
 def test_flags_name_other_columns_and_encodings(folder):
     table = saved(folder / "a.csv", delimited(header=("Bild", "Légende")), "cp1252")
-    assert read(table, picture="bild", caption="légende", encoding="cp1252") == PAIRS
+    assert read(table, image="bild", caption="légende", encoding="cp1252") == PAIRS
     found = read(saved(folder / "b.csv", delimited(), "cp1252"))
     assert "--data.encoding" in found.pop(4) and found == PAIRS[:4] + PAIRS[5:]
 
@@ -158,11 +158,11 @@ def test_bad_rows_keep_their_place_and_their_cause(folder):
     name = ROWS[0][0]
     lines = [f"{name},", "gone.png,a dog", ",a dog", f"{name},a dog, running", "http://host.invalid/a.png,a dog"]
     found = read(saved(folder / "a.csv", "\n".join(["file,caption", *lines, f"{name},{'x' * 20_001}"])))
-    for cause, phrase in zip(found, ["empty", "missing", "no picture", "more cells", "URL", "limit"], strict=True):
+    for cause, phrase in zip(found, ["empty", "missing", "no image", "more cells", "URL", "limit"], strict=True):
         assert phrase in cause
 
 
-def test_rows_of_one_picture_are_one_sample(folder):
+def test_rows_of_one_image_are_one_sample(folder):
     rows = [(ROWS[0][0], "one"), (ROWS[1][0], "other"), (ROWS[0][0], "two")]
     assert read(saved(folder / "a.csv", delimited(rows))) == [(PAIRS[0][0], "one", "two"), (PAIRS[1][0], "other")]
 
@@ -179,7 +179,7 @@ def test_shards_as_other_programs_write_them(folder):
     macos = [("./x/._a.PNG", b"junk"), ("./x/b.Txt", "two"), ("./x/a.PNG", a), ("./x/.DS_Store", b"")]
     macos += [("./x/b.png", b), ("./x/a.TXT", "one".encode("utf-16"))]
     assert sorted(read(write_tar(folder / "mac.tgz", macos))) == sorted([(a, "one"), (b, "two")])
-    subprocess.run(["tar", "czf", "gnu.tar", "pictures"], cwd=folder, check=True)
+    subprocess.run(["tar", "czf", "gnu.tar", "images"], cwd=folder, check=True)
     assert sorted(read(folder / "gnu.tar")) == sorted(PAIRS)
     fields = write_tar(folder / "json.tar", [("0.png", a), ("0.json", '{"Caption": 7, "alt": ["x", "y"]}')])
     assert (read(fields), read(fields, caption="alt")) == ([(a, "7")], [(a, "x", "y")])
@@ -216,7 +216,7 @@ def test_each_public_tar_is_refused_with_its_cause(real_data):
     paths = sorted(path for path in (real_data / "public-tars").iterdir() if path.suffix in (".tar", ".tgz"))
     assert paths
     for path in paths:
-        with pytest.raises(UserError, match=f"{path.name} holds no picture with a caption.\nFound extensions: .+"):
+        with pytest.raises(UserError, match=f"{path.name} holds no image with a caption.\nFound extensions: .+"):
             read(path)
 
 

@@ -146,7 +146,7 @@ def test_batchnorm_statistics_move_once_per_chunk(job):
 
 def _count_reductions(flags):
     from dsclip import fit
-    from dsclip.cli import parse
+    from dsclip.commands.main import parse
 
     with torch.profiler.profile(record_shapes=True) as profiler:
         fit(parse("train", words(flags))[0])

@@ -9,13 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import BERT, RESNET, TINY, architecture, needs_hub, pairs
 
-from dsclip.comm import Comm
 from dsclip.config import ModelConfig
 from dsclip.errors import UserError
-from dsclip.feed import PixelChunks, TokenChunks
-from dsclip.gradcache import TowerPass, replay
-from dsclip.towers.load import load_model
-from dsclip.towers.pair import Towers
+from dsclip.models.load import load_model
+from dsclip.step.chunks import PixelChunks, TokenChunks
+from dsclip.step.gradcache import TowerPass, replay
+from dsclip.utils.comm import Comm
 
 pytestmark = pytest.mark.cuda
 
@@ -47,7 +46,7 @@ def build(tmp_path, changes, **flags):
     torch.manual_seed(0)
     pixels = torch.randint(256, (12, *model.image_size, 3), dtype=torch.uint8)
     tokens = model.tokenizer([caption for _, caption in pairs(10)] + ["wow ! ! ! !", "word " * 40])
-    return model, Towers(model.clip, model.preprocess), pixels, tokens
+    return model, model.towers(), pixels, tokens
 
 
 def backward(chunks):
@@ -70,8 +69,8 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
     towers.eval()
     mean, std = (torch.tensor(model.preprocess[key]) for key in ("mean", "std"))
     images = model.clip.eval().encode_image(((pixels / 255 - mean) / std).permute(0, 3, 1, 2), normalize=True)
-    plain, slopes = [images, model.clip.encode_text(tokens, normalize=True)], torch.randn(2, 12, TINY["embed_dim"])
-    backward(zip(plain, slopes, strict=True))
+    plain, upstream = [images, model.clip.encode_text(tokens, normalize=True)], torch.randn(2, 12, TINY["embed_dim"])
+    backward(zip(plain, upstream, strict=True))
     expected, lengths = gradients(model.clip), towers.text.lengths(tokens)
     assert (int(lengths.min()) < tokens.shape[1]) == trims
 
@@ -80,7 +79,7 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
         chunks = {"image": PixelChunks(pixels, 5, CPU), "text": TokenChunks.by_length(tokens, lengths, 40, Comm())}
         passes = [TowerPass(partial(towers, side), chunks[side]) for side in chunks]
         torch.testing.assert_close([tower.embed(keep) for tower in passes], plain, atol=1e-5, rtol=0)
-        replay(list(zip(passes, slopes, strict=True)), backward)
+        replay(list(zip(passes, upstream, strict=True)), backward)
         assert (gradients(model.clip) - expected).norm() < 1e-4 * expected.norm()
 
 
@@ -103,11 +102,11 @@ def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, vision, checkpointe
     model, towers, pixels, _ = build(tmp_path, {"vision_cfg": vision}, patch_dropout=0.5)
     towers.to(device).checkpoint(checkpointed, checkpointed)
     tower = TowerPass(partial(towers, "image"), PixelChunks(pixels, 3, device), seed=7)
-    uncached, slopes = torch.cat([embeddings for _, embeddings in tower.run()]), torch.randn(12, 16, device=device)
-    uncached.backward(slopes)
+    uncached, upstream = torch.cat([embeddings for _, embeddings in tower.run()]), torch.randn(12, 16, device=device)
+    uncached.backward(upstream)
     expected = gradients(model.clip)
     torch.testing.assert_close(tower.embed(keep=1), uncached.detach())
-    replay([(tower, slopes)], backward)
+    replay([(tower, upstream)], backward)
     torch.testing.assert_close(gradients(model.clip), expected, atol=1e-4, rtol=1e-3)
     tower.seed = 8
     assert not torch.allclose(tower.embed(), uncached, atol=1e-3)

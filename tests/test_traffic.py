@@ -8,8 +8,8 @@ from samples import ds_config, weights, write_model
 
 def _sent_in_a_step(flags):
     from dsclip import fit
-    from dsclip.cli import parse
-    from dsclip.step import Step
+    from dsclip.commands.main import parse
+    from dsclip.step.step import Step
 
     counts, gradient = [], Step.gradient
     Step.gradient = lambda *given: counts.append(psutil.Process().io_counters().write_chars) or gradient(*given)

@@ -1,14 +1,13 @@
 from contextlib import closing
 from typing import Any
 
-from dsclip.commands import EvaluateConfig
+from dsclip.commands.options import EvaluateConfig
 from dsclip.commands.ranks import supervised
-from dsclip.console import say
 from dsclip.evaluate import Evaluator, describe_scores
-from dsclip.feed import Chunking
-from dsclip.phases import Phases
-from dsclip.towers.load import load_trained_model
-from dsclip.towers.pair import Towers
+from dsclip.models.load import load_trained_model
+from dsclip.step.chunks import Chunking
+from dsclip.step.phases import Phases
+from dsclip.utils.console import say
 
 
 def run(config: EvaluateConfig) -> dict[str, Any]:
@@ -17,7 +16,7 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
         chunking = Chunking(config.chunk, config.chunk * model.context_length)
         evaluator = Evaluator(model, config.data, config.eval, chunking, comm)
         with closing(evaluator), Phases(comm.device)("scoring"):
-            towers = Towers(model.clip, model.preprocess).to(comm.device)
+            towers = model.towers().to(comm.device)
             scores, _examples = evaluator(towers, towers)
         say(describe_scores(scores))
         return scores

@@ -10,20 +10,19 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dsclip import rundir
-from dsclip.checkpoint.folder import CheckpointFolder
-from dsclip.checkpoint.format import MANIFEST, Checkpoint, Damaged
-from dsclip.comm import Comm
-from dsclip.commands import ExportConfig
+from dsclip.commands.options import ExportConfig
 from dsclip.config import ModelConfig
-from dsclip.console import say
-from dsclip.data.drawn import Drawn
-from dsclip.data.pictures import Transform
+from dsclip.data.images import Transform
+from dsclip.data.sources.synthetic import Synthetic
 from dsclip.errors import UserError, require
-from dsclip.export import open_clip_folder, transformers_folder
-from dsclip.files import drafted
-from dsclip.towers.load import load_model
-from dsclip.towers.pair import Towers
+from dsclip.models.formats import open_clip_folder, transformers_folder
+from dsclip.models.load import load_model
+from dsclip.storage import run_folder
+from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
+from dsclip.storage.checkpoints import CheckpointFolder
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import say
+from dsclip.utils.files import drafted
 
 TOLERANCE = 1e-5
 
@@ -39,10 +38,10 @@ def _find(run: Path) -> Checkpoint | Path:
     if not (run / MANIFEST).is_file():
         newest = CheckpointFolder(run.parent if run.name == "checkpoints" else run, Comm()).newest(set_aside=False)
         require(
-            newest or _is_model(run / rundir.LAST),
+            newest or _is_model(run / run_folder.LAST),
             f"{run} holds no checkpoint. Name a run's folder, its best/, or one in its checkpoints/.",
         )
-        return newest or run / rundir.LAST
+        return newest or run / run_folder.LAST
     try:
         checkpoint = Checkpoint(run)
         checkpoint.verify()
@@ -53,11 +52,11 @@ def _find(run: Path) -> Checkpoint | Path:
 
 def _weights(source: Checkpoint | Path, config: ExportConfig) -> dict[str, Tensor]:
     if isinstance(source, Path):
-        require(not config.momentum, f"Only a checkpoint has momentum towers, and {source} is a model.")
+        require(not config.momentum, f"Only a checkpoint has EMA encoders, and {source} is a model.")
         weights = load_file(source / open_clip_folder.WEIGHTS_FILE)
         checkpoints = source.absolute().parent / "checkpoints"
     else:
-        require(not config.momentum or source.has("momentum"), "This run has no momentum towers: it had no queue.")
+        require(not config.momentum or source.has("momentum"), "This run has no EMA encoders: it had no queue.")
         weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
     if config.blend == 1:
         return weights
@@ -77,7 +76,7 @@ def _copy_description(source: Path, folder: Path) -> None:
 @torch.no_grad()
 def _stock_embeddings(folder: Path, pixels: Tensor, captions: list[str]) -> tuple[Tensor, Tensor]:
     clip, transform = open_clip.create_model_from_pretrained(f"local-dir:{folder}")
-    images = torch.stack([transform(Image.fromarray(picture.numpy())) for picture in pixels])
+    images = torch.stack([transform(Image.fromarray(image.numpy())) for image in pixels])
     tokens = open_clip.get_tokenizer(f"local-dir:{folder}")(captions)
     return clip.eval().encode_image(images, normalize=True), clip.encode_text(tokens, normalize=True)
 
@@ -92,14 +91,14 @@ def run(config: ExportConfig) -> dict[str, Any]:
         _copy_description(origin, folder)
         open_clip_folder.write_weights(folder, weights)
         model = load_model(ModelConfig(name=f"local-dir:{folder}"))
-        model.clip.load_state_dict(weights)  # so that the comparison does not rest on the written file
+        model.load_state_dict(weights)  # so that the comparison does not rest on the written file
         if config.format == "transformers":
             transformers_folder.write(draft, model)
 
-        samples = [Drawn(validation=True).read(index) for index in range(4)]
-        pixels = torch.from_numpy(np.stack([Transform.of(model.preprocess)(sample.picture) for sample in samples]))
+        samples = [Synthetic(validation=True).read(index) for index in range(4)]
+        pixels = torch.from_numpy(np.stack([Transform.of(model.preprocess)(sample.image) for sample in samples]))
         captions = [sample.captions[0] for sample in samples[1:]] + ["Two dogs, running!"]
-        towers = Towers(model.clip, model.preprocess).eval()
+        towers = model.towers().eval()
         with torch.no_grad():
             expected = towers("image", pixels), towers("text", model.tokenizer(captions))
         found = (_stock_embeddings if config.format == "open_clip" else transformers_folder.embed)(

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from dsclip import rundir
-from dsclip.comm import Comm, local_device
-from dsclip.commands import FilterDataConfig
-from dsclip.console import counted, notice, progress_bar, say
+from dsclip.commands.options import FilterDataConfig
+from dsclip.data.dataset import Dataset
 from dsclip.data.packing import ShardFolder
 from dsclip.data.sample import Sample, describe_fault
-from dsclip.data.sources import Dataset, open_dataset
+from dsclip.data.sources.discovery import open_dataset
 from dsclip.errors import require
 from dsclip.evaluate.embedding import Embedder, Sweep
-from dsclip.feed import Chunking
-from dsclip.phases import Phases
+from dsclip.models.load import load_trained_model
 from dsclip.report.charts import histogram
-from dsclip.towers.load import load_trained_model
-from dsclip.towers.pair import Towers
+from dsclip.step.chunks import Chunking
+from dsclip.step.phases import Phases
+from dsclip.storage import run_folder
+from dsclip.utils.comm import Comm, local_device
+from dsclip.utils.console import counted, notice, progress_bar, say
 
 BINS, BAR_WIDTH = 20, 40
 
@@ -36,13 +36,13 @@ def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np
         progress_bar(len(dataset), "scoring", unit="sample") as bar,
         (folder / "scores.jsonl").open("w") as listing,
     ):
-        towers = Towers(model.clip, model.preprocess).to(comm.device).eval()
+        towers = model.towers().to(comm.device).eval()
         embedder = Embedder(towers, towers, Chunking(config.chunk, config.chunk * model.context_length), comm)
         for positions, batch in sweep:
             bad += batch.bad
             if batch.captions:
-                pictures = embedder.pictures(batch.pixels)[batch.sample_ids - positions.start]
-                scores.append((pictures * embedder.captions(batch.tokens)).sum(1).cpu().numpy())
+                images = embedder.images(batch.pixels)[batch.sample_ids - positions.start]
+                scores.append((images * embedder.captions(batch.tokens)).sum(1).cpu().numpy())
                 owners.append(batch.sample_ids.numpy())
                 for number, caption, score in zip(owners[-1], batch.captions, scores[-1].tolist(), strict=True):
                     listing.write(json.dumps(dataset.name(int(number)) | {"caption": caption, "score": score}) + "\n")
@@ -50,8 +50,8 @@ def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np
     if bad:
         example = describe_fault(bad[0])
         require(scores, f"No sample can be read. {example}")
-        rundir.write_rows(folder / rundir.BAD_SAMPLES, bad)
-        notice(f"Left out {counted(len(bad), 'bad sample')}, which {rundir.BAD_SAMPLES} lists. {example}")
+        run_folder.write_rows(folder / run_folder.BAD_SAMPLES, bad)
+        notice(f"Left out {counted(len(bad), 'bad sample')}, which {run_folder.BAD_SAMPLES} lists. {example}")
     return np.concatenate(owners), np.concatenate(scores), len(bad)
 
 
@@ -73,7 +73,7 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
 
     def with_kept_captions(number: int, sample: Sample) -> Sample:
         own = kept[owners.searchsorted(number) :][: len(sample.captions)]
-        return Sample(sample.picture, [caption for caption, stays in zip(sample.captions, own, strict=True) if stays])
+        return Sample(sample.image, [caption for caption, stays in zip(sample.captions, own, strict=True) if stays])
 
     chosen = np.unique(owners[kept])
     result = folder.write(

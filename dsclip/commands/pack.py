@@ -1,14 +1,14 @@
 import dataclasses
 from typing import Any
 
-from dsclip import rundir
-from dsclip.comm import cores_per_rank
-from dsclip.commands import PackConfig
-from dsclip.console import counted, notice, say
+from dsclip.commands.options import PackConfig
 from dsclip.data.order import Order
 from dsclip.data.packing import ShardFolder, reduced
 from dsclip.data.sample import Sample
-from dsclip.data.sources import open_dataset
+from dsclip.data.sources.discovery import open_dataset
+from dsclip.storage import run_folder
+from dsclip.utils.comm import cores_per_rank
+from dsclip.utils.console import counted, notice, say
 
 
 def run(config: PackConfig) -> dict[str, Any]:
@@ -19,11 +19,13 @@ def run(config: PackConfig) -> dict[str, Any]:
         dataset,
         len(dataset),
         lambda position: next(order.candidates(position)),
-        lambda _, sample: Sample(reduced(sample.picture, config.size, config.quality), sample.captions),
+        lambda _, sample: Sample(reduced(sample.image, config.size, config.quality), sample.captions),
         config.shard_samples,
         cores_per_rank() if config.data.workers is None else config.data.workers,
     )
     if result["bad_samples"]:
-        notice(f"Left out {counted(result['bad_samples'], 'bad sample')}. See {result['out'] / rundir.BAD_SAMPLES}.")
+        notice(
+            f"Left out {counted(result['bad_samples'], 'bad sample')}. See {result['out'] / run_folder.BAD_SAMPLES}."
+        )
     say(f"Wrote {counted(result['samples'], 'sample')} in {counted(result['shards'], 'shard')} to {result['out']}.")
     return result

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from dsclip.checkpoint.identity import flattened
-from dsclip.commands import PlanConfig
+from dsclip.commands.options import PlanConfig
 from dsclip.config import TrainConfig
-from dsclip.console import format_size, parse_size, say
 from dsclip.engine.settings import MICRO, read_json, resolve
 from dsclip.errors import require
-from dsclip.files import require_replaceable
 from dsclip.planner.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
 from dsclip.planner.layouts import Plan, fastest_plan, layouts
 from dsclip.planner.training import refuse_auto_if_it_matters
+from dsclip.training.identity import flattened
+from dsclip.utils.console import format_size, parse_size, say
+from dsclip.utils.files import require_replaceable
 
 DEFAULT_BATCH, DEFAULT_MEMORY = 32768, "24GiB"
 
@@ -49,11 +49,11 @@ def _show(plan: Plan, memory: int) -> None:
 
 
 def run(config: PlanConfig) -> dict[str, Any]:
-    card, budget = torch.device("cuda"), config.memory or DEFAULT_MEMORY
+    gpu, budget = torch.device("cuda"), config.memory or DEFAULT_MEMORY
     memory = parse_size(budget, "--memory")
-    estimator, batch = Estimator(config, card), config.batch or config.step.batch
+    estimator, batch = Estimator(config, gpu), config.batch or config.step.batch
     if config.ds_config:
-        choices = [resolve(read_json(config.ds_config), config.ranks, card, batch)]
+        choices = [resolve(read_json(config.ds_config), config.ranks, gpu, batch)]
     else:
         batch = batch or DEFAULT_BATCH
         require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")

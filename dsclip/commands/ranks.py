@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from dsclip.comm import Comm, join
 from dsclip.errors import UserError, first_line
-from dsclip.supervisor import Supervisor
+from dsclip.training.supervisor import Supervisor
+from dsclip.utils.comm import Comm, join
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 from pathlib import Path
 from typing import Any
 
-from dsclip.commands import ReportConfig
+from dsclip.commands.options import ReportConfig
 from dsclip.config import listed
-from dsclip.console import say
-from dsclip.files import drafted, require_replaceable
 from dsclip.report.page import TITLE, Record, page
+from dsclip.utils.console import say
+from dsclip.utils.files import drafted, require_replaceable
 
 
 def run(config: ReportConfig) -> dict[str, Any]:

@@ -2,7 +2,7 @@ from typing import Any
 
 from dsclip.commands.ranks import supervised
 from dsclip.config import TrainConfig
-from dsclip.trainer import train
+from dsclip.training.trainer import train
 
 
 def run(config: TrainConfig) -> dict[str, Any]:

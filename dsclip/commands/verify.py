@@ -10,22 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsclip.assembly import assemble, starting_model, training_data
-from dsclip.comm import Comm
-from dsclip.commands import VerifyConfig
+from dsclip.commands.options import VerifyConfig
 from dsclip.commands.ranks import supervised
 from dsclip.config import FilterConfig, OptimConfig, TemperatureConfig, TrainConfig
-from dsclip.console import notice, say
+from dsclip.data.images import Transform
 from dsclip.data.loader import Batch, Loader
-from dsclip.data.pictures import Transform
 from dsclip.data.readers import TrainingReader
 from dsclip.engine.optimizers import UpdateRule
+from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import ACCUMULATION, BATCH, MICRO, read_json, resolve
-from dsclip.feed import Chunking
+from dsclip.models.model import Model
 from dsclip.objective.temperature import MAX_SCALE
-from dsclip.schedule import Schedule
-from dsclip.step import Step
-from dsclip.towers.load import Model
+from dsclip.step.chunks import Chunking
+from dsclip.step.step import Step
+from dsclip.training.build import assemble, starting_model, training_data
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import notice, say
 
 BOUNDS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
 CHUNKS = 4
@@ -47,7 +47,7 @@ def _plain_loss(config: TrainConfig, clip: Any, images: Tensor, texts: Tensor, b
     in_batch = torch.stack([F.cross_entropy(way, targets) for b in blocks for way in (b, b.T)]).mean()
     if not config.queue.size:
         return in_batch
-    # In a first step the queue is empty, and the momentum towers equal the towers.
+    # In a first step the queue is empty, and the EMA encoders equal the towers.
     same = (batch.sample_ids[:, None] == batch.sample_ids) | (batch.caption_ids[:, None] == batch.caption_ids)
     false, targets = (same.fill_diagonal_(False).to(logits.device), torch.arange(len(logits), device=logits.device))
     ways = [clip.logit_scale.exp() * queries @ keys.detach().T for queries, keys in ((images, texts), (texts, images))]
@@ -59,7 +59,7 @@ def _plain_gradient(
     config: TrainConfig, model: Model, batch: Batch, micro: int, device: torch.device
 ) -> tuple[float, dict[str, Tensor]]:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    # A model whose weights and gradients would crowd the card is checked on the host.
+    # A model whose weights and gradients would crowd the GPU is checked on the host.
     needed = 16 * sum(parameter.numel() for parameter in model.clip.parameters())
     device = device if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] else torch.device("cpu")
     clip = copy.deepcopy(model.clip).to(device).eval()

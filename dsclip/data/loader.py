@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsclip.console import notice
 from dsclip.data.readers import EvaluationReader, Piece, TrainingReader
 from dsclip.data.workers import Workers
+from dsclip.utils.console import notice
 
 MAX_PIECE = 256
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dsclip.seeds import derive_seed
+from dsclip.utils.seeds import derive_seed
 
 
 class Order:

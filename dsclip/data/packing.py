@@ -9,26 +9,26 @@ from typing import Any
 from PIL import Image
 from webdataset import TarWriter
 
-from dsclip import rundir
-from dsclip.console import progress_bar
-from dsclip.data.pictures import decode, open_picture
+from dsclip.data.dataset import Dataset
+from dsclip.data.images import decode, open_image
 from dsclip.data.sample import BadSample, Sample, describe_fault
-from dsclip.data.sources import Dataset
 from dsclip.data.workers import Workers
 from dsclip.errors import UserError, require
-from dsclip.files import drafted, remove, remove_drafts
+from dsclip.storage import run_folder
+from dsclip.utils.console import progress_bar
+from dsclip.utils.files import drafted, remove, remove_drafts
 
 PIECE = 64
 Members = dict[str, Any]
 
 
-def reduced(picture: bytes, side: int, quality: int) -> bytes:
+def reduced(image: bytes, side: int, quality: int) -> bytes:
     """An upright RGB JPEG whose shorter side is at most `side`. One that is so already stays as it is."""
-    opened = open_picture(picture)
+    opened = open_image(image)
     fits = opened.format == "JPEG" and opened.mode == "RGB" and min(opened.size) <= side and not opened.getexif()
     decoded = decode(opened, side)
     if fits:
-        return picture
+        return image
     shrink = min(1, side / min(decoded.size), 65_000 / max(decoded.size))  # JPEG's longest side
     width, height = (max(1, round(length * shrink)) for length in decoded.size)
     encoded = io.BytesIO()
@@ -37,9 +37,9 @@ def reduced(picture: bytes, side: int, quality: int) -> bytes:
 
 
 def _members(sample: Sample, origin: dict[str, str]) -> Members:
-    kind = str(open_picture(sample.picture).format).lower()
+    kind = str(open_image(sample.image).format).lower()
     return {
-        {"jpeg": "jpg", "mpo": "jpg"}.get(kind, kind): sample.picture,
+        {"jpeg": "jpg", "mpo": "jpg"}.get(kind, kind): sample.image,
         "txt": sample.captions[0].encode(),
         "json": json.dumps({"captions": sample.captions} | origin).encode(),
     }
@@ -52,7 +52,7 @@ class ShardFolder:
         require(not self.path.is_file(), f"{self.path} is a file. Give --out the name of a folder.")
         self.work = self.path / ".unfinished"
         self._job, self._progress = json.loads(json.dumps(job)), self.work / ".progress.json"
-        earlier = rundir.read_json(self._progress)
+        earlier = run_folder.read_json(self._progress)
         require(
             earlier.get("job") == self._job or not any(self.path.glob("[!.]*")),
             f"{self.path} is not empty. Choose another --out.",
@@ -103,7 +103,7 @@ class ShardFolder:
                         bar.update(len(samples) + len(bad))
                     shard.close()
                 self._shards[name] = record
-                rundir.write_json(self._progress, {"job": self._job, "shards": self._shards})
+                run_folder.write_json(self._progress, {"job": self._job, "shards": self._shards})
         return self._show()
 
     def _show(self) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class ShardFolder:
             raise UserError(f"No sample can be read. {describe_fault(bad[0])}")
         (self.work / "sizes.json").write_text(json.dumps(sizes, indent=1))
         if bad:
-            rundir.write_rows(self.work / rundir.BAD_SAMPLES, bad)
+            run_folder.write_rows(self.work / run_folder.BAD_SAMPLES, bad)
         for path in sorted(self.work.glob("[!.]*")):
             path.replace(self.path / path.name)
         remove(self.work)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dsclip.data.dataset import Dataset
+from dsclip.data.images import Transform
 from dsclip.data.order import Order
-from dsclip.data.pictures import Transform
 from dsclip.data.sample import BadSample, describe_fault
-from dsclip.data.sources import Dataset
 from dsclip.errors import UserError
-from dsclip.seeds import derive_seed, digest
+from dsclip.utils.seeds import derive_seed, digest
 
 MAX_SUBSTITUTES = 200
 
@@ -61,14 +61,14 @@ class TrainingReader:
     def _fill(self, position: int, pixels: np.ndarray, piece: Piece) -> None:
         faults = []
         for number in itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES):
-            chance = random.Random(derive_seed(self.seed, "sample", position))
+            rng = random.Random(derive_seed(self.seed, "sample", position))
             try:
                 sample = self.dataset.read(number)
-                pixels[:] = self.transform(sample.picture, chance if self.augment else None)
+                pixels[:] = self.transform(sample.image, rng if self.augment else None)
             except BadSample as cause:
                 faults.append(self.dataset.fault(number, cause))
                 continue
-            piece.captions.append(sample.captions[int(chance.random() * len(sample.captions))])
+            piece.captions.append(sample.captions[int(rng.random() * len(sample.captions))])
             piece.sample_ids.append(number)
             piece.bad += faults[:1]  # a bad substitute is counted when its own turn comes
             return
@@ -88,7 +88,7 @@ class EvaluationReader:
         for row, number in enumerate(range(positions.start, min(positions.stop, len(self.dataset)))):
             try:
                 sample = self.dataset.read(number)
-                pixels[row] = self.transform(sample.picture)
+                pixels[row] = self.transform(sample.image)
             except BadSample as cause:
                 piece.bad.append(self.dataset.fault(number, cause))
                 continue

@@ -10,8 +10,8 @@ from typing import Any
 
 import webencodings
 
-PICTURE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
-MAX_PICTURE_BYTES = 256 * 2**20
+IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
+MAX_IMAGE_BYTES = 256 * 2**20
 MAX_TEXT_BYTES = 4 * 2**20
 MAX_CAPTION_CHARACTERS = 20_000
 
@@ -26,7 +26,7 @@ def describe_fault(fault: dict[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Sample:
-    picture: bytes
+    image: bytes
     captions: list[str]
     """In a labelled source, the one label."""
 

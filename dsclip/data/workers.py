@@ -13,8 +13,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from dsclip.comm import cores_per_rank
 from dsclip.errors import UserError
+from dsclip.utils.comm import cores_per_rank
 
 Result = TypeVar("Result")
 STALL_SECONDS = 1500  # below the collectives' own limit, so that this cause is the one reported

@@ -1,6 +1,6 @@
 """Where the fp32 weights and the optimizer's state lie on this rank, at any ZeRO stage.
 
-Checkpoints and the momentum towers are built on this one map, so neither knows about stages.
+Checkpoints and the EMA encoders are built on this one map, so neither knows about stages.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsclip.comm import Comm
+from dsclip.utils.comm import Comm
 
 Reader = Callable[[str, int, int], Tensor]
 """Gives `size` elements of a flattened parameter: read(name, start, size)."""
@@ -27,7 +27,7 @@ class Fragment:
     offset: int
 
 
-class Masters:
+class MasterWeights:
     def __init__(self, zero: Any, stage: int, parameters: dict[str, nn.Parameter], comm: Comm) -> None:
         self._zero, self._stage, self._comm = zero, stage, comm
         self.optimizer: torch.optim.Optimizer = zero.optimizer if stage else zero

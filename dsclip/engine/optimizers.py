@@ -10,11 +10,11 @@ from timm.optim import Lion
 from torch.optim import Optimizer
 
 from dsclip.config import OptimConfig
-from dsclip.console import notice
+from dsclip.engine.schedule import WARMUP_STEPS, Schedule
 from dsclip.engine.settings import AUTO, Settings
 from dsclip.engine.startup import deepspeed
 from dsclip.errors import UserError, first_line, require
-from dsclip.schedule import WARMUP_STEPS, Schedule
+from dsclip.utils.console import notice
 
 CLIP_BETAS, CLIP_EPS = (0.9, 0.98), 1e-6
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsclip.comm import Comm
-from dsclip.console import silenced
-from dsclip.engine.masters import Masters
+from dsclip.engine.masters import MasterWeights
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.settings import Settings
 from dsclip.engine.startup import deepspeed
 from dsclip.errors import UserError
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import silenced
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -69,7 +69,7 @@ class Engine:
         self._engine = self._initialize(towers, optimizer, micro)
         if comm.world == 1 and settings.reduces_whole_gradients:
             self._engine.enable_backward_allreduce = False  # it would copy and round every gradient, for nobody
-        self.masters = Masters(self._engine.optimizer, settings.stage, parameters, comm)
+        self.masters = MasterWeights(self._engine.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 weights from the rounded ones.
             self.masters.fill(self.masters.weights, lambda n, at, size: unrounded[n].view(-1)[at : at + size])

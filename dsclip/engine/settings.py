@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dsclip.console import notice
 from dsclip.errors import UserError, require, suggestion
+from dsclip.utils.console import notice
 
 AUTO = "auto"
 BATCH, MICRO, ACCUMULATION = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -201,7 +201,7 @@ def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dty
     on = [key for key, value in switches.items() if value and value != AUTO]
     require(len(on) < 2, f"The DeepSpeed JSON enables {' and '.join(on)}. Enable one.")
     if not on and device.type == "cuda":
-        # A plan is for a card that may not be here.
+        # A plan is for a GPU that may not be here.
         has_bf16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
         usable = ["bf16", "fp16"] if has_bf16 else ["fp16"]
         on = [key for key in usable if switches[key] == AUTO][:1]

@@ -4,9 +4,9 @@ import functools
 import os
 from typing import Any
 
-from dsclip.console import silenced
 from dsclip.engine.settings import MONITORS, Settings
 from dsclip.errors import UserError, import_extra
+from dsclip.utils.console import silenced
 
 
 @functools.cache

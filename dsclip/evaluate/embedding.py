@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dsclip.comm import Comm
+from dsclip.data.dataset import Dataset
+from dsclip.data.images import Transform
 from dsclip.data.loader import Batch, Loader
-from dsclip.data.pictures import Transform
 from dsclip.data.readers import EvaluationReader
-from dsclip.data.sources import Dataset
-from dsclip.feed import Chunking, PixelChunks, TokenChunks
-from dsclip.gradcache import TowerPass
-from dsclip.towers.load import Model
-from dsclip.towers.pair import Towers
+from dsclip.models.model import Model
+from dsclip.models.towers.pair import Towers
+from dsclip.step.chunks import Chunking, PixelChunks, TokenChunks
+from dsclip.step.gradcache import TowerPass
+from dsclip.utils.comm import Comm
 
 LOADED_AT_ONCE = 512
 
@@ -42,7 +42,7 @@ class Embedder:
     chunking: Chunking
     comm: Comm
 
-    def pictures(self, pixels: Tensor) -> Tensor:
+    def images(self, pixels: Tensor) -> Tensor:
         chunks = PixelChunks(pixels, self.chunking.image_chunk, self.comm.device)
         return TowerPass(partial(self.encode, "image"), chunks).embed()
 

@@ -12,25 +12,26 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dsclip.comm import Comm
 from dsclip.config import DataConfig, EvalConfig
-from dsclip.console import counted, notice, progress_bar
-from dsclip.data.folders import Folder
-from dsclip.data.pictures import Transform
+from dsclip.data.dataset import Dataset
+from dsclip.data.images import Transform
 from dsclip.data.sample import BadSample, describe_fault
-from dsclip.data.sources import Dataset, open_dataset
+from dsclip.data.sources.discovery import open_dataset
+from dsclip.data.sources.folders import Folder
 from dsclip.errors import require
 from dsclip.evaluate import classes
 from dsclip.evaluate.embedding import Embedder, Sweep
 from dsclip.evaluate.ranking import hit_rates
-from dsclip.feed import Chunking
-from dsclip.seeds import derive_seed
-from dsclip.towers.load import Model
-from dsclip.towers.pair import Towers
+from dsclip.models.model import Model
+from dsclip.models.towers.pair import Towers
+from dsclip.step.chunks import Chunking
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import counted, notice, progress_bar
+from dsclip.utils.seeds import derive_seed
 
 DEPTHS = (1, 5, 10)
 DIRECTIONS = ("text_to_image", "image_to_text")
-EXAMPLES, EXAMPLE_PICTURES, THUMBNAIL = 8, 5, Transform(96, 96)
+EXAMPLES, EXAMPLE_IMAGES, THUMBNAIL = 8, 5, Transform(96, 96)
 
 
 def overall_score(scores: dict[str, float]) -> float:
@@ -44,7 +45,7 @@ def describe_scores(scores: dict[str, float]) -> str:
     if "val_pictures" in scores:
         recalls = (" ".join(f"{scores[f'{way}_R@{depth}']:.1%}" for depth in DEPTHS) for way in DIRECTIONS)
         parts.append(
-            "recall at 1, 5, 10 among {:,} pictures: text to image {}, image to text {}".format(
+            "recall at 1, 5, 10 among {:,} images: text to image {}, image to text {}".format(
                 scores["val_pictures"], *recalls
             )
         )
@@ -60,8 +61,8 @@ def describe_scores(scores: dict[str, float]) -> str:
 class _Embedded:
     """All ranks' readable samples."""
 
-    pictures: Tensor
-    picture_ids: Tensor
+    images: Tensor
+    image_ids: Tensor
     captions: list[str]
     caption_ids: Tensor
     tokens: Tensor
@@ -106,7 +107,7 @@ class Evaluator:
         """Scores can be compared only where this is the same."""
 
     def __call__(self, towers: Towers, encode: Callable[[str, Tensor], Tensor]) -> tuple[dict[str, float], list[Any]]:
-        """The scores, and the pictures that a few captions retrieve."""
+        """The scores, and the images that a few captions retrieve."""
         embedder = Embedder(towers, encode, self._chunking, self._comm)
         towers.eval()
         scores, examples = self._retrieve(self._retrieval, embedder) if self._retrieval else ({}, [])
@@ -115,11 +116,11 @@ class Evaluator:
         return scores, examples
 
     def _embed(self, sweep: Sweep, embedder: Embedder) -> _Embedded:
-        comm, pictures, tokens = self._comm, [], []
+        comm, images, tokens = self._comm, [], []
         found: dict[str, list[Any]] = {"captions": [], "ids": [], "bad": []}
         with progress_bar(len(sweep.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in sweep:
-                pictures.append(embedder.pictures(batch.pixels))
+                images.append(embedder.images(batch.pixels))
                 tokens.append(batch.tokens)
                 for name, values in (
                     ("captions", batch.captions),
@@ -144,40 +145,38 @@ class Evaluator:
             notice(message)
         owners = from_all(torch.tensor(found["ids"], dtype=torch.long))
         readable = owners.unique()
-        pictures_of_all = comm.gather(torch.cat(pictures))[readable]
-        return _Embedded(pictures_of_all, readable, found["captions"], owners, from_all(torch.cat(tokens)).cpu(), bad)
+        images_of_all = comm.gather(torch.cat(images))[readable]
+        return _Embedded(images_of_all, readable, found["captions"], owners, from_all(torch.cat(tokens)).cpu(), bad)
 
     def _retrieve(self, sweep: Sweep, embedder: Embedder) -> tuple[dict[str, float], list[Any]]:
         found = self._embed(sweep, embedder)
-        texts, images = ((embedder.captions(found.tokens), found.caption_ids), (found.pictures, found.picture_ids))
-        scores: dict[str, float] = {"val_pictures": len(found.pictures), "val_bad_samples": found.bad}
+        texts, images = ((embedder.captions(found.tokens), found.caption_ids), (found.images, found.image_ids))
+        scores: dict[str, float] = {"val_pictures": len(found.images), "val_bad_samples": found.bad}
         for way, (queries, candidates) in zip(DIRECTIONS, ((texts, images), (images, texts)), strict=True):
             rates = hit_rates(*queries, *candidates, DEPTHS, self._comm)
             scores |= {f"{way}_R@{depth}": rate for depth, rate in zip(DEPTHS, rates, strict=True)}
         examples = []
         own = len(found.captions) if self._comm.rank == 0 else 0  # the first rank's captions come first
         for row in range(0, own, max(1, own // EXAMPLES))[:EXAMPLES]:
-            nearest = (found.pictures @ texts[0][row]).topk(min(EXAMPLE_PICTURES, len(found.pictures))).indices
-            pictures = [
+            nearest = (found.images @ texts[0][row]).topk(min(EXAMPLE_IMAGES, len(found.images))).indices
+            retrieved = [
                 {"jpeg": _thumbnail(sweep.dataset, number), "right": number == int(found.caption_ids[row])}
-                for number in found.picture_ids[nearest].tolist()
+                for number in found.image_ids[nearest].tolist()
             ]
-            examples.append({"caption": found.captions[row], "pictures": pictures})
+            examples.append({"caption": found.captions[row], "pictures": retrieved})
         return scores, examples
 
     def _classify(self, sweep: Sweep, embedder: Embedder) -> dict[str, float]:
         found = self._embed(sweep, embedder)
         labels = [label for own in self._comm.exchange("evaluation", found.captions) for label in own]
-        require(
-            len(labels) == len(found.pictures), "Some pictures have several labels. Zero-shot accuracy needs one each."
-        )
+        require(len(labels) == len(found.images), "Some images have several labels. Zero-shot accuracy needs one each.")
         names, class_of = classes.match(labels + self._folders, self._names)
         weights = open_clip.build_zero_shot_classifier(
             lambda text: embedder.captions(text), self._model.tokenizer, names, self._templates, 100
         ).T
         targets = torch.tensor([class_of[label] for label in labels], device=weights.device)
         classes_ids = torch.arange(len(names), device=weights.device)
-        top1, top5 = hit_rates(found.pictures, targets, weights, classes_ids, (1, 5), self._comm)
+        top1, top5 = hit_rates(found.images, targets, weights, classes_ids, (1, 5), self._comm)
         counts = {"zero_shot_classes": len(names), "zero_shot_bad_samples": found.bad}
         return {"zero_shot_top1": top1, "zero_shot_top5": top5} | counts
 
@@ -188,5 +187,5 @@ class Evaluator:
 
 def _thumbnail(dataset: Dataset, number: int) -> str:
     encoded = io.BytesIO()
-    Image.fromarray(THUMBNAIL(dataset.read(number).picture)).save(encoded, "JPEG")
+    Image.fromarray(THUMBNAIL(dataset.read(number).image)).save(encoded, "JPEG")
     return base64.b64encode(encoded.getvalue()).decode()

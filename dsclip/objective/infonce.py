@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dsclip.comm import Comm
 from dsclip.objective.tiles import LEFT_OUT, Contrast, positives, spans, strict_fp32, tile_side
+from dsclip.utils.comm import Comm
 
 
 def infonce(
@@ -48,12 +48,12 @@ def infonce(
         query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
         for rows, columns in tiles:
             values = logits(rows, columns)
-            slopes = (values - row_lse[rows, None]).exp_().add_(values.sub_(column_lse[columns]).exp_())
-            matches = positives(slopes, rows, columns, offset)
+            grad_logits = (values - row_lse[rows, None]).exp_().add_(values.sub_(column_lse[columns]).exp_())
+            matches = positives(grad_logits, rows, columns, offset)
             first = max(columns.start, rows.start - offset)
             matches -= 2 * counted[first : first + len(matches)]
-            query_gradient[rows].addmm_(slopes, texts[columns])
-            text_gradient[columns].addmm_(slopes.T, queries[rows])
+            query_gradient[rows].addmm_(grad_logits, texts[columns])
+            text_gradient[columns].addmm_(grad_logits.T, queries[rows])
 
         # The logits are linear in the scale as in the texts, so one gradient gives the other.
         sums = [(losses * counted).sum(), (text_gradient * texts).sum(), counted.sum()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsclip.comm import Comm
+from dsclip.utils.comm import Comm
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Queue:
         return int(self._comm.sum_(ages)) / max(1, self.filled)
 
     def drift(self, keys: Keys) -> float:
-        """How much more a picture resembles this batch's captions than the queue's. Every rank must call it.
+        """How much more an image resembles this batch's captions than the queue's. Every rank must call it.
 
         Both are random captions, so it is near 0 unless the keys show their age.
         """

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dsclip.comm import Comm
 from dsclip.config import FilterConfig
+from dsclip.utils.comm import Comm
 
 
 def relevant_pairs(images: Tensor, texts: Tensor, config: FilterConfig, step: int, comm: Comm) -> Tensor | None:

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsclip.comm import Comm
 from dsclip.objective.tiles import LEFT_OUT, Contrast, positives, spans, strict_fp32, tile_side
+from dsclip.utils.comm import Comm
 
 START_SCALE, START_BIAS = 10.0, -10.0
 
@@ -35,11 +35,11 @@ def sigmoid_loss(
                 if kept is not None and all_kept is not None:
                     errors.masked_fill_(~(all_kept[rows, None] & kept[columns]), LEFT_OUT)
                 loss += F.softplus(errors).sum()
-                slopes = errors.sigmoid_()
-                positives(slopes, rows, columns, offset).neg_()
-                bias_gradient += slopes.sum()
-                query_gradient[rows].addmm_(slopes, texts[columns])
-                text_gradient[columns].addmm_(slopes.T, queries[rows])
+                grad_logits = errors.sigmoid_()
+                positives(grad_logits, rows, columns, offset).neg_()
+                bias_gradient += grad_logits.sum()
+                query_gradient[rows].addmm_(grad_logits, texts[columns])
+                text_gradient[columns].addmm_(grad_logits.T, queries[rows])
 
         counted = texts.new_full((), len(texts)) if kept is None else kept.float().sum()
         sums = [loss, (text_gradient * texts).sum(), bias_gradient, counted]

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsclip.comm import Comm
+from dsclip.utils.comm import Comm
 
 
 @dataclass(frozen=True)
 class Similarities:
     positive: float
-    """Mean cosine of a picture and its own caption."""
+    """Mean cosine of an image and its own caption."""
     negative: float
-    """Mean cosine of a picture and the other captions."""
+    """Mean cosine of an image and the other captions."""
     spread: float
     """Variance of the embeddings in the tower where it is less: 0 if they all coincide, at most 1."""
     negative_deviation: float | None = None

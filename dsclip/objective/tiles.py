@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsclip.comm import Comm
+from dsclip.utils.comm import Comm
 
 # Stands for a logit that is left out. Unlike -inf, it gives no NaN when a whole row is left out.
 LEFT_OUT = -1e30

@@ -8,17 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
-from dsclip.comm import Comm
 from dsclip.config import TrainConfig
 from dsclip.engine.settings import Settings
-from dsclip.feed import Chunking
+from dsclip.models.load import load_model
+from dsclip.models.towers.blocks import Stack
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import tile_side
 from dsclip.planner.states import Sizes, States, states
 from dsclip.planner.trace import ROWS, Footprint, faked, trace_chunk, trace_peak
-from dsclip.towers.blocks import Stack
-from dsclip.towers.load import load_model
-from dsclip.towers.pair import Towers
+from dsclip.step.chunks import Chunking
+from dsclip.utils.comm import Comm
 
 ALLOCATOR_SLACK = 0.10
 CUDA_CONTEXT_BYTES = 3 * 2**28
@@ -46,7 +45,7 @@ class Estimator:
     def __init__(self, config: TrainConfig, device: torch.device, averages: int = 2) -> None:
         self.config, self.device, self._averages = config, device, averages
         self.model = load_model(config.model, weights=False)
-        self.towers = Towers(self.model.clip, self.model.preprocess)
+        self.towers = self.model.towers()
         self.sizes = Sizes.of(self.model.clip)
         self._trace = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)

@@ -1,16 +1,16 @@
-"""The fastest DeepSpeed JSON for a card: its ZeRO stage, offload and checkpointing."""
+"""The fastest DeepSpeed JSON for a GPU: its ZeRO stage, offload and checkpointing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dsclip.console import format_size
 from dsclip.engine.settings import AUTO, BATCH, MICRO, Settings, resolve
 from dsclip.errors import UserError
-from dsclip.feed import Chunking
 from dsclip.planner.estimate import Estimate, Estimator
 from dsclip.planner.search import fastest_chunking, least_memory, relative_time
 from dsclip.planner.states import host_memory
+from dsclip.step.chunks import Chunking
+from dsclip.utils.console import format_size
 
 ASSUMED_WORKERS = 8
 
@@ -69,14 +69,14 @@ def fastest_plan(
     if plans:
         least = min(sum(plan.host.values()) for plan in plans)
         raise UserError(
-            f"What fits the card needs {format_size(least)} of host memory, above --host_memory.\n"
+            f"What fits the GPU needs {format_size(least)} of host memory, above --host_memory.\n"
             "That much would do, as would more nodes or a smaller batch."
         )
     least, settings, host = min(
         ((least_memory(estimator, s), s, h) for s, h in zip(choices, hosts, strict=True)), key=lambda entry: entry[0]
     )
     raise UserError(
-        f"Nothing fits in {format_size(memory)}. A card of {format_size(least)} would do, with {settings.describe()} "
+        f"Nothing fits in {format_size(memory)}. A GPU of {format_size(least)} would do, with {settings.describe()} "
         f"and {format_size(sum(host.values()))} on the host.\n"
         "So might more --ranks, or a smaller model, batch or queue."
     )

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator
 
 from dsclip.engine.settings import Settings
-from dsclip.feed import Chunking
 from dsclip.planner.estimate import Estimator
+from dsclip.step.chunks import Chunking
 
-# A 24 GB card, roughly. These only rank the candidates; they predict no time.
+# A 24 GB GPU, roughly. These only rank the candidates; they predict no time.
 FLOPS, CHUNK_SECONDS = 60e12, 0.008
 DEVICE_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND, HOST_UPDATES_PER_SECOND = 900e9, 10e9, 0.25e9
 TYPICAL_CAPTION_TOKENS = 18
@@ -62,7 +62,7 @@ def candidates(estimator: Estimator, settings: Settings) -> Iterator[Chunking]:
 
 
 def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget: int) -> Chunking | None:
-    """Size the text chunks, and keep as many graphs as fit: pictures first, which cost more to replay."""
+    """Size the text chunks, and keep as many graphs as fit: images first, which cost more to replay."""
     share, context, config = settings.share, estimator.model.context_length, estimator.config
 
     def grown(base: Chunking, name: str, limit: int, unit: int = 1) -> Chunking | None:

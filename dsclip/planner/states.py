@@ -64,7 +64,7 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
     optimizer["fp32 master weights"] = shard if stage else 0
     optimizer["optimizer state"] = averages * shard
     if config.queue.size and config.queue.momentum:
-        (host if config.queue.momentum_on_host else optimizer)["momentum towers"] = shard
+        (host if config.queue.momentum_on_host else optimizer)["EMA encoders"] = shard
     if offload:
         host["gradients"] = shard * (1 if stage == 1 else 2) + width * shard // 4
 

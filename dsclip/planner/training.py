@@ -7,18 +7,18 @@ import psutil
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dsclip.comm import Comm, ranks_on_node
 from dsclip.config import TrainConfig
-from dsclip.console import format_size, parse_size, say
 from dsclip.data.workers import default_workers
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.settings import MICRO, Settings
 from dsclip.errors import UserError, require
-from dsclip.feed import Chunking
+from dsclip.models.model import Model
 from dsclip.planner.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.planner.search import default_chunking, fastest_chunking, least_memory
 from dsclip.planner.states import Sizes, host_memory, states
-from dsclip.towers.load import Model
+from dsclip.step.chunks import Chunking
+from dsclip.utils.comm import Comm, ranks_on_node
+from dsclip.utils.console import format_size, parse_size, say
 
 
 def _node_memory() -> int:

@@ -7,11 +7,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from dsclip import rundir
-from dsclip.console import GIB, counted
 from dsclip.data.sample import by_cause
 from dsclip.errors import require
 from dsclip.report.charts import COLOURS, DASHES, Line, line_chart
+from dsclip.storage import run_folder
+from dsclip.utils.console import GIB, counted
 
 # A chart's title, its metrics, and the factor on them.
 _CHARTS: list[tuple[str, tuple[str, ...], float]] = [
@@ -56,10 +56,10 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        rows, bad = (rundir.read_rows(folder / name) for name in (rundir.METRICS, rundir.BAD_SAMPLES))
-        require(rows, f"{folder} has no {rundir.METRICS} with rows in it. Name a run's --out folder.")
-        summary = rundir.read_json(folder / rundir.SUMMARY).get("summary", {})
-        return cls(str(folder), rows, bad, summary, rundir.read_json(folder / rundir.EXAMPLES))
+        rows, bad = (run_folder.read_rows(folder / name) for name in (run_folder.METRICS, run_folder.BAD_SAMPLES))
+        require(rows, f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.")
+        summary = run_folder.read_json(folder / run_folder.SUMMARY).get("summary", {})
+        return cls(str(folder), rows, bad, summary, run_folder.read_json(folder / run_folder.EXAMPLES))
 
 
 def _tag(name: str, text: object = "", **attributes: str) -> str:
@@ -93,13 +93,13 @@ def _details(run: Record, colour: str) -> Iterable[str]:
         yield _tag("h3", "Bad samples, by cause")
         yield _table((f"{count:,}", cause, example) for count, cause, example in by_cause(run.bad, 20))
     if run.examples.get("examples"):
-        yield _tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right picture in green")
+        yield _tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right image in green")
         for example in run.examples["examples"]:
-            pictures = (
-                _tag("img", src=f"data:image/jpeg;base64,{picture['jpeg']}", class_="right" * picture["right"], alt="")
-                for picture in example["pictures"]
+            images = (
+                _tag("img", src=f"data:image/jpeg;base64,{image['jpeg']}", class_="right" * image["right"], alt="")
+                for image in example["pictures"]
             )
-            yield f"<figure>{''.join(pictures)}{_tag('figcaption', example['caption'])}</figure>"
+            yield f"<figure>{''.join(images)}{_tag('figcaption', example['caption'])}</figure>"
 
 
 def page(records: Sequence[Record]) -> str:

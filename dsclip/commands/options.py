@@ -1,0 +1,148 @@
+"""One module for each command, with `run(config)`. Their flags are here, where they load without torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dsclip.config import DataConfig, EvalConfig, ModelConfig, TrainConfig, Values
+from dsclip.errors import require
+
+
+@dataclass
+class VerifyConfig(TrainConfig):
+    """Compare one small step's gradient with plain PyTorch's. Takes the training flags."""
+
+    pairs: int = 16
+    """Pairs on each rank."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.pairs >= 4 and self.pairs % 4 == 0, "--pairs must be a multiple of 4.")
+
+
+@dataclass
+class PlanConfig(TrainConfig):
+    """Find the fastest settings that fit a GPU, without the GPU. Takes the training flags."""
+
+    out: str | None = None
+    """Where to write the DeepSpeed JSON. Default: a file under runs/plans/."""
+    memory: str | None = None
+    """The GPU's memory. Default: 24GiB."""
+    host_memory: str | None = None
+    """The host memory of one node. Default: no limit."""
+    batch: int | None = None
+    """Pairs in a step over all ranks. Default: 32,768, or that of --ds_config."""
+    ranks: int = 1
+    """GPUs in all."""
+    nodes: int = 1
+    """Machines that the GPUs are in."""
+    precision: Literal["bf16", "fp16", "fp32"] = "bf16"
+    """Without --ds_config, the precision to plan for."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.batch is None or self.batch > 0, "--batch must be 1 or more.")
+        require(0 < self.nodes <= self.ranks and self.ranks % self.nodes == 0, "--ranks must be a multiple of --nodes.")
+
+
+@dataclass
+class CheckConfig:
+    """Read every sample of a source, and report what training would meet."""
+
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    out: str = "runs/check"
+    """Folder for the contact sheet and the list of bad samples."""
+
+
+@dataclass
+class PackConfig:
+    """Turn any source into shuffled, resized shards."""
+
+    data: DataConfig = field(default_factory=DataConfig)
+    out: str | None = None
+    """Folder for the shards. The same command again goes on after an interruption."""
+    size: int = 256
+    """Larger images are reduced until their shorter side is this."""
+    quality: int = 90
+    """JPEG quality."""
+    shard_samples: int = 10_000
+    """Samples in a shard."""
+    seed: int = 0
+    """Decides the shuffle."""
+
+    def __post_init__(self) -> None:
+        require(self.out, "--out is missing. Name a folder for the shards.")
+        require(self.size > 0 and self.shard_samples > 0, "--size and --shard_samples must be 1 or more.")
+        require(1 <= self.quality <= 100, "--quality must be from 1 to 100.")
+
+
+@dataclass
+class FilterDataConfig:
+    """Score each pair with a trained CLIP, and write shards of the best."""
+
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    out: str | None = None
+    """Folder for the shards, the scores and their histogram."""
+    threshold: float | None = None
+    """Keep pairs whose cosine similarity is at least this."""
+    top: float | None = None
+    """Keep this share of the pairs, best first."""
+    chunk: int = 128
+    """Images on the device at a time."""
+    shard_samples: int = 10_000
+    """Samples in a shard."""
+
+    def __post_init__(self) -> None:
+        require(self.out, "--out is missing. Name a folder for the shards.")
+        require((self.threshold is None) != (self.top is None), "Give one of --threshold and --top.")
+        require(self.top is None or 0 < self.top <= 1, "--top must be above 0 and at most 1.")
+        require(self.chunk > 0 and self.shard_samples > 0, "--chunk and --shard_samples must be 1 or more.")
+
+
+@dataclass
+class EvaluateConfig:
+    """Measure retrieval and zero-shot classification of any open_clip model."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    chunk: int = 128
+    """Images on the device at a time."""
+
+    def __post_init__(self) -> None:
+        require(self.data.val or self.eval.zero_shot, "Give --data.val, --eval.zero_shot, or both.")
+        require(self.chunk > 0, "--chunk must be 1 or more.")
+
+
+@dataclass
+class ExportConfig:
+    """Write a checkpoint as an open_clip or a transformers model. Needs no GPU."""
+
+    run: str | None = None
+    """A run's folder, for its newest checkpoint; or its best/, or one checkpoint's folder."""
+    out: str | None = None
+    """Folder for the model."""
+    format: Literal["open_clip", "transformers"] = "open_clip"
+    """The library that will load it."""
+    momentum: bool = False
+    """Take the EMA encoders."""
+    blend: float = 1.0
+    """Share of the trained weights; the rest is the weights that the run started from (WiSE-FT)."""
+
+    def __post_init__(self) -> None:
+        require(self.run and self.out, "Give the run and a folder: dsclip export RUN --out FOLDER")
+        require(0 <= self.blend <= 1, "--blend must be from 0 to 1.")
+
+
+@dataclass
+class ReportConfig:
+    """Write one self-contained HTML page for a run, or for several."""
+
+    runs: Values = None
+    """The runs' folders."""
+    out: str | None = None
+    """The page. Default: report.html in the first run's folder."""
+
+    def __post_init__(self) -> None:
+        require(self.runs, "Name a run's folder: dsclip report RUN")

@@ -1,0 +1,27 @@
+"""The flags. A field's docstring is its help text, and its path is its key in a recipe.
+
+The classes are public and may be built with positional arguments, so a new field goes after the existing ones.
+"""
+
+from dsclip.config.data import DataConfig, EvalConfig
+from dsclip.config.model import DEFAULT_MODEL, SMALL_MODEL, LossConfig, ModelConfig, TemperatureConfig
+from dsclip.config.training import FilterConfig, OptimConfig, QueueConfig, SaveConfig, StepConfig, TrainConfig
+from dsclip.config.values import Values, listed
+
+__all__ = [
+    "DEFAULT_MODEL",
+    "SMALL_MODEL",
+    "DataConfig",
+    "EvalConfig",
+    "FilterConfig",
+    "LossConfig",
+    "ModelConfig",
+    "OptimConfig",
+    "QueueConfig",
+    "SaveConfig",
+    "StepConfig",
+    "TemperatureConfig",
+    "TrainConfig",
+    "Values",
+    "listed",
+]

@@ -1,0 +1,70 @@
+"""The flags that choose the model, its loss and its temperature."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dsclip.config.values import at_least, below_one
+from dsclip.errors import require
+
+DEFAULT_MODEL = "ViT-B-32"
+SMALL_MODEL = "dsclip-small"
+
+
+@dataclass
+class ModelConfig:
+    """The model."""
+
+    name: str | None = None
+    """An open_clip name, local-dir:FOLDER, hf-hub:REPO, an open_clip model config (FILE.json), or
+    dsclip-small. Default: ViT-B-32, or dsclip-small in a run without data."""
+    pretrained: str | None = None
+    """An open_clip tag or a weights file to start from."""
+    image_tower: str | None = None
+    """A pretrained timm model to use as the image tower, such as timm/resnet18.a1_in1k."""
+    text_tower: str | None = None
+    """A pretrained Hugging Face encoder to use as the text tower."""
+    image_size: int | None = None
+    """Side of the model's input in pixels. Default: the model's own."""
+    context_length: int | None = None
+    """Tokens in a caption. Default: the model's own."""
+    patch_dropout: float | None = None
+    """Share of image patches to drop in training. Default: the model's own."""
+    lock_image: bool = False
+    """Freeze the image tower."""
+    lock_text: bool = False
+    """Freeze the text tower."""
+    unlocked_image_layers: int = 0
+    """Last layers of a locked image tower that still train. The projection counts as one."""
+    unlocked_text_layers: int = 0
+    """Last layers of a locked text tower that still train. The projection counts as one."""
+
+    def __post_init__(self) -> None:
+        at_least(1, "model.", self, "image_size", "context_length")
+        at_least(0, "model.", self, "unlocked_image_layers", "unlocked_text_layers")
+        below_one("model.", self, "patch_dropout")
+        for side in ("image", "text"):
+            require(
+                getattr(self, f"lock_{side}") or not getattr(self, f"unlocked_{side}_layers"),
+                f"--model.unlocked_{side}_layers needs --model.lock_{side} true.",
+            )
+
+
+@dataclass
+class LossConfig:
+    """The loss."""
+
+    kind: Literal["softmax", "sigmoid"] = "softmax"
+    """CLIP's symmetric InfoNCE, or SigLIP's sigmoid loss."""
+
+
+@dataclass
+class TemperatureConfig:
+    """The temperature. Its inverse, the logit scale, stays between 1 and 100."""
+
+    mode: Literal["learned", "fixed", "adaptive"] = "learned"
+    """Learn it, hold it, or let it follow the spread of the negatives' similarities."""
+    start: float | None = None
+    """First value. Default: a pretrained model's own, else 0.07 (0.1 for the sigmoid loss)."""
+
+    def __post_init__(self) -> None:
+        require(self.start is None or 0.01 <= self.start <= 1, "--temperature.start must be from 0.01 to 1.")

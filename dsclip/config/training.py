@@ -1,0 +1,146 @@
+"""The flags of a training run."""
+
+from dataclasses import dataclass, field
+
+from dsclip.config.data import DataConfig, EvalConfig
+from dsclip.config.model import LossConfig, ModelConfig, TemperatureConfig
+from dsclip.config.values import at_least, below_one
+from dsclip.errors import require
+from dsclip.utils.console import parse_size
+
+
+@dataclass
+class OptimConfig:
+    """The optimizer and its schedule. Values written in the DeepSpeed JSON come first."""
+
+    lr: float | None = None
+    """Peak rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP."""
+    image_lr: float | None = None
+    """Peak rate of the image tower. Default: lr, or a tenth of it for --model.image_tower."""
+    text_lr: float | None = None
+    """Peak rate of the text tower. Default: lr, or a tenth of it for --model.text_tower."""
+    warmup: int | None = None
+    """Steps of linear warm-up. Default: 5,000, or a fifth of a shorter run."""
+    weight_decay: float | None = None
+    """Decay of the weight matrices. Default: 0.2, or 0.1 from pretrained weights."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "optim.", self, "lr", "image_lr", "text_lr", "warmup", "weight_decay")
+
+
+@dataclass
+class StepConfig:
+    """How a step is computed."""
+
+    cache: bool = True
+    """Contrast the whole batch through the gradient cache. With false, accumulate plainly."""
+    batch: int | None = None
+    """The batch, where the DeepSpeed JSON leaves it "auto"."""
+    compile: bool = False
+    """Compile the transformer blocks with torch.compile."""
+    tf32: bool = False
+    """Let an fp32 run on CUDA multiply in TF32 in the towers. 16-bit runs always may."""
+
+    def __post_init__(self) -> None:
+        at_least(1, "step.", self, "batch")
+
+
+@dataclass
+class QueueConfig:
+    """The queue of negatives."""
+
+    size: int = 0
+    """Pairs in the queue over all ranks. With 0, the loss is exactly CLIP's."""
+    momentum: float = 0.99
+    """Momentum of the moving average of the towers that makes the keys."""
+    sample: int | None = None
+    """Entries drawn from the queue at each step. Default: all."""
+    momentum_on_host: bool = False
+    """Keep the moving average in host memory. It is there anyway when the optimizer is offloaded."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "queue.", self, "size")
+        at_least(1, "queue.", self, "sample")
+        below_one("queue.", self, "momentum")
+        require(self.size or not self.sample, "--queue.sample needs a --queue.size above 0.")
+
+
+@dataclass
+class FilterConfig:
+    """The relevance filter, which drops pairs whose image and caption do not match."""
+
+    threshold: float | None = None
+    """Drop pairs whose own cosine similarity is below this."""
+    share: float = 0.0
+    """Drop this share of each batch, lowest similarity first."""
+    after: int = 1000
+    """Steps before the filter starts."""
+
+    def __post_init__(self) -> None:
+        below_one("filter.", self, "share")
+        at_least(0, "filter.", self, "after")
+
+
+@dataclass
+class SaveConfig:
+    """Checkpoints."""
+
+    every: int = 0
+    """Steps between checkpoints; 0 saves by time alone."""
+    minutes: float = 30
+    """Minutes between checkpoints; 0 saves by steps alone."""
+    keep: int = 2
+    """Checkpoints to keep; 0 writes none."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "save.", self, "every", "minutes", "keep")
+
+
+@dataclass
+class TrainConfig:
+    """Train a CLIP model."""
+
+    ds_config: str | None = None
+    """A DeepSpeed JSON file, or a shipped one: 24gb-bf16, 24gb-fp16, 24gb-large or cpu."""
+    out: str | None = None
+    """The run's folder. The same command again resumes it. Default: a new folder under runs/."""
+    steps: int | None = None
+    """Length of the run in steps."""
+    epochs: float | None = None
+    """Length of the run in passes over the data. Default: one, or 10 steps without data."""
+    seed: int = 0
+    """Decides the first weights, the data order, augmentation and dropout."""
+    memory: str | None = None
+    """A budget of device memory such as 20GiB, or auto for what is free, to spend on speed."""
+    host_memory: str | None = None
+    """The host memory of one node, if a run should count on less than the node has."""
+    profile: bool = False
+    """Print the time of each phase, and write a trace of one step for Perfetto."""
+    timeout: float = 60
+    """Seconds without a sign of life from another rank before the run ends."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    step: StepConfig = field(default_factory=StepConfig)
+    queue: QueueConfig = field(default_factory=QueueConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    temperature: TemperatureConfig = field(default_factory=TemperatureConfig)
+    filter: FilterConfig = field(default_factory=FilterConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    save: SaveConfig = field(default_factory=SaveConfig)
+
+    def __post_init__(self) -> None:
+        at_least(1, "", self, "steps")
+        at_least(3, "", self, "timeout")
+        require(self.epochs is None or self.epochs > 0, "--epochs must be above 0.")
+        require(self.steps is None or self.epochs is None, "Give --steps or --epochs, not both.")
+        if self.memory not in (None, "auto"):
+            parse_size(str(self.memory), "--memory")
+        if self.host_memory:
+            parse_size(self.host_memory, "--host_memory")
+        if self.loss.kind == "sigmoid":
+            require(not self.queue.size, "The sigmoid loss takes no queue. Set --queue.size 0.")
+            require(
+                self.temperature.mode != "adaptive",
+                "The adaptive temperature is a rule for the softmax. Set --temperature.mode learned.",
+            )

@@ -1,0 +1,1 @@
+"""Where samples come from: WebDataset shards, tables and folders, local or remote."""

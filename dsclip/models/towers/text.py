@@ -1,0 +1,121 @@
+"""Text towers, and how much of a caption's padding each can do without."""
+
+from typing import Any
+
+import torch
+from open_clip import CLIP
+from open_clip.hf_model import ClsLastHiddenStatePooler, ClsPooler, HFTextEncoder, MeanPooler
+from open_clip.transformer import TextTransformer
+from torch import Tensor, nn
+
+from dsclip.models.towers.blocks import Stack, has_plain_blocks, pick
+
+
+class TextTower(nn.Module):
+    def lengths(self, tokens: Tensor) -> Tensor:
+        """How many leading tokens of each caption decide its embedding."""
+        return torch.full((len(tokens),), tokens.shape[1])
+
+    def checkpoint(self, share: float) -> None:
+        raise NotImplementedError
+
+    def _adopt_parts(self, source: Any) -> None:
+        self.token_embedding, self.positional_embedding = source.token_embedding, source.positional_embedding
+        self.ln_final, self.text_projection = source.ln_final, source.text_projection
+
+
+def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor:
+    # Token 0 is a real token as well as the padding, so only the end token tells a caption's length.
+    return tokens.argmax(1) if pooling == "argmax" else (tokens == (end_token or 0)).int().argmax(1)
+
+
+class CausalText(TextTower):
+    """A causal tower pooled at the end token, which nothing after that token can reach."""
+
+    def __init__(self, source: Any, pooling: str, end_token: int | None) -> None:
+        super().__init__()
+        self._adopt_parts(source)
+        self.pooling, self.end_token = pooling, end_token
+        plain = has_plain_blocks(source.transformer)
+        self.stack = Stack(source.transformer, causal=True) if plain else source.transformer
+
+    def lengths(self, tokens: Tensor) -> Tensor:
+        return _end_position(tokens, self.pooling, self.end_token) + 1
+
+    def checkpoint(self, share: float) -> None:
+        if isinstance(self.stack, Stack):
+            self.stack.checkpoint(share)
+        else:
+            self.stack.set_grad_checkpointing(share > 0)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        length, end = tokens.shape[1], _end_position(tokens, self.pooling, self.end_token)
+        x = self.token_embedding(tokens) + self.positional_embedding[:length]
+        if isinstance(self.stack, Stack):
+            x = self.stack(x, end)
+        else:
+            x = pick(self.stack(x, attn_mask=x.new_full((length, length), -torch.inf).triu(1)), end)
+        pooled = self.ln_final(x[:, 0])
+        if isinstance(self.text_projection, nn.Module):
+            return self.text_projection(pooled)
+        return pooled if self.text_projection is None else pooled @ self.text_projection
+
+
+class StockText(TextTower):
+    """A text tower that is a module of its own, through open_clip's forward."""
+
+    def __init__(self, text: Any) -> None:
+        super().__init__()
+        self.text = text
+        self.masked_token = None
+        if isinstance(text, HFTextEncoder):
+            if type(text.pooler) in (MeanPooler, ClsPooler, ClsLastHiddenStatePooler):
+                self.masked_token = text.config.pad_token_id
+        elif type(text) is TextTransformer and text.use_pad_mask and text.cls_emb is None:
+            self.masked_token = text.pad_id if text.pool_type in ("first", "argmax", "eos") else None
+
+    def lengths(self, tokens: Tensor) -> Tensor:
+        if self.masked_token is None:
+            return super().lengths(tokens)
+        seen = tokens != self.masked_token
+        if getattr(self.text, "pool_type", "first") != "first":
+            seen[torch.arange(len(tokens)), _end_position(tokens, self.text.pool_type, self.text.eos_id)] = True
+        return tokens.shape[1] - seen.flip(1).int().argmax(1)
+
+    def checkpoint(self, share: float) -> None:
+        if share > 0:
+            self.text.set_grad_checkpointing(True)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        output = self.text(tokens)
+        return output[0] if isinstance(output, tuple) else output
+
+
+class StockInlineText(TextTower):
+    """The text tower that open_clip's CLIP class spreads over its own attributes, through its forward."""
+
+    def __init__(self, clip: Any) -> None:
+        super().__init__()
+        self._adopt_parts(clip)
+        self.transformer = clip.transformer
+        self.text_pool_type, self.text_eos_id = clip.text_pool_type, clip.text_eos_id
+        self.register_buffer("attn_mask", clip.attn_mask, persistent=False)
+
+    def checkpoint(self, share: float) -> None:
+        self.transformer.set_grad_checkpointing(share > 0)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return CLIP._encode_text(self, tokens)
+
+
+def text_tower(clip: Any) -> TextTower:
+    at_end = ("argmax", "eos")
+    if isinstance(clip, CLIP):
+        if clip.attn_mask is not None and clip.text_pool_type in at_end:
+            return CausalText(clip, clip.text_pool_type, clip.text_eos_id)
+        return StockInlineText(clip)
+    text = clip.text
+    causal = type(text) is TextTransformer and text.attn_mask is not None and text.pool_type in at_end
+    if causal and text.cls_emb is None and not text.use_pad_mask:
+        return CausalText(text, text.pool_type, text.eos_id)
+    return StockText(text)

@@ -1,0 +1,1 @@
+"""What dsclip keeps on disk: a run's folder and its checkpoints."""

@@ -1,0 +1,132 @@
+"""A run's folder: who may write to it, and its records."""
+
+import fcntl
+import json
+import math
+import os
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dsclip.errors import UserError, require
+from dsclip.utils.comm import Comm
+from dsclip.utils.files import drafted, flush_to_disk, remove_drafts
+
+FORMAT = 1
+METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES = "metrics.jsonl", "bad_samples.jsonl", "run.json", "examples.json"
+LAST, BEST, TRACE = "model", "best", "trace.json"
+SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """A JSONL record, without the line that a kill may have torn."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    with drafted(path) as draft:
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with drafted(path) as draft:
+        draft.write_text(json.dumps({"format": FORMAT} | content, indent=1))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+    require(isinstance(content, dict), f"{path} was not written by dsclip.")
+    require(content.get("format", FORMAT) <= FORMAT, f"{path} is from a newer dsclip. Upgrade dsclip to read it.")
+    return content
+
+
+class RunFolder:
+    """Only the first rank writes records."""
+
+    def __init__(self, out: str | None, comm: Comm) -> None:
+        fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        self.path = Path(out or comm.exchange("out", fresh)[0]).expanduser()
+        self._comm, self._writes = comm, comm.rank == 0
+        self._lock: int | None = None
+
+    def claim(self) -> None:
+        """Refuse a folder that another live run holds, or that the ranks do not share."""
+        token = uuid.uuid4().hex
+        if self._writes:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT)
+            try:
+                # This kind of lock dies with its process, and forked workers do not inherit it.
+                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"Another live run is using {self.path}. Stop it, or choose another --out.") from None
+            for folder in (self.path, self.path / "checkpoints"):
+                remove_drafts(folder)
+            (self.path / f".{token}").touch()
+        token = self._comm.exchange("claim", token)[0]
+        deadline = time.monotonic() + SHARED_WITHIN_SECONDS
+        while not (seen := any(self.path.glob(f".{token[:-1]}?"))) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        blind = [rank for rank, sees in enumerate(self._comm.exchange("claim", seen)) if not sees]
+        if self._writes:
+            (self.path / f".{token}").unlink()
+        require(not blind, f"Ranks {blind} do not see rank 0's {self.path}. Put --out on a file system that all share.")
+
+    def require_unused(self) -> None:
+        """For a folder with no run in it: what has one of a run's names there is somebody else's."""
+        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE)
+        taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
+        require(
+            not taken,
+            f"{self.path} is not a run's folder, and a run would write over its {', '.join(taken)}. "
+            "Choose another --out.",
+        )
+
+    def set_best_aside(self, step: int) -> Path:
+        kept = self.path / f"{BEST}-until-step-{step}"
+        if self._writes and (self.path / BEST).is_dir() and not kept.exists():
+            (self.path / BEST).rename(kept)
+        return kept
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forget what was recorded after this step. Returns the evaluation rows that remain."""
+        evaluations = []
+        for name in (METRICS, BAD_SAMPLES) if self._writes else ():
+            if (self.path / name).exists():
+                rows = [row for row in read_rows(self.path / name) if row["step"] <= step]
+                write_rows(self.path / name, rows)
+                evaluations += [row for row in rows if name == METRICS and "loss" not in row]
+        return self._comm.exchange("rewind", evaluations)[0]
+
+    def append(self, name: str, rows: list[dict[str, Any]]) -> None:
+        if self._writes and rows:
+            with (self.path / name).open("a") as file:
+                for row in rows:  # JSON has no NaN
+                    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+                    file.write(json.dumps(finite) + "\n")
+
+    def flush(self) -> None:
+        """So that a checkpoint never outlives the rows of its steps."""
+        for name in (METRICS, BAD_SAMPLES):
+            if self._writes and (self.path / name).exists():
+                flush_to_disk(self.path / name)
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        if self._writes:
+            write_json(self.path / name, content)

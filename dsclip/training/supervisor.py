@@ -1,0 +1,185 @@
+"""Watches a rank from side threads, so that a signal or a lost rank ends the run whatever it is doing.
+
+A step changes nothing until its update, so the last whole step can be saved while the next is being
+computed. The ranks only have to agree which step that is. One value in the store, the gate, holds the
+last step whose update has begun anywhere: a rank moves it on before it updates, and a stop closes it.
+"""
+
+import itertools
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import psutil
+
+from dsclip.errors import UserError, first_line
+from dsclip.utils.comm import Comm
+
+BEAT_SECONDS = 0.25
+_LAUNCHERS = ("deepspeed", "torchrun", "torch.distributed.run")
+_runs = itertools.count()
+
+
+def _launchers() -> list[psutil.Process]:
+    """`deepspeed` starts a second process, which starts the ranks. Either may die alone."""
+    found = []
+    with suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if not any(os.path.basename(word).startswith(_LAUNCHERS) for word in ancestor.cmdline()[:4]):
+                break
+            found.append(ancestor)
+    return found
+
+
+def _alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Supervisor:
+    def __init__(self, comm: Comm, timeout: float) -> None:
+        self._comm, self._timeout = comm, timeout
+        self._store = comm.store.clone() if comm.world > 1 else comm.store
+        self._gate = f"gate/{next(_runs)}"  # a process may train several runs, all with one store
+        self._state = threading.Lock()
+        self._step = 0
+        self._save: Callable[[], str] | None = None
+        self._heard = time.monotonic()
+        self._finished, self._stopping, self._exiting = threading.Event(), threading.Event(), threading.Lock()
+        self._listener: threading.Thread | None = None
+
+    def watch(self) -> None:
+        """Take over SIGTERM and SIGINT, and end this process when the run cannot go on."""
+        # Python runs a handler only between the main thread's instructions. The socket hears at once.
+        self._signals, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self._listener = threading.Thread(target=self._listen, args=(_launchers(),), daemon=True)
+        self._listener.start()
+        if self._comm.world > 1:
+            threading.Thread(target=self._time_silence, daemon=True).start()
+
+    def protect(self, step: int, save: Callable[[], str]) -> None:
+        """From now on a stop calls `save`, which returns what to tell the user."""
+        with self._state:
+            self._comm.store.compare_set(self._gate, "", str(step))
+            self._step, self._save = step, save
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Wraps all that changes the run's state in one step."""
+        with self._state:
+            following = str(self._step + 1)
+            admitted = self._comm.store.compare_set(self._gate, str(self._step), following) == following.encode()
+            if admitted:
+                save, self._save = self._save, None  # if the update fails, the state is not one to keep
+                yield
+                self._step, self._save = self._step + 1, save
+        if not admitted:
+            threading.Event().wait()  # the stopping thread saves and exits
+
+    def finish(self) -> None:
+        """Part in order, since the first rank takes the store with it."""
+        self._comm.exchange("finish")
+        self._finished.set()
+        if self._listener:  # a thread that is inside torch when Python ends aborts the process
+            self._listener.join(20 * BEAT_SECONDS)
+        if self._comm.world > 1:
+            with suppress(RuntimeError):
+                self._comm.store.set(f"left/{self._comm.rank}", "")
+                if self._comm.rank == 0:
+                    self._comm.store.wait([f"left/{rank}" for rank in range(self._comm.world)])
+
+    def give_up(self, message: str) -> NoReturn:
+        """End every rank with this cause, after saving the last whole step if there is one."""
+        if self._save is None:
+            self.fail(message)
+        with suppress(RuntimeError):
+            self._comm.store.compare_set("stop", "", f"1 error: {message}")
+        while True:
+            time.sleep(60)  # the stopping thread exits
+
+    def fail(self, message: str) -> NoReturn:
+        """End every rank with this cause, or with an earlier one, of which this is likely an echo."""
+        if self._comm.world > 1:
+            threading.Timer(3, self._exit, (f"error: {message}", 1)).start()  # the store hangs on a cut link
+            with suppress(RuntimeError):
+                message = self._comm.store.compare_set("failure", "", message).decode()
+                time.sleep(4 * BEAT_SECONDS)  # for the others to read it
+        self._exit(f"error: {message}", 1)
+
+    def lost_contact(self, cause: str) -> NoReturn:
+        if self._stopping.is_set():
+            time.sleep(5)  # ranks that have saved and left are no fault
+        self.fail(
+            f"Contact with another rank was lost: {cause}\n"
+            "A rank died or its link is down. The same command resumes from the last checkpoint."
+        )
+
+    def _exit(self, message: str, status: int) -> NoReturn:
+        self._exiting.acquire()
+        with suppress(OSError):  # the launcher may have taken the terminal with it
+            sys.stdout.flush()
+            print(
+                f"\n{f'[rank {self._comm.rank}] ' if self._comm.world > 1 else ''}{message}",
+                file=sys.stderr,
+                flush=True,
+            )
+        os._exit(status)
+
+    def _listen(self, launchers: list[psutil.Process]) -> None:
+        rank, last_beat = self._comm.rank, 0
+        try:
+            while not self._finished.is_set():
+                if select.select([self._signals], [], [], BEAT_SECONDS)[0]:
+                    number = self._signals.recv(1)[0]
+                    self._store.compare_set("stop", "", f"{128 + number} Stopped by {signal.Signals(number).name}.")
+                elif not all(map(_alive, launchers)):
+                    self._store.compare_set("stop", "", "1 Stopped, because the launcher is gone.")
+                self._store.add(f"beat/{rank}", 1)
+                beat = self._store.add(f"beat/{(rank + 1) % self._comm.world}", 0)
+                if beat != last_beat:
+                    last_beat, self._heard = beat, time.monotonic()
+                if self._store.check(["failure"]):
+                    self.fail(self._store.get("failure").decode())
+                if not self._stopping.is_set() and self._store.check(["stop"]):
+                    self._stopping.set()
+                    status, reason = self._store.get("stop").decode().split(" ", 1)
+                    threading.Thread(target=self._stop, args=(reason, int(status)), daemon=True).start()
+        except RuntimeError as error:
+            if not self._finished.is_set():
+                self.lost_contact(f"rank 0 does not answer ({first_line(error)}).")
+
+    def _time_silence(self) -> None:
+        """Apart from `_listen`, which itself hangs when the link to the store is cut."""
+        while not self._finished.wait(BEAT_SECONDS):
+            if time.monotonic() - self._heard > self._timeout:
+                neighbour = (self._comm.rank + 1) % self._comm.world
+                self.lost_contact(f"no sign of rank {neighbour} for {self._timeout:g} s (--timeout).")
+
+    def _stop(self, reason: str, status: int) -> None:
+        deadline = time.monotonic() + self._timeout
+        try:
+            while time.monotonic() < deadline:
+                with self._state:
+                    closed = f"closed after {self._step}"
+                    if self._save is None:
+                        self._exit(reason, status)
+                    if self._store.compare_set(self._gate, str(self._step), closed) == closed.encode():
+                        outcome = self._save()
+                        self.finish()
+                        self._exit(f"{reason}\n{outcome}", status)
+                time.sleep(0.01)  # another rank has begun the next update, which this one must join
+            self.fail(f"{reason}\nThe ranks did not reach a common step to save.")
+        except (UserError, OSError, RuntimeError) as error:
+            self.fail(f"{reason}\nThe last step could not be saved. {error}")

@@ -1,0 +1,112 @@
+"""What the measuring scripts share."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT))  # so that a script measures its own checkout
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def flags(values: dict[str, Any]) -> list[str]:
+    return [word for name, value in values.items() for word in (f"--{name}", str(value))]
+
+
+def run(command: Sequence[object], **environment: object) -> str:
+    """A command's standard output. If it fails, show all that it said and stop."""
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), variables.get("PYTHONPATH")]))
+    words = list(map(str, command))
+    done = subprocess.run(words, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def dsclip(*words: object, **environment: object) -> dict[str, Any]:
+    return json.loads(run([sys.executable, "-m", "dsclip", *words, "--json"], **environment))
+
+
+def write_json(path: Path, content: object) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=1))
+    return path
+
+
+def metrics(out: Path, steps: bool = True) -> list[dict[str, Any]]:
+    """A run's step rows, or else its evaluation rows."""
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if ("loss" in row) == steps]
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` in a fresh process, so that no measurement inherits memory from another.
+
+    It is forked from a server that has imported torch and open_clip, and has not touched CUDA.
+    """
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["open_clip", "torch._inductor.compile_fx"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_quietly, function, *arguments).result()
+
+
+def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+    from dsclip.utils.console import quieten_libraries, stdout_sent_to
+
+    multiprocessing.set_start_method("fork", force=True)  # for loaders, as in a process started by hand
+    quieten_libraries()
+    with stdout_sent_to(sys.stderr.fileno()):
+        return function(*arguments)
+
+
+def fit(ds_config: dict[str, Any], options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Train in this process, keep nothing, and return the steps' metrics."""
+    from dsclip import fit
+    from dsclip.commands.main import parse
+    from dsclip.training.trainer import Run
+
+    Run.finish = Run._evaluate_if_due = lambda run: None
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"ds_config": write_json(Path(folder, "ds.json"), ds_config), "out": Path(folder, "run")}
+        return metrics(fit(parse("train", flags(files | {"save.keep": 0} | options))[0]))
+
+
+def ds_config(batch: int, micro: int | str, precision: str, stage: int = 1, offload: bool = False) -> dict[str, Any]:
+    zero = {"stage": stage} | ({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if offload else {})
+    blocks = {"fp32": {}, "autocast": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}}
+    sizes = {"train_batch_size": batch, "train_micro_batch_size_per_gpu": micro}
+    return sizes | blocks.get(precision, {precision: {"enabled": True}}) | {"zero_optimization": zero}
+
+
+def full_length_captions() -> None:
+    """From now on, this process trims no caption."""
+    from dsclip.models.towers.text import CausalText, TextTower
+
+    CausalText.lengths = TextTower.lengths
+
+
+def full_queue() -> None:
+    """From now on, a queue in this process counts as full, and so costs what it does in a long run."""
+    from dsclip.objective.queue import Queue
+
+    Queue.filled = property(lambda queue: queue.size)
+
+
+def machine() -> str:
+    import torch
+
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return f"{name}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"

@@ -1,0 +1,202 @@
+"""Writes the memory tables as Markdown, and the first as a plot.
+
+Every cell is traced. With CUDA, those of the first table also run under a memory cap.
+"""
+
+import argparse
+import functools
+import gc
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import plain_step
+import torch
+from common import ds_config, fit, full_length_captions, full_queue, in_own_process, machine, table
+from plain_step import CHUNK, Means
+
+from dsclip.config import ModelConfig, QueueConfig, TrainConfig
+from dsclip.engine.settings import resolve
+from dsclip.planner.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
+from dsclip.planner.layouts import fastest_plan, layouts
+from dsclip.planner.search import default_chunking, least_memory
+from dsclip.utils.console import GIB, quieten_libraries
+
+MODEL, BATCHES, QUEUE, GPU = "ViT-B-32", (256, 1024, 4096, 16384, 32768), 65536, torch.device("cuda")
+GPU_GIBS = (8, 12, 16, 24)
+HEADLINE_BATCH = 768  # at which plain training in fp32 needs about 48 GB
+MODELS = ("ViT-B-32", "ViT-B-16", "ViT-L-14", "ViT-H-14", "ViT-g-14", "ViT-bigG-14")
+# Stock open_clip in a plain loop, and then dsclip's trainer with its queue and offload.
+ROWS: dict[str, Means | tuple[int, bool]] = {
+    "Plain open_clip, fp32": Means(),
+    "+ mixed precision": Means(True),
+    "+ activation checkpointing": Means(True, True),
+    "+ gradient cache": Means(True, True, True),
+    "+ tiled loss": Means(True, True, True, True),
+    "+ pixels on the host (dsclip)": (0, False),
+    "+ queue of 65,536": (QUEUE, False),
+    "+ ZeRO with offload": (QUEUE, True),
+}
+Cell = tuple[str, int]
+Peaks = tuple[int, int] | None
+
+
+@functools.cache
+def estimator(model: str, queue: int) -> Estimator:
+    return Estimator(TrainConfig(model=ModelConfig(name=model), queue=QueueConfig(size=queue)), GPU)
+
+
+def dsclip_config(batch: int, offload: bool) -> dict[str, Any]:
+    return ds_config(batch, CHUNK, "bf16", 1, offload) | {"activation_checkpointing": {}}
+
+
+def traced(row: str, batch: int) -> int:
+    if isinstance(means := ROWS[row], Means):
+        return plain_step.traced(MODEL, means, batch)
+    settings = resolve(dsclip_config(batch, means[1]), 1, GPU)
+    return estimator(MODEL, means[0]).estimate(settings, default_chunking(settings, CHUNK, 77)).tensors
+
+
+def run_cells(cells: list[Cell], cap: int) -> dict[Cell, Peaks]:
+    """Each cell's allocated and reserved peak, or None where it runs out of memory."""
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info()[1]))
+    full_length_captions()
+    full_queue()
+    found: dict[Cell, Peaks] = dict.fromkeys(cells)
+    for row, batch in cells:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            if isinstance(means := ROWS[row], Means):
+                plain_step.run_on_cuda(MODEL, means, batch)
+            else:
+                options = {"model.name": MODEL, "queue.size": means[0], "steps": 2, "data.workers": 4}
+                fit(dsclip_config(batch, means[1]), options)
+            found[row, batch] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        except torch.OutOfMemoryError:
+            pass
+    return found
+
+
+def measured(cap: int, jobs: int) -> dict[Cell, Peaks]:
+    cells = list(itertools.product(ROWS, BATCHES))
+    plain = [cell for cell in cells if isinstance(ROWS[cell[0]], Means)]
+    groups = [plain] + [[cell] for cell in cells if cell not in plain]  # an engine never lets go of its memory
+    with ThreadPoolExecutor(jobs) as pool:
+        results = pool.map(lambda group: in_own_process(run_cells, group, cap), groups)
+        return {cell: peaks for result in results for cell, peaks in result.items()}
+
+
+def largest(candidates: Any, fits: Callable[[Any], bool]) -> Any:
+    return next(iter(list(itertools.takewhile(fits, candidates))[::-1]), "none")
+
+
+def gpu_table() -> str:
+    def with_margin(tensors: float) -> float:
+        return tensors * (1 + ALLOCATOR_SLACK) + CUDA_CONTEXT_BYTES
+
+    @functools.cache
+    def least(model: str, batch: int) -> int:
+        sizing = estimator(model, QUEUE)
+        return min(least_memory(sizing, settings) for settings in layouts(sizing, batch, 1, "bf16"))
+
+    def plain(means: Means, batch: int) -> float:
+        low, high = (plain_step.traced(MODEL, means, size) for size in (256, 1024))
+        return with_margin(low + (high - low) * (batch - 256) / 768)
+
+    rows = []
+    for gib in GPU_GIBS:
+        size = gib * GIB
+        batches = [
+            largest(range(16, 2**14, 16), lambda b, m=m, s=size: plain(m, b) <= s)
+            for m in (Means(True), Means(True, True))
+        ]
+        batches.append(largest((2**n for n in range(15, 24)), lambda b, s=size: least(MODEL, b) <= s))
+        stock = largest(MODELS, lambda m, s=size: with_margin(plain_step.traced(m, Means(True, True), 256)) <= s)
+        rows.append(
+            [f"{gib} GB", *(f"{b:,}" for b in batches), stock, largest(MODELS, lambda m, s=size: least(m, 32768) <= s)]
+        )
+    header = ["GPU (all traced, with the margin)", "Batch: open_clip", "with checkpointing", "dsclip"]
+    return table([*header, "Model: open_clip at batch 256, checkpointing", "dsclip at batch 32,768"], rows)
+
+
+def headline_table() -> str:
+    """Nothing is checkpointed, as in the runs that the benchmark times for the headline."""
+    settings, sizing = resolve(ds_config(HEADLINE_BATCH, CHUNK, "bf16"), 1, GPU), estimator(MODEL, QUEUE)
+    own = sizing.estimate(settings, default_chunking(settings, CHUNK, 77)).tensors
+    plain = {kind: plain_step.traced(MODEL, Means(kind == "bf16"), HEADLINE_BATCH) for kind in ("fp32", "bf16")}
+    rows = [[f"Plain open_clip, {kind}", f"{size / 1e9:.1f}", f"{own / size:.2f}"] for kind, size in plain.items()]
+    rows.append([f"dsclip, bf16, chunks of {CHUNK}, queue of {QUEUE:,}", f"{own / 1e9:.1f}", ""])
+    return table([f"Batch {HEADLINE_BATCH} (traced)", "GB", "dsclip's share of it"], rows)
+
+
+def plan_table() -> str:
+    rows = []
+    for model, gib in (("ViT-B-32", 6), ("ViT-B-32", 24), ("ViT-B-16", 24), ("ViT-L-14", 24), ("ViT-bigG-14", 24)):
+        sizing = estimator(model, QUEUE)
+        plan = fastest_plan(sizing, list(layouts(sizing, 32768, 1, "bf16")), gib * GIB)
+        layout = plan.settings.describe().rpartition(",")[0]
+        sizes = (f"{size / GIB:.1f}" for size in (plan.device.peak, sum(plan.host.values())))
+        rows.append([model, gib, f"{layout}; {plan.chunking.describe()}", *sizes])
+    return table(["Plan (traced), batch 32,768, queue 65,536", "GPU GiB", "Settings", "Device GiB", "Host GiB"], rows)
+
+
+def plot(path: Path, predictions: dict[Cell, int], peaks: dict[Cell, Peaks]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for row in ROWS:
+        (line,) = axes.loglog(BATCHES, [predictions[row, batch] / GIB for batch in BATCHES], label=row)
+        ran = {batch: found[0] / GIB for batch in BATCHES if (found := peaks.get((row, batch)))}
+        axes.plot(list(ran), list(ran.values()), "o", color=line.get_color(), markersize=4)
+    axes.axhline(24, color="black", linestyle=":", label="24 GB GPU")
+    axes.set_xticks(BATCHES, [f"{batch:,}" for batch in BATCHES])
+    axes.set_yticks([2, 6, 24, 100, 1000], ["2", "6", "24", "100", "1,000"])
+    axes.minorticks_off()
+    axes.set(
+        xlabel="Batch", ylabel="Peak GiB", title="ViT-B/32. Lines: traced." + " Dots: measured on a GPU." * bool(peaks)
+    )
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def cell_text(prediction: int, peaks: dict[Cell, Peaks], cell: Cell) -> str:
+    text = f"{prediction / GIB:,.1f} traced"
+    if cell not in peaks:
+        return text
+    found = peaks[cell]
+    return f"**{found[0] / GIB:.1f}** / {found[1] / GIB:.1f} GPU, {text}" if found else f"over the cap, {text}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("docs"), help="Gets memory-table.md and memory-table.png.")
+    parser.add_argument("--cap", type=float, default=24, help="GiB that a cell may reserve on the GPU.")
+    parser.add_argument("--jobs", type=int, default=1, help="Cells on the GPU at a time.")
+    given, cells = parser.parse_args(), list(itertools.product(ROWS, BATCHES))
+    quieten_libraries()
+    with ThreadPoolExecutor() as pool:
+        others = [pool.submit(in_own_process, make) for make in (gpu_table, plan_table, headline_table)]
+        running = pool.submit(measured, int(given.cap * GIB), given.jobs) if torch.cuda.is_available() else None
+        predictions = {cell: traced(*cell) for cell in cells}
+    peaks = running.result() if running else {}
+    rows = [[row, *(cell_text(predictions[row, b], peaks, (row, b)) for b in BATCHES)] for row in ROWS]
+    how = f"GPU figures are **allocated** / reserved, under a cap of {given.cap:g} GiB on {machine()}.\n" * bool(peaks)
+    given.out.mkdir(parents=True, exist_ok=True)
+    plot(given.out / "memory-table.png", predictions, peaks)
+    (given.out / "memory-table.md").write_text(
+        "# Memory tables\n\nWritten by `scripts/memory_table.py`. [memory.md](memory.md) has the method.\n\n"
+        f"## One means at a time\n\nPeak GiB of a ViT-B/32 step: chunks of {CHUNK}, full-length captions.\n{how}\n"
+        f"{table(['Batch', *(f'{batch:,}' for batch in BATCHES)], rows)}\n![The table as a plot](memory-table.png)\n\n"
+        f"## The largest batch of ViT-B/32, and the largest model\n\n{others[0].result()}\n"
+        f"## Plans\n\n{others[1].result()}\n## The headline's memory\n\n{others[2].result()}"
+    )
+    print(f"Wrote {given.out / 'memory-table.md'}")
+
+
+if __name__ == "__main__":
+    main()

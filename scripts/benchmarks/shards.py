@@ -1,0 +1,56 @@
+"""The shards that the benchmarks read: real photographs under real web captions, or else drawn images."""
+
+import io
+import itertools
+import json
+import random
+from pathlib import Path
+
+from PIL import Image
+
+
+def _sources(data: Path | None) -> tuple[list[bytes], list[str]]:
+    from dsclip.config import DataConfig
+    from dsclip.data.dataset import Dataset
+    from dsclip.data.sources.discovery import open_dataset
+    from dsclip.data.sources.synthetic import Synthetic
+
+    dataset = open_dataset(str(data / "flickr8k/train"), DataConfig(workers=0)) if data else Dataset([Synthetic()])
+    samples = [dataset.read(number) for number in range(min(500, len(dataset)))]
+    captions = [sample.captions[0] for sample in samples]
+    if data:
+        texts = (path.read_text(encoding="utf-8") for path in sorted(data.glob("captions/*.txt")))
+        captions = [line for text in texts for line in text.split("\n") if line.strip()]
+    return [sample.image for sample in samples], random.Random(0).sample(captions, len(captions))
+
+
+def _stored(images: list[bytes], size: tuple[int, int]) -> bytes:
+    """A JPEG of this size. Small photographs are laid side by side, so that it has a real one's detail."""
+    canvas, opened = Image.new("RGB", size), [Image.open(io.BytesIO(image)) for image in images]
+    side = 2 * min(opened[0].size)
+    places = itertools.product(range(0, size[0], side), range(0, size[1], side))
+    for place, image in zip(places, itertools.cycle(opened), strict=False):
+        canvas.paste(image.resize((side, side), Image.Resampling.BICUBIC), place)
+    encoded = io.BytesIO()
+    canvas.save(encoded, "JPEG", quality=90)
+    return encoded.getvalue()
+
+
+def write_shards(
+    folder: Path, data: Path | None, shards: int, samples: int, size: tuple[int, int] = (256, 256), long: bool = False
+) -> str:
+    """Returns the shards' pattern. With `long`, every caption fills CLIP's context."""
+    from webdataset import TarWriter
+
+    images, captions = _sources(data)
+    distinct = min(len(images), max(4, 2**25 // (size[0] * size[1])))
+    stored = itertools.cycle([_stored(images[first : first + 50], size) for first in range(distinct)])
+    texts = itertools.cycle(captions)
+    folder.mkdir(parents=True)
+    for shard in range(shards):
+        with TarWriter(str(folder / f"{shard:05d}.tar"), encoder=False) as writer:
+            for number in range(samples):
+                caption = next(texts) + " a" * 77 * long
+                writer.write({"__key__": f"{shard}-{number}", "jpg": next(stored), "txt": caption.encode()})
+    (folder / "sizes.json").write_text(json.dumps({f"{shard:05d}.tar": samples for shard in range(shards)}))
+    return f"{folder}/{{00000..{shards - 1:05d}}}.tar"

@@ -45,7 +45,7 @@ def check_in_batch(comm, pairs, tile, scale, drop):
     kept = (torch.rand(pairs) >= drop).index_fill(0, torch.tensor(0), True)
     own = [comm.own(side.detach()).to(comm.device) for side in (images, texts)]
     own.append(torch.tensor(scale, device=comm.device))
-    options = {"comm": comm, "kept": comm.own(kept).to(comm.device) if drop else None, "tile": tile}
+    options = {"comm": comm, "relevant": comm.own(kept).to(comm.device) if drop else None, "tile": tile}
     dense = ClipLoss()(images[kept], texts[kept], log_scale.exp())
     assert_equals_dense(infonce(*own, **options), dense, leaves[:3], comm)
     dense = SigLipLoss()(images[kept], texts[kept], log_scale.exp(), bias)

@@ -19,7 +19,7 @@ from dsclip.errors import require
 from dsclip.models.load import load_model
 from dsclip.models.model import Model
 from dsclip.storage import run_folder
-from dsclip.training.health import too_many_bad
+from dsclip.training.data import too_many_bad
 from dsclip.utils.comm import cores_per_rank
 from dsclip.utils.console import counted, progress_bar, say
 from dsclip.utils.seeds import derive_seed, digest

@@ -14,9 +14,9 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
         chunking = Chunking(config.chunk, config.chunk * model.context_length)
-        evaluator = Evaluator(model, config.data, config.eval, chunking, comm)
+        evaluator = Evaluator(model, config.data, config.eval, comm)
         with closing(evaluator), Phases(comm.device)("scoring"):
             towers = model.towers().to(comm.device)
-            scores, _examples = evaluator(towers, towers)
+            scores, _examples = evaluator(towers, towers, chunking)
         say(describe_scores(scores))
         return scores

@@ -13,9 +13,7 @@ from torch import Tensor
 from dsclip.commands.options import VerifyConfig
 from dsclip.commands.ranks import supervised
 from dsclip.config import FilterConfig, OptimConfig, TemperatureConfig, TrainConfig
-from dsclip.data.images import Transform
 from dsclip.data.loader import Batch, Loader
-from dsclip.data.readers import TrainingReader
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import ACCUMULATION, BATCH, MICRO, read_json, resolve
@@ -23,7 +21,9 @@ from dsclip.models.model import Model
 from dsclip.objective.temperature import MAX_SCALE
 from dsclip.step.chunks import Chunking
 from dsclip.step.step import Step
-from dsclip.training.build import assemble, starting_model, training_data
+from dsclip.training.build import assemble
+from dsclip.training.data import TrainingData, with_default_model
+from dsclip.training.starting_model import starting_model
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice, say
 
@@ -104,13 +104,12 @@ def _verify(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
         "scheduler": None,
     }
     settings = resolve(written, comm.world, comm.device)
-    config, dataset = training_data(config, comm)
+    data = TrainingData(config, size, comm)
     config = dataclasses.replace(
         config, filter=FilterConfig(), temperature=TemperatureConfig(start=config.temperature.start)
     )
-    model = starting_model(config)
-    reader = TrainingReader(dataset, Transform.of(model.preprocess), model.tokenizer, config.seed, config.data.augment)
-    with closing(Loader(reader, size, workers=0)) as loader:
+    config, model = starting_model(with_default_model(config))
+    with closing(Loader(data.reader(model), size, workers=0)) as loader:
         if comm.device.type == "cuda":
             loader.pin()
         whole = next(loader.batches([range(size)]))

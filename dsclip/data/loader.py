@@ -59,7 +59,7 @@ class Loader:
         rows = range(0, len(positions), size)
         return [self._workers.start(positions[row : row + size], buffer, row) for row in rows]
 
-    def batches(self, shares: Iterable[range]) -> Iterator[Batch]:
+    def batches(self, shares: Iterable[range], on_progress: Callable[[int], None] | None = None) -> Iterator[Batch]:
         """A batch for each range of positions."""
         buffers = itertools.cycle([0, 1] if self.workers else [0])
         started = (
@@ -70,7 +70,11 @@ class Loader:
         while upcoming:
             pixels, waits = upcoming
             upcoming = next(started, None)
-            pieces = [wait() for wait in waits]
+            pieces = []
+            for wait in waits:
+                pieces.append(wait())
+                if on_progress:
+                    on_progress(len(pixels) * len(pieces) // len(waits))
             yield Batch(
                 torch.from_numpy(pixels),
                 torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),

@@ -75,12 +75,11 @@ class Evaluator:
         model: Model,
         data: DataConfig,
         config: EvalConfig,
-        chunking: Chunking,
         comm: Comm,
         validation: Dataset | None = None,
         scope: str | None = None,
     ) -> None:
-        self._model, self._chunking, self._comm = model, chunking, comm
+        self._model, self._comm = model, comm
         self._retrieval = self._labelled = None
         if data.val:
             validation = open_dataset(data.val, data, comm, scope=scope)
@@ -106,13 +105,14 @@ class Evaluator:
         self.fingerprint = derive_seed(sources, prompts) % 2**32
         """Scores can be compared only where this is the same."""
 
-    def __call__(self, towers: Towers, encode: Callable[[str, Tensor], Tensor]) -> tuple[dict[str, float], list[Any]]:
+    def __call__(
+        self, towers: Towers, encode: Callable[[str, Tensor], Tensor], chunking: Chunking
+    ) -> tuple[dict[str, float], list[Any]]:
         """The scores, and the images that a few captions retrieve."""
-        embedder = Embedder(towers, encode, self._chunking, self._comm)
-        towers.eval()
-        scores, examples = self._retrieve(self._retrieval, embedder) if self._retrieval else ({}, [])
-        scores |= self._classify(self._labelled, embedder) if self._labelled else {}
-        towers.train()
+        embedder = Embedder(towers, encode, chunking, self._comm)
+        with towers.evaluating():
+            scores, examples = self._retrieve(self._retrieval, embedder) if self._retrieval else ({}, [])
+            scores |= self._classify(self._labelled, embedder) if self._labelled else {}
         return scores, examples
 
     def _embed(self, sweep: Sweep, embedder: Embedder) -> _Embedded:

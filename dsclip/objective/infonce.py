@@ -12,11 +12,11 @@ def infonce(
     texts: Tensor,
     scale: Tensor,
     comm: Comm,
-    kept: Tensor | None = None,
+    relevant: Tensor | None = None,
     weight: float = 1.0,
     tile: int | None = None,
 ) -> Contrast:
-    """`weight` times the mean loss of all ranks' pairs, without those that `kept` marks false.
+    """`weight` times the mean loss of all ranks' pairs, without those that `relevant` marks false.
 
     Rows are all ranks' images and columns this rank's texts. A first sweep over the tiles finds each
     row's and column's log-sum-exp; a second turns them into probabilities, and those into gradients.
@@ -24,13 +24,13 @@ def infonce(
     tile = tile or tile_side(images.device)
     with strict_fp32(images.device):
         queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
-        all_kept = None if kept is None else comm.gather(kept)
+        all_relevant = None if relevant is None else comm.gather(relevant)
         tiles = [(rows, cols) for rows in spans(len(queries), tile) for cols in spans(len(texts), tile)]
 
         def logits(rows: slice, columns: slice) -> Tensor:
             values = queries[rows] @ texts[columns].T
-            if kept is not None and all_kept is not None:
-                values.masked_fill_(~(all_kept[rows, None] & kept[columns]), LEFT_OUT)
+            if relevant is not None and all_relevant is not None:
+                values.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), LEFT_OUT)
             return values
 
         row_lse, column_lse = (queries.new_full((len(queries),), LEFT_OUT), texts.new_full((len(texts),), LEFT_OUT))
@@ -39,11 +39,11 @@ def infonce(
             row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
             column_lse[columns] = torch.logaddexp(column_lse[columns], values.logsumexp(0))
         row_lse = comm.logsumexp(row_lse)
-        counted = torch.ones_like(column_lse) if kept is None else kept.float()
+        counted = torch.ones_like(column_lse) if relevant is None else relevant.float()
         losses = comm.own(row_lse) + column_lse - 2 * (comm.own(queries) * texts).sum(1)
-        if kept is not None and all_kept is not None:  # so that a dropped pair's probabilities are 0
-            row_lse.masked_fill_(~all_kept, 0)
-            column_lse.masked_fill_(~kept, 0)
+        if relevant is not None and all_relevant is not None:  # so that a dropped pair's probabilities are 0
+            row_lse.masked_fill_(~all_relevant, 0)
+            column_lse.masked_fill_(~relevant, 0)
 
         query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
         for rows, columns in tiles:

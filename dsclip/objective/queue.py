@@ -48,11 +48,11 @@ class Queue:
         own = slots % self._comm.world == self._comm.rank
         return own, slots[own] // self._comm.world
 
-    def push(self, keys: Keys, kept: Tensor | None, step: int) -> None:
-        """Add all ranks' keys in the batch's order, without those that `kept` marks false."""
+    def push(self, keys: Keys, relevant: Tensor | None, step: int) -> None:
+        """Add all ranks' keys in the batch's order, without those that `relevant` marks false."""
         batch = len(keys) * self._comm.world
         rows = torch.arange(batch, device=self._comm.device)
-        rows = rows if kept is None else rows[self._comm.gather(kept)]
+        rows = rows if relevant is None else rows[self._comm.gather(relevant)]
         self.pushed += len(rows)
         rows = rows[-self.size :]
         own, places = self._own(torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size)

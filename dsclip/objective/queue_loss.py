@@ -18,14 +18,14 @@ class QueueLoss:
     negatives: Keys
     scale: Tensor
     comm: Comm
-    kept: Tensor | None = None
+    relevant: Tensor | None = None
     weight: float = 1.0
     tile: int | None = None
 
     def __post_init__(self) -> None:
-        counted = self.scale.new_ones(len(self.batch)) if self.kept is None else self.kept.float()
+        counted = self.scale.new_ones(len(self.batch)) if self.relevant is None else self.relevant.float()
         self._weights = counted * self.weight / (2 * self.comm.sum_(counted.sum()).clamp(min=1))
-        self._others = [self.batch if self.kept is None else self.batch[self.kept], self.negatives]
+        self._others = [self.batch if self.relevant is None else self.batch[self.relevant], self.negatives]
 
     def __call__(self, side: str, queries: Tensor, rows: Tensor | slice = slice(None)) -> Contrast:
         """The part of the loss that falls to these rows of the batch, in the direction from `side`."""

@@ -12,8 +12,8 @@ def relevant_pairs(images: Tensor, texts: Tensor, config: FilterConfig, step: in
     if step <= config.after or (config.threshold is None and not config.share):
         return None
     similarity = comm.gather((images.detach() * texts.detach()).sum(1))
-    kept = torch.ones_like(similarity, dtype=torch.bool)
-    kept[similarity.argsort(stable=True)[: int(config.share * len(kept))]] = False
+    relevant = torch.ones_like(similarity, dtype=torch.bool)
+    relevant[similarity.argsort(stable=True)[: int(config.share * len(relevant))]] = False
     if config.threshold is not None:
-        kept &= similarity >= config.threshold
-    return comm.own(kept)
+        relevant &= similarity >= config.threshold
+    return comm.own(relevant)

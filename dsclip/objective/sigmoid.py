@@ -16,7 +16,7 @@ def sigmoid_loss(
     scale: Tensor,
     bias: Tensor,
     comm: Comm,
-    kept: Tensor | None = None,
+    relevant: Tensor | None = None,
     weight: float = 1.0,
     tile: int | None = None,
 ) -> Contrast:
@@ -24,7 +24,7 @@ def sigmoid_loss(
     tile = tile or tile_side(images.device)
     with strict_fp32(images.device):
         queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
-        all_kept = None if kept is None else comm.gather(kept)
+        all_relevant = None if relevant is None else comm.gather(relevant)
         query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
         loss, bias_gradient = texts.new_zeros(()), texts.new_zeros(())
         for rows in spans(len(queries), tile):
@@ -32,8 +32,8 @@ def sigmoid_loss(
                 # How far each logit lies on the wrong side of zero.
                 errors = (queries[rows] @ texts[columns].T).add_(bias)
                 positives(errors, rows, columns, offset).neg_()
-                if kept is not None and all_kept is not None:
-                    errors.masked_fill_(~(all_kept[rows, None] & kept[columns]), LEFT_OUT)
+                if relevant is not None and all_relevant is not None:
+                    errors.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), LEFT_OUT)
                 loss += F.softplus(errors).sum()
                 grad_logits = errors.sigmoid_()
                 positives(grad_logits, rows, columns, offset).neg_()
@@ -41,7 +41,7 @@ def sigmoid_loss(
                 query_gradient[rows].addmm_(grad_logits, texts[columns])
                 text_gradient[columns].addmm_(grad_logits.T, queries[rows])
 
-        counted = texts.new_full((), len(texts)) if kept is None else kept.float().sum()
+        counted = texts.new_full((), len(texts)) if relevant is None else relevant.float().sum()
         sums = [loss, (text_gradient * texts).sum(), bias_gradient, counted]
         loss, log_scale_gradient, bias_gradient, pairs = comm.sum_(torch.stack(sums))
         mean = weight / pairs.clamp(min=1)

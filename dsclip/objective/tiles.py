@@ -1,8 +1,10 @@
 """What the tiled losses share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ def tile_side(device: torch.device) -> int:
 
 
 def spans(count: int, size: int) -> list[slice]:
+    """Consecutive slices of at most `size` that cover `count` rows."""
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
@@ -66,3 +69,8 @@ class Contrast:
         scalars = [self.loss, self.log_scale_gradient, self.bias_gradient]
         sums = comm.sum_(torch.stack([torch.as_tensor(value, device=comm.device) for value in scalars]))
         return Contrast(sums[0], self.gradients, sums[1], sums[2] if torch.is_tensor(self.bias_gradient) else 0.0)
+
+
+def total(parts: Iterable[Contrast]) -> Contrast:
+    """The sum of one or more parts of a loss."""
+    return reduce(add, parts)

@@ -24,7 +24,12 @@ class Chunking:
     """Share of the tower's blocks that are recomputed in the backward pass."""
     text_checkpointing: float = 0.0
 
+    def kept_chunks(self, side: str) -> int:
+        """How many of this tower's chunks keep their graph from the first pass."""
+        return self.kept_image_chunks if side == "image" else self.kept_text_chunks
+
     def describe(self) -> str:
+        """In a few words, for the plan and for notices."""
         return (
             f"chunks of {self.image_chunk:,} images and {self.text_tokens:,} tokens, keeping "
             f"{self.kept_image_chunks} and {self.kept_text_chunks} graphs, "

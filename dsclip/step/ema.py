@@ -1,6 +1,6 @@
-"""The EMA encoders: an fp32 moving average of the trained weights.
+"""The EMA (momentum) encoders: an exponential moving average of the trained weights, in fp32.
 
-It is cut up as the optimizer's state is, and lies where that lies. There is no second model: the
+It is partitioned as the optimizer's state is, and lies where that lies. There is no second model: the
 towers compute with the average while they make keys. What is locked has no average.
 """
 
@@ -11,6 +11,7 @@ import torch
 
 from dsclip.config import QueueConfig
 from dsclip.engine.masters import MasterWeights
+from dsclip.utils.state import StateDict, Stored
 
 # Elements that cross to the host at a time, which bounds the temporary copy.
 _PIECE = 2**24
@@ -24,14 +25,27 @@ class EmaEncoders:
 
     @contextmanager
     def in_towers(self) -> Iterator[None]:
-        self._masters.compute_with(self.weights)
-        yield
-        self._masters.compute_with(self._masters.weights)
+        """Within the block, the towers compute with the average. Every rank must enter it."""
+        try:
+            self._masters.compute_with(self.weights)
+            yield
+        finally:
+            self._masters.compute_with(self._masters.weights)
 
     @torch.no_grad()
     def follow(self, updates: int) -> None:
+        """Move the average towards the trained weights, after so many updates."""
         # A running mean at first, so that the untrained weights fade quickly.
         pull = max(1 - self._momentum, 1 / (updates + 1))
         for average, weights in zip(self.weights, self._masters.weights, strict=True):
             for old, new in zip(average.view(-1).split(_PIECE), weights.view(-1).split(_PIECE), strict=True):
                 old.lerp_(new.to(old.device), pull)
+
+    def state_dict(self) -> StateDict:
+        """This rank's part of the average."""
+        return StateDict({"momentum": self._masters.pieces(self.weights)})
+
+    def load_state_dict(self, stored: Stored) -> None:
+        """Load the average. After a run with a momentum of 0, it starts at the trained weights."""
+        kind = "momentum" if stored.has("momentum") else "weights"
+        self._masters.fill(self.weights, stored.reader(kind))

@@ -1,7 +1,7 @@
 """The gradient cache for one tower: embed without a graph, then replay each chunk with one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -13,11 +13,17 @@ from dsclip.utils.seeds import derive_seed, seeded
 
 @contextmanager
 def unchanged(buffers: Sequence[Tensor]) -> Iterator[None]:
-    """Undo what a block does to BatchNorm's statistics."""
+    """Undo what a block does to BatchNorm's statistics, also if it fails."""
     before = [buffer.clone() for buffer in buffers]
-    yield
-    for buffer, values in zip(buffers, before, strict=True):
-        buffer.data.copy_(values)
+    try:
+        yield
+    finally:
+        for buffer, values in zip(buffers, before, strict=True):
+            buffer.data.copy_(values)
+
+
+def _count(rows: Tensor | slice) -> int:
+    return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
 @dataclass
@@ -29,11 +35,18 @@ class TowerPass:
     seed: int = 0
     on_chunk: Callable[[int], None] = lambda rows: None
     """Told how many rows have just been through the tower."""
+    around_embed: Callable[[], AbstractContextManager[None]] = nullcontext
+    most_chunks: int | None = None
+    """A rehearsal runs only the first few chunks. The other rows' embeddings are zeros."""
     _graphs: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def _indices(self) -> range:
+        return range(len(self.chunks.rows))[: self.most_chunks]
 
     def run(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Tensor]]:
         """The embeddings of these chunks, by default all, each with its index."""
-        indices = range(len(self.chunks.rows)) if indices is None else indices
+        indices = self._indices if indices is None else indices
         for index, inputs in zip(indices, self.chunks.inputs(indices), strict=True):
             with seeded(derive_seed(self.seed, index), inputs.device):
                 embeddings = self.encode(inputs)
@@ -42,23 +55,24 @@ class TowerPass:
 
     def embed(self, keep: int = 0) -> Tensor:
         """All embeddings, detached, in the batch's order. The last `keep` chunks keep their graph."""
-        count = len(self.chunks.rows)
-        first_kept = max(0, count - keep)
-        with torch.no_grad():
-            parts = [embeddings for _, embeddings in self.run(range(first_kept))]
-        self._graphs = dict(self.run(range(first_kept, count)))
-        parts += [embeddings.detach() for embeddings in self._graphs.values()]
-        whole = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
-        for rows, part in zip(self.chunks.rows, parts, strict=True):
-            whole[rows] = part
+        first_with_graph = max(0, len(self._indices) - keep)
+        with self.around_embed():
+            with torch.no_grad():
+                parts = dict(self.run(self._indices[:first_with_graph]))
+            self._graphs = dict(self.run(self._indices[first_with_graph:]))
+            parts |= self._graphs
+            whole = parts[0].new_zeros(sum(map(_count, self.chunks.rows)), parts[0].shape[1])
+            for index, part in parts.items():
+                whole[self.chunks.rows[index]] = part.detach()
         return whole
 
-    def kept(self) -> Iterator[tuple[int, Tensor]]:
-        """Hand over the kept graphs, one at a time so that each is freed when its backward ends."""
+    def with_graphs(self) -> Iterator[tuple[int, Tensor]]:
+        """Hand over the graphs that `embed` kept, one at a time so that each is freed when its backward ends."""
         return ((index, self._graphs.pop(index)) for index in sorted(self._graphs, reverse=True))
 
-    def not_kept(self) -> list[int]:
-        return [index for index in range(len(self.chunks.rows)) if index not in self._graphs]
+    def without_graphs(self) -> list[int]:
+        """The chunks that have to be replayed."""
+        return [index for index in self._indices if index not in self._graphs]
 
 
 Backward = Callable[[Iterable[tuple[Tensor, Tensor]]], None]
@@ -66,8 +80,8 @@ Backward = Callable[[Iterable[tuple[Tensor, Tensor]]], None]
 
 def replay(passes: Sequence[tuple[TowerPass, Tensor]], backward: Backward) -> None:
     """Take each tower's cached gradient backward. Kept graphs go first, which makes room for replays."""
-    kept = [(tower, gradient, tower.kept()) for tower, gradient in passes]
-    again = [(tower, gradient, tower.run(tower.not_kept())) for tower, gradient in passes]
-    for tower, gradient, chunks in kept + again:
+    with_graphs = [(tower, gradient, tower.with_graphs()) for tower, gradient in passes]
+    replayed = [(tower, gradient, tower.run(tower.without_graphs())) for tower, gradient in passes]
+    for tower, gradient, chunks in with_graphs + replayed:
         for index, embeddings in chunks:
             backward([(embeddings, gradient[tower.chunks.rows[index]])])

@@ -1,13 +1,9 @@
-"""One training step: embed, contrast, replay, update."""
+"""One training step. Its mode computes the gradient of its terms, and `update` applies it."""
 
-import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import add
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from dsclip.config import TrainConfig
@@ -15,201 +11,130 @@ from dsclip.data.loader import Batch
 from dsclip.engine.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective import similarity
-from dsclip.objective.infonce import infonce
-from dsclip.objective.queue import Keys, Queue
-from dsclip.objective.queue_loss import QueueLoss
 from dsclip.objective.relevance import relevant_pairs
-from dsclip.objective.sigmoid import sigmoid_loss
 from dsclip.objective.temperature import Temperature
-from dsclip.objective.tiles import Contrast
-from dsclip.step.chunks import Chunking, Chunks, PixelChunks, TokenChunks
-from dsclip.step.ema import EmaEncoders
+from dsclip.objective.tiles import Contrast, total
+from dsclip.step.chunks import Chunking, Chunks, PixelChunks
 from dsclip.step.gradcache import TowerPass, replay, unchanged
+from dsclip.step.modes import Mode
 from dsclip.step.phases import Phases
+from dsclip.step.statistics import BatchNormStatistics
+from dsclip.step.terms.term import Term
+from dsclip.step.work import Pairs, Pending, Sides, Work
 from dsclip.utils.comm import Comm
 from dsclip.utils.seeds import derive_seed
-
-Sides = dict[str, Tensor]
-
-
-@dataclass
-class Pending:
-    """A step whose gradient is in the engine, and which has changed nothing yet."""
-
-    number: int
-    contrast: Contrast
-    embeddings: Sides
-    kept: Tensor | None
-    keys: Keys | None = None
 
 
 @dataclass
 class Step:
     config: TrainConfig
+    mode: Mode
+    terms: list[Term]
     chunking: Chunking
     towers: Towers
     engine: Engine
     temperature: Temperature
-    queue: Queue | None
-    momentum: EmaEncoders | None
     comm: Comm
     phase: Phases
-    on_chunk: Callable[[int], None] = lambda rows: None
+    on_chunk: Callable[[str, int], None] = lambda side, rows: None
+    """Told how many rows have just been through a tower."""
 
     def __post_init__(self) -> None:
-        self.statistics = [buffer.clone() for buffer in self.towers.statistics()]
-        """BatchNorm's statistics after the last whole step."""
+        self.statistics = BatchNormStatistics(self.towers.statistics(), self.comm)
 
     def gradient(self, batch: Batch, number: int) -> Pending:
-        passes = self._passes(batch, number)
-        if self.config.step.cache:
-            return self._cached(batch, passes, number)
-        return self._against_keys(batch, passes, number) if self.queue else self._accumulated(passes, number)
-
-    def _cached(self, batch: Batch, passes: dict[str, TowerPass], number: int) -> Pending:
-        """Each pair meets the whole batch, and in a second term the keys."""
-        trained = self.towers.trained_sides
-        with self.phase("embed"):
-            embeddings = {side: passes[side].embed() for side in SIDES if side not in trained}
-            # Keys come first: no graph may be alive while the towers hold other weights.
-            keyed = self._key_embeddings(passes) | embeddings if self.momentum else None
-            keep = {"text": self.chunking.kept_text_chunks, "image": self.chunking.kept_image_chunks}
-            embeddings |= {side: passes[side].embed(keep[side]) for side in keep if side in trained}
-        with self.phase("contrast"):
-            kept = self._relevant(embeddings, number, self.comm)
-            contrast = self._in_batch(embeddings, kept, 0.5 if self.queue else 1.0, self.comm)
-            keys = None
-            if self.queue:
-                keys = self._keys(batch, keyed or embeddings)
-                queue_loss = self._queue_loss(keys, kept, 0.5, number)
-                contrast = reduce(add, (queue_loss(side, embeddings[side]) for side in SIDES), contrast)
-        with self.phase("replay"), unchanged(self.towers.statistics()):
-            replay([(passes[side], contrast.gradients[side]) for side in trained], self.engine.backward)
-        return Pending(number, contrast, embeddings, kept, keys)
-
-    def _against_keys(self, batch: Batch, passes: dict[str, TowerPass], number: int) -> Pending:
-        """Each pair meets only keys, so a chunk's gradient is known as soon as it is embedded."""
-        trained = self.towers.trained_sides
-        with self.phase("embed"):
-            embeddings = {side: passes[side].embed() for side in SIDES if side not in trained}
-            keyed = self._key_embeddings(passes) | embeddings
-        with self.phase("contrast"):
-            keys, kept = self._keys(batch, keyed), self._relevant(keyed, number, self.comm)
-            queue_loss = self._queue_loss(keys, kept, 1.0, number)
-            parts = [queue_loss(side, locked) for side, locked in embeddings.items()]
-        with self.phase("replay"):
-            for side in trained:
-                embeddings[side] = torch.empty_like(keyed[side])
-                for index, queries in passes[side].run():
-                    rows = passes[side].chunks.rows[index]
-                    embeddings[side][rows] = queries.detach()
-                    parts.append(queue_loss(side, queries, rows))
-                    self._backward({side: queries}, parts[-1])
-        return Pending(number, reduce(add, parts), embeddings, kept, keys)
-
-    def _accumulated(self, passes: dict[str, TowerPass], number: int) -> Pending:
-        """Plain accumulation: each pair meets its own micro batch."""
-        alone, weight = self.comm.alone(), 1 / (len(passes["image"].chunks.rows) * self.comm.world)
-        parts, seen, masks = [], [], []
-        with self.phase("replay"):
-            for (_, images), (_, texts) in zip(passes["image"].run(), passes["text"].run(), strict=True):
-                chunk = {"image": images, "text": texts}
-                masks.append(self._relevant(chunk, number, alone))
-                parts.append(self._in_batch(chunk, masks[-1], weight, alone))
-                self._backward(chunk, parts[-1])
-                seen.append({side: chunk[side].detach() for side in SIDES})
-        embeddings = {side: torch.cat([chunk[side] for chunk in seen]) for side in SIDES}
-        kept = None if masks[0] is None else torch.cat([mask for mask in masks if mask is not None])
-        return Pending(number, reduce(add, parts).summed_over(self.comm), embeddings, kept)
+        """Compute the gradient of step `number`. Nothing that a checkpoint holds changes until `update`."""
+        return self.mode.gradient(self, self.work(batch, number))
 
     def update(self, pending: Pending) -> dict[str, float]:
         """Apply the gradient, unless it overflowed, and return the step's metrics."""
         with self.phase("update"):
             metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
-            adaptive = self.temperature.mode == "adaptive"
-            alike = similarity.measure(pending.embeddings["image"], pending.embeddings["text"], self.comm, adaptive)
-            if self.queue and pending.keys:
-                metrics["queue_drift"] = self.queue.drift(pending.keys)
+            images, texts = pending.embeddings["image"], pending.embeddings["text"]
+            cosines = similarity.measure(images, texts, self.comm, deviation=self.temperature.mode == "adaptive")
+
             self.temperature.take_gradient(pending.contrast)
             update = self.engine.step()
             if update.applied:
-                self.temperature.after_update(alike.negative_deviation, self._candidates())
-                if self.momentum:
-                    self.momentum.follow(self.engine.updates)
-                if self.queue and pending.keys:
-                    self.queue.push(pending.keys, pending.kept, pending.number)
-            self._settle_statistics(update.applied)
+                self.temperature.after_update(cosines.negative_deviation, self._candidates())
+                for term in self.terms:
+                    term.commit(pending, self.engine.updates)
+                self.statistics.commit()
+            else:
+                self.statistics.roll_back()
 
-            metrics |= {"lr": update.rate, "grad_norm": update.gradient_norm, "skipped": not update.applied}
-            metrics |= {"positive_similarity": alike.positive, "negative_similarity": alike.negative}
-            metrics["embedding_spread"] = alike.spread
-            metrics["filtered_pairs"] = 0 if pending.kept is None else int(self.comm.sum_((~pending.kept).sum()))
-            if self.queue:
-                metrics["queue_fill"] = self.queue.filled / self.queue.size
-                metrics["queue_age"] = self.queue.mean_age(pending.number)
-                metrics["masked_pairs"] = round(float(pending.contrast.masked))
+            metrics |= {
+                "lr": update.rate,
+                "grad_norm": update.gradient_norm,
+                "skipped": not update.applied,
+                "positive_similarity": cosines.positive,
+                "negative_similarity": cosines.negative,
+                "embedding_spread": cosines.spread,
+                "filtered_pairs": 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum())),
+            }
+            for term in self.terms:
+                metrics |= term.metrics(pending)
             if self.engine.settings.precision == "fp16":
                 metrics["loss_scale"] = self.engine.loss_scale
             return metrics
 
-    def forward_passes(self) -> float:
-        """About how often a pair goes through a tower in one step, over both towers."""
-        again = self.config.step.cache + bool(self.momentum or (self.queue and not self.config.step.cache))
-        return len(SIDES) + again * len(self.towers.trained_sides)
+    def forward_passes(self, side: str) -> int:
+        """How often a pair goes through this tower in one step, if no graph is kept."""
+        if side not in self.towers.trained_sides:
+            return 1
+        return self.mode.forward_passes + sum(term.forward_passes for term in self.terms)
 
-    def _passes(self, batch: Batch, number: int) -> dict[str, TowerPass]:
-        lengths, size = self.towers.text.lengths(batch.tokens), self.chunking.image_chunk
-        chunks: dict[str, Chunks] = {"image": PixelChunks(batch.pixels, size, self.comm.device)}
-        if self.config.step.cache or self.queue:
-            chunks["text"] = TokenChunks.by_length(batch.tokens, lengths, self.chunking.text_tokens, self.comm)
-        else:
-            chunks["text"] = TokenChunks.in_order(batch.tokens, lengths, size, self.comm)
-        place = (self.config.seed, "dropout", number, self.comm.rank)
-        return {
-            side: TowerPass(partial(self.engine.encode, side), chunks[side], derive_seed(*place, side), self.on_chunk)
-            for side in SIDES
+    def work(self, batch: Batch, number: int) -> Work:
+        """Cut the local batch into each tower's chunks."""
+        lengths = self.towers.text.lengths(batch.tokens)
+        chunks: dict[str, Chunks] = {
+            "image": PixelChunks(batch.pixels, self.chunking.image_chunk, self.comm.device),
+            "text": self.mode.text_chunks(batch.tokens, lengths, self.chunking, self.comm),
         }
+        work = Work(number, batch, trained={}, locked={})
+        for side in SIDES:
+            seed = derive_seed(self.config.seed, "dropout", number, self.comm.rank, side)
+            tower = TowerPass(partial(self.engine.encode, side), chunks[side], seed, partial(self.on_chunk, side))
+            passes = work.trained if side in self.towers.trained_sides else work.locked
+            passes[side] = tower
+        return work
 
-    def _key_embeddings(self, passes: dict[str, TowerPass]) -> Sides:
-        # Without dropout and batch statistics, a key does not depend on its chunk or its rank.
-        self.towers.eval()
-        with self.momentum.in_towers() if self.momentum else nullcontext():
-            keyed = {side: passes[side].embed() for side in self.towers.trained_sides}
-        self.towers.train()
-        return keyed
+    # What the modes are made of.
 
-    def _keys(self, batch: Batch, keyed: Sides) -> Keys:
-        ids = (batch.sample_ids.to(self.comm.device), batch.caption_ids.to(self.comm.device))
-        return Keys(keyed["image"], keyed["text"], *ids)
+    def prepare(self, work: Work) -> None:
+        """Do all that comes before the first graph: embed with the locked towers, and let the terms begin."""
+        work.locked_embeddings = {side: tower.embed() for side, tower in work.locked.items()}
+        self.prepare_terms(work)
 
-    def _relevant(self, embeddings: Sides, number: int, comm: Comm) -> Tensor | None:
+    def prepare_terms(self, work: Work) -> None:
+        """Let each term begin the step."""
+        for term in self.terms:
+            term.prepare(work)
+
+    def relevant(self, embeddings: Sides, number: int, comm: Comm) -> Tensor | None:
+        """Which of these pairs the relevance filter lets through. None while it is off."""
         return relevant_pairs(embeddings["image"], embeddings["text"], self.config.filter, number, comm)
 
-    def _in_batch(self, embeddings: Sides, kept: Tensor | None, weight: float, comm: Comm) -> Contrast:
-        images, texts, scale = embeddings["image"], embeddings["text"], self.temperature.scale
-        if self.config.loss.kind == "sigmoid" and self.temperature.bias is not None:
-            return sigmoid_loss(images, texts, scale, self.temperature.bias, comm, kept, weight)
-        return infonce(images, texts, scale, comm, kept, weight)
+    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
+        """The parts of the loss of these pairs, term after term."""
+        for term in self.terms:
+            yield from term.contrast(pairs)
 
-    def _queue_loss(self, keys: Keys, kept: Tensor | None, weight: float, number: int) -> QueueLoss:
-        assert self.queue
-        negatives = self.queue.negatives(self.config.queue.sample, derive_seed(self.config.seed, "queue", number))
-        return QueueLoss(keys, negatives, self.temperature.scale, self.comm, kept, weight)
+    def replay(self, gradients: Sequence[tuple[TowerPass, Tensor]]) -> None:
+        """Take cached gradients backward, chunk by chunk."""
+        with unchanged(self.towers.statistics()):  # the first pass has moved them already
+            replay(gradients, self.engine.backward)
 
-    def _backward(self, chunk: Sides, contrast: Contrast) -> None:
+    def backward(self, pairs: Pairs) -> Contrast:
+        """Score embeddings that have a graph, and take them backward at once. Returns only the scalars."""
+        contrast = total(self.contrast(pairs))
         gradients, contrast.gradients = contrast.gradients, {}
+        chunk = [(rows, gradients[side]) for side, rows in pairs.embeddings.items() if rows.requires_grad]
         with unchanged(self.towers.statistics()):  # checkpointed blocks run forward again
-            self.engine.backward((chunk[side], gradients[side]) for side in chunk if chunk[side].requires_grad)
+            self.engine.backward(chunk)
+        return contrast
 
     def _candidates(self) -> int:
         """How many captions an image chooses among."""
-        if not self.queue:
-            return self.engine.settings.batch if self.config.step.cache else self.chunking.image_chunk
-        return self.engine.settings.batch + int(min(self.queue.filled, self.config.queue.sample or math.inf))
-
-    def _settle_statistics(self, applied: bool) -> None:
-        """Give all ranks the mean of their BatchNorm statistics, or the old ones after a skipped step."""
-        for buffer, settled in zip(self.towers.statistics(), self.statistics, strict=True):
-            if applied and buffer.is_floating_point():
-                self.comm.sum_(buffer).div_(self.comm.world)
-            settled.copy_(buffer) if applied else buffer.copy_(settled)
+        in_batch = self.mode.candidates(self.engine.settings.batch, self.chunking)
+        return in_batch + sum(term.extra_candidates() for term in self.terms)

@@ -1,17 +1,14 @@
 """Looks at each step's metrics for a run that has gone wrong."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from typing import Any
 
 from dsclip.config import TrainConfig
-from dsclip.data.sample import describe_fault
 from dsclip.errors import UserError
 from dsclip.utils.console import notice
 
 MAX_SKIPS = 10
-MIN_BAD_SAMPLES = 10
-RECENT_SAMPLES = 20_000
 COLLAPSED_SPREAD = 1e-3
 # In the ablation, healthy runs stay below 0.03, and a queue of the towers' own embeddings reaches 0.5.
 STALE_DRIFT = 0.1
@@ -19,14 +16,9 @@ COLLAPSE_STEPS = 50
 STARVED_SHARE, STARVED_STEPS = 0.2, 5
 
 
-def too_many_bad(bad: int, seen: int, limit: float) -> bool:
-    return bad >= MIN_BAD_SAMPLES and bad > limit * seen
-
-
 class Health:
     def __init__(self, config: TrainConfig, batch: int, precision: str) -> None:
         self._config, self._batch, self._precision = config, batch, precision
-        self._bad: deque[int] = deque(maxlen=math.ceil(RECENT_SAMPLES / batch))
         self._streaks: Counter[str] = Counter()
         self._loss_scale = math.inf
         self._told_starved = False
@@ -34,17 +26,6 @@ class Health:
     def _streak(self, name: str, holds: bool) -> int:
         self._streaks[name] = self._streaks[name] + 1 if holds else 0
         return self._streaks[name]
-
-    def check_data(self, bad: list[dict[str, str]], listing: object) -> None:
-        if bad and not any(self._bad):
-            notice(f"A bad sample was replaced. {describe_fault(bad[0])} See {listing}.")
-        self._bad.append(len(bad))
-        count, seen, limit = sum(self._bad), len(self._bad) * self._batch, self._config.data.max_bad_share
-        if bad and too_many_bad(count, seen, limit):
-            raise UserError(
-                f"{count:,} of the last {seen:,} samples were bad, above --data.max_bad_share {limit:g}.\n"
-                f"{describe_fault(bad[0])}\n{listing} lists them, and `dsclip check` finds them all."
-            )
 
     def check_step(self, row: dict[str, Any]) -> None:
         self._check_skips(row)

@@ -1,5 +1,6 @@
 """`--profile`: where a step's time goes."""
 
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,13 @@ import torch
 from dsclip.utils.console import say
 
 PHASES = ("wait", "embed", "contrast", "replay", "update")
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes so far: allocated on a GPU, or resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 class Profile:

@@ -1,47 +1,44 @@
-"""The loop: step, report, evaluate, save."""
+"""The loop: step, record, evaluate, save. What each of these decides lies in an object of its own."""
 
 import dataclasses
-import resource
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dsclip.config import TrainConfig
-from dsclip.data.dataset import Dataset
-from dsclip.data.images import Transform
 from dsclip.data.loader import Batch, Loader
-from dsclip.data.readers import TrainingReader
-from dsclip.data.sources.synthetic import Synthetic
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import read_json, resolve
-from dsclip.engine.startup import open_monitor
-from dsclip.errors import require
-from dsclip.evaluate import Evaluator, describe_scores, overall_score
-from dsclip.models.formats import open_clip_folder
+from dsclip.planner.length import run_length
 from dsclip.planner.training import plan_training
 from dsclip.storage import run_folder
-from dsclip.storage.checkpoints import CheckpointFolder
-from dsclip.training.build import assemble, starting_model, training_data
+from dsclip.training import summary
+from dsclip.training.build import assemble
+from dsclip.training.checkpointing import Resumption, Saver, stored_identity
+from dsclip.training.data import TrainingData, with_default_model
+from dsclip.training.evaluation import Evaluation
 from dsclip.training.health import Health
 from dsclip.training.identity import Identity
-from dsclip.training.profiling import Profile
+from dsclip.training.profiling import Profile, peak_memory
+from dsclip.training.progress import Progress
+from dsclip.training.records import Records
+from dsclip.training.self_check import SelfCheck
+from dsclip.training.starting_model import ModelWriter, model_identity, model_summary, starting_model
 from dsclip.training.supervisor import Supervisor
 from dsclip.utils.comm import Comm
-from dsclip.utils.console import counted, notice, progress_bar, say
-
-TRIAL_STEPS = 10
-_BAR = "step {n:.2f}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
+from dsclip.utils.console import counted, say
 
 
 def train(config: TrainConfig, comm: Comm, supervisor: Supervisor) -> Path:
+    """Run or resume training, and return the run's folder."""
     with ExitStack() as resources:
         run = Run(config, comm, supervisor, resources)
-        if run.is_finished():
+        if run.resumption.is_finished:
             say(f"The run in {run.folder.path} is finished: it has done {run.done:,} steps. Its model is in model/.")
         else:
             run.start()
@@ -52,203 +49,146 @@ def train(config: TrainConfig, comm: Comm, supervisor: Supervisor) -> Path:
     return run.folder.path
 
 
-def _length(config: TrainConfig, samples: int, batch: int) -> int:
-    if config.steps or not (config.epochs or config.data.train):
-        return config.steps or TRIAL_STEPS
-    return max(1, int((config.epochs or 1) * samples) // batch)
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
 class Run:
     def __init__(self, config: TrainConfig, comm: Comm, supervisor: Supervisor, resources: ExitStack) -> None:
-        """Everything that can be checked before the model goes to the device."""
+        """Check everything that can be checked before the model goes to the device."""
         self.comm, self.supervisor, self.resources = comm, supervisor, resources
         self.settings = settings = resolve(read_json(config.ds_config), comm.world, comm.device, config.step.batch)
         self.folder = run_folder.RunFolder(config.out, comm)
-        self.config, self.dataset = training_data(config, comm, scope=str(self.folder.path.absolute()))
-        self.model = model = starting_model(self.config)
-        self.steps = _length(config, len(self.dataset), settings.batch)
-        schedule = Schedule.choose(config.optim, settings.batch, self.steps, model.origin)
+        began_as = stored_identity(self.folder, comm)
+        self.data = TrainingData(config, settings.batch, comm, str(self.folder.path.absolute()), began_as)
+        self.config, self.model = starting_model(with_default_model(config), began_as)
+        self.steps = run_length(config, len(self.data), settings.batch)
+        schedule = Schedule.choose(config.optim, settings.batch, self.steps, self.model.origin)
         self.rule = UpdateRule.read(settings, schedule, config.optim)
-        essential = {"model": model.architecture, "batch": settings.batch, "data": self.dataset.fingerprint()}
-        essential |= {"optimizer": self.rule.kind.__name__, "--model.pretrained": config.model.pretrained}
-        adjustable = {"ds_config": settings.written, "schedule": dataclasses.asdict(self.rule.schedule)}
-        self.identity = Identity.of(self.config, essential, adjustable | {"ranks": comm.world})
+        self.identity = self._identity()
         self.identity.agree(comm)
+        self.resumption = Resumption(self.folder, self.identity, self.steps, comm)
+        self.done = self.resumption.step
 
-        self.folder.claim()
-        self.checkpoints = CheckpointFolder(self.folder.path, comm)
-        self.checkpoint = self.checkpoints.newest()
-        self.previous = comm.exchange("previous", run_folder.read_json(self.folder.path / run_folder.SUMMARY))[0]
-        self.done = self.saved = self.checkpoint.manifest["step"] if self.checkpoint else 0
-        if self.checkpoint:
-            self.identity.compare_with_saved(self.checkpoint.manifest["identity"], self.folder.path)
-        elif "identity" not in self.previous:
-            self.folder.require_unused()
-        elif self.previous.get("finished"):
-            self.identity.compare_with_saved(self.previous["identity"], self.folder.path)
-            self.done = self.previous["finished"]
-            require(
-                self.done >= self.steps, f"{self.folder.path} kept no checkpoint to go on from. Choose another --out."
-            )
-        else:
-            notice(f"The run in {self.folder.path} ended before its first checkpoint, so it starts again.")
-
-    def is_finished(self) -> bool:
-        has_model = (self.folder.path / run_folder.LAST).is_dir()
-        return has_model and self.previous.get("finished", 0) >= max(self.steps, self.done)
+    def _identity(self) -> Identity:
+        essential = model_identity(self.config, self.model) | self.data.identity()
+        essential |= {"batch": self.settings.batch, "optimizer": self.rule.kind.__name__}
+        adjustable = {
+            "ds_config": self.settings.written,
+            "schedule": dataclasses.asdict(self.rule.schedule),
+            "ranks": self.comm.world,
+        }
+        return Identity.of(self.config, essential, adjustable)
 
     def start(self) -> None:
-        config, comm, model = self.config, self.comm, self.model
-        chunking = plan_training(config, model, self.settings, self.rule, comm)
+        """Build the loader and the step, and load the checkpoint if there is one."""
+        config, comm, model, settings = self.config, self.comm, self.model, self.settings
+        checkpoint = self.resumption.checkpoint
+        chunking = plan_training(config, model, settings, self.rule, comm)
         # Workers are forked before the engine exists, so they inherit none of its memory.
-        reader = TrainingReader(
-            self.dataset, Transform.of(model.preprocess), model.tokenizer, config.seed, config.data.augment
-        )
-        self.loader = self.resources.enter_context(closing(Loader(reader, self.settings.share, config.data.workers)))
-        drawn = None if config.data.train or config.data.val else Dataset([Synthetic(validation=True)])
-        evaluator = Evaluator(model, config.data, config.eval, chunking, comm, drawn, str(self.folder.path.absolute()))
-        self.evaluator = self.resources.enter_context(closing(evaluator))
-        if model.origin != "scratch" and config.save.keep and not self.checkpoint and comm.rank == 0:
-            open_clip_folder.write(self.checkpoints.path / "start", model, model.state_dict())
-        self.step, self.state = assemble(config, model, self.settings, chunking, self.rule, comm, self.checkpoint)
+        self.loader = Loader(self.data.reader(model), settings.share, config.data.workers)
+        self.resources.callback(self.loader.close)
+        self.evaluation = Evaluation(config, model, self.data, self.steps, comm)
+        self.resources.callback(self.evaluation.close)
+        self.saver = Saver(config.save, self.folder, self.resumption, self.identity, model, settings.batch, comm)
+
+        if checkpoint:
+            model.load_state_dict(checkpoint.tensors("weights"))
+        self.step, self.state = assemble(config, model, settings, chunking, self.rule, comm)
         if comm.device.type == "cuda":
             self.loader.pin()
-        self.monitor = open_monitor(self.settings)
-        self.health = Health(config, self.settings.batch, self.settings.precision)
-        self.evaluations = self.folder.rewind(self.done)
+        if checkpoint:
+            with self.step.phase("start-up"):
+                self.state.load_state_dict(checkpoint)
+        self.self_check = SelfCheck(self.step)
+        self.self_check.at_start()
+
+        self.models = ModelWriter(model, self.step, self.state, self.folder.path)
+        self.records = Records(self.folder, settings, self.done)
+        self.health = Health(config, settings.batch, settings.precision)
         self.summary = self._summarise()
-        self.folder.write(run_folder.SUMMARY, {"summary": self.summary, "identity": dataclasses.asdict(self.identity)})
-        self.saved_at = time.monotonic()
-        self.supervisor.protect(self.done, self._save_on_stop)
+        summary.show(self.summary)
+        self._write_run_json()
+        self.supervisor.protect(self.done, lambda: self.saver.save_on_stop(self.done, self.state))
 
     def _summarise(self) -> dict[str, str]:
-        settings, chunking, queue = self.settings, self.step.chunking, self.config.queue
-        micro, samples = settings.micro or chunking.image_chunk, len(self.dataset)
-        trained = sum(map(torch.Size.numel, map(torch.Size, self.step.engine.masters.shapes.values())))
-        meets = "the whole batch" if self.config.step.cache else "the batch's keys" if queue.size else "its micro batch"
-        summary = {
-            "model": f"{self.model.name}, {trained / 1e6:,.1f}M trained parameters, "
-            + ("from scratch" if self.model.origin == "scratch" else "pretrained"),
-            "batch": f"{settings.batch:,} = {micro:,} micro batch x {settings.share // micro:,} accumulation steps "
-            f"x {counted(settings.world, 'rank')} on {self.comm.device.type}",
-            "contrast": f"each pair meets {meets}" + (f" and a queue of {queue.size:,}" if queue.size else ""),
-            "precision": settings.describe() + ", activation checkpointing" * (chunking.image_checkpointing > 0),
-            "optimizer": self.rule.describe(),
-            "data": f"{self.dataset.describe()}, {counted(self.loader.workers, 'worker')} a rank",
-            "length": f"{self.steps:,} steps, {self.steps * settings.batch / samples:,.3g} epochs",
-            "out": str(self.folder.path) + (f", resuming after step {self.done:,}" if self.done else ""),
+        epochs = self.steps * self.settings.batch / len(self.data)
+        resuming = f", resuming after step {self.done:,}" if self.done else ""
+        return {
+            **model_summary(self.config, self.model, summary.trained_parameters(self.step)),
+            **summary.step_summary(self.step, self.rule),
+            **self.data.summary(self.steps),
+            "loader": f"{counted(self.loader.workers, 'worker')} a rank",
+            "length": f"{self.steps:,} steps, {epochs:,.3g} epochs",
+            "out": f"{self.folder.path}{resuming}",
         }
-        say("\n".join(f"{name:10} {text}" for name, text in summary.items()))
-        if settings.batch > samples:
-            notice(f"The batch is larger than the {samples:,} samples, so each pair meets copies of itself.")
-        return summary
+
+    def _write_run_json(self, **more: Any) -> None:
+        record = {"summary": self.summary, "identity": dataclasses.asdict(self.identity)}
+        self.folder.write(run_folder.SUMMARY, record | more)
+
+    def _positions(self, numbers: range) -> Iterator[range]:
+        """For each step, where this rank's local batch lies in the order of samples."""
+        global_batch, local_batch = self.settings.batch, self.settings.share
+        for number in numbers:
+            first = (number - 1) * global_batch + self.comm.rank * local_batch
+            yield range(first, first + local_batch)
 
     def loop(self) -> None:
-        numbers = range(self.done + 1, self.steps + 1)
-        batch, share, phase = self.settings.batch, self.settings.share, self.step.phase
-        firsts = ((number - 1) * batch + self.comm.rank * share for number in numbers)
-        batches = self.loader.batches(range(first, first + share) for first in firsts)
-        profiled = self.config.profile and numbers and self.comm.rank == 0
-        profile = Profile(numbers, self.folder.path / run_folder.TRACE) if profiled else None
+        """Take the steps that remain."""
+        numbers, phase = range(self.done + 1, self.steps + 1), self.step.phase
+        is_profiled = self.config.profile and numbers and self.comm.rank == 0
+        profile = Profile(numbers, self.folder.path / run_folder.TRACE) if is_profiled else None
         self._evaluate_if_due()
-        with progress_bar(self.steps, "", initial=min(self.done, self.steps), bar_format=_BAR, smoothing=0) as bar:
-            rows_a_step = share * self.step.forward_passes()
-            self.step.on_chunk = lambda rows: bar.update(min(rows / rows_a_step, self.done + 0.99 - bar.n))
+        with closing(Progress(self.step, self.done, self.steps)) as progress:
+            self.step.on_chunk = progress.encoded
+            batches = self.loader.batches(self._positions(numbers), progress.loaded)
             for number in numbers:
                 phase.seconds.clear()
+                progress.begin_step()
                 with profile.step(number, phase.seconds) if profile else nullcontext():
-                    started = time.perf_counter()
-                    with phase("wait"):
-                        pairs = next(batches)
-                    row = self._train_on(pairs, number, started)
-                bar.set_postfix_str(f"loss {row['loss']:.3f}, {row['pairs_per_second']:,.0f} pairs/s", refresh=False)
-                bar.update(number - bar.n)
+                    row = self._take_step(batches, number)
+                progress.end_step(number, row["loss"], row["pairs_per_second"])
                 self.health.check_step(row)
                 self._evaluate_if_due()
         if profile:
             profile.report()
 
-    def _train_on(self, batch: Batch, number: int, started: float) -> dict[str, Any]:
-        comm, save = self.comm, self.config.save
-        bad, truncated = comm.sum_(torch.tensor([len(batch.bad), batch.truncated], device=comm.device)).tolist()
-        faults = [fault for found in comm.exchange("bad", batch.bad) for fault in found] if bad else []
-        self.folder.append(run_folder.BAD_SAMPLES, [{"step": number} | fault for fault in faults])
-        self.health.check_data(faults, self.folder.path / run_folder.BAD_SAMPLES)
-
+    def _take_step(self, batches: Iterator[Batch], number: int) -> dict[str, Any]:
+        started = time.perf_counter()
+        with self.step.phase("wait"):
+            batch = next(batches)
+        data_metrics = self.data.account_for(batch, number, self.folder)
         pending = self.step.gradient(batch, number)
         with self.supervisor.updating():
-            row: dict[str, Any] = {"step": number, "samples": number * self.settings.batch} | self.step.update(pending)
-            overdue = bool(save.minutes) and time.monotonic() - self.saved_at > 60 * save.minutes
-            local = [overdue, peak_memory(comm.device), self.step.phase.seconds["wait"]]
-            overdue, memory, waited = comm.max(torch.tensor(local, dtype=torch.float64)).tolist()
-            if comm.device.type == "cuda":
-                torch.cuda.synchronize()  # a stop may copy the state from another stream
-            seconds = time.perf_counter() - started
-            row |= {"pairs_per_second": self.settings.batch / seconds, "peak_memory_bytes": int(memory)}
-            row |= {"wait_share": min(1.0, waited / seconds), "bad_samples": bad, "truncated_captions": truncated}
-            self._record(row, "Train")
+            metrics = self.step.update(pending)
+            speed, overdue = self._measure(started)
+            row = self.records.add_step(number, metrics | speed | data_metrics)
             self.done = number
-            if overdue or (save.every and number % save.every == 0) or number == self.steps:
-                self._save()
+            if self.saver.is_due(number, self.steps, overdue):
+                self.self_check.before_save()
+                self.saver.save(number, self.state)
         return row
 
-    def _record(self, row: dict[str, Any], section: str) -> None:
-        self.folder.append(run_folder.METRICS, [row])
-        if self.monitor:
-            figures = {name: value for name, value in row.items() if name not in ("step", "samples", "scored_on")}
-            self.monitor.write_events([(f"{section}/{n}", float(v), row["samples"]) for n, v in figures.items()])
-
-    def _save(self) -> None:
-        if self.config.save.keep and self.done > self.saved:
-            self.folder.flush()
-            with self.state.copying():
-                tensors, manifest = self.state.capture()
-                manifest |= {"samples": self.done * self.settings.batch, "identity": dataclasses.asdict(self.identity)}
-                describe = lambda folder: open_clip_folder.describe(folder, self.model)  # noqa: E731
-                self.checkpoints.save(self.done, tensors, manifest, describe, self.config.save.keep)
-            self.saved, self.saved_at = self.done, time.monotonic()
-
-    def _save_on_stop(self) -> str:
-        self._save()
-        return f"Step {self.saved:,} is saved, and the same command resumes." if self.saved else "No step was saved."
+    def _measure(self, started: float) -> tuple[dict[str, float], bool]:
+        """The step's speed and memory, and whether any rank finds a checkpoint overdue."""
+        local = [self.saver.is_overdue(), peak_memory(self.comm.device), self.step.phase.seconds["wait"]]
+        overdue, memory, waited = self.comm.max(torch.tensor(local, dtype=torch.float64)).tolist()
+        if self.comm.device.type == "cuda":
+            torch.cuda.synchronize()  # a stop may copy the state from another stream
+        seconds = time.perf_counter() - started
+        metrics = {
+            "pairs_per_second": self.settings.batch / seconds,
+            "peak_memory_bytes": int(memory),
+            "wait_share": min(1.0, waited / seconds),
+        }
+        return metrics, bool(overdue)
 
     def _evaluate_if_due(self) -> None:
-        step, every = self.done, self.config.eval.every
-        first = self.model.origin != "scratch" or not self.config.data.train
-        due = step >= self.steps or (bool(every) and step % every == 0) if step else first
-        if not self.evaluator.has_data or not due or any(row["step"] == step for row in self.evaluations):
-            return
-        with self.step.phase("evaluation"):
-            scores, examples = self.evaluator(self.step.towers, self.step.engine.encode)
-        say(f"step {step:,}: {describe_scores(scores)}")
-        self._keep_if_best(scores)
-        self.folder.write(run_folder.EXAMPLES, {"step": step, "examples": examples})
-        place = {"step": step, "samples": step * self.settings.batch, "scored_on": self.evaluator.fingerprint}
-        self.evaluations.append(place | scores)
-        self._record(self.evaluations[-1], "Eval")
-
-    def _keep_if_best(self, scores: dict[str, float]) -> None:
-        now = self.evaluator.fingerprint
-        rivals = list(takewhile(lambda row: row.get("scored_on", now) == now, reversed(self.evaluations)))
-        if self.evaluations and not rivals:
-            kept = self.folder.set_best_aside(self.evaluations[-1]["step"])
-            notice(f"The evaluation data has changed, so best/ starts again. The best on the old data is in {kept}.")
-        if all(overall_score(scores) > overall_score(row) for row in rivals):
-            self._write_model(run_folder.BEST)
-
-    def _write_model(self, name: str) -> None:
-        weights = self.state.model_weights()
-        if self.comm.rank == 0:
-            open_clip_folder.write(self.folder.path / name, self.model, weights)
+        if self.evaluation.is_due(self.done, self.records):
+            with self.step.phase("evaluation"):
+                scored = self.evaluation.score(self.step.towers, self.step.engine.encode, self.step.chunking)
+            self.evaluation.record(self.done, scored, self.records, self.models.write)
 
     def finish(self) -> None:
-        self._write_model(run_folder.LAST)
-        record = {"summary": self.summary, "identity": dataclasses.asdict(self.identity), "finished": self.done}
-        self.folder.write(run_folder.SUMMARY, record)
+        """Write model/, check it, and mark the run as finished."""
+        self.models.write(run_folder.LAST)
+        self.models.check()
+        self._write_run_json(finished=self.done)
         say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / run_folder.LAST}")

@@ -36,7 +36,8 @@ from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import spans
 from dsclip.step.chunks import Chunking, TokenChunks
 from dsclip.step.step import Step
-from dsclip.training.build import assemble, starting_model
+from dsclip.training.build import assemble
+from dsclip.training.starting_model import starting_model
 from dsclip.utils.comm import join
 from dsclip.utils.console import quieten_libraries
 
@@ -133,7 +134,7 @@ def main() -> None:
     given = parser.parse_args()
     quieten_libraries()
     comm, config, pairs = join(), TrainConfig(), 80 * MICRO
-    model = starting_model(config)
+    config, model = starting_model(config)
     settings = resolve(ds_config(8 * MICRO, MICRO, "bf16" if CUDA else "fp32", int(CUDA)), 1, comm.device)
     rule = UpdateRule.read(settings, Schedule(1e-5, 0, 10**4, 0.2), OptimConfig(warmup=0))
     with tempfile.TemporaryDirectory() as folder:

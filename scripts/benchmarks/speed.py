@@ -135,7 +135,7 @@ def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None
 
     full_queue()
     batches = Loader.batches
-    Loader.batches = lambda loader, shares: clock.then_repeated(batches(loader, shares), 1)
+    Loader.batches = lambda loader, shares, _: clock.then_repeated(batches(loader, shares), 1)
     deepspeed()
     # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
     outside = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES

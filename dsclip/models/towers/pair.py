@@ -1,5 +1,7 @@
 """The two towers as the one module that DeepSpeed trains. It shares open_clip's parameters."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +42,16 @@ class Towers(nn.Module):
         for module in self._always_evaluating:
             module.eval()
         return self
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within the block there is no dropout, and BatchNorm uses its running statistics."""
+        was_training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
 
     def hold_in_evaluation(self) -> None:
         self._always_evaluating += [self.image, self.text]

@@ -1,0 +1,34 @@
+"""The lines that a run prints at its start and keeps in run.json."""
+
+import math
+
+from dsclip.engine.optimizers import UpdateRule
+from dsclip.step.step import Step
+from dsclip.utils.console import counted, say
+
+
+def trained_parameters(step: Step) -> int:
+    """How many parameters the engine trains."""
+    return sum(map(math.prod, step.engine.masters.shapes.values()))
+
+
+def step_summary(step: Step, rule: UpdateRule) -> dict[str, str]:
+    """The lines about the batch, the precision and the optimizer."""
+    settings, queue_size = step.engine.settings, step.config.queue.size
+    micro_batch = settings.micro or step.chunking.image_chunk
+    batch = (
+        f"{settings.batch:,} = {micro_batch:,} micro batch x {settings.share // micro_batch:,} accumulation steps "
+        f"x {counted(settings.world, 'rank')} on {step.comm.device.type}"
+    )
+    contrast = f"each pair meets {step.mode.meets}"
+    if queue_size:
+        contrast += f" and a queue of {queue_size:,}"
+    precision = settings.describe()
+    if step.chunking.image_checkpointing:
+        precision += ", activation checkpointing"
+    return {"batch": batch, "contrast": contrast, "precision": precision, "optimizer": rule.describe()}
+
+
+def show(summary: dict[str, str]) -> None:
+    """Print a line for each entry."""
+    say("\n".join(f"{name:10} {text}" for name, text in summary.items()))

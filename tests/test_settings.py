@@ -12,7 +12,7 @@ from dsclip.commands.main import parse, run
 from dsclip.config import OptimConfig
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
-from dsclip.engine.settings import read_json, resolve
+from dsclip.engine.settings import ACCUMULATION, BATCH, MICRO, read_json, resolve
 from dsclip.errors import UserError
 
 CPU, ON = torch.device("cpu"), {"enabled": True}
@@ -57,6 +57,39 @@ def test_shipped_configs_keep_their_batch_on_more_ranks():
     for name in ("24gb-bf16", "24gb-fp16", "24gb-large"):
         assert {resolve(read_json(name), world, CPU).batch for world in (1, 2, 8, 64)} == {32768}
     assert (resolve(read_json("cpu"), 2, CPU).batch, resolve(read_json("cpu"), 1, CPU).precision) == (64, "fp32")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("written", "flag", "micro", "notices"),
+    [
+        ((64, 8, None), 64, 8, []),
+        (("auto", 8, None), 32, 8, []),
+        ((64, 8, None), 128, 8, ["overrules"]),
+        ((64, 8, 4), 128, 8, ["overrules"]),
+        ((None, 8, 4), 32, 8, ["overrules"]),
+        ((64, "auto", 4), 256, 8, ["overrules"]),
+        ((64, "auto", None), 10, None, ["overrules"]),
+        ((32768, 512, None), 64, 32, ["overrules", "BatchNorm"]),
+        ((64, 8, 4), 36, 6, ["overrules", "BatchNorm"]),
+        (("auto", 8, None), 36, 6, ["BatchNorm"]),
+        (("auto", "auto", 4), 36, None, ["accumulation steps"]),
+    ],
+)
+def test_the_batch_flag_overrules_the_json(capsys, written, flag, micro, notices):
+    settings = resolve(dict(zip((BATCH, MICRO, ACCUMULATION), written, strict=True)), 2, CPU, flag)
+    said = capsys.readouterr().err.splitlines()
+    assert (settings.batch, settings.local_batch, settings.micro) == (flag, flag // 2, micro)
+    assert len(said) == len(notices) and all(phrase in line for phrase, line in zip(notices, said, strict=True))
+    if notices:  # `dsclip plan` writes this JSON out, to be used without the flag
+        again = resolve(settings.written, 2, CPU)
+        assert (again.batch, again.micro) == (flag, micro)
+
+
+@pytest.mark.quick
+def test_the_batch_flag_must_divide_among_the_ranks():
+    with pytest.raises(UserError, match="33 does not divide among 2 ranks; 32 would"):
+        resolve(ds_config(), 2, CPU, 33)
 
 
 def test_hugging_face_style_auto_trains(job):

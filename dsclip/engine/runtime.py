@@ -66,15 +66,19 @@ class Engine:
             | ({} if group.decays else {"weight_decay": 0.0})
             for group in groups
         )
-        self._engine = self._initialize(towers, optimizer, micro)
+        self.deepspeed = self._initialize(towers, optimizer, micro)
         if comm.world == 1 and settings.reduces_whole_gradients:
-            self._engine.enable_backward_allreduce = False  # it would copy and round every gradient, for nobody
-        self.masters = MasterWeights(self._engine.optimizer, settings.stage, parameters, comm)
+            self.deepspeed.enable_backward_allreduce = False  # it would copy and round every gradient, for nobody
+        if settings.stage == 1 and settings.offload_optimizer:
+            # DeepSpeed would add up 16-bit reductions in an fp32 copy of each group, on the GPU. Stage 1 reduces
+            # once a step, so there is nothing to add up, and each bucket can go straight to the host.
+            self.deepspeed.optimizer._use_compact_grad_partition_buffer = lambda group: False
+        self.masters = MasterWeights(self.deepspeed.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 weights from the rounded ones.
             self.masters.fill(self.masters.weights, lambda n, at, size: unrounded[n].view(-1)[at : at + size])
         self.masters.optimizer.register_step_pre_hook(self._clip_before_update)
-        self._scaler = getattr(self._engine.optimizer, "loss_scaler", None)
+        self._scaler = getattr(self.deepspeed.optimizer, "loss_scaler", None)
         if self._scaler is not None:
             self._scaler.raise_error_at_min_scale = False  # the trainer stops, with advice
 
@@ -91,13 +95,13 @@ class Engine:
 
     def encode(self, side: str, inputs: Tensor) -> Tensor:
         # Around the engine, autocast is skipped and ZeRO 3 leaves the parameters empty.
-        return self._engine(side, inputs)
+        return self.deepspeed(side, inputs)
 
     def backward(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Take the whole batch's gradient for some embeddings back through the towers."""
         surrogate = sum((embeddings * gradient).sum() for embeddings, gradient in pairs)
         # DeepSpeed averages over ranks, and the ranks' parts must add up.
-        self._engine.backward(self._comm.world * surrogate, scale_wrt_gas=False)
+        self.deepspeed.backward(self._comm.world * surrogate, scale_wrt_gas=False)
 
     def step(self) -> Update:
         """One update of towers and scalars, or of neither if a gradient is not finite."""
@@ -107,7 +111,7 @@ class Engine:
             group["lr"] = rate * group["rate_factor"]
             group.update({key: leader[key] for key in ("betas", "momentum") if key in leader})
         self._norm = math.inf
-        self._engine.step()
+        self.deepspeed.step()
         applied = math.isfinite(self._norm)
         if applied:
             self._clip(self._scalars)
@@ -120,7 +124,7 @@ class Engine:
         """Runs when DeepSpeed has reduced and unscaled the gradients and found no overflow."""
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         if self.settings.stage:
-            towers = float(self._engine.optimizer._global_grad_norm)
+            towers = float(self.deepspeed.optimizer._global_grad_norm)
         else:
             towers = float(torch.nn.utils.get_total_norm([p.grad for p in parameters]))
         self._norm = math.hypot(towers, *(float(p.grad) for p in self._scalars if p.grad is not None))
@@ -142,12 +146,12 @@ class Engine:
 
     @property
     def loss_scale(self) -> float:
-        if autocast_scaler := self._engine.torch_autocast_z0_gradscaler:
+        if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             return autocast_scaler.get_scale()
         return float(getattr(self._scaler, "cur_scale", 1.0))
 
     def scaler_state(self) -> dict[str, Any]:
-        if autocast_scaler := self._engine.torch_autocast_z0_gradscaler:
+        if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             return autocast_scaler.state_dict()
         dynamic = getattr(self._scaler, "dynamic", False)
         return {key: getattr(self._scaler, key) for key in _SCALER_STATE} if dynamic else {}
@@ -155,7 +159,7 @@ class Engine:
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         if state.keys() != self.scaler_state().keys():
             return  # saved in another precision
-        if autocast_scaler := self._engine.torch_autocast_z0_gradscaler:
+        if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             autocast_scaler.load_state_dict(state)
         elif state:
             vars(self._scaler).update(state)

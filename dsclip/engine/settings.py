@@ -2,19 +2,19 @@
 
 import copy
 import difflib
-import json
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsclip.errors import UserError, require, suggestion
+from dsclip.engine.batch_sizes import ACCUMULATION, BATCH, MICRO, with_batch
+from dsclip.engine.batch_sizes import batch_sizes as _batch_sizes
+from dsclip.engine.json_file import AUTO, lookup, read_json
+from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
 
-AUTO = "auto"
-BATCH, MICRO, ACCUMULATION = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+__all__ = ["ACCUMULATION", "AUTO", "BATCH", "MICRO", "MONITORS", "Settings", "read_json", "resolve"]
+
 MONITORS = ("tensorboard", "csv_monitor", "wandb", "comet")
 BUCKET_ELEMENTS = 25_000_000
 PERSISTENT_ELEMENTS = 100_000
@@ -39,40 +39,6 @@ _UNSUPPORTED = {
 }
 
 
-def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).parent.parent  # a wheel has them inside the package, a checkout beside it
-    return {path.stem: path for root in (package.parent, package) for path in root.glob("ds_configs/*.json")}
-
-
-def read_json(name: str | None) -> dict[str, Any]:
-    shipped = shipped_configs()
-    choices = f"a DeepSpeed JSON file, or one of {', '.join(sorted(shipped))}"
-    if name is None:
-        raise UserError(f"--ds_config is missing. Give {choices}.")
-    path = Path(name) if Path(name).is_file() else shipped.get(name.lower().removesuffix(".json"))
-    if path is None:
-        raise UserError(f"--ds_config {name} was not found. Give {choices}.{suggestion(name, shipped)}")
-
-    def block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in keys:
-            require(keys.count(key) == 1, f'{path} sets "{key}" twice. Remove one.')
-        return {key: AUTO if str(value).strip().lower() == AUTO else value for key, value in pairs}
-
-    try:
-        written = json.loads(path.read_bytes(), object_pairs_hook=block)
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
-    require(isinstance(written, dict), f"{path} must hold one JSON object.")
-    return written
-
-
-def _lookup(block: Any, path: str, default: Any = None) -> Any:
-    for key in path.split("."):
-        block = block.get(key) if isinstance(block, dict) else None
-    return default if block is None or block == AUTO else block
-
-
 def _without_auto(block: dict[str, Any]) -> dict[str, Any]:
     return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in block.items() if v != AUTO}
 
@@ -95,9 +61,11 @@ class Settings:
     clipping: float
 
     @property
-    def share(self) -> int:
-        """Pairs of a batch on each rank."""
+    def local_batch(self) -> int:
+        """Pairs of the global batch on each rank."""
         return self.batch // self.world
+
+    share = local_batch
 
     @property
     def precision(self) -> str:
@@ -110,7 +78,7 @@ class Settings:
         return self.stage == 0 or (self.stage, self.weights_dtype, self.offload_optimizer) == (1, torch.bfloat16, False)
 
     def zero(self, key: str, default: Any) -> Any:
-        return _lookup(self.written, f"zero_optimization.{key}", default)
+        return lookup(self.written, f"zero_optimization.{key}", default)
 
     def bucket(self, key: str, parameters: int) -> int:
         # DeepSpeed's default, 5e8 elements, is three times all of ViT-B/32.
@@ -126,7 +94,7 @@ class Settings:
         config |= {
             BATCH: self.batch,
             MICRO: micro,
-            ACCUMULATION: self.share // micro,
+            ACCUMULATION: self.local_batch // micro,
             "managed_gradient_accumulation": False,
             # dsclip clips, so that the temperature joins the norm.
             "gradient_clipping": 0.0,
@@ -161,37 +129,11 @@ def _check_keys(written: dict[str, Any]) -> None:
     for key in _BLOCKS:
         require(isinstance(written.get(key, {}), dict), f'"{key}" in the DeepSpeed JSON must be a {{block}}.')
     for path, reason in _UNSUPPORTED.items():
-        require(not _lookup(written, path), f'Remove "{path}" from the DeepSpeed JSON: it {reason}.')
+        require(not lookup(written, path), f'Remove "{path}" from the DeepSpeed JSON: it {reason}.')
     require(
-        _lookup(written, "data_types.grad_accum_dtype", "fp32") == "fp32",
+        lookup(written, "data_types.grad_accum_dtype", "fp32") == "fp32",
         'Gradients summed in 16 bits drift over many chunks. Set "data_types.grad_accum_dtype" to "fp32".',
     )
-
-
-def _batch_sizes(
-    written: dict[str, Any], world: int, wanted: int | None, default: Callable[[], int]
-) -> tuple[int, int | None]:
-    batch, micro, steps = sizes = [_lookup(written, key) for key in (BATCH, MICRO, ACCUMULATION)]
-    for key, size in zip((BATCH, MICRO, ACCUMULATION), sizes, strict=True):
-        counts = size is None or (type(size) is int and size > 0)
-        require(counts, f'"{key}" is {json.dumps(size)}, and must be a count, such as 64, or "auto".')
-    if batch is None:
-        batch = micro * steps * world if micro and steps else wanted
-    if batch is None:
-        batch = micro * world if micro else default()
-    require(
-        wanted in (None, batch),
-        f'--step.batch is {wanted}, but the DeepSpeed JSON gives {batch}. Change "{BATCH}" there.',
-    )
-    unit = (micro or 1) * (steps or 1) * world
-    if batch % unit or (micro and steps and batch != unit):
-        raise UserError(
-            f'The batch sizes do not multiply out: "{BATCH}" is {batch}, and must equal\n'
-            f'"{MICRO}" ({micro or AUTO}) x "{ACCUMULATION}" ({steps or AUTO}) x ranks ({world}).\n'
-            f'Set "{BATCH}" to {unit if micro and steps else max(1, round(batch / unit)) * unit}, '
-            "or change one of the others."
-        )
-    return batch, micro or (batch // unit if steps else None)
 
 
 def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dtype, torch.dtype | None]:
@@ -207,7 +149,7 @@ def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dty
         on = [key for key in usable if switches[key] == AUTO][:1]
     dtypes = {"fp16": torch.float16, "float16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
     if on == ["torch_autocast"]:
-        name = str(_lookup(written, "torch_autocast.dtype", "bf16")).removeprefix("torch.")
+        name = str(lookup(written, "torch_autocast.dtype", "bf16")).removeprefix("torch.")
         require(name in dtypes, '"torch_autocast.dtype" must be "bfloat16" or "float16".')
         return torch.float32, dtypes[name]
     return dtypes[on[0]] if on else torch.float32, None
@@ -215,9 +157,9 @@ def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dty
 
 def _offloads(written: dict[str, Any], key: str, stage: int, lowest_stage: int) -> bool:
     path = f"zero_optimization.{key}"
-    place = _lookup(written, f"{path}.device", "none")
+    place = lookup(written, f"{path}.device", "none")
     require(place in ("none", "cpu"), f'Set "{path}.device" to "cpu" or "none", not "{place}".')
-    require(_lookup(written, f"{path}.ratio", 1) == 1, f'Remove "{path}.ratio": offload is all or nothing.')
+    require(lookup(written, f"{path}.ratio", 1) == 1, f'Remove "{path}.ratio": offload is all or nothing.')
     require(
         place == "none" or stage >= lowest_stage,
         f'"{path}" does nothing at stage {stage}. Set "zero_optimization.stage" to {lowest_stage} or more.',
@@ -235,14 +177,11 @@ def resolve(written: dict[str, Any], world: int, device: torch.device, batch: in
         if zero.pop(old, False):
             zero.setdefault(new, {"device": "cpu"})
 
-    def default_batch() -> int:
-        size = (32768 if device.type == "cuda" else 64) // world * world
-        notice(f'The JSON leaves the batch open, so it is {size:,}. Set "{BATCH}" or --step.batch.')
-        return size
-
-    batch, micro = _batch_sizes(written, world, batch, default_batch)
+    if batch:
+        written = with_batch(written, world, batch)
+    batch, micro = _batch_sizes(written, world, device, batch)
     weights, autocast = _precision(written, device)
-    stage = _lookup(written, "zero_optimization.stage", 0)
+    stage = lookup(written, "zero_optimization.stage", 0)
     require(stage in (0, 1, 2, 3), '"zero_optimization.stage" must be 0, 1, 2 or 3.')
     offload_optimizer = _offloads(written, "offload_optimizer", stage, 1)
     offload_weights = _offloads(written, "offload_param", stage, 3)
@@ -254,11 +193,11 @@ def resolve(written: dict[str, Any], world: int, device: torch.device, batch: in
         'With ZeRO, "torch_autocast" in fp16 never lowers its loss scale, so it skips every step. '
         'Use the "fp16" block instead, or set "torch_autocast.dtype" to "bfloat16".',
     )
-    clipping = _lookup(written, "gradient_clipping", 1.0)
+    clipping = lookup(written, "gradient_clipping", 1.0)
     require(type(clipping) in (int, float) and clipping >= 0, '"gradient_clipping" must be 0 (off) or more.')
     checkpointing = "activation_checkpointing" in written
-    checkpointing &= bool(_lookup(written, "activation_checkpointing.enabled", True))
-    if _lookup(written, "activation_checkpointing.cpu_checkpointing"):
+    checkpointing &= bool(lookup(written, "activation_checkpointing.enabled", True))
+    if lookup(written, "activation_checkpointing.cpu_checkpointing"):
         notice('"cpu_checkpointing" has no effect: only one chunk of activations is ever on the device.')
     return Settings(
         written, world, batch, micro, weights, autocast, stage,

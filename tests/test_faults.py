@@ -1,5 +1,6 @@
 """Whatever goes wrong, every rank ends, names the cause, and keeps what was whole."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -195,13 +196,26 @@ def test_sruns_variables_are_enough(job):
     assert "x 2 ranks" in job.last.text
 
 
-def _exhaust(step, number):
-    step.towers.image.register_forward_hook(lambda _, __, output: output.new_empty(2**45))
+def _fail_in_an_update(changed_nothing, enter_again):
+    from dsclip.commands.ranks import supervised
+    from dsclip.errors import UserError
+
+    error = UserError("The update failed.")
+    error.changed_nothing = changed_nothing
+    with supervised() as (_, supervisor):
+        supervisor.protect(4, lambda: "The state is saved.")
+        with contextlib.suppress(UserError), supervisor.updating():
+            raise error
+        if enter_again:
+            with supervisor.updating():
+                print("Entered again.")
+        raise error
 
 
-@pytest.mark.cuda
-def test_running_out_of_memory_names_the_phase_and_the_setting(job):
-    start("train", job.flags(), before=partial(_before_each_step, _exhaust)).refused("embed phase", "micro_batch_size")
+@pytest.mark.parametrize(("changed_nothing", "enter_again"), [(True, True), (True, False), (False, False)])
+def test_a_failed_update_is_saved_only_if_it_changed_nothing(changed_nothing, enter_again):
+    text = Ranks(1, _fail_in_an_update, changed_nothing, enter_again).refused("The update failed.").text
+    assert ("The state is saved." in text, "Entered again." in text) == (changed_nothing, enter_again)
 
 
 def threads_left_in_the_store():

@@ -16,7 +16,7 @@ from dsclip.utils.files import drafted, flush_to_disk, remove_drafts
 
 FORMAT = 1
 METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES = "metrics.jsonl", "bad_samples.jsonl", "run.json", "examples.json"
-LAST, BEST, TRACE = "model", "best", "trace.json"
+LAST, BEST, TRACE, CHUNKING = "model", "best", "trace.json", "chunking.json"
 SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
 
 
@@ -85,7 +85,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """For a folder with no run in it: what has one of a run's names there is somebody else's."""
-        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE)
+        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE, CHUNKING)
         taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
         require(
             not taken,

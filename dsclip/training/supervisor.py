@@ -77,13 +77,23 @@ class Supervisor:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Wraps all that changes the run's state in one step."""
+        """Wraps all that changes the run's state in one step.
+
+        After an exception the state is not one to keep, unless the exception's `changed_nothing` is true. Then a rank
+        on its own can still save the last whole step, or enter again. Other ranks may be halfway through the update.
+        """
         with self._state:
             following = str(self._step + 1)
             admitted = self._comm.store.compare_set(self._gate, str(self._step), following) == following.encode()
             if admitted:
-                save, self._save = self._save, None  # if the update fails, the state is not one to keep
-                yield
+                save, self._save = self._save, None
+                try:
+                    yield
+                except Exception as error:
+                    if getattr(error, "changed_nothing", False) and self._comm.world == 1:
+                        self._comm.store.set(self._gate, str(self._step))
+                        self._save = save
+                    raise
                 self._step, self._save = self._step + 1, save
         if not admitted:
             threading.Event().wait()  # the stopping thread saves and exits

@@ -1,0 +1,94 @@
+"""What a --model.name stands for. It imports neither torch nor open_clip, so a typo is refused at once."""
+
+import importlib.util
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from dsclip.config import DEFAULT_MODEL, SMALL_MODEL, ModelConfig
+from dsclip.errors import UserError, require, suggestion
+
+CONFIG_FILE = "open_clip_config.json"
+WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
+
+Place = Literal["registry", "file", "folder", "hub"]
+
+
+def shipped_names() -> list[str]:
+    """The names of the model configs that come with open_clip."""
+    package = importlib.util.find_spec("open_clip")
+    if package is None or package.origin is None:
+        raise UserError("open_clip is not installed. In dsclip's folder, run: pip install .")
+    return sorted(path.stem for path in Path(package.origin).with_name("model_configs").glob("*.json"))
+
+
+def _not_a_model(name: str, registered: Collection[str]) -> UserError:
+    """The error for a name that stands for no model, with the likeliest cause."""
+    path = Path(name)
+    inside = [str(config.parent) for config in sorted(path.glob(f"*/{CONFIG_FILE}"))]
+    if inside:
+        return UserError(f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
+    if (path / "config.json").is_file():
+        return UserError(
+            f"{name} has no {CONFIG_FILE}: it looks like a transformers or timm model, and dsclip starts from "
+            "open_clip's. A text encoder or a timm model can be one tower: see --model.text_tower and "
+            "--model.image_tower."
+        )
+    if path.is_dir():
+        return UserError(f"{name} is not a model's folder: it has no {CONFIG_FILE}.")
+    if path.suffix.lower() in WEIGHTS_SUFFIXES:
+        return UserError(
+            f"{name} names a weights file. Give it as --model.pretrained, and its architecture as --model.name."
+        )
+    advice = suggestion(name, [*registered, SMALL_MODEL]) or " open_clip.list_models() lists the names."
+    if name.count("/") == 1 and not path.parent.exists():
+        advice += f" A repository on the Hugging Face Hub is written hf-hub:{name}."
+    return UserError(f"--model.name {name} is not an open_clip model, a model's folder or a JSON file.{advice}")
+
+
+def locate(name: str, registered: Collection[str]) -> tuple[Place, str]:
+    """The kind of place that holds this model's config, and its name or path there."""
+    if name.startswith("hf-hub:"):
+        repository = name.removeprefix("hf-hub:")
+        require(repository, "--model.name hf-hub: needs a repository, such as hf-hub:timm/ViT-B-16-SigLIP.")
+        return "hub", repository
+    if name.startswith("local-dir:"):
+        folder = name.removeprefix("local-dir:")
+        require(folder and Path(folder).is_dir(), f"--model.name {name}: there is no such folder.")
+        if not Path(folder, CONFIG_FILE).is_file():
+            raise _not_a_model(folder, registered)
+        return "folder", folder
+    if name == SMALL_MODEL:
+        return "file", str(Path(__file__).with_name(f"{name}.json"))
+    if name.lower().endswith(".json"):
+        require(Path(name).is_file(), f"--model.name {name}: there is no such file.")
+        return "file", name
+    if Path(name, CONFIG_FILE).is_file():
+        return "folder", name
+    if name.replace("/", "-") in registered:  # OpenAI writes ViT-B/32
+        return "registry", name.replace("/", "-")
+    raise _not_a_model(name, registered)
+
+
+def require_weights_file(pretrained: str, advice: str = "") -> Path:
+    """The file that --model.pretrained names, or an error that ends in `advice`."""
+    path = Path(pretrained)
+    require(
+        not path.is_dir(),
+        f"--model.pretrained {pretrained} is a folder. Give a model's folder as --model.name, "
+        "or name the weights file in it.",
+    )
+    require(path.is_file(), f"--model.pretrained {pretrained}: there is no such file.{advice}")
+    return path
+
+
+def check_model_flags(config: ModelConfig) -> None:
+    """Refuse a mistyped model name or a missing weights file. A tag is checked later, since open_clip lists them."""
+    place, _ = locate(config.name or DEFAULT_MODEL, shipped_names())
+    if not config.pretrained:
+        return
+    looks_like_a_file = "/" in config.pretrained or config.pretrained.lower().endswith(WEIGHTS_SUFFIXES)
+    if looks_like_a_file:
+        require_weights_file(config.pretrained)
+    elif place != "registry":
+        require_weights_file(config.pretrained, " Tags belong to open_clip's own model names, such as ViT-B-32.")

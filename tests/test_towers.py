@@ -20,6 +20,13 @@ pytestmark = pytest.mark.cuda
 
 CPU = torch.device("cpu")
 TIMM = {"timm_model_name": "test_vit", "timm_pool": "token", "timm_model_kwargs": {"img_size": 32}, "image_size": 32}
+SWIN = {
+    "timm_model_name": "swin_tiny_patch4_window7_224",
+    "timm_pool": "",
+    "timm_model_kwargs": {"img_size": 32, "window_size": 2, "embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2]},
+    "image_size": 32,
+}
+HUGGING_FACE = {"hf_model_name": BERT, "hf_tokenizer_name": BERT, "hf_pooler_type": "mean_pooler"}
 # Each model's changes, and whether its captions may be trimmed.
 KINDS = {
     "clip": ({}, True),
@@ -33,14 +40,15 @@ KINDS = {
     "norm after pooling": ({"vision_cfg": {"final_ln_after_pool": True, "image_size": 18}}, True),
     "resnet": (RESNET, True),
     "timm": ({"vision_cfg": TIMM}, True),
-    "hugging face": (
-        {"text_cfg": {"hf_model_name": BERT, "hf_tokenizer_name": BERT, "hf_pooler_type": "mean_pooler"}},
-        True,
-    ),
+    "swin, with a mask": ({"vision_cfg": SWIN}, True),
+    "swin 2, with a table": ({"vision_cfg": SWIN | {"timm_model_name": "swinv2_tiny_window8_256"}}, True),
+    "hugging face": ({"text_cfg": HUGGING_FACE | {"hf_proj_type": "linear"}}, True),
 }
 
 
 def build(tmp_path, changes, **flags):
+    if "hf_model_name" in changes.get("text_cfg", {}):
+        needs_hub(BERT)
     (tmp_path / "model.json").write_text(json.dumps(architecture(**changes)))
     model = load_model(ModelConfig(name=str(tmp_path / "model.json"), **flags))
     torch.manual_seed(0)
@@ -63,8 +71,6 @@ def gradients(clip):
 @pytest.mark.parametrize("kind", KINDS)
 def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
     changes, trims = KINDS[kind]
-    if kind == "hugging face":
-        needs_hub(BERT)
     model, towers, pixels, tokens = build(tmp_path, changes)
     towers.eval()
     mean, std = (torch.tensor(model.preprocess[key]) for key in ("mean", "std"))
@@ -83,7 +89,7 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
         assert (gradients(model.clip) - expected).norm() < 1e-4 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "hugging face"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_runs_with_16_bit_weights_and_fp32_buffers(tmp_path, kind):
     _, towers, pixels, tokens = build(tmp_path, KINDS[kind][0])
     expected = [towers.eval()("image", pixels), towers("text", tokens)]
@@ -93,16 +99,67 @@ def test_each_kind_runs_with_16_bit_weights_and_fp32_buffers(tmp_path, kind):
     torch.testing.assert_close([towers("image", pixels), towers("text", tokens)], expected, atol=3e-2, rtol=0)
 
 
-@pytest.mark.parametrize("vision", [{}, TIMM | {"timm_drop_path": 0.1}])
+def test_rotary_frequencies_stay_in_fp32_beside_16_bit_weights(tmp_path):
+    rotary = TIMM | {"timm_model_name": "eva02_tiny_patch14_224", "timm_model_kwargs": {"img_size": 28, "depth": 1}}
+    model, towers, pixels, _ = build(tmp_path, {"vision_cfg": rotary | {"image_size": 28}})
+    for parameter in towers.parameters():
+        parameter.data = parameter.data.bfloat16()
+    assert towers("image", pixels).isfinite().all()
+    assert model.buffers()["visual.trunk.rope.pos_embed"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "kind", ["clip", "siglip-style", "class token", "normalised attention", "timm", "hugging face"]
+)
+def test_checkpointing_can_be_switched_off_again(tmp_path, kind):
+    _, towers, pixels, tokens = build(tmp_path, KINDS[kind][0], lock_text=True, unlocked_text_layers=3)
+
+    def tensors_kept(side, inputs):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape), lambda _: None):
+            towers(side, inputs)
+        return len(kept)
+
+    counts = []
+    for fraction in (0, 1, 1, 0):
+        towers.checkpoint(fraction, fraction)
+        counts.append((tensors_kept("image", pixels), tensors_kept("text", tokens)))
+    never, on, on_again, off_again = counts
+    assert off_again == never and on_again == on
+    assert on[0] < never[0] and on[1] < never[1]
+
+
+def test_evaluation_mode_is_undone_when_an_error_passes_through(tmp_path):
+    _, towers, _, _ = build(tmp_path, {}, lock_text=True)
+    with pytest.raises(ZeroDivisionError), towers.evaluating():
+        assert not towers.image.training
+        raise ZeroDivisionError
+    assert (towers.image.training, towers.text.training) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("side", "changes"),
+    [
+        ("image", {}),
+        ("image", {"vision_cfg": TIMM | {"timm_drop_path": 0.1}}),
+        ("text", KINDS["hugging face"][0]),  # its dropout is 0.1
+    ],
+    ids=["patch dropout", "timm", "text dropout"],
+)
 @pytest.mark.parametrize("checkpointed", [0, 1])
-def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, vision, checkpointed):
+def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, side, changes, checkpointed):
     from harness import ON_CUDA
 
     device = torch.device("cuda", 0) if ON_CUDA else CPU
-    model, towers, pixels, _ = build(tmp_path, {"vision_cfg": vision}, patch_dropout=0.5)
+    model, towers, pixels, tokens = build(tmp_path, changes, patch_dropout=0.5)
     towers.to(device).checkpoint(checkpointed, checkpointed)
-    tower = TowerPass(partial(towers, "image"), PixelChunks(pixels, 3, device), seed=7)
-    uncached, upstream = torch.cat([embeddings for _, embeddings in tower.run()]), torch.randn(12, 16, device=device)
+    chunks = PixelChunks(pixels, 3, device)
+    if side == "text":
+        chunks = TokenChunks.by_length(tokens, towers.text.lengths(tokens), 40, Comm(device=device))
+    tower = TowerPass(partial(towers, side), chunks, seed=7)
+    uncached, upstream = torch.zeros(12, 16, device=device), torch.randn(12, 16, device=device)
+    for rows, (_, embeddings) in zip(chunks.rows, tower.run(), strict=True):
+        uncached[rows] = embeddings
     uncached.backward(upstream)
     expected = gradients(model.clip)
     torch.testing.assert_close(tower.embed(keep=1), uncached.detach())
@@ -132,6 +189,34 @@ def test_compiled_blocks_serve_any_caption_length(tmp_path):
     assert len(programs) == compiled > 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "side", "blocks"),
+    [
+        ("swin, with a mask", "image", 4),
+        ("resnet", "image", 4),
+        ("hugging face", "text", 6),
+        ("class token", "text", 2),
+    ],
+)
+def test_stock_towers_are_compiled_too(tmp_path, capsys, kind, side, blocks):
+    _, towers, pixels, tokens = build(tmp_path, KINDS[kind][0])
+    inputs, calls = pixels if side == "image" else tokens, []
+    torch._dynamo.reset()
+    with towers.evaluating(), torch.no_grad():
+        expected = towers(side, inputs)
+        towers.compile_blocks(backend=lambda graph, _: lambda *arguments: calls.append(graph) or graph(*arguments))
+        torch.testing.assert_close(towers(side, inputs), expected)
+    assert len(calls) >= blocks == len(getattr(towers, side).blocks())
+    assert "uncompiled" not in capsys.readouterr().err
+
+
+def test_a_tower_that_cannot_be_compiled_is_named(tmp_path, capsys):
+    regnet = {"timm_model_name": "regnetx_002", "timm_pool": "", "image_size": 32}
+    build(tmp_path, {"vision_cfg": regnet})[1].compile_blocks()
+    assert "no repeated blocks in the image tower" in capsys.readouterr().err
+
+
+@pytest.mark.quick
 @given(st.lists(st.integers(2, 77), min_size=1, max_size=200), st.integers(1, 2000))
 def test_text_chunks_hold_every_caption_whole_within_the_budget(lengths, budget):
     lengths = torch.tensor(lengths)

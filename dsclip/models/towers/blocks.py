@@ -39,7 +39,9 @@ class Block(nn.Module):
         return x + self.ls_2(self.mlp(self.ln_2(x)))
 
     def _split_heads(self, projected: Tensor, parts: int) -> list[Tensor]:
-        return [part.transpose(1, 2) for part in projected.unflatten(2, (parts, self.heads, -1)).unbind(2)]
+        """`parts` tensors of rows x heads x length x head width."""
+        by_head = projected.unflatten(2, (parts, self.heads, -1))
+        return [part.transpose(1, 2) for part in by_head.unbind(2)]
 
 
 def pick(x: Tensor, positions: Tensor) -> Tensor:
@@ -48,24 +50,29 @@ def pick(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def has_plain_blocks(transformer: Any) -> bool:
+    """Whether `Block` computes what this transformer's own blocks do."""
     return all(type(block) is ResidualAttentionBlock for block in transformer.resblocks)
 
 
 class Stack(nn.Module):
+    """A transformer's blocks. The last one computes only the position that is pooled."""
+
     def __init__(self, transformer: Any, causal: bool) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(Block(block, causal) for block in transformer.resblocks)
         self.checkpointed = 0
 
-    def checkpoint(self, share: float) -> None:
+    def checkpoint(self, fraction: float) -> None:
+        """Recompute this fraction of the blocks in the backward pass, rounded up."""
         # The first blocks, since they are recomputed when the later ones have freed their activations.
-        self.checkpointed = math.ceil(share * len(self.blocks) - 1e-9)
+        self.checkpointed = math.ceil(fraction * len(self.blocks) - 1e-9)
 
     def forward(self, x: Tensor, pooled_at: Tensor | None) -> Tensor:
         for index, block in enumerate(self.blocks):
-            only = pooled_at if index == len(self.blocks) - 1 else None
+            is_last = index == len(self.blocks) - 1
+            positions = pooled_at if is_last else None
             if index < self.checkpointed and torch.is_grad_enabled():
-                x = checkpoint(block, x, only, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(block, x, positions, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = block(x, only)
+                x = block(x, positions)
         return x

@@ -5,12 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from open_clip.transformer import PatchDropout, VisionTransformer
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
+from dsclip.models.towers.tower import ConstantBuffers, Tower
 
 
-class ImageTower(nn.Module):
+class ImageTower(Tower):
+    """An image encoder with its normalisation."""
+
     scale: Tensor
     shift: Tensor
 
@@ -21,11 +24,9 @@ class ImageTower(nn.Module):
         self.register_buffer("shift", -mean / std, persistent=False)
 
     def normalise(self, pixels: Tensor) -> Tensor:
+        """(pixels / 255 - mean) / std in one operation, in the type of the weights."""
         normalised = torch.empty_like(pixels, dtype=next(self.parameters()).dtype)
         return torch.addcmul(self.shift, pixels, self.scale, out=normalised)
-
-    def checkpoint(self, share: float) -> None:
-        raise NotImplementedError
 
 
 class StockImageTower(ImageTower):
@@ -34,11 +35,13 @@ class StockImageTower(ImageTower):
     def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
         super().__init__(preprocess)
         self.visual = visual
+        self._constants = ConstantBuffers(visual)
 
-    def checkpoint(self, share: float) -> None:
-        self.visual.set_grad_checkpointing(share > 0)
+    def checkpoint(self, fraction: float) -> None:
+        self.visual.set_grad_checkpointing(fraction > 0)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        self._constants.cast(next(self.parameters()).dtype)
         output = self.visual(self.normalise(pixels).permute(0, 3, 1, 2))
         if isinstance(output, dict):
             return output["pooled"]
@@ -59,31 +62,44 @@ class FastViT(ImageTower):
 
     @staticmethod
     def fits(visual: Any) -> bool:
+        """Whether this class computes what that tower does."""
         plain = type(visual) is VisionTransformer and has_plain_blocks(visual.transformer)
         return plain and visual.pool_type == "tok" and visual.attn_pool is None
 
-    def checkpoint(self, share: float) -> None:
-        self.stack.checkpoint(share)
+    def checkpoint(self, fraction: float) -> None:
+        self.stack.checkpoint(fraction)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        count, (height, width), (down, across) = len(pixels), self.patch, self.grid
-        patches = self.normalise(pixels[:, : down * height, : across * width])
-        patches = patches.reshape(count, down, height, across, width * 3).transpose(2, 3)
-        x = F.linear(patches.reshape(count, down * across, -1), self.patch_weight.permute(0, 2, 3, 1).flatten(1))
-        del patches
+        count = len(pixels)
+        x = self._embed_patches(pixels)
         x = torch.cat([self.class_embedding.to(x.dtype).expand(count, 1, -1), x], dim=1)
         x = x + self.positional_embedding.to(x.dtype)
         if self.training and self.dropout:
             x = self._drop_patches(x)
         class_token = torch.zeros(count, dtype=torch.long, device=x.device)
-        return self.ln_post(self.stack(self.ln_pre(x), class_token)[:, 0]) @ self.proj
+        pooled = self.stack(self.ln_pre(x), class_token)[:, 0]
+        return self.ln_post(pooled) @ self.proj
+
+    def _embed_patches(self, pixels: Tensor) -> Tensor:
+        count = len(pixels)
+        height, width = self.patch
+        down, across = self.grid
+        patches = self.normalise(pixels[:, : down * height, : across * width])
+        patches = patches.reshape(count, down, height, across, width * 3).transpose(2, 3)
+        kernel = self.patch_weight.permute(0, 2, 3, 1).flatten(1)
+        return F.linear(patches.reshape(count, down * across, -1), kernel)
 
     def _drop_patches(self, x: Tensor) -> Tensor:
         # open_clip draws its mask on the host, which makes the device wait at every chunk.
         count, patches = len(x), x.shape[1] - 1
-        kept = torch.randn(count, patches, device=x.device).topk(max(1, int(patches * (1 - self.dropout))))
-        return x[torch.arange(count, device=x.device)[:, None], F.pad(kept.indices + 1, (1, 0))]
+        remaining = max(1, int(patches * (1 - self.dropout)))
+        chosen = torch.randn(count, patches, device=x.device).topk(remaining).indices
+        with_class_token = F.pad(chosen + 1, (1, 0))
+        return x[torch.arange(count, device=x.device)[:, None], with_class_token]
 
 
 def image_tower(clip: Any, preprocess: dict[str, Any]) -> ImageTower:
-    return (FastViT if FastViT.fits(clip.visual) else StockImageTower)(clip.visual, preprocess)
+    """The fastest tower that computes this model's image embeddings."""
+    if FastViT.fits(clip.visual):
+        return FastViT(clip.visual, preprocess)
+    return StockImageTower(clip.visual, preprocess)

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dsclip.models.towers.blocks import Block
 from dsclip.models.towers.image import image_tower
 from dsclip.models.towers.text import text_tower
+from dsclip.utils.console import notice
 
 SIDES = ("image", "text")
 
@@ -20,7 +21,16 @@ def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def _draw_masks_as_eager_code_does() -> None:
+    """The first pass and the replay are two compiled programs, and each would draw dropout masks its own way."""
+    from torch._inductor import config
+
+    config.fallback_random = True
+
+
 class Towers(nn.Module):
+    """The image and the text encoder. `towers(side, inputs)` embeds a chunk."""
+
     def __init__(self, clip: Any, preprocess: dict[str, Any]) -> None:
         super().__init__()
         self.image = image_tower(clip, preprocess)
@@ -38,6 +48,7 @@ class Towers(nn.Module):
         return F.normalize(getattr(self, side)(inputs).float(), dim=-1)
 
     def train(self, mode: bool = True) -> "Towers":
+        """As `nn.Module.train`, but what is locked stays in evaluation mode."""
         super().train(mode)
         for module in self._always_evaluating:
             module.eval()
@@ -54,6 +65,7 @@ class Towers(nn.Module):
             self.train(was_training)
 
     def hold_in_evaluation(self) -> None:
+        """Switch dropout and batch statistics off for good, whatever `train` is told."""
         self._always_evaluating += [self.image, self.text]
         self.train()
 
@@ -79,14 +91,23 @@ class Towers(nn.Module):
         """The BatchNorm buffers that a forward pass moves in training."""
         return [buffer for norm in self._moving_norms for buffer in norm.buffers(recurse=False)]
 
-    def checkpoint(self, image_share: float, text_share: float) -> None:
-        """Recompute this share of each tower's blocks in the backward pass. Stock towers take all or none."""
-        self.image.checkpoint(image_share)
-        self.text.checkpoint(text_share)
+    def checkpoint(self, image_fraction: float, text_fraction: float) -> None:
+        """Recompute this fraction of each tower's blocks in the backward pass. Stock towers take all or none."""
+        self.image.checkpoint(image_fraction)
+        self.text.checkpoint(text_fraction)
 
     def compile_blocks(self, **options: Any) -> None:
+        """Compile each tower's repeated blocks with torch.compile, and name a tower that has none."""
         # With or without a graph, causal or not, last or not: each is one program, for any length.
         torch._dynamo.config.recompile_limit = 64
-        for module in self.modules():
-            if isinstance(module, Block):
-                module.compile(dynamic=True, **options)
+        for side in SIDES:
+            blocks = getattr(self, side).blocks()
+            if not blocks:
+                notice(f"--step.compile found no repeated blocks in the {side} tower, so that runs uncompiled.")
+            is_stock = not all(isinstance(block, Block) for block in blocks)
+            # An image's size never varies, and solving for it as a symbol makes a Swin very slow to compile.
+            dynamic = None if is_stock and side == "image" else True
+            for block in blocks:
+                block.compile(dynamic=dynamic, **options)
+            if is_stock:
+                _draw_masks_as_eager_code_does()

@@ -9,15 +9,15 @@ from open_clip.transformer import TextTransformer
 from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks, pick
+from dsclip.models.towers.tower import ConstantBuffers, Tower
 
 
-class TextTower(nn.Module):
+class TextTower(Tower):
+    """A text encoder. It takes rows of token ids, padded at the end."""
+
     def lengths(self, tokens: Tensor) -> Tensor:
         """How many leading tokens of each caption decide its embedding."""
         return torch.full((len(tokens),), tokens.shape[1])
-
-    def checkpoint(self, share: float) -> None:
-        raise NotImplementedError
 
     def _adopt_parts(self, source: Any) -> None:
         self.token_embedding, self.positional_embedding = source.token_embedding, source.positional_embedding
@@ -26,7 +26,9 @@ class TextTower(nn.Module):
 
 def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor:
     # Token 0 is a real token as well as the padding, so only the end token tells a caption's length.
-    return tokens.argmax(1) if pooling == "argmax" else (tokens == (end_token or 0)).int().argmax(1)
+    if pooling == "argmax":
+        return tokens.argmax(1)
+    return (tokens == (end_token or 0)).int().argmax(1)
 
 
 class CausalText(TextTower):
@@ -42,23 +44,34 @@ class CausalText(TextTower):
     def lengths(self, tokens: Tensor) -> Tensor:
         return _end_position(tokens, self.pooling, self.end_token) + 1
 
-    def checkpoint(self, share: float) -> None:
+    def checkpoint(self, fraction: float) -> None:
         if isinstance(self.stack, Stack):
-            self.stack.checkpoint(share)
+            self.stack.checkpoint(fraction)
         else:
-            self.stack.set_grad_checkpointing(share > 0)
+            self.stack.set_grad_checkpointing(fraction > 0)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        length, end = tokens.shape[1], _end_position(tokens, self.pooling, self.end_token)
+        length = tokens.shape[1]
+        end = _end_position(tokens, self.pooling, self.end_token)
         x = self.token_embedding(tokens) + self.positional_embedding[:length]
         if isinstance(self.stack, Stack):
             x = self.stack(x, end)
         else:
-            x = pick(self.stack(x, attn_mask=x.new_full((length, length), -torch.inf).triu(1)), end)
+            causal_mask = x.new_full((length, length), -torch.inf).triu(1)
+            x = pick(self.stack(x, attn_mask=causal_mask), end)
         pooled = self.ln_final(x[:, 0])
         if isinstance(self.text_projection, nn.Module):
             return self.text_projection(pooled)
         return pooled if self.text_projection is None else pooled @ self.text_projection
+
+
+def _masked_token(text: Any) -> int | None:
+    """The padding token, if the tower masks it everywhere, so that a caption does without it."""
+    if isinstance(text, HFTextEncoder):
+        ignores_padding = type(text.pooler) in (MeanPooler, ClsPooler, ClsLastHiddenStatePooler)
+        return text.config.pad_token_id if ignores_padding else None
+    masks_padding = type(text) is TextTransformer and text.use_pad_mask and text.cls_emb is None
+    return text.pad_id if masks_padding and text.pool_type in ("first", "argmax", "eos") else None
 
 
 class StockText(TextTower):
@@ -67,12 +80,9 @@ class StockText(TextTower):
     def __init__(self, text: Any) -> None:
         super().__init__()
         self.text = text
-        self.masked_token = None
-        if isinstance(text, HFTextEncoder):
-            if type(text.pooler) in (MeanPooler, ClsPooler, ClsLastHiddenStatePooler):
-                self.masked_token = text.config.pad_token_id
-        elif type(text) is TextTransformer and text.use_pad_mask and text.cls_emb is None:
-            self.masked_token = text.pad_id if text.pool_type in ("first", "argmax", "eos") else None
+        self.masked_token = _masked_token(text)
+        self._constants = ConstantBuffers(text)
+        self._checkpointing = False
 
     def lengths(self, tokens: Tensor) -> Tensor:
         if self.masked_token is None:
@@ -80,13 +90,21 @@ class StockText(TextTower):
         seen = tokens != self.masked_token
         if getattr(self.text, "pool_type", "first") != "first":
             seen[torch.arange(len(tokens)), _end_position(tokens, self.text.pool_type, self.text.eos_id)] = True
-        return tokens.shape[1] - seen.flip(1).int().argmax(1)
+        trailing_padding = seen.flip(1).int().argmax(1)
+        return tokens.shape[1] - trailing_padding
 
-    def checkpoint(self, share: float) -> None:
-        if share > 0:
-            self.text.set_grad_checkpointing(True)
+    def checkpoint(self, fraction: float) -> None:
+        enable = fraction > 0
+        if enable == self._checkpointing:
+            return
+        self._checkpointing = enable
+        self.text.set_grad_checkpointing(enable)
+        if isinstance(self.text, HFTextEncoder) and not enable:
+            # transformers leaves this on, and locked layers would go on building a graph.
+            self.text.transformer.disable_input_require_grads()
 
     def forward(self, tokens: Tensor) -> Tensor:
+        self._constants.cast(next(self.parameters()).dtype)
         output = self.text(tokens)
         return output[0] if isinstance(output, tuple) else output
 
@@ -101,14 +119,15 @@ class StockInlineText(TextTower):
         self.text_pool_type, self.text_eos_id = clip.text_pool_type, clip.text_eos_id
         self.register_buffer("attn_mask", clip.attn_mask, persistent=False)
 
-    def checkpoint(self, share: float) -> None:
-        self.transformer.set_grad_checkpointing(share > 0)
+    def checkpoint(self, fraction: float) -> None:
+        self.transformer.set_grad_checkpointing(fraction > 0)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return CLIP._encode_text(self, tokens)
 
 
 def text_tower(clip: Any) -> TextTower:
+    """The fastest tower that computes this model's text embeddings."""
     at_end = ("argmax", "eos")
     if isinstance(clip, CLIP):
         if clip.attn_mask is not None and clip.text_pool_type in at_end:

@@ -1,0 +1,62 @@
+"""What reaches the screen, and what happens when the screen is gone."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from dsclip.errors import UserError, first_line, library_call
+
+PRELUDE = "from dsclip.utils.console import *; quieten_libraries()\n"
+WORK = """
+with open(sys.argv[1], "w") as result, progress_bar(2, "work") as bar:
+    for _ in range(2):
+        say("a line"), notice("a note"), bar.update()
+        with silenced():
+            print("chatter")
+    os.write(1, b"from a C library")
+    result.write("done")
+"""
+
+
+def test_warnings_show_once_and_only_named_noise_is_hidden():
+    program = """
+import logging, warnings
+speaks_on_stdout = logging.getLogger("DeepSpeed")
+speaks_on_stdout.propagate = False
+speaks_on_stdout.addHandler(logging.StreamHandler(sys.stdout))
+speaks_on_stdout.setLevel(logging.INFO)
+with silenced():
+    for _ in range(2):
+        warnings.warn("The NVIDIA driver on your system is too old")
+        speaks_on_stdout.warning("a %s bucket", "small")
+        speaks_on_stdout.info("progress")
+logging.getLogger("open_clip.factory").warning("No pretrained weights loaded for model 'x'.")
+logging.getLogger("timm").error("broken")
+"""
+    done = subprocess.run([sys.executable, "-c", PRELUDE + program], capture_output=True, text=True, check=True)
+    assert done.stdout == ""
+    assert done.stderr.splitlines() == [
+        "warning: UserWarning: The NVIDIA driver on your system is too old",
+        "warning: DeepSpeed: a small bucket",
+        "broken",
+    ]
+
+
+@pytest.mark.parametrize("redirection", ["", "2>&1", ">&-", ">&- 2>&-", ">/dev/full 2>&1"])
+def test_work_goes_on_when_the_output_is_lost(tmp_path, redirection):
+    reader, writer = os.pipe()
+    os.close(reader)  # as `| head` does
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", sys.executable, "-c", PRELUDE + WORK, tmp_path / "result"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, (tmp_path / "result").read_text()) == (0, "done"), done.stderr
+    assert ("Standard output is lost" in done.stderr) == (not redirection)
+
+
+@pytest.mark.quick
+def test_a_librarys_error_is_one_line_with_its_cause():
+    assert first_line(RuntimeError("Errors in loading:\n\tMissing key a\n\tMissing key b")).endswith(": Missing key a")
+    with pytest.raises(UserError, match=r"^It failed: the key 'width' is unknown"), library_call("It failed"):
+        {}["width"]

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from dsclip.config import TrainConfig
 from dsclip.objective.infonce import infonce
 from dsclip.step.gradcache import TowerPass, replay, unchanged
-from dsclip.training.supervisor import Supervisor
-from dsclip.training.trainer import train
 from dsclip.utils.comm import Comm, join
 
 
@@ -21,6 +19,10 @@ def fit(config: TrainConfig) -> Path:
 
     Unlike the command, it leaves the process's signals alone, and does not watch the other ranks.
     """
+    # Imported here, so that the loss and the cache come without the trainer, open_clip and Pillow.
+    from dsclip.training.supervisor import Supervisor
+    from dsclip.training.trainer import train
+
     comm = join()
     return train(config, comm, Supervisor(comm, config.timeout))
 
@@ -49,7 +51,8 @@ def clip_loss(images: Tensor, texts: Tensor, scale: Tensor | float) -> Tensor:
 class _GivenChunks:
     def __init__(self, chunks: Sequence[Tensor], device: torch.device) -> None:
         self._chunks, self._device = chunks, device
-        self.rows = [slice(*bounds) for bounds in pairwise(accumulate(map(len, chunks), initial=0))]
+        boundaries = accumulate(map(len, chunks), initial=0)
+        self.rows = [slice(start, stop) for start, stop in pairwise(boundaries)]
 
     def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
         return (self._chunks[index].to(self._device, non_blocking=True) for index in indices)
@@ -64,10 +67,12 @@ def cached_backward(
     `loss` takes one tensor of embeddings for each tower. Its value is returned, detached.
     """
     device = next(model.parameters()).device
-    passes = [
-        TowerPass(encode, _GivenChunks(chunks, device), int(torch.randint(2**62, ()))) for encode, chunks in towers
-    ]
-    embeddings = [tower.embed(keep=int(tower is passes[-1])).requires_grad_() for tower in passes]
+    passes = []
+    for encode, chunks in towers:
+        dropout_seed = int(torch.randint(2**62, ()))
+        passes.append(TowerPass(encode, _GivenChunks(chunks, device), dropout_seed))
+    # The very last chunk keeps its graph, since nothing runs between it and its backward pass.
+    embeddings = [tower.embed(1 if tower is passes[-1] else 0).requires_grad_() for tower in passes]
     value = loss(*embeddings)
     value.backward()
 
@@ -76,6 +81,7 @@ def cached_backward(
             if output.requires_grad:
                 output.backward(gradient)
 
+    gradients = [(tower, out.grad) for tower, out in zip(passes, embeddings, strict=True) if out.grad is not None]
     with unchanged(list(model.buffers())):
-        replay([(tower, e.grad) for tower, e in zip(passes, embeddings, strict=True) if e.grad is not None], backward)
+        replay(gradients, backward)
     return value.detach()

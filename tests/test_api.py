@@ -1,9 +1,11 @@
 """The public names, used as a user's own loop would."""
 
+import sys
+
 import pytest
 import reference
 import torch
-from harness import on_ranks
+from harness import on_ranks, shell
 from open_clip.loss import ClipLoss
 from samples import steps
 from test_towers import gradients
@@ -25,6 +27,13 @@ def test_the_cache_and_the_tiled_loss_in_ones_own_loop(model):
         loss = dsclip.cached_backward(clip, towers, lambda a, b: dsclip.clip_loss(a, b, clip.logit_scale.exp()))
         assert (loss.item(), clip.logit_scale.grad.item()) == pytest.approx((expected.item(), scale_gradient), rel=1e-4)
         assert (gradients(clip) - plain).norm() < 1e-5 * plain.norm()
+
+
+def test_the_loss_and_the_cache_come_without_the_trainer():
+    program = "import dsclip, sys; dsclip.clip_loss, dsclip.cached_backward; print(*sys.modules)"
+    imported = set(shell(sys.executable, "-c", program).split())
+    assert "dsclip.api" in imported
+    assert not imported & {"dsclip.training", "dsclip.data", "PIL", "open_clip", "deepspeed"}
 
 
 def _fit(out):

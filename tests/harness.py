@@ -154,6 +154,13 @@ def allow_fp16():
     type(deepspeed().get_accelerator()).is_fp16_supported = lambda _: True
 
 
+def simulate_gpu(gib=24.0, fails_above=None):
+    """For `before`: this rank runs the CUDA path on a simulated GPU."""
+    import pretend_cuda
+
+    pretend_cuda.install(gib, fails_above)
+
+
 def launcher(world):
     if ON_CUDA and world > 1:
         pytest.skip("the CUDA run has one GPU")

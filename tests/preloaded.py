@@ -7,7 +7,8 @@ import reference  # noqa: F401
 from harness import ON_CUDA
 from PIL import Image
 
-import dsclip.api  # noqa: F401
+import dsclip.api
+import dsclip.training.trainer  # noqa: F401
 from dsclip.engine.startup import deepspeed
 
 importlib.import_module("torch._inductor.compile_fx")  # ZeRO loads it, and never uses it

@@ -35,7 +35,7 @@ class StepConfig:
     cache: bool = True
     """Contrast the whole batch through the gradient cache. With false, accumulate plainly."""
     batch: int | None = None
-    """The batch, where the DeepSpeed JSON leaves it "auto"."""
+    """The global batch. It overrules the DeepSpeed JSON's, and the accumulation steps follow."""
     compile: bool = False
     """Compile the transformer blocks with torch.compile."""
     tf32: bool = False

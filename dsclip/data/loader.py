@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dsclip.data.readers import EvaluationReader, Piece, TrainingReader
-from dsclip.data.workers import Workers
+from dsclip.data.workers import Workers, default_workers
 from dsclip.utils.console import notice
 
 MAX_PIECE = 256
@@ -19,7 +19,7 @@ MAX_PIECE = 256
 
 @dataclass
 class Batch:
-    """One rank's share. Its pixels are overwritten after the next batch has been asked for."""
+    """One rank's local batch. Its pixels are overwritten after the next batch has been asked for."""
 
     pixels: Tensor
     """uint8: pairs x height x width x RGB."""
@@ -34,7 +34,9 @@ class Batch:
 class Loader:
     def __init__(self, reader: TrainingReader | EvaluationReader, rows: int, workers: int | None) -> None:
         self._reader = reader
-        shape = (2, rows, reader.transform.height, reader.transform.width, 3)
+        worker_count = default_workers() if workers is None else workers
+        buffers = 2 if worker_count else 1  # without workers, nothing is loaded ahead
+        shape = (buffers, rows, reader.transform.height, reader.transform.width, 3)
         # Anonymous shared memory: workers inherit it, nothing is copied, and /dev/shm's size is no limit.
         self._buffers = np.frombuffer(mmap.mmap(-1, int(np.prod(shape))), np.uint8).reshape(shape)
         self._pinned = False
@@ -59,12 +61,14 @@ class Loader:
         rows = range(0, len(positions), size)
         return [self._workers.start(positions[row : row + size], buffer, row) for row in rows]
 
-    def batches(self, shares: Iterable[range], on_progress: Callable[[int], None] | None = None) -> Iterator[Batch]:
-        """A batch for each range of positions."""
-        buffers = itertools.cycle([0, 1] if self.workers else [0])
+    def batches(
+        self, local_batches: Iterable[range], on_progress: Callable[[int], None] | None = None
+    ) -> Iterator[Batch]:
+        """A batch for each range of positions. `on_progress` is told how many pairs of a batch have arrived."""
+        buffers = itertools.cycle(range(len(self._buffers)))
         started = (
             (self._buffers[buffer, : len(positions)], self._start(positions, buffer))
-            for positions, buffer in zip(shares, buffers, strict=False)
+            for positions, buffer in zip(local_batches, buffers, strict=False)
         )
         upcoming = next(started, None)
         while upcoming:
@@ -86,6 +90,7 @@ class Loader:
             )
 
     def close(self) -> None:
+        """End the workers, and let go of the files and the pinned memory."""
         self._workers.close()
         self._reader.dataset.close()
         if self._pinned:

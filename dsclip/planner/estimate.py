@@ -98,7 +98,7 @@ class Estimator:
         return states(self.sizes, settings, self.config, self._averages)
 
     def estimate(self, settings: Settings, chunking: Chunking) -> Estimate:
-        config, held, share = self.config, self.states(settings), settings.share
+        config, held, share = self.config, self.states(settings), settings.local_batch
         row, queue = 4 * self.model.embed_dim, config.queue.size
         always = held.resident | {"queue": math.ceil(queue / settings.world) * 2 * row}
         # Embeddings and their gradients for both towers, and the keys.

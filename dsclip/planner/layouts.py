@@ -51,7 +51,7 @@ def node_memory(estimator: Estimator, settings: Settings, nodes: int) -> dict[st
     workers = estimator.config.data.workers
     workers = ASSUMED_WORKERS if workers is None else workers
     parts = host_memory(
-        estimator.states(settings), estimator.sizes, settings.share, estimator.model.image_size, workers
+        estimator.states(settings), estimator.sizes, settings.local_batch, estimator.model.image_size, workers
     )
     return {name: size * settings.world // nodes for name, size in parts.items() if size}
 

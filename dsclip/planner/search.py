@@ -29,7 +29,7 @@ def _largest(limit: int, fits: Callable[[int], bool]) -> int:
 
 
 def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
-    sizes, context, share = estimator.sizes, estimator.model.context_length, settings.share
+    sizes, context, share = estimator.sizes, estimator.model.context_length, settings.local_batch
     trimmed = min(1, TYPICAL_CAPTION_TOKENS / context)
     text_chunks = math.ceil(share * context * trimmed / chunking.text_tokens)
     seconds = sizes.trained / settings.world / HOST_UPDATES_PER_SECOND * settings.offload_optimizer
@@ -52,7 +52,7 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
 
 def candidates(estimator: Estimator, settings: Settings) -> Iterator[Chunking]:
     """Every chunking that these settings allow, before any graph but the free one is kept."""
-    share, context = settings.share, estimator.model.context_length
+    share, context = settings.local_batch, estimator.model.context_length
     micros = [settings.micro] if settings.micro else [n for n in range(1, min(share, MAX_CHUNK) + 1) if share % n == 0]
     steps = range(CHECKPOINTING_STEPS + 1) if settings.checkpointing else [0]
     for micro in micros:
@@ -63,7 +63,7 @@ def candidates(estimator: Estimator, settings: Settings) -> Iterator[Chunking]:
 
 def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget: int) -> Chunking | None:
     """Size the text chunks, and keep as many graphs as fit: images first, which cost more to replay."""
-    share, context, config = settings.share, estimator.model.context_length, estimator.config
+    share, context, config = settings.local_batch, estimator.model.context_length, estimator.config
 
     def grown(base: Chunking, name: str, limit: int, unit: int = 1) -> Chunking | None:
         def having(count: int) -> Chunking:

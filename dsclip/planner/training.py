@@ -33,7 +33,7 @@ def _check_host(config: TrainConfig, model: Model, settings: Settings, averages:
     sizes = Sizes.of(model.clip)
     held = states(sizes, settings, config, averages)
     workers = default_workers() if config.data.workers is None else config.data.workers
-    parts = host_memory(held, sizes, settings.share, model.image_size, workers)
+    parts = host_memory(held, sizes, settings.local_batch, model.image_size, workers)
     if device.type == "cpu":
         parts["weights and their state"] = sum(held.resident.values()) + held.gradients
     limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else _node_memory()

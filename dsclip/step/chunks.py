@@ -1,7 +1,7 @@
-"""Cuts a rank's share of the batch into chunks for one tower, and brings each to the device."""
+"""Cuts a rank's local batch into chunks for one tower, and brings each to the device."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -9,6 +9,12 @@ from torch import Tensor
 
 from dsclip.objective.tiles import spans
 from dsclip.utils.comm import Comm
+
+# Below this many images, a GPU loses more time to smaller chunks than to recomputing activations.
+SMALL_CHUNK = 32
+# Flash attention's backward pass pads every caption to 128 positions, so on a GPU a chunk of very short
+# captions would take more memory than its tokens say. There, a caption counts as at least this long.
+MIN_CAPTION_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -21,12 +27,30 @@ class Chunking:
     """Chunks whose graph is kept from the first pass, and so need no replay."""
     kept_text_chunks: int = 0
     image_checkpointing: float = 0.0
-    """Share of the tower's blocks that are recomputed in the backward pass."""
+    """The fraction of the tower's blocks that are recomputed in the backward pass."""
     text_checkpointing: float = 0.0
 
     def kept_chunks(self, side: str) -> int:
         """How many of this tower's chunks keep their graph from the first pass."""
         return self.kept_image_chunks if side == "image" else self.kept_text_chunks
+
+    def halved(self) -> "Chunking":
+        """The same with chunks of half the size."""
+        return replace(self, image_chunk=max(1, self.image_chunk // 2), text_tokens=max(1, self.text_tokens // 2))
+
+    def leaner(self, may_shrink: bool) -> "Chunking | None":
+        """The next chunking that takes less memory, at the least cost in time. None if there is none."""
+        # One kept graph is free: it is the one that the first backward pass needs anyway.
+        free_image = min(1, self.kept_image_chunks)
+        free_text = min(1 - free_image, self.kept_text_chunks)
+        in_order = [
+            replace(self, kept_image_chunks=free_image, kept_text_chunks=free_text),
+            self.halved() if may_shrink and self.image_chunk > SMALL_CHUNK else self,
+            replace(self, image_checkpointing=1.0, text_checkpointing=1.0),
+            self.halved() if may_shrink and self.image_chunk > 1 else self,
+            replace(self, kept_image_chunks=0, kept_text_chunks=0),
+        ]
+        return next((chunking for chunking in in_order if chunking != self), None)
 
     def describe(self) -> str:
         """In a few words, for the plan and for notices."""
@@ -40,13 +64,15 @@ class Chunking:
 class Chunks(Protocol):
     @property
     def rows(self) -> Sequence[Tensor | slice]:
-        """Each chunk's rows of the share."""
+        """Each chunk's rows of the local batch."""
 
     def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
         """These chunks on the device. One is valid until the next is asked for."""
 
 
 class PixelChunks:
+    """Images that wait on the host."""
+
     def __init__(self, pixels: Tensor, size: int, device: torch.device) -> None:
         self._pixels, self._device = pixels, device
         self.rows = spans(len(pixels), size)
@@ -66,21 +92,28 @@ def _copied_ahead(chunks: list[Tensor], device: torch.device) -> Iterator[Tensor
     if device not in _copy_streams:
         _copy_streams[device] = torch.cuda.Stream(device)
     compute, copies = torch.cuda.current_stream(device), _copy_streams[device]
-    slots = [torch.empty_like(max(chunks, key=len), device=device) for _ in chunks[:2]]
+    largest = max(chunks, key=len)
+    slots = [torch.empty(largest.shape, dtype=largest.dtype, device=device) for _ in chunks[:2]]
 
     def start_copy(index: int) -> tuple[Tensor, torch.cuda.Event]:
+        chunk = chunks[index]
+        slot = slots[index % 2][: len(chunk)]
         copies.wait_stream(compute)  # until the slot's last reader is done
         with torch.cuda.stream(copies):
-            slot = slots[index % 2][: len(chunks[index])].copy_(chunks[index], non_blocking=True)
+            slot.copy_(chunk, non_blocking=True)
         return slot, copies.record_event()
 
-    upcoming = start_copy(0)
-    for index in range(len(chunks)):
-        slot, copied = upcoming
-        if index + 1 < len(chunks):
-            upcoming = start_copy(index + 1)
-        compute.wait_event(copied)
-        yield slot
+    try:
+        upcoming = start_copy(0)
+        for index in range(len(chunks)):
+            slot, copied = upcoming
+            if index + 1 < len(chunks):
+                upcoming = start_copy(index + 1)
+            compute.wait_event(copied)
+            yield slot
+    finally:
+        # If a step breaks off, a copy may still be writing to a slot that the allocator is about to hand out.
+        compute.wait_stream(copies)
 
 
 class TokenChunks:
@@ -91,8 +124,10 @@ class TokenChunks:
 
     @classmethod
     def in_order(cls, tokens: Tensor, lengths: Tensor, size: int, comm: Comm) -> "TokenChunks":
+        """Chunks of `size` captions, in the batch's order."""
         rows = spans(len(tokens), size)
-        return cls(tokens.to(comm.device), rows, [int(lengths[chunk].max()) for chunk in rows])
+        widths = [int(lengths[chunk].max()) for chunk in rows]
+        return cls(tokens.to(comm.device), rows, widths)
 
     @classmethod
     def by_length(cls, tokens: Tensor, lengths: Tensor, budget: int, comm: Comm) -> "TokenChunks":
@@ -100,13 +135,17 @@ class TokenChunks:
         lengths, order = lengths.sort(descending=True, stable=True)
         # ZeRO 2 and 3 need the same number of chunks on every rank.
         longest = comm.max(lengths)
+        least_length = min(MIN_CAPTION_TOKENS, tokens.shape[1]) if comm.device.type == "cuda" else 1
         cuts, start = [], 0
         while start < len(longest):
-            fitting = longest[start : start + max(1, budget // int(longest[start]))]
-            cuts.append(slice(start, start + _worth_joining(fitting, budget)))
-            start = cuts[-1].stop
+            most_captions = max(1, budget // max(int(longest[start]), least_length))
+            count = _worth_joining(longest[start : start + most_captions], budget)
+            cuts.append(slice(start, start + count))
+            start += count
         order = order.to(comm.device)
-        return cls(tokens.to(comm.device), [order[cut] for cut in cuts], [int(lengths[c.start]) for c in cuts])
+        rows = [order[cut] for cut in cuts]
+        widths = [int(lengths[cut.start]) for cut in cuts]
+        return cls(tokens.to(comm.device), rows, widths)
 
     def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
         return (self._tokens[self.rows[index], : self._widths[index]].contiguous() for index in indices)
@@ -117,5 +156,6 @@ def _worth_joining(lengths: Tensor, budget: int) -> int:
 
     It ends early where a second chunk would save a quarter of the budget in padding.
     """
-    saved = (lengths[0] - lengths) * torch.arange(len(lengths), 0, -1)
+    captions_from_here = torch.arange(len(lengths), 0, -1)
+    saved = (lengths[0] - lengths) * captions_from_here
     return int(saved.argmax()) if saved.max() > budget / 4 else len(lengths)

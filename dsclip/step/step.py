@@ -1,6 +1,7 @@
 """One training step. Its mode computes the gradient of its terms, and `update` applies it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from dsclip.config import TrainConfig
 from dsclip.data.loader import Batch
+from dsclip.engine.gradients import Gradients
 from dsclip.engine.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective import similarity
@@ -16,6 +18,7 @@ from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import Contrast, total
 from dsclip.step.chunks import Chunking, Chunks, PixelChunks
 from dsclip.step.gradcache import TowerPass, replay, unchanged
+from dsclip.step.memory import Agreement, OutOfMemory
 from dsclip.step.modes import Mode
 from dsclip.step.phases import Phases
 from dsclip.step.statistics import BatchNormStatistics
@@ -41,42 +44,58 @@ class Step:
 
     def __post_init__(self) -> None:
         self.statistics = BatchNormStatistics(self.towers.statistics(), self.comm)
+        self.gradients = Gradients(self.engine)
+        self.agreement = Agreement(self.comm)
+
+    def use(self, chunking: Chunking) -> None:
+        """Cut the following steps into these chunks."""
+        self.chunking = chunking
+        self.towers.checkpoint(chunking.image_checkpointing, chunking.text_checkpointing)
 
     def gradient(self, batch: Batch, number: int) -> Pending:
         """Compute the gradient of step `number`. Nothing that a checkpoint holds changes until `update`."""
-        return self.mode.gradient(self, self.work(batch, number))
+        with self.phase("embed"):
+            work = self.work(batch, number)
+        return self.mode.gradient(self, work)
 
     def update(self, pending: Pending) -> dict[str, float]:
         """Apply the gradient, unless it overflowed, and return the step's metrics."""
-        with self.phase("update"):
-            metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
-            images, texts = pending.embeddings["image"], pending.embeddings["text"]
-            cosines = similarity.measure(images, texts, self.comm, deviation=self.temperature.mode == "adaptive")
+        try:
+            with self.phase("update"), self.gradients.undoable():
+                return self._update(pending)
+        except OutOfMemory as error:
+            error.changed_nothing = not self.gradients.update_has_begun
+            raise
 
-            self.temperature.take_gradient(pending.contrast)
-            update = self.engine.step()
-            if update.applied:
-                self.temperature.after_update(cosines.negative_deviation, self._candidates())
-                for term in self.terms:
-                    term.commit(pending, self.engine.updates)
-                self.statistics.commit()
-            else:
-                self.statistics.roll_back()
+    def _update(self, pending: Pending) -> dict[str, float]:
+        metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
+        images, texts = pending.embeddings["image"], pending.embeddings["text"]
+        cosines = similarity.measure(images, texts, self.comm, deviation=self.temperature.mode == "adaptive")
 
-            metrics |= {
-                "lr": update.rate,
-                "grad_norm": update.gradient_norm,
-                "skipped": not update.applied,
-                "positive_similarity": cosines.positive,
-                "negative_similarity": cosines.negative,
-                "embedding_spread": cosines.spread,
-                "filtered_pairs": 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum())),
-            }
+        self.temperature.take_gradient(pending.contrast)
+        update = self.engine.step()
+        if update.applied:
+            self.temperature.after_update(cosines.negative_deviation, self._candidates())
             for term in self.terms:
-                metrics |= term.metrics(pending)
-            if self.engine.settings.precision == "fp16":
-                metrics["loss_scale"] = self.engine.loss_scale
-            return metrics
+                term.commit(pending, self.engine.updates)
+            self.statistics.commit()
+        else:
+            self.statistics.roll_back()
+
+        metrics |= {
+            "lr": update.rate,
+            "grad_norm": update.gradient_norm,
+            "skipped": not update.applied,
+            "positive_similarity": cosines.positive,
+            "negative_similarity": cosines.negative,
+            "embedding_spread": cosines.spread,
+            "filtered_pairs": 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum())),
+        }
+        for term in self.terms:
+            metrics |= term.metrics(pending)
+        if self.engine.settings.precision == "fp16":
+            metrics["loss_scale"] = self.engine.loss_scale
+        return metrics
 
     def forward_passes(self, side: str) -> int:
         """How often a pair goes through this tower in one step, if no graph is kept."""
@@ -95,9 +114,23 @@ class Step:
         for side in SIDES:
             seed = derive_seed(self.config.seed, "dropout", number, self.comm.rank, side)
             tower = TowerPass(partial(self.engine.encode, side), chunks[side], seed, partial(self.on_chunk, side))
+            tower.around_embed = self.around_forward
             passes = work.trained if side in self.towers.trained_sides else work.locked
             passes[side] = tower
         return work
+
+    def abandon(self) -> None:
+        """Undo what a step that broke off has done: drop its gradient, and restore BatchNorm's statistics."""
+        self.gradients.drop()
+        self.statistics.roll_back()
+
+    def around_forward(self) -> AbstractContextManager[None]:
+        """Below ZeRO 3 a forward pass has no collective, so ranks can agree afterwards that memory ran out."""
+        return self.agreement() if self.engine.settings.stage < 3 else nullcontext()
+
+    def around_backward(self) -> AbstractContextManager[None]:
+        """The same for backward passes, which have none below ZeRO 2."""
+        return self.agreement() if self.engine.settings.stage < 2 else nullcontext()
 
     # What the modes are made of.
 
@@ -122,7 +155,8 @@ class Step:
 
     def replay(self, gradients: Sequence[tuple[TowerPass, Tensor]]) -> None:
         """Take cached gradients backward, chunk by chunk."""
-        with unchanged(self.towers.statistics()):  # the first pass has moved them already
+        # The first pass has already moved BatchNorm's statistics.
+        with self.around_backward(), unchanged(self.towers.statistics()):
             replay(gradients, self.engine.backward)
 
     def backward(self, pairs: Pairs) -> Contrast:

@@ -22,7 +22,7 @@ def describe_duration(seconds: float) -> str:
 
 class Progress:
     def __init__(self, step: Step, done: int, steps: int) -> None:
-        self._done, self._steps, self._local_batch = done, steps, step.engine.settings.share
+        self._done, self._steps, self._local_batch = done, steps, step.engine.settings.local_batch
         self._passes = {side: step.forward_passes(side) for side in SIDES}
         self._costs = {side: self._passes[side] + BACKWARD_COST * (side in step.towers.trained_sides) for side in SIDES}
         self._bar = progress_bar(steps, "", initial=min(done, steps), bar_format=_BAR)

@@ -16,8 +16,9 @@ def step_summary(step: Step, rule: UpdateRule) -> dict[str, str]:
     """The lines about the batch, the precision and the optimizer."""
     settings, queue_size = step.engine.settings, step.config.queue.size
     micro_batch = settings.micro or step.chunking.image_chunk
+    accumulation = settings.local_batch // micro_batch
     batch = (
-        f"{settings.batch:,} = {micro_batch:,} micro batch x {settings.share // micro_batch:,} accumulation steps "
+        f"{settings.batch:,} = {micro_batch:,} micro batch x {accumulation:,} accumulation steps "
         f"x {counted(settings.world, 'rank')} on {step.comm.device.type}"
     )
     contrast = f"each pair meets {step.mode.meets}"

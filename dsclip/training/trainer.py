@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from dsclip.training.build import assemble
 from dsclip.training.checkpointing import Resumption, Saver, stored_identity
 from dsclip.training.data import TrainingData, with_default_model
 from dsclip.training.evaluation import Evaluation
+from dsclip.training.fitting import Fitting
 from dsclip.training.health import Health
 from dsclip.training.identity import Identity
 from dsclip.training.profiling import Profile, peak_memory
@@ -82,7 +84,7 @@ class Run:
         checkpoint = self.resumption.checkpoint
         chunking = plan_training(config, model, settings, self.rule, comm)
         # Workers are forked before the engine exists, so they inherit none of its memory.
-        self.loader = Loader(self.data.reader(model), settings.share, config.data.workers)
+        self.loader = Loader(self.data.reader(model), settings.local_batch, config.data.workers)
         self.resources.callback(self.loader.close)
         self.evaluation = Evaluation(config, model, self.data, self.steps, comm)
         self.resources.callback(self.evaluation.close)
@@ -93,6 +95,11 @@ class Run:
         self.step, self.state = assemble(config, model, settings, chunking, self.rule, comm)
         if comm.device.type == "cuda":
             self.loader.pin()
+        self.fitting = Fitting(self.step, model, self.folder)
+        self.summary = self._summarise()
+        summary.show(self.summary)
+        self._write_run_json()
+        self.fitting.rehearse()
         if checkpoint:
             with self.step.phase("start-up"):
                 self.state.load_state_dict(checkpoint)
@@ -102,9 +109,6 @@ class Run:
         self.models = ModelWriter(model, self.step, self.state, self.folder.path)
         self.records = Records(self.folder, settings, self.done)
         self.health = Health(config, settings.batch, settings.precision)
-        self.summary = self._summarise()
-        summary.show(self.summary)
-        self._write_run_json()
         self.supervisor.protect(self.done, lambda: self.saver.save_on_stop(self.done, self.state))
 
     def _summarise(self) -> dict[str, str]:
@@ -125,7 +129,7 @@ class Run:
 
     def _positions(self, numbers: range) -> Iterator[range]:
         """For each step, where this rank's local batch lies in the order of samples."""
-        global_batch, local_batch = self.settings.batch, self.settings.share
+        global_batch, local_batch = self.settings.batch, self.settings.local_batch
         for number in numbers:
             first = (number - 1) * global_batch + self.comm.rank * local_batch
             yield range(first, first + local_batch)
@@ -155,15 +159,20 @@ class Run:
         with self.step.phase("wait"):
             batch = next(batches)
         data_metrics = self.data.account_for(batch, number, self.folder)
+        return self.fitting.step(lambda: self._train_on(batch, number, data_metrics, started))
+
+    def _train_on(self, batch: Batch, number: int, data_metrics: dict[str, Any], started: float) -> dict[str, Any]:
         pending = self.step.gradient(batch, number)
+        self.fitting.reserve_for_update()
         with self.supervisor.updating():
             metrics = self.step.update(pending)
             speed, overdue = self._measure(started)
             row = self.records.add_step(number, metrics | speed | data_metrics)
             self.done = number
             if self.saver.is_due(number, self.steps, overdue):
-                self.self_check.before_save()
-                self.saver.save(number, self.state)
+                with self.step.phase("saving"):
+                    self.self_check.before_save()
+                    self.saver.save(number, self.state)
         return row
 
     def _measure(self, started: float) -> tuple[dict[str, float], bool]:
@@ -182,13 +191,14 @@ class Run:
 
     def _evaluate_if_due(self) -> None:
         if self.evaluation.is_due(self.done, self.records):
-            with self.step.phase("evaluation"):
-                scored = self.evaluation.score(self.step.towers, self.step.engine.encode, self.step.chunking)
-            self.evaluation.record(self.done, scored, self.records, self.models.write)
+            scored = self.fitting.evaluation(partial(self.evaluation.score, self.step.towers))
+            with self.step.phase("saving"):
+                self.evaluation.record(self.done, scored, self.records, self.models.write)
 
     def finish(self) -> None:
         """Write model/, check it, and mark the run as finished."""
-        self.models.write(run_folder.LAST)
-        self.models.check()
+        with self.step.phase("saving"):
+            self.models.write(run_folder.LAST)
+            self.models.check()
         self._write_run_json(finished=self.done)
         say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / run_folder.LAST}")

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsclip.errors import UserError, first_line, require
+from dsclip.errors import UserError, first_line
 from dsclip.utils.console import silenced
+from dsclip.utils.machine import adopt_slurm_environment, cores_per_rank, local_device, ranks_on_node
 
 # Long enough for one rank to index data or write a large checkpoint while the others wait.
 # A rank that has died is noticed far sooner, by the supervisor.
@@ -32,6 +33,7 @@ class Comm:
         self._exchanges: Counter[str] = Counter()
 
     def alone(self) -> "Comm":
+        """This rank as if there were no others."""
         return Comm(device=self.device)
 
     def gather(self, rows: Tensor) -> Tensor:
@@ -44,15 +46,17 @@ class Comm:
 
     def own(self, rows: Tensor) -> Tensor:
         """This rank's rows of what `gather` returned."""
-        share = len(rows) // self.world
-        return rows[self.rank * share : (self.rank + 1) * share]
+        count = len(rows) // self.world
+        return rows[self.rank * count : (self.rank + 1) * count]
 
     def sum_(self, values: Tensor) -> Tensor:
+        """Add all ranks' values up, in place."""
         if self.world > 1:
             dist.all_reduce(values)
         return values
 
     def max(self, values: Tensor) -> Tensor:
+        """The largest of all ranks' values, element by element. They may lie on the host."""
         if self.world == 1:
             return values
         largest = values.to(self.device, copy=True)
@@ -60,6 +64,7 @@ class Comm:
         return largest.to(values.device)
 
     def logsumexp(self, partial: Tensor) -> Tensor:
+        """The log-sum-exp over all ranks' terms, from each rank's over its own."""
         return self.gather(partial[None]).logsumexp(0)
 
     def exchange(self, topic: str, value: Any = None) -> list[Any]:
@@ -78,40 +83,7 @@ class Comm:
         return values
 
 
-def ranks_on_node() -> int:
-    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-
-
-def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // ranks_on_node())
-
-
-def _adopt_slurm_environment() -> None:
-    if "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        require("MASTER_ADDR" in os.environ, "Under srun, export MASTER_ADDR as scripts/train.slurm does.")
-        os.environ["RANK"] = os.environ["SLURM_PROCID"]
-        os.environ["WORLD_SIZE"] = os.environ["SLURM_STEP_NUM_TASKS"]
-        os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
-        tasks = os.environ["SLURM_STEP_TASKS_PER_NODE"]  # such as "4(x2),3"
-        os.environ["LOCAL_SIZE"] = tasks.replace("(", ",").split(",")[0]
-        os.environ.setdefault("MASTER_PORT", "29500")
-
-
-def local_device() -> torch.device:
-    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
-        return torch.device("cpu")
-    index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    require(index < gpus, f"Local rank {index} has no GPU: this node shows {gpus}. Start one rank a GPU.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
 _joined: Comm | None = None
-
-
-def joined() -> Comm | None:
-    return _joined
 
 
 def join() -> Comm:
@@ -119,7 +91,7 @@ def join() -> Comm:
     global _joined
     if _joined:
         return _joined
-    _adopt_slurm_environment()
+    adopt_slurm_environment()
     rank, world = int(os.environ.setdefault("RANK", "0")), int(os.environ.setdefault("WORLD_SIZE", "1"))
     os.environ.setdefault("LOCAL_RANK", "0")
     device = local_device()

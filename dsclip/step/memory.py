@@ -1,0 +1,76 @@
+"""Running out of GPU memory: how it is recognised, and how ranks learn of it together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from dsclip.errors import UserError
+from dsclip.utils.comm import Comm
+
+# cuBLAS, cuDNN and the CPU's allocator fail with errors of their own.
+_SIGNS = (
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDA error: out of memory",
+    "can't allocate memory",
+)
+_SMALLER_CHUNKS = (
+    'Lower "train_micro_batch_size_per_gpu" in the DeepSpeed JSON or set it to "auto", lower --memory, '
+    'or add an "activation_checkpointing" block. With the gradient cache, the batch stays the same.'
+)
+LESS_STATE = (
+    'Stop other programs on the GPU, add "offload_optimizer" to "zero_optimization" in the DeepSpeed JSON '
+    'as 24gb-large does, or raise its "stage".'
+)
+_ADVICE = {
+    "start-up": LESS_STATE,
+    "update": LESS_STATE,
+    "saving": LESS_STATE,
+    "scoring": "Lower --chunk.",
+    "contrast": f"Lower --queue.size, or leave the loss more room. {_SMALLER_CHUNKS}",
+}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch raised this because an allocation failed."""
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+
+
+class OutOfMemory(UserError):
+    def __init__(self, phase: str, on_all_ranks: bool = False) -> None:
+        self.phase = phase
+        self.on_all_ranks = on_all_ranks
+        """Whether every rank raises it at this same point, so that they can go on together."""
+        self.changed_nothing = phase != "saving"
+        """Whether the state is still that of the last whole step."""
+        self.headline = f"The GPU ran out of memory in the {phase} phase."
+        super().__init__(
+            f"{self.headline}\n{_ADVICE.get(phase, _SMALLER_CHUNKS)}\n`dsclip plan` finds settings that fit."
+        )
+
+
+class SomeRankRanOut(torch.OutOfMemoryError):
+    pass
+
+
+class Agreement:
+    def __init__(self, comm: Comm) -> None:
+        self._comm = comm
+        self._failures = torch.zeros(1, device=comm.device)  # made now, while there is memory for it
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Wraps a block that has no collective. If memory runs out there on any rank, it does so on all."""
+        if self._comm.world == 1:
+            yield
+            return
+        self._failures.zero_()
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self._failures.fill_(1)
+        if self._comm.sum_(self._failures).item():
+            raise SomeRankRanOut

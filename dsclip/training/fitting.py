@@ -1,0 +1,163 @@
+"""A run finds its own fit: when memory runs out, it takes leaner chunks and does the same work again."""
+
+import dataclasses
+import gc
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from dsclip.engine.settings import MICRO
+from dsclip.errors import UserError
+from dsclip.models.model import Model
+from dsclip.step.chunks import Chunking
+from dsclip.step.memory import LESS_STATE, OutOfMemory
+from dsclip.step.step import Step
+from dsclip.storage import run_folder
+from dsclip.training.rehearsal import Peaks, rehearse
+from dsclip.utils.console import format_size, notice, say
+from dsclip.utils.seeds import derive_seed
+
+Result = TypeVar("Result")
+Encode = Callable[[str, Tensor], Tensor]
+# No chunk is alive in the update, so leaner ones help it only by what they leave in the allocator.
+MAX_UPDATE_FAILURES = 2
+
+
+def _attempt(action: Callable[[], Result]) -> Result | OutOfMemory:
+    """The action's result or its failure, without the traceback, which holds the failed step's tensors."""
+    try:
+        return action()
+    except OutOfMemory as error:
+        error.__context__ = None
+        return error.with_traceback(None)
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+class Fitting:
+    def __init__(self, step: Step, model: Model, folder: run_folder.RunFolder) -> None:
+        """Takes up the chunks that an earlier process of this run fell back to."""
+        self._step, self._model, self._file = step, model, folder.path / run_folder.CHUNKING
+        self._peaks: Peaks | None = None
+        self._evaluation_chunking = step.chunking
+        settings, config = step.engine.settings, step.config
+        # What worked holds for these settings. Whoever changes one gets a fresh plan.
+        self._settings = derive_seed(
+            settings.written, settings.world, model.architecture, config.memory, config.step, step.comm.device.type
+        )
+        stored = step.comm.exchange("chunking", run_folder.read_json(self._file))[0]
+        if stored.get("settings") == self._settings:
+            step.use(Chunking(**stored["chunking"]))
+            notice(f"This run once ran out of memory, so it uses {step.chunking.describe()}. To undo: rm {self._file}")
+
+    def rehearse(self) -> None:
+        """On a GPU, find chunks that fit before the first step. Every rank must call it."""
+        device = self._step.comm.device
+        if device.type == "cuda":
+            self._peaks = self.step(lambda: rehearse(self._step, self._model))
+            total = torch.cuda.mem_get_info(device)[1]
+            say(f"{'rehearsal':10} the worst step takes {format_size(self._peaks.step)} of {format_size(total)}")
+
+    def reserve_for_update(self) -> None:
+        """Have torch's allocator take the update's memory now, when a failure can still be undone.
+
+        What the allocator holds, no other program can take in the middle of the update.
+        """
+        if self._peaks:
+            step, engine = self._step, self._step.engine
+            for_optimizer = self._peaks.later_update if engine.updates else self._peaks.first_update
+            for_terms = 4 * 4 * engine.settings.batch * self._model.embed_dim  # four fp32 copies of the embeddings
+            with step.phase("update"), step.agreement():
+                torch.empty(max(for_optimizer, for_terms), dtype=torch.uint8, device=step.comm.device)
+
+    def step(self, action: Callable[[], Result]) -> Result:
+        """Call `action`, which takes a step, until its chunks fit."""
+        update_failures = 0
+        while isinstance(outcome := _attempt(action), OutOfMemory):
+            update_failures += outcome.phase == "update"
+            if not outcome.changed_nothing or update_failures > MAX_UPDATE_FAILURES:
+                raise outcome
+            leaner = self._step.chunking.leaner(may_shrink=not self._why_chunks_matter())
+            if leaner is None:
+                self._end_at_the_leanest(outcome)
+            self._go_on_with(leaner, outcome)
+            self._step.abandon()
+            self._step.use(leaner)
+            _release_memory()
+            notice(f"{outcome.headline} Doing it again in {leaner.describe()}. The gradient is the same.")
+        return outcome
+
+    def evaluation(self, score: Callable[[Encode, Chunking], Result]) -> Result:
+        """Call `score` until its chunks fit. It keeps no graph, so only their size can help."""
+        step = self._step
+
+        def encode(side: str, inputs: Tensor) -> Tensor:
+            with step.around_forward():
+                return step.engine.encode(side, inputs)
+
+        def action() -> Result:
+            with step.phase("evaluation"):
+                return score(encode, self._evaluation_chunking)
+
+        if step.chunking.image_chunk < self._evaluation_chunking.image_chunk:
+            self._evaluation_chunking = step.chunking
+        while isinstance(outcome := _attempt(action), OutOfMemory):
+            if self._evaluation_chunking.image_chunk == 1:
+                raise UserError(
+                    f"{outcome.headline}\nChunks of one image do not fit either. "
+                    "Stop other programs on the GPU, or evaluate on less data."
+                )
+            if self._obstacle(outcome):
+                self._end_before_smaller_chunks(outcome)
+            self._evaluation_chunking = self._evaluation_chunking.halved()
+            _release_memory()
+            notice(f"{outcome.headline} Doing it again in chunks of {self._evaluation_chunking.image_chunk:,} images.")
+        return outcome
+
+    def _why_chunks_matter(self) -> str | None:
+        """What makes the result depend on the size of a chunk, if anything does."""
+        if self._step.mode.pairs_chunks:
+            return "plain accumulation"
+        return "BatchNorm" if self._step.statistics.buffers else None
+
+    def _obstacle(self, failure: OutOfMemory) -> str | None:
+        """Why this process cannot safely do the work again."""
+        if not self._step.gradients.can_be_dropped:
+            return "At ZeRO 3, a pass that broke off cannot be done again."
+        if self._step.comm.world > 1 and not failure.on_all_ranks:
+            return "The other ranks have gone on, so it cannot be done again."
+        return None
+
+    def _go_on_with(self, leaner: Chunking, failure: OutOfMemory) -> None:
+        """Note these chunks for a resumed run, and end this process if it cannot use them itself."""
+        obstacle = self._obstacle(failure)
+        if obstacle or self._step.comm.rank == 0:  # after an obstacle, rank 0 may know nothing of the failure
+            run_folder.write_json(self._file, {"settings": self._settings, "chunking": dataclasses.asdict(leaner)})
+        if obstacle:
+            raise UserError(
+                f"{failure.headline} {obstacle}\nThe same command goes on in {leaner.describe()}.\n"
+                f"Or choose smaller chunks yourself: {self._smaller_micro_batch()}"
+            )
+
+    def _end_before_smaller_chunks(self, failure: OutOfMemory) -> NoReturn:
+        raise UserError(f"{failure.headline} {self._obstacle(failure)}\nTo go on, {self._smaller_micro_batch()}")
+
+    def _end_at_the_leanest(self, failure: OutOfMemory) -> NoReturn:
+        cause = self._why_chunks_matter()
+        if not cause or self._step.chunking.image_chunk == 1:
+            raise UserError(f"{failure.headline} No chunks are leaner than these.\n{LESS_STATE}")
+        raise UserError(
+            f"{failure.headline}\nWith {cause}, a smaller micro batch changes the result, so dsclip will not "
+            f"choose it.\nTo go on, {self._smaller_micro_batch()}"
+        )
+
+    def _smaller_micro_batch(self) -> str:
+        local_batch = self._step.engine.settings.local_batch
+        at_most = self._step.chunking.halved().image_chunk
+        micro_batch = next(size for size in range(at_most, 0, -1) if local_batch % size == 0)
+        return f'set "{MICRO}" to {micro_batch} in the DeepSpeed JSON, and any "gradient_accumulation_steps" to "auto".'

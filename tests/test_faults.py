@@ -4,61 +4,33 @@ import contextlib
 import os
 import resource
 import signal
-import subprocess
 import threading
 import time
+from datetime import timedelta
 from functools import partial
 
 import psutil
 import pytest
 import torch
-from harness import ROOT, Ranks, allow_fp16, dsclip, launcher, on_ranks, start, wait_until, words
+from harness import Ranks, allow_fp16, dsclip, on_ranks, start, wait_until, words
 from samples import ds_config, pairs, steps, weights, write_shard
-from test_resume import ADAM, LIVELY, assert_identical, checkpoints
-
-from dsclip.training.supervisor import _alive
+from test_resume import ADAM, checkpoints
 
 ENDLESS = 10**6
 
 
-def _before_each_step(action):
+def before_each_step(action):
     from dsclip.step.step import Step
 
     gradient = Step.gradient
     Step.gradient = lambda self, batch, number: action(self, number) or gradient(self, batch, number)
 
 
-def _stick_in_third_replay(step, number):
-    if number == 3 and step.comm.rank == 0:
-        backward = step.engine.backward
-        step.engine.backward = lambda pairs: (backward(pairs), print("stuck", flush=True), time.sleep(1000))
-
-
-@pytest.mark.parametrize(("number", "world", "stage"), [(signal.SIGTERM, 2, 3), (signal.SIGINT, 1, 1)])
-@pytest.mark.cuda
-def test_a_signal_in_the_middle_of_a_step_saves_the_last_whole_one(job, number, world, stage):
-    flags = job.flags(ds_config(stage=stage, **ADAM), steps=5, data__workers=1, **LIVELY)
-    ranks = start("train", flags, world, before=partial(_before_each_step, _stick_in_third_replay))
-    ranks.wait_for("stuck")
-    ranks.signal(number)
-    assert ranks.refused(number.name, "Step 2 is saved").codes == [128 + number] * world
-    job.train_many([flags, flags | {"out": job.folder / "unbroken"}], world)
-    assert_identical(flags["out"], job.folder / "unbroken")
-
-
-def running(job, world=2, **options):
+def running(job, world=2, before=None, **options):
     flags = job.flags(ds_config(lr=0.01), steps=ENDLESS, **options)
-    ranks = start("train", flags, world)
+    ranks = start("train", flags, world, before)
     wait_until(lambda: (flags["out"] / "metrics.jsonl").exists() or not ranks.alive(), "a step")
     return flags, ranks
-
-
-def test_a_signal_to_one_rank_stops_all_and_a_second_run_is_refused_until_then(job):
-    flags, ranks = running(job)
-    start("train", flags).refused("Another live run")
-    ranks.signal(signal.SIGTERM, [1])
-    ranks.refused("is saved")
-    assert int(checkpoints(flags["out"])[-1].name[5:]) == len(steps(flags["out"]))
 
 
 @pytest.mark.parametrize(
@@ -79,18 +51,20 @@ def test_a_dead_worker_ends_every_rank_after_a_save(job):
     assert checkpoints(flags["out"])
 
 
-def test_ranks_that_lose_their_launcher_save_and_stop(job):
-    flags = job.flags(ds_config(lr=0.01), steps=ENDLESS, data__workers=1)
-    top = subprocess.Popen([*map(str, launcher(1)), ROOT / "dsclip/train.py", *words(flags)], start_new_session=True)
-    try:
-        wait_until(lambda: (flags["out"] / "metrics.jsonl").exists() or top.poll() is not None, "a step")
-        family = psutil.Process(top.pid).children(recursive=True)
-        top.kill()
-        wait_until(lambda: not any(map(_alive, family)), "the orphans")
-        assert len(family) >= 3 and checkpoints(flags["out"])
-    finally:
-        subprocess.run(["kill", "-9", "--", f"-{top.pid}"], capture_output=True)
-        top.wait()
+def _fail_in_third_step(fault, step, number):
+    if number == 3 and step.comm.rank == 1:
+        if fault == "bug":
+            raise ZeroDivisionError("a bug")
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    elif number == 3 and fault == "stuck":
+        time.sleep(1000)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("bug", "Rank 1 failed with ZeroDivisionError"), ("stuck", "is stuck")])
+def test_a_bug_or_a_stuck_rank_ends_every_rank_after_a_save(job, fault, cause):
+    ranks = start("train", job.flags(steps=5), 2, partial(before_each_step, partial(_fail_in_third_step, fault)))
+    assert ranks.wait().codes == [1, 1]
+    assert all(cause in ranks.said(rank) and "Step 2 is saved" in ranks.said(rank) for rank in (0, 1)), ranks.text
 
 
 def _fill_the_disk(step, number):
@@ -101,7 +75,7 @@ def _fill_the_disk(step, number):
 
 def test_a_full_disk_loses_no_checkpoint(job):
     flags = job.flags(ds_config(stage=1, lr=0.01), steps=4, save__every=2, save__keep=1)
-    start("train", flags, 2, partial(_before_each_step, _fill_the_disk)).refused("could not be written", "Earlier")
+    start("train", flags, 2, partial(before_each_step, _fill_the_disk)).refused("could not be written", "Earlier")
     assert sorted(os.listdir(flags["out"] / "checkpoints")) == ["start", "step-000000002"]
     assert "resuming after step 2" in dsclip("train", flags, world=2).text
 
@@ -120,7 +94,7 @@ def _spoil(numbers, fault, step, number):
 
 def _spoiling(numbers, fault):
     allow_fp16()
-    _before_each_step(partial(_spoil, numbers, fault))
+    before_each_step(partial(_spoil, numbers, fault))
 
 
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}

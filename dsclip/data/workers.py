@@ -7,7 +7,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ import torch
 
 from dsclip.errors import UserError
 from dsclip.utils.comm import cores_per_rank
+from dsclip.utils.stopping import POLL_SECONDS, STOP_SIGNALS, Countdown
 
 Result = TypeVar("Result")
 STALL_SECONDS = 1500  # below the collectives' own limit, so that this cause is the one reported
@@ -22,6 +24,7 @@ _job: Callable[..., Any]
 
 
 def default_workers() -> int:
+    """A worker for each of the rank's cores but one, and at most 32."""
     return min(32, cores_per_rank() - 1)
 
 
@@ -29,9 +32,9 @@ def _become_worker(job: Callable[..., Any], parent: int) -> None:
     global _job
     _job = job
     torch.set_num_threads(1)
-    # The launcher signals the whole tree. The parent decides when to stop.
+    # Launchers, terminals and schedulers signal the whole tree. The parent decides when to stop.
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
     def follow_parent() -> None:
@@ -44,6 +47,25 @@ def _become_worker(job: Callable[..., Any], parent: int) -> None:
 
 def _work(*task: Any) -> Any:
     return _job(*task)
+
+
+@contextmanager
+def _explaining_deaths() -> Iterator[None]:
+    try:
+        yield
+    except BrokenExecutor:
+        raise UserError(
+            "A loader worker died, most often because the host ran out of memory. Lower --data.workers."
+        ) from None
+
+
+def _result(future: Future[Result]) -> Result:
+    stall = Countdown(STALL_SECONDS)
+    while not wait([future], POLL_SECONDS).done:
+        if stall.has_expired():
+            raise UserError(f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?")
+    with _explaining_deaths():
+        return future.result()
 
 
 class Workers(Generic[Result]):
@@ -61,19 +83,8 @@ class Workers(Generic[Result]):
         """Begin a task, and return what waits for its result."""
         if self._pool is None:
             return partial(self._job, *task)
-        future = self._explained(partial(self._pool.submit, _work, *task))
-        return partial(self._explained, partial(future.result, STALL_SECONDS))
-
-    @staticmethod
-    def _explained(action: Callable[[], Any]) -> Any:
-        try:
-            return action()
-        except BrokenExecutor:
-            raise UserError(
-                "A loader worker died, most often because the host ran out of memory. Lower --data.workers."
-            ) from None
-        except TimeoutError:
-            raise UserError(f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?") from None
+        with _explaining_deaths():
+            return partial(_result, self._pool.submit(_work, *task))
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Result]:
         """Results in order, with only a few tasks ahead in memory."""
@@ -86,6 +97,7 @@ class Workers(Generic[Result]):
             yield ahead.popleft()()
 
     def close(self) -> None:
+        """End the workers at once, whatever they are doing."""
         if self._pool:
             processes = list((self._pool._processes or {}).values())
             self._pool.shutdown(wait=False, cancel_futures=True)

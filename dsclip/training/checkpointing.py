@@ -98,5 +98,7 @@ class Saver:
 
     def save_on_stop(self, step: int, state: RunState) -> str:
         """Save from the supervisor's thread, and return what to tell the user."""
+        if self._config.keep and step > self.saved:
+            notice(f"Saving step {step:,} before stopping.")
         self.save(step, state)
         return f"Step {self.saved:,} is saved, and the same command resumes." if self.saved else "No step was saved."

@@ -18,9 +18,11 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import psutil
+from torch.distributed import Store
 
-from dsclip.errors import UserError, first_line
+from dsclip.errors import first_line
 from dsclip.utils.comm import Comm
+from dsclip.utils.stopping import STOP_SIGNALS, Countdown
 
 BEAT_SECONDS = 0.25
 _LAUNCHERS = ("deepspeed", "torchrun", "torch.distributed.run")
@@ -38,13 +40,24 @@ def _launchers() -> list[psutil.Process]:
     return found
 
 
+def _wake_the_listener(*_: object) -> None:
+    """A signal's handler. It has nothing to do, since Python has already written the signal to the wakeup socket."""
+
+
 def _alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
+def _ask_to_stop(store: Store, reason: str, status: int) -> None:
+    """Have every rank save and exit with this status. The first request stands."""
+    store.compare_set("stop", "", f"{status} {reason}")
+
+
 class Supervisor:
+    """One on each rank. `timeout` is how long another rank may give no sign of life."""
+
     def __init__(self, comm: Comm, timeout: float) -> None:
         self._comm, self._timeout = comm, timeout
         self._store = comm.store.clone() if comm.world > 1 else comm.store
@@ -52,18 +65,21 @@ class Supervisor:
         self._state = threading.Lock()
         self._step = 0
         self._save: Callable[[], str] | None = None
-        self._heard = time.monotonic()
-        self._finished, self._stopping, self._exiting = threading.Event(), threading.Event(), threading.Lock()
+        self._heartbeats_heard = 0
+        self._finished, self._stopping = threading.Event(), threading.Event()
+        self._exiting = threading.Lock()
         self._listener: threading.Thread | None = None
 
     def watch(self) -> None:
-        """Take over SIGTERM and SIGINT, and end this process when the run cannot go on."""
+        """Take over the signals that ask for a stop, and end this process when the run cannot go on."""
         # Python runs a handler only between the main thread's instructions. The socket hears at once.
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno())
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        for number in STOP_SIGNALS:
+            # A signal that is ignored, as SIGHUP is under nohup, or that has a handler, would not have ended us.
+            if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _wake_the_listener)
         self._listener = threading.Thread(target=self._listen, args=(_launchers(),), daemon=True)
         self._listener.start()
         if self._comm.world > 1:
@@ -83,8 +99,7 @@ class Supervisor:
         on its own can still save the last whole step, or enter again. Other ranks may be halfway through the update.
         """
         with self._state:
-            following = str(self._step + 1)
-            admitted = self._comm.store.compare_set(self._gate, str(self._step), following) == following.encode()
+            admitted = self._move_gate(self._comm.store, str(self._step + 1))
             if admitted:
                 save, self._save = self._save, None
                 try:
@@ -115,7 +130,7 @@ class Supervisor:
         if self._save is None:
             self.fail(message)
         with suppress(RuntimeError):
-            self._comm.store.compare_set("stop", "", f"1 error: {message}")
+            _ask_to_stop(self._comm.store, f"error: {message}", 1)
         while True:
             time.sleep(60)  # the stopping thread exits
 
@@ -129,6 +144,7 @@ class Supervisor:
         self._exit(f"error: {message}", 1)
 
     def lost_contact(self, cause: str) -> NoReturn:
+        """End this rank, because another cannot be reached."""
         if self._stopping.is_set():
             time.sleep(5)  # ranks that have saved and left are no fault
         self.fail(
@@ -138,58 +154,76 @@ class Supervisor:
 
     def _exit(self, message: str, status: int) -> NoReturn:
         self._exiting.acquire()
-        with suppress(OSError):  # the launcher may have taken the terminal with it
+        speaker = f"[rank {self._comm.rank}] " if self._comm.world > 1 else ""
+        # The terminal, or the other end of a pipe, may be gone.
+        with suppress(OSError):
             sys.stdout.flush()
-            print(
-                f"\n{f'[rank {self._comm.rank}] ' if self._comm.world > 1 else ''}{message}",
-                file=sys.stderr,
-                flush=True,
-            )
+        with suppress(OSError):
+            print(f"\n{speaker}{message}", file=sys.stderr, flush=True)
         os._exit(status)
 
+    @property
+    def _neighbour(self) -> int:
+        """The rank whose heartbeat this one watches."""
+        return (self._comm.rank + 1) % self._comm.world
+
     def _listen(self, launchers: list[psutil.Process]) -> None:
-        rank, last_beat = self._comm.rank, 0
         try:
             while not self._finished.is_set():
-                if select.select([self._signals], [], [], BEAT_SECONDS)[0]:
-                    number = self._signals.recv(1)[0]
-                    self._store.compare_set("stop", "", f"{128 + number} Stopped by {signal.Signals(number).name}.")
+                if received := self._wait_for_signal():
+                    _ask_to_stop(self._store, f"Stopped by {received.name}.", 128 + received)
                 elif not all(map(_alive, launchers)):
-                    self._store.compare_set("stop", "", "1 Stopped, because the launcher is gone.")
-                self._store.add(f"beat/{rank}", 1)
-                beat = self._store.add(f"beat/{(rank + 1) % self._comm.world}", 0)
-                if beat != last_beat:
-                    last_beat, self._heard = beat, time.monotonic()
-                if self._store.check(["failure"]):
-                    self.fail(self._store.get("failure").decode())
-                if not self._stopping.is_set() and self._store.check(["stop"]):
-                    self._stopping.set()
-                    status, reason = self._store.get("stop").decode().split(" ", 1)
-                    threading.Thread(target=self._stop, args=(reason, int(status)), daemon=True).start()
+                    _ask_to_stop(self._store, "Stopped, because the launcher is gone.", 1)
+                self._store.add(f"beat/{self._comm.rank}", 1)
+                self._heartbeats_heard = self._store.add(f"beat/{self._neighbour}", 0)
+                self._follow_requests()
         except RuntimeError as error:
             if not self._finished.is_set():
                 self.lost_contact(f"rank 0 does not answer ({first_line(error)}).")
 
+    def _wait_for_signal(self) -> signal.Signals | None:
+        """Wait for one heartbeat's time. The socket also hears signals that a library handles for its own ends."""
+        readable, _, _ = select.select([self._signals], [], [], BEAT_SECONDS)
+        if not readable:
+            return None
+        number = self._signals.recv(1)[0]
+        return signal.Signals(number) if signal.getsignal(number) is _wake_the_listener else None
+
+    def _follow_requests(self) -> None:
+        """Act on a failure or a stop that any rank has put in the store."""
+        if self._store.check(["failure"]):
+            self.fail(self._store.get("failure").decode())
+        if not self._stopping.is_set() and self._store.check(["stop"]):
+            self._stopping.set()
+            status, reason = self._store.get("stop").decode().split(" ", 1)
+            threading.Thread(target=self._stop, args=(reason, int(status)), daemon=True).start()
+
     def _time_silence(self) -> None:
         """Apart from `_listen`, which itself hangs when the link to the store is cut."""
+        silence, heartbeats = Countdown(self._timeout), 0
         while not self._finished.wait(BEAT_SECONDS):
-            if time.monotonic() - self._heard > self._timeout:
-                neighbour = (self._comm.rank + 1) % self._comm.world
-                self.lost_contact(f"no sign of rank {neighbour} for {self._timeout:g} s (--timeout).")
+            if heartbeats != self._heartbeats_heard:
+                heartbeats = self._heartbeats_heard
+                silence.restart()
+            elif silence.has_expired():
+                self.lost_contact(f"no sign of rank {self._neighbour} for {self._timeout:g} s (--timeout).")
 
     def _stop(self, reason: str, status: int) -> None:
-        deadline = time.monotonic() + self._timeout
+        patience = Countdown(self._timeout)
         try:
-            while time.monotonic() < deadline:
+            while not patience.has_expired():
                 with self._state:
-                    closed = f"closed after {self._step}"
                     if self._save is None:
                         self._exit(reason, status)
-                    if self._store.compare_set(self._gate, str(self._step), closed) == closed.encode():
+                    if self._move_gate(self._store, f"closed after {self._step}"):
                         outcome = self._save()
                         self.finish()
-                        self._exit(f"{reason}\n{outcome}", status)
+                        self._exit(f"{reason}\n{outcome}".rstrip(), status)
                 time.sleep(0.01)  # another rank has begun the next update, which this one must join
             self.fail(f"{reason}\nThe ranks did not reach a common step to save.")
-        except (UserError, OSError, RuntimeError) as error:
+        except Exception as error:  # whatever it is, the main thread is waiting for this one to end the process
             self.fail(f"{reason}\nThe last step could not be saved. {error}")
+
+    def _move_gate(self, store: Store, value: str) -> bool:
+        """Move the gate from this rank's step to `value`. True if it is now there, whichever rank moved it."""
+        return store.compare_set(self._gate, str(self._step), value) == value.encode()

@@ -18,6 +18,7 @@ from dsclip.utils.machine import adopt_slurm_environment, cores_per_rank, local_
 # Long enough for one rank to index data or write a large checkpoint while the others wait.
 # A rank that has died is noticed far sooner, by the supervisor.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+MEETING_TIMEOUT = timedelta(minutes=10)
 
 
 class Comm:
@@ -83,6 +84,16 @@ class Comm:
         return values
 
 
+def _store_on_first_rank(launchers: dist.Store, rank: int) -> dist.Store:
+    """torchrun keeps its store in its own process. Ranks need one that outlives it, to agree on the step to save."""
+    host = os.environ["MASTER_ADDR"]
+    if rank > 0:
+        return dist.TCPStore(host, int(launchers.get("dsclip port")), timeout=MEETING_TIMEOUT)
+    store = dist.TCPStore(host, port=0, is_master=True, timeout=MEETING_TIMEOUT, wait_for_workers=False)
+    launchers.set("dsclip port", str(store.port))
+    return store
+
+
 _joined: Comm | None = None
 
 
@@ -101,8 +112,10 @@ def join() -> Comm:
     store: dist.Store = dist.HashStore()
     try:
         if world > 1:
-            store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=timedelta(minutes=10)))
+            store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=MEETING_TIMEOUT))
             store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+                store = _store_on_first_rank(store, rank)
         with silenced():
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)

@@ -35,6 +35,12 @@ CPU, ON = torch.device("cpu"), {"enabled": True}
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type"),
         ({"optimizer": {"type": "AdamW", "params": {"beta": 1}}}, "beta"),
         ({"scheduler": {"type": "Cosine"}}, "scheduler.type"),
+        ({"optimizer": {"type": "AdamW", "lr": 0.1}}, '"optimizer.lr".*inside "params"'),
+        ({"scheduler": {"type": "WarmupLR", "warmup_num_steps": 9}}, "scheduler.warmup_num_steps"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": "fast"}}}, "optimizer.params.lr"),
+        ({"zero_optimization": {"reduce_bucket_size": "big"}}, "reduce_bucket_size"),
+        ({"zero_optimization": {"stag": 2}}, 'Did you mean "stage"'),
+        ({"zero_optimization.stage": 2}, "inside the last"),
     ],
 )
 def test_a_json_that_would_train_wrongly_is_refused_with_the_key(changes, message):
@@ -119,7 +125,7 @@ def test_default_rates_and_schedule():
     peaks = [Schedule.choose(OptimConfig(), batch, 10**5, "scratch").peak for batch in (512, 2048, 32768)]
     assert peaks == [2.5e-4, 5e-4, 1e-3]
     schedule = Schedule.choose(OptimConfig(), 2048, 105_000, "scratch")
-    assert [schedule.share_of_peak(n) for n in (0, 4999, 55_000, 105_000)] == pytest.approx([2e-4, 1, 0.5, 0])
+    assert [schedule.fraction_of_peak(n) for n in (0, 4999, 55_000, 105_000)] == pytest.approx([2e-4, 1, 0.5, 0])
 
 
 def test_gains_biases_and_the_temperature_do_not_decay(job):
@@ -195,4 +201,53 @@ def test_bad_flags_are_user_errors(typed):
 
 def test_a_bare_config_trains_on_drawn_images():
     ranks = dsclip("train --json", {"ds_config": "cpu"})
-    assert "drawn images" in ranks.text and len(steps(ranks.folders[0] / ranks.json["out"])) == 10
+    assert "synthetic images" in ranks.text and len(steps(ranks.folders[0] / ranks.json["out"])) == 10
+
+
+def _read(config, steps=10, **flags):
+    optim = OptimConfig(**flags)
+    return UpdateRule.read(resolve(config, 1, CPU), Schedule.choose(optim, 32, steps, "scratch"), optim)
+
+
+def _scheduler(kind, **params):
+    return ds_config(lr=1e-3, scheduler={"type": kind, "params": params})
+
+
+@pytest.mark.parametrize(
+    ("config", "phrase"),
+    [
+        (_scheduler("WarmupDecayLR", total_num_steps=6, warmup_num_steps=2), "learning rate of 0 after step"),
+        (_scheduler("WarmupCosineLR", total_num_steps=6, warmup_num_steps=2), 'Write "auto" for "total_num_steps"'),
+        (_scheduler("CosineAnnealingLR", T_max=6), "ends at step 6 of 10"),
+        (_scheduler("PolynomialLR", total_iters=6), "learning rate of 0 after step 6 of 10"),
+        (_scheduler("WarmupLR", warmup_num_steps=50), "ends before its warm-up does"),
+        (_scheduler("WarmupDecayLR", total_num_steps="auto", warmup_num_steps=2), ""),
+        (_scheduler("OneCycleLR", max_lr=1e-3, total_steps="auto"), ""),
+    ],
+)
+def test_a_scheduler_that_does_not_fit_the_run_is_named_at_the_start(config, phrase, capsys):
+    _read(config)
+    said = capsys.readouterr().err
+    assert phrase in said if phrase else said == ""
+
+
+def test_a_scheduler_that_would_fail_late_is_refused_at_the_start():
+    with pytest.raises(UserError, match="would fail at step 7 of 10"):
+        _read(_scheduler("OneCycleLR", max_lr=1e-3, total_steps=6))
+
+
+def test_one_tower_trains_at_its_own_learning_rate_when_the_runs_is_zero(job):
+    config = ds_config(stage=1, lr="auto")
+    runs = [job.flags(config, optim__lr=0, optim__text_lr=0.5), job.flags(config, optim__lr=0.5)]
+    job.train_many(runs)
+    first, (found, whole) = weights(job.model), (weights(flags["out"] / "model") for flags in runs)
+    for name, tensor in found.items():
+        is_text = not name.startswith(("visual.", "logit_"))
+        assert torch.equal(tensor, (whole if is_text else first)[name]) and not torch.equal(whole[name], first[name])
+
+
+@pytest.mark.quick
+def test_a_config_for_a_gpu_gets_a_notice_on_a_cpu(capsys):
+    for name, device, is_noticed in (("24gb-bf16", "cpu", True), ("24gb-bf16", "cuda", False), ("cpu", "cpu", False)):
+        resolve(read_json(name), 1, torch.device(device), 64)
+        assert ("made for a 24 GB GPU" in capsys.readouterr().err) == is_noticed

@@ -5,7 +5,7 @@ import json
 import pytest
 import reference
 import torch
-from harness import ROOT, allow_fp16, dsclip, launcher, on_ranks, shell, start, words
+from harness import ROOT, launcher, on_ranks, shell, words
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, pairs, steps, weights, write_model
 
@@ -43,7 +43,7 @@ def test_one_sgd_step_through_the_launcher(job, world):
     for kind, stages in (("bf16", range(4)), ("fp16", [0])):
         autocast = {"enabled": True, "dtype": kind}
         cases |= {(kind, f"stage{s}-autocast"): ds_config(micro=4, stage=s, torch_autocast=autocast) for s in stages}
-    del cases["fp16", "stage0-autocast"]  # its loss scale first has to come down: see test_verify
+    del cases["fp16", "stage0-autocast"]  # its loss scale first has to come down: see test_verify.py
     runs = {case: job.flags(config, out=job.folder / "-".join(case)) for case, config in cases.items()}
     launch_many(job, world, runs.values())
     expected, losses = reference.train(job)
@@ -168,29 +168,3 @@ def test_ranks_with_unlike_captions_agree_on_their_chunks(job, stage):
     on_first = {next(order.candidates(position)) for position in range(16)}
     job.use([(png, f"{n} dog " * (6 if n in on_first else 1)) for n, (png, _) in enumerate(job.pairs)])
     assert_same_update(job, job.train(ds_config(micro=2, stage=stage), world=2), reference.train(job)[0])
-
-
-@pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize(
-    ("config", "flags"),
-    [
-        (ds_config(stage=3), {"queue__size": 8}),
-        (ds_config(stage=1, bf16={"enabled": True}), {"step__cache": False}),
-        (ds_config(stage=1, fp16={"enabled": True}), {}),
-        (ds_config(torch_autocast={"enabled": True, "dtype": "float16"}), {}),
-    ],
-)
-def test_verify(job, config, flags, world):
-    verdict = dsclip("verify --json", job.flags(config, **flags), world=world, before=allow_fp16).json
-    assert verdict["passed"] and 0 < verdict["errors"]["image_tower"] < verdict["bound"]
-
-
-def _double_the_gradient():
-    from dsclip.engine.runtime import Engine
-
-    backward = Engine.backward
-    Engine.backward = lambda self, pairs: backward(self, ((e, 2 * g) for e, g in pairs))
-
-
-def test_verify_notices_a_wrong_gradient(job):
-    start("verify", job.flags(), before=_double_the_gradient).refused("WRONG")

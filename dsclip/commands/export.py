@@ -20,6 +20,7 @@ from dsclip.models.load import load_model
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
 from dsclip.storage.checkpoints import CheckpointFolder
+from dsclip.training.repair import repaired_weights
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import say
 from dsclip.utils.files import drafted
@@ -53,7 +54,7 @@ def _find(run: Path) -> Checkpoint | Path:
 def _weights(source: Checkpoint | Path, config: ExportConfig) -> dict[str, Tensor]:
     if isinstance(source, Path):
         require(not config.momentum, f"Only a checkpoint has EMA encoders, and {source} is a model.")
-        weights = load_file(source / open_clip_folder.WEIGHTS_FILE)
+        weights = repaired_weights(source) or load_file(source / open_clip_folder.WEIGHTS_FILE)
         checkpoints = source.absolute().parent / "checkpoints"
     else:
         require(not config.momentum or source.has("momentum"), "This run has no EMA encoders: it had no queue.")

@@ -1,13 +1,15 @@
-"""One small batch through dsclip's step, and through plain PyTorch in fp32."""
+"""Two small steps with a save between them, through dsclip and through plain PyTorch in fp32."""
 
-import copy
 import dataclasses
 import math
+import tempfile
+from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from safetensors import SafetensorError
 from torch import Tensor
 
 from dsclip.commands.options import VerifyConfig
@@ -16,138 +18,218 @@ from dsclip.config import FilterConfig, OptimConfig, TemperatureConfig, TrainCon
 from dsclip.data.loader import Batch, Loader
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
-from dsclip.engine.settings import ACCUMULATION, BATCH, MICRO, read_json, resolve
+from dsclip.engine.settings import Settings, read_json, resolve
+from dsclip.errors import UserError, first_line
 from dsclip.models.model import Model
-from dsclip.objective.temperature import MAX_SCALE
 from dsclip.step.chunks import Chunking
 from dsclip.step.step import Step
+from dsclip.storage.checkpoint import Checkpoint, write_manifest, write_pieces
 from dsclip.training.build import assemble
 from dsclip.training.data import TrainingData, with_default_model
+from dsclip.training.plain_twin import Gradient, PlainTwin, ema_pull
+from dsclip.training.self_check import SelfCheck
 from dsclip.training.starting_model import starting_model
+from dsclip.training.state import RunState
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice, say
 
 BOUNDS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
 CHUNKS = 4
-# SGD's momentum buffer after one step is the gradient that the optimizer was given.
-_PROBE = {"type": "SGD", "params": {"lr": 0.0, "momentum": 0.5}}
+LOSS_DROP = 0.05
+"""The fraction by which the first update should lower the loss: enough to show in the second step, and still tame."""
+# Starting from zero, SGD's momentum buffer after one step is the gradient that the optimizer was given.
+_PROBE = {"type": "SGD", "params": {"lr": "auto", "momentum": 0.5}}
+_LABELS = {
+    "image_tower": "step 1, image tower's gradient",
+    "text_tower": "step 1, text tower's gradient",
+    "temperature": "step 1, temperature's gradient",
+    "update": "update of the weights",
+    "ema": "update of the EMA",
+    "save": "checkpoint, read back",
+    "second_image_tower": "step 2, image tower's gradient",
+    "second_text_tower": "step 2, text tower's gradient",
+    "second_temperature": "step 2, temperature's gradient",
+}
+Weights = dict[str, Tensor]
 
 
-def _plain_loss(config: TrainConfig, clip: Any, images: Tensor, texts: Tensor, batch: Batch, micro: int) -> Tensor:
-    logits = clip.logit_scale.exp() * images @ texts.T
-    blocks = (
-        [logits]
-        if config.step.cache
-        else [logits[at : at + micro, at : at + micro] for at in range(0, len(logits), micro)]
-    )
-    targets = torch.arange(len(blocks[0]), device=logits.device)
-    if config.loss.kind == "sigmoid":
-        signs = 2 * torch.eye(len(targets), device=logits.device) - 1
-        return torch.stack([-F.logsigmoid(signs * (b + clip.logit_bias)).sum() / len(b) for b in blocks]).mean()
-    in_batch = torch.stack([F.cross_entropy(way, targets) for b in blocks for way in (b, b.T)]).mean()
-    if not config.queue.size:
-        return in_batch
-    # In a first step the queue is empty, and the EMA encoders equal the towers.
-    same = (batch.sample_ids[:, None] == batch.sample_ids) | (batch.caption_ids[:, None] == batch.caption_ids)
-    false, targets = (same.fill_diagonal_(False).to(logits.device), torch.arange(len(logits), device=logits.device))
-    ways = [clip.logit_scale.exp() * queries @ keys.detach().T for queries, keys in ((images, texts), (texts, images))]
-    keyed = torch.stack([F.cross_entropy(way.masked_fill(false, -torch.inf), targets) for way in ways]).mean()
-    return (in_batch + keyed) / 2 if config.step.cache else keyed
+class Overflow(Exception):
+    """No loss scale gave a finite gradient."""
 
 
-def _plain_gradient(
-    config: TrainConfig, model: Model, batch: Batch, micro: int, device: torch.device
-) -> tuple[float, dict[str, Tensor]]:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    # A model whose weights and gradients would crowd the GPU is checked on the host.
-    needed = 16 * sum(parameter.numel() for parameter in model.clip.parameters())
-    device = device if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] else torch.device("cpu")
-    clip = copy.deepcopy(model.clip).to(device).eval()
-    clip.logit_scale.data.clamp_(0, math.log(MAX_SCALE))
-    mean, std = (torch.tensor(model.preprocess[key], device=device) for key in ("mean", "std"))
-    pixels = ((batch.pixels.to(device) / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
-    images, texts = (
-        clip.encode_image(pixels, normalize=True),
-        clip.encode_text(batch.tokens.to(device), normalize=True),
-    )
-    loss = _plain_loss(config, clip, images, texts, batch, micro)
-    loss.backward()
-    return loss.item(), {name: p.grad.cpu() for name, p in clip.named_parameters() if p.grad is not None}
+def _norm(tensors: Any) -> float:
+    return math.hypot(*(float(tensor.norm()) for tensor in tensors))
 
 
-def _own_gradient(step: Step, batch: Batch) -> tuple[float, dict[str, Tensor]]:
-    # Masks and batch statistics follow the chunks, so neither side uses them.
-    step.towers.hold_in_evaluation()
+def _plain_steps(twin: PlainTwin, batch_of: Callable[[int], Batch]) -> tuple[list[Gradient], float]:
+    """The twin's two gradients, and the learning rate of the update between them."""
+    first = twin.gradient(batch_of(1))
+    learning_rate = min(1.0, LOSS_DROP * first.loss / max(_norm(first.values.values()) ** 2, 1e-30))
+    twin.first_update(learning_rate)
+    return [first, twin.gradient(batch_of(2))], learning_rate
+
+
+def _take_step(step: Step, batch: Batch, number: int) -> Gradient:
+    """Take one step, and return the gradient that reached the optimizer. Only the first rank gets the towers'."""
+    masters, scalars = step.engine.masters, step.engine.scalar_optimizer
+    for state in (*masters.optimizer.state.values(), *scalars.state.values()):
+        if state.get("momentum_buffer") is not None:
+            state["momentum_buffer"].zero_()
     for _ in range(32):  # until fp16's loss scale has come down
-        metrics = step.update(step.gradient(batch, 1))
+        metrics = step.update(step.gradient(batch, number))
         if not metrics["skipped"]:
-            masters, scalars = step.engine.masters, step.engine.scalar_optimizer.state
-            buffers = masters.state()[0]["momentum_buffer"]
-            gradient = masters.gather(
-                [torch.zeros_like(w) if b is None else b for w, b in zip(masters.weights, buffers, strict=True)]
-            )
-            return metrics["loss"], gradient | {
-                "logit_scale": scalars[step.temperature.log_scale]["momentum_buffer"].cpu()
-            }
-    return math.nan, {}
+            break
+    else:
+        raise Overflow
+    buffers = zip(masters.weights, masters.state()[0]["momentum_buffer"], strict=True)
+    values = masters.gather([torch.zeros_like(weights) if buffer is None else buffer for weights, buffer in buffers])
+    values["logit_scale"] = scalars.state[step.temperature.log_scale]["momentum_buffer"].to("cpu", copy=True)
+    return Gradient(metrics["loss"], values)
 
 
-def _verify(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
-    micro, size = pairs // CHUNKS, pairs * comm.world
-    written = resolve(read_json(config.ds_config), comm.world, comm.device, config.step.batch).written
-    written |= {
-        BATCH: size,
-        MICRO: micro,
-        ACCUMULATION: CHUNKS,
-        "gradient_clipping": 0,
-        "optimizer": _PROBE,
-        "scheduler": None,
-    }
-    settings = resolve(written, comm.world, comm.device)
-    data = TrainingData(config, size, comm)
-    config = dataclasses.replace(
-        config, filter=FilterConfig(), temperature=TemperatureConfig(start=config.temperature.start)
+def _gradient_errors(model: Model, found: Weights, plain: Weights, prefix: str = "") -> dict[str, float]:
+    def error(names: list[str], floor: float = 1e-30) -> float:
+        difference = _norm(found[name] - plain[name].view_as(found[name]) for name in names)
+        return difference / max(floor, _norm(plain[name] for name in names))
+
+    errors = {}
+    for side in ("image", "text"):
+        if names := [name for name in found if name in plain and model.side_of(name) == side]:
+            errors[f"{prefix}{side}_tower"] = error(names)
+    # One number can lie near zero by chance, where a relative error means nothing.
+    errors[f"{prefix}temperature"] = error(["logit_scale"], floor=0.1)
+    return errors
+
+
+def _update_error(start: Weights, found: Weights, gradient: Weights, learning_rate: float) -> float:
+    """How far `found` is from SGD's step, as a fraction of that step. What fp32 must round away is no error."""
+
+    def miss(name: str) -> Tensor:
+        expected = start[name] - learning_rate * gradient[name]
+        rounding = 2 * torch.finfo(torch.float32).eps * expected.abs()
+        return ((found[name] - expected).abs() - rounding).clamp(min=0)
+
+    return _norm(map(miss, found)) / max(1e-30, learning_rate * _norm(gradient[name] for name in found))
+
+
+def _save_error(state: RunState, comm: Comm) -> float:
+    """The largest fraction of a rank's pieces that come back changed from a checkpoint in its temporary folder."""
+    with tempfile.TemporaryDirectory() as scratch, state.copying():
+        folder, saved = Path(scratch), state.state_dict()
+        files: dict[str, int] = {}
+        try:
+            for kind, pieces in saved.tensors.items():
+                files |= write_pieces(folder, kind, comm.rank, pieces)
+            write_manifest(folder, saved.values | {"files": files})
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"A trial checkpoint could not be written: {first_line(error)}\nSet TMPDIR.") from error
+        checkpoint = Checkpoint(folder)
+        checkpoint.verify()
+        changed = []
+        for kind, pieces in saved.tensors.items():
+            read = checkpoint.reader(kind)
+            for (name, start), piece in pieces.items():
+                changed.append(len(piece) > 0 and not torch.equal(read(name, start, len(piece)), piece.cpu()))
+    return max(comm.exchange("saved", sum(changed) / max(1, len(changed))))
+
+
+def _small(config: TrainConfig, pairs: int, comm: Comm) -> tuple[TrainConfig, Settings]:
+    """The run's flags and JSON, with a small batch and without what is random or hides a gradient's size."""
+    settings = resolve(read_json(config.ds_config), comm.world, comm.device, config.step.batch)
+    settings = dataclasses.replace(
+        settings,
+        written=settings.written | {"optimizer": _PROBE, "scheduler": None},
+        batch=pairs * comm.world,
+        micro=pairs // CHUNKS,
+        clipping=0,
     )
+    config = dataclasses.replace(
+        config,
+        filter=FilterConfig(),
+        temperature=TemperatureConfig(start=config.temperature.start),
+        queue=dataclasses.replace(config.queue, sample=None),
+    )
+    return config, settings
+
+
+def _compare(
+    config: TrainConfig, model: Model, settings: Settings, loader: Loader, comm: Comm
+) -> tuple[dict[str, float], list[tuple[float, float]]]:
+    """On the first rank: each relative error, and each step's loss beside plain PyTorch's."""
+    micro, is_first = settings.local_batch // CHUNKS, comm.rank == 0
+
+    def load(number: int, first: int = 0, size: int = settings.batch) -> Batch:
+        start = (number - 1) * settings.batch + first
+        return next(loader.batches([range(start, start + size)]))
+
+    plain: list[Gradient] = []
+    learning_rate = 0.0
+    if is_first:
+        plain, learning_rate = _plain_steps(PlainTwin(config, model, micro, comm.device), load)
+    learning_rate = comm.exchange("learning rate", learning_rate)[0]
+    start = {name: p.detach().clone() for name, p in model.trained_parameters().items() if is_first}
+
+    optim = OptimConfig(image_lr=learning_rate, text_lr=learning_rate, warmup=0)
+    rule = UpdateRule.read(settings, Schedule(learning_rate, warmup=0, steps=2, weight_decay=0.0), optim)
+    checkpointed = float(settings.checkpointing)
+    chunking = Chunking(micro, micro * model.context_length // 4, 1, 0, checkpointed, checkpointed)
+    step, state = assemble(dataclasses.replace(config, optim=optim), model, settings, chunking, rule, comm)
+    # Dropout's masks and BatchNorm's statistics follow the chunks, so neither side uses them.
+    step.towers.hold_in_evaluation()
+    self_check, masters = SelfCheck(step), step.engine.masters
+    self_check.at_start()
+
+    errors: dict[str, float] = {}
+    losses = []
+    for number, prefix in ((1, ""), (2, "second_")):
+        own = _take_step(step, load(number, comm.rank * settings.local_batch, settings.local_batch), number)
+        self_check.before_save()
+        if is_first:
+            expected = plain.pop(0)
+            errors |= _gradient_errors(model, own.values, expected.values, prefix)
+            losses.append((own.loss, expected.loss))
+        if number == 1:
+            errors["update"] = _update_error(start, masters.gather(masters.weights), own.values, learning_rate)
+            for ema in self_check.averages:
+                ema_rate = learning_rate * ema_pull(config.queue.momentum)
+                errors["ema"] = _update_error(start, masters.gather(ema.weights), own.values, ema_rate)
+            errors["save"] = _save_error(state, comm)
+    return errors, losses
+
+
+def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
+    """Compare with so many pairs on each rank. The first rank shows the errors and returns them."""
+    config, settings = _small(config, pairs, comm)
+    data = TrainingData(config, settings.batch, comm)
     config, model = starting_model(with_default_model(config))
-    with closing(Loader(data.reader(model), size, workers=0)) as loader:
+    with closing(Loader(data.reader(model), settings.batch, workers=0)) as loader:
         if comm.device.type == "cuda":
             loader.pin()
-        whole = next(loader.batches([range(size)]))
-        plain_loss, plain = _plain_gradient(config, model, whole, micro, comm.device) if comm.rank == 0 else (0.0, {})
-        own = next(loader.batches([range(comm.rank * pairs, (comm.rank + 1) * pairs)]))
-        share = float(settings.checkpointing)
-        chunking = Chunking(micro, micro * model.context_length // 4, 1, 0, share, share)
-        rule = UpdateRule.read(settings, Schedule(0.0, 0, 1, 0.0), OptimConfig(warmup=0))
-        loss, found = _own_gradient(assemble(config, model, settings, chunking, rule, comm)[0], own)
+        try:
+            errors, losses = _compare(config, model, settings, loader, comm)
+        except Overflow:
+            notice("Every attempt at the step overflowed. Use bf16.")
+            return {"passed": False}
     if comm.rank:
         return {}
-    if not found:
-        notice("Every attempt at the step overflowed. Use bf16.")
-        return {"passed": False}
 
-    def error(names: list[str], floor: float = 1e-30) -> float:
-        difference = math.hypot(*(float((found[name] - plain[name].view_as(found[name])).norm()) for name in names))
-        return difference / max(floor, math.hypot(*(float(plain[name].norm()) for name in names)))
-
-    trained = [name for name in found if name in plain and name != "logit_scale"]
-    towers = {
-        "image": [n for n in trained if n.startswith("visual.")],
-        "text": [n for n in trained if not n.startswith("visual.")],
-    }
-    errors = {f"{side}_tower": error(names) for side, names in towers.items() if names}
-    # One number can lie near zero by chance, where a relative error means nothing.
-    errors["temperature"] = error(["logit_scale"], floor=0.1)
-    tf32 = config.step.tf32 and settings.precision == "fp32" and comm.device.type == "cuda"
-    bound = BOUNDS["tf32" if tf32 else settings.precision]
-    passed = all(value <= bound for value in errors.values())
-    say(f"{model.name} on {comm.device.type}, {settings.describe()}, {size} pairs in chunks of {micro}")
-    say(f"loss {loss:.6f}, plain PyTorch {plain_loss:.6f}")
-    for name, value in errors.items():
-        say(f"{name.replace('_', ' '):12} gradient error {value:.1e}  (bound {bound:.0e})")
-    say("The gradient is right." if passed else "The gradient is WRONG. Do not train with these settings.")
-    return {"passed": passed, "bound": bound, "errors": errors, "loss": loss, "plain_loss": plain_loss}
+    uses_tf32 = config.step.tf32 and settings.precision == "fp32" and comm.device.type == "cuda"
+    bound = BOUNDS["tf32" if uses_tf32 else settings.precision]
+    passed = all(error <= bound for error in errors.values())
+    sizes = f"{settings.batch} pairs in chunks of {settings.micro}"
+    say(f"{model.name} on {comm.device.type}, {settings.describe()}, {sizes}")
+    for number, (loss, plain_loss) in enumerate(losses, 1):
+        say(f"step {number}: loss {loss:.6f}, plain PyTorch {plain_loss:.6f}")
+    for name, error in errors.items():
+        say(f"{_LABELS[name]:32} error {error:.1e}  (bound {bound:.0e})")
+    if passed:
+        say("The gradient is right, and so are the update and the save.")
+    else:
+        say("The step is WRONG. Do not train with these settings.")
+    return {"passed": passed, "bound": bound, "errors": errors, "loss": losses[0][0], "plain_loss": losses[0][1]}
 
 
 def run(config: VerifyConfig) -> dict[str, Any]:
+    """Compare on every rank, and return the first rank's verdict."""
     with supervised(config.timeout) as (comm, _):
-        return comm.exchange("verdict", _verify(config, config.pairs, comm))[0]
+        return comm.exchange("verdict", verdict(config, config.pairs, comm))[0]

@@ -39,8 +39,8 @@ def read_json(name: str | None) -> dict[str, Any]:
     return written
 
 
-def lookup(block: Any, path: str, default: Any = None) -> Any:
+def lookup(block: Any, path: str, default: Any = None, keep_auto: bool = False) -> Any:
     """The value at a dotted path such as "fp16.enabled", or `default` if it is missing, null or "auto"."""
     for key in path.split("."):
         block = block.get(key) if isinstance(block, dict) else None
-    return default if block is None or block == AUTO else block
+    return default if block is None or (block == AUTO and not keep_auto) else block

@@ -4,12 +4,14 @@ Checkpoints and the EMA encoders are built on this one map, so neither knows abo
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dsclip.engine.startup import deepspeed
 from dsclip.utils.comm import Comm
 
 Reader = Callable[[str, int, int], Tensor]
@@ -28,8 +30,11 @@ class Fragment:
 
 
 class MasterWeights:
+    """The map from each trained parameter to the optimizer's flat fp32 vectors on this rank."""
+
     def __init__(self, zero: Any, stage: int, parameters: dict[str, nn.Parameter], comm: Comm) -> None:
-        self._zero, self._stage, self._comm = zero, stage, comm
+        """`zero` is the optimizer of DeepSpeed's engine."""
+        self._zero, self._stage, self._parameters, self._comm = zero, stage, parameters, comm
         self.optimizer: torch.optim.Optimizer = zero.optimizer if stage else zero
         self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in parameters.items()}
         self._vectors: list[Tensor]
@@ -67,22 +72,43 @@ class MasterWeights:
         return {(fragment.name, fragment.start): view for fragment, view in self._views(vectors)}
 
     def fill(self, vectors: Sequence[Tensor], read: Reader) -> None:
+        """Set this rank's part of `vectors` from whole parameters."""
         for fragment, view in self._views(vectors):
             view.copy_(read(fragment.name, fragment.start, fragment.size))
 
-    def gather(self, vectors: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Whole parameters, on the first rank's host. Every rank must call it."""
+    def _rebuild(self, vectors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """Each whole parameter in turn, on every rank's device, from the pieces that a checkpoint would hold."""
         held = {name: (start, view) for (name, start), view in self.pieces(vectors).items()}
-        whole = {}
         for name, shape in self.shapes.items():
-            tensor = torch.zeros(shape, device=self._comm.device)
+            whole = torch.zeros(shape, dtype=dtype, device=self._comm.device)
             if name in held:
                 start, view = held[name]
-                tensor.view(-1)[start : start + len(view)] = view
-            self._comm.sum_(tensor)
-            if self._comm.rank == 0:
-                whole[name] = tensor.cpu()
-        return whole
+                whole.view(-1)[start : start + len(view)].copy_(view)
+            yield name, self._comm.sum_(whole)
+
+    def gather(self, vectors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Whole parameters, on the first rank's host. Every rank must call it."""
+        return {name: whole.cpu() for name, whole in self._rebuild(vectors, torch.float32) if self._comm.rank == 0}
+
+    @torch.no_grad()
+    def mismatches(self, vectors: Sequence[Tensor]) -> list[str]:
+        """The parameters for which the map does not rebuild, from `vectors`, just what the towers compute with.
+
+        Every rank must call it, between steps, and all get the same answer.
+        """
+        if self._stage == 3:
+            self._zero._partition_all_parameters()
+        dtype = next(iter(self._parameters.values())).dtype
+        differs = []
+        for name, rebuilt in self._rebuild(vectors, dtype):
+            parameter = self._parameters[name]
+            with deepspeed().zero.GatheredParameters(parameter) if self._stage == 3 else nullcontext():
+                differs.append(not _identical(rebuilt, parameter.detach()))
+        if self._stage == 0 and self._comm.rank > 0:
+            # Each rank updates a copy of its own, which another kind of GPU may round otherwise.
+            differs = [False] * len(differs)
+        on_any_rank = self._comm.max(torch.tensor(differs, dtype=torch.int32)).tolist()
+        return [name for name, wrong in zip(self.shapes, on_any_rank, strict=True) if wrong]
 
     def state(self) -> tuple[dict[str, list[Tensor | None]], float | None]:
         """The optimizer's running averages, laid out like the weights, and its count of updates."""
@@ -92,6 +118,7 @@ class MasterWeights:
         return {kind: [state.get(kind) for state in states] for kind in kinds}, max(counts, default=None)
 
     def load_state(self, readers: dict[str, Reader], count: float | None) -> None:
+        """Load what `state` returned, from a reader for each kind of running average."""
         for kind, read in readers.items():
             averages = [torch.zeros_like(weights) for weights in self.weights]
             self.fill(averages, read)
@@ -105,17 +132,32 @@ class MasterWeights:
 
     @torch.no_grad()
     def compute_with(self, vectors: Sequence[Tensor]) -> None:
-        """Make the towers compute with these weights. Every rank must call it."""
-        if self._stage == 3:
-            self._zero._partition_all_parameters()
-        for vector, values in zip(self._vectors, vectors, strict=True):
-            vector.data = values.to(vector.device)
+        """Make the towers compute with these weights. Every rank must call it.
+
+        If an error passes through, the optimizer's vectors are as they were. The towers may then hold a mixture
+        of weights until the next call.
+        """
+        # Running out of memory is likeliest here, where nothing has changed yet.
+        moved = [values.to(vector.device) for vector, values in zip(self._vectors, vectors, strict=True)]
         if self._stage == 0:
-            return  # the vectors are the towers' own parameters
-        if self._stage == 3:
-            for index in range(len(self._vectors)):
-                self._zero._reassign_or_swap_out_partitioned_parameters(index)
-        else:
-            self._zero.update_lp_params()
-        for vector, weights in zip(self._vectors, self.weights, strict=True):
-            vector.data = weights
+            self._point_at(moved)  # the vectors are the towers' own parameters
+            return
+        try:
+            self._point_at(moved)
+            if self._stage == 3:
+                self._zero._partition_all_parameters()
+                for index in range(len(self._vectors)):
+                    self._zero._reassign_or_swap_out_partitioned_parameters(index)
+            else:
+                self._zero.update_lp_params()
+        finally:
+            self._point_at(self.weights)
+
+    def _point_at(self, values: Sequence[Tensor]) -> None:
+        for vector, value in zip(self._vectors, values, strict=True):
+            vector.data = value
+
+
+def _identical(one: Tensor, other: Tensor) -> bool:
+    """Equal in every element. A run that has diverged to NaN has another fault than a wrong map."""
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)

@@ -10,9 +10,11 @@ from timm.optim import Lion
 from torch.optim import Optimizer
 
 from dsclip.config import OptimConfig
+from dsclip.engine import schedulers
+from dsclip.engine.json_file import AUTO
 from dsclip.engine.schedule import WARMUP_STEPS, Schedule
-from dsclip.engine.settings import AUTO, Settings
-from dsclip.engine.startup import deepspeed
+from dsclip.engine.screening import parameters_of
+from dsclip.engine.settings import Settings
 from dsclip.errors import UserError, first_line, require
 from dsclip.utils.console import notice
 
@@ -23,10 +25,28 @@ _NAMES = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "RAdam")
 _KINDS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in _NAMES} | {"lion": Lion}
 
 
-def _fill_auto(block: str, params: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    for key, value in params.items():
-        require(value != AUTO or key in values, f'"{block}.params.{key}" cannot be "auto". Give a value.')
-    return {key: values[key] if value == AUTO else value for key, value in params.items()}
+def _kind_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig) -> tuple[Any, dict[str, Any]]:
+    """The torch optimizer that does what DeepSpeed would do for the JSON's block, and its arguments."""
+    defaults = {"lr": schedule.peak, "betas": CLIP_BETAS, "eps": CLIP_EPS, "weight_decay": schedule.weight_decay}
+    block = settings.written.get("optimizer") or {"type": "AdamW", "params": defaults}
+    name = str(block.get("type")).lower()
+    require(name in _KINDS, f'"optimizer.type" must be one of {", ".join(_NAMES)} or Lion.')
+    written = parameters_of("optimizer", block, defaults)
+    options = {"lr": schedule.peak} | {key: value for key, value in written.items() if value is not None}
+    for key in ("lr", "eps", "weight_decay", "momentum"):
+        require(isinstance(options.get(key, 0), int | float), f'"optimizer.params.{key}" must be a number.')
+
+    # DeepSpeed's Adam decouples its weight decay unless told otherwise, and has none by default.
+    if options.pop("adam_w_mode", True) and name == "adam":
+        name = "adamw"
+    if not options.pop("torch_adam", False):
+        options.setdefault("weight_decay", flags.weight_decay or 0.0)
+    require(options.pop("bias_correction", True), 'Remove "optimizer.params.bias_correction".')
+    if settings.autocast_dtype == torch.float16:
+        options.pop("fused", None)  # a fused step unscales inside its kernel, after dsclip has clipped
+    elif name in ("adam", "adamw"):
+        options.setdefault("fused", not options.get("foreach"))
+    return _KINDS[name], options
 
 
 @dataclass(frozen=True)
@@ -37,52 +57,59 @@ class UpdateRule:
     options: dict[str, Any]
     schedule: Schedule
     scheduler_block: dict[str, Any] | None
+    only_own_rates: bool = False
+    """The run's learning rate is 0, and a tower has its own. The schedule then follows the fastest tower."""
 
     @classmethod
     def read(cls, settings: Settings, schedule: Schedule, flags: OptimConfig) -> "UpdateRule":
-        defaults = {"lr": schedule.peak, "betas": CLIP_BETAS, "eps": CLIP_EPS}
-        defaults["weight_decay"] = schedule.weight_decay
-        block = settings.written.get("optimizer") or {"type": "AdamW", "params": defaults}
-        name = str(block.get("type")).lower()
-        require(name in _KINDS, f'"optimizer.type" must be one of {", ".join(_NAMES)} or Lion.')
-        options = {"lr": schedule.peak} | _fill_auto("optimizer", block.get("params", {}), defaults)
-        # DeepSpeed's Adam decouples its decay unless told otherwise, and has none by default.
-        if options.pop("adam_w_mode", True) and name == "adam":
-            name = "adamw"
-        if not options.pop("torch_adam", False):
-            options.setdefault("weight_decay", flags.weight_decay or 0.0)
-        require(options.pop("bias_correction", True), 'Remove "optimizer.params.bias_correction".')
-        # A fused step unscales inside its kernel, after dsclip has clipped.
-        if name in ("adam", "adamw") and settings.autocast_dtype != torch.float16:
-            options.setdefault("fused", not options.get("foreach"))
+        """Combine the JSON's blocks with the flags and their defaults. A wrong block is refused here, at the start."""
+        kind, options = _kind_and_options(settings, schedule, flags)
+        block = settings.written.get("scheduler") or None
+        scheduler_peak = schedulers.own_peak(block) if block else None
+        peak = options["lr"] if scheduler_peak is None else scheduler_peak
+        if block and peak != options["lr"]:
+            notice(f"The JSON's scheduler, {block.get('type')}, sets the peak learning rate to {peak:g}.")
+        if flags.lr not in (None, peak):
+            _say_overruled("lr")
 
-        schedule = dataclasses.replace(schedule, peak=options["lr"])
-        rule = cls(_KINDS[name], options, schedule, settings.written.get("scheduler") or None)
-        rule.scheduler(rule.optimizer([torch.zeros(1)]))  # refuse a wrong block before anything slow
-        rule._explain(flags)
+        fastest_tower = max(flags.image_lr or 0, flags.text_lr or 0)
+        only_own_rates = peak == 0 and fastest_tower > 0
+        if only_own_rates:
+            require(scheduler_peak is None, "The JSON's scheduler has a peak learning rate of 0, so nothing trains.")
+            peak = options["lr"] = fastest_tower
+
+        rule = cls(kind, options, dataclasses.replace(schedule, peak=peak), block, only_own_rates)
+        spare = rule.optimizer([torch.zeros(1)])
+        if block:
+            schedulers.rehearse(block, rule.schedule, spare)
+        if flags.weight_decay not in (None, options.get("weight_decay")):
+            _say_overruled("weight_decay")
+        rule._explain_warmup(flags)
         return rule
 
-    def _explain(self, flags: OptimConfig) -> None:
-        scheduled = (self.scheduler_block or {}).get("params", {})
-        overruled = {
-            "lr": flags.lr != self.options["lr"] or scheduled.get("warmup_max_lr", AUTO) not in (AUTO, flags.lr),
-            "weight_decay": flags.weight_decay != self.options.get("weight_decay"),
-            "warmup": self.scheduler_block and scheduled.get("warmup_num_steps") not in (AUTO, flags.warmup),
-        }
-        for flag, differs in overruled.items():
-            if differs and getattr(flags, flag) is not None:
-                notice(f'The DeepSpeed JSON overrules --optim.{flag}. Write "auto" there to use the flag.')
-        if self.scheduler_block and scheduled.get("warmup_num_steps") != AUTO:
-            return
-        if flags.warmup is None and self.schedule.warmup < WARMUP_STEPS:
-            notice(f"The run is short, so warm-up takes {self.schedule.warmup:,} steps, not {WARMUP_STEPS:,}.")
-        elif self.schedule.warmup > self.schedule.steps:
-            notice("The run ends before its warm-up does, so it never reaches the peak rate.")
+    def _explain_warmup(self, flags: OptimConfig) -> None:
+        written = (self.scheduler_block.get("params") or {}).get("warmup_num_steps") if self.scheduler_block else AUTO
+        if flags.warmup is not None and written not in (AUTO, flags.warmup):
+            _say_overruled("warmup")
+        warmup: Any = self.schedule.warmup if written == AUTO else written
+        if written == AUTO and flags.warmup is None and warmup < WARMUP_STEPS:
+            notice(f"The run is short, so warm-up takes {warmup:,} steps, not {WARMUP_STEPS:,}.")
+        elif isinstance(warmup, int) and warmup > self.schedule.steps:
+            notice("The run ends before its warm-up does, so it never reaches the peak learning rate.")
+
+    def lr_factor(self, own_lr: float | None, fraction: float = 1.0) -> float:
+        """A group's learning rate over the schedule's. It peaks at `own_lr`, or else at this fraction of the run's."""
+        if own_lr is not None and self.schedule.peak:
+            return own_lr / self.schedule.peak
+        return 0.0 if self.only_own_rates else fraction
 
     def describe(self) -> str:
+        """The optimizer and its schedule, for the run's summary."""
         shape = f"{self.schedule.warmup:,} steps of warm-up, cosine decay"
-        shape = self.scheduler_block["type"] if self.scheduler_block else shape
-        return f"{self.kind.__name__}, rate {self.schedule.peak:.3g}, {shape}"
+        if self.scheduler_block:
+            shape = self.scheduler_block["type"]
+        scope = " (0 outside the towers that have their own)" if self.only_own_rates else ""
+        return f"{self.kind.__name__}, learning rate {self.schedule.peak:.3g}{scope}, {shape}"
 
     def averages(self) -> int:
         """How many values the optimizer keeps for each parameter."""
@@ -93,26 +120,18 @@ class UpdateRule:
         return sum(torch.is_tensor(value) and value.shape == probe.shape for value in optimizer.state[probe].values())
 
     def optimizer(self, groups: Iterable[Any]) -> Optimizer:
+        """A new optimizer over these parameters or parameter groups."""
         try:
             return self.kind(groups, **self.options)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, IndexError) as error:
             raise UserError(f'The JSON\'s "optimizer" block is wrong: {first_line(error)}') from error
 
     def scheduler(self, optimizer: Optimizer) -> Any:
-        if self.scheduler_block is None:
-            return torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule.share_of_peak)
-        name = str(self.scheduler_block.get("type"))
-        kind = getattr(deepspeed().runtime.lr_schedules, name, getattr(torch.optim.lr_scheduler, name, None))
-        if not isinstance(kind, type) or name == "ReduceLROnPlateau":
-            raise UserError(f'"scheduler.type" cannot be {name}. Try WarmupCosineLR or WarmupDecayLR.')
-        values = {
-            "warmup_min_lr": 0.0,
-            "warmup_min_ratio": 0.0,
-            "warmup_max_lr": self.schedule.peak,
-            "warmup_num_steps": max(1, self.schedule.warmup),
-            "total_num_steps": self.schedule.steps,
-        }
-        try:
-            return kind(optimizer, **_fill_auto("scheduler", self.scheduler_block.get("params", {}), values))
-        except (TypeError, ValueError) as error:
-            raise UserError(f'The JSON\'s "scheduler" block is wrong: {first_line(error)}') from error
+        """A new scheduler that drives this optimizer's learning rate."""
+        if self.scheduler_block:
+            return schedulers.build(self.scheduler_block, self.schedule, optimizer)
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule.fraction_of_peak)
+
+
+def _say_overruled(flag: str) -> None:
+    notice(f'The DeepSpeed JSON overrules --optim.{flag}. Write "auto" there to use the flag.')

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from dsclip.engine.masters import MasterWeights
 from dsclip.engine.optimizers import UpdateRule
+from dsclip.engine.schedulers import without_an_update
 from dsclip.engine.settings import Settings
-from dsclip.engine.startup import deepspeed
+from dsclip.engine.startup import deepspeed, make_process_group, use_deterministic_kernels
 from dsclip.errors import UserError
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import silenced
@@ -21,17 +22,26 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 @dataclass(frozen=True)
 class Group:
-    """Parameters that share a rate and a decay."""
+    """Parameters that share a learning rate and a weight decay."""
 
     parameters: dict[str, nn.Parameter]
-    rate_factor: float
+    lr_factor: float
+    """Their learning rate over the schedule's, from `UpdateRule.lr_factor`."""
     decays: bool
+
+    def for_optimizer(self) -> dict[str, Any]:
+        """The group as a torch optimizer takes it."""
+        options = {} if self.decays else {"weight_decay": 0.0}
+        return {"params": list(self.parameters.values()), "lr_factor": self.lr_factor, **options}
 
 
 @dataclass(frozen=True)
 class Update:
+    """What one step of the optimizer did."""
+
     applied: bool
     rate: float
+    """The schedule's learning rate."""
     gradient_norm: float
     """Before clipping; infinite if the step was skipped."""
 
@@ -56,16 +66,13 @@ class Engine:
         self.settings, self._comm, self._scalars = settings, comm, scalars
         self.updates = 0
         self._norm = math.inf
+        self._trains_scalars = not rule.only_own_rates
         self.scalar_optimizer = rule.optimizer([{"params": scalars, "weight_decay": 0.0}])
         self._scheduler = rule.scheduler(self.scalar_optimizer)
 
         parameters = {name: p for group in groups for name, p in group.parameters.items()}
         unrounded = {name: p.detach() for name, p in parameters.items()}
-        optimizer = rule.optimizer(
-            {"params": list(group.parameters.values()), "rate_factor": group.rate_factor}
-            | ({} if group.decays else {"weight_decay": 0.0})
-            for group in groups
-        )
+        optimizer = rule.optimizer([group.for_optimizer() for group in groups])
         self.deepspeed = self._initialize(towers, optimizer, micro)
         if comm.world == 1 and settings.reduces_whole_gradients:
             self.deepspeed.enable_backward_allreduce = False  # it would copy and round every gradient, for nobody
@@ -76,7 +83,7 @@ class Engine:
         self.masters = MasterWeights(self.deepspeed.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 weights from the rounded ones.
-            self.masters.fill(self.masters.weights, lambda n, at, size: unrounded[n].view(-1)[at : at + size])
+            self.masters.fill(self.masters.weights, lambda name, at, size: unrounded[name].view(-1)[at : at + size])
         self.masters.optimizer.register_step_pre_hook(self._clip_before_update)
         self._scaler = getattr(self.deepspeed.optimizer, "loss_scaler", None)
         if self._scaler is not None:
@@ -86,14 +93,18 @@ class Engine:
         if self.settings.weights_dtype == torch.float16 and not deepspeed().get_accelerator().is_fp16_supported():
             raise UserError('This device has no fp16. Use --ds_config cpu, or set "fp16.enabled" to false.')
         config = self.settings.for_engine(micro, sum(p.numel() for p in towers.parameters()))
+        if self.settings.deterministic:
+            use_deterministic_kernels()
         try:
             with silenced():
+                make_process_group()
                 return deepspeed().initialize(model=towers, optimizer=optimizer, config=config)[0]
         except (AssertionError, ValueError) as error:
             reason = " ".join(str(error).split("For further information")[0].split())
             raise UserError(f"DeepSpeed refuses its JSON: {reason}") from error
 
     def encode(self, side: str, inputs: Tensor) -> Tensor:
+        """Run one tower, "image" or "text", on a chunk."""
         # Around the engine, autocast is skipped and ZeRO 3 leaves the parameters empty.
         return self.deepspeed(side, inputs)
 
@@ -108,15 +119,18 @@ class Engine:
         leader = self.scalar_optimizer.param_groups[0]
         rate = float(leader["lr"])
         for group in self.masters.optimizer.param_groups:
-            group["lr"] = rate * group["rate_factor"]
+            group["lr"] = rate * group["lr_factor"]
             group.update({key: leader[key] for key in ("betas", "momentum") if key in leader})
         self._norm = math.inf
         self.deepspeed.step()
         applied = math.isfinite(self._norm)
         if applied:
             self._clip(self._scalars)
+            if not self._trains_scalars:
+                self.scalar_optimizer.zero_grad()
             self.scalar_optimizer.step()
-            self.advance_schedule(1)
+            self._scheduler.step()
+            self.updates += 1
         self.scalar_optimizer.zero_grad()
         return Update(applied, rate, self._norm)
 
@@ -140,23 +154,28 @@ class Engine:
             torch._foreach_mul_(gradients, limit / (self._norm + 1e-6))
 
     def advance_schedule(self, updates: int) -> None:
-        for _ in range(updates):
-            self._scheduler.step()
+        """On resuming, move the learning rate on by the updates that are done."""
+        with without_an_update():
+            for _ in range(updates):
+                self._scheduler.step()
         self.updates += updates
 
     @property
     def loss_scale(self) -> float:
+        """What fp16 multiplies the loss by. It is 1 in other precisions."""
         if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             return autocast_scaler.get_scale()
         return float(getattr(self._scaler, "cur_scale", 1.0))
 
     def scaler_state(self) -> dict[str, Any]:
+        """What a checkpoint keeps of a dynamic loss scale."""
         if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             return autocast_scaler.state_dict()
         dynamic = getattr(self._scaler, "dynamic", False)
         return {key: getattr(self._scaler, key) for key in _SCALER_STATE} if dynamic else {}
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
+        """Go on from what `scaler_state` returned."""
         if state.keys() != self.scaler_state().keys():
             return  # saved in another precision
         if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:

@@ -1,4 +1,4 @@
-"""Default rates, and the default schedule."""
+"""Default learning rates, and the default schedule."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,15 @@ from dsclip.config import OptimConfig
 
 # Square-root scaling asks for 2e-3 at a batch of 32,768. CLIP itself used 5e-4 there, and open_clip's
 # public ViT runs go no higher than 1e-3 even at batches near 90,000.
-MAX_DEFAULT_RATE = 1e-3
-FINE_TUNING_RATE = 1e-5
+MAX_DEFAULT_LR = 1e-3
+FINE_TUNING_LR = 1e-5
 WARMUP_STEPS = 5000
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The peak learning rate, the steps of warm-up, the run's length and the weight decay."""
+
     peak: float
     warmup: int
     steps: int
@@ -22,9 +24,9 @@ class Schedule:
     @classmethod
     def choose(cls, optim: OptimConfig, batch: int, steps: int, origin: str) -> "Schedule":
         """Fill in what the user left open. `origin` is the model's: scratch, towers or pretrained."""
-        scaled = min(5e-4 * math.sqrt(batch / 2048), MAX_DEFAULT_RATE)
-        # With pretrained towers, the peak rate serves only the new projections.
-        peak = {"scratch": scaled, "towers": MAX_DEFAULT_RATE, "pretrained": FINE_TUNING_RATE}[origin]
+        scaled = min(5e-4 * math.sqrt(batch / 2048), MAX_DEFAULT_LR)
+        # With pretrained towers, the peak learning rate serves only the new projections.
+        peak = {"scratch": scaled, "towers": MAX_DEFAULT_LR, "pretrained": FINE_TUNING_LR}[origin]
         decay = 0.2 if origin == "scratch" else 0.1
         return cls(
             peak if optim.lr is None else optim.lr,
@@ -33,8 +35,8 @@ class Schedule:
             decay if optim.weight_decay is None else optim.weight_decay,
         )
 
-    def share_of_peak(self, updates: int) -> float:
-        """Linear warm-up, then cosine decay, after so many updates."""
+    def fraction_of_peak(self, updates: int) -> float:
+        """The learning rate after so many updates, as a fraction of its peak: linear warm-up, then cosine decay."""
         if updates < self.warmup:
             return (updates + 1) / self.warmup
         progress = min(1, (updates - self.warmup) / max(1, self.steps - self.warmup))

@@ -1,46 +1,23 @@
-"""Reads the DeepSpeed JSON, fills in "auto", and mends or refuses what would train wrongly in silence."""
+"""What a DeepSpeed JSON comes to for one run, once "auto" is filled in and its traps are mended or refused."""
 
 import copy
-import difflib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from dsclip.engine import precision
 from dsclip.engine.batch_sizes import ACCUMULATION, BATCH, MICRO, with_batch
 from dsclip.engine.batch_sizes import batch_sizes as _batch_sizes
-from dsclip.engine.json_file import AUTO, lookup, read_json
-from dsclip.errors import UserError, require
+from dsclip.engine.json_file import AUTO, lookup, read_json, shipped_configs
+from dsclip.engine.keys import MONITORS
+from dsclip.engine.screening import screen
+from dsclip.errors import require
 from dsclip.utils.console import notice
 
 __all__ = ["ACCUMULATION", "AUTO", "BATCH", "MICRO", "MONITORS", "Settings", "read_json", "resolve"]
 
-MONITORS = ("tensorboard", "csv_monitor", "wandb", "comet")
 BUCKET_ELEMENTS = 25_000_000
-PERSISTENT_ELEMENTS = 100_000
-
-# dsclip applies these blocks itself, so the engine never sees them.
-_OWN_BLOCKS = ("optimizer", "scheduler", "activation_checkpointing", *MONITORS)
-_BLOCKS = (*_OWN_BLOCKS, "fp16", "bf16", "torch_autocast", "zero_optimization", "data_types")
-_KNOWN_KEYS = (*_BLOCKS, BATCH, MICRO, ACCUMULATION, "gradient_clipping", "steps_per_print")
-_INEXACT = "changes the gradient"
-_UNSUPPORTED = {
-    "amp.enabled": "needs Apex; use the fp16 or bf16 block",
-    "fp16.fp16_master_weights_and_grads": _INEXACT,
-    "bf16.bf16_master_weights_and_grads": _INEXACT,
-    "bf16.bf16_optimizer_states": "rounds the optimizer's state",
-    "zero_optimization.zero_quantized_weights": _INEXACT,
-    "zero_optimization.zero_quantized_gradients": _INEXACT,
-    "zero_optimization.zenflow": _INEXACT,
-    "zero_optimization.reflow": "cannot take a gradient cache",
-    "compile.deepcompile": "cannot take a gradient cache; use --step.compile true",
-    "tensor_parallel.autotp_size": "splits layers, which dsclip does not",
-    "elasticity.enabled": "changes the batch; dsclip resumes on any number of ranks without it",
-}
-
-
-def _without_auto(block: dict[str, Any]) -> dict[str, Any]:
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in block.items() if v != AUTO}
 
 
 @dataclass(frozen=True)
@@ -48,8 +25,10 @@ class Settings:
     """What a DeepSpeed JSON comes to on this many ranks."""
 
     written: dict[str, Any]
+    """The user's JSON, with what --step.batch changed. DeepSpeed never sees it."""
     world: int
     batch: int
+    """The global batch."""
     micro: int | None
     """None leaves it to the planner."""
     weights_dtype: torch.dtype
@@ -59,100 +38,108 @@ class Settings:
     offload_weights: bool
     checkpointing: bool
     clipping: float
+    passed: dict[str, Any]
+    """The values that DeepSpeed gets from the user, by dotted path."""
 
     @property
     def local_batch(self) -> int:
         """Pairs of the global batch on each rank."""
         return self.batch // self.world
 
-    share = local_batch
-
     @property
     def precision(self) -> str:
-        names = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-        return names[self.autocast_dtype or self.weights_dtype]
+        """What the towers compute in: fp32, fp16 or bf16."""
+        return precision.NAMES[self.autocast_dtype or self.weights_dtype]
 
     @property
     def reduces_whole_gradients(self) -> bool:
         """Stage 0, and stage 1 in bf16 without offload, which has an optimizer of its own, use no ZeRO buckets."""
         return self.stage == 0 or (self.stage, self.weights_dtype, self.offload_optimizer) == (1, torch.bfloat16, False)
 
+    @property
+    def deterministic(self) -> bool:
+        """Whether the JSON asks for torch's deterministic kernels."""
+        return lookup(self.written, "deterministic_mode") is True
+
     def zero(self, key: str, default: Any) -> Any:
-        return lookup(self.written, f"zero_optimization.{key}", default)
+        """A value that the JSON passes on from its "zero_optimization" block."""
+        return self.passed.get(f"zero_optimization.{key}", default)
 
     def bucket(self, key: str, parameters: int) -> int:
+        """The elements in one of ZeRO's buckets, for a model with so many parameters."""
         # DeepSpeed's default, 5e8 elements, is three times all of ViT-B/32.
-        return min(int(self.zero(key, BUCKET_ELEMENTS)), parameters)
+        return min(self.zero(key, BUCKET_ELEMENTS), parameters)
 
     def describe(self) -> str:
-        words = [self.precision + (" autocast" if self.autocast_dtype else ""), f"ZeRO {self.stage}"]
-        words += ["optimizer offloaded"] * self.offload_optimizer + ["weights offloaded"] * self.offload_weights
-        return ", ".join([*words, f"clipping at {self.clipping:g}" if self.clipping else "no clipping"])
+        """The precision, ZeRO's layout and the clipping, for the run's summary."""
+        words = [f"{self.precision} autocast" if self.autocast_dtype else self.precision, f"ZeRO {self.stage}"]
+        if self.offload_optimizer:
+            words.append("optimizer offloaded")
+        if self.offload_weights:
+            words.append("weights offloaded")
+        words.append(f"clipping at {self.clipping:g}" if self.clipping else "no clipping")
+        return ", ".join(words)
 
     def for_engine(self, micro: int, parameters: int) -> dict[str, Any]:
-        config = _without_auto({k: v for k, v in self.written.items() if k not in _OWN_BLOCKS})
-        config |= {
+        """The config that DeepSpeed gets. It is built anew, so it holds no key that was not named here or passed on."""
+        values: dict[str, Any] = self.passed | {
             BATCH: self.batch,
             MICRO: micro,
             ACCUMULATION: self.local_batch // micro,
             "managed_gradient_accumulation": False,
-            # dsclip clips, so that the temperature joins the norm.
+            # dsclip clips, so that the temperature's gradient counts in the norm.
             "gradient_clipping": 0.0,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             # The throughput timer synchronises the device at every chunk.
-            "timers": {"throughput": {"enabled": False}},
+            "timers.throughput.enabled": False,
+            "fp16.enabled": self.weights_dtype == torch.float16,
+            "bf16.enabled": self.weights_dtype == torch.bfloat16,
+            "bf16.check_grad_overflow": True,
+            # Otherwise each chunk of one tower would add both towers' gradients to the fp32 sums.
+            "bf16.immediate_grad_update": True,
+            "torch_autocast.enabled": self.autocast_dtype is not None,
+            "torch_autocast.dtype": precision.NAMES[self.autocast_dtype or torch.bfloat16],
+            "data_types.grad_accum_dtype": "fp32",
+            "zero_optimization.stage": self.stage,
         }
-        config.setdefault("fp16", {})["enabled"] = self.weights_dtype == torch.float16
-        config.setdefault("bf16", {})["enabled"] = self.weights_dtype == torch.bfloat16
-        # Otherwise each chunk of one tower would add both towers' gradients to the fp32 sums.
-        config["bf16"] |= {"check_grad_overflow": True, "immediate_grad_update": True}
-        config["fp16"]["auto_cast"] = False
-        config["torch_autocast"] = config.get("torch_autocast", {}) | {
-            "enabled": self.autocast_dtype is not None,
-            "dtype": str(self.autocast_dtype or torch.bfloat16).removeprefix("torch."),
-        }
-        config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
-        zero = config.setdefault("zero_optimization", {})
-        zero |= {"stage": self.stage, "compute_grad_norm": True}
         for key in ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"):
-            zero[key] = self.bucket(key, parameters)
+            values[f"zero_optimization.{key}"] = self.bucket(key, parameters)
+        # DeepSpeed refuses an odd size, which a small model's count of parameters may be.
+        values["zero_optimization.allgather_bucket_size"] += values["zero_optimization.allgather_bucket_size"] % 2
         if self.stage < 2:
-            zero["overlap_comm"] = False  # there is one reduction a step, with nothing to overlap
+            values["zero_optimization.overlap_comm"] = False  # there is one reduction a step, with nothing to overlap
+
+        config = _nested(values)
+        offloads = {"offload_optimizer": self.offload_optimizer, "offload_param": self.offload_weights}
+        for key, offloaded in offloads.items():
+            options = config["zero_optimization"].pop(key, {})
+            if offloaded:
+                config["zero_optimization"][key] = options | {"device": "cpu"}
         return config
 
 
-def _check_keys(written: dict[str, Any]) -> None:
-    for key in written.keys() - set(_KNOWN_KEYS):
-        for meant in difflib.get_close_matches(key.lower(), _KNOWN_KEYS, n=1, cutoff=0.8):
-            raise UserError(f'DeepSpeed would ignore "{key}" in its JSON. Did you mean "{meant}"?')
-    for key in _BLOCKS:
-        require(isinstance(written.get(key, {}), dict), f'"{key}" in the DeepSpeed JSON must be a {{block}}.')
-    for path, reason in _UNSUPPORTED.items():
-        require(not lookup(written, path), f'Remove "{path}" from the DeepSpeed JSON: it {reason}.')
-    require(
-        lookup(written, "data_types.grad_accum_dtype", "fp32") == "fp32",
-        'Gradients summed in 16 bits drift over many chunks. Set "data_types.grad_accum_dtype" to "fp32".',
-    )
+def _nested(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, value in values.items():
+        *blocks, key = path.split(".")
+        block = tree
+        for name in blocks:
+            block = block.setdefault(name, {})
+        block[key] = value
+    return tree
 
 
-def _precision(written: dict[str, Any], device: torch.device) -> tuple[torch.dtype, torch.dtype | None]:
-    switches = {key: written.get(key, {}).get("enabled", False) for key in ("fp16", "bf16", "torch_autocast")}
-    for key, value in switches.items():
-        require(value in (True, False, AUTO), f'"{key}.enabled" must be true, false or "auto".')
-    on = [key for key, value in switches.items() if value and value != AUTO]
-    require(len(on) < 2, f"The DeepSpeed JSON enables {' and '.join(on)}. Enable one.")
-    if not on and device.type == "cuda":
-        # A plan is for a GPU that may not be here.
-        has_bf16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
-        usable = ["bf16", "fp16"] if has_bf16 else ["fp16"]
-        on = [key for key in usable if switches[key] == AUTO][:1]
-    dtypes = {"fp16": torch.float16, "float16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
-    if on == ["torch_autocast"]:
-        name = str(lookup(written, "torch_autocast.dtype", "bf16")).removeprefix("torch.")
-        require(name in dtypes, '"torch_autocast.dtype" must be "bfloat16" or "float16".')
-        return torch.float32, dtypes[name]
-    return dtypes[on[0]] if on else torch.float32, None
+def _with_current_names(written: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which DeepSpeed's older names for bf16 and for offload are replaced."""
+    written = {key: copy.deepcopy(value) for key, value in written.items() if value is not None}
+    if "bfloat16" in written:
+        written["bf16"] = written.pop("bfloat16")
+    zero = written.get("zero_optimization")
+    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+        if isinstance(zero, dict) and zero.pop(old, False):
+            zero[new] = zero.get(new) or {"device": "cpu"}
+    return written
 
 
 def _offloads(written: dict[str, Any], key: str, stage: int, lowest_stage: int) -> bool:
@@ -167,39 +154,60 @@ def _offloads(written: dict[str, Any], key: str, stage: int, lowest_stage: int) 
     return place == "cpu"
 
 
-def resolve(written: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:
-    written = {key: copy.deepcopy(value) for key, value in written.items() if value is not None}
-    if "bfloat16" in written:  # DeepSpeed's older name
-        written["bf16"] = written.pop("bfloat16")
-    _check_keys(written)
-    zero = written.get("zero_optimization", {})
-    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-        if zero.pop(old, False):
-            zero.setdefault(new, {"device": "cpu"})
+def _is_made_for_a_gpu(written: dict[str, Any]) -> bool:
+    """Whether this is one of the shipped 24 GB configs, or a copy of one with other batch sizes."""
+    any_batch = dict.fromkeys((BATCH, MICRO, ACCUMULATION))
+    paths = [path for name, path in shipped_configs().items() if name.startswith("24gb")]
+    return any(read_json(str(path)) | any_batch == written | any_batch for path in paths)
 
+
+def resolve(written: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:
+    """Check a DeepSpeed JSON and decide all that it leaves open, except the micro batch. `batch` is --step.batch."""
+    written = _with_current_names(written)
+    passed = screen(written)
+    if lookup(written, "zero_optimization.round_robin_gradients"):
+        # Checkpoints record the JSON, and one that shows this key as on is read as scrambled.
+        written["zero_optimization"]["round_robin_gradients"] = False
+    for path in (*MONITORS, "optimizer.params", "scheduler.params"):
+        is_block = isinstance(lookup(written, path, {}, keep_auto=True), dict)
+        require(is_block, f'"{path}" in the DeepSpeed JSON must be a {{block}}.')
+    if device.type == "cpu" and _is_made_for_a_gpu(written):
+        notice("This config is made for a 24 GB GPU, but the run is on a CPU and will be slow. Try --ds_config cpu.")
     if batch:
         written = with_batch(written, world, batch)
     batch, micro = _batch_sizes(written, world, device, batch)
-    weights, autocast = _precision(written, device)
+
+    weights_dtype, autocast_dtype = precision.weights_and_autocast(written, device)
+    if sent_as := precision.communication(written, autocast_dtype or weights_dtype):
+        passed["communication_data_type"] = sent_as
+
     stage = lookup(written, "zero_optimization.stage", 0)
     require(stage in (0, 1, 2, 3), '"zero_optimization.stage" must be 0, 1, 2 or 3.')
-    offload_optimizer = _offloads(written, "offload_optimizer", stage, 1)
-    offload_weights = _offloads(written, "offload_param", stage, 3)
-    if stage == 0 and weights != torch.float32:
+    offload_optimizer = _offloads(written, "offload_optimizer", stage, lowest_stage=1)
+    offload_weights = _offloads(written, "offload_param", stage, lowest_stage=3)
+    if stage == 0 and weights_dtype != torch.float32:
         notice("At ZeRO 0, DeepSpeed mis-scales fp16 updates and sums bf16 gradients in bf16. Using ZeRO 1.")
         stage = 1
     require(
-        stage == 0 or autocast != torch.float16,
+        stage == 0 or autocast_dtype != torch.float16,
         'With ZeRO, "torch_autocast" in fp16 never lowers its loss scale, so it skips every step. '
         'Use the "fp16" block instead, or set "torch_autocast.dtype" to "bfloat16".',
     )
+
     clipping = lookup(written, "gradient_clipping", 1.0)
     require(type(clipping) in (int, float) and clipping >= 0, '"gradient_clipping" must be 0 (off) or more.')
-    checkpointing = "activation_checkpointing" in written
-    checkpointing &= bool(lookup(written, "activation_checkpointing.enabled", True))
-    if lookup(written, "activation_checkpointing.cpu_checkpointing"):
-        notice('"cpu_checkpointing" has no effect: only one chunk of activations is ever on the device.')
+    has_checkpointing_block = "activation_checkpointing" in written
     return Settings(
-        written, world, batch, micro, weights, autocast, stage,
-        offload_optimizer, offload_weights, checkpointing, clipping,
-    )  # fmt: skip
+        written=written,
+        world=world,
+        batch=batch,
+        micro=micro,
+        weights_dtype=weights_dtype,
+        autocast_dtype=autocast_dtype,
+        stage=int(stage),
+        offload_optimizer=offload_optimizer,
+        offload_weights=offload_weights,
+        checkpointing=has_checkpointing_block and bool(lookup(written, "activation_checkpointing.enabled", True)),
+        clipping=clipping,
+        passed=passed,
+    )

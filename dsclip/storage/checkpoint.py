@@ -9,16 +9,20 @@ import json
 import math
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dsclip.engine.masters import Reader
 from dsclip.errors import require
+from dsclip.storage import round_robin
+from dsclip.utils.console import notice
 from dsclip.utils.files import flush_to_disk
 
 FORMAT = 1
@@ -27,10 +31,11 @@ Pieces = dict[tuple[str, int], Tensor]
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint cannot be used. The message says why."""
 
 
 def checksum(path: Path) -> int:
+    """The CRC-32 of a file."""
     value = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -39,7 +44,7 @@ def checksum(path: Path) -> int:
 
 
 def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str, int]:
-    """Returns the file's name and checksum."""
+    """Write one rank's pieces of one kind, and return the file's name and checksum."""
     path = folder / f"{kind}.{rank}.safetensors"
     save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
     flush_to_disk(path)
@@ -47,11 +52,14 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    """Write the manifest, with the format's version and a checksum of its own."""
     sealed = {"format": FORMAT, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
     (folder / MANIFEST).write_text(json.dumps(sealed, indent=1))
 
 
 class Checkpoint:
+    """A checkpoint's folder, for reading. Opening it reads only the manifest."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -67,25 +75,51 @@ class Checkpoint:
         self.manifest: dict[str, Any] = sealed["content"]
 
     def verify(self, rank: int = 0, world: int = 1) -> None:
-        """Check this rank's share of the files."""
+        """Check this rank's part of the files, and raise `Damaged` if the checkpoint cannot be used."""
         for name, expected in list(self.manifest["files"].items())[rank::world]:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != expected:
                 raise Damaged(f"{name} is missing or damaged")
+        if self.scrambling:
+            notice(
+                f"{round_robin.KEY} scrambled {self.folder} when it was saved. It is repaired as it is read.\n"
+                "If the dsclip that saved it had resumed this run, it went on from scrambled weights at that point, "
+                "which shows as a jump in the loss and cannot be undone."
+            )
+
+    @cached_property
+    def scrambling(self) -> round_robin.RoundRobin | None:
+        """How to put the values in order, if they are stored under the wrong names."""
+        try:
+            if not round_robin.is_scrambled(self.manifest.get("identity", {}), self.folder.absolute().parent.parent):
+                return None
+            sizes = {name: math.prod(self.manifest["shapes"][name]) for name in self.manifest["trained"]}
+            places = {(name, start, rank) for name, start, rank, _ in self._pieces("weights") if name in sizes}
+            return round_robin.RoundRobin(sizes, places, self.manifest["world"])
+        except round_robin.Unrepairable as cause:
+            raise Damaged(str(cause)) from None
+        except (OSError, SafetensorError):
+            raise Damaged("a file of its weights is missing or damaged") from None
 
     def _files(self, kind: str) -> list[Path]:
         return [self.folder / name for name in self.manifest["files"] if name.startswith(f"{kind}.")]
 
+    def _pieces(self, kind: str) -> Iterator[tuple[str, int, int, Any]]:
+        """Each stored piece's name, start and rank, with a slice that reads it on demand."""
+        for path in self._files(kind):
+            file, rank = safe_open(path, "pt"), int(path.name.split(".")[-2])
+            for key in file.keys():  # noqa: SIM118
+                name, _, start = key.rpartition("@")
+                yield name, int(start), rank, file.get_slice(key)
+
     def has(self, kind: str) -> bool:
+        """Whether it holds tensors of this kind, such as "momentum" or "queue"."""
         return bool(self._files(kind))
 
     def reader(self, kind: str) -> Reader:
         """Reads only the elements asked for. State that a parameter never had reads as zeros."""
         held = defaultdict(list)
-        for path in self._files(kind):
-            file = safe_open(path, "pt")
-            for key in file.keys():  # noqa: SIM118
-                name, _, start = key.rpartition("@")
-                held[name].append((int(start), file.get_slice(key)))
+        for name, start, _, piece in self._pieces(kind):
+            held[name].append((start, piece))
 
         def read(name: str, start: int, size: int) -> Tensor:
             parts = []
@@ -95,7 +129,7 @@ class Checkpoint:
                     parts.append(piece[low:high])
             return torch.cat(parts) if parts else torch.zeros(size)
 
-        return read
+        return self.scrambling.repaired(read) if self.scrambling else read
 
     def tensors(self, kind: str) -> dict[str, Tensor]:
         """The model's whole state dict, with its trained parameters taken from `kind`."""
@@ -106,5 +140,6 @@ class Checkpoint:
         }
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:
+        """The queue's columns as that rank held them."""
         stored = load_file(self.folder / f"queue.{rank}.safetensors")
         return {key.rpartition("@")[0]: values for key, values in stored.items()}

@@ -31,23 +31,21 @@ PRETRAINED_TOWER_LR_FACTOR = 0.1
 """A pretrained tower's learning rate, as a fraction of that of the new projections."""
 
 
-def _lr_factor(config: TrainConfig, side: str, peak_lr: float) -> float:
+def _lr_factor(config: TrainConfig, side: str, rule: UpdateRule) -> float:
     """A tower's learning rate, as a fraction of the run's."""
     own_lr = getattr(config.optim, f"{side}_lr")
-    if own_lr is not None and peak_lr:
-        return own_lr / peak_lr
     is_pretrained = getattr(config.model, f"{side}_tower")
-    return PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0
+    return rule.lr_factor(own_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
 
 
-def parameter_groups(config: TrainConfig, model: Model, towers: Towers, peak_lr: float) -> list[Group]:
+def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: UpdateRule) -> list[Group]:
     """The trained parameters, grouped by tower, learning rate and weight decay."""
     in_towers, without_decay = set(towers.parameters()), model.without_weight_decay()
     groups: defaultdict[tuple[str, float, bool], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.trained_parameters().items():
         if parameter in in_towers:
             side = str(model.side_of(name))
-            factor = 1.0 if model.is_new(name) else _lr_factor(config, side, peak_lr)
+            factor = rule.lr_factor(None) if model.is_new(name) else _lr_factor(config, side, rule)
             groups[side, factor, name not in without_decay][name] = parameter
     return [Group(parameters, factor, decays) for (_, factor, decays), parameters in groups.items()]
 
@@ -97,7 +95,7 @@ def assemble(
     allow_tf32 = config.step.tf32 or settings.precision != "fp32"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32
 
-    groups = parameter_groups(config, model, towers, rule.schedule.peak)
+    groups = parameter_groups(config, model, towers, rule)
     trained = {name for group in groups for name in group.parameters}
     # Taken before the engine rounds them, so that what is locked leaves the run as it came.
     untrained = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}

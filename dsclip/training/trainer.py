@@ -29,6 +29,7 @@ from dsclip.training.identity import Identity
 from dsclip.training.profiling import Profile, peak_memory
 from dsclip.training.progress import Progress
 from dsclip.training.records import Records
+from dsclip.training.repair import repair_models
 from dsclip.training.self_check import SelfCheck
 from dsclip.training.starting_model import ModelWriter, model_identity, model_summary, starting_model
 from dsclip.training.supervisor import Supervisor
@@ -67,6 +68,8 @@ class Run:
         self.identity.agree(comm)
         self.resumption = Resumption(self.folder, self.identity, self.steps, comm)
         self.done = self.resumption.step
+        if comm.rank == 0:
+            repair_models(self.folder.path)
 
     def _identity(self) -> Identity:
         essential = model_identity(self.config, self.model) | self.data.identity()

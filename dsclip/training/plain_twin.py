@@ -1,0 +1,105 @@
+"""What `dsclip verify` compares with: the same steps in plain PyTorch, in fp32, with dense losses and plain SGD."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsclip.config import TrainConfig
+from dsclip.data.loader import Batch
+from dsclip.models.model import Model
+from dsclip.models.stock_copy import StockCopy
+from dsclip.objective.temperature import MAX_SCALE
+from dsclip.training.starting_model import starting_temperature
+
+BYTES_PER_PARAMETER = 20
+"""Weights, their gradient and their EMA in fp32, and room for activations."""
+
+
+@dataclass
+class Gradient:
+    """One step's loss, and its gradient by parameter, on the host."""
+
+    loss: float
+    values: dict[str, Tensor]
+
+
+def ema_pull(momentum: float) -> float:
+    """How far the EMA moves towards the weights in the first update, when it is still a running mean."""
+    return max(1 - momentum, 0.5)
+
+
+class PlainTwin:
+    """Takes whole global batches in one process. It shares no code with dsclip's step."""
+
+    def __init__(self, config: TrainConfig, model: Model, micro: int, device: torch.device) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        needed = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters().values())
+        if device.type == "cuda" and needed > torch.cuda.mem_get_info(device)[0]:
+            device = torch.device("cpu")  # the model would crowd the GPU
+        self._config, self._micro, self._device = config, micro, device
+        self._model = StockCopy(model, device)
+        self._ema = StockCopy(model, device) if config.queue.size and config.queue.momentum else None
+        self._log_scale = self._model.parameters["logit_scale"]
+        self._log_scale.data.fill_(starting_temperature(config, model, torch.device("cpu")).log_scale.item())
+        self._max_log_scale = max(math.log(MAX_SCALE), self._log_scale.item())
+        self._queue: dict[str, Tensor] = {}
+        self._keys: dict[str, Tensor] = {}
+
+    def gradient(self, batch: Batch) -> Gradient:
+        """The loss of a batch at the present weights, and its gradient."""
+        images, texts = self._model.embed(batch.pixels, batch.tokens)
+        terms = []
+        if self._config.step.cache or not self._config.queue.size:
+            terms.append(self._in_batch_loss(images, texts))
+        if self._config.queue.size:
+            terms.append(self._queue_loss(images, texts, batch))
+        loss = torch.stack(terms).mean()
+        loss.backward()
+        trained = {name: p.grad for name, p in self._model.parameters.items() if p.grad is not None}
+        return Gradient(loss.item(), {name: gradient.cpu() for name, gradient in trained.items()})
+
+    def _in_batch_loss(self, images: Tensor, texts: Tensor) -> Tensor:
+        size = len(images) if self._config.step.cache else self._micro
+        losses = []
+        for some_images, some_texts in zip(images.split(size), texts.split(size), strict=True):
+            logits = self._log_scale.exp() * some_images @ some_texts.T
+            if self._config.loss.kind == "sigmoid":
+                signs = 2 * torch.eye(size, device=self._device) - 1
+                losses.append(-F.logsigmoid(signs * (logits + self._model.parameters["logit_bias"])).sum() / size)
+            else:
+                targets = torch.arange(size, device=self._device)
+                losses.append((F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2)
+        return torch.stack(losses).mean()
+
+    def _queue_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            image_keys, text_keys = self._ema.embed(batch.pixels, batch.tokens) if self._ema else (images, texts)
+        keys = {"image": image_keys.detach(), "text": text_keys.detach()}
+        keys |= {"sample": batch.sample_ids.to(self._device), "caption": batch.caption_ids.to(self._device)}
+        self._keys = keys
+        candidates = {name: torch.cat([new, self._queue.get(name, new[:0])]) for name, new in keys.items()}
+
+        same_sample = keys["sample"][:, None] == candidates["sample"]
+        same_caption = keys["caption"][:, None] == candidates["caption"]
+        false_negatives = (same_sample | same_caption).fill_diagonal_(False)
+        targets = torch.arange(len(images), device=self._device)
+        losses = []
+        for queries, side in ((images, "text"), (texts, "image")):
+            logits = self._log_scale.exp() * queries @ candidates[side].T
+            losses.append(F.cross_entropy(logits.masked_fill(false_negatives, -torch.inf), targets))
+        return torch.stack(losses).mean()
+
+    @torch.no_grad()
+    def first_update(self, learning_rate: float) -> None:
+        """Apply the gradient of the first batch, move the EMA, and put that batch's keys in the queue."""
+        for name, parameter in self._model.parameters.items():
+            if parameter.grad is not None:
+                parameter.sub_(learning_rate * parameter.grad)
+                parameter.grad = None
+                if self._ema:
+                    self._ema.parameters[name].lerp_(parameter, ema_pull(self._config.queue.momentum))
+        self._log_scale.clamp_(0, self._max_log_scale)
+        self._queue = {name: keys[-self._config.queue.size :] for name, keys in self._keys.items()}

@@ -1,0 +1,209 @@
+"""A run checks its map of ZeRO's partitions, and stops before it saves anything through a wrong one."""
+
+import dataclasses
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+from harness import allow_fp16, on_ranks, simulate_gpu, start, words
+from samples import OFFLOAD, ds_config, write_model
+
+from dsclip.errors import UserError
+from dsclip.utils.comm import COLLECTIVE_TIMEOUT
+
+BF16 = {"bf16": {"enabled": True}}
+PARTITIONED = {"stage3_param_persistence_threshold": 0}
+LAYOUTS = [
+    ds_config(stage=0),
+    ds_config(stage=1, **BF16),
+    ds_config(stage=2, zero=OFFLOAD, **BF16),
+    ds_config(stage=3, zero=PARTITIONED),
+]
+
+
+def _confuse(masters, one, other):
+    """Make the map give each of two parameters the other's place."""
+    names = {one: other, other: one}
+    masters.fragments = [dataclasses.replace(f, name=names.get(f.name, f.name)) for f in masters.fragments]
+
+
+def _confuse_from_the_start(patch, one, other):
+    from dsclip.engine.masters import MasterWeights
+
+    build = MasterWeights.__init__
+    patch.setattr(MasterWeights, "__init__", lambda self, *given: (build(self, *given), _confuse(self, one, other))[0])
+
+
+def _two_matrices_confused(patch):
+    _confuse_from_the_start(patch, *(f"visual.transformer.resblocks.{n}.mlp.c_fc.weight" for n in (0, 1)))
+
+
+def _two_gains_of_one_confused(patch):
+    _confuse_from_the_start(patch, *(f"visual.transformer.resblocks.0.ln_{n}.weight" for n in (1, 2)))
+
+
+def _swapping_does_nothing(patch):
+    patch.setattr("dsclip.engine.masters.MasterWeights.compute_with", lambda *_: None)
+
+
+def _round_robin_reaches_deepspeed(patch):
+    from dsclip.engine.keys import VERDICTS, Passed
+
+    patch.setitem(VERDICTS, "zero_optimization.round_robin_gradients", Passed(bool))
+
+
+def _errors(cases):
+    from dsclip import fit
+    from dsclip.commands.main import parse
+
+    errors = []
+    for fault, flags in cases:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError) as caught:
+            fault(patch)
+            fit(parse("train", flags)[0])
+        errors.append(str(caught.value))
+    return errors
+
+
+def test_a_broken_map_stops_the_run_at_its_start(job):
+    round_robin = {"round_robin_gradients": True}
+    cases = [(_two_matrices_confused, config) for config in LAYOUTS]
+    cases += [(_two_gains_of_one_confused, LAYOUTS[1]), *((_swapping_does_nothing, c) for c in LAYOUTS[::3])]
+    cases += [(_round_robin_reaches_deepspeed, ds_config(stage=2, zero=round_robin, **more)) for more in ({}, BF16)]
+    untrained = write_model(job.folder / "untrained", weights=False)
+    runs = [(fault, job.flags(config, model__name=untrained, queue__size=8)) for fault, config in cases]
+    first, second = on_ranks(2, _errors, [(fault, words(flags)) for fault, flags in runs])
+    assert first == second and all("failed its self-check" in error for error in first)
+    assert "in 2 of" in first[0] and "resblocks.0.mlp.c_fc.weight" in first[0]
+    for _, flags in runs:
+        assert not [*flags["out"].glob("metrics.jsonl"), *flags["out"].glob("checkpoints/step-*")]
+
+
+def _break_in_step_two(fault):
+    from dsclip.step.step import Step
+
+    update = Step.update
+
+    def update_and_break(self, pending):
+        metrics = update(self, pending)
+        if pending.number == 2 and fault == "the weights":
+            _confuse(self.engine.masters, *(f"visual.transformer.resblocks.{n}.mlp.c_fc.weight" for n in (0, 1)))
+        elif pending.number == 2:
+            self.engine.masters.compute_with = lambda _: None
+        return metrics
+
+    Step.update = update_and_break
+
+
+@pytest.mark.parametrize("fault", ["the weights", "the EMA"])
+def test_a_map_that_breaks_later_saves_nothing_and_keeps_the_checkpoint(job, fault):
+    flags = job.flags(ds_config(stage=2), steps=3, save__every=1, save__keep=1, queue__size=8)
+    start("train", flags, world=2, before=partial(_break_in_step_two, fault)).refused(f"does not rebuild {fault}")
+    assert [path.name for path in flags["out"].glob("checkpoints/step-*")] == ["step-000000001"]
+    assert not (flags["out"] / "model").exists()
+
+
+class Fault(Exception):
+    pass
+
+
+def _fail(*_):
+    raise Fault
+
+
+def _errors_pass_through_the_swap(runs):
+    from dsclip import fit
+    from dsclip.commands.main import parse
+    from dsclip.training.self_check import SelfCheck
+
+    results = []
+
+    def trial(self):
+        masters, ema = self._masters, self.averages[0]
+        trained = [weights.clone() for weights in masters.weights]
+
+        def outcome():
+            in_place = [v.data_ptr() for v in masters._vectors] == [weights.data_ptr() for weights in masters.weights]
+            return in_place, all(map(torch.equal, trained, masters.weights)), masters.mismatches(masters.weights)
+
+        assert masters.mismatches(ema.weights)
+        with pytest.raises(Fault), ema.in_towers():
+            _fail()
+        results.append(outcome())
+        if masters._stage:  # in the middle of the swap, where DeepSpeed copies the weights
+            name = "_reassign_or_swap_out_partitioned_parameters" if masters._stage == 3 else "update_lp_params"
+            copy = getattr(masters._zero, name)
+
+            def copy_and_fail_once(*given):
+                setattr(masters._zero, name, copy)
+                _fail(copy(*given))
+
+            setattr(masters._zero, name, copy_and_fail_once)
+            with pytest.raises(Fault), ema.in_towers():
+                pass
+            results.append(outcome())
+
+    SelfCheck.before_save = trial
+    for flags in runs:
+        fit(parse("train", flags)[0])
+    return results
+
+
+def test_an_error_while_the_ema_is_swapped_in_leaves_the_trained_weights(job):
+    runs = [words(job.flags(config, queue__size=8)) for config in LAYOUTS]
+    assert on_ranks(2, _errors_pass_through_the_swap, runs) == [[(True, True, [])] * 7] * 2
+
+
+def _peaks(runs):
+    """Of each run on the simulated GPU: the peak of its steps, and of its checks."""
+    simulate_gpu()
+    allow_fp16()
+    from dsclip import fit
+    from dsclip.commands.main import parse
+    from dsclip.step.step import Step
+    from dsclip.training.self_check import SelfCheck
+
+    peaks = []
+
+    def measure(owner, name, kind):
+        stock = getattr(owner, name)
+
+        def measured(*given):
+            torch.cuda.reset_peak_memory_stats()
+            result = stock(*given)
+            peaks[-1][kind] = max(peaks[-1][kind], torch.cuda.max_memory_allocated())
+            return result
+
+        setattr(owner, name, measured)
+
+    measure(Step, "gradient", "step")
+    measure(Step, "update", "step")
+    measure(SelfCheck, "at_start", "check")
+    measure(SelfCheck, "before_save", "check")
+    for flags in runs:
+        peaks.append({"step": 0, "check": 0})
+        fit(parse("train", flags)[0])
+    return peaks
+
+
+def test_the_checks_stay_below_the_steps_peak_on_a_gpu(job):
+    """The token embedding is nine tenths of this model, which is the worst case for a check by parameter."""
+    flags = {"steps": 2, "step__batch": 8, "queue__size": 8}
+    runs = [words(job.flags(config, **flags)) for config in LAYOUTS]
+    for peak in on_ranks(1, _peaks, runs)[0]:
+        assert 0 < peak["check"] <= peak["step"]
+
+
+def _timeouts(runs):
+    import many_runs
+    from torch.distributed import distributed_c10d as c10d
+
+    c10d.default_pg_timeout = timedelta(minutes=10)  # NCCL's, where gloo's happens to equal dsclip's
+    many_runs.fit_all(runs)
+    return [group._get_backend(torch.device("cpu")).options._timeout for group in c10d._world.pg_map]
+
+
+def test_every_process_group_has_the_same_time_limit(job):
+    timeouts = on_ranks(2, _timeouts, [words(job.flags(config)) for config in LAYOUTS[1:]])[0]
+    assert len(timeouts) > 1 and set(timeouts) == {COLLECTIVE_TIMEOUT}

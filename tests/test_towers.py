@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from samples import BERT, RESNET, TINY, architecture, needs_hub, pairs
 
 from dsclip.config import ModelConfig
-from dsclip.errors import UserError
 from dsclip.models.load import load_model
 from dsclip.step.chunks import PixelChunks, TokenChunks
 from dsclip.step.gradcache import TowerPass, replay
@@ -192,7 +191,7 @@ def test_compiled_blocks_serve_any_caption_length(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "side", "blocks"),
     [
-        ("swin, with a mask", "image", 4),
+        ("timm", "image", 6),
         ("resnet", "image", 4),
         ("hugging face", "text", 6),
         ("class token", "text", 2),
@@ -210,6 +209,20 @@ def test_stock_towers_are_compiled_too(tmp_path, capsys, kind, side, blocks):
     assert "uncompiled" not in capsys.readouterr().err
 
 
+def test_the_blocks_of_a_tower_with_stages_are_found(tmp_path):
+    blocks = build(tmp_path, {"vision_cfg": SWIN})[1].image.blocks()
+    assert [type(block).__name__ for block in blocks] == ["SwinTransformerBlock"] * 4
+
+
+@pytest.mark.parametrize("kind", ["clip", "separate text module", "resnet", "timm", "hugging face"])
+def test_a_models_layers_hold_each_parameter_once(tmp_path, kind):
+    model = build(tmp_path, KINDS[kind][0])[0]
+    for side in ("image", "text"):
+        layers = list(model.layers(side).values())
+        assert sorted(name for layer in layers for name in layer) == sorted(model.parameters(side))
+        assert len(layers) > 3 and any("proj" in name for name in layers[-1])
+
+
 def test_a_tower_that_cannot_be_compiled_is_named(tmp_path, capsys):
     regnet = {"timm_model_name": "regnetx_002", "timm_pool": "", "image_size": 32}
     build(tmp_path, {"vision_cfg": regnet})[1].compile_blocks()
@@ -224,18 +237,3 @@ def test_text_chunks_hold_every_caption_whole_within_the_budget(lengths, budget)
     assert sorted(torch.cat(chunks.rows).tolist()) == list(range(len(lengths)))
     for rows, tokens in zip(chunks.rows, chunks.inputs(range(len(chunks.rows))), strict=True):
         assert tokens.shape[1] == lengths[rows].max() and (tokens.numel() <= budget or len(rows) == 1)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"name": "coca_ViT-B-32"}, "coca_ViT-B-32 has a captioner"),
-        ({"name": "ViT-B32"}, "Did you mean ViT-B-32"),
-        ({"name": "dsclip-small", "pretrained": "nowhere.pt"}, "nowhere.pt"),
-        ({"name": "local-dir:nowhere"}, "nowhere"),
-        ({"name": "RN50", "patch_dropout": 0.5}, "no patches"),
-    ],
-)
-def test_models_that_cannot_be_had_are_refused(flags, message):
-    with pytest.raises(UserError, match=message):
-        load_model(ModelConfig(**flags), weights="pretrained" in flags)

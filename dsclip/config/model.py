@@ -18,7 +18,7 @@ class ModelConfig:
     """An open_clip name, local-dir:FOLDER, hf-hub:REPO, an open_clip model config (FILE.json), or
     dsclip-small. Default: ViT-B-32, or dsclip-small in a run without data."""
     pretrained: str | None = None
-    """An open_clip tag or a weights file to start from."""
+    """An open_clip tag, such as openai, or a weights file to start from."""
     image_tower: str | None = None
     """A pretrained timm model to use as the image tower, such as timm/resnet18.a1_in1k."""
     text_tower: str | None = None
@@ -28,7 +28,7 @@ class ModelConfig:
     context_length: int | None = None
     """Tokens in a caption. Default: the model's own."""
     patch_dropout: float | None = None
-    """Share of image patches to drop in training. Default: the model's own."""
+    """Fraction of image patches to drop in training. Default: the model's own."""
     lock_image: bool = False
     """Freeze the image tower."""
     lock_text: bool = False
@@ -53,13 +53,14 @@ class ModelConfig:
 class LossConfig:
     """The loss."""
 
-    kind: Literal["softmax", "sigmoid"] = "softmax"
-    """CLIP's symmetric InfoNCE, or SigLIP's sigmoid loss."""
+    kind: Literal["softmax", "sigmoid"] | None = None
+    """CLIP's symmetric InfoNCE, or SigLIP's sigmoid loss. Default: the one that a pretrained model was trained
+    with, else softmax."""
 
 
 @dataclass
 class TemperatureConfig:
-    """The temperature. Its inverse, the logit scale, stays between 1 and 100."""
+    """The temperature. Its inverse, the logit scale, stays from 1 to 100, or to a pretrained model's own."""
 
     mode: Literal["learned", "fixed", "adaptive"] = "learned"
     """Learn it, hold it, or let it follow the spread of the negatives' similarities."""

@@ -1,4 +1,4 @@
-"""Builds the open_clip model that the flags describe."""
+"""Builds the model that the flags describe: its origin gives a blueprint, and the flags' overrides go on top."""
 
 import copy
 import json
@@ -9,17 +9,81 @@ from typing import Any
 
 import open_clip
 import torch
-from open_clip.factory import _find_checkpoint_in_dir
+from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH
 from open_clip.transformer import VisionTransformer
 
-from dsclip.config import DEFAULT_MODEL, SMALL_MODEL, ModelConfig
-from dsclip.errors import UserError, first_line, import_extra, require, suggestion
-from dsclip.models.model import Model, Origin
-from dsclip.utils.console import notice, silenced
+from dsclip.config import DEFAULT_MODEL, ModelConfig
+from dsclip.errors import import_extra, library_call, require
+from dsclip.models import resizing
+from dsclip.models.model import RULES, Model
+from dsclip.models.origins import open_clip_models, pretrained_towers
+from dsclip.models.origins.blueprint import Blueprint
+from dsclip.models.weights import Weights, in_layout_of, read_weights, require_fit
+from dsclip.objective.sigmoid import START_BIAS
+from dsclip.utils.console import notice, silenced, without_noise
 from dsclip.utils.seeds import derive_seed, seeded
 
-CONFIG_FILE = "open_clip_config.json"
-EXPORT_MARK = "dsclip_format"
+_BIG_VISION_SUFFIXES = (".npz", ".npy")
+
+
+def load_model(
+    config: ModelConfig, seed: int = 0, weights: bool = True, logit_bias: float | None = None, rules: int = RULES
+) -> Model:
+    """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory.
+
+    A model that has no logit bias gets `logit_bias`, if that is given. `rules` is for runs that resume: see `RULES`.
+    """
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
+    with silenced():
+        blueprint = describe_model(config, rules)
+        path = blueprint.fetch_weights() if weights and blueprint.fetch_weights else None
+        with seeded(seed, torch.device("cpu")), torch.device("cpu" if weights else "meta"):
+            model = _build(blueprint, config, path, weights, logit_bias, rules)
+        _lock(model, config)
+    if weights:
+        for text in blueprint.notices:
+            notice(text)
+    return model
+
+
+def load_trained_model(config: ModelConfig) -> Model:
+    """A model to use as it is, with a notice for each way in which the flags change it."""
+    model = load_model(config)
+    require(
+        model.origin == "pretrained",
+        f"{model.name} has no trained weights. Give --model.pretrained, or a run's model/ as --model.name.",
+    )
+    for departure in model.departures:
+        notice(f"In {model.name}, {departure}.")
+    return model
+
+
+def describe_model(config: ModelConfig, rules: int = RULES) -> Blueprint:
+    """Ask the origin that the flags name for its blueprint. A new origin gets a branch here."""
+    blueprint = open_clip_models.blueprint(config.name or DEFAULT_MODEL, config, rules)
+    _require_dual_encoder(blueprint)
+    if config.image_tower or config.text_tower:
+        return pretrained_towers.blueprint(blueprint, config, rules)
+    return blueprint
+
+
+def _require_dual_encoder(blueprint: Blueprint) -> None:
+    name, architecture = blueprint.name, blueprint.architecture
+    require(isinstance(architecture, dict), f"{name} is not an open_clip model config: model_cfg is not an object.")
+    towers = {key: architecture.get(key) for key in ("vision_cfg", "text_cfg")}
+    missing = [key for key, tower in towers.items() if not isinstance(tower, dict)]
+    if "embed_dim" not in architecture:
+        missing.append("embed_dim")
+    with library_call(f"{name} is not an open_clip model config"):
+        has_decoder = open_clip.traits_from_config(architecture).generative
+        has_decoder |= "cross_attn_ratio" in (towers["text_cfg"] or {})  # MaMMUT, as LAION's fork writes it
+    require(
+        not has_decoder,
+        f"{name} has a captioner (CoCa and its kin), which a contrastive loss cannot train. "
+        "Choose a dual encoder such as ViT-B-32.",
+    )
+    require("audio_cfg" not in architecture, f"{name} is an audio model; dsclip trains on images.")
+    require(not missing, f"{name} is not an open_clip model config: it lacks {', '.join(sorted(missing))}.")
 
 
 def _register(architecture: dict[str, Any]) -> str:
@@ -32,77 +96,164 @@ def _register(architecture: dict[str, Any]) -> str:
     return name
 
 
-def _locate(name: str) -> tuple[str, dict[str, Any]]:
-    """The name by which open_clip knows the model, and the preprocessing that a config file gives."""
-    if name.startswith(("local-dir:", "hf-hub:")):
-        return name, {}
-    if name == SMALL_MODEL or name.lower().endswith(".json"):
-        path = Path(__file__).with_name(f"{name}.json") if name == SMALL_MODEL else Path(name)
-        written = json.loads(path.read_bytes())
-        architecture = written.get("model_cfg", written)
-        missing = {"embed_dim", "vision_cfg", "text_cfg"} - architecture.keys()
-        require(not missing, f"{name} is not an open_clip model config: it lacks {', '.join(sorted(missing))}.")
-        return _register(architecture), written.get("preprocess_cfg", {})
-    if Path(name, CONFIG_FILE).is_file():
-        return f"local-dir:{name}", {}
-    known = open_clip.list_models()
-    if name.replace("/", "-") in known:
-        return name.replace("/", "-"), {}
-    inside = [str(config.parent) for config in sorted(Path(name).glob(f"*/{CONFIG_FILE}"))]
-    require(not inside, f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
-    raise UserError(
-        f"--model.name {name} is not an open_clip model, a model's folder or a JSON file."
-        + (suggestion(name, [*known, SMALL_MODEL]) or " open_clip.list_models() lists the names.")
+def _with_overrides(architecture: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+    changed = copy.deepcopy(architecture)
+    for tower, key in (("vision_cfg", "image_size"), ("vision_cfg", "patch_dropout"), ("text_cfg", "context_length")):
+        if getattr(config, key) is not None:
+            changed[tower][key] = getattr(config, key)
+    return changed
+
+
+def _build(
+    blueprint: Blueprint, config: ModelConfig, path: Path | None, real: bool, logit_bias: float | None, rules: int
+) -> Model:
+    """`path` holds the whole model's weights. Unless `real`, the model is on the meta device."""
+    stored = read_weights(path) if path and path.suffix not in _BIG_VISION_SUFFIXES else None
+    requested = _with_overrides(blueprint.architecture, config)
+    has_own_bias = "logit_bias" in stored if stored else requested.get("init_logit_bias") is not None
+    if requested.get("init_logit_bias") is None and (has_own_bias or logit_bias is not None):
+        requested["init_logit_bias"] = START_BIAS if logit_bias is None else logit_bias
+
+    architecture = copy.deepcopy(requested)
+    is_timm = bool(architecture["vision_cfg"].get("timm_model_name"))
+    if is_timm:  # it is resized once it holds its weights
+        architecture["vision_cfg"]["image_size"] = blueprint.architecture["vision_cfg"].get("image_size", 224)
+    clip = _create(blueprint, architecture, config, real)
+    resizes_timm = is_timm and not config.image_tower  # a tower that the flag names is built at its size
+    if resizes_timm:
+        resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
+
+    departures = blueprint.departures + _overridden(blueprint, config)
+    if path:
+        departures += _load_weights(clip, blueprint.name, path, stored, rules)
+    if resizes_timm and config.image_size:
+        resizing.resize_timm_tower(clip, architecture, config.image_size)
+    departures += _limit_context(clip, architecture, config, rules)
+
+    model = Model(
+        name=blueprint.name,
+        clip=clip,
+        tokenizer=_tokenizer(blueprint, architecture),
+        architecture=architecture,
+        preprocess=_preprocess(blueprint, clip),
+        origin=blueprint.origin,
+        new_layers=blueprint.new_layers,
+        requested=requested,
+        departures=departures,
+        rules=rules,
     )
-
-
-def _refuse_other_kinds(name: str, architecture: dict[str, Any]) -> None:
-    traits = open_clip.traits_from_config(architecture)
+    if blueprint.origin == "pretrained":
+        model.loss = blueprint.loss or ("sigmoid" if has_own_bias else "softmax")
     require(
-        not traits.generative,
-        f"{name} has a captioner (CoCa and its kin), which a contrastive loss cannot train. "
-        "Choose a dual encoder such as ViT-B-32.",
+        not config.patch_dropout or is_timm or isinstance(clip.visual, VisionTransformer),
+        f"{model.name} has no patches to drop. Remove --model.patch_dropout.",
     )
-    require("audio_cfg" not in architecture, f"{name} is an audio model; dsclip trains on images.")
+    _require_vocabulary(model)
+    if real and (config.image_size or config.image_tower):
+        _require_image_size(model)
+    return model
 
 
-def _has_weights(name: str, config: ModelConfig) -> bool:
-    if config.pretrained or name.startswith("hf-hub:"):
-        return True
-    if not name.startswith("local-dir:"):
-        return False
-    folder = Path(name.removeprefix("local-dir:"))
-    if _find_checkpoint_in_dir(folder):
-        return True
-    # A config alone is open_clip's way to define a new architecture. An export has lost its weights.
+def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelConfig, real: bool) -> Any:
+    """open_clip's module, with random weights except in towers that bring their own."""
+    text = architecture["text_cfg"]
+    if text.get("hf_model_name") or text.get("hf_tokenizer_name"):
+        import_extra("transformers", "transformers")
+    if os.path.isdir(text.get("hf_model_name") or ""):
+        text["hf_model_name"] = os.path.abspath(text["hf_model_name"])  # open_clip reads its config at every load
+    name = _register(architecture)
+    hint = " with --model.patch_dropout" if config.patch_dropout else ""
+    with library_call(f"The model {blueprint.name} could not be built{hint}"), without_noise("open_clip.factory"):
+        return open_clip.create_model(
+            name,
+            pretrained_image=real and bool(config.image_tower),
+            pretrained_text=real and blueprint.origin != "pretrained",
+            device="cpu" if real else "meta",
+        )
+
+
+def _overridden(blueprint: Blueprint, config: ModelConfig) -> list[str]:
+    """The flags that change what a pretrained model is given."""
+    if blueprint.origin != "pretrained":
+        return []
+    vision, departures = blueprint.architecture["vision_cfg"], []
+    own_size, own_dropout = vision.get("image_size", 224), vision.get("patch_dropout", 0)
+    if config.image_size not in (None, own_size):
+        departures.append(f"images are {config.image_size} px, not {own_size}")
+    if config.patch_dropout not in (None, own_dropout):
+        departures.append(f"patch dropout is {config.patch_dropout:g}, not {own_dropout:g}")
+    own_length = blueprint.architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
+    if config.context_length not in (None, own_length):
+        departures.append(f"captions are cut at {config.context_length} tokens, not {own_length}")
+    return departures
+
+
+def _load_weights(clip: Any, name: str, path: Path, stored: Weights | None, rules: int) -> list[str]:
+    """Put the weights into the model, and return what had to be changed for that."""
+    if stored is None:  # big_vision's arrays, which only open_clip can map to its modules
+        with library_call(f"The weights in {path} could not be loaded into {name}"):
+            open_clip.load_checkpoint(clip, str(path))
+        return []
+    weights, own = in_layout_of(clip, stored), clip.state_dict()
+    if "logit_bias" in own:
+        weights.setdefault("logit_bias", own["logit_bias"])
+    departures = resizing.fit_image_positions(clip, weights)
+    departures += resizing.fit_text_positions(clip, weights, interpolate=rules == 1)
+    require_fit(weights, own, path, name)
+    clip.load_state_dict(weights)
+    return departures
+
+
+def _limit_context(clip: Any, architecture: dict[str, Any], config: ModelConfig, rules: int) -> list[str]:
+    """Refuse a flag that asks for more tokens than the tower has positions. A stored model or run is cut to them."""
+    text, limit = architecture["text_cfg"], resizing.longest_context(clip)
+    length = text.get("context_length", DEFAULT_CONTEXT_LENGTH)
+    if limit is None or length <= limit:
+        return []
     require(
-        EXPORT_MARK not in json.loads((folder / CONFIG_FILE).read_bytes()),
-        f"{folder} has no weights file (open_clip_model.safetensors). Copy it there, or train this "
-        f"architecture from scratch with --model.name {folder / CONFIG_FILE}",
+        config.context_length is None or rules == 1,
+        f"--model.context_length {length} is too long: {text['hf_model_name']} has positions for {limit} tokens.",
     )
-    return False
+    text["context_length"] = limit
+    return [f"captions are cut at {limit} tokens, not {length}, since the text tower has no more positions"]
 
 
-def _with_towers(architecture: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
-    architecture = copy.deepcopy(architecture)
-    if config.image_tower:
-        import timm
+def _tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
+    name = blueprint.tokenizer or _register(architecture)
+    with library_call(f"The tokenizer of {blueprint.name} could not be loaded"):
+        return open_clip.get_tokenizer(name, context_length=architecture["text_cfg"].get("context_length"))
 
-        name = config.image_tower.removeprefix("timm/")
-        with torch.device("meta"):
-            native = timm.create_model(name).pretrained_cfg
-        size = config.image_size or native["input_size"][-1]
-        architecture["vision_cfg"] = {"timm_model_name": name, "timm_pool": "", "image_size": size}
-        if native.get("fixed_input_size"):
-            architecture["vision_cfg"]["timm_model_kwargs"] = {"img_size": size}
-    if config.text_tower:
-        architecture["text_cfg"] = {
-            "hf_model_name": config.text_tower,
-            "hf_tokenizer_name": config.text_tower,
-            "hf_pooler_type": "mean_pooler",
-            "hf_proj_type": "linear",
-        }
-    return architecture
+
+def _preprocess(blueprint: Blueprint, clip: Any) -> dict[str, Any]:
+    """open_clip's defaults, the model's own settings over them, and the size that the image tower takes."""
+    defaults = open_clip.transform.PreprocessCfg()
+    preprocess = open_clip.transform.merge_preprocess_dict(defaults, blueprint.preprocess)
+    preprocess["size"] = clip.visual.image_size
+    open_clip.set_model_preprocess_cfg(clip, preprocess)
+    return preprocess
+
+
+def _require_vocabulary(model: Model) -> None:
+    """A tokenizer's special tokens tend to be its last, so one caption shows a table that is too small."""
+    rows = getattr(model.clip, "text", model.clip).vocab_size
+    with torch.device("cpu"):
+        highest = int(model.tokenizer(["a photo of a zebra"]).max())
+    require(
+        not rows or highest < rows,
+        f"The tokenizer of {model.name} gives the token {highest:,}, and text_cfg.vocab_size is only {rows:,}.",
+    )
+
+
+def _require_image_size(model: Model) -> None:
+    """Not every tower takes every size, nor fits open_clip's projection. Only a forward pass tells."""
+    height, width = model.image_size
+    failure = (
+        f"The image tower of {model.name} cannot embed an image of {width} x {height} px. Choose another size or tower"
+    )
+    model.clip.visual.eval()
+    with library_call(failure), torch.no_grad():
+        model.clip.encode_image(torch.zeros(1, 3, height, width))
+    model.clip.visual.train()
 
 
 def _lock(model: Model, config: ModelConfig) -> None:
@@ -110,88 +261,6 @@ def _lock(model: Model, config: ModelConfig) -> None:
         model.clip.lock_image_tower(config.unlocked_image_layers)
     if config.lock_text:
         model.clip.lock_text_tower(config.unlocked_text_layers)
-    for name, parameter in model.clip.named_parameters():
-        if name.startswith(model.new_layers):
+    for name, parameter in model.parameters().items():
+        if model.is_new(name):
             parameter.requires_grad = True  # a locked random projection could never be useful
-
-
-def _build(config: ModelConfig, shown: str, weights: bool, logit_bias: float | None) -> Model:
-    name, preprocess = _locate(shown)
-    pretrained = _has_weights(name, config)
-    towers = bool(config.image_tower or config.text_tower)
-    architecture = open_clip.get_model_config(name)
-    _refuse_other_kinds(shown, architecture)
-    if towers:
-        require(not pretrained, "Start from a pretrained CLIP or from pretrained towers, not both.")
-        architecture = _with_towers(architecture, config)
-        name = _register(architecture)
-    if any(key.startswith("hf_") and key.endswith("_name") for key in architecture["text_cfg"]):
-        import_extra("transformers", "transformers")
-    overrides = {}
-    if logit_bias is not None and architecture.get("init_logit_bias") is None:
-        overrides["init_logit_bias"] = logit_bias
-    # open_clip ignores `pretrained` beside a folder or a hub name.
-    own_file = config.pretrained if ":" in name else None
-    clip = open_clip.create_model(
-        name,
-        pretrained=config.pretrained if weights and not own_file else None,
-        load_weights=weights,
-        require_pretrained=weights and pretrained and not own_file,
-        pretrained_image=weights and bool(config.image_tower),
-        pretrained_text=weights,
-        device="cpu" if weights else "meta",
-        force_patch_dropout=config.patch_dropout,
-        force_image_size=None if config.image_tower else config.image_size,
-        force_context_length=config.context_length,
-        force_preprocess_cfg=preprocess,
-        **overrides,
-    )
-    if own_file and weights:
-        open_clip.load_checkpoint(clip, own_file)
-    if overrides:
-        clip.logit_bias.data.fill_(logit_bias)  # loading a checkpoint without a bias leaves it at 0
-
-    architecture |= overrides
-    for tower, key in (("vision", "image_size"), ("vision", "patch_dropout"), ("text", "context_length")):
-        if getattr(config, key) is not None:
-            architecture[f"{tower}_cfg"][key] = getattr(config, key)
-    preprocess = dict(open_clip.get_model_preprocess_cfg(clip))
-    if config.image_tower:
-        preprocess |= {key: clip.visual.trunk.pretrained_cfg[key] for key in ("mean", "std")}
-    tokenizer = open_clip.get_tokenizer(name, context_length=config.context_length)
-    new_layers = ("visual.head.",) * bool(config.image_tower) + ("text.proj.",) * bool(config.text_tower)
-    origin: Origin = "pretrained" if pretrained else "towers" if towers else "scratch"
-    if towers:
-        shown = f"{config.image_tower or shown} + {config.text_tower or shown}"
-    return Model(shown, clip, tokenizer, architecture, preprocess, origin, new_layers)
-
-
-def load_model(config: ModelConfig, seed: int = 0, weights: bool = True, logit_bias: float | None = None) -> Model:
-    """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory."""
-    name = config.name or DEFAULT_MODEL
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
-    try:
-        with silenced(), seeded(seed, torch.device("cpu")), torch.device("cpu" if weights else "meta"):
-            model = _build(config, name, weights, logit_bias)
-            _lock(model, config)
-    except (OSError, RuntimeError, ValueError, TypeError, KeyError, AssertionError) as error:
-        tags = open_clip.list_pretrained_tags_by_model(name) if config.pretrained else []
-        hint = f"\nIts pretrained tags are: {', '.join(tags)}." if tags else ""
-        raise UserError(f"The model {name} could not be loaded: {first_line(error)}{hint}") from error
-    vision = model.architecture["vision_cfg"]
-    require(
-        not config.patch_dropout or isinstance(model.clip.visual, VisionTransformer) or "timm_model_name" in vision,
-        f"{name} has no patches to drop. Remove --model.patch_dropout.",
-    )
-    if weights and name.startswith("local-dir:") and model.origin == "scratch":
-        notice(f"{name} holds NO WEIGHTS, only a config: the model starts from random weights.")
-    return model
-
-
-def load_trained_model(config: ModelConfig) -> Model:
-    model = load_model(config)
-    require(
-        model.origin == "pretrained",
-        f"{model.name} has no trained weights. Give --model.pretrained, or a run's model/ as --model.name.",
-    )
-    return model

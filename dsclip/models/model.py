@@ -1,14 +1,23 @@
 """The one object through which the rest of dsclip sees a model, whichever library it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from open_clip.transformer import _text_layer_groups
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsclip.models.towers.pair import Towers
+from dsclip.objective.temperature import MAX_LOG_SCALE
 
 Origin = Literal["scratch", "towers", "pretrained"]
+LossKind = Literal["softmax", "sigmoid"]
+RULES = 2
+"""The version of the rules by which flags become a model. A stored run resumes under those that it began with.
+
+Version 1 ignored a tag's activation, a timm tower's resizing and the config beside a weights file. It interpolated
+text positions, and cut every logit scale to 100.
+"""
 SCALARS = ("logit_scale", "logit_bias")
 
 
@@ -21,23 +30,34 @@ class Model:
     """open_clip's module. Only dsclip.models looks inside it."""
     tokenizer: Any
     architecture: dict[str, Any]
-    """open_clip's model config, with every override."""
+    """open_clip's model config, from which open_clip builds exactly this model."""
     preprocess: dict[str, Any]
     origin: Origin
     new_layers: tuple[str, ...]
     """Prefixes of the untrained projections on top of pretrained towers."""
+    requested: dict[str, Any] = field(default_factory=dict)
+    """The model config as the flags give it, without what loading adds. A run is known by it."""
+    departures: list[str] = field(default_factory=list)
+    """Each way in which the model differs, or may differ, from how its weights were made."""
+    loss: LossKind | None = None
+    """The loss that the weights were trained with, or are being trained with."""
+    max_log_scale: float = MAX_LOG_SCALE
+    rules: int = RULES
 
     @property
     def image_size(self) -> tuple[int, int]:
+        """Height and width of the input."""
         size = self.preprocess["size"]
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 
     @property
     def embed_dim(self) -> int:
+        """The width of an embedding."""
         return self.architecture["embed_dim"]
 
     @property
     def context_length(self) -> int:
+        """The most tokens in a caption."""
         return self.tokenizer.context_length
 
     @property
@@ -47,6 +67,7 @@ class Model:
 
     @property
     def logit_bias(self) -> nn.Parameter | None:
+        """The sigmoid loss's bias, in a model that has one."""
         return self.clip.logit_bias
 
     def towers(self) -> Towers:
@@ -70,7 +91,23 @@ class Model:
         return {name: p for name, p in self.parameters(side).items() if p.requires_grad}
 
     def buffers(self) -> dict[str, Tensor]:
+        """Masks, tables and BatchNorm's statistics."""
         return dict(self.clip.named_buffers())
+
+    def layers(self, side: str) -> dict[str, list[str]]:
+        """The names of a tower's parameters, layer by layer from the input to the projection."""
+        if side == "image":
+            groups = self.clip.visual.layer_groups()
+        elif hasattr(self.clip, "text"):
+            groups = self.clip.text.layer_groups()
+        else:
+            groups = _text_layer_groups(self.clip)
+        names = {parameter: name for name, parameter in self.parameters(side).items()}
+        layers = {}
+        for layer, members in groups:
+            parts = ([member] if isinstance(member, nn.Parameter) else member.parameters() for member in members)
+            layers[layer] = [names[parameter] for part in parts for parameter in part]
+        return layers
 
     def is_new(self, name: str) -> bool:
         """Whether this parameter is in an untrained projection on top of a pretrained tower."""
@@ -87,7 +124,9 @@ class Model:
         return any(p.requires_grad for norm in norms for p in norm.parameters())
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Everything that a weights file holds."""
         return self.clip.state_dict()
 
     def load_state_dict(self, weights: dict[str, Tensor]) -> None:
+        """Take over a whole state dict of this architecture."""
         self.clip.load_state_dict(weights)

@@ -9,26 +9,37 @@ from dsclip.objective.tiles import Contrast
 
 MAX_SCALE = 100.0
 # Just inside the limit, because exp(log(100)) is above 100 in fp32.
-_MAX_LOG_SCALE = math.log(MAX_SCALE) - 3e-7
+MAX_LOG_SCALE = math.log(MAX_SCALE) - 3e-7
 ADAPTIVE_RATE = 0.01
 
 
 class Temperature:
-    def __init__(self, mode: str, log_scale: float, bias: float | None, device: torch.device) -> None:
-        self.mode = mode
+    """The scalars of the loss. `mode` is learned, fixed or adaptive. The scale stays from 1 to exp(max_log_scale)."""
+
+    def __init__(
+        self,
+        mode: str,
+        log_scale: float,
+        bias: float | None,
+        device: torch.device,
+        max_log_scale: float = MAX_LOG_SCALE,
+    ) -> None:
+        self.mode, self._max_log_scale = mode, max_log_scale
         self.log_scale = nn.Parameter(torch.tensor(log_scale, device=device))
         self.bias = None if bias is None else nn.Parameter(torch.tensor(bias, device=device))
         self._clamp()
 
     @property
     def scale(self) -> Tensor:
+        """The inverse temperature, by which cosine similarities become logits."""
         return self.log_scale.detach().exp()
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Under open_clip's names."""
+        """The scale's logarithm and any bias, under open_clip's names."""
         return {"logit_scale": self.log_scale} | ({} if self.bias is None else {"logit_bias": self.bias})
 
     def take_gradient(self, contrast: Contrast) -> None:
+        """Give the scalars that are learned their gradient for this step."""
         if self.mode == "learned":
             self.log_scale.grad = contrast.log_scale_gradient.clone()
         if self.bias is not None and isinstance(contrast.bias_gradient, Tensor):
@@ -48,4 +59,4 @@ class Temperature:
         self._clamp()
 
     def _clamp(self) -> None:
-        self.log_scale.data.clamp_(0, _MAX_LOG_SCALE)
+        self.log_scale.data.clamp_(0, self._max_log_scale)

@@ -23,6 +23,8 @@ NOISE = re.compile(
             # open_clip: dsclip loads the weights itself, and the summary says where they came from.
             r"No pretrained weights loaded for model",
             r"initialized partially",
+            # transformers, when all that it reports is a pretraining head or pooler that a text tower leaves out.
+            r"LOAD REPORT(?!.*(MISSING|MISMATCH|CONVERSION))",
             # open_clip calls these by their old names.
             r"`gradient_checkpointing_(en|dis)able` is deprecated",
         ]
@@ -156,6 +158,21 @@ def quieten_libraries() -> None:
     # torch's C++ log warns with a page of stack for each poll of a lost rank, which dsclip names in one line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+
+
+@contextmanager
+def without_noise(logger_name: str) -> Iterator[None]:
+    """Drop one logger's known noise for a block, also in a program that has not called `quieten_libraries`."""
+    logger = logging.getLogger(logger_name)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not NOISE.search(record.getMessage())
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 @contextmanager

@@ -3,28 +3,38 @@
 import json
 from pathlib import Path
 
+import open_clip
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dsclip.errors import UserError, first_line
-from dsclip.models.load import CONFIG_FILE, EXPORT_MARK
+from dsclip.errors import UserError, first_line, library_call
+from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
+from dsclip.models.names import CONFIG_FILE
+from dsclip.utils.console import silenced
 from dsclip.utils.files import drafted
 
 FORMAT = 1
+EXPORT_MARK = "dsclip_format"
+LOSS_KEY = "dsclip_loss"
 WEIGHTS_FILE = "open_clip_model.safetensors"
+PROBE_FILE = "dsclip_probe.json"
 
 
 def describe(folder: Path, model: Model) -> None:
     """Write all but the weights: the config with every override, and a Hugging Face tokenizer's files."""
     config = {EXPORT_MARK: FORMAT, "model_cfg": model.architecture, "preprocess_cfg": model.preprocess}
+    if model.loss:
+        config[LOSS_KEY] = model.loss
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
     if hasattr(model.tokenizer, "save_pretrained"):
         model.tokenizer.save_pretrained(folder)
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
+    """Add the weights to a folder that has its config."""
     try:
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / WEIGHTS_FILE)
     except SafetensorError as error:
@@ -33,8 +43,41 @@ def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
     (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)
 
 
-def write(folder: Path, model: Model, weights: dict[str, Tensor]) -> None:
+def write(folder: Path, model: Model, weights: dict[str, Tensor], probe_record: dict | None = None) -> None:
+    """Write the model with these weights. `probe_record` is kept with it, for whoever checks the folder later."""
     with drafted(folder) as draft:
         draft.mkdir()
         describe(draft, model)
         write_weights(draft, weights)
+        if not (folder / model_card.FILE).exists():  # the user may have written in it
+            model_card.write(draft, "open_clip")
+        if probe_record:
+            (draft / PROBE_FILE).write_text(json.dumps(probe_record))
+
+
+class StockModel:
+    """A folder as a user of open_clip loads it, in fp32 on the host, with none of dsclip's code."""
+
+    def __init__(self, folder: Path) -> None:
+        name = f"local-dir:{folder}"
+        # Building a model draws random weights, and the caller's random state is not ours to move.
+        with library_call(f"open_clip cannot load {folder}"), silenced(), torch.random.fork_rng(devices=[]):
+            self._clip, self._transform = open_clip.create_model_from_pretrained(name)
+            self._tokenizer = open_clip.get_tokenizer(name)
+        self._clip.eval()
+        self._folder = folder
+
+    @torch.no_grad()
+    def embeddings(self) -> Tensor:
+        """The embeddings of the probe's images and then of its captions."""
+        images = probe.images()
+        with library_call(f"open_clip cannot run the model in {self._folder}"):
+            pixels = torch.stack([self._transform(image) for image in images])
+            image_embeddings = self._clip.encode_image(pixels, normalize=True)
+            text_embeddings = self._clip.encode_text(self._tokenizer(probe.CAPTIONS), normalize=True)
+        return torch.cat([image_embeddings, text_embeddings])
+
+    def round_weights(self, dtype: torch.dtype) -> None:
+        """Keep only as many bits of each weight as this type has."""
+        for parameter in self._clip.parameters():
+            parameter.data = parameter.data.to(dtype).float()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dsclip.data.images import Transform
 from dsclip.errors import import_extra, require
+from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.towers.blocks import has_plain_blocks
 from dsclip.models.towers.image import FastViT
@@ -25,8 +26,14 @@ _BLOCK_PARTS = {
 }
 
 
+def _text_parts(clip: Any) -> Any:
+    """The module whose attributes are the text tower's parts."""
+    return getattr(clip, "text", clip)
+
+
 def _obstacle(model: Model) -> str | None:
-    clip, text = model.clip, getattr(model.clip, "text", model.clip)
+    """Why `CLIPModel` cannot hold this model, if it cannot."""
+    clip, text = model.clip, _text_parts(model.clip)
     if not FastViT.fits(clip.visual) or not isinstance(clip.visual.ln_pre, nn.LayerNorm):
         return "its image tower is not CLIP's ViT"
     if not isinstance(text_tower(clip), CausalText) or not has_plain_blocks(text.transformer):
@@ -57,7 +64,7 @@ def _tower_config(transformer: Any, width: int) -> dict[str, Any]:
 
 
 def _weights(clip: Any) -> dict[str, Tensor]:
-    visual, text = clip.visual, getattr(clip, "text", clip)
+    visual, text = clip.visual, _text_parts(clip)
     weights = {
         "logit_scale": clip.logit_scale.reshape(()),
         "visual_projection.weight": visual.proj.T,
@@ -80,7 +87,9 @@ def _weights(clip: Any) -> dict[str, Tensor]:
             for kind in ("weight", "bias"):
                 for letter, part in zip("qkv", getattr(block.attn, f"in_proj_{kind}").chunk(3), strict=True):
                     weights[f"{layer}.self_attn.{letter}_proj.{kind}"] = part
-    return weights | {f"{at}.{name}": p for at, module in modules.items() for name, p in module.named_parameters()}
+    for prefix, module in modules.items():
+        weights |= dict(module.named_parameters(prefix))
+    return weights
 
 
 def _processor(transformers: Any, model: Model) -> Any:
@@ -103,10 +112,11 @@ def _processor(transformers: Any, model: Model) -> Any:
 
 
 def write(folder: Path, model: Model) -> None:
+    """Write the model and its processor, or refuse a model that is not CLIP's own architecture."""
     obstacle = _obstacle(model)
     require(not obstacle, f"transformers' CLIPModel cannot hold this model: {obstacle}. Use --format open_clip.")
     transformers = import_extra("transformers", "transformers")
-    clip, text, tokenizer = model.clip, getattr(model.clip, "text", model.clip), model.tokenizer
+    clip, text, tokenizer = model.clip, _text_parts(model.clip), model.tokenizer
     config = transformers.CLIPConfig(
         projection_dim=model.embed_dim,
         vision_config=_tower_config(clip.visual.transformer, model.embed_dim)
@@ -119,14 +129,15 @@ def write(folder: Path, model: Model) -> None:
     converted.load_state_dict(_weights(clip))
     converted.save_pretrained(folder)
     _processor(transformers, model).save_pretrained(folder)
+    model_card.write(folder, "transformers")
 
 
-def embed(folder: Path, pixels: Tensor, captions: list[str]) -> tuple[Tensor, Tensor]:
-    """The embeddings that a user of the folder gets, for images already at the model's size."""
+def embeddings(folder: Path, model: Model) -> Tensor:
+    """The probe's embeddings as a user of the folder gets them. The processor rounds its own way, so dsclip resizes."""
     transformers = import_extra("transformers", "transformers")
     processor = transformers.CLIPProcessor.from_pretrained(folder)
-    images = [Image.fromarray(image.numpy()) for image in pixels]
-    inputs = processor(text=captions, images=images, padding=True, truncation=True, return_tensors="pt")
+    images = [Image.fromarray(image.numpy()) for image in probe.pixels(model)]
+    inputs = processor(text=probe.CAPTIONS, images=images, padding=True, truncation=True, return_tensors="pt")
     with torch.no_grad():
         output = transformers.CLIPModel.from_pretrained(folder).eval()(**inputs)
-    return output.image_embeds, output.text_embeds
+    return torch.cat([output.image_embeds, output.text_embeds])

@@ -1,0 +1,51 @@
+"""The README in a model's folder: how to load it, and how to prepare images as training did."""
+
+from pathlib import Path
+
+FILE = "README.md"
+
+_PREPARE = '''from PIL import Image, ImageOps
+
+
+def prepare(path):
+    """Upright, in RGB, with transparent parts on white."""
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image).convert("RGB")
+'''
+
+_USE = {
+    "open_clip": """import open_clip
+
+model, preprocess = open_clip.create_model_from_pretrained(f"local-dir:{folder}")
+tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
+model.eval()
+image_embedding = model.encode_image(preprocess(prepare(path))[None], normalize=True)
+text_embedding = model.encode_text(tokenizer(["a dog"]), normalize=True)
+""",
+    "transformers": """from transformers import CLIPModel, CLIPProcessor
+
+model, processor = CLIPModel.from_pretrained(folder), CLIPProcessor.from_pretrained(folder)
+output = model(**processor(text=["a dog"], images=[prepare(path)], padding=True, return_tensors="pt"))
+image_embedding, text_embedding = output.image_embeds, output.text_embeds
+""",
+}
+
+
+def write(folder: Path, library: str) -> None:
+    """Write the README for a folder that `library` loads."""
+    (folder / FILE).write_text(
+        f"""# A CLIP model for {library}, trained with dsclip
+
+In training, each image was turned upright by its EXIF orientation, and its transparent parts were painted white.
+{library} does not prepare images in that way. Do it first, or such images will get other embeddings than in training:
+
+```python
+{_PREPARE}```
+
+With `folder` as the path of this folder, and `path` as that of an image:
+
+```python
+{_USE[library]}```
+"""
+    )

@@ -1,0 +1,48 @@
+"""A few fixed images and captions, by which a written model is compared with the one that it was written from."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dsclip.data.images import Transform
+from dsclip.models.model import Model
+
+# The second is longer than any context, so that every position and the cut are compared.
+CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
+
+
+def images() -> list[Image.Image]:
+    """One wide image and one tall one, so that resizing and cropping are compared too."""
+    rng = np.random.RandomState(0)  # its stream is the same in every numpy release
+    blotches = rng.randint(256, size=(2, 6, 6, 3), dtype=np.uint8)
+    sizes = [(320, 240), (200, 300)]
+    return [
+        Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR)
+        for pixels, size in zip(blotches, sizes, strict=True)
+    ]
+
+
+def pixels(model: Model) -> Tensor:
+    """The images as dsclip prepares them for this model."""
+    transform, prepared = Transform.of(model.preprocess), []
+    for image in images():
+        file = io.BytesIO()
+        image.save(file, "PNG")
+        prepared.append(transform(file.getvalue()))
+    return torch.from_numpy(np.stack(prepared))
+
+
+@torch.no_grad()
+def embeddings(model: Model, encode: Callable[[str, Tensor], Tensor], device: torch.device | str = "cpu") -> Tensor:
+    """The images' embeddings and then the captions', as dsclip computes them. Use it in evaluation mode."""
+    inputs = {"image": pixels(model), "text": model.tokenizer(CAPTIONS)}
+    return torch.cat([encode(side, rows.to(device)) for side, rows in inputs.items()]).cpu()
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """The largest distance between matching unit-length embeddings: 0 if they are equal, about 1.4 if unrelated."""
+    return float((first - second).norm(dim=1).max())

@@ -1,0 +1,1 @@
+"""Where a model comes from. Each origin has a loader that returns a `Blueprint`."""

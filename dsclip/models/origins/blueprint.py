@@ -1,0 +1,32 @@
+"""What an origin knows about a model before it is built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dsclip.models.model import LossKind, Origin
+
+
+@dataclass
+class Blueprint:
+    """A model's description. Making one downloads no weights."""
+
+    name: str
+    architecture: dict[str, Any]
+    """An open_clip model config."""
+    preprocess: dict[str, Any] = field(default_factory=dict)
+    """Where it differs from open_clip's defaults."""
+    origin: Origin = "scratch"
+    fetch_weights: Callable[[], Path] | None = None
+    """Returns the file of the whole model's weights, and downloads it if need be."""
+    tokenizer: str | None = None
+    """The name by which open_clip finds the tokenizer's files. None if the architecture says it all."""
+    loss: LossKind | None = None
+    """The loss that the weights were trained with, where that is on record."""
+    new_layers: tuple[str, ...] = ()
+    """Prefixes of the untrained projections on top of pretrained towers."""
+    departures: list[str] = field(default_factory=list)
+    """Each way in which the model differs, or may differ, from how its weights were made."""
+    notices: list[str] = field(default_factory=list)
+    """What to tell the user when the model is built."""

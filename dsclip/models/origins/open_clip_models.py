@@ -1,0 +1,150 @@
+"""A whole model in open_clip's terms: a registered name and tag, a config file, a folder or a hub repository."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import open_clip
+from open_clip.factory import _find_checkpoint_in_dir
+from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
+from open_clip.transform import PreprocessCfg
+
+from dsclip.config import ModelConfig
+from dsclip.errors import library_call, require, suggestion
+from dsclip.models.formats.open_clip_folder import EXPORT_MARK, LOSS_KEY, WEIGHTS_FILE
+from dsclip.models.names import CONFIG_FILE, locate, require_weights_file
+from dsclip.models.origins.blueprint import Blueprint
+
+_TAG_PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+
+
+def blueprint(name: str, config: ModelConfig, rules: int) -> Blueprint:
+    """The model that --model.name and --model.pretrained describe."""
+    place, address = locate(name, open_clip.list_models())
+    if place == "registry":
+        return _registered(address, config.pretrained, rules)
+    if place == "hub":
+        found = _on_hub(name, address)
+    elif place == "folder":
+        found = _in_folder(name, Path(address), config.pretrained)
+    else:
+        found = _described_by(name, _read_config(Path(address)))
+    if config.pretrained:
+        _use_weights(found, require_weights_file(config.pretrained))
+    return found
+
+
+def _use_weights(model: Blueprint, path: Path) -> None:
+    model.origin, model.fetch_weights = "pretrained", lambda: path
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """The content of an open_clip_config.json. A bare model config is put in that form."""
+    with library_call(f"{path} could not be read as JSON"):
+        written = json.loads(path.read_bytes())
+    require(isinstance(written, dict), f"{path} is not an open_clip model config: it is not a JSON object.")
+    return written if "model_cfg" in written else {"model_cfg": written}
+
+
+def _described_by(name: str, written: dict[str, Any]) -> Blueprint:
+    return Blueprint(name, written["model_cfg"], written.get("preprocess_cfg") or {}, loss=written.get(LOSS_KEY))
+
+
+def _keeps_tokenizer_files(model: Blueprint) -> bool:
+    text = model.architecture.get("text_cfg") or {}
+    return "hf_tokenizer_name" in text or "tiktoken_bpe_path" in text
+
+
+def _in_folder(name: str, folder: Path, other_weights: str | None) -> Blueprint:
+    written = _read_config(folder / CONFIG_FILE)
+    model = _described_by(name, written)
+    if _keeps_tokenizer_files(model):
+        model.tokenizer = f"local-dir:{folder}"
+    if weights := _find_checkpoint_in_dir(folder):
+        _use_weights(model, Path(weights))
+    elif not other_weights:
+        # A config alone is open_clip's way to define a new architecture. An export has lost its weights.
+        require(
+            EXPORT_MARK not in written,
+            f"{folder} has no weights file ({WEIGHTS_FILE}). Copy it there, or train this "
+            f"architecture from scratch with --model.name {folder / CONFIG_FILE}",
+        )
+        model.notices.append(f"{name} holds NO WEIGHTS, only a config: the model starts from random weights.")
+    return model
+
+
+def _on_hub(name: str, repository: str) -> Blueprint:
+    def download(filename: str | None = None) -> Path:
+        with library_call(f"{repository} could not be fetched from the Hugging Face Hub as an open_clip model"):
+            return Path(download_pretrained_from_hf(repository, filename))
+
+    model = _described_by(name, _read_config(download(CONFIG_FILE)))
+    model.origin, model.fetch_weights = "pretrained", download
+    if _keeps_tokenizer_files(model):
+        model.tokenizer = name
+    return model
+
+
+def _registered(name: str, pretrained: str | None, rules: int) -> Blueprint:
+    model = Blueprint(name, open_clip.get_model_config(name), tokenizer=name)
+    if not pretrained:
+        return model
+    if tag := open_clip.get_pretrained_cfg(name, pretrained):
+        model.origin, model.fetch_weights = "pretrained", partial(_download_tag, name, pretrained, tag)
+        model.preprocess = tag
+        _take_activation(model, tag, rules)
+        return model
+
+    tags = open_clip.list_pretrained_tags_by_model(name)
+    advice = f"{suggestion(pretrained, tags)} The tags of {name} are: {', '.join(tags) or 'none'}."
+    path = require_weights_file(pretrained, advice)
+    _use_weights(model, path)
+    is_in_model_folder = (path.parent / CONFIG_FILE).is_file() and _find_checkpoint_in_dir(path.parent) == str(path)
+    if is_in_model_folder and rules > 1:
+        made_as = _described_by(name, _read_config(path.parent / CONFIG_FILE))
+        model.preprocess, model.loss = made_as.preprocess, made_as.loss
+        _take_activation(model, made_as.architecture, rules)
+    else:
+        model.departures += _what_a_file_does_not_say(model, tags)
+    return model
+
+
+def _download_tag(name: str, pretrained: str, tag: dict[str, Any]) -> Path:
+    with library_call(f"The weights {pretrained} of {name} could not be downloaded"):
+        return Path(download_pretrained(tag))
+
+
+def _activation(settings: dict[str, Any]) -> str:
+    return "QuickGELU" if settings.get("quick_gelu") else "GELU"
+
+
+def _take_activation(model: Blueprint, made_with: dict[str, Any], rules: int) -> None:
+    """open_clip registers OpenAI's weights, among others, under names that have the wrong activation."""
+    named, trained = _activation(model.architecture), _activation(made_with)
+    if named != trained and rules > 1:
+        model.architecture["quick_gelu"] = trained == "QuickGELU"
+    elif named != trained:
+        model.departures.append(f"the activation is {named}, and the weights were trained with {trained}")
+
+
+def _what_a_file_does_not_say(model: Blueprint, tags: list[str]) -> list[str]:
+    """The assumptions about a bare weights file that are wrong for some published weights of this architecture."""
+    published = {tag: open_clip.get_pretrained_cfg(model.name, tag) for tag in tags}
+    activation, defaults = _activation(model.architecture), vars(PreprocessCfg())
+    other_activation = [tag for tag, made in published.items() if _activation(made) != activation]
+    other_preprocessing = [
+        tag for tag, made in published.items() if any(made[key] != defaults[key] for key in _TAG_PREPROCESSING)
+    ]
+    doubts = []
+    if other_activation:
+        doubts.append(
+            f"the file's activation is taken to be {activation} (for weights that come from the tag "
+            f"{other_activation[0]}, name {model.name}-quickgelu)"
+        )
+    if other_preprocessing:
+        doubts.append(
+            f"the file's preprocessing is taken to be OpenAI's (for weights that come from the tag "
+            f"{other_preprocessing[0]}, put them in a folder with their {CONFIG_FILE})"
+        )
+    return doubts

@@ -1,0 +1,88 @@
+"""Writes model/ and best/, and checks that open_clip gets the trainer's embeddings from them."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from dsclip.errors import UserError, require
+from dsclip.models.formats import model_card, open_clip_folder, probe
+from dsclip.models.model import Model
+from dsclip.step.step import Step
+from dsclip.storage import run_folder
+from dsclip.training.state import RunState
+from dsclip.utils.console import say
+
+PROBE_FORMAT = 1
+FP32_BOUND = 1e-3
+"""The distance between unit-length embeddings that another order of fp32 sums stays well below."""
+ROUNDING_MARGIN = 10
+"""A 16-bit pass rounds every activation as well as every weight, so it strays a few times as far."""
+# The step between neighbouring numbers, as a fraction of bf16's.
+_COARSENESS = {"fp32": 0.0, "tf32": 1 / 8, "fp16": 1 / 8, "bf16": 1.0}
+
+
+class ModelWriter:
+    """Writes the weights under training as model/ or best/. Every rank must call its methods."""
+
+    def __init__(self, model: Model, step: Step, state: RunState, out: Path) -> None:
+        self._model, self._step, self._state, self._out = model, step, state, out
+
+    def write(self, name: str) -> None:
+        """Write the folder, with the probe's embeddings as the trainer computes them now."""
+        step = self._step
+        with step.towers.evaluating():
+            embeddings = probe.embeddings(self._model, step.engine.encode, step.comm.device)
+        weights = self._state.model_weights()
+        if step.comm.rank == 0:
+            record = {"format": PROBE_FORMAT, "precision": self._precision(), "embeddings": embeddings.tolist()}
+            open_clip_folder.write(self._out / name, self._model, weights, record)
+
+    def _precision(self) -> str:
+        precision = self._step.engine.settings.precision
+        uses_tf32 = self._step.config.step.tf32 and self._step.comm.device.type == "cuda"
+        return "tf32" if precision == "fp32" and uses_tf32 else precision
+
+    def check(self) -> None:
+        """Load each folder through stock open_clip. Raise on every rank unless it embeds as the trainer did."""
+        # A best/ from a release that kept no probe has nothing to be compared with.
+        folders = [self._out / name for name in (run_folder.LAST, run_folder.BEST)]
+        folders = [folder for folder in folders if (folder / open_clip_folder.PROBE_FILE).is_file()]
+        distances, fault = [], None
+        if self._step.comm.rank == 0:
+            try:
+                distances = [check_folder(folder) for folder in folders]
+            except UserError as error:
+                fault = str(error)
+        fault = self._step.comm.exchange("model check", fault)[0]
+        require(
+            not fault,
+            f"{fault}\nThe run is not marked as finished, and nothing in {self._out} was removed. "
+            "The same command writes model/ again from the last checkpoint. To finish without best/, move it away.",
+        )
+        names = " and ".join(f"{folder.name}/" for folder in folders)
+        say(
+            f"Loaded again through open_clip, the embeddings of {names} lie within {max(distances, default=0):.0e} "
+            f"of the trainer's. Unlike open_clip, training turned images upright and painted transparent parts "
+            f"white: {run_folder.LAST}/{model_card.FILE} shows how."
+        )
+
+
+def check_folder(folder: Path) -> float:
+    """How far open_clip's embeddings lie from those that the trainer recorded. Raises if rounding cannot explain it."""
+    record = json.loads((folder / open_clip_folder.PROBE_FILE).read_bytes())
+    expected, precision = torch.tensor(record["embeddings"]), record["precision"]
+    require(expected.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")
+    stock = open_clip_folder.StockModel(folder)
+    found = stock.embeddings()
+    distance, bound = probe.distance(found, expected), FP32_BOUND
+    if distance > bound and _COARSENESS[precision]:
+        # Models differ a hundredfold in how far rounding moves them, so measure it for this one.
+        stock.round_weights(torch.bfloat16)
+        bound += ROUNDING_MARGIN * _COARSENESS[precision] * probe.distance(stock.embeddings(), found)
+    require(
+        distance <= bound,
+        f"The model in {folder} is not the one that was trained. Loaded through open_clip, its embeddings lie "
+        f"{distance:.1e} from the trainer's, and {precision} explains at most {bound:.1e}.",
+    )
+    return distance

@@ -1,0 +1,147 @@
+"""A run keeps a pretrained model's loss and scale, resumes as it began, and checks the model that it leaves."""
+
+import json
+import math
+import shutil
+
+import open_clip
+import pytest
+import torch
+from harness import start
+from safetensors.torch import save_file
+from samples import WEIGHTS, architecture, ds_config, steps, weights, write_model
+from test_models import SIGLIP
+from test_towers import SWIN
+
+from dsclip.config import LossConfig, ModelConfig, QueueConfig, TemperatureConfig, TrainConfig
+from dsclip.errors import UserError
+from dsclip.models.formats.open_clip_folder import PROBE_FILE
+from dsclip.models.names import CONFIG_FILE
+from dsclip.training.identity import flattened
+from dsclip.training.model_writer import check_folder
+from dsclip.training.starting_model import model_identity, model_summary, starting_model, starting_temperature
+
+SCALE, BIAS = 117.3, -12.9
+
+
+@pytest.fixture(scope="module")
+def siglip(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("siglip"), **SIGLIP)
+    scalars = {"logit_scale": torch.tensor(math.log(SCALE)), "logit_bias": torch.tensor(BIAS)}
+    save_file({name: tensor.clone() for name, tensor in weights(folder).items()} | scalars, folder / WEIGHTS)
+    return folder
+
+
+def settle(flags, began_as=None, **groups):
+    """The model, its first scale, and the summary."""
+    config, model = starting_model(TrainConfig(model=flags, **groups), began_as)
+    scale = starting_temperature(config, model, torch.device("cpu")).scale.item()
+    return model, scale, model_summary(config, model, 0)
+
+
+@pytest.mark.parametrize(
+    ("groups", "loss", "scale", "departure"),
+    [
+        ({}, "sigmoid", SCALE, None),
+        ({"loss": LossConfig("softmax")}, "softmax", SCALE, "the loss is the softmax, not the weights' own sigmoid"),
+        ({"queue": QueueConfig(size=8)}, "softmax", SCALE, "which --queue.size needs"),
+        ({"temperature": TemperatureConfig(start=0.05)}, "sigmoid", 20, "starts at 20, not 117.3"),
+    ],
+)
+def test_a_siglip_keeps_its_loss_and_scale_unless_a_flag_says_otherwise(siglip, groups, loss, scale, departure):
+    _, found, summary = settle(ModelConfig(str(siglip)), **groups)
+    assert found == pytest.approx(scale) and summary["loss"].startswith(loss)
+    assert departure in summary["departures"] if departure else "departures" not in summary
+
+
+def test_a_siglip_trains_with_its_own_loss_and_its_folder_remembers_another(job, siglip):
+    job.model = siglip
+    own, other = job.flags(ds_config(lr=1e-4)), job.flags(ds_config(lr=1e-4), loss__kind="softmax")
+    job.train_many([own, other])
+    assert steps(own["out"])[0]["logit_scale"] == pytest.approx(SCALE)
+    assert weights(own["out"] / "model")["logit_bias"] != weights(siglip)["logit_bias"]
+    summary = json.loads((own["out"] / "run.json").read_text())["summary"]
+    assert summary["loss"] == "sigmoid, logit scale 117.3 (learned), bias -12.9"
+    assert settle(ModelConfig(str(other["out"] / "model")))[0].loss == "softmax"
+
+
+def first_release_identity(config, pretrained=None, loss="softmax"):
+    """What the first release stored about a run's model."""
+    return {"essential": flattened({"model": config, "--model.pretrained": pretrained, "--loss.kind": loss})}
+
+
+def resume(flags, began_as):
+    """As `settle`, once it is clear that the stored run would not be refused, now or at its next resumption."""
+    config, model = starting_model(TrainConfig(model=flags), began_as)
+    essential = flattened(model_identity(config, model)) | {"--loss.kind": config.loss.kind}
+    assert {key: value for key, value in essential.items() if key != "model_rules"} == began_as["essential"]
+    return settle(flags, {"essential": essential})
+
+
+def test_a_tag_brings_its_activation_but_not_into_a_run_that_began_without(model, tmp_path, monkeypatch, capsys):
+    (tmp_path / "dsclip-tagged.json").write_text(json.dumps(architecture()))
+    open_clip.add_model_config(tmp_path / "dsclip-tagged.json")
+    tags = {"openai": {"file": str(model / WEIGHTS), "quick_gelu": True}}
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "dsclip-tagged", tags)
+    flags = ModelConfig("dsclip-tagged", "openai")
+    fresh, _, summary = settle(flags)
+    assert fresh.architecture["quick_gelu"] and "QuickGELU" in summary["model"] and not capsys.readouterr().err
+    resumed, _, summary = resume(flags, first_release_identity(architecture(), "openai"))
+    assert resumed.architecture == architecture() and "trained with QuickGELU" in summary["departures"]
+    assert "goes on as it began: the activation is GELU" in capsys.readouterr().err
+
+
+def test_an_old_siglip_run_goes_on_with_the_softmax_its_cut_scale_and_its_positions(siglip, capsys):
+    config = architecture(**SIGLIP)
+    config["text_cfg"]["context_length"] = 24
+    resumed, scale, _ = resume(ModelConfig(str(siglip), context_length=24), first_release_identity(config))
+    assert (resumed.loss, scale) == ("softmax", pytest.approx(100))
+    said = capsys.readouterr().err
+    assert all(phrase in said for phrase in ("interpolated", "the loss is the softmax", "starts at 100, not 117.3"))
+
+
+def test_an_old_run_with_a_resized_timm_tower_resumes_and_leaves_a_config_that_loads(tmp_path):
+    config = architecture(vision_cfg=SWIN | {"image_size": 64})
+    folder = write_model(tmp_path / "swin", vision_cfg=SWIN)
+    resumed, _, _ = resume(ModelConfig(str(folder), image_size=64), first_release_identity(config))
+    assert resumed.architecture["vision_cfg"]["timm_model_kwargs"]["img_size"] == 64
+
+
+def test_both_folders_are_checked_at_zero_3_in_bf16_and_a_changed_one_fails(job):
+    job.model = write_model(job.folder / "swin", vision_cfg=SWIN)
+    config = ds_config(stage=3, lr=0.01, bf16={"enabled": True})
+    out = job.train(config, 2, steps=2, data__val=job.shard, model__image_size=64)
+    assert "the embeddings of model/ and best/ lie within" in job.last.said()
+    assert "painted transparent parts white" in job.last.said()
+    assert 1e-3 < check_folder(out / "model") < 0.05
+
+    state = {name: tensor.clone() for name, tensor in weights(out / "model").items()}
+    save_file(state | {"visual.head.proj.weight": state["visual.head.proj.weight"].flip(0)}, out / "model" / WEIGHTS)
+    with pytest.raises(UserError, match="is not the one that was trained"):
+        check_folder(out / "model")
+    record = json.loads((out / "best" / PROBE_FILE).read_text())
+    record["embeddings"][0][0] = math.nan
+    (out / "best" / PROBE_FILE).write_text(json.dumps(record))
+    with pytest.raises(UserError, match="not finite"):
+        check_folder(out / "best")
+
+
+def _write_the_wrong_activation():
+    from dsclip.models.formats import open_clip_folder
+
+    describe = open_clip_folder.describe
+
+    def wrongly(folder, model):
+        model.architecture["quick_gelu"] = True
+        describe(folder, model)
+
+    open_clip_folder.describe = wrongly
+
+
+def test_a_failed_check_is_an_error_on_every_rank_and_keeps_the_checkpoint(job):
+    flags = job.flags(ds_config(stage=1))
+    failed = start("train", flags, 2, _write_the_wrong_activation).refused("is not the one that was trained")
+    assert "Finished" not in failed.text and (flags["out"] / "checkpoints/step-000000001").is_dir()
+    shutil.rmtree(flags["out"] / "model")
+    assert "Finished" in start("train", flags).succeeded().said()
+    assert "quick_gelu" not in (flags["out"] / "model" / CONFIG_FILE).read_text()

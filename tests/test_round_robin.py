@@ -3,21 +3,25 @@
 stored/round-robin is a run of that release on 2 ranks, with the weights of the same run without the key.
 """
 
+import dataclasses
 import json
 import shutil
 
+import many_runs
 import pytest
 import torch
-from harness import ROOT, dsclip, start
+from harness import ROOT, dsclip, on_ranks, start, words
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from samples import weights
+from samples import OFFLOAD, WEIGHTS, ds_config, weights
 
 from dsclip.errors import UserError
-from dsclip.storage.checkpoint import Checkpoint, Damaged, write_manifest
-from dsclip.storage.round_robin import RoundRobin
-from dsclip.training.repair import repair_models
+from dsclip.models.weights import read_weights
+from dsclip.storage.checkpoint import Checkpoint, write_manifest
+from dsclip.storage.repair import repair_run
+from dsclip.storage.round_robin import Harm, RoundRobin, harm
+from dsclip.utils.comm import Comm
 
 STEP_3 = "run/checkpoints/step-000000003"
 
@@ -54,8 +58,9 @@ def test_a_scrambled_checkpoint_is_read_in_the_right_order(stored, capsys):
 @pytest.mark.quick
 def test_its_models_are_repaired_once(stored, capsys):
     assert not is_right(weights(stored / "run/model"), stored)
+    assert is_right(read_weights(stored / "run/best" / WEIGHTS), stored) and "as it is read" in capsys.readouterr().err
     for notices in (2, 0):
-        repair_models(stored / "run")
+        repair_run(stored / "run", Comm())
         assert capsys.readouterr().err.count("It is repaired") == notices
         assert is_right(weights(stored / "run/model"), stored) and is_right(weights(stored / "run/best"), stored)
 
@@ -82,19 +87,48 @@ def test_it_exports_and_resumes_as_the_run_without_the_key(stored):
     ],
 )
 def test_the_manifest_tells_what_the_key_did(stored, changes, outcome):
-    checkpoint = record(stored, changes)
-    if outcome == "damaged":
-        with pytest.raises(Damaged, match=r"damaged.*round_robin_gradients"):
-            checkpoint.verify()
-    else:
-        assert bool(checkpoint.scrambling) == (outcome == "repaired")
+    scrambling = record(stored, changes).scrambling
+    assert ("unharmed" if not scrambling else "damaged" if scrambling.ruined_training else "repaired") == outcome
 
 
 def test_a_run_that_was_ruined_in_training_is_named_and_left_as_it_is(stored):
     record(stored, {"bf16.enabled": True})
-    start("train", {"config": "recipe.yaml", "steps": 6}, cwd=stored).refused("damaged", "round_robin_gradients")
-    start("export run/model", {"out": "exported"}, cwd=stored).refused("damaged", "round_robin_gradients")
-    assert (stored / STEP_3).is_dir() and not (stored / "exported").exists()
+    before = (stored / "run/model" / WEIGHTS).read_bytes()
+    ranks = start("train", {"config": "recipe.yaml", "steps": 6}, world=2, cwd=stored)
+    ranks.refused("damaged", "round_robin_gradients", "dsclip export")
+    assert (stored / STEP_3).is_dir() and (stored / "run/model" / WEIGHTS).read_bytes() == before
+    assert "is damaged" in dsclip("export run/model", {"out": "exported"}, cwd=stored).text
+
+
+def _train_as_the_first_release(runs):
+    """With the key passed on and recorded, and no check. Returns the weights that each run's towers end with."""
+    from dsclip.engine import keys
+    from dsclip.training import self_check, trainer
+
+    keys.VERDICTS["zero_optimization.round_robin_gradients"] = keys.Passed(bool)
+    resolve, live = trainer.resolve, []
+    trainer.resolve = lambda written, *more: dataclasses.replace(resolve(written, *more), written=written)
+    self_check.SelfCheck._compare = lambda *_: None
+    trainer.Run.finish = lambda run: live.append({n: p.data.clone() for n, p in run.state.masters._parameters.items()})
+    many_runs.fit_all(runs)
+    return live
+
+
+def test_what_real_deepspeed_scrambles_is_read_as_the_towers_held_it(job):
+    key, on = {"round_robin_gradients": True}, {"enabled": True}
+    cases = [
+        (ds_config(6, 2, 1, key), Harm.SAVES),
+        (ds_config(6, 2, 1, key, bf16=on), None),
+        (ds_config(6, 2, 1, key | OFFLOAD, bf16=on), Harm.TRAINING),
+        (ds_config(6, 2, 2, key, fp16=on | {"loss_scale": 1}), Harm.TRAINING),
+    ]
+    runs = [job.flags(config) for config, _ in cases]
+    live = on_ranks(3, _train_as_the_first_release, [words(flags) for flags in runs])[0]
+    for (config, expected), flags, held in zip(cases, runs, live, strict=True):
+        checkpoint = Checkpoint(flags["out"] / "checkpoints/step-000000001")
+        assert harm(checkpoint.manifest["identity"], flags["out"]) == expected, config
+        found = checkpoint.tensors("weights")
+        assert all(torch.equal(found[name].to(tensor.dtype), tensor) for name, tensor in held.items()), config
 
 
 @pytest.mark.quick
@@ -102,7 +136,7 @@ def test_a_scrambled_model_without_a_checkpoint_is_named(stored):
     shutil.rmtree(stored / "run/checkpoints")
     assert json.loads((stored / "run/run.json").read_text())["finished"]
     with pytest.raises(UserError, match="kept no checkpoint to repair it by"):
-        repair_models(stored / "run")
+        repair_run(stored / "run", Comm())
 
 
 @pytest.mark.quick

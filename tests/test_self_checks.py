@@ -1,15 +1,16 @@
 """A run checks its map of ZeRO's partitions, and stops before it saves anything through a wrong one."""
 
 import dataclasses
+import os
 from datetime import timedelta
 from functools import partial
 
 import pytest
 import torch
 from harness import allow_fp16, on_ranks, simulate_gpu, start, words
-from samples import OFFLOAD, ds_config, write_model
+from samples import OFFLOAD, ds_config, steps, write_model
 
-from dsclip.errors import UserError
+from dsclip.errors import UserError, require
 from dsclip.utils.comm import COLLECTIVE_TIMEOUT
 
 BF16 = {"bf16": {"enabled": True}}
@@ -80,28 +81,51 @@ def test_a_broken_map_stops_the_run_at_its_start(job):
         assert not [*flags["out"].glob("metrics.jsonl"), *flags["out"].glob("checkpoints/step-*")]
 
 
-def _break_in_step_two(fault):
+def _confused_weights(masters):
+    _confuse(masters, *(f"visual.transformer.resblocks.{n}.mlp.c_fc.weight" for n in (0, 1)))
+
+
+def _no_swap(masters):
+    masters.compute_with = lambda _: None
+
+
+def _stray_state(masters):
+    masters.optimizer.state[torch.zeros(1)] = {"exp_avg": torch.zeros(1)}
+
+
+def _break_in_step(number, fault, patch=None):
     from dsclip.step.step import Step
 
     update = Step.update
 
     def update_and_break(self, pending):
         metrics = update(self, pending)
-        if pending.number == 2 and fault == "the weights":
-            _confuse(self.engine.masters, *(f"visual.transformer.resblocks.{n}.mlp.c_fc.weight" for n in (0, 1)))
-        elif pending.number == 2:
-            self.engine.masters.compute_with = lambda _: None
+        if pending.number == number:
+            fault(self.engine.masters)
         return metrics
 
-    Step.update = update_and_break
+    (patch or pytest.MonkeyPatch()).setattr(Step, "update", update_and_break)
 
 
-@pytest.mark.parametrize("fault", ["the weights", "the EMA"])
-def test_a_map_that_breaks_later_saves_nothing_and_keeps_the_checkpoint(job, fault):
-    flags = job.flags(ds_config(stage=2), steps=3, save__every=1, save__keep=1, queue__size=8)
-    start("train", flags, world=2, before=partial(_break_in_step_two, fault)).refused(f"does not rebuild {fault}")
+def test_a_map_that_breaks_later_saves_nothing_and_keeps_the_checkpoint(job):
+    flags = job.flags(ds_config(stage=2), steps=3, save__every=1, save__keep=1)
+    start("train", flags, world=2, before=partial(_break_in_step, 2, _confused_weights)).refused("not rebuild")
     assert [path.name for path in flags["out"].glob("checkpoints/step-*")] == ["step-000000001"]
     assert not (flags["out"] / "model").exists()
+
+
+def test_the_first_update_is_checked_and_so_is_each_that_a_model_follows(job):
+    cases = [
+        (1, _stray_state, "optimizer's state", {}),
+        (2, _no_swap, "the EMA", {"queue__size": 8, "data__val": job.shard, "eval__every": 2}),
+        (3, _confused_weights, "the weights", {"save__keep": 0}),
+    ]
+    runs = [job.flags(ds_config(8, stage=1), steps=3, **flags) for *_, flags in cases]
+    faults = [partial(_break_in_step, number, fault) for number, fault, *_ in cases]
+    errors = on_ranks(1, _errors, list(zip(faults, map(words, runs), strict=True)))[0]
+    for (number, _, phrase, _), flags, error in zip(cases, runs, errors, strict=True):
+        assert phrase in error and len(steps(flags["out"])) == number
+        assert not [*flags["out"].glob("model"), *flags["out"].glob("checkpoints/step-*")]
 
 
 class Fault(Exception):
@@ -119,13 +143,16 @@ def _errors_pass_through_the_swap(runs):
 
     results = []
 
-    def trial(self):
+    def trial(self, writes_weights):
         masters, ema = self._masters, self.averages[0]
         trained = [weights.clone() for weights in masters.weights]
 
         def outcome():
             in_place = [v.data_ptr() for v in masters._vectors] == [weights.data_ptr() for weights in masters.weights]
-            return in_place, all(map(torch.equal, trained, masters.weights)), masters.mismatches(masters.weights)
+            unchanged = all(map(torch.equal, trained, masters.weights))
+            with torch.no_grad():
+                self._engine.encode("image", torch.zeros(1, 16, 16, 3, dtype=torch.uint8))
+            return in_place, unchanged, masters.mismatches(masters.weights)
 
         assert masters.mismatches(ema.weights)
         with pytest.raises(Fault), ema.in_towers():
@@ -144,7 +171,7 @@ def _errors_pass_through_the_swap(runs):
                 pass
             results.append(outcome())
 
-    SelfCheck.before_save = trial
+    SelfCheck.after_step = trial
     for flags in runs:
         fit(parse("train", flags)[0])
     return results
@@ -153,6 +180,18 @@ def _errors_pass_through_the_swap(runs):
 def test_an_error_while_the_ema_is_swapped_in_leaves_the_trained_weights(job):
     runs = [words(job.flags(config, queue__size=8)) for config in LAYOUTS]
     assert on_ranks(2, _errors_pass_through_the_swap, runs) == [[(True, True, [])] * 7] * 2
+
+
+def _fail_on_one_rank_among_the_keys():
+    from dsclip.step.gradcache import TowerPass
+
+    if os.environ["RANK"] == "1":
+        TowerPass.embed = lambda _: require(False, "Only this rank fails.")
+
+
+def test_one_ranks_error_under_the_ema_does_not_wait_for_the_others(job):
+    flags = job.flags(ds_config(stage=2), queue__size=8)
+    start("train", flags, world=2, before=_fail_on_one_rank_among_the_keys).refused("Only this rank fails.")
 
 
 def _peaks(runs):
@@ -169,9 +208,9 @@ def _peaks(runs):
     def measure(owner, name, kind):
         stock = getattr(owner, name)
 
-        def measured(*given):
+        def measured(*given, **named):
             torch.cuda.reset_peak_memory_stats()
-            result = stock(*given)
+            result = stock(*given, **named)
             peaks[-1][kind] = max(peaks[-1][kind], torch.cuda.max_memory_allocated())
             return result
 
@@ -180,7 +219,7 @@ def _peaks(runs):
     measure(Step, "gradient", "step")
     measure(Step, "update", "step")
     measure(SelfCheck, "at_start", "check")
-    measure(SelfCheck, "before_save", "check")
+    measure(SelfCheck, "after_step", "check")
     for flags in runs:
         peaks.append({"step": 0, "check": 0})
         fit(parse("train", flags)[0])

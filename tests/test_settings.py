@@ -41,6 +41,8 @@ CPU, ON = torch.device("cpu"), {"enabled": True}
         ({"zero_optimization": {"reduce_bucket_size": "big"}}, "reduce_bucket_size"),
         ({"zero_optimization": {"stag": 2}}, 'Did you mean "stage"'),
         ({"zero_optimization.stage": 2}, "inside the last"),
+        ({"fp16": ON | {"initial_scale_power": 65536}}, "exponent of 2"),
+        ({"fp16": ON | {"hysteresis": 0}}, "never falls"),
     ],
 )
 def test_a_json_that_would_train_wrongly_is_refused_with_the_key(changes, message):
@@ -251,3 +253,11 @@ def test_a_config_for_a_gpu_gets_a_notice_on_a_cpu(capsys):
     for name, device, is_noticed in (("24gb-bf16", "cpu", True), ("24gb-bf16", "cuda", False), ("cpu", "cpu", False)):
         resolve(read_json(name), 1, torch.device(device), 64)
         assert ("made for a 24 GB GPU" in capsys.readouterr().err) == is_noticed
+
+
+@pytest.mark.quick
+def test_a_loss_scale_that_starts_too_high_is_named_at_the_start(capsys):
+    high = {"initial_scale_power": 32}
+    for block, is_noticed in ((ON | high, True), (ON, False), (high, False), (ON | high | {"loss_scale": 8}, False)):
+        resolve(ds_config(stage=1, fp16=block), 1, CPU)
+        assert ("first 16 or more steps to be skipped" in capsys.readouterr().err) == is_noticed

@@ -17,7 +17,6 @@ from dsclip.models.weights import read_weights
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
 from dsclip.storage.checkpoints import CheckpointFolder
-from dsclip.training.repair import repaired_weights
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import say
 from dsclip.utils.files import drafted
@@ -52,7 +51,7 @@ def _weights(source: Checkpoint | Path, config: ExportConfig) -> dict[str, Tenso
     """The trained weights or their EMA, blended with the starting weights if the flags say so."""
     if isinstance(source, Path):
         require(not config.momentum, f"Only a checkpoint has EMA encoders, and {source} is a model.")
-        weights = repaired_weights(source) or read_weights(source / open_clip_folder.WEIGHTS_FILE)
+        weights = read_weights(source / open_clip_folder.WEIGHTS_FILE)
         checkpoints = source.absolute().parent / "checkpoints"
     else:
         require(not config.momentum or source.has("momentum"), "This run has no EMA encoders: it had no queue.")

@@ -183,7 +183,7 @@ def _compare(
     losses = []
     for number, prefix in ((1, ""), (2, "second_")):
         own = _take_step(step, load(number, comm.rank * settings.local_batch, settings.local_batch), number)
-        self_check.before_save()
+        self_check.after_step(writes_weights=True)
         if is_first:
             expected = plain.pop(0)
             errors |= _gradient_errors(model, own.values, expected.values, prefix)

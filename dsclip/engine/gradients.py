@@ -8,6 +8,8 @@ from dsclip.engine.runtime import Engine
 
 
 class Gradients:
+    """The gradient that the engine has added up since its last update."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.update_has_begun = False
@@ -36,6 +38,7 @@ class Gradients:
     def drop(self) -> None:
         """Forget the gradient so far, wherever a forward pass, a backward pass or a reduction broke off."""
         deepspeed = self._engine.deepspeed
+        self._engine.masters.recover()
         deepspeed._running_engine_step = False
         deepspeed.zero_grad()
         self._engine.scalar_optimizer.zero_grad()

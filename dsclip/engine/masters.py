@@ -4,7 +4,7 @@ Checkpoints and the EMA encoders are built on this one map, so neither knows abo
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class MasterWeights:
         # These views stay on the trained weights while `compute_with` lends the vectors out.
         self.weights = [vector.detach() for vector in self._vectors]
         self.fragments = [fragment for fragment in self._locate(parameters) if fragment.size > 0]
+        self._towers_hold_others = False
 
     def _locate(self, parameters: dict[str, Any]) -> Iterator[Fragment]:
         for index, (name, parameter) in enumerate(parameters.items()):
@@ -117,6 +118,11 @@ class MasterWeights:
         counts = [float(state["step"]) for state in states if "step" in state]
         return {kind: [state.get(kind) for state in states] for kind in kinds}, max(counts, default=None)
 
+    def misses_state(self) -> bool:
+        """Whether the optimizer keeps state for a tensor that the map does not know, which no checkpoint would hold."""
+        known = {id(vector) for vector in self._vectors}
+        return any(state and id(tensor) not in known for tensor, state in self.optimizer.state.items())
+
     def load_state(self, readers: dict[str, Reader], count: float | None) -> None:
         """Load what `state` returned, from a reader for each kind of running average."""
         for kind, read in readers.items():
@@ -130,6 +136,28 @@ class MasterWeights:
                 device = vector.device if fused else "cpu"
                 self.optimizer.state[vector]["step"] = torch.tensor(count, device=device)
 
+    @contextmanager
+    def computing_with(self, vectors: Sequence[Tensor]) -> Iterator[None]:
+        """Within the block, the towers compute with these weights. Every rank must enter it.
+
+        Swapping back takes all ranks, and an error may be one rank's alone. So after an error on several ranks,
+        the towers get the trained weights back in `recover`, before they are next used.
+        """
+        try:
+            self.compute_with(vectors)
+            yield
+        except BaseException:
+            self._towers_hold_others = True
+            if self._stage == 0 or self._comm.world == 1:
+                self.recover()
+            raise
+        self.compute_with(self.weights)
+
+    def recover(self) -> None:
+        """If an error left other weights in the towers, put the trained ones back. Every rank must call it."""
+        if self._towers_hold_others:
+            self.compute_with(self.weights)
+
     @torch.no_grad()
     def compute_with(self, vectors: Sequence[Tensor]) -> None:
         """Make the towers compute with these weights. Every rank must call it.
@@ -137,6 +165,7 @@ class MasterWeights:
         If an error passes through, the optimizer's vectors are as they were. The towers may then hold a mixture
         of weights until the next call.
         """
+        self._towers_hold_others = False
         # Running out of memory is likeliest here, where nothing has changed yet.
         moved = [values.to(vector.device) for vector, values in zip(self._vectors, vectors, strict=True)]
         if self._stage == 0:
@@ -160,4 +189,4 @@ class MasterWeights:
 
 def _identical(one: Tensor, other: Tensor) -> bool:
     """Equal in every element. A run that has diverged to NaN has another fault than a wrong map."""
-    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+    return torch.equal(one, other) or bool(one.eq(other).logical_or_(one.isnan() & other.isnan()).all())

@@ -9,6 +9,8 @@ from dsclip.errors import require
 from dsclip.utils.console import notice
 
 NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+USUAL_SCALE_POWER = 16
+_LARGEST_SCALE_POWER = 127  # the scale multiplies an fp32 loss
 _16_BIT = {"fp16": torch.float16, "float16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
 
 
@@ -31,6 +33,20 @@ def weights_and_autocast(written: dict[str, Any], device: torch.device) -> tuple
     name = str(lookup(written, "torch_autocast.dtype", "bf16")).removeprefix("torch.")
     require(name in _16_BIT, '"torch_autocast.dtype" must be "bfloat16" or "float16".')
     return torch.float32, _16_BIT[name]
+
+
+def check_loss_scale(passed: dict[str, Any]) -> None:
+    """Name the values of an enabled "fp16" block under which a dynamic loss scale would skip many steps."""
+    if passed.get("fp16.loss_scale"):
+        return
+    power = passed.get("fp16.initial_scale_power", USUAL_SCALE_POWER)
+    require(power <= _LARGEST_SCALE_POWER, f'"fp16.initial_scale_power" is an exponent of 2. Try {USUAL_SCALE_POWER}.')
+    require(passed.get("fp16.hysteresis") != 0, '"fp16.hysteresis" must be 1 or more, or the loss scale never falls.')
+    if power > USUAL_SCALE_POWER:
+        notice(
+            f'With "fp16.initial_scale_power" at {power}, expect the first {power - USUAL_SCALE_POWER} or more steps '
+            f"to be skipped: each overflow halves the loss scale, and costs a whole batch. Try {USUAL_SCALE_POWER}."
+        )
 
 
 def communication(written: dict[str, Any], computed_in: torch.dtype) -> str | None:

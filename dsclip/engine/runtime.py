@@ -105,6 +105,7 @@ class Engine:
 
     def encode(self, side: str, inputs: Tensor) -> Tensor:
         """Run one tower, "image" or "text", on a chunk."""
+        self.masters.recover()
         # Around the engine, autocast is skipped and ZeRO 3 leaves the parameters empty.
         return self.deepspeed(side, inputs)
 

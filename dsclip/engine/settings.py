@@ -178,6 +178,8 @@ def resolve(written: dict[str, Any], world: int, device: torch.device, batch: in
     batch, micro = _batch_sizes(written, world, device, batch)
 
     weights_dtype, autocast_dtype = precision.weights_and_autocast(written, device)
+    if weights_dtype == torch.float16:
+        precision.check_loss_scale(passed)
     if sent_as := precision.communication(written, autocast_dtype or weights_dtype):
         passed["communication_data_type"] = sent_as
 

@@ -8,6 +8,8 @@ from dsclip.utils.state import StateDict, Stored
 
 
 class OptimizerState:
+    """The engine's part of a checkpoint. `scalars` are the parameters that it trains beside DeepSpeed."""
+
     def __init__(self, engine: Engine, scalars: dict[str, nn.Parameter]) -> None:
         self._engine, self._scalars = engine, scalars
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dsclip.errors import UserError, library_call, require
 from dsclip.models.model import SCALARS
+from dsclip.storage.repair import in_true_order
 
 Weights = dict[str, Tensor]
 
@@ -57,7 +58,7 @@ def read_weights(path: Path) -> Weights:
     # Every CLIP has a logit scale at its top, so what stands before that name was added by DDP or a training module.
     scales = [name for name in weights if name.rpartition(".")[2] == "logit_scale"]
     prefix = min(scales, key=len, default="").removesuffix("logit_scale")
-    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+    return in_true_order(path, {name.removeprefix(prefix): tensor for name, tensor in weights.items()})
 
 
 def in_layout_of(clip: Any, weights: Weights) -> Weights:

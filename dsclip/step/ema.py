@@ -4,8 +4,7 @@ It is partitioned as the optimizer's state is, and lies where that lies. There i
 towers compute with the average while they make keys. What is locked has no average.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -23,14 +22,9 @@ class EmaEncoders:
         place = "cpu" if config.momentum_on_host else None
         self.weights = [weights.to(place or weights.device, copy=True) for weights in masters.weights]
 
-    @contextmanager
-    def in_towers(self) -> Iterator[None]:
+    def in_towers(self) -> AbstractContextManager[None]:
         """Within the block, the towers compute with the average. Every rank must enter it."""
-        try:
-            self._masters.compute_with(self.weights)
-            yield
-        finally:
-            self._masters.compute_with(self._masters.weights)
+        return self._masters.computing_with(self.weights)
 
     @torch.no_grad()
     def follow(self, updates: int) -> None:

@@ -80,21 +80,18 @@ class Checkpoint:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != expected:
                 raise Damaged(f"{name} is missing or damaged")
         if self.scrambling:
-            notice(
-                f"{round_robin.KEY} scrambled {self.folder} when it was saved. It is repaired as it is read.\n"
-                "If the dsclip that saved it had resumed this run, it went on from scrambled weights at that point, "
-                "which shows as a jump in the loss and cannot be undone."
-            )
+            notice(self.scrambling.explain(self.folder))
 
     @cached_property
     def scrambling(self) -> round_robin.RoundRobin | None:
         """How to put the values in order, if they are stored under the wrong names."""
         try:
-            if not round_robin.is_scrambled(self.manifest.get("identity", {}), self.folder.absolute().parent.parent):
+            harm = round_robin.harm(self.manifest.get("identity", {}), self.folder.absolute().parent.parent)
+            if not harm:
                 return None
             sizes = {name: math.prod(self.manifest["shapes"][name]) for name in self.manifest["trained"]}
             places = {(name, start, rank) for name, start, rank, _ in self._pieces("weights") if name in sizes}
-            return round_robin.RoundRobin(sizes, places, self.manifest["world"])
+            return round_robin.RoundRobin(sizes, places, self.manifest["world"], harm)
         except round_robin.Unrepairable as cause:
             raise Damaged(str(cause)) from None
         except (OSError, SafetensorError):

@@ -2,10 +2,12 @@
 
 With that key, ZeRO 1 and 2 deal each group's parameters out to the ranks like cards before they flatten them, while
 DeepSpeed's map of the flat vector still gives the first order. So the stored pieces hold all of the flat vector,
-under the wrong names. The key no longer reaches DeepSpeed, and a run now records it as false.
+under the wrong names. In 16 bits, the fp32 weights were also filled through that map, so the first update scrambled
+the very weights under training. The key no longer reaches DeepSpeed, and a run now records it as false.
 """
 
 import math
+from enum import Enum
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,15 @@ class Unrepairable(Exception):
     """The message says why."""
 
 
-def is_scrambled(identity: dict[str, Any], run: Path) -> bool:
-    """Whether the run in this folder, with this stored identity, saved its weights under the wrong names."""
+class Harm(Enum):
+    """What the key scrambled."""
+
+    SAVES = "only what was saved"
+    TRAINING = "the starting weights too"
+
+
+def harm(identity: dict[str, Any], run: Path) -> Harm | None:
+    """What the key did to the run in this folder, which has this stored identity."""
     recorded = identity.get("adjustable", {})
 
     def setting(path: str) -> Any:
@@ -35,7 +44,7 @@ def is_scrambled(identity: dict[str, Any], run: Path) -> bool:
     is_on = str(setting("zero_optimization.round_robin_gradients")).lower() in ("true", "1", "yes", "on")
     stage = setting("zero_optimization.stage")
     if not is_on or recorded["ranks"] == 1 or stage == 3:
-        return False
+        return None
     precision = next((name for name in ("bf16", "fp16") if setting(f"{name}.enabled") in (True, 1)), "fp32")
     if precision == "fp32" and "auto" in (setting("bf16.enabled"), setting("fp16.enabled")):
         summary = run_folder.read_json(run / run_folder.SUMMARY).get("summary", {})
@@ -44,21 +53,35 @@ def is_scrambled(identity: dict[str, Any], run: Path) -> bool:
         described = summary["precision"].split(",")[0]
         precision = "fp32" if "autocast" in described else described
     if precision == "fp32":
-        return stage in (1, 2)
+        return Harm.SAVES if stage in (1, 2) else None
     if precision == "bf16" and stage != 2 and setting("zero_optimization.offload_optimizer.device") != "cpu":
-        return False  # DeepSpeed's bf16 optimizer does not know the key
-    raise Unrepairable(f"it is damaged, because in {precision}, {KEY} scrambled the very weights under training")
+        return None  # DeepSpeed's bf16 optimizer does not know the key
+    return Harm.TRAINING
 
 
 class RoundRobin:
     """Where each parameter's values really lie in a scrambled checkpoint."""
 
-    def __init__(self, sizes: dict[str, int], places: Places, world: int) -> None:
+    def __init__(self, sizes: dict[str, int], places: Places, world: int, harm: Harm = Harm.SAVES) -> None:
         """`sizes` counts the elements of the trained parameters, in the optimizer's order."""
         self._sizes, self._world = sizes, world
+        self.ruined_training = harm is Harm.TRAINING
         self._groups = self._find_groups(places)
         if {place for group in self._groups for place in self._places(group)} != places:
             raise Unrepairable(f"it is damaged by {KEY}, in a layout that cannot be repaired")
+
+    def explain(self, folder: Path) -> str:
+        """What to tell a user who reads a checkpoint or a model of this run."""
+        if self.ruined_training:
+            return (
+                f"{folder} is damaged: in 16 bits, {KEY} scrambled the run's starting weights in its first update, "
+                "so anything pretrained was lost. It is read as the run trained and evaluated it from there on."
+            )
+        return (
+            f"{KEY} scrambled {folder} when it was saved. It is repaired as it is read.\n"
+            "If the dsclip that saved it had resumed this run, it went on from scrambled weights at that point, "
+            "which shows as a jump in the loss and cannot be undone."
+        )
 
     def _offsets(self, names: list[str]) -> dict[str, int]:
         return dict(zip(names, accumulate((self._sizes[name] for name in names), initial=0), strict=False))

@@ -1,6 +1,5 @@
 """What `dsclip verify` compares with: the same steps in plain PyTorch, in fp32, with dense losses and plain SGD."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +10,6 @@ from dsclip.config import TrainConfig
 from dsclip.data.loader import Batch
 from dsclip.models.model import Model
 from dsclip.models.stock_copy import StockCopy
-from dsclip.objective.temperature import MAX_SCALE
-from dsclip.training.starting_model import starting_temperature
 
 BYTES_PER_PARAMETER = 20
 """Weights, their gradient and their EMA in fp32, and room for activations."""
@@ -43,8 +40,7 @@ class PlainTwin:
         self._model = StockCopy(model, device)
         self._ema = StockCopy(model, device) if config.queue.size and config.queue.momentum else None
         self._log_scale = self._model.parameters["logit_scale"]
-        self._log_scale.data.fill_(starting_temperature(config, model, torch.device("cpu")).log_scale.item())
-        self._max_log_scale = max(math.log(MAX_SCALE), self._log_scale.item())
+        self._max_log_scale = model.max_log_scale
         self._queue: dict[str, Tensor] = {}
         self._keys: dict[str, Tensor] = {}
 

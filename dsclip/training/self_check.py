@@ -7,7 +7,9 @@ that the towers compute with.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from dsclip.engine.masters import MasterWeights
@@ -22,11 +24,14 @@ class SelfCheck:
     """Compares the map with the towers. It uses collectives, so a save on a signal relies on the last check."""
 
     def __init__(self, step: Step) -> None:
-        self._masters, self._phase = step.engine.masters, step.phase
+        self._engine, self._masters = step.engine, step.engine.masters
+        self._comm, self._phase = step.comm, step.phase
         self.averages = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
+        self._first_update = step.engine.updates + 1
+        self._has_checked_an_update = False
 
     def at_start(self) -> None:
-        """Called on every rank once the state is loaded, before the first step."""
+        """Call it on every rank once the state is loaded, before the first step."""
         masters = self._masters
         with self._phase("start-up"):
             self._compare(masters.weights, "the weights")
@@ -41,21 +46,39 @@ class SelfCheck:
                     self._compare(masters.weights, "the weights")
                 masters.compute_with(masters.weights)
 
-    def before_save(self) -> None:
-        """Called on every rank between steps, before a checkpoint that no signal asked for."""
+    def after_step(self, writes_weights: bool) -> None:
+        """Call it on every rank after each update. It checks if a checkpoint or a model is about to be written.
+
+        It also checks this process's first update, so that no signal saves through a map that an update breaks.
+        """
+        is_updated = self._engine.updates >= self._first_update
+        if writes_weights or (is_updated and not self._has_checked_an_update):
+            with self._phase("saving"):
+                self._check_state()
+            self._has_checked_an_update = is_updated
+
+    def _check_state(self) -> None:
         self._compare(self._masters.weights, "the weights")
+        if self._comm.max(torch.tensor(int(self._masters.misses_state()))):
+            _fail("misses some of the optimizer's state")
         for ema in self.averages:
             with ema.in_towers():
                 self._compare(ema.weights, "the EMA")
 
     def _compare(self, vectors: Sequence[Tensor], what: str) -> None:
         if wrong := self._masters.mismatches(vectors):
-            raise UserError(
-                f"The run failed its self-check: the map of ZeRO's partitions does not rebuild {what} that the towers "
-                f"compute with, in {len(wrong)} of {len(self._masters.shapes)} parameters, such as {wrong[0]}.\n"
-                "Nothing more is saved, and earlier checkpoints are kept. This is a fault in dsclip or DeepSpeed: "
-                'please report it with your JSON. Another "zero_optimization.stage" may avoid it.'
+            _fail(
+                f"does not rebuild {what} that the towers compute with, "
+                f"in {len(wrong)} of {len(self._masters.shapes)} parameters, such as {wrong[0]}"
             )
+
+
+def _fail(fault: str) -> NoReturn:
+    raise UserError(
+        f"The run failed its self-check: the map of ZeRO's partitions {fault}.\n"
+        "Nothing more is saved, and earlier checkpoints are kept. This is a fault in dsclip or DeepSpeed: "
+        'please report it with your JSON. Another "zero_optimization.stage" may avoid it.'
+    )
 
 
 @contextmanager

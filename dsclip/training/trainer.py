@@ -18,6 +18,7 @@ from dsclip.engine.settings import read_json, resolve
 from dsclip.planner.length import run_length
 from dsclip.planner.training import plan_training
 from dsclip.storage import run_folder
+from dsclip.storage.repair import repair_run
 from dsclip.training import summary
 from dsclip.training.build import assemble
 from dsclip.training.checkpointing import Resumption, Saver, stored_identity
@@ -29,7 +30,6 @@ from dsclip.training.identity import Identity
 from dsclip.training.profiling import Profile, peak_memory
 from dsclip.training.progress import Progress
 from dsclip.training.records import Records
-from dsclip.training.repair import repair_models
 from dsclip.training.self_check import SelfCheck
 from dsclip.training.starting_model import ModelWriter, model_identity, model_summary, starting_model
 from dsclip.training.supervisor import Supervisor
@@ -68,8 +68,7 @@ class Run:
         self.identity.agree(comm)
         self.resumption = Resumption(self.folder, self.identity, self.steps, comm)
         self.done = self.resumption.step
-        if comm.rank == 0:
-            repair_models(self.folder.path)
+        repair_run(self.folder.path, comm)
 
     def _identity(self) -> Identity:
         essential = model_identity(self.config, self.model) | self.data.identity()
@@ -172,9 +171,11 @@ class Run:
             speed, overdue = self._measure(started)
             row = self.records.add_step(number, metrics | speed | data_metrics)
             self.done = number
-            if self.saver.is_due(number, self.steps, overdue):
+            saves = self.saver.is_due(number, self.steps, overdue)
+            may_write_model = number == self.steps or self.evaluation.is_due(number, self.records)
+            self.self_check.after_step(writes_weights=saves or may_write_model)
+            if saves:
                 with self.step.phase("saving"):
-                    self.self_check.before_save()
                     self.saver.save(number, self.state)
         return row
 

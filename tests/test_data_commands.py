@@ -23,7 +23,7 @@ def test_check_reports_what_training_would_meet(job):
     found = dsclip(f"check {job.shard} --json", flags).json
     counts = ("samples", "bad_samples", "duplicate_pictures", "duplicate_captions", "truncated_captions")
     assert [found[name] for name in counts] == [23, 1, 1, 1, 1]
-    assert (found["shorter_side"]["least"], found["small_pictures"], found["caption_tokens"]["most"]) == (8, 1, 16)
+    assert (found["shorter_side"]["least"], found["small_pictures"], found["caption_tokens"]["most"]) == (8, 1, 32)
     assert rows(flags["out"], "bad_samples.jsonl")[0]["key"] == "00021"
     assert len(Image.open(found["contact_sheet"]).getcolors(2**24)) > 1000
     job.use([(b"broken", "a")] * 10 + pairs(3))

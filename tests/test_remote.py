@@ -29,6 +29,7 @@ def _impatient():
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(remote, "PATIENCE", 0.1)
 
 
 @contextmanager

@@ -132,7 +132,7 @@ def test_quotation_marks_in_a_raw_tsv_belong_to_the_caption(folder):
     ("name", "text", "message"),
     [
         ("a.csv", delimited(header=("filepath", "captoin")), "no caption column.*'filepath', 'captoin'"),
-        ("a.csv", delimited(header=("image", "photo", "caption")), "'image' and 'photo' could each"),
+        ("a.csv", "image,photo,caption\na.png,b.png,a dog", "'image' and 'photo' could each"),
         ("a.csv", 'file,caption\na.png,"open\nb.png,x\nc.png,shut"\n', "quotation marks on line 2"),
         ("a.csv", "", "a.csv is empty"),
         ("a.csv", "file,caption\n", "no samples"),
@@ -185,13 +185,27 @@ def test_shards_as_other_programs_write_them(folder):
     assert (read(fields), read(fields, caption="alt")) == ([(a, "7")], [(a, "x", "y")])
 
 
-def test_declared_counts_spare_the_index_and_are_checked(tmp_path):
-    folder, config = write_shards(tmp_path / "shards", [3, 4]), DataConfig(cache_dir=str(tmp_path / "cache"))
-    saved(folder / "sizes.json", '{"00000.tar": 3}')
-    saved(folder / "00001_stats.json", '{"successes": 5}')
-    assert len(open_dataset(str(folder), config)) == 8 and len(list(tmp_path.glob("cache/indexes/*"))) == 1
-    with pytest.raises(UserError, match=r"00001\.tar holds 4 samples"):
-        read(folder)
+def counted_shards(folder, sizes, declared):
+    write_shards(folder, sizes)
+    saved(folder / "sizes.json", json.dumps({f"{index:05d}.tar": count for index, count in enumerate(declared)}))
+    return str(folder)
+
+
+def test_right_counts_spare_the_index(tmp_path):
+    config = DataConfig(cache_dir=str(tmp_path / "cache"), workers=0, window=2)
+    assert len(open_dataset(counted_shards(tmp_path / "shards", [3] * 9, [3] * 9), config)) == 27
+    assert len(list(tmp_path.glob("cache/indexes/*"))) <= 3
+
+
+@pytest.mark.parametrize("declared", [[9, 9, 9, 9, 3], [9, 9, 30, 9, 9], [9, 0, 9, 9, 9], [10] * 5])
+def test_no_count_file_is_believed_against_the_shards(tmp_path, declared, capsys):
+    assert read(counted_shards(tmp_path, [9] * 5, declared), window=1) == pairs(45)
+    assert "The count files are wrong" in capsys.readouterr().err
+
+
+def test_img2datasets_count_is_checked_too(tmp_path):
+    saved(write_shards(tmp_path, [3, 4]) / "00001_stats.json", '{"successes": 5}')
+    assert read(tmp_path) == pairs(7)
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])

@@ -1,7 +1,8 @@
+"""`dsclip check`: reads every sample, and reports what training would meet."""
+
 import itertools
 import random
 import textwrap
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,59 +10,35 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from dsclip.commands.options import CheckConfig
+from dsclip.data.bad_samples import crowding, too_many_bad
 from dsclip.data.dataset import Dataset
-from dsclip.data.images import Transform, decode, open_image
-from dsclip.data.readers import tokenize
-from dsclip.data.sample import BadSample, by_cause
-from dsclip.data.sources.discovery import open_dataset
-from dsclip.data.workers import Workers
+from dsclip.data.holdout import open_sides
+from dsclip.data.images import Transform
+from dsclip.data.inspection import Findings, inspect
+from dsclip.data.overlap import describe_overlap
+from dsclip.data.sample import by_cause
 from dsclip.errors import require
 from dsclip.models.load import load_model
 from dsclip.models.model import Model
 from dsclip.storage import run_folder
-from dsclip.training.data import too_many_bad
-from dsclip.utils.comm import cores_per_rank
-from dsclip.utils.console import counted, progress_bar, say
-from dsclip.utils.seeds import derive_seed, digest
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import counted, say
+from dsclip.utils.machine import cores_per_rank
+from dsclip.utils.seeds import derive_seed
 
-PIECE = 256
 SHEET_COLUMNS, SHEET_ROWS, CELL, CAPTION_HEIGHT = 6, 4, 224, 56
+SHOWN_CAUSES = 5
 
 
-@dataclass
-class _Findings:
-    """A row for each readable image (number, digest, shorter side), and for each caption (digest, tokens)."""
-
-    images: np.ndarray
-    captions: np.ndarray
-    truncated: int
-    bad: list[dict[str, str]] = field(default_factory=list)
-
-
-def _inspect(dataset: Dataset, model: Model, numbers: range) -> _Findings:
-    images, captions, bad = [], [], []
-    for number in numbers:
-        try:
-            sample = dataset.read(number)
-            side = min((image := open_image(sample.image)).size)
-            decode(image, min(model.image_size))
-        except BadSample as cause:
-            bad.append(dataset.fault(number, cause))
-            continue
-        images.append((number, digest(sample.image), side))
-        captions += sample.captions
-    tokens, truncated = tokenize(model.tokenizer, captions)
-    padding = model.tokenizer([""])[0, -1].item()
-    lengths = tokens.shape[1] - (tokens != padding)[:, ::-1].argmax(1)
-    rows = [(digest(caption.encode()), length) for caption, length in zip(captions, lengths, strict=True)]
-    return _Findings(np.array(images, int).reshape(-1, 3), np.array(rows, int).reshape(-1, 2), truncated, bad)
-
-
-def _contact_sheet(dataset: Dataset, numbers: list[int], model: Model, augment: bool) -> Image.Image:
+def _contact_sheet(dataset: Dataset, readable: np.ndarray, model: Model, augment: bool) -> Image.Image:
+    """Some samples as the model will see them, each above its first caption."""
+    shown = random.Random(0).sample(range(len(readable)), min(len(readable), SHEET_COLUMNS * SHEET_ROWS))
+    cells = itertools.product(range(SHEET_ROWS), range(SHEET_COLUMNS))
     sheet = Image.new("RGB", (SHEET_COLUMNS * (CELL + 8), SHEET_ROWS * (CELL + CAPTION_HEIGHT)), "white")
     transform, canvas = Transform.of(model.preprocess), ImageDraw.Draw(sheet)
-    for (row, column), number in zip(itertools.product(range(SHEET_ROWS), range(SHEET_COLUMNS)), numbers, strict=False):
-        sample, left, top = dataset.read(number), 4 + column * (CELL + 8), 4 + row * (CELL + CAPTION_HEIGHT)
+    for (row, column), number in zip(cells, sorted(readable[shown].tolist()), strict=False):
+        sample = dataset.read(number)
+        left, top = 4 + column * (CELL + 8), 4 + row * (CELL + CAPTION_HEIGHT)
         seen = transform(sample.image, random.Random(derive_seed("sheet", number)) if augment else None)
         sheet.paste(Image.fromarray(seen).resize((CELL, CELL), Image.Resampling.NEAREST), (left, top))
         canvas.text((left, top + CELL + 2), textwrap.fill(sample.captions[0], 38, max_lines=3), "black", font_size=11)
@@ -73,54 +50,111 @@ def _spread(values: np.ndarray) -> dict[str, int]:
     return dict(zip(("least", "median", "p95", "most"), found, strict=True))
 
 
-def run(config: CheckConfig) -> dict[str, Any]:
-    dataset, model = open_dataset(config.data.train, config.data), load_model(config.model, weights=False)
-    everything, out, pieces = range(len(dataset)), Path(config.out).expanduser(), []
-    require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
-    out.mkdir(parents=True, exist_ok=True)
-    workers = cores_per_rank() if config.data.workers is None else config.data.workers
-    with (
-        Workers(lambda numbers: _inspect(dataset, model, numbers), workers) as pool,
-        progress_bar(len(dataset), "checking", unit="sample") as bar,
-    ):
-        for piece in pool.map(everything[at : at + PIECE] for at in everything[::PIECE]):
-            pieces.append(piece)
-            bar.update(len(piece.images) + len(piece.bad))
-    images, captions = (np.concatenate([getattr(p, kind) for p in pieces]) for kind in ("images", "captions"))
-    bad = [fault for piece in pieces for fault in piece.bad]
-    run_folder.write_rows(out / run_folder.BAD_SAMPLES, bad)
-
-    passed = bool(len(images)) and not too_many_bad(len(bad), len(dataset), config.data.max_bad_share)
-    result: dict[str, Any] = {"passed": passed, "samples": len(dataset), "bad_samples": len(bad)}
-    say(f"{dataset.describe()}: {len(images):,} good, {len(bad):,} bad")
-    for count, cause, example in by_cause(bad, 5):
+def _counts(dataset: Dataset, found: Findings, label: str) -> dict[str, Any]:
+    """Print and return how many samples are good, bad and left out."""
+    say(f"{label}{dataset.describe()}: {len(found.images):,} good, {len(found.bad):,} bad")
+    sources = []
+    bad_of_source = np.bincount(dataset.sources_of(np.array(list(found.bad), int)), minlength=len(dataset.sources))
+    for source, bad in zip(dataset.sources, bad_of_source.tolist(), strict=True):
+        sources.append({"name": source.name, "samples": len(source), "bad_samples": bad})
+        if len(dataset.sources) > 1:
+            say(f"  {source.name}: {len(source) - bad:,} good, {bad:,} bad")
+    for count, cause, example in by_cause(list(found.bad.values()), SHOWN_CAUSES):
         say(f"  {count:,} x {cause} ({example})")
-    if bad:
-        say(f"  {out / run_folder.BAD_SAMPLES} lists them.{' Training would stop on so many.' * (not passed)}")
-    if not len(images):
-        return result
+    account = dataset.account()
+    for line in account.lines():
+        say(f"  left out {line}")
+    return {
+        "samples": len(dataset),
+        "bad_samples": len(found.bad),
+        "sources": sources,
+        "left_out": account.left_out,
+        "companion_files": account.companions,
+    }
 
-    shown = random.Random(0).sample(range(len(images)), min(len(images), SHEET_COLUMNS * SHEET_ROWS))
-    sheet = _contact_sheet(dataset, sorted(images[shown, 0].tolist()), model, config.data.augment)
-    sheet.save(out / "contact_sheet.png")
-    result |= {
+
+def _statistics(found: Findings, model: Model) -> dict[str, Any]:
+    """Print and return the duplicates, the captions' lengths and the images' sizes."""
+    images, captions, side = found.images, found.captions, min(model.image_size)
+    if not len(images):
+        return {}
+    result: dict[str, Any] = {
         "captions": len(captions),
-        "duplicate_pictures": len(images) - len(np.unique(images[:, 1])),
-        "duplicate_captions": len(captions) - len(np.unique(captions[:, 0])),
-        "caption_tokens": _spread(captions[:, 1]),
-        "truncated_captions": sum(piece.truncated for piece in pieces),
-        "shorter_side": _spread(images[:, 2]),
-        "small_pictures": int((images[:, 2] < min(model.image_size)).sum()),
-        "contact_sheet": out / "contact_sheet.png",
+        "duplicate_pictures": len(images) - len(np.unique(images["digest"])),
+        "duplicate_captions": len(captions) - len(np.unique(captions["digest"])),
+        "caption_tokens": _spread(captions["tokens"]),
+        "truncated_captions": int((captions["tokens"] > model.context_length).sum()),
+        "shorter_side": _spread(images["shorter_side"]),
+        "small_pictures": int((images["shorter_side"] < side).sum()),
     }
     spread = "{least:,} to {most:,}, median {median:,}, 95% within {p95:,}".format_map
     say(
-        f"duplicates  {counted(result['duplicate_pictures'], 'image')} (byte for byte), "
+        f"  duplicates  {counted(result['duplicate_pictures'], 'image')} (byte for byte), "
         f"{counted(result['duplicate_captions'], 'caption')}\n"
-        f"captions    {len(captions):,}; tokens {spread(result['caption_tokens'])}; "
+        f"  captions    {len(captions):,}; tokens {spread(result['caption_tokens'])}; "
         f"{result['truncated_captions']:,} cut at {model.context_length}\n"
-        f"images    shorter side {spread(result['shorter_side'])}; "
-        f"{result['small_pictures']:,} below the model's {min(model.image_size)} px\n"
-        f"What {model.name} will see: {result['contact_sheet']}"
+        f"  images      shorter side {spread(result['shorter_side'])}; "
+        f"{result['small_pictures']:,} below the model's {side} px"
     )
+    return result
+
+
+def _objection(dataset: Dataset, found: Findings, limit: float, is_training: bool) -> str:
+    """Why the bad samples are too many, if they are."""
+    readable_sources = set(dataset.sources_of(found.images["number"]).tolist())
+    if not is_training and len(readable_sources) < len(dataset.sources):
+        return "Evaluation would stop, because a validation source has no sample that can be read."
+    if not len(found.images) or too_many_bad(len(found.bad), len(dataset), limit):
+        return "Training would stop on so many." if is_training else "The scores would leave out too many."
+    if is_training and (crowded := crowding(dataset, list(found.bad), limit)):
+        fraction, part = crowded
+        return (
+            f"Training would stop where the bad samples crowd together: {fraction:.1%} of what it draws with {part}, "
+            f"above --data.max_bad_share {limit:g}."
+        )
+    return ""
+
+
+def _shared_images(training: Dataset, in_training: Findings, validation: Dataset, in_validation: Findings) -> int:
+    """Print and return how many images are on both sides."""
+    ours, theirs = in_training.images, in_validation.images
+    shared, our_rows, their_rows = np.intersect1d(ours["digest"], theirs["digest"], return_indices=True)
+    if len(shared):
+        names = training.name(int(ours["number"][our_rows[0]])), validation.name(int(theirs["number"][their_rows[0]]))
+        say(describe_overlap(len(shared), *names))
+    return len(shared)
+
+
+def run(config: CheckConfig) -> dict[str, Any]:
+    """Check the training data and the validation data. With only one of them, the result is about that one."""
+    data, out = config.data, Path(config.out).expanduser()
+    require(data.train or data.val, "No data was given. Name some: dsclip check SOURCE")
+    require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
+    training, validation = open_sides(data, Comm(), trust_counts=False)
+    model = load_model(config.model, weights=False)
+    out.mkdir(parents=True, exist_ok=True)
+    workers = cores_per_rank() if data.workers is None else data.workers
+
+    checked, results, objections = [], [], []
+    for dataset in filter(None, (training, validation)):
+        found = inspect(dataset, model.tokenizer, min(model.image_size), workers)
+        checked.append((dataset, found))
+        results.append(
+            _counts(dataset, found, "" if dataset is training else "Validation: ") | _statistics(found, model)
+        )
+        objections.append(_objection(dataset, found, data.max_bad_share, dataset is training))
+    result: dict[str, Any] = {"passed": not any(objections)} | results[0]
+    if len(checked) == 2:
+        result |= {"validation": results[1], "shared_images": _shared_images(*checked[0], *checked[1])}
+
+    faults = [fault for _, found in checked for fault in found.bad.values()]
+    run_folder.write_rows(out / run_folder.BAD_SAMPLES, faults)
+    if faults:
+        say(" ".join(filter(None, [f"{out / run_folder.BAD_SAMPLES} lists the bad samples.", *objections])))
+    dataset, found = checked[0]
+    if len(found.images):
+        result["contact_sheet"] = out / "contact_sheet.png"
+        sheet = _contact_sheet(dataset, found.images["number"], model, data.augment and dataset is training)
+        sheet.save(result["contact_sheet"])
+        say(f"What {model.name} will see: {result['contact_sheet']}")
     return result

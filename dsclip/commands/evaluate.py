@@ -1,8 +1,12 @@
+"""`dsclip evaluate`: scores a model without training it."""
+
+import dataclasses
 from contextlib import closing
 from typing import Any
 
 from dsclip.commands.options import EvaluateConfig
 from dsclip.commands.ranks import supervised
+from dsclip.data.holdout import open_sides
 from dsclip.evaluate import Evaluator, describe_scores
 from dsclip.models.load import load_trained_model
 from dsclip.step.chunks import Chunking
@@ -11,10 +15,14 @@ from dsclip.utils.console import say
 
 
 def run(config: EvaluateConfig) -> dict[str, Any]:
+    """Print the scores, and return them."""
+    # The training data matters only for what --data.val_fraction holds out of it.
+    data = config.data if config.data.val_fraction else dataclasses.replace(config.data, train=None, weights=None)
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
         chunking = Chunking(config.chunk, config.chunk * model.context_length)
-        evaluator = Evaluator(model, config.data, config.eval, comm)
+        _training, validation = open_sides(data, comm)
+        evaluator = Evaluator(model, validation, data, config.eval, comm)
         with closing(evaluator), Phases(comm.device)("scoring"):
             towers = model.towers().to(comm.device)
             scores, _examples = evaluator(towers, towers, chunking)

@@ -1,3 +1,5 @@
+"""`dsclip filter`: scores each pair with a trained model, and writes the best as shards."""
+
 import dataclasses
 import json
 import math
@@ -19,8 +21,9 @@ from dsclip.report.charts import histogram
 from dsclip.step.chunks import Chunking
 from dsclip.step.phases import Phases
 from dsclip.storage import run_folder
-from dsclip.utils.comm import Comm, local_device
+from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, notice, progress_bar, say
+from dsclip.utils.machine import local_device
 
 BINS, BAR_WIDTH = 20, 40
 
@@ -56,34 +59,36 @@ def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np
 
 
 def run(config: FilterDataConfig) -> dict[str, Any]:
+    """Score the pairs, print their histogram, and write those that pass."""
     dataset = open_dataset(config.data.train, config.data)
-    folder = ShardFolder(str(config.out), dataclasses.asdict(config) | {"source": dataset.fingerprint()})
+    job = dataclasses.asdict(config) | {"source": [dataset.fingerprint(), dataset.content()]}
+    folder = ShardFolder(str(config.out), job)
     owners, scores, bad = _score(config, dataset, folder.work)
     require(np.isfinite(scores).all(), "The model gives scores that are not finite. Its weights are damaged.")
     counts, edges = np.histogram(scores, BINS)
     for count, edge in zip(counts, edges, strict=False):
         say(f"{edge:7.3f} {'#' * math.ceil(BAR_WIDTH * count / counts.max()):{BAR_WIDTH}} {count:,}")
 
-    kept = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
+    passes = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
     if config.top:
-        kept[np.argsort(-scores, kind="stable")[: max(1, round(config.top * len(scores)))]] = True
-    require(kept.any(), f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
-    lowest = float(scores[kept].min())
+        passes[np.argsort(-scores, kind="stable")[: max(1, round(config.top * len(scores)))]] = True
+    require(passes.any(), f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
+    lowest = float(scores[passes].min())
     (folder.work / "histogram.svg").write_text(histogram("Pairs by cosine similarity", counts, edges, lowest))
 
     def with_kept_captions(number: int, sample: Sample) -> Sample:
-        own = kept[owners.searchsorted(number) :][: len(sample.captions)]
+        own = passes[owners.searchsorted(number) :][: len(sample.captions)]
         return Sample(sample.image, [caption for caption, stays in zip(sample.captions, own, strict=True) if stays])
 
-    chosen = np.unique(owners[kept])
+    chosen = np.unique(owners[passes])
     result = folder.write(
         dataset, len(chosen), lambda at: int(chosen[at]), with_kept_captions, config.shard_samples, config.data.workers
     )
-    say(f"Kept {kept.sum():,} of {counted(len(scores), 'pair')}, scoring {lowest:.3f} or more, in {result['out']}.")
+    say(f"Kept {passes.sum():,} of {counted(len(scores), 'pair')}, scoring {lowest:.3f} or more, in {result['out']}.")
     return result | {
         "bad_samples": bad + result["bad_samples"],
         "pairs": len(scores),
-        "kept_pairs": int(kept.sum()),
+        "kept_pairs": int(passes.sum()),
         "lowest_kept_score": lowest,
         "histogram": {"counts": counts.tolist(), "edges": edges.tolist()},
     }

@@ -63,7 +63,7 @@ def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -
             require(values, f"--{name} needs a value.")
         elif name is None or name not in types:
             raise UserError(f"There is no flag --{name}.{suggestion(f'--{name}', (f'--{known}' for known in types))}")
-        elif types[name] == Values and values:
+        elif types[name] in (Values, list[float] | None) and values:
             lists.setdefault(name, []).extend(values)
         else:
             values = values or ["true"] * (types[name] is bool)

@@ -72,6 +72,7 @@ class PackConfig:
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
+        self.data.require_plain("pack")
         require(self.size > 0 and self.shard_samples > 0, "--size and --shard_samples must be 1 or more.")
         require(1 <= self.quality <= 100, "--quality must be from 1 to 100.")
 
@@ -95,6 +96,7 @@ class FilterDataConfig:
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
+        self.data.require_plain("filter")
         require((self.threshold is None) != (self.top is None), "Give one of --threshold and --top.")
         require(self.top is None or 0 < self.top <= 1, "--top must be above 0 and at most 1.")
         require(self.chunk > 0 and self.shard_samples > 0, "--chunk and --shard_samples must be 1 or more.")
@@ -111,7 +113,8 @@ class EvaluateConfig:
     """Images on the device at a time."""
 
     def __post_init__(self) -> None:
-        require(self.data.val or self.eval.zero_shot, "Give --data.val, --eval.zero_shot, or both.")
+        has_data = self.data.val or self.data.val_fraction or self.eval.zero_shot
+        require(has_data, "Give --data.val, --eval.zero_shot, or both.")
         require(self.chunk > 0, "--chunk must be 1 or more.")
 
 

@@ -1,21 +1,23 @@
+"""`dsclip pack`: writes any sources as shuffled, resized WebDataset shards."""
+
 import dataclasses
 from typing import Any
 
 from dsclip.commands.options import PackConfig
-from dsclip.data.order import Order
 from dsclip.data.packing import ShardFolder, reduced
 from dsclip.data.sample import Sample
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.storage import run_folder
-from dsclip.utils.comm import cores_per_rank
 from dsclip.utils.console import counted, notice, say
+from dsclip.utils.machine import cores_per_rank
 
 
 def run(config: PackConfig) -> dict[str, Any]:
+    """Write the shards, or go on with an interrupted job."""
     dataset = open_dataset(config.data.train, config.data)
     job = dataclasses.asdict(dataclasses.replace(config, out=".", data=dataclasses.replace(config.data, workers=0)))
-    order = Order(dataset.starts, dataset.window, config.seed)
-    result = ShardFolder(str(config.out), job | {"source": dataset.fingerprint()}).write(
+    order = dataset.order(config.seed)
+    result = ShardFolder(str(config.out), job | {"source": [dataset.fingerprint(), dataset.content()]}).write(
         dataset,
         len(dataset),
         lambda position: next(order.candidates(position)),

@@ -1,10 +1,11 @@
 """The flags for training data and for evaluation."""
 
 import codecs
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from dsclip.config.values import Values, at_least
+from dsclip.config.values import Values, at_least, below_one, listed
 from dsclip.errors import UserError, require
 from dsclip.utils.console import parse_size
 
@@ -14,10 +15,10 @@ class DataConfig:
     """The data."""
 
     train: Values = None
-    """Shards, tables or folders, as paths, globs, brace patterns, URLs or pipe: commands.
-    Default: built-in drawn images."""
+    """WebDataset shards, tables or folders, as paths, globs, brace patterns, URLs or pipe: commands.
+    A source may end in options of its own, as in a.csv::caption=title. Default: built-in drawn images."""
     val: Values = None
-    """Sources to measure retrieval on."""
+    """Sources to measure retrieval on. Each gets its own scores."""
     workers: int | None = None
     """Loader processes per rank; 0 loads in the rank itself. Default: the rank's cores less one."""
     augment: bool = True
@@ -31,7 +32,7 @@ class DataConfig:
     quotes: Literal["auto", "quoted", "raw"] = "auto"
     """Whether quotation marks in a table wrap cells (quoted) or belong to the caption (raw)."""
     max_bad_share: float = 0.05
-    """Stop when more than this share of recent samples, and at least ten, cannot be read."""
+    """Stop when more than this fraction of the samples, and at least ten, cannot be read."""
     window: int = 32
     """Shards whose samples are shuffled together."""
     cache_dir: str | None = None
@@ -42,10 +43,28 @@ class DataConfig:
     """Seconds that a download or a pipe: command may stay silent before it is tried again."""
     image: str | None = None
     """The column that holds the image or its path."""
+    image_root: str | None = None
+    """The folder that a table's image paths start from. Default: found, where only one folder fits."""
+    weights: list[float] | None = None
+    """Each --data.train value's fraction of the samples drawn, scaled to a sum of 1. Default: by their sizes."""
+    val_fraction: float = 0.0
+    """Hold this fraction of the training images out for validation, chosen by their content."""
+    caption_lines: Literal["auto", "joined", "separate"] = "auto"
+    """Whether the lines of a caption file are one caption (joined) or a caption each (separate)."""
+    accept_changes: bool = False
+    """Go on with a run although images or captions have been edited. The number of samples must be the same."""
 
     @property
     def image_column(self) -> str | None:
+        """The image column, under either of its flag's names."""
         return self.image or self.picture
+
+    def require_plain(self, command: str) -> None:
+        """Refuse the flags that a command which reads each sample once would ignore."""
+        require(
+            not (self.weights or self.val_fraction),
+            f"`dsclip {command}` reads each sample once. Give --data.weights and --data.val_fraction to training.",
+        )
 
     def __post_init__(self) -> None:
         same_column = not (self.image and self.picture) or self.image == self.picture
@@ -53,6 +72,17 @@ class DataConfig:
         at_least(0, "data.", self, "workers", "max_bad_share")
         at_least(1, "data.", self, "window")
         at_least(0.1, "data.", self, "timeout")
+        below_one("data.", self, "val_fraction")
+        require(self.train or not self.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
+        if self.weights is not None:
+            positive = all(0 < weight < math.inf for weight in self.weights)
+            require(positive, "Each of --data.weights must be above 0. To leave a source out, do not name it.")
+            sources = len(listed(self.train))
+            require(
+                len(self.weights) == sources,
+                f"--data.weights needs one number for each value of --data.train: {sources}, not {len(self.weights)}.\n"
+                "Put a pattern in quotation marks, so that the shell leaves it as one value.",
+            )
         parse_size(self.cache_size, "--data.cache_size")
         try:
             codecs.lookup(self.encoding)
@@ -69,9 +99,13 @@ class EvalConfig:
     zero_shot: Values = None
     """Class folders or labelled shards to classify."""
     class_names: str | None = None
-    """A file with one class name a line, or imagenet. Default: the class folders' names."""
+    """A file with one class name a line, or imagenet.
+    Default: classnames.txt beside the data, else the class folders' names."""
     templates: str | None = None
-    """A file with one prompt a line, {} standing for the class, or imagenet. Default: a photo of a {}."""
+    """A file with one prompt a line, {} or {c} standing for the class, or imagenet.
+    Default: zeroshot_classification_templates.txt beside the data, else: a photo of a {}."""
+    equal_captions: bool = True
+    """Count an equal caption, or a copy of the image, as a hit. With false, use the published protocol."""
 
     def __post_init__(self) -> None:
         at_least(0, "eval.", self, "every")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, JpegImagePlugin
 
 from dsclip.data.sample import BadSample
 from dsclip.errors import first_line
@@ -20,8 +20,7 @@ MAX_PIXELS = 100_000_000
 # Not EPS and its like, which Pillow hands to another program to run.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 CROP_AREA, CROP_RATIO = (0.9, 1.0), (3 / 4, 4 / 3)  # open_clip's
-
-Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS
+JPEG_SIGNATURE = b"\xff\xd8\xff"
 
 
 @contextmanager
@@ -37,27 +36,45 @@ def _decoding() -> Iterator[None]:
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Reads only the header."""
+    """Read an image's header, and refuse an image that is too large to decode."""
+    is_jpeg = data.startswith(JPEG_SIGNATURE)
+    image: Image.Image
     with _decoding():
-        Image.init()
-        image = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
-    limit = MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS
+        if is_jpeg:
+            # Image.open would apply Pillow's lower limit, which is the whole process's and not ours to raise.
+            image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        else:
+            Image.init()
+            image = Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    limit = MAX_JPEG_PIXELS if is_jpeg else MAX_PIXELS
     if image.width * image.height > limit:
         raise BadSample(f"the image has {image.width} x {image.height} pixels, above the limit of {limit:,}")
     return image
 
 
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale an integer or float image. Its file does not say which value is white, so its values must."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    lowest, highest = float(values.min()), float(values.max())
+    if image.mode != "F":
+        white = 255 if highest <= 255 else max(65535, highest)
+    elif highest < 1.5:  # resampling overshoots 1 a little
+        white = 1
+    else:
+        white = highest if highest < 32 else max(255, highest)
+    black = lowest if lowest < -white / 4 else 0
+    return Image.fromarray(((values - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8))
+
+
 def decode(image: Image.Image, shortest_side: int | None = None) -> Image.Image:
-    """Upright and in RGB. Given a `shortest_side`, a JPEG may be decoded smaller, down to that."""
+    """Decode an image, upright and in RGB. Given a `shortest_side`, a JPEG may be decoded smaller, down to that."""
     with _decoding():
         if shortest_side:
             image.draft(None, (shortest_side, shortest_side))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
-            values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-            white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
-            image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+            image = _to_eight_bits(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
@@ -75,6 +92,7 @@ class Transform:
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Transform":
+        """The transform that open_clip's preprocessing settings describe."""
         height, width = np.broadcast_to(preprocess["size"], 2).tolist()
         bilinear = preprocess["interpolation"] == "bilinear"
         resample = Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC
@@ -84,7 +102,7 @@ class Transform:
         """With `rng`, a random crop. Without, the evaluation transform, to the bit."""
         if rng is None:
             return np.asarray(self._fit(decode(open_image(data))))
-        # No crop's side is less than this share of the image's shorter side.
+        # No crop's side is less than this fraction of the image's shorter side.
         least = math.sqrt(CROP_AREA[0] * CROP_RATIO[0])
         image = decode(open_image(data), math.ceil(max(self.height, self.width) / least))
         box = _random_box(*image.size, rng)
@@ -103,14 +121,18 @@ class Transform:
             ratio = max(ratios) if self.resize_mode == "longest" else min(ratios)
             width, height = (max(1, round(side / ratio)) for side in image.size)
         canvas = Image.new("RGB", target, (self.fill,) * 3)
-        left, top = (
-            spare // 2 if spare > 0 else round(spare / 2) for spare in (self.width - width, self.height - height)
-        )
-        canvas.paste(image.resize((width, height), self.resample), (left, top))
+        corner = (_centred(self.width - width), _centred(self.height - height))
+        canvas.paste(image.resize((width, height), self.resample), corner)
         return canvas
 
 
+def _centred(spare: int) -> int:
+    """The offset that centres an image. torchvision rounds down when it pads, and to the nearest when it crops."""
+    return spare // 2 if spare > 0 else round(spare / 2)
+
+
 def _random_box(width: int, height: int, rng: random.Random) -> tuple[int, int, int, int]:
+    """The crop of torchvision's RandomResizedCrop, drawn from `rng`."""
     for _ in range(10):
         area = width * height * rng.uniform(*CROP_AREA)
         ratio = math.exp(rng.uniform(*map(math.log, CROP_RATIO)))

@@ -46,6 +46,8 @@ def _members(sample: Sample, origin: dict[str, str]) -> Members:
 
 
 class ShardFolder:
+    """The output of `dsclip pack` or `dsclip filter`."""
+
     def __init__(self, out: str, job: dict[str, Any]) -> None:
         """Goes on with an interrupted `job`, and refuses a folder that holds anything else."""
         self.path = Path(out).expanduser()

@@ -9,7 +9,8 @@ import numpy as np
 
 from dsclip.data.dataset import Dataset
 from dsclip.data.images import Transform
-from dsclip.data.order import Order
+from dsclip.data.overlap import Overlap
+from dsclip.data.prefetch import Prefetcher
 from dsclip.data.sample import BadSample, describe_fault
 from dsclip.errors import UserError
 from dsclip.utils.seeds import derive_seed, digest
@@ -32,25 +33,34 @@ class Piece:
 
 def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
     """The tokens, and how many captions were too long for the context."""
-    tokens = tokenizer(["", *captions]).numpy()
-    padding, tokens = tokens[0, -1], tokens[1:]
-    full = [caption for caption, last in zip(captions, tokens[:, -1], strict=True) if last != padding]
-    longer = tokenizer(full, context_length=tokens.shape[1] + 1)[:, -1] != int(padding) if full else np.empty(0)
-    return tokens, int(longer.sum())
+    with_empty = tokenizer(["", *captions]).numpy()
+    padding, tokens = int(with_empty[0, -1]), with_empty[1:]
+    filling = [caption for caption, last in zip(captions, tokens[:, -1], strict=True) if last != padding]
+    if not filling:
+        return tokens, 0
+    # A caption that fills the context was cut if it also fills a longer one.
+    one_longer = tokenizer(filling, context_length=tokens.shape[1] + 1)
+    return tokens, int((one_longer[:, -1] != padding).sum())
 
 
 @dataclass
 class TrainingReader:
+    """Samples in training's order, each with one caption and one crop. A substitute takes a bad one's place."""
+
     dataset: Dataset
     transform: Transform
     tokenizer: Any
     seed: int
     augment: bool
+    overlap: Overlap | None = None
 
     def __post_init__(self) -> None:
-        self._order = Order(self.dataset.starts, self.dataset.window, self.seed)
+        self._order = self.dataset.order(self.seed)
+        self._prefetcher = Prefetcher(self.dataset, self._order)
 
     def __call__(self, positions: range, pixels: np.ndarray) -> Piece:
+        """Read the samples at these positions of the run. Their pixels go into `pixels`."""
+        self._prefetcher.advance(positions.start)
         piece = Piece()
         for row, position in enumerate(positions):
             self._fill(position, pixels[row], piece)
@@ -70,6 +80,8 @@ class TrainingReader:
                 continue
             piece.captions.append(sample.captions[int(rng.random() * len(sample.captions))])
             piece.sample_ids.append(number)
+            if self.overlap:
+                self.overlap.see(number, sample.image)
             piece.bad += faults[:1]  # a bad substitute is counted when its own turn comes
             return
         raise UserError(f"Hardly any sample can be read. {describe_fault(faults[0])}")

@@ -1,7 +1,6 @@
 """What every source gives, and the limits that it must keep to."""
 
 import codecs
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ import webencodings
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "pgm", "jfif")
 MAX_IMAGE_BYTES = 256 * 2**20
 MAX_TEXT_BYTES = 4 * 2**20
-MAX_CAPTION_CHARACTERS = 20_000
 
 
 class BadSample(Exception):
@@ -21,39 +19,17 @@ class BadSample(Exception):
 
 
 def describe_fault(fault: dict[str, str]) -> str:
+    """A sentence that names a bad sample and its cause."""
     return "In {source}, {key}: {cause}.".format_map(fault)
 
 
 @dataclass(frozen=True)
 class Sample:
+    """An image, still encoded, and its captions."""
+
     image: bytes
     captions: list[str]
     """In a labelled source, the one label."""
-
-
-class Part(ABC):
-    """A shard, a table or a folder: the unit that is shuffled first. Its samples are read by number."""
-
-    name: str
-    count = 0
-    version = ""
-    """Changes when the content does."""
-
-    def survey(self) -> None:  # noqa: B027
-        """Set `count` and `version`, and refuse the part if it is seen to be unusable."""
-
-    @abstractmethod
-    def key(self, index: int) -> str: ...
-
-    @abstractmethod
-    def read(self, index: int) -> Sample: ...
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of files. The next read opens them again."""
-
-    def remarks(self) -> list[str]:
-        """What the user should know about how this part is read."""
-        return []
 
 
 def _encoding(name: str) -> Any:
@@ -61,7 +37,7 @@ def _encoding(name: str) -> Any:
 
 
 def decode_text(data: bytes, encoding: str) -> str:
-    """A byte-order mark picks the encoding, else `encoding`."""
+    """Decode text in the encoding of its byte-order mark or, if it has none, in `encoding`."""
     try:
         return webencodings.decode(data, _encoding(encoding), errors="strict")[0]
     except UnicodeError:
@@ -74,10 +50,12 @@ def decode_stream(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
 
 
 def undecodable(encoding: str) -> str:
+    """The cause to give for text that does not decode."""
     return f"the text is not {encoding}; name its encoding with --data.encoding"
 
 
 def check_size(size: int, limit: int, what: str) -> None:
+    """Make a sample bad if one of its files is above the limit, before the file is read."""
     if size > limit:
         raise BadSample(f"the {what} has {size:,} bytes, above the limit of {limit:,}")
 
@@ -91,6 +69,7 @@ def by_cause(faults: list[dict[str, str]], most: int) -> Iterator[tuple[int, str
 
 
 def read_file(path: Path, limit: int, what: str) -> bytes:
+    """Read one of a sample's files. Any failure makes the sample bad."""
     try:
         if not path.is_file():  # a pipe or a device might never end
             raise BadSample(f"the {what} is missing: {path}")
@@ -98,25 +77,3 @@ def read_file(path: Path, limit: int, what: str) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise BadSample(f"the {what} cannot be read: {error}") from None
-
-
-def as_captions(value: Any) -> list[str]:
-    """The usable captions in a cell or a JSON field."""
-    values = value if isinstance(value, list) else [value]
-    # NaN, which is how pandas writes an empty cell, differs from itself.
-    captions = [str(v).strip() for v in values if isinstance(v, str | int | float) and v == v]
-    captions = [caption for caption in captions if caption]
-    if not captions:
-        raise BadSample("the caption is empty")
-    if (longest := max(map(len, captions))) > MAX_CAPTION_CHARACTERS:
-        raise BadSample(f"the caption has {longest:,} characters, above the limit of {MAX_CAPTION_CHARACTERS:,}")
-    try:
-        "".join(captions).encode()
-    except UnicodeError:
-        raise BadSample("the caption does not decode; name its encoding with --data.encoding") from None
-    return captions
-
-
-def file_version(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size}-{status.st_mtime_ns}"

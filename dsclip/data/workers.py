@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from dsclip.errors import UserError
-from dsclip.utils.comm import cores_per_rank
+from dsclip.utils.machine import cores_per_rank
 from dsclip.utils.stopping import POLL_SECONDS, STOP_SIGNALS, Countdown
 
 Result = TypeVar("Result")

@@ -1,6 +1,8 @@
 """The class names and prompts of zero-shot classification."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import open_clip
@@ -8,36 +10,58 @@ import open_clip
 from dsclip.config import EvalConfig
 from dsclip.data.sample import BadSample, decode_text
 from dsclip.errors import UserError, require
+from dsclip.utils.console import notice
 
 IMAGENET = "imagenet"
+NAMES_FILE, TEMPLATES_FILE = "classnames.txt", "zeroshot_classification_templates.txt"
+Beside = Callable[[str], bytes | None]
+"""Gives the content of a file that lies beside the data, if there is one of that name."""
+_CLASS_PLACE = re.compile(r"\{c?\}", re.IGNORECASE)
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
-def _lines(path: str, flag: str, encoding: str) -> list[str]:
+def _lines(content: bytes, name: str, encoding: str) -> list[str]:
     try:
-        text = decode_text(Path(path).read_bytes(), encoding)
-    except (OSError, BadSample) as error:
-        raise UserError(f"{flag} takes a text file or imagenet. {path} cannot be read: {error}") from None
+        text = decode_text(content, encoding)
+    except BadSample as cause:
+        raise UserError(f"In {name}, {cause}.") from None
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    require(lines, f"{path}, given as {flag}, is empty.")
+    require(lines, f"{name} is empty.")
     return lines
 
 
-def templates(config: EvalConfig, encoding: str) -> Sequence[Callable[[str], str]]:
+def _given_lines(path: str | None, flag: str, usual_name: str, encoding: str, beside: Beside) -> list[str] | None:
+    """The lines of the flag's file or, without the flag, of the file that CLIP_benchmark puts beside its shards."""
+    if path is None:
+        content = beside(usual_name)
+        if content is not None:
+            notice(f"{flag} is taken from the {usual_name} beside the data.")
+        return None if content is None else _lines(content, usual_name, encoding)
+    try:
+        return _lines(Path(path).expanduser().read_bytes(), path, encoding)
+    except OSError as error:
+        raise UserError(f"{flag} takes a text file or imagenet. {path} cannot be read: {error.strerror}") from None
+
+
+def _filled(prompt: str, name: str) -> str:
+    return _CLASS_PLACE.sub(lambda _: name, prompt)
+
+
+def templates(config: EvalConfig, encoding: str, beside: Beside = lambda _: None) -> Sequence[Callable[[str], str]]:
+    """The functions that each make a class's name into a prompt."""
     if (config.templates or config.class_names or "").lower() == IMAGENET:
         return open_clip.OPENAI_IMAGENET_TEMPLATES
-    prompts = _lines(config.templates, "--eval.templates", encoding) if config.templates else ["a photo of a {}."]
-    for prompt in prompts:
-        require("{}" in prompt, f'The template "{prompt}" has no {{}} for the class name.')
-    return [lambda name, prompt=prompt: prompt.replace("{}", name) for prompt in prompts]  # type: ignore[misc]
+    prompts = _given_lines(config.templates, "--eval.templates", TEMPLATES_FILE, encoding, beside)
+    for prompt in prompts or []:
+        require(_CLASS_PLACE.search(prompt), f'The template "{prompt}" has no {{}} or {{c}} for the class name.')
+    return [partial(_filled, prompt) for prompt in prompts or ["a photo of a {}."]]
 
 
-def given_names(config: EvalConfig, encoding: str) -> list[str] | None:
-    if config.class_names is None:
-        return None
-    if config.class_names.lower() == IMAGENET:
+def given_names(config: EvalConfig, encoding: str, beside: Beside = lambda _: None) -> list[str] | None:
+    """The classes' names, unless they are to come from the labels."""
+    if (config.class_names or "").lower() == IMAGENET:
         return list(open_clip.IMAGENET_CLASSNAMES)
-    return _lines(config.class_names, "--eval.class_names", encoding)
+    return _given_lines(config.class_names, "--eval.class_names", NAMES_FILE, encoding, beside)
 
 
 def _plain(name: str) -> str:

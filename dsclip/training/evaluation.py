@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from dsclip.config import TrainConfig
-from dsclip.data.dataset import Dataset
-from dsclip.data.sources.synthetic import Synthetic
 from dsclip.evaluate import Evaluator, describe_scores, overall_score
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import Towers
@@ -23,14 +21,17 @@ Scored = tuple[dict[str, float], list[Any]]
 
 
 class Evaluation:
+    """Scores the model during a run."""
+
     def __init__(self, config: TrainConfig, model: Model, data: TrainingData, steps: int, comm: Comm) -> None:
         self._every, self._steps = config.eval.every, steps
         self._at_start = model.origin != "scratch" or not config.data.train
-        synthetic = None if config.data.train or config.data.val else Dataset([Synthetic(validation=True)])
-        self._evaluator = Evaluator(model, config.data, config.eval, comm, synthetic, data.scope)
+        self._data = data
+        self._evaluator = Evaluator(model, data.validation, config.data, config.eval, comm, data.scope, data.is_legacy)
 
     @property
     def has_data(self) -> bool:
+        """Whether there is anything to score the model on."""
         return self._evaluator.has_data
 
     def is_due(self, step: int, records: Records) -> bool:
@@ -48,6 +49,7 @@ class Evaluation:
     def record(self, step: int, scored: Scored, records: Records, write_model: Callable[[str], None]) -> None:
         """Show and record the scores, and write best/ if they are the best so far."""
         scores, examples = scored
+        self._data.name_overlap()
         say(f"step {step:,}: {describe_scores(scores)}")
         if self._is_best(scores, records):
             write_model(run_folder.BEST)
@@ -63,4 +65,5 @@ class Evaluation:
         return all(overall_score(scores) > overall_score(row) for row in rivals)
 
     def close(self) -> None:
+        """End the evaluation's loader workers."""
         self._evaluator.close()

@@ -12,8 +12,15 @@ from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice
 from dsclip.version import __version__
 
+FIXED_FLAGS = (
+    *("--seed", "--queue.size", "--loss.kind", "--model.lock", "--model.unlocked"),
+    *("--data.window", "--data.val_fraction"),
+)
+"""A flag that starts with one of these cannot change when a run resumes."""
+
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys and JSON's values."""
     flat: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(tree)).items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
@@ -26,24 +33,28 @@ def _differences(old: dict[str, Any], new: dict[str, Any], keys: Any) -> list[st
 
 @dataclass(frozen=True)
 class Identity:
+    """A run's settings. Checkpoints and run.json store them."""
+
     essential: dict[str, Any]
     """The saved state means nothing if one of these changes."""
     adjustable: dict[str, Any]
+    """A change in one of these is only pointed out."""
 
     @classmethod
     def of(cls, config: TrainConfig, essential: dict[str, Any], adjustable: dict[str, Any]) -> "Identity":
+        """Add the flags and the libraries' versions to what the caller has found out."""
         flags = flattened(dataclasses.asdict(config), "--")
         del flags["--out"]
-        fixed = ("--seed", "--queue.size", "--loss.kind", "--data.window", "--model.lock", "--model.unlocked")
         versions = {
             f"{name} version": version(name).split("+")[0] for name in ("torch", "deepspeed", "open_clip_torch")
         }
         return cls(
-            flattened(essential) | {key: value for key, value in flags.items() if key.startswith(fixed)},
+            flattened(essential) | {key: value for key, value in flags.items() if key.startswith(FIXED_FLAGS)},
             flattened(adjustable) | versions | {"dsclip version": __version__} | flags,
         )
 
     def agree(self, comm: Comm) -> None:
+        """Refuse to start unless all ranks have the same identity."""
         everyone = comm.exchange("identity", self.essential | self.adjustable)
         for rank, theirs in enumerate(everyone):
             if different := _differences(everyone[0], theirs, everyone[0].keys() | theirs.keys()):
@@ -53,6 +64,7 @@ class Identity:
                 )
 
     def compare_with_saved(self, saved: dict[str, Any], out: object) -> None:
+        """Refuse to resume the run in `out` if it differs in something essential, and name the other changes."""
         old = Identity(**saved)
         # A later release may know more; what the checkpoint did not record cannot have changed.
         keys = old.essential.keys() | {key for key in self.essential if key.startswith("model.")}

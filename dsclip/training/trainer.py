@@ -78,7 +78,7 @@ class Run:
             "schedule": dataclasses.asdict(self.rule.schedule),
             "ranks": self.comm.world,
         }
-        return Identity.of(self.config, essential, adjustable)
+        return Identity.of(self.config, essential, adjustable | self.data.contents())
 
     def start(self) -> None:
         """Build the loader and the step, and load the checkpoint if there is one."""

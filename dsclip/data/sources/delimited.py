@@ -1,53 +1,77 @@
-"""CSV and TSV as people save them: any usual separator, a title above the header, empty rows."""
+"""CSV and TSV as people save them: any usual separator, a title above the header or no header, empty rows."""
 
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
-from dsclip.config import DataConfig
-from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
 from dsclip.data.sources import columns
+from dsclip.data.sources.columns import Row
+from dsclip.data.sources.reading import Reading
 from dsclip.errors import UserError
 
 SEPARATORS = "\t,;|"
+# Data sets that use these choose them so as not to have to quote.
+RARELY_QUOTED = "\t|"
 HEADER_SEARCH_LINES = 100
-_IMAGE_ENDINGS = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 
 
-def _find_header(text: TextIO, config: DataConfig, labelled: bool) -> tuple[int, str, list[str]]:
-    """The line and separator that give the most recognised columns, and failing that the most columns."""
-    readings = [
-        (number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])])
-        for number, line in enumerate(itertools.islice(text, HEADER_SEARCH_LINES), 1)
+class _Layout(NamedTuple):
+    lines_before_rows: int
+    separator: str
+    header: list[str] | None
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])]
+
+
+def _find_layout(lines: list[str], reading: Reading) -> _Layout:
+    """The header is the line that gives the most recognised columns, and failing that the first with several."""
+
+    def merit(layout: _Layout) -> tuple[int, bool]:
+        header = layout.header or []
+        return columns.recognised(header, reading), sum(map(bool, header)) > 1
+
+    layouts = [
+        _Layout(number, separator, _cells(line, separator))
+        for number, line in enumerate(lines, 1)
         for separator in SEPARATORS
     ]
+    best = max(layouts, key=merit, default=_Layout(0, ",", []))
+    if merit(best)[0] == 2:
+        return best
+    for number, line in enumerate(lines):
+        for separator in sorted(SEPARATORS, key=",".__eq__):  # the comma last, since captions are full of them
+            cells = _cells(line, separator)
+            if len(cells) > 1 and any(map(columns.is_image_name, cells)):
+                # This is the first row. A header would stand above it, with as many cells.
+                above = [old for old in layouts if old.lines_before_rows <= number and old.separator == separator]
+                headers = [old for old in above if merit(old)[1] and len(old.header or []) >= min(len(cells), 2)]
+                return max(reversed(headers), key=merit, default=_Layout(number, separator, None))
+    return best
 
-    def merit(reading: tuple[int, str, list[str]]) -> tuple[int, bool]:
-        return columns.recognised(reading[2], config, labelled), sum(map(bool, reading[2])) > 1
 
-    return max(readings, key=merit, default=(0, ",", []))
-
-
-def _records(text: TextIO, after: int, separator: str, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
+def _records(text: TextIO, layout: _Layout, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each record's first line number, its cells, and the lines that it was written as."""
     text.seek(0)
     lines: list[str] = []
 
     def remembered() -> Iterator[str]:
-        for line in itertools.islice(text, after, None):
+        for line in itertools.islice(text, layout.lines_before_rows, None):
             lines.append(line)
             yield line
 
     reader = csv.reader(
         remembered(),
-        delimiter=separator,
+        delimiter=layout.separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=separator != "\t",
+        skipinitialspace=layout.separator != "\t",
         strict=True,
     )
-    number = after + 1
+    number = layout.lines_before_rows + 1
     try:
         for cells in reader:
             yield number, cells, lines
@@ -57,27 +81,31 @@ def _records(text: TextIO, after: int, separator: str, quoted: bool) -> Iterator
         raise csv.Error(f"line {number}: {error}") from None
 
 
-def _tabs_are_quoted(text: TextIO, after: int, name: str) -> bool:
+def _cells_are_quoted(text: TextIO, layout: _Layout, name: str) -> bool:
     """Spreadsheets quote a TSV's cells, and most data sets do not. Only one reading may make sense."""
-    cell = r'(?:"(?:[^"]|"")*"|[^"\t]*)'
-    as_a_writer_quotes = re.compile(rf"{cell}(?:\t{cell})*")
-    doubtful, needed, always = None, False, True
+    separator = re.escape(layout.separator)
+    cell = rf'(?:"(?:[^"]|"")*"|[^"{separator}]*)'
+    as_a_writer_quotes = re.compile(rf"{cell}(?:{separator}{cell})*")
+    needs_quotes = re.compile(rf'["\n,{separator}]')
+    first_quoted_line = None
+    some_cell_needs_quotes, every_line_is_quoted = False, True
     try:
-        for number, cells, lines in _records(text, after, "\t", quoted=True):
+        for number, cells, lines in _records(text, layout, quoted=True):
             written = "".join(lines).rstrip("\r\n")
             if '"' not in written:
-                always &= not written.strip()
+                every_line_is_quoted &= not written.strip()
             elif not as_a_writer_quotes.fullmatch(written):
                 return False
-            elif len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+            elif len(lines) > 1 and all(line.count(layout.separator) == len(cells) - 1 for line in lines):
                 raise _ambiguous(name, number)
             else:
-                doubtful = doubtful or number
-                needed |= any(re.search(r'["\t\n,]', value) for value in cells if f'"{value[:1]}' in written)
+                first_quoted_line = first_quoted_line or number
+                quoted_cells = (value for value in cells if f'"{value[:1]}' in written)
+                some_cell_needs_quotes |= any(map(needs_quotes.search, quoted_cells))
     except csv.Error:
         return False
-    if doubtful and not (needed or always):
-        raise _ambiguous(name, doubtful)
+    if first_quoted_line and not (some_cell_needs_quotes or every_line_is_quoted):
+        raise _ambiguous(name, first_quoted_line)
     return True
 
 
@@ -88,27 +116,44 @@ def _ambiguous(name: str, line: int) -> UserError:
     )
 
 
-def read_rows(
-    text: TextIO, name: str, config: DataConfig, labelled: bool
-) -> Iterator[tuple[str, str, str | BadSample]]:
-    """Each row's place, image path and caption."""
+def _choose_columns(text: TextIO, name: str, reading: Reading) -> tuple[_Layout, columns.Columns, int]:
+    """The layout, the columns to read, and the number of cells that a row may fill."""
+    lines = list(itertools.islice(text, HEADER_SEARCH_LINES + columns.EXAMPLE_ROWS))
+    layout = _find_layout(lines[:HEADER_SEARCH_LINES], reading)
+    examples = [_cells(line, layout.separator) for line in lines[layout.lines_before_rows :]]
+    examples = [cells for cells in examples if any(cells)]
+    if layout.header is None:
+        widths = Counter(map(_filled_width, examples))
+        width = min(width for width, rows in widths.items() if width > 1 or rows == len(examples))
+        return layout, columns.without_header(examples, width, name, reading), width
+    chosen = columns.choose(layout.header, examples, name, reading)
+    return layout, chosen, max(_filled_width(layout.header), max(chosen.used()) + 1)
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((position + 1 for position, cell in enumerate(cells) if cell), default=0)
+
+
+def read_rows(text: TextIO, name: str, reading: Reading) -> Iterator[Row]:
+    """The rows of a table whose cells are separated by one of `SEPARATORS`."""
     csv.field_size_limit(2**26)
-    after, separator, header = _find_header(text, config, labelled)
-    image, caption = columns.choose(header, name, config, labelled)
-    quoted = config.quotes != "raw"
-    if config.quotes == "auto" and separator == "\t":
-        quoted = _tabs_are_quoted(text, after, name)
+    layout, chosen, width = _choose_columns(text, name, reading)
+    separator, quotes = layout.separator, reading.config.quotes
+    quoted = quotes != "raw"
+    if quotes == "auto" and separator in ("\t" if reading.legacy else RARELY_QUOTED):
+        quoted = _cells_are_quoted(text, layout, name)
+    overflow = f"the row has more cells than the {'header' if layout.header else 'others'}"
     try:
-        for number, cells, lines in _records(text, after, separator, quoted):
-            filled = [cell.strip() for cell in cells]
-            if not any(filled) or filled == header:
+        for number, cells, lines in _records(text, layout, quoted):
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or cells == layout.header:
                 continue
-            if config.quotes == "auto" and any(_looks_like_row(line, separator, image) for line in lines[1:]):
+            if quotes == "auto" and any(_looks_like_row(line, separator, chosen.image) for line in lines[1:]):
                 raise _ambiguous(name, number)
-            filled += [""] * (len(header) - len(filled))
-            surplus = BadSample(f"the row has more cells than the header; quote a caption that holds {separator!r}")
-            overflows = any(filled[max(index for index, title in enumerate(header) if title) + 1 :])
-            yield f"line {number}", filled[image], surplus if overflows else filled[caption]
+            row = chosen.row(f"line {number}", cells + [""] * (width - len(cells)))
+            if any(cells[width:]):
+                row = row._replace(fault=f"{overflow}; quote a caption that holds {separator!r}")
+            yield row
     except csv.Error as error:
         raise UserError(
             f"{name} has a stray quotation mark ({error}).\n"
@@ -119,4 +164,4 @@ def read_rows(
 def _looks_like_row(line: str, separator: str, image: int) -> bool:
     """Whether a line inside a quoted cell is rather a row that an unclosed quotation mark swallowed."""
     cells = line.split(separator)
-    return len(cells) > max(1, image) and cells[image].strip().lower().endswith(_IMAGE_ENDINGS)
+    return len(cells) > max(1, image) and columns.is_image_name(cells[image])

@@ -1,132 +1,230 @@
-"""From the values of --data.train to a counted data set."""
+"""From the values of --data.train or --data.val to a counted data set."""
 
-import glob
+import dataclasses
 import os
+import re
 import uuid
-from pathlib import Path
-
-from webdataset.shardlists import expand_urls
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dsclip.config import DataConfig, Values, listed
-from dsclip.data.dataset import Dataset
-from dsclip.data.sample import Part
-from dsclip.data.sources import remote
+from dsclip.data.dataset import Dataset, Source
+from dsclip.data.part import Part
+from dsclip.data.sources import legacy as first_release
+from dsclip.data.sources import listing, remote, splits
+from dsclip.data.sources.assembly import Assembly
 from dsclip.data.sources.folders import Folder
-from dsclip.data.sources.shards import Counts, Shard
-from dsclip.data.sources.tables import TABLE_ENDINGS, Table
-from dsclip.data.workers import Workers, default_workers
+from dsclip.data.sources.listing import Listing, Match
+from dsclip.data.sources.reading import Reading, split_options
+from dsclip.data.sources.shards import Shard
+from dsclip.data.sources.survey import choose_witnesses, survey
+from dsclip.data.sources.tables import Table
 from dsclip.errors import UserError, require
 from dsclip.utils.comm import Comm
-from dsclip.utils.console import notice, progress_bar
+from dsclip.utils.console import counted, notice
 
-SHARD_ENDINGS = (".tar", ".tgz", ".tar.gz")
-
-
-def _without_sidecars(names: list[str]) -> list[str]:
-    """A glob over img2dataset's or `dsclip pack`'s output also matches what describes the shards."""
-    stems = {name.rsplit(".", 1)[0] for name in names if name.lower().endswith(SHARD_ENDINGS)}
-    described = {stem + ending for stem in stems for ending in (".parquet", "_stats.json")}
-    return [n for n in names if n not in described and not (stems and os.path.basename(n) == "sizes.json")]
+MOST_SOURCES = 16
+"""Each source keeps a window of files open. More values than this come from a shell's wildcard, and are one source."""
+SHOWN_REASONS = 8
+# A hash, a number that is a word of its own, or a padded one. Not the 8 of flickr8k.tar.
+_SERIAL_NUMBER = re.compile(r"[0-9a-f]{8,}|(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])|(?<![0-9])0[0-9]+|[0-9]{5,}")
 
 
-def _in_folder(folder: str) -> list[str]:
-    """The shards or tables that stand for a folder, else the folder itself."""
-    files = sorted(path for path in Path(folder).iterdir() if path.name[0] != "." and not path.is_dir())
-    tables = [path for path in files if path.suffix.lower() in TABLE_ENDINGS]
-    for found in (
-        [path for path in files if path.name.lower().endswith(SHARD_ENDINGS)],
-        [path for path in tables if path.stem.lower() in ("metadata", "captions")],
-        [path for path in tables if path.suffix.lower() == ".parquet"],
-    ):
-        if found:
-            rivals = len(found) > 1 and found[0].stem.lower() in ("metadata", "captions")
-            require(not rivals, f"{folder} has {' and '.join(path.name for path in found)}. Name the one to use.")
-            return list(map(str, found))
-    return [folder]
+@dataclass
+class _Request:
+    """A source as the user wrote it."""
+
+    value: str
+    options: dict[str, str]
+    matches: list[Match]
+    weight: float | None
+    values: int = 1
+    """How many values were joined to make it."""
 
 
-def _expand(value: str, timeout: float) -> list[str]:
-    value = value.removeprefix("file://")
-    try:
-        patterns = [value] if os.path.exists(value) else expand_urls(value)
-    except (ValueError, AssertionError) as error:
-        raise UserError(f"The pattern {value} cannot be expanded: {error}") from None
-    names = []
-    for pattern in map(os.path.expanduser, patterns):
-        if remote.is_remote(pattern):
-            listing = not pattern.startswith(remote.PIPE) and ("*" in pattern or pattern.endswith("/"))
-            found = remote.matching(pattern + "*" * pattern.endswith("/"), timeout) if listing else [pattern]
-            found = [name for name in found if not listing or name.lower().endswith(SHARD_ENDINGS)]
-        elif glob.has_magic(pattern) and not os.path.exists(pattern):  # type: ignore[attr-defined]
-            found = sorted(glob.glob(pattern, recursive=True))
-        else:
-            found = [pattern]
-        require(found, f"No data matches {pattern}.")
-        found = [inner for name in found for inner in (_in_folder(name) if os.path.isdir(name) else [name])]
-        # Only the user's own words are commands, never a file that is named like one.
-        names += [f"./{name}" if name.startswith(remote.PIPE) and name != pattern else name for name in found]
-    return names
+def _absolute(name: str) -> str:
+    return name if remote.is_remote(name) else os.path.abspath(name)
 
 
-def _parts(values: Values, config: DataConfig, labelled: bool, scope: str) -> list[Part]:
-    given = _without_sidecars([name for value in listed(values) for name in _expand(value, config.timeout)])
-    names = list({name if remote.is_remote(name) else os.path.abspath(name): name for name in given}.values())
-    if len(names) < len(given):
-        notice(f"{len(given) - len(names):,} sources are named more than once. Each is used once.")
-    missing = [name for name in names if not remote.is_remote(name) and not os.path.exists(name)]
-    more = f" and {len(missing) - 5:,} more" if len(missing) > 5 else ""
-    require(not missing, f"Data is missing: {', '.join(missing[:5])}{more}\nRestore it, or correct the path.")
-    counts = Counts(config.timeout)
+def _requests(values: Values, weights: Sequence[float] | None, timeout: float) -> list[_Request]:
+    """The sources, with each file in only one of them."""
+    requests = []
+    for position, written in enumerate(listed(values)):
+        value, options = split_options(written)
+        requests.append(
+            _Request(value, options, listing.expand(value, timeout), weights[position] if weights else None)
+        )
+    names = [match.name for request in requests for match in request.matches]
+    listing.require_present(names)
+    companions = listing.describing_shards(names)
+    seen, repeats = set(), 0
+    for request in requests:
+        distinct = []
+        for match in request.matches:
+            key = (_absolute(match.name), *sorted(request.options.items()))
+            repeats += key in seen
+            if key not in seen and match.name not in companions:
+                distinct.append(match)
+            seen.add(key)
+        require(
+            distinct or not weights, f"{request.value} has a weight, but no file that another source does not have."
+        )
+        request.matches = distinct
+    if repeats:
+        notice(f"{repeats:,} sources are named more than once. Each is used once.")
+    requests = [request for request in requests if request.matches]
+    return requests if weights else _pooled(requests)
 
-    def part(name: str) -> Part:
-        if os.path.isdir(name):
-            return Folder(name, config, labelled)
-        if name.lower().endswith(TABLE_ENDINGS) and not name.startswith(remote.PIPE):
-            require(not remote.is_remote(name), f"{name} is a table, and only shards can be remote. Download it.")
-            return Table(name, config, labelled)
-        return Shard(name, config, counts, labelled, scope)
 
-    return list(map(part, names))
+def _pooled(requests: list[_Request]) -> list[_Request]:
+    """Join values that a shell made of one pattern: files in one folder whose names differ only in their numbers."""
+
+    def series(request: _Request) -> str:
+        if len(request.matches) > 1 or os.path.isdir(request.value):
+            return request.value
+        is_table = request.value.lower().endswith(first_release.TABLE_ENDINGS[:-1])
+        folder, _, name = request.value.split("?")[0].rpartition("/")
+        return request.value if is_table else f"{folder}/{_SERIAL_NUMBER.sub('*', name)}"
+
+    is_expansion = len(set(map(series, requests))) > MOST_SOURCES
+    pools: dict[object, _Request] = {}
+    for request in requests:
+        key = ("" if is_expansion else series(request), *sorted(request.options.items()))
+        pool = pools.setdefault(key, dataclasses.replace(request, matches=[], values=0))
+        pool.matches += request.matches
+        pool.values += 1
+    return list(pools.values())
 
 
-def _survey(parts: list[Part], config: DataConfig, comm: Comm) -> None:
-    """Count the parts. Ranks and their workers share the work."""
+def _short_names(requests: list[_Request]) -> list[str]:
+    """The last words of each source's path, with as many of the folders above as tell the sources apart."""
+    paths = []
+    for request in requests:
+        steps = [step.split(".")[0] for step in _absolute(request.value).split("?")[0].split("/")]
+        paths.append([word for step in steps if (word := re.sub(r"\{.*|[^\w-]+", "", step).strip("-_"))] or ["data"])
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = [r.options.get("name") or "-".join(path[-depth:]) for r, path in zip(requests, paths, strict=True)]
+        if len(set(names)) == len(names):
+            return names
+    names = [request.options.get("name") or path[-1] for request, path in zip(requests, paths, strict=True)]
+    return [f"{name}-{number}" for number, name in enumerate(names, 1)]
 
-    def survey(index: int) -> tuple[int, str]:
-        parts[index].survey()
-        return parts[index].count, parts[index].version
 
-    own = range(comm.rank, len(parts), comm.world)
-    # The rank itself only waits, so its core can work too.
-    wanted = default_workers() + 1 if config.workers is None else config.workers
-    with (
-        Workers(survey, min(wanted, len(own)) if len(own) > 1 else 0) as workers,
-        progress_bar(len(own), "indexing", unit="file", delay=2, leave=False) as bar,
-    ):
-        results = []
-        for result in workers.map(own):
-            results.append(result)
-            bar.update()
-    for rank, found in enumerate(comm.exchange("survey", results)):
-        for part, (count, version) in zip(parts[rank :: comm.world], found, strict=True):
-            part.count, part.version = count, version
+def _no_samples(request: _Request, assembly: Assembly) -> UserError:
+    """The error for a source that gives nothing, with its likeliest cause."""
+    if assembly.present - {""}:
+        found = ", ".join(sorted(assembly.present - {""}))
+        wanted = assembly.chosen_split or "train"
+        return UserError(
+            f"{request.value} has no {wanted} split, only {found}. Choose one: {request.value}::split=NAME"
+        )
+    reasons = [f"Left out {line}" for line in assembly.account.lines()[:SHOWN_REASONS]]
+    return UserError("\n".join([f"There are no samples in {request.value}.", *assembly.refusals[:2], *reasons]))
+
+
+def _drop_repeats(source: Source, request: _Request, taken: set[str]) -> None:
+    """Take out the parts that an earlier source has, as where both a folder and a file in it are named."""
+    parts = {repr((_absolute(part.name), part.count, sorted(request.options.items()))): part for part in source.parts}
+    repeats = [part for key, part in parts.items() if key in taken and not isinstance(part, Folder)]
+    taken.update(parts)
+    if repeats:
+        require(not request.weight, f"{repeats[0].name} is in two sources. Each file can have only one weight.")
+        notice(f"Two sources both hold {counted(len(repeats), 'file')}, such as {repeats[0].name}. Each is used once.")
+        repeated = set(repeats)
+        source.parts = [part for part in source.parts if part not in repeated]
+
+
+def _remark_on(source: Source, request: _Request, assembly: Assembly) -> None:
+    """Say what the source leaves out, and how it is read where there was a choice."""
+    lines = source.account.lines()
+    for line in lines[:SHOWN_REASONS]:
+        notice(f"Left out {line}")
+    if len(lines) > SHOWN_REASONS:
+        notice(f"There are {len(lines) - SHOWN_REASONS} more reasons. `dsclip check` shows them all.")
+    if assembly.validation and request.values > 1 and not assembly.reading.labelled:
+        notice(
+            f"{request.value} and {counted(request.values - 1, 'more value')} are scored as one source. "
+            "To score them apart, end each in ::name=NAME."
+        )
+    first_of_kind: dict[str, Part] = {}
+    for part in source.parts:
+        first_of_kind.setdefault(part.kind, part)
+    if len(first_of_kind) > 1:
+        counts = (
+            f"{sum(part.count for part in source.parts if part.kind == kind):,} in {kind} form ({first.name})"
+            for kind, first in first_of_kind.items()
+        )
+        notice(f"{request.value} holds samples of several kinds, and all are read: {', '.join(counts)}.")
+    file_name = os.path.basename(request.value.split("?")[0])
+    named = splits.named_by_folders(file_name) if os.path.isdir(request.value) else splits.named_by_file(file_name)
+    only_split = (min(assembly.present) or named) if len(assembly.present) == 1 else ""
+    if only_split in ("val", "test") and not assembly.validation and not assembly.chosen_split:
+        notice(f"{request.value} seems to be a {only_split} split, and is read as training data.")
+    for part in first_of_kind.values():
+        for remark in part.remarks():  # which also shows at once whether the part can be read
+            notice(remark)
+        part.close()
 
 
 def open_dataset(
-    values: Values, config: DataConfig, comm: Comm | None = None, labelled: bool = False, scope: str | None = None
+    values: Values,
+    config: DataConfig,
+    comm: Comm | None = None,
+    labelled: bool = False,
+    scope: str | None = None,
+    *,
+    validation: bool = False,
+    weights: Sequence[float] | None = None,
+    trust_counts: bool = True,
+    legacy: bool = False,
 ) -> Dataset:
-    """Copies of pipe: shards are reused by calls with the same `scope`."""
-    comm = comm or Comm()
-    parts = _parts(values, config, labelled, scope or uuid.uuid4().hex)
-    require(parts, "No data was given.")
-    sizes = comm.exchange("parts", len(parts))
-    require(len(set(sizes)) == 1, f"Ranks find different numbers of data files, {sizes}. All need the same data.")
-    if isinstance(parts[0], Shard) and parts[0].needs_download_to_count():
-        notice("The remote shards have no sizes.json, so each is read once now to count it.")
-    _survey(parts, config, comm)
+    """Find and count the samples of some sources. Every rank must call it.
+
+    Of a source with splits, `validation` takes val or else test, and otherwise train is taken. Without `trust_counts`,
+    every shard is indexed now. Copies of pipe: shards are reused by calls with the same `scope`. With `legacy`, the
+    samples and their numbers are those that dsclip 0.1 found.
+    """
+    require(listed(values), "No data was given.")
+    comm, reading = comm or Comm(), Reading(config, labelled, scope or uuid.uuid4().hex, legacy)
+    if legacy:
+        return Dataset(_legacy_parts(values, reading, comm), config.window, legacy, reading.cache.room)
+    requests, sources = _requests(values, weights, config.timeout), []
+    taken: set[str] = set()
+    for request, name in zip(requests, _short_names(requests), strict=True):
+        own_reading = reading.with_options(request.options) if request.options else reading
+        chosen_split = request.options.get("split")
+        assembly = Assembly(Listing.of(request.matches), own_reading, comm, validation, chosen_split, trust_counts)
+        source = Source(name, assembly.parts(), request.weight, assembly.account)
+        if not source.parts:
+            raise _no_samples(request, assembly)
+        _drop_repeats(source, request, taken)
+        if source.parts:
+            _remark_on(source, request, assembly)
+            sources.append(source)
+    return Dataset(sources, config.window, cache_room=reading.cache.room)
+
+
+def _legacy_parts(values: Values, reading: Reading, comm: Comm) -> list[Part]:
+    given: list[str] = []
+    for value in listed(values):
+        for match in listing.expand(value, reading.config.timeout):
+            is_folder = os.path.isdir(match.name)
+            given += map(listing.as_path, first_release.standing_for(match.name)) if is_folder else [match.name]
+    companions = listing.describing_shards(given)
+    given = [name for name in given if name not in companions]
+    names = list({_absolute(name): name for name in given}.values())
+    listing.require_present(names)
+    parts: list[Part] = []
+    for name in names:
+        if os.path.isdir(name):
+            parts.append(Folder(name, first_release.pair_files(name), reading.with_options({"caption": ""})))
+        else:
+            parts.append(Table(name, reading) if listing.is_table(name) else Shard(name, reading))
+    choose_witnesses([part for part in parts if isinstance(part, Shard)])
+    survey(parts, reading.config, comm)
+    for part in parts:
+        require(not part.surveyed.refusal, part.surveyed.refusal)
+        part.count = sum(part.surveyed.samples.values())
     parts = [part for part in parts if part.count]
     require(parts, f"There are no samples in {', '.join(listed(values))}.")
-    for remark in parts[0].remarks():  # which also shows at once whether the first part can be read
-        notice(remark)
-    parts[0].close()
-    return Dataset(parts, config.window)
+    return parts

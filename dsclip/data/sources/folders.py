@@ -1,80 +1,79 @@
-"""A folder of images, each with a .txt beside it or, for classification, in a folder named for its class."""
+"""Loose images, each with a caption file beside it or, for classification, in a folder named for its class."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from dsclip.config import DataConfig
-from dsclip.data.sample import (
-    IMAGE_EXTENSIONS,
-    MAX_IMAGE_BYTES,
-    MAX_TEXT_BYTES,
-    BadSample,
-    Part,
-    Sample,
-    as_captions,
-    decode_text,
-    read_file,
-)
-from dsclip.errors import require
+from dsclip.data.captions import as_captions
+from dsclip.data.part import Survey
+from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, read_file
+from dsclip.data.sources import pairing
+from dsclip.data.sources.changes import LooseFiles
+from dsclip.data.sources.reading import Reading
+from dsclip.utils.seeds import digest
 
 
-def _fail(error: OSError) -> None:
-    raise error
+def roles(reading: Reading) -> tuple[str, str, str]:
+    """What each of a sample's three paths is to it."""
+    return "image", "cls" if reading.labelled else "txt", "json"
 
 
-class Folder(Part):
-    def __init__(self, name: str, config: DataConfig, labelled: bool) -> None:
-        self.name, self._encoding, self._labelled = name, config.encoding, labelled
-        self._lone_texts = 0
-        pairs, extensions, visited = [], set(), set()
-        for folder, inner, files in os.walk(name, onerror=_fail, followlinks=True):
-            visited.add(os.path.realpath(folder))
-            inner[:] = [
-                sub for sub in inner
-                if sub[0] != "." and sub != "__MACOSX" and os.path.realpath(os.path.join(folder, sub)) not in visited
-            ]  # fmt: skip
-            prefix = os.path.join(os.path.relpath(folder, name), "").removeprefix("./")
-            split = [os.path.splitext(file) for file in files if file[0] != "."]
-            extensions |= {extension.lower() for _, extension in split}
-            texts = {stem.lower(): prefix + stem + end for stem, end in split if end.lower() == ".txt"}
-            exact = {stem: prefix + stem + end for stem, end in split if end.lower() == ".txt"}
-            for stem, end in split:
-                if end[1:].lower() in IMAGE_EXTENSIONS:
-                    text = exact.get(stem) or texts.get(stem.lower()) or texts.get((stem + end).lower(), "")
-                    pairs.append((os.fsencode(prefix + stem + end), os.fsencode(text)))
-            imaged = {(stem + tail).lower() for stem, end in split if end.lower() != ".txt" for tail in ("", end)}
-            self._lone_texts += len(texts.keys() - imaged)
-        require(
-            any(b"/" in image if labelled else text for image, text in pairs),
-            f"{name} holds no shards, no metadata file, and no images "
-            f"{'in class folders' if labelled else 'with a .txt beside them'}.\n"
-            f"Found in it and below it: {', '.join(sorted(extensions)[:12]) or 'no files'}. "
-            "Name the shards' own folder, or the table that holds the captions.",
-        )
+class Folder(LooseFiles):
+    """The loose samples of one split under a folder, in the order of their paths."""
+
+    kind = "folder"
+
+    def __init__(self, name: str, samples: Iterable[tuple[str, ...]], reading: Reading, split: str = "") -> None:
+        """Each sample has a path inside the folder for each of its `roles`, which is empty where there is no file."""
+        super().__init__(name, reading)
+        self.split = split
+        self._lines = reading.caption_lines(name)
         # One array, because forked workers would each copy a list of strings by counting references.
-        self._pairs = np.array(sorted(pairs))
-        self.count = len(pairs)
+        self._paths = np.array(sorted(tuple(map(os.fsencode, sample)) for sample in samples))
+
+    def survey(self) -> Survey:
+        survey = Survey({"": len(self._paths)}, content=digest(self._paths.tobytes()))
+        self._record_files(survey, len(self._paths))
+        return survey
 
     def key(self, index: int) -> str:
-        return self._pairs[index, 0].decode(errors="replace")
+        return self._paths[index, 0].decode(errors="replace")
 
     def class_folders(self) -> list[str]:
-        return sorted({os.fsdecode(path).split("/")[0] for path in self._pairs[:, 0] if b"/" in path})
+        """The folders directly inside this one that give their images a label."""
+        unlabelled = (image for image, label, _ in self._paths if not label and b"/" in image)
+        return sorted({os.fsdecode(image).split("/")[0] for image in unlabelled})
+
+    def _roles(self, row: int) -> dict[str, str]:
+        paths = zip(roles(self._reading), self._paths[row].tolist(), strict=True)
+        return {role: os.fsdecode(path) for role, path in paths if path}
+
+    def _files(self, row: int) -> list[str]:
+        return [os.path.join(self.name, path) for path in self._roles(row).values()]
+
+    def _read_caption_file(self, row: int, role: str) -> bytes:
+        path = self._roles(row).get(role)
+        if not path:
+            raise BadSample(f"it has no .{role} beside it")
+        return read_file(Path(self.name, path), MAX_TEXT_BYTES, "caption")
+
+    def _read_row(self, row: int) -> Sample:
+        paths = self._roles(row)
+        if self._reading.labelled and "cls" not in paths:
+            label, slash, _ = paths["image"].partition("/")
+            if not slash:
+                raise BadSample("it is not in a class folder")
+            captions = as_captions(label, literal=True)
+        else:
+            captions = pairing.read_captions(
+                paths, lambda role: self._read_caption_file(row, role), self._lines, self._reading
+            )
+        return Sample(read_file(Path(self.name, paths["image"]), MAX_IMAGE_BYTES, "image"), captions)
 
     def read(self, index: int) -> Sample:
-        image, text = map(os.fsdecode, self._pairs[index])
-        if self._labelled:
-            if "/" not in image:
-                raise BadSample("it is not in a class folder")
-            caption = image.split("/")[0]
-        elif text:
-            caption = decode_text(read_file(Path(self.name, text), MAX_TEXT_BYTES, "caption"), self._encoding)
-        else:
-            raise BadSample("it has no .txt beside it")
-        return Sample(read_file(Path(self.name, image), MAX_IMAGE_BYTES, "image"), as_captions(caption))
+        return self._read_watched(index)
 
     def remarks(self) -> list[str]:
-        unused = self._lone_texts and not self._labelled
-        return [f"{self._lone_texts:,} .txt files in {self.name} have no image beside them."] if unused else []
+        return pairing.caption_remarks(self, self._read_caption_file, self._lines, self._reading)

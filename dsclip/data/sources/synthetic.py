@@ -6,7 +6,8 @@ import random
 
 from PIL import Image, ImageDraw
 
-from dsclip.data.sample import Part, Sample
+from dsclip.data.part import Part
+from dsclip.data.sample import Sample
 from dsclip.utils.seeds import derive_seed
 
 SIDE = 64
@@ -20,7 +21,7 @@ class Synthetic(Part):
 
     def __init__(self, validation: bool = False) -> None:
         # The name seeds the images, and stored runs know their data by it.
-        self.name = "drawn pictures" + " (validation)" * validation
+        self.name = "drawn pictures (validation)" if validation else "drawn pictures"
         self.count = 256 if validation else 2**17
         self._scenes = random.Random(self.name).sample(SCENES, len(SCENES))
 

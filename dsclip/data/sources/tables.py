@@ -1,218 +1,291 @@
-"""Tables of images and captions: CSV, TSV, JSONL, Parquet and COCO's JSON.
+"""A table of images and captions.
 
-A table is read once, into an SQLite file in the cache, which gives any row by number in little memory.
+It is read once, into an SQLite file in the cache, which gives any row by number in little memory.
 """
 
-import itertools
+import dataclasses
+import errno
 import json
 import os
 import sqlite3
-import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from dsclip.config import DataConfig
-from dsclip.data.sample import (
-    MAX_IMAGE_BYTES,
-    BadSample,
-    Part,
-    Sample,
-    as_captions,
-    check_size,
-    decode_stream,
-    file_version,
-    read_file,
-    undecodable,
-)
-from dsclip.data.sources import columns, delimited
-from dsclip.data.sources.cache import Cache
-from dsclip.errors import UserError, first_line, import_extra, require
+import numpy as np
 
-_LINES_ENDINGS = (".jsonl", ".ndjson")
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".json", *_LINES_ENDINGS, ".parquet")
-Row = tuple[str, Any, Any]
-"""Its place in the file, its image's path or bytes, and its caption, captions or fault."""
+from dsclip.data.part import Account, NotData, Survey
+from dsclip.data.sample import MAX_IMAGE_BYTES, BadSample, Sample, check_size, read_file
+from dsclip.data.sources import changes, legacy, roots, rows, splits
+from dsclip.data.sources.cache import Damaged
+from dsclip.data.sources.columns import URL_ADVICE, Row
+from dsclip.data.sources.reading import Reading
+from dsclip.errors import UserError, require
 
-# Rows that name the same image are one sample with several captions. Others have no path, and stay apart.
+PROBED_PATHS = 200
+# Rows that name the same image file are one sample with several captions. Others have no path, and stay apart.
 _SCHEMA = """
     PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-    CREATE TABLE samples (place TEXT, path BLOB UNIQUE, image BLOB, captions TEXT, fault TEXT);
+    CREATE TABLE samples (split TEXT, place TEXT, path BLOB, captions TEXT, fault TEXT, image, UNIQUE (path, split));
+    CREATE TABLE survey (json TEXT);
 """
 _INSERT = """
-    INSERT INTO samples VALUES (?, ?, ?, ?, ?)
-    ON CONFLICT (path) DO UPDATE SET captions = captions || ',' || excluded.captions
+    INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)
+    ON CONFLICT (path, split) DO UPDATE SET captions = captions || ',' || excluded.captions
+"""
+# A bad row keeps its image's path in `image`. Where other rows give that image a caption, it is no sample of its own.
+_HAS_GOOD_ROW = "fault IS NOT NULL AND coalesce(image IN (SELECT path FROM samples WHERE path IS NOT NULL), FALSE)"
+_WITHOUT_SPARE_ROWS = f"""
+    CREATE TABLE kept AS SELECT * FROM samples WHERE NOT ({_HAS_GOOD_ROW}) ORDER BY rowid;
+    DROP TABLE samples; ALTER TABLE kept RENAME TO samples;
 """
 
 
-def _stored(row: Row) -> tuple[Any, ...]:
-    place, image, caption = row
-    if isinstance(image, dict):  # as Hugging Face stores an image
-        image = image.get("bytes") or image.get("path")
+def _image_path(image: Any) -> str:
+    if not isinstance(image, str) or not image.strip() or "\0" in image:
+        raise BadSample("the row names no image")
+    if "://" in image:
+        raise BadSample(f"the image is a URL; {URL_ADVICE}")
+    return os.path.normpath(image.strip().replace("\\", "/"))
+
+
+def _stored(row: Row, holds_images: bool, listed_splits: dict[str, str]) -> tuple[Any, ...]:
+    """A row of the database."""
     try:
-        if isinstance(caption, BadSample):
-            raise caption
-        captions = json.dumps(as_captions(caption))[1:-1]
-        if isinstance(image, bytes):
-            check_size(len(image), MAX_IMAGE_BYTES, "image")
-            return place, None, image, captions, None
-        if not isinstance(image, str) or not image.strip() or "\0" in image:
-            raise BadSample("the row names no image")
-        if "://" in image:
-            raise BadSample("the image is a URL; download the images first, with img2dataset for example")
-        path = os.path.normpath(image.strip().replace("\\", "/"))
-        return place, os.fsencode(path), None, captions, None
+        if row.fault:
+            raise BadSample(row.fault)
+        captions = json.dumps(row.captions)[1:-1]
+        if isinstance(row.image, bytes):
+            check_size(len(row.image), MAX_IMAGE_BYTES, "image")
+            return row.split, row.place, None, captions, None, row.image
+        path = _image_path(row.image)
+        if holds_images:  # its rows were counted unread, so they cannot be joined
+            return row.split, row.place, None, captions, None, path
+        split = row.split or (listed_splits.get(os.path.basename(path), "") if listed_splits else "")
+        return split, row.place, os.fsencode(path), captions, None, None
     except (BadSample, UnicodeError) as fault:
-        return place, None, None, None, str(fault)
+        named = None
+        with suppress(BadSample, UnicodeError):
+            named = os.fsencode(_image_path(row.image))
+        return row.split, row.place, None, None, str(fault), named
 
 
-class Table(Part):
-    def __init__(self, name: str, config: DataConfig, labelled: bool) -> None:
-        self.name, self._config, self._labelled = name, config, labelled
-        self._path = Path(name)
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+    try:
+        pages, page_bytes = (database.execute(f"PRAGMA page_{name}").fetchone()[0] for name in ("count", "size"))
+        database.execute("SELECT json FROM survey").fetchone()
+        if pages * page_bytes != path.stat().st_size:
+            raise sqlite3.DatabaseError("it is cut off")
+    except sqlite3.DatabaseError as error:
+        database.close()
+        raise Damaged(error) from None
+    return database
+
+
+class Table(changes.LooseFiles):
+    """Its images are files that its rows name or, in Parquet, may be in the rows themselves."""
+
+    def __init__(self, name: str, reading: Reading, split: str = "") -> None:
+        super().__init__(name, reading)
+        self.split = split
+        self._stamp = changes.stamp(name)
+        self._is_parquet = name.lower().endswith(".parquet")
         self._database: sqlite3.Connection | None = None
-        self._is_parquet = self._path.suffix.lower() == ".parquet"
-        self._folders = [self._path.parent]
-        if self._path.suffix.lower() == ".json":
-            # COCO keeps annotations/captions_val2017.json beside val2017/.
-            split, root = self._path.stem.rpartition("_")[2], self._path.absolute().parent
-            self._folders += [up / down for up in (root, root.parent) for down in (split, "images", f"images/{split}")]
+        self._taken_rows: np.ndarray | None = None
+        self._last_read: tuple[int, Any] = (-1, None)
 
-    def survey(self) -> None:
-        self.version = file_version(self._path)
-        if self._is_parquet and self._holds_images():
-            self.count = self._parquet()[0].metadata.num_rows  # without reading gigabytes of images
-        else:
-            self.count = self._open().execute("SELECT coalesce(max(rowid), 0) FROM samples").fetchone()[0]
-        self.close()
+    @property
+    def holds_images(self) -> bool:
+        """Whether the images are inside the file. Known after the survey."""
+        return bool(self.surveyed.details.get("holds_images"))
 
-    def _parquet(self) -> tuple[Any, list[str]]:
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return "parquet" if self.holds_images else "table"
+
+    @property
+    def roots(self) -> list[str]:
+        """The folders that the images' paths start from; none if no image was found. Known after the survey."""
+        return self.surveyed.details.get("roots", [])
+
+    def survey(self) -> Survey:
         try:
-            file = import_extra("pyarrow.parquet", "parquet").ParquetFile(self._path, buffer_size=2**20)
-        except (ValueError, OSError) as error:
-            raise UserError(f"{self.name} is cut off, or is not Parquet: {first_line(error)}") from error
-        names = file.schema_arrow.names
-        return file, [names[index] for index in columns.choose(names, self.name, self._config, self._labelled)]
+            survey = self._survey_rows()
+        except NotData as refusal:
+            survey = Survey(refusal=str(refusal))
+        survey.size, survey.modified = self._stamp[0], self._stamp[1] / 1e9
+        self.surveyed = survey
+        count = sum(survey.samples.values())
+        if count and not self.holds_images:
+            survey.details["roots"] = self._find_roots(count)
+            self._record_files(survey, count)
+        return survey
 
-    def _holds_images(self) -> bool:
-        file, (image, _) = self._parquet()
-        return "binary" in str(file.schema_arrow.field(image).type)
+    def _survey_rows(self) -> Survey:
+        if self._is_parquet and (parquet := rows.Parquet(self.name, self._reading)).holds_images:
+            survey = Survey(cached_bytes=self._stamp[0], details={"holds_images": True})
+            survey.samples = dict(Counter(row.split for row in self._kept(parquet.places(), survey.account)))
+            with rows.open_file(self.name) as file:
+                survey.content = changes.sampled_digest(file)
+            return survey
+        lists = [] if self._reading.legacy else roots.split_lists(self.name)
+        self.surveyed = Survey(details={"split_lists": lists})
+        survey = Survey.from_json(json.loads(self._open().execute("SELECT json FROM survey").fetchone()[0]))
+        survey.details |= self.surveyed.details
+        return survey
 
-    def _parquet_rows(self) -> Iterator[Row]:
-        file, (image, caption) = self._parquet()
-        rows = (row for rows in file.iter_batches(64, columns=[image, caption]) for row in rows.to_pylist())
-        return ((f"row {number}", row[image], row[caption]) for number, row in enumerate(rows, 1))
-
-    def _object_rows(self, objects: Iterable[tuple[str, Any]]) -> Iterator[Row]:
-        objects = iter(objects)
-        first = list(itertools.islice(objects, 100))
-        names = list({name: None for _, fields in first if isinstance(fields, dict) for name in fields})
-        image, caption = (names[index] for index in columns.choose(names, self.name, self._config, self._labelled))
-        for place, fields in itertools.chain(first, objects):
-            if isinstance(fields, dict):
-                yield place, fields.get(image), fields.get(caption)
+    def _kept(self, all_rows: Iterable[Row], account: Account) -> Iterator[Row]:
+        for row in all_rows:
+            if row.left_out:
+                account.leave_out(1, "row", row.left_out, f"{row.place} in {self.name}")
             else:
-                yield place, None, BadSample("it is not a JSON object")
+                yield row
 
-    def _json_rows(self, text: TextIO) -> Iterator[Row]:
-        try:
-            content = json.load(text)
-        except ValueError as error:
-            require("Extra data" in str(error), f"{self.name} is not valid JSON: {error}")
-            text.seek(0)
-            return self._object_rows(_json_lines(text))
-        if isinstance(content, list):
-            return self._object_rows((f"entry {number}", entry) for number, entry in enumerate(content, 1))
-        try:
-            return iter(_coco_rows(content))
-        except (KeyError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{self.name} is neither a list of rows nor COCO's captions file: {error} is missing or wrong."
-            ) from None
+    def _find_roots(self, count: int) -> list[str]:
+        given = self._reading.config.image_root
+        if given:
+            root = os.path.expanduser(given)
+            require(os.path.isdir(root), f"--data.image_root {given} is not a folder.")
+            return [root]
+        if self._reading.legacy:
+            return legacy.image_roots(self.name)
+        paths = (self._record(row)[1] for row in changes.evenly_spaced(count, PROBED_PATHS))
+        return roots.find(self.name, [os.fsdecode(path) for path in paths if path])
 
-    def _rows(self) -> Iterator[Row]:
+    def _fill(self, database: sqlite3.Connection, scratch: Path) -> Survey:
+        survey = Survey()
+        listed_splits: dict[str, str] = {}
+        for path in self.surveyed.details.get("split_lists", []):
+            names = map(os.path.basename, roots.listed_images(path, self._reading.config.encoding))
+            listed_splits |= dict.fromkeys(names, splits.named_by_file(os.path.basename(path)))
         if self._is_parquet:
-            yield from self._parquet_rows()
-            return
-        with (
-            self._path.open("rb") as raw,
-            tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="") as text,
-        ):
-            try:
-                text.writelines(decode_stream(iter(lambda: raw.read(2**20), b""), self._config.encoding))
-            except UnicodeError:
-                raise UserError(f"In {self.name}, {undecodable(self._config.encoding)}.") from None
-            text.seek(0)
-            start, ending = text.read(100), self._path.suffix.lower()
-            require(start, f"{self.name} is empty.")
-            require("\0" not in start, f"In {self.name}, {undecodable(self._config.encoding)}.")
-            text.seek(0)
-            if ending == ".json" or (ending in _LINES_ENDINGS and start.lstrip().startswith("[")):
-                yield from self._json_rows(text)
-            elif ending in _LINES_ENDINGS:
-                yield from self._object_rows(_json_lines(text))
-            else:
-                yield from delimited.read_rows(text, self.name, self._config, self._labelled)
+            all_rows = rows.Parquet(self.name, self._reading).rows()
+        else:
+            all_rows = rows.text_rows(self.name, self._reading, scratch)
+        kept = self._kept(all_rows, survey.account)
+        try:
+            database.executemany(_INSERT, (_stored(row, self.holds_images, listed_splits) for row in kept))
+        except NotData as refusal:  # stored too, so that a large file of another kind is read only once
+            return Survey(refusal=str(refusal))
+        if not self.holds_images:
+            if not self._reading.legacy:
+                self._drop_spare_rows(database, survey.account)
+            survey.samples = dict(database.execute("SELECT split, count(*) FROM samples GROUP BY split"))
+            with rows.open_file(self.name) as file:
+                survey.content = changes.whole_digest(file)
+        return survey
 
-    def _open(self) -> sqlite3.Connection:
-        def make(target: Path) -> None:
+    def _drop_spare_rows(self, database: sqlite3.Connection, account: Account) -> None:
+        spare = database.execute(f"SELECT place, fault FROM samples WHERE {_HAS_GOOD_ROW}").fetchall()
+        for place, fault in spare:
+            reason = f"its image has other captions, but {fault}"
+            account.leave_out(1, "row", reason, f"{place} in {self.name}")
+        if spare:
+            database.executescript(_WITHOUT_SPARE_ROWS)
+
+    def _make_database(self, target: Path) -> None:
+        try:
             with closing(sqlite3.connect(target)) as database, database:
                 database.executescript(_SCHEMA)
-                database.executemany(_INSERT, map(_stored, self._rows()))
+                survey = self._fill(database, target.parent)
+                database.execute("INSERT INTO survey VALUES (?)", [json.dumps(dataclasses.asdict(survey))])
+        except sqlite3.OperationalError as error:
+            is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+            raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error)) from error
+        self._require_same_file()
 
-        def connect(path: Path) -> sqlite3.Connection:
-            return sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+    def _connect(self, wait: bool = True) -> sqlite3.Connection:
+        lists = [(path, changes.stamp(path)) for path in self.surveyed.details.get("split_lists", [])]
+        identity = (os.path.abspath(self.name), self._stamp, self._reading.options(), lists)
+        return self._reading.cache.open(identity, self._make_database, _connect, self.holds_images, wait)
 
+    def prepare(self) -> None:
+        if self.holds_images:
+            self._connect(wait=False).close()
+
+    def _open(self) -> sqlite3.Connection:
         if self._database is None:
-            options = [getattr(self._config, name) for name in ("image_column", "caption", "encoding", "quotes")]
-            identity = (os.path.abspath(self.name), self.version, self._labelled, options)
-            bulky = self._is_parquet and self._holds_images()
-            self._database = Cache(self._config).open(identity, make, connect, bulky)
+            self._database = self._connect()
         return self._database
 
-    def _sample(self, index: int) -> Any:
-        row = self._open().execute("SELECT * FROM samples WHERE rowid = ?", (index + 1,)).fetchone()
-        require(row, f"{self.name} has fewer samples than when it was counted.")
-        return row
+    def _require_same_file(self) -> None:
+        if changes.stamp(self.name) != self._stamp:
+            raise changes.changed(f"The table {self.name}")
+
+    def _row_of(self, index: int) -> int:
+        """The row, among those of every split, of the sample with this index."""
+        if self._taken is None:
+            return index
+        if self._taken_rows is None:
+            numbered = self._open().execute("SELECT rowid - 1, split FROM samples")
+            self._taken_rows = np.fromiter((row for row, split in numbered if split in self._taken), np.int64)
+        return int(self._taken_rows[index])
+
+    def _record(self, row: int) -> Any:
+        """The place, path, captions, fault and image of a row."""
+        if self._last_read[0] != row:
+            query = "SELECT place, path, captions, fault, image FROM samples WHERE rowid = ?"
+            try:
+                self._last_read = (row, self._open().execute(query, (row + 1,)).fetchone())
+            except sqlite3.DatabaseError as error:
+                raise UserError(
+                    f"The cache's copy of {self.name} is damaged ({error}). Empty {self._reading.cache.folder}."
+                ) from None
+        require(self._last_read[1], f"{self.name} has fewer samples than when it was counted.")
+        return self._last_read[1]
+
+    def _located(self, path: bytes | str) -> str:
+        places = [os.path.join(root, os.fsdecode(path)) for root in self.roots or [os.path.dirname(self.name)]]
+        return places[0] if len(places) == 1 else next(filter(os.path.isfile, places), places[0])
+
+    def _files(self, row: int) -> list[str]:
+        path = self._record(row)[1]
+        return [self._located(path)] if path else []
+
+    def image_files(self) -> Iterator[str]:
+        """The absolute path of each image file that the table names, in any split."""
+        if not self.holds_images:
+            with closing(self._connect()) as database:
+                named = "SELECT coalesce(path, image) AS named FROM samples WHERE named IS NOT NULL"
+                for (path,) in database.execute(named):
+                    yield os.path.abspath(self._located(path))
 
     def key(self, index: int) -> str:
-        place, path, *_ = self._sample(index)
+        place, path, *_ = self._record(self._row_of(index))
         return path.decode(errors="replace") if path else place
 
-    def read(self, index: int) -> Sample:
-        _, path, image, captions, fault = self._sample(index)
+    def _read_row(self, row: int) -> Sample:
+        _, path, captions, fault, image = self._record(row)
         if fault:
             raise BadSample(fault)
-        if path:
-            places = [folder / os.fsdecode(path) for folder in self._folders]
-            image = read_file(next(filter(os.path.isfile, places), places[0]), MAX_IMAGE_BYTES, "image")
+        if not isinstance(image, bytes):
+            image = read_file(Path(self._located(path or image)), MAX_IMAGE_BYTES, "image")
         return Sample(image, json.loads(f"[{captions}]"))
 
+    def read(self, index: int) -> Sample:
+        if not self._reading.config.accept_changes:
+            self._require_same_file()
+        row = self._row_of(index)
+        return self._read_row(row) if self.holds_images else self._read_watched(row)
+
     def remarks(self) -> list[str]:
+        remarks = []
         several = "SELECT count(*) FROM samples WHERE json_array_length('[' || captions || ']') > 1 AND rowid <= 1000"
-        if not self._open().execute(several).fetchone()[0]:
-            return []
-        return [f"{self.name} gives some images several captions. Each image is one sample."]
+        if self._open().execute(several).fetchone()[0]:
+            remarks.append(f"{self.name} gives some images several captions. Each image is one sample.")
+        if self.holds_images or self._reading.legacy or self._reading.config.image_root:
+            return remarks
+        if not self.roots:
+            remarks.append(f"No image that {self.name} names was found. Name their folder with --data.image_root.")
+        elif self.roots != [str(Path(self.name).parent)]:
+            remarks.append(f"The images of {self.name} are taken from {', '.join(self.roots[:3])}.")
+        return remarks
 
     def close(self) -> None:
         if self._database:
             self._database.close()
-        self._database = None
-
-
-def _json_lines(text: TextIO) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(text, 1):
-        if line.strip():
-            try:
-                yield f"line {number}", json.loads(line)
-            except (ValueError, RecursionError):
-                yield f"line {number}", None
-
-
-def _coco_rows(content: Any) -> list[Row]:
-    files = {image["id"]: image["file_name"] for image in content["images"]}
-    captions: dict[Any, list[Any]] = {image: [] for image in files}
-    for annotation in content["annotations"]:
-        captions.setdefault(annotation["image_id"], []).append(annotation["caption"])
-    return [(f"image {image}", files.get(image), texts) for image, texts in captions.items()]
+        self._database = self._taken_rows = None
+        self._last_read = (-1, None)

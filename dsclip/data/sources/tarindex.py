@@ -1,36 +1,48 @@
-"""Finds the samples in a tar archive: members grouped by key, wherever they lie."""
+"""Finds the samples in a tar archive: members grouped by name, wherever they lie."""
 
 import gzip
+import json
 import os
+import posixpath
 import tarfile
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from webdataset.tariterators import base_plus_ext
 
+from dsclip.data.part import Account
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_TEXT_BYTES
+from dsclip.data.sources import legacy, pairing, splits
+from dsclip.data.sources.cache import Damaged
+from dsclip.data.sources.changes import sampled_digest
+from dsclip.data.sources.reading import Reading
 from dsclip.errors import UserError, require
 
-ROLES = ("image", "txt", "json", "cls")
 ABSENT = -1
 MAX_UNPACKED_MEMBER = 2**30
-_ROLE_OF = {role: role for role in ROLES[1:]} | dict.fromkeys(IMAGE_EXTENSIONS, "image")
 _BLOCK = tarfile.BLOCKSIZE
 
 
 def is_gzipped(file: BinaryIO) -> bool:
+    """Whether a file is compressed with gzip, whatever its name."""
     return os.pread(file.fileno(), 2, 0) == b"\x1f\x8b"
 
 
-def check_end(file: BinaryIO, name: str) -> None:
-    """A whole archive ends in a block of zeros."""
+def is_whole(file: BinaryIO) -> bool:
+    """Whether a plain archive ends as it must, in a block of zeros."""
     size = os.fstat(file.fileno()).st_size
-    whole = size >= _BLOCK and size % _BLOCK == 0 and not any(os.pread(file.fileno(), _BLOCK, size - _BLOCK))
-    require(whole, f"The shard {name} is cut off, or is not a tar archive. Fetch or write it again.")
+    return size >= _BLOCK and size % _BLOCK == 0 and not any(os.pread(file.fileno(), _BLOCK, size - _BLOCK))
+
+
+def check_end(file: BinaryIO, name: str) -> None:
+    """Refuse a plain archive that is not whole."""
+    require(is_whole(file), f"The shard {name} is cut off, or is not a tar archive. Fetch or write it again.")
 
 
 @contextmanager
@@ -97,32 +109,71 @@ def _members(file: BinaryIO, name: str) -> Iterator[tuple[str, tuple[int, int]]]
             raise tarfile.ReadError(f"no member and no end at byte {archive.offset:,}")
 
 
-def index_archive(file: BinaryIO, name: str, text_roles: tuple[str, ...]) -> np.ndarray:
-    """A row for each sample: its key, and each role's offset and size."""
-    samples: dict[tuple[str, int], dict[str, tuple[int, int]]] = {}
-    repeats: Counter[tuple[str, str]] = Counter()
-    extensions: set[str] = set()
-    for path, place in _members(file, name):
-        key, extension = base_plus_ext(path.removeprefix("./"))
-        if key is None or os.path.basename(path).startswith("."):  # macOS adds ._NAME beside each file
-            continue
-        extension = extension.lower()
-        extensions.add(extension)
-        if extension in _ROLE_OF:
-            # A key that comes again is another sample.
-            samples.setdefault((key, repeats[key, extension]), {}).setdefault(_ROLE_OF[extension], place)
-            repeats[key, extension] += 1
-    usable = any("image" in roles and roles.keys() & set(text_roles) for roles in samples.values())
-    require(
-        usable or not extensions,
-        f"The shard {name} holds no image with a {'label' if text_roles == ('cls',) else 'caption'}.\n"
+@dataclass
+class Index:
+    """What one pass over an archive's headers finds."""
+
+    rows: np.ndarray
+    """For each sample: its key, its split, and each role's offset and size."""
+    samples: dict[str, int]
+    """The number of rows in each split."""
+    account: Account
+    content: int
+    """A digest of the archive that the offsets belong to."""
+    size: int
+    refusal: str = ""
+    """Why the archive is not data, if it is not."""
+
+    def save(self, path: Path) -> None:
+        """Write it as a zip file, whose checksums show any damage."""
+        facts = vars(self) | {"account": asdict(self.account)}
+        del facts["rows"]
+        with path.open("wb") as file:
+            np.savez(file, rows=self.rows, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8))
+
+    @classmethod
+    def load(cls, path: Path, with_rows: bool = True) -> "Index":
+        """Read what `save` wrote, or raise `Damaged`. The rows are nearly all of it, and counting needs none."""
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+                facts = json.loads(stored["facts"].tobytes())
+                rows = stored["rows"] if with_rows else np.empty(0)
+                return cls(rows, **facts | {"account": Account(**facts["account"])})
+        except (zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
+            raise Damaged(error) from None
+
+
+def index_archive(file: BinaryIO, name: str, reading: Reading) -> Index:
+    """Find the samples in a plain archive, and account for its other members."""
+    members = [(path.removeprefix("./"), place) for path, place in _members(file, name)]
+    if reading.legacy:
+        visible, account = members, Account()
+        samples = legacy.pair_members([path for path, _ in members])
+    else:
+        visible = [member for member in members if not pairing.is_hidden(posixpath.basename(member[0]))]
+        paths = [path for path, _ in visible]
+        paired = pairing.pair(paths, reading)
+        samples, account = paired.samples, paired.account(paths, lambda path: f"{path} in {name}")
+        account.companions += len(members) - len(visible)
+
+    rows: list[tuple[Any, ...]] = []
+    for roles in samples:
+        path, _ = visible[next(iter(roles.values()))]
+        key = os.fsencode(posixpath.splitext(path)[0])[-255:]
+        places = (visible[roles[role]][1] if role in roles else (ABSENT, 0) for role in pairing.ROLES)
+        rows.append((key, splits.named_by_folders(posixpath.dirname(path)), *places))
+    longest_key = max((len(row[0]) for row in rows), default=1)
+    layout = [("key", f"S{longest_key}"), ("split", "S5"), *((role, "<i8", (2,)) for role in pairing.ROLES)]
+    refusal = _no_samples([path for path, _ in visible], name, reading) if visible and not samples else ""
+    counts, size = dict(Counter(split for _, split, *_ in rows)), os.fstat(file.fileno()).st_size
+    return Index(np.array(rows, dtype=layout), counts, account, sampled_digest(file), size, refusal)
+
+
+def _no_samples(paths: list[str], name: str, reading: Reading) -> str:
+    extensions = {posixpath.basename(path).partition(".")[2].lower() or "none" for path in paths}
+    missing, wanted = ("label", "cls") if reading.labelled else ("caption", "txt, caption or json")
+    return (
+        f"The shard {name} holds no image with a {missing}.\n"
         f"Found extensions: {', '.join(sorted(extensions)[:12])}.\n"
-        f"Wanted, under one key: one of {', '.join(IMAGE_EXTENSIONS)}, and {' or '.join(text_roles)}.",
+        f"Wanted, under one name: one of {', '.join(IMAGE_EXTENSIONS)}, and {wanted}."
     )
-    keys = [os.fsencode(key)[-255:] for key, _ in samples]
-    layout = [("key", f"S{max(map(len, keys), default=1)}"), *((role, "<i8", (2,)) for role in ROLES)]
-    rows = [
-        (key, *(roles.get(role, (ABSENT, 0)) for role in ROLES))
-        for key, roles in zip(keys, samples.values(), strict=True)
-    ]
-    return np.array(rows, dtype=layout)

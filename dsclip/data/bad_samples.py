@@ -1,0 +1,82 @@
+"""When there are too many bad samples. Training and `dsclip check` both go by these rules, so that they agree.
+
+The limit is on the fraction of the whole data set. Training sees only some of it at a time, so it stops when it has
+found too many for the whole set, or when its recent samples are further above the limit than chance explains.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from dsclip.data.dataset import Dataset
+from dsclip.data.order import Order
+
+MIN_BAD_SAMPLES = 10
+RECENT_SAMPLES = 20_000
+# A long run looks at its recent samples a million times, so chance must hardly ever pass this.
+STANDARD_DEVIATIONS = 6
+MOST_REMEMBERED = 1_000_000
+FORESEEN_EPOCHS = 8
+
+
+def too_many_bad(bad: int, samples: int, limit: float) -> bool:
+    """Whether this many different bad samples are too many for a data set of this size."""
+    return bad >= MIN_BAD_SAMPLES and bad > limit * samples
+
+
+def _chance(drawn: float, limit: float) -> float:
+    """How far above the limit chance may put the bad fraction of so many samples."""
+    return STANDARD_DEVIATIONS * math.sqrt(limit * max(0.0, 1 - limit) / min(drawn, RECENT_SAMPLES))
+
+
+class BadSampleWatch:
+    """Training's side of the rules."""
+
+    def __init__(self, samples: int, global_batch: int, limit: float) -> None:
+        self._samples, self._global_batch, self._limit = samples, global_batch, limit
+        self._recent: deque[int] = deque(maxlen=math.ceil(RECENT_SAMPLES / global_batch))
+        self._different: set[int] = set()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether none of the recent samples was bad."""
+        return not any(self._recent)
+
+    def add_batch(self, faults: Sequence[dict[str, str]]) -> str:
+        """Count a global batch's bad samples. If there have been too many, say how many."""
+        self._recent.append(len(faults))
+        if len(self._different) < MOST_REMEMBERED:
+            self._different.update(hash((fault["source"], fault["key"])) for fault in faults)
+        if not faults or len(self._different) < MIN_BAD_SAMPLES:
+            return ""
+        bad, drawn = sum(self._recent), len(self._recent) * self._global_batch
+        if bad / drawn > self._limit + _chance(drawn, self._limit):
+            return f"{bad:,} of the last {drawn:,} samples were bad"
+        if too_many_bad(len(self._different), self._samples, self._limit):
+            return f"At least {len(self._different):,} of the {self._samples:,} samples are bad"
+        return ""
+
+
+def crowding(dataset: Dataset, bad_numbers: Sequence[int], limit: float) -> tuple[float, str] | None:
+    """Where bad samples would stop training although the whole set keeps to the limit: their fraction, and a part.
+
+    That happens where they crowd into a few large shards, or into a source with a high weight.
+    """
+    counts = np.diff(dataset.starts)
+    bad = np.bincount(dataset.starts.searchsorted(bad_numbers, side="right") - 1, minlength=len(counts))
+    usual = [float(stream.fraction) * bad[stream.parts].sum() / stream.samples for stream in dataset.streams]
+    for stream, own_usual in zip(dataset.streams, usual, strict=True):
+        first, fraction = stream.parts.start, float(stream.fraction)
+        order = Order(dataset.starts[first : stream.parts.stop + 1], dataset.window, seed=0)
+        for windows in map(order.windows, range(FORESEEN_EPOCHS)):
+            for parts in (first + window for window in windows):
+                samples = counts[parts].sum()
+                met = sum(usual) - own_usual + fraction * bad[parts].sum() / samples
+                lasts_for = math.inf if len(windows) == 1 else samples / fraction
+                # Half of training's margin, since chance moves what training sees in both directions.
+                is_too_many = met > limit + _chance(lasts_for, limit) / 2 and len(bad_numbers) >= MIN_BAD_SAMPLES
+                if is_too_many or met == 1:
+                    return float(met), dataset.parts[parts[bad[parts].argmax()]].name
+    return None

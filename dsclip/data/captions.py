@@ -1,0 +1,96 @@
+"""The captions in a table's cell, a JSON field or a text file, however they are wrapped."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from dsclip.data.sample import BadSample
+
+MAX_CAPTION_CHARACTERS = 20_000
+TEXT_FIELDS = ("raw", "caption", "captions", "text", "sentence", "value", "content")
+"""The fields in which an object keeps its text, in order of preference."""
+_ANSWERERS = ("gpt", "assistant")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LIST_OF_QUOTED = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")
+
+
+def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> list[str]:
+    """The usable captions in a value, or `BadSample` if there is none.
+
+    `path` names the fields to follow into nested objects. With `literal`, nothing is unwrapped but a plain list.
+    """
+    try:
+        values = (value if isinstance(value, list) else [value]) if literal else _unwrapped(value, path)
+    except RecursionError:
+        raise BadSample("the caption is nested too deeply") from None
+    # NaN, which is how pandas writes an empty cell, differs from itself.
+    texts = [str(item).strip() for item in values if isinstance(item, str | int | float) and item == item]
+    captions = [text for text in texts if text]
+    if not captions:
+        raise BadSample("the caption is empty")
+    if (longest := max(map(len, captions))) > MAX_CAPTION_CHARACTERS:
+        raise BadSample(f"the caption has {longest:,} characters, above the limit of {MAX_CAPTION_CHARACTERS:,}")
+    try:
+        "".join(captions).encode()
+    except UnicodeError:
+        raise BadSample("the caption does not decode; name its encoding with --data.encoding") from None
+    return captions
+
+
+def _unwrapped(value: Any, path: Sequence[str]) -> list[Any]:
+    if isinstance(value, bytes):  # Parquet files from older writers do not mark their strings
+        value = value.decode(errors="surrogateescape")
+    if isinstance(value, str):
+        value = _parsed(value)
+    if isinstance(value, list):
+        return [text for item in _answer_only(value) for text in _unwrapped(item, path)]
+    if isinstance(value, dict) and value:
+        return _unwrapped(_text_field(value, path[:1]), path[1:])
+    return [value]
+
+
+def _parsed(text: str) -> Any:
+    """The list or object that JSON, Python or numpy printed as this text. Any other text is returned as it is."""
+    text = text.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}") or not re.match(r"""[\[{\s]+["']|\[\]$""", text):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing
+            if _LIST_OF_QUOTED.fullmatch(text):
+                # One by one, because numpy prints no commas, and Python would then join the strings.
+                return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+            parsed = ast.literal_eval(text) if len(text) <= MAX_CAPTION_CHARACTERS else text
+    except (ValueError, SyntaxError, TypeError, MemoryError):
+        return text
+    return parsed if isinstance(parsed, list | dict) else text
+
+
+def _answer_only(items: list[Any]) -> list[Any]:
+    """In a conversation, as LLaVA stores them, the caption is the answer. Any other list is returned as it is."""
+    speakers = [item.get("from") or item.get("role") if isinstance(item, dict) else None for item in items]
+    if not all(speakers):
+        return items
+    answers = [item for item, speaker in zip(items, speakers, strict=True) if speaker in _ANSWERERS]
+    if len(answers) > 1:
+        raise BadSample("the caption is a conversation with several answers, and only a single answer is a caption")
+    return answers
+
+
+def _text_field(fields: dict[Any, Any], wanted: Sequence[str]) -> Any:
+    by_name = {str(name).lower(): value for name, value in fields.items()}
+    for name in wanted or TEXT_FIELDS:
+        if name.lower() in by_name:
+            return by_name[name.lower()]
+    if len(fields) == 1 and not wanted:
+        return next(iter(fields.values()))
+    raise BadSample(
+        f"the caption is an object with the fields {', '.join(list(by_name)[:12])}; "
+        "name one with --data.caption COLUMN.FIELD"
+    )

@@ -1,0 +1,135 @@
+"""Opens the training and the validation data, and holds images out of the one for the other by their content."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dsclip.config import DataConfig
+from dsclip.data.dataset import Dataset, Source
+from dsclip.data.part import Part
+from dsclip.data.sample import BadSample, Sample
+from dsclip.data.sources.cache import Cache, Damaged
+from dsclip.data.sources.discovery import open_dataset
+from dsclip.data.sources.survey import shared_among_ranks
+from dsclip.errors import require
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import counted
+from dsclip.utils.seeds import digest
+
+UNREADABLE = 0
+"""Stands for the digest of a sample that has none."""
+PIECE = 2048
+
+
+def _digest_of(part: Part, index: int) -> int:
+    try:
+        return digest(part.read(index).image)
+    except BadSample:
+        return UNREADABLE
+
+
+class _Side(Part):
+    """The samples of a part that are held out, or those that are not."""
+
+    def __init__(self, whole: Part, held_out: Sequence[int], is_validation: bool) -> None:
+        self._whole, self._is_validation = whole, is_validation
+        self.name, self.kind, self.surveyed = whole.name, whole.kind, whole.surveyed
+        self._held_out = np.array(held_out, np.int64)
+        self._kept_before = self._held_out - np.arange(len(held_out))
+        """For each held-out sample, how many training samples come before it."""
+        self.count = len(held_out) if is_validation else whole.count - len(held_out)
+
+    def _in_whole(self, index: int) -> int:
+        if self._is_validation:
+            return int(self._held_out[index])
+        return index + int(self._kept_before.searchsorted(index, side="right"))
+
+    def key(self, index: int) -> str:
+        return self._whole.key(self._in_whole(index))
+
+    def read(self, index: int) -> Sample:
+        return self._whole.read(self._in_whole(index))
+
+    def prepare(self) -> None:
+        self._whole.prepare()
+
+    def close(self) -> None:
+        self._whole.close()
+
+
+def _held_out_in(part: Part, indices: range, config: DataConfig) -> list[int]:
+    """Those of these samples whose digest falls in the lowest `val_fraction` of all digests."""
+
+    def make(target: Path) -> None:
+        np.array([_digest_of(part, index) for index in indices], np.int64).tofile(target)
+
+    def load(path: Path) -> np.ndarray:
+        digests = np.fromfile(path, np.uint64)
+        if len(digests) != len(indices):
+            raise Damaged(f"{path} is cut off")
+        return digests
+
+    digests = Cache(config).open(("digests", part.version(), indices), make, load, bulky=False)
+    part.close()
+    is_held_out = (digests != UNREADABLE) & (digests / 2.0**64 < config.val_fraction)
+    return (indices.start + is_held_out.nonzero()[0]).tolist()
+
+
+def _hold_out(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple[Dataset, list[Source]]:
+    """Divide a data set into training and validation.
+
+    An image's side depends on nothing but its bytes, so its copies go with it, and added data moves no image.
+    """
+    tasks = [
+        (which, range(first, min(first + PIECE, part.count)))
+        for which, part in enumerate(dataset.parts)
+        for first in range(0, part.count, PIECE)
+    ]
+
+    def find(task: int) -> list[int]:
+        which, indices = tasks[task]
+        return _held_out_in(dataset.parts[which], indices, config)
+
+    dataset.close()
+    held_out: dict[Part, list[int]] = {part: [] for part in dataset.parts}
+    for (which, _), found in zip(tasks, shared_among_ranks(find, len(tasks), "holding out", config, comm), strict=True):
+        held_out[dataset.parts[which]] += found
+
+    def side(is_validation: bool) -> list[Source]:
+        sources = []
+        for source in dataset.sources:
+            parts: list[Part] = [_Side(part, held_out[part], is_validation) for part in source.parts]
+            sources.append(dataclasses.replace(source, parts=[part for part in parts if part.count]))
+        return sources
+
+    training = side(is_validation=False)
+    validation = [
+        Source(f"{source.name}-held-out", source.parts) for source in side(is_validation=True) if source.parts
+    ]
+    flag = f"--data.val_fraction {config.val_fraction:g}"
+    require(validation, f"{flag} holds out none of the {counted(len(dataset), 'image')}. Raise it.")
+    for source in training:
+        require(source.parts, f"{flag} holds out all of {source.name}. Lower it.")
+    return Dataset(training, dataset.window, cache_room=dataset.cache_room), validation
+
+
+def open_sides(
+    config: DataConfig, comm: Comm, scope: str | None = None, *, legacy: bool = False, trust_counts: bool = True
+) -> tuple[Dataset | None, Dataset | None]:
+    """The training data and the validation data, where the flags give any. Every rank must call it.
+
+    The last three arguments are those of `open_dataset`.
+    """
+    training, validation = None, []
+    opened = partial(open_dataset, config=config, comm=comm, scope=scope, legacy=legacy, trust_counts=trust_counts)
+    if config.train:
+        training = opened(config.train, weights=config.weights)
+    if config.val:
+        validation += opened(config.val, validation=True).sources
+    if training and config.val_fraction:
+        training, held_out = _hold_out(training, config, comm)
+        validation += held_out
+    return training, Dataset(validation, legacy=legacy) if validation else None

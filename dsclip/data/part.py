@@ -1,0 +1,147 @@
+"""A part of a data set, which is a shard, a table or a folder, and the account of what it holds."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsclip.data.sample import Sample
+from dsclip.errors import UserError
+from dsclip.utils.console import counted
+
+
+class NotData(UserError):
+    """A file holds no captioned images. That is an error if the user named it, and a notice if it was only found."""
+
+
+@dataclass
+class Account:
+    """What was found that is neither a sample nor part of one."""
+
+    companions: int = 0
+    """Files that are known to come with data sets, such as a README or a count file."""
+    left_out: list[dict[str, Any]] = field(default_factory=list)
+    """For each reason: the `reason`, a `count` of some `unit`, and an `example`."""
+
+    def leave_out(self, count: int, unit: str, reason: str, example: str) -> None:
+        """Count files, rows or samples as left out. A reason keeps its first example."""
+        for entry in self.left_out:
+            if (entry["unit"], entry["reason"]) == (unit, reason):
+                entry["count"] += count
+                return
+        if count:
+            self.left_out.append({"count": count, "unit": unit, "reason": reason, "example": example})
+
+    def add(self, other: "Account") -> None:
+        """Take over another account's entries."""
+        self.companions += other.companions
+        for entry in other.left_out:
+            self.leave_out(**entry)
+
+    def totals(self) -> str:
+        """Such as "3 files, 12 rows", or the empty string if nothing is left out."""
+        counts: Counter[str] = Counter()
+        for entry in self.left_out:
+            counts[entry["unit"]] += entry["count"]
+        return ", ".join(counted(count, unit) for unit, count in sorted(counts.items()))
+
+    def lines(self) -> list[str]:
+        """A line for each reason, commonest first."""
+        lines = []
+        for entry in sorted(self.left_out, key=lambda entry: -entry["count"]):
+            example = entry["example"] if entry["count"] == 1 else f"such as {entry['example']}"
+            lines.append(f"{counted(entry['count'], entry['unit'])}, {example}: {entry['reason']}.")
+        return lines
+
+
+@dataclass
+class Survey:
+    """What one rank finds out about a part at the start, and tells the others as JSON."""
+
+    samples: dict[str, int] = field(default_factory=dict)
+    """The number of samples in each split. Those that name no split are under the empty string."""
+    size: int | None = 0
+    """The file's bytes, or None where a server does not say."""
+    content: int = 0
+    """A digest of the content, which is the same wherever the data is copied to; or else of a server's tag for it."""
+    modified: float = 0
+    """When a local file last changed."""
+    cached_bytes: int = 0
+    """The room that a copy takes in the cache, if the part needs one."""
+    account: Account = field(default_factory=Account)
+    refusal: str = ""
+    """Why the file is not data, if it is not."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """What only this kind of part needs."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Survey":
+        """The inverse of `dataclasses.asdict`."""
+        survey = cls(**fields)
+        survey.account = Account(**fields["account"])
+        return survey
+
+
+class Part(ABC):
+    """The unit that is shuffled first. Its samples are read by number."""
+
+    name: str
+    kind = "files"
+    """A source's parts of one kind are shuffled together, and the kinds are mixed in proportion."""
+    split = ""
+    """The split that its path names, for the samples that name none themselves."""
+    count = 0
+    surveyed = Survey()
+    _taken: Collection[str] | None = None
+    """The keys of `surveyed.samples` that are read, unless all are."""
+
+    def survey(self) -> Survey:
+        """Count the samples, and raise `UserError` if the part is seen to be unusable."""
+        return Survey({"": self.count})
+
+    def splits(self) -> set[str]:
+        """The splits that it has samples of or, before its survey, that its path names."""
+        if not self.surveyed.samples:
+            return {self.split}
+        return {split or self.split for split, count in self.surveyed.samples.items() if count}
+
+    def take(self, wanted: Collection[str], account: Account) -> None:
+        """Number the samples of the wanted splits, and enter the others in the account."""
+        self.close()
+        samples = self.surveyed.samples
+        taken = [split for split in samples if (split or self.split) in wanted]
+        self.count = sum(samples[split] for split in taken)
+        self._taken = taken if len(taken) < len(samples) else None
+        for split in sorted(samples.keys() - taken):
+            account.leave_out(samples[split], "sample", other_split(split or self.split), f"one in {self.name}")
+
+    def version(self) -> tuple[object, ...]:
+        """What must be the same for the same numbers to mean the same samples."""
+        surveyed = self.surveyed
+        return self.name, self.split, self._taken, self.count, surveyed.size, surveyed.content, surveyed.modified
+
+    @abstractmethod
+    def key(self, index: int) -> str:
+        """The name under which the user can find a sample."""
+
+    @abstractmethod
+    def read(self, index: int) -> Sample:
+        """A sample, or `BadSample` if this one alone cannot be used."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Fill the cache with what reading will need, unless another process is at it. Safe in any thread."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of files. The next read opens them again."""
+
+    def remarks(self) -> list[str]:
+        """What the user should know about how this part is read."""
+        return []
+
+
+def other_split(split: str) -> str:
+    """The reason to give for leaving out a split."""
+    if not split:
+        return "it is in no split; to read every sample, end the source in ::split=all"
+    return f"it is in the {split} split; to read that, end the source in ::split={split}"

@@ -1,0 +1,58 @@
+"""Which split a file, a folder or a row belongs to, and which splits a source gives."""
+
+import functools
+import re
+from typing import Any
+
+ALL = "all"
+_SPLIT_OF_WORD = (
+    # Karpathy's restval is the part of COCO's validation images that is trained on.
+    dict.fromkeys(("train", "training", "trainval", "restval"), "train")
+    | dict.fromkeys(("val", "valid", "validation", "dev", "eval", "holdout", "heldout"), "val")
+    | dict.fromkeys(("test", "testing"), "test")
+)
+_FILLERS = {"image", "images", "img", "imgs", "data", "set", "split", "shards", "seg"}
+
+
+def words(name: str) -> list[str]:
+    """The words of a name such as Flickr_8k.trainImages, in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def named_by_field(value: Any) -> str:
+    """train, val or test for a value of a `split` column, or the empty string for one that is none of them."""
+    return named_by_file(value) if isinstance(value, str) else ""
+
+
+@functools.lru_cache(1024)
+def named_by_file(name: str) -> str:
+    """The split in the name of a shard or a table, such as captions_val2017.json."""
+    found = {_SPLIT_OF_WORD.get(word) for word in words(name)}
+    return next((split for split in ("train", "test", "val") if split in found), "")
+
+
+@functools.lru_cache(1024)
+def named_by_folders(path: str) -> str:
+    """The split of the first folder in `path` that is named for nothing else: val2014/, but not blood_test/."""
+    for folder in path.split("/"):
+        telling = [word for word in words(folder) if word not in _FILLERS]
+        if len(telling) == 1 and telling[0] in _SPLIT_OF_WORD:
+            return _SPLIT_OF_WORD[telling[0]]
+    return ""
+
+
+def named_by_path(path: str) -> str:
+    """The split of a shard or a table, from its path inside the source."""
+    folders, _, name = path.rpartition("/")
+    return named_by_file(name) or named_by_folders(folders)
+
+
+def wanted(present: set[str], validation: bool, chosen: str | None) -> set[str]:
+    """The splits to read of those that a source has. The empty string stands for samples in no split."""
+    if chosen:
+        return present if chosen == ALL else {chosen}
+    if len(present) == 1:
+        return present
+    if not validation:
+        return {"train", ""}
+    return next(({split} for split in ("val", "test") if split in present), present)

@@ -1,0 +1,118 @@
+"""Recall from text to image and from image to text, for each validation source."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dsclip.data.dataset import Source
+from dsclip.data.images import Transform
+from dsclip.errors import require
+from dsclip.evaluate.embedding import Embedded, Embedder, Sweep
+from dsclip.evaluate.ranking import hit_rates
+from dsclip.evaluate.scores import DEPTHS, RECALLS, Scores, of_sources
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import counted, notice
+
+EXAMPLES, EXAMPLE_IMAGES, THUMBNAIL = 8, 5, Transform(96, 96)
+
+
+@dataclass
+class _Pool:
+    """One source's images and captions, which are ranked against each other."""
+
+    samples: Tensor
+    """The number of each image's sample. An image's id is its place here."""
+    caption_rows: Tensor
+    """Where its captions are among those of all the sources."""
+    caption_ids: Tensor
+    links: Tensor
+    """A caption's id and an image's id, for each right answer."""
+    readable: int
+
+    @classmethod
+    def of(cls, found: Embedded, numbers: range, merges_equals: bool) -> "_Pool":
+        """With `merges_equals`, copies of an image are one image, and equal captions have one id."""
+        (rows,) = ((found.owners >= numbers.start) & (found.owners < numbers.stop)).nonzero(as_tuple=True)
+        owners = found.owners[rows]
+        if merges_equals:
+            distinct, image_of = found.image_digests[owners].unique(return_inverse=True)
+            first_owners = owners.new_zeros(len(distinct)).scatter_reduce(
+                0, image_of, owners, "amin", include_self=False
+            )
+            samples, image_ids = first_owners[image_of].unique(return_inverse=True)
+            _, caption_ids = found.caption_digests[rows].unique(return_inverse=True)
+        else:
+            samples, image_ids = owners.unique(return_inverse=True)
+            caption_ids = torch.arange(len(rows))
+        return cls(samples, rows, caption_ids, torch.stack([caption_ids, image_ids], 1), len(owners.unique()))
+
+    def recalls(self, all_images: Tensor, all_texts: Tensor, comm: Comm) -> list[float]:
+        """In the order of `RECALLS`."""
+        device = all_images.device
+        images = all_images[self.samples.to(device)], torch.arange(len(self.samples), device=device)
+        texts = all_texts[self.caption_rows.to(device)], self.caption_ids.to(device)
+        links = self.links.to(device)
+        return hit_rates(*texts, *images, DEPTHS, comm, links) + hit_rates(*images, *texts, DEPTHS, comm, links.flip(1))
+
+    def shared_captions(self) -> int:
+        """How many captions belong to more than one image."""
+        images_of_caption = self.links.unique(dim=0)[:, 0].bincount()
+        return int((images_of_caption > 1).sum())
+
+
+class Retrieval:
+    """Scores the sources of one validation set."""
+
+    def __init__(self, sweep: Sweep, merges_equals: bool) -> None:
+        self.sweep, self._merges_equals = sweep, merges_equals
+        self._has_remarked = False
+
+    def __call__(self, embedder: Embedder) -> tuple[Scores, list[Any]]:
+        """The scores, and the images that a few captions retrieve."""
+        dataset = self.sweep.dataset
+        found = embedder.dataset(self.sweep)
+        texts = embedder.captions(found.tokens)
+        pools, by_source = [], {}
+        for source, first in zip(dataset.sources, dataset.source_starts.tolist(), strict=False):
+            pool = _Pool.of(found, range(first, first + len(source)), self._merges_equals)
+            require(pool.readable, f"None of the {source.describe()} can be read. `dsclip check` says why.")
+            recalls = dict(zip(RECALLS, pool.recalls(found.images, texts, embedder.comm), strict=True))
+            counts = {"val_pictures": len(pool.samples), "val_bad_samples": len(source) - pool.readable}
+            by_source[source.name] = counts | recalls
+            pools.append(pool)
+            if not self._has_remarked:
+                _remark_on_equals(source, pool)
+        self._has_remarked = True
+        return of_sources(by_source), self._examples(found, texts, pools) if embedder.comm.rank == 0 else []
+
+    def _examples(self, found: Embedded, texts: Tensor, pools: list[_Pool]) -> list[Any]:
+        examples, captions = [], found.own_captions
+        for row in range(0, len(captions), max(1, len(captions) // EXAMPLES))[:EXAMPLES]:
+            pool = next(pool for pool in pools if row <= pool.caption_rows[-1])
+            caption_id = pool.caption_ids[row - pool.caption_rows[0]]
+            right = pool.links[pool.caption_ids == caption_id, 1].tolist()
+            similarities = (found.images @ texts[row]).cpu()[pool.samples]
+            nearest = similarities.topk(min(EXAMPLE_IMAGES, len(similarities))).indices.tolist()
+            images = [{"jpeg": self._thumbnail(int(pool.samples[at])), "right": at in right} for at in nearest]
+            examples.append({"caption": captions[row], "pictures": images})
+        return examples
+
+    def _thumbnail(self, number: int) -> str:
+        encoded = io.BytesIO()
+        Image.fromarray(THUMBNAIL(self.sweep.dataset.read(number).image)).save(encoded, "JPEG")
+        return base64.b64encode(encoded.getvalue()).decode()
+
+
+def _remark_on_equals(source: Source, pool: _Pool) -> None:
+    found = []
+    if shared := pool.shared_captions():
+        found.append(f"several images share {counted(shared, 'caption')}, and any of those images is a hit")
+    if copies := pool.readable - len(pool.samples):
+        found.append(f"{copies:,} of {pool.readable:,} images are copies, which are scored with their originals")
+    if found:
+        notice(f"In {source.name}, {'; '.join(found)}. For the published protocol, add --eval.equal_captions false.")

@@ -1,0 +1,49 @@
+"""The names of an evaluation's scores, and how they are put together and shown."""
+
+import statistics
+
+DEPTHS = (1, 5, 10)
+DIRECTIONS = ("text_to_image", "image_to_text")
+RECALLS = [f"{direction}_R@{depth}" for direction in DIRECTIONS for depth in DEPTHS]
+Scores = dict[str, float]
+
+
+def of_sources(by_source: dict[str, Scores]) -> Scores:
+    """The mean of the sources' recalls and the sum of their counts. Several sources also keep their own scores."""
+    first, *others = by_source.values()
+    if not others:
+        return first
+    scores: Scores = {}
+    for name in first:
+        values = [own[name] for own in by_source.values()]
+        scores[name] = statistics.fmean(values) if name in RECALLS else sum(values)
+    return scores | {f"{source}/{name}": value for source, own in by_source.items() for name, value in own.items()}
+
+
+def overall_score(scores: Scores) -> float:
+    """What makes a model the best: the mean of its recalls, plus its zero-shot accuracy."""
+    return sum(scores.get(name, 0.0) for name in RECALLS) / len(RECALLS) + scores.get("zero_shot_top1", 0.0)
+
+
+def _describe_recalls(scores: Scores, prefix: str) -> str:
+    to_image, to_text = (
+        " ".join(f"{scores[f'{prefix}{direction}_R@{depth}']:.1%}" for depth in DEPTHS) for direction in DIRECTIONS
+    )
+    source = f" of {prefix.removesuffix('/')}" if prefix else ""
+    return (
+        f"recall at 1, 5, 10 among {scores[f'{prefix}val_pictures']:,} images{source}: "
+        f"text to image {to_image}, image to text {to_text}"
+    )
+
+
+def describe_scores(scores: Scores) -> str:
+    """The scores in words, with a line for each validation source if there are several."""
+    prefixes = [name.removesuffix("val_pictures") for name in scores if name.endswith("val_pictures")]
+    sources = list(filter(None, prefixes))
+    parts = [_describe_recalls(scores, prefix) for prefix in sources or prefixes]
+    if "zero_shot_top1" in scores:
+        parts.append(
+            f"zero-shot among {scores['zero_shot_classes']:,} classes: "
+            f"top-1 {scores['zero_shot_top1']:.1%}, top-5 {scores['zero_shot_top5']:.1%}"
+        )
+    return ("\n  " if sources else "; ").join(parts)

@@ -1,0 +1,61 @@
+"""Classifies images by the prompts of their classes."""
+
+from contextlib import suppress
+
+import open_clip
+import torch
+
+from dsclip.config import DataConfig, EvalConfig
+from dsclip.data.sample import BadSample
+from dsclip.data.sources.discovery import open_dataset
+from dsclip.data.sources.folders import Folder
+from dsclip.data.sources.reading import Reading
+from dsclip.errors import require
+from dsclip.evaluate import classes
+from dsclip.evaluate.embedding import Embedder, Sweep
+from dsclip.evaluate.ranking import hit_rates
+from dsclip.evaluate.scores import Scores
+from dsclip.models.model import Model
+from dsclip.utils.comm import Comm
+
+CLASSES_AT_ONCE = 100
+
+
+class ZeroShot:
+    """Scores the sources of --eval.zero_shot, as one set."""
+
+    def __init__(
+        self, model: Model, data: DataConfig, config: EvalConfig, comm: Comm, scope: str | None, legacy: bool
+    ) -> None:
+        self._tokenizer = model.tokenizer
+        dataset = open_dataset(config.zero_shot, data, comm, True, scope, validation=True, legacy=legacy)
+        reading, first_part = Reading(data, True, "", legacy), dataset.parts[0].name
+
+        def beside(name: str) -> bytes | None:
+            return None if legacy else reading.beside(first_part, name)
+
+        self.names = classes.given_names(config, data.encoding, beside)
+        self.templates = classes.templates(config, data.encoding, beside)
+        self._folders = [name for part in dataset.parts if isinstance(part, Folder) for name in part.class_folders()]
+        with suppress(BadSample):  # find a mismatch now, not after hours of training
+            first_label = dataset.read(0).captions
+            if self._folders or first_label[0].isdecimal():
+                classes.match(self._folders or first_label, self.names)
+        self.sweep = Sweep(dataset, model, data.workers, comm)
+
+    def __call__(self, embedder: Embedder) -> Scores:
+        """Top-1 and top-5 accuracy, with the numbers of classes and of bad samples."""
+        found, comm = embedder.dataset(self.sweep), embedder.comm
+        has_one_label_each = len(found.owners.unique()) == len(found.owners)
+        require(has_one_label_each, "Some images have several labels. Zero-shot accuracy needs one each.")
+        labels = [label for own in comm.exchange("evaluation", found.own_captions) for label in own]
+        names, class_of = classes.match(labels + self._folders, self.names)
+        weights = open_clip.build_zero_shot_classifier(
+            lambda text: embedder.captions(text), self._tokenizer, names, self.templates, CLASSES_AT_ONCE
+        ).T
+        images = found.images[found.owners.to(weights.device)]
+        targets = torch.tensor([class_of[label] for label in labels], device=weights.device)
+        class_ids = torch.arange(len(names), device=weights.device)
+        top1, top5 = hit_rates(images, targets, weights, class_ids, (1, 5), comm)
+        counts = {"zero_shot_classes": len(names), "zero_shot_bad_samples": len(self.sweep.dataset) - len(labels)}
+        return {"zero_shot_top1": top1, "zero_shot_top5": top5} | counts

@@ -2,7 +2,7 @@
 
 import pytest
 import reference
-from harness import ROOT, on_ranks, words
+from harness import ROOT, on_ranks, start, words
 from reference import assert_same_update
 from samples import OFFLOAD, ds_config, pairs, steps, weights
 
@@ -78,18 +78,13 @@ def test_the_filter_may_drop_every_pair(job, cache):
     assert rows[-1]["loss"] == 0 and "dropped every pair" in job.last.text
 
 
-def test_a_collapse_is_noticed(job):
-    job.use([(job.pairs[0][0], caption) for _, caption in job.pairs])
-    job.train(ds_config(8, lr=0.0), steps=50)
-    assert "collapsed" in job.last.text and "--optim.lr" in job.last.text
-
-
 def test_keys_that_show_their_age_are_noticed_and_momentum_keys_do_not(job):
     job.use(pairs(512))
     adam = ds_config(16, 16, optimizer={"type": "Adam", "params": {"lr": 3e-3}})
     for momentum in (0, 0.99):
-        job.train(adam, steps=120, queue__size=256, queue__momentum=momentum, step__cache=False)
-        assert ("by their age" in job.last.text) == (momentum == 0)
+        flags = job.flags(adam, steps=120, queue__size=256, queue__momentum=momentum, step__cache=False)
+        text = start("train", flags).wait().text
+        assert ("by their age" in text) == ("Set --queue.momentum 0.99" in text) == (momentum == 0)
 
 
 def _passes_and_averages(flags):

@@ -16,7 +16,7 @@ from samples import ds_config, steps
 from test_faults import ENDLESS, before_each_step, running
 from test_resume import ADAM, LIVELY, assert_identical, checkpoints
 
-from dsclip.storage.run_folder import read_rows
+from dsclip.storage.run_folder import stream_rows
 from dsclip.training.supervisor import _alive
 from dsclip.utils.stopping import STOP_SIGNALS
 
@@ -113,7 +113,7 @@ def test_ranks_that_are_all_paused_past_the_timeout_go_on(job):
     paused_at = len(steps(flags["out"]))
     ranks.signal(signal.SIGCONT)
     time.sleep(1.5)  # for every clock to be looked at
-    wait_until(lambda: len(read_rows(flags["out"] / "metrics.jsonl")) > paused_at + 2 or not ranks.alive(), "steps")
+    wait_until(lambda: len(list(stream_rows(flags["out"] / "metrics.jsonl"))) > paused_at + 2 or not ranks.alive())
     ranks.signal(signal.SIGTERM)
     assert ranks.refused("SIGTERM", "is saved").codes == [143, 143]
 

@@ -3,14 +3,14 @@ from typing import Any
 
 from dsclip.commands.options import ReportConfig
 from dsclip.config import listed
-from dsclip.report.page import TITLE, Record, page
+from dsclip.report.page import TITLE, page
 from dsclip.utils.console import say
 from dsclip.utils.files import drafted, require_replaceable
 
 
 def run(config: ReportConfig) -> dict[str, Any]:
     folders = [Path(folder).expanduser() for folder in listed(config.runs)]
-    content = page([Record.read(folder) for folder in folders])
+    content = page(folders)
     out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
     out = out / "report.html" if out.is_dir() else out
     require_replaceable(out, TITLE, "a report")

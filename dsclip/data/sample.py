@@ -60,11 +60,16 @@ def check_size(size: int, limit: int, what: str) -> None:
         raise BadSample(f"the {what} has {size:,} bytes, above the limit of {limit:,}")
 
 
-def by_cause(faults: list[dict[str, str]], most: int) -> Iterator[tuple[int, str, str]]:
+def by_cause(faults: Iterable[dict[str, str]], most: int) -> Iterator[tuple[int, str, str]]:
     """The commonest causes, each with its count and an example. What follows a cause's colon is one sample's detail."""
-    causes = [fault["cause"].partition(": ")[0] for fault in faults]
-    for cause, count in Counter(causes).most_common(most):
-        first = faults[causes.index(cause)]
+    counts: Counter[str] = Counter()
+    examples: dict[str, dict[str, str]] = {}
+    for fault in faults:
+        cause = fault["cause"].partition(": ")[0]
+        counts[cause] += 1
+        examples.setdefault(cause, fault)
+    for cause, count in counts.most_common(most):
+        first = examples[cause]
         yield count, cause, f"such as {first['key']} in {first['source']}{first['cause'].removeprefix(cause)}"
 
 

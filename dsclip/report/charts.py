@@ -15,7 +15,9 @@ MAX_POINTS, MAX_MARKED_POINTS = 400, 30
 
 @dataclass(frozen=True)
 class Line:
-    points: Sequence[tuple[float, float]]
+    """One curve. Each row of `points` holds an x and a y."""
+
+    points: np.ndarray
     colour: str
     dash: str = ""
 
@@ -56,21 +58,21 @@ def _chart(title: str, along: str, x: _Axis, y: _Axis, marks: list[str]) -> str:
     )
 
 
-def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
-    """Each stretch of a long line keeps its lowest and highest point, so that a spike still shows."""
-    line = np.array(points, dtype=float)
-    if len(line) <= MAX_POINTS:
-        return line
-    stretches = np.array_split(line, MAX_POINTS // 2)
-    return np.concatenate([part[sorted({part[:, 1].argmin(), part[:, 1].argmax()})] for part in stretches])
+def thinned(points: np.ndarray) -> np.ndarray:
+    """Fewer points for a long curve, whose y is the last column. Each stretch keeps its extremes, so spikes show."""
+    if len(points) <= MAX_POINTS:
+        return points
+    stretches = np.array_split(points, MAX_POINTS // 2)
+    return np.concatenate([part[sorted({part[:, -1].argmin(), part[:, -1].argmax()})] for part in stretches])
 
 
 def line_chart(title: str, along: str, lines: Sequence[Line]) -> str:
-    thinned = [_thinned(line.points) for line in lines]
-    everything = np.concatenate(thinned)
+    """Curves on shared axes. `along` names the x axis."""
+    curves = [thinned(line.points) for line in lines]
+    everything = np.concatenate(curves)
     x, y = _Axis(everything[:, 0], LEFT, WIDTH - RIGHT, finest=1), _Axis(everything[:, 1], HEIGHT - BOTTOM, TOP)
     marks = []
-    for line, points in zip(lines, thinned, strict=True):
+    for line, points in zip(lines, curves, strict=True):
         places = [(x(across), y(up)) for across, up in points]
         path = " ".join(f"{across},{up}" for across, up in places)
         style = f'fill="none" stroke="{line.colour}" stroke-width="1.5" stroke-dasharray="{line.dash or "none"}"'
@@ -81,6 +83,7 @@ def line_chart(title: str, along: str, lines: Sequence[Line]) -> str:
 
 
 def histogram(title: str, counts: np.ndarray, edges: np.ndarray, cut: float) -> str:
+    """Bars, with a vertical line at `cut`."""
     x, y = _Axis(edges, LEFT, WIDTH - RIGHT), _Axis(np.append(counts, 0), HEIGHT - BOTTOM, TOP, finest=1)
     marks = [
         f'<path d="M{x(low)} {y(0)}V{y(count)}H{x(high)}V{y(0)}Z" fill="{COLOURS[0]}" stroke="white"/>'

@@ -2,15 +2,11 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any
 
-from dsclip.data.sample import by_cause
-from dsclip.errors import require
 from dsclip.report.charts import COLOURS, DASHES, Line, line_chart
-from dsclip.storage import run_folder
+from dsclip.report.record import Record
 from dsclip.utils.console import GIB, counted
 
 # A chart's title, its metrics, and the factor on them.
@@ -23,7 +19,7 @@ _CHARTS: list[tuple[str, tuple[str, ...], float]] = [
     ("Zero-shot top-5 and top-1 (%)", ("zero_shot_top5", "zero_shot_top1"), 100),
     ("Similarity of positives and negatives", ("positive_similarity", "negative_similarity"), 1),
     ("Gradient norm", ("grad_norm",), 1),
-    ("Speed (pairs a second)", ("pairs_per_second",), 1),
+    ("Speed (pairs per second)", ("pairs_per_second",), 1),
     ("Peak memory (GiB)", ("peak_memory_bytes",), 1 / GIB),
     ("Bad samples, truncated captions, filtered pairs", ("bad_samples", "truncated_captions", "filtered_pairs"), 1),
 ]
@@ -46,22 +42,6 @@ img { border: 4px solid transparent } img.right { border-color: #009e73 }
 </style>"""
 
 
-@dataclass(frozen=True)
-class Record:
-    name: str
-    rows: list[dict[str, Any]]
-    bad: list[dict[str, Any]]
-    summary: dict[str, str]
-    examples: dict[str, Any]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Record":
-        rows, bad = (run_folder.read_rows(folder / name) for name in (run_folder.METRICS, run_folder.BAD_SAMPLES))
-        require(rows, f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.")
-        summary = run_folder.read_json(folder / run_folder.SUMMARY).get("summary", {})
-        return cls(str(folder), rows, bad, summary, run_folder.read_json(folder / run_folder.EXAMPLES))
-
-
 def _tag(name: str, text: object = "", **attributes: str) -> str:
     written = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
     return f"<{name}{written}>" + ("" if name == "img" else f"{escape(str(text))}</{name}>")
@@ -76,10 +56,10 @@ def _charts(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
     along = "step" if len(runs) == 1 else "samples"
     for title, names, factor in _CHARTS:
         lines = [
-            Line(points, colour, dash)
+            Line(run.curve(name, along) * (1, factor), colour, dash)
             for run, colour in runs
             for name, dash in zip(names, DASHES, strict=False)
-            if (points := [(row[along], row[name] * factor) for row in run.rows if row.get(name) is not None])
+            if name in run.curves
         ]
         if lines:
             yield line_chart(title, along, lines)
@@ -87,11 +67,11 @@ def _charts(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
 
 def _details(run: Record, colour: str) -> Iterable[str]:
     yield _tag("h2", run.name, style=f"color: {colour}")
-    totals = (counted(sum(row.get(key) or 0 for row in run.rows), noun) for key, noun in _TOTALS.items())
-    yield _table([*run.summary.items(), ("reached", f"step {run.rows[-1]['step']:,}"), ("lost", ", ".join(totals))])
-    if run.bad:
+    totals = (counted(run.totals[name], noun) for name, noun in _TOTALS.items())
+    yield _table([*run.summary.items(), ("reached", f"step {run.last_step:,}"), ("lost", ", ".join(totals))])
+    if run.causes:
         yield _tag("h3", "Bad samples, by cause")
-        yield _table((f"{count:,}", cause, example) for count, cause, example in by_cause(run.bad, 20))
+        yield _table((f"{count:,}", cause, example) for count, cause, example in run.causes)
     if run.examples.get("examples"):
         yield _tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right image in green")
         for example in run.examples["examples"]:
@@ -102,7 +82,10 @@ def _details(run: Record, colour: str) -> Iterable[str]:
             yield f"<figure>{''.join(images)}{_tag('figcaption', example['caption'])}</figure>"
 
 
-def page(records: Sequence[Record]) -> str:
+def page(folders: Sequence[Path]) -> str:
+    """The report on the runs in these folders."""
+    charted = [name for _, names, _ in _CHARTS for name in names]
+    records = [Record(folder, charted, list(_TOTALS)) for folder in folders]
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
     legend = " · ".join(_tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
     parts = [_HEAD, _STYLE, "<h1>dsclip report</h1>", f"<p>{legend}</p>"]

@@ -1,5 +1,6 @@
 """A run's checkpoints/ folder. A checkpoint gets its name only once every rank's part is on disk."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,31 @@ from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice
 from dsclip.utils.files import PARTIAL, publish, remove
 
+DIVERGED = "diverged-"
+
+
+def _discard(checkpoint: Path) -> None:
+    """It is renamed first, so that a kill in mid-removal leaves nothing that looks like a checkpoint."""
+    remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{PARTIAL}")))
+
 
 class CheckpointFolder:
+    """Every rank calls the methods that change the folder, and the first rank makes the change."""
+
     def __init__(self, out: Path, comm: Comm) -> None:
         self.path, self._comm = out / "checkpoints", comm
 
-    def _complete(self) -> list[Path]:
-        return sorted(self.path.glob("step-" + "[0-9]" * 9))
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order. A shared file system may show another rank an older list."""
+        return sorted(int(folder.name.removeprefix("step-")) for folder in self.path.glob("step-" + "[0-9]" * 9))
 
-    def newest(self, set_aside: bool = True) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones are named, and with `set_aside` renamed."""
-        names = self._comm.exchange("resume", [folder.name for folder in self._complete()])[0]
+    def _folder(self, step: int) -> Path:
+        return self.path / f"step-{step:09d}"
+
+    def newest(self, set_aside: bool = True, at_most: int = sys.maxsize) -> Checkpoint | None:
+        """The newest whole checkpoint up to step `at_most`. Damaged ones are named, and with `set_aside` renamed."""
+        steps = self._comm.exchange("resume", self.steps())[0]
+        names = [self._folder(step).name for step in steps if step <= at_most]
         damaged: list[Path] = []
         for name in reversed(names):
             cause = None
@@ -41,16 +56,29 @@ class CheckpointFolder:
         require(not damaged, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again.")
         return None
 
+    def prune(self, keep: int, healthy_step: int) -> None:
+        """Remove all but the newest `keep` checkpoints and the newest one up to `healthy_step`."""
+        if self._comm.rank == 0 and keep:
+            steps = self.steps()
+            healthy = [step for step in steps if step <= healthy_step]
+            for step in set(steps[:-keep]) - set(healthy[-1:]):
+                _discard(self._folder(step))
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the later checkpoints to diverged-step-N. They take the place of an earlier divergence's."""
+        later = [self._folder(later) for later in self.steps() if later > step]
+        if self._comm.rank == 0 and later:
+            for folder in list(self.path.glob(f"{DIVERGED}step-" + "[0-9]" * 9)):
+                _discard(folder)
+            for folder in later:
+                publish(folder, folder.with_name(DIVERGED + folder.name))
+        self._comm.exchange("set aside")
+
     def save(
-        self,
-        step: int,
-        tensors: dict[str, Pieces],
-        manifest: dict[str, Any],
-        describe: Callable[[Path], None],
-        keep: int,
+        self, step: int, tensors: dict[str, Pieces], manifest: dict[str, Any], describe: Callable[[Path], None]
     ) -> None:
-        """Every rank calls it. It uses no collective, so it is safe while another thread is in one."""
-        target = self.path / f"step-{step:09d}"
+        """Write a checkpoint. It uses no collective, so it is safe while another thread is in one."""
+        target = self._folder(step)
         draft, first = self.path / f".{target.name}{PARTIAL}", self._comm.rank == 0
 
         def write() -> dict[str, int]:
@@ -65,9 +93,6 @@ class CheckpointFolder:
             files.update({path.name: checksum(path) for path in draft.iterdir() if path.name not in files})
             write_manifest(draft, manifest | {"step": step, "world": self._comm.world, "files": files})
             publish(draft, target)
-            for old in self._complete()[:-keep]:
-                # Renamed first, so that a kill in mid-removal leaves nothing that looks like a checkpoint.
-                remove(old.rename(old.with_name(f".{old.name}{PARTIAL}")))
 
         files = {name: value for written in self._together(write, draft) for name, value in written.items()}
         self._together(commit if first else dict, draft)

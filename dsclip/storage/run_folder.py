@@ -6,40 +6,73 @@ import math
 import os
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsclip.errors import UserError, require
-from dsclip.utils.comm import Comm
 from dsclip.utils.files import drafted, flush_to_disk, remove_drafts
+
+if TYPE_CHECKING:  # reading records needs no torch
+    from dsclip.utils.comm import Comm
 
 FORMAT = 1
 METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES = "metrics.jsonl", "bad_samples.jsonl", "run.json", "examples.json"
-LAST, BEST, TRACE, CHUNKING = "model", "best", "trace.json", "chunking.json"
+LAST, BEST, TRACE, CHUNKING, HEALTH = "model", "best", "trace.json", "chunking.json", "health.json"
 SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """A JSONL record, without the line that a kill may have torn."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return rows
+def _rows_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row of a JSONL file with the offset at which it ends, without a line that a kill has torn."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        end = 0
+        for line in file:
+            end += len(line)
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict):
+                yield row, end
+
+
+def stream_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a JSONL file, one at a time, since a run may have millions. A missing file has none."""
+    return (row for row, _ in _rows_and_ends(path))
+
+
+def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
+    """Drop a JSONL file's rows after this step. Returns the evaluation rows that remain."""
+    evaluations, length = [], 0
+    for row, end in takewhile(lambda found: found[0]["step"] <= step, _rows_and_ends(path)):
+        length = end
+        if path.name == METRICS and "loss" not in row:
+            evaluations.append(row)
+    with path.open("r+b") as file:
+        file.truncate(length)
+        file.seek(max(0, length - 1))
+        if file.read() not in (b"", b"\n"):  # a kill came between a row and its line's end
+            file.write(b"\n")
+    return evaluations
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    """Write a whole JSONL file."""
     with drafted(path) as draft:
         draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write a JSON record with the format's version."""
     with drafted(path) as draft:
         draft.write_text(json.dumps({"format": FORMAT} | content, indent=1))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON record, and refuse one of a newer format. A missing file gives an empty one."""
     if not path.is_file():
         return {}
     try:
@@ -54,11 +87,13 @@ def read_json(path: Path) -> dict[str, Any]:
 class RunFolder:
     """Only the first rank writes records."""
 
-    def __init__(self, out: str | None, comm: Comm) -> None:
+    def __init__(self, out: str | None, comm: "Comm") -> None:
         fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self.path = Path(out or comm.exchange("out", fresh)[0]).expanduser()
         self._comm, self._writes = comm, comm.rank == 0
         self._lock: int | None = None
+        self.same_command = "the same command" if out else f"the same command with --out {self.path}"
+        """For messages: what resumes this run."""
 
     def claim(self) -> None:
         """Refuse a folder that another live run holds, or that the ranks do not share."""
@@ -85,7 +120,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """For a folder with no run in it: what has one of a run's names there is somebody else's."""
-        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE, CHUNKING)
+        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH)
         taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
         require(
             not taken,
@@ -94,12 +129,14 @@ class RunFolder:
         )
 
     def set_best_aside(self, step: int) -> Path:
+        """Rename best/ to best-until-step-N, and return the new path."""
         kept = self.path / f"{BEST}-until-step-{step}"
         if self._writes and (self.path / BEST).is_dir() and not kept.exists():
             (self.path / BEST).rename(kept)
         return kept
 
     def release(self) -> None:
+        """Let another process claim the folder."""
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
@@ -107,14 +144,13 @@ class RunFolder:
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forget what was recorded after this step. Returns the evaluation rows that remain."""
         evaluations = []
-        for name in (METRICS, BAD_SAMPLES) if self._writes else ():
-            if (self.path / name).exists():
-                rows = [row for row in read_rows(self.path / name) if row["step"] <= step]
-                write_rows(self.path / name, rows)
-                evaluations += [row for row in rows if name == METRICS and "loss" not in row]
+        for name in (METRICS, BAD_SAMPLES):
+            if self._writes and (self.path / name).exists():
+                evaluations += _cut_after(self.path / name, step)
         return self._comm.exchange("rewind", evaluations)[0]
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
+        """Add rows to one of the run's JSONL files."""
         if self._writes and rows:
             with (self.path / name).open("a") as file:
                 for row in rows:  # JSON has no NaN
@@ -122,11 +158,16 @@ class RunFolder:
                     file.write(json.dumps(finite) + "\n")
 
     def flush(self) -> None:
-        """So that a checkpoint never outlives the rows of its steps."""
+        """Put the rows on disk, so that a checkpoint never outlives the rows of its steps."""
         for name in (METRICS, BAD_SAMPLES):
             if self._writes and (self.path / name).exists():
                 flush_to_disk(self.path / name)
 
+    def read(self, name: str) -> dict[str, Any]:
+        """One of the run's JSON records, as the first rank sees it. Every rank must call it."""
+        return self._comm.exchange("read", read_json(self.path / name))[0]
+
     def write(self, name: str, content: dict[str, Any]) -> None:
+        """Replace one of the run's JSON records."""
         if self._writes:
             write_json(self.path / name, content)

@@ -25,7 +25,7 @@ from dsclip.training.checkpointing import Resumption, Saver, stored_identity
 from dsclip.training.data import TrainingData, with_default_model
 from dsclip.training.evaluation import Evaluation
 from dsclip.training.fitting import Fitting
-from dsclip.training.health import Health
+from dsclip.training.health import Health, can_embed
 from dsclip.training.identity import Identity
 from dsclip.training.profiling import Profile, peak_memory
 from dsclip.training.progress import Progress
@@ -110,7 +110,7 @@ class Run:
 
         self.models = ModelWriter(model, self.step, self.state, self.folder.path)
         self.records = Records(self.folder, settings, self.done)
-        self.health = Health(config, settings.batch, settings.precision)
+        self.health = Health(config, settings, self.resumption.vitals, self.saver)
         self.supervisor.protect(self.done, lambda: self.saver.save_on_stop(self.done, self.state))
 
     def _summarise(self) -> dict[str, str]:
@@ -151,7 +151,6 @@ class Run:
                 with profile.step(number, phase.seconds) if profile else nullcontext():
                     row = self._take_step(batches, number)
                 progress.end_step(number, row["loss"], row["pairs_per_second"])
-                self.health.check_step(row)
                 self._evaluate_if_due()
         if profile:
             profile.report()
@@ -171,6 +170,7 @@ class Run:
             speed, overdue = self._measure(started)
             row = self.records.add_step(number, metrics | speed | data_metrics)
             self.done = number
+            self.health.check_step(row)
             saves = self.saver.is_due(number, self.steps, overdue)
             may_write_model = number == self.steps or self.evaluation.is_due(number, self.records)
             self.self_check.after_step(writes_weights=saves or may_write_model)
@@ -201,6 +201,9 @@ class Run:
 
     def finish(self) -> None:
         """Write model/, check it, and mark the run as finished."""
+        is_usable = can_embed(self.step, self.model)
+        with self.supervisor.updating():  # a failure may set checkpoints aside, and no stop may save after it
+            self.health.check_end(is_usable)
         with self.step.phase("saving"):
             self.models.write(run_folder.LAST)
             self.models.check()

@@ -98,7 +98,11 @@ def score(folder: Path, pairs: int, name: str, seed: int) -> float:
         "eval.class_names": folder / "names.txt",
         "eval.templates": folder / "template.txt",
     }
-    dsclip("train", *flags(options | {"seed": seed, "out": out}), OMP_NUM_THREADS=1)
+    try:
+        dsclip("train", *flags(options | {"seed": seed, "out": out}), OMP_NUM_THREADS=1)
+    except SystemExit as failure:
+        if "No model was written" not in str(failure):  # a run that collapses has been scored, and is a result too
+            raise
     top1 = 100 * metrics(out, steps=False)[-1]["zero_shot_top1"]
     print(f"{name}, seed {seed}: {top1:.1f}", flush=True)
     return top1

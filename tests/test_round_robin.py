@@ -109,6 +109,7 @@ def _train_as_the_first_release(runs):
     resolve, live = trainer.resolve, []
     trainer.resolve = lambda written, *more: dataclasses.replace(resolve(written, *more), written=written)
     self_check.SelfCheck._compare = lambda *_: None
+    trainer.Evaluation.is_due = lambda self, step, records: step == 0  # so that best/ is the starting model
     trainer.Run.finish = lambda run: live.append({n: p.data.clone() for n, p in run.state.masters._parameters.items()})
     many_runs.fit_all(runs)
     return live
@@ -122,13 +123,15 @@ def test_what_real_deepspeed_scrambles_is_read_as_the_towers_held_it(job):
         (ds_config(6, 2, 1, key | OFFLOAD, bf16=on), Harm.TRAINING),
         (ds_config(6, 2, 2, key, fp16=on | {"loss_scale": 1}), Harm.TRAINING),
     ]
-    runs = [job.flags(config) for config, _ in cases]
+    runs = [job.flags(config, data__val=job.shard) for config, _ in cases]
     live = on_ranks(3, _train_as_the_first_release, [words(flags) for flags in runs])[0]
     for (config, expected), flags, held in zip(cases, runs, live, strict=True):
         checkpoint = Checkpoint(flags["out"] / "checkpoints/step-000000001")
         assert harm(checkpoint.manifest["identity"], flags["out"]) == expected, config
         found = checkpoint.tensors("weights")
         assert all(torch.equal(found[name].to(tensor.dtype), tensor) for name, tensor in held.items()), config
+        best = read_weights(flags["out"] / "best" / WEIGHTS)
+        assert all(torch.equal(best[name], tensor) for name, tensor in weights(job.model).items()), config
 
 
 @pytest.mark.quick

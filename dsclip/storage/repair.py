@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -78,14 +79,18 @@ def _finished_scrambled(run: Path) -> bool:
 def _repaired(stored: Weights, checkpoint: Checkpoint) -> Weights | None:
     """The true weights of a model of this checkpoint's run. None if they are right as they are."""
     assert checkpoint.scrambling
+    trained = checkpoint.manifest["trained"]
     if {name: list(tensor.shape) for name, tensor in stored.items()} != checkpoint.manifest["shapes"]:
         return None  # another model, which only lies in the run's folder
+    for start in checkpoint.folder.parent.glob("start/*.safetensors"):
+        if all(torch.equal(tensor, stored[name]) for name, tensor in load_file(start).items() if name in trained):
+            return None  # a 16-bit run's best/ from before its first update went through the map both ways
     read = checkpoint.scrambling.repaired(lambda name, start, size: stored[name].view(-1)[start : start + size])
     repaired = {name: read(name, 0, tensor.numel()).view(tensor.shape) for name, tensor in stored.items()}
     true = checkpoint.tensors("weights")
 
     def distance(weights: Weights) -> float:
-        return sum(float((weights[name] - true[name]).norm()) for name in checkpoint.manifest["trained"])
+        return sum(float((weights[name] - true[name]).norm()) for name in trained)
 
     # The folder may have been repaired or written since. Weights of one run resemble each other, in the right order.
     return repaired if distance(repaired) < distance(stored) else None

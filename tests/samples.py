@@ -25,7 +25,7 @@ RESNET = {"vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 8, "
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 # "!" is token 0, which is also the padding.
-_WORDS = ["red", "dog", "runs", "on", "a", "beach", "two", "cats", "sleep", "in", "snow", "!", "big", "green", "boat"]
+WORDS = ["red", "dog", "runs", "on", "a", "beach", "two", "cats", "sleep", "in", "snow", "!", "big", "green", "boat"]
 
 
 def needs_hub(*repositories):
@@ -76,7 +76,7 @@ def pairs(count, first=0):
     made = []
     for number in range(first, first + count):
         rng = random.Random(number)
-        caption = " ".join([str(number), *rng.choices(_WORDS, k=rng.randrange(11))])
+        caption = " ".join([str(number), *rng.choices(WORDS, k=rng.randrange(11))])
         made.append((encoded(image(number)), caption))
     return made
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+from harness import start
+from samples import ds_config
 
 from dsclip.errors import UserError, first_line, library_call
 
@@ -60,3 +62,28 @@ def test_a_librarys_error_is_one_line_with_its_cause():
     assert first_line(RuntimeError("Errors in loading:\n\tMissing key a\n\tMissing key b")).endswith(": Missing key a")
     with pytest.raises(UserError, match=r"^It failed: the key 'width' is unknown"), library_call("It failed"):
         {}["width"]
+
+
+def _lose_standard_output():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    sys.stdout.reconfigure(write_through=True)  # as under the deepspeed launcher
+
+
+def test_a_run_outlives_its_standard_output_but_a_lost_result_is_an_error(job):
+    out = job.train(ds_config(stage=3), 2, _lose_standard_output)
+    assert (out / "model").is_dir() and "Traceback" not in job.last.text
+    assert "warning:" not in job.last.text  # an ordinary run has only known noise
+    assert job.last.text.count("Standard output is lost") == 1
+    start(f"report {out} --json", {}, before=_lose_standard_output).refused("could not be written to standard output")
+
+
+@pytest.mark.parametrize("arguments", ["--help", "train --help"])
+def test_help_into_a_closed_pipe_shows_no_exception(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command, buffered = [sys.executable, "-m", "dsclip", *arguments.split()], os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=buffered)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")

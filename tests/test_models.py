@@ -8,12 +8,12 @@ import sys
 import open_clip
 import pytest
 import torch
+from families import FAMILIES, text_encoder, write_family
 from harness import shell
 from open_clip.transformer import QuickGELU
 from PIL import Image
 from safetensors.torch import save_file
-from samples import BERT, RESNET, WEIGHTS, architecture, needs_hub, weights, write_model
-from test_towers import HUGGING_FACE, SWIN, TIMM
+from samples import BERT, WEIGHTS, architecture, weights, write_model
 
 from dsclip.config import ModelConfig
 from dsclip.data.images import Transform
@@ -22,9 +22,6 @@ from dsclip.models import load
 from dsclip.models.formats import open_clip_folder, probe
 from dsclip.models.load import load_model
 from dsclip.models.names import CONFIG_FILE, check_model_flags, shipped_names
-
-SIGLIP = {"custom_text": True, "init_logit_bias": -10, "text_cfg": {"no_causal_mask": True, "pool_type": "last"}}
-
 
 _cached_tokenizer = functools.cache(open_clip.SimpleTokenizer)
 
@@ -57,6 +54,9 @@ def test_every_registered_tag_gets_its_activation_and_preprocessing(monkeypatch)
     monkeypatch.setattr(open_clip, "get_tokenizer", lambda *_, **__: tokenizer)
     monkeypatch.setattr(load, "_require_vocabulary", lambda _: None)
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda _: transformers.BertConfig(**small))
+    for fill in ("normal_", "uniform_", "erfinv_", "clamp_", "mul_", "add_", "div_"):  # slow on the meta device
+        monkeypatch.setattr(torch.Tensor, fill, lambda tensor, *_, **__: tensor)
+    monkeypatch.setattr(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
     built, create = {}, open_clip.create_model  # a name stands for one config, which is built once
     monkeypatch.setattr(
         open_clip, "create_model", lambda name, **how: built.get(name) or built.setdefault(name, create(name, **how))
@@ -76,55 +76,34 @@ def test_every_registered_tag_gets_its_activation_and_preprocessing(monkeypatch)
         assert model.architecture.get("quick_gelu", False) == quick
         assert all(model.preprocess[key] == made[key] for key in ("mean", "std", "interpolation", "resize_mode"))
         assert model.image_size == open_clip.utils.to_2tuple(registered["vision_cfg"]["image_size"])
-        assert (model.loss, model.departures) == ("sigmoid" if "init_logit_bias" in registered else "softmax", [])
+        assert model.loss == ("sigmoid" if "init_logit_bias" in registered else "softmax")
+        assert len(model.departures) == ("naflex" in name), (name, tag)
         corrected += quick != registered.get("quick_gelu", False)
     print(f"{len(open_clip.list_pretrained())} pairs, {corrected} with another activation, {refused} refused")
     assert corrected >= 28 and refused < 20
 
 
-FAMILIES = {
-    "clip": {},
-    "quick-gelu": {"quick_gelu": True},
-    "siglip": SIGLIP | {"vision_cfg": TIMM | {"timm_pool": "map", "timm_proj": None}},
-    "class token": {
-        "custom_text": True,
-        "text_cfg": {"embed_cls": True},
-        "vision_cfg": {"pos_embed_type": "sin_cos_2d"},
-    },
-    "resnet": RESNET,
-    "swin": {"vision_cfg": SWIN},
-    "eva": {
-        "vision_cfg": TIMM
-        | {"timm_model_name": "eva02_tiny_patch14_224", "image_size": 28}
-        | {"timm_model_kwargs": {"img_size": 28, "depth": 1}}
-    },
-    "convnext": {"vision_cfg": {"timm_model_name": "test_convnext", "timm_pool": "", "image_size": 32}},
-    "hugging face": {
-        "text_cfg": HUGGING_FACE | {"hf_proj_type": "linear", "hf_model_config": {"num_hidden_layers": 1}}
-    },
-}
 OVERRIDES = [{}, {"image_size": 64}, {"context_length": 8}, {"context_length": 24}, {"patch_dropout": 0.5}]
+WITHOUT_PATCH_DROPOUT = ("resnet", "convnext", "swin", "mobileclip", "relative positions")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_with_each_override_loads_in_stock_open_clip(tmp_path, family):
-    if family == "hugging face":
-        needs_hub(BERT)
-    source = write_model(tmp_path / "source", **FAMILIES[family])
-    if family == "hugging face":
-        open_clip.tokenizer.HFTokenizer(BERT).save_pretrained(source)
+    source = write_family(tmp_path / "source", family)
     for number, flags in enumerate(OVERRIDES):
-        if "patch_dropout" in flags and family in ("resnet", "convnext", "swin"):
+        if "patch_dropout" in flags and family in WITHOUT_PATCH_DROPOUT:
             assert "--model.patch_dropout" in refusal(name=source, **flags)
             continue
         model, folder = load_model(ModelConfig(str(source), **flags)), tmp_path / str(number)
         open_clip_folder.write(folder, model, model.state_dict())
         assert probe.distance(open_clip_folder.StockModel(folder).embeddings(), embeddings(model)) < 1e-5, flags
-        assert bool(model.departures) == bool(flags), flags
+        assert bool(model.departures) == (bool(flags) or family in ("naflex", "nllb")), flags
         assert model.image_size[0] == flags.get("image_size", model.image_size[0])
+        assert model.context_length == flags.get("context_length", 16)
+        assert all(path.is_file() for path in folder.iterdir())  # as a checkpoint needs
 
 
-@pytest.mark.parametrize("family", ["siglip", "swin"])
+@pytest.mark.parametrize("family", ["siglip", "any size", "swin"])
 def test_a_resized_timm_tower_from_the_first_release_opens(tmp_path, family):
     source = write_model(tmp_path / "source", **FAMILIES[family])
     clip = open_clip.create_model(f"local-dir:{source}", force_image_size=64).eval()
@@ -152,10 +131,12 @@ def test_short_captions_embed_as_before_at_another_context_length(model, length)
     torch.testing.assert_close(embed(context_length=length), embed(), atol=1e-6, rtol=0)
 
 
-def test_a_context_beyond_the_towers_positions_is_refused_at_the_start():
-    needs_hub(BERT)
-    with pytest.raises(UserError, match="has positions for 512 tokens"):
-        load_model(ModelConfig("dsclip-small", text_tower=BERT, context_length=600), weights=False)
+@pytest.mark.parametrize(("kind", "positions"), [("bert", 40), ("roberta", 38)])
+def test_a_context_beyond_the_towers_positions_is_refused_at_the_start(kind, positions):
+    flags = {"name": "dsclip-small", "text_tower": text_encoder(kind)}
+    assert f"has positions for {positions} tokens" in refusal(**flags, context_length=positions + 1)
+    model = load_model(ModelConfig(**flags))  # open_clip's default is 77
+    assert model.context_length == positions and embeddings(model).isfinite().all()
 
 
 SAVED_AS = {
@@ -251,17 +232,10 @@ def test_a_wrong_model_config_is_named(tmp_path, changes, message):
     assert message in refusal(name=tmp_path / "model.json")
 
 
-def test_towers_that_open_clip_cannot_hold_are_told_what_to_name():
-    from huggingface_hub import hf_hub_download
-
-    distilbert, dinov2 = "distilbert/distilbert-base-uncased", "facebook/dinov2-small"
-    try:
-        for repository in (distilbert, dinov2):
-            hf_hub_download(repository, "config.json")
-    except OSError:
-        pytest.skip("the model hub cannot be reached")
-    assert BERT in refusal(text_tower=distilbert)
-    assert "Did you mean vit_small_patch14_dinov2.lvd142m" in refusal(image_tower=dinov2)
+def test_towers_that_open_clip_cannot_hold_are_told_what_to_name(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "distilbert"}')
+    assert BERT in refusal(text_tower=str(tmp_path))
+    assert "Did you mean vit_small_patch14_dinov2.lvd142m" in refusal(image_tower="facebook/dinov2-small")
 
 
 @pytest.mark.quick

@@ -7,11 +7,10 @@ import shutil
 import open_clip
 import pytest
 import torch
+from families import SIGLIP, SWIN, write_family
 from harness import start
 from safetensors.torch import save_file
 from samples import WEIGHTS, architecture, ds_config, steps, weights, write_model
-from test_models import SIGLIP
-from test_towers import SWIN
 
 from dsclip.config import LossConfig, ModelConfig, QueueConfig, TemperatureConfig, TrainConfig
 from dsclip.errors import UserError
@@ -61,7 +60,7 @@ def test_a_siglip_trains_with_its_own_loss_and_its_folder_remembers_another(job,
     assert steps(own["out"])[0]["logit_scale"] == pytest.approx(SCALE)
     assert weights(own["out"] / "model")["logit_bias"] != weights(siglip)["logit_bias"]
     summary = json.loads((own["out"] / "run.json").read_text())["summary"]
-    assert summary["loss"] == "sigmoid, logit scale 117.3 (learned), bias -12.9"
+    assert summary["loss"] == "sigmoid, logit scale 117.3 (learned, at most 117.3), bias -12.9"
     assert settle(ModelConfig(str(other["out"] / "model")))[0].loss == "softmax"
 
 
@@ -112,7 +111,7 @@ def test_both_folders_are_checked_at_zero_3_in_bf16_and_a_changed_one_fails(job)
     config = ds_config(stage=3, lr=0.01, bf16={"enabled": True})
     out = job.train(config, 2, steps=2, data__val=job.shard, model__image_size=64)
     assert "the embeddings of model/ and best/ lie within" in job.last.said()
-    assert "painted transparent parts white" in job.last.said()
+    assert "painted transparent parts white" in job.last.said() and "warning:" not in job.last.text
     assert 1e-3 < check_folder(out / "model") < 0.05
 
     state = {name: tensor.clone() for name, tensor in weights(out / "model").items()}
@@ -145,3 +144,34 @@ def test_a_failed_check_is_an_error_on_every_rank_and_keeps_the_checkpoint(job):
     shutil.rmtree(flags["out"] / "model")
     assert "Finished" in start("train", flags).succeeded().said()
     assert "quick_gelu" not in (flags["out"] / "model" / CONFIG_FILE).read_text()
+
+
+def test_a_best_model_from_the_first_release_that_does_not_load_is_named_and_export_mends_it(job):
+    job.model = write_model(job.folder / "swin", vision_cfg=SWIN)
+    flags = job.flags(model__image_size=64)
+    start("train", flags).succeeded()
+    best = shutil.copytree(flags["out"] / "model", flags["out"] / "best")
+    (best / PROBE_FILE).unlink()
+    old = {"dsclip_format": 1, "model_cfg": architecture(vision_cfg=SWIN | {"image_size": 64})}
+    (best / CONFIG_FILE).write_text(json.dumps(old))
+    assert f"dsclip export {best}" in start("train", flags | {"steps": 2}).succeeded().said()
+    assert start(f"export {best} --json", {"out": job.folder / "mended"}).succeeded().json["embedding_error"] < 1e-5
+    assert "dsclip_loss" not in (job.folder / "mended" / CONFIG_FILE).read_text()
+
+
+def test_a_folder_from_the_first_release_that_may_have_had_either_loss_says_so(siglip, tmp_path):
+    old = shutil.copytree(siglip, tmp_path / "old")
+    (old / CONFIG_FILE).write_text(json.dumps({"dsclip_format": 1, "model_cfg": architecture(**SIGLIP)}))
+    assert "without its loss" in settle(ModelConfig(str(old)))[2]["departures"]
+
+
+def test_unusual_families_train_save_and_pass_the_check(job):
+    runs = [
+        job.flags(ds_config(stage=3, lr=1e-3), model__name=write_family(job.folder / family, family))
+        for family in ("modern text", "naflex", "nllb", "mobileclip")
+    ]
+    job.train_many(runs, 2)
+    for flags in runs:
+        assert json.loads((flags["out"] / "run.json").read_text())["finished"] == 1
+    exported = start(f"export {runs[0]['out']} --json", {"out": job.folder / "exported"}).succeeded()
+    assert exported.json["embedding_error"] < 1e-5

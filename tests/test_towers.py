@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 import torch
+from families import SWIN, hugging_face, resolved
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import BERT, RESNET, TINY, architecture, needs_hub, pairs
+from samples import RESNET, TINY, architecture, pairs
 
 from dsclip.config import ModelConfig
 from dsclip.models.load import load_model
@@ -19,13 +20,6 @@ pytestmark = pytest.mark.cuda
 
 CPU = torch.device("cpu")
 TIMM = {"timm_model_name": "test_vit", "timm_pool": "token", "timm_model_kwargs": {"img_size": 32}, "image_size": 32}
-SWIN = {
-    "timm_model_name": "swin_tiny_patch4_window7_224",
-    "timm_pool": "",
-    "timm_model_kwargs": {"img_size": 32, "window_size": 2, "embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2]},
-    "image_size": 32,
-}
-HUGGING_FACE = {"hf_model_name": BERT, "hf_tokenizer_name": BERT, "hf_pooler_type": "mean_pooler"}
 # Each model's changes, and whether its captions may be trimmed.
 KINDS = {
     "clip": ({}, True),
@@ -41,14 +35,12 @@ KINDS = {
     "timm": ({"vision_cfg": TIMM}, True),
     "swin, with a mask": ({"vision_cfg": SWIN}, True),
     "swin 2, with a table": ({"vision_cfg": SWIN | {"timm_model_name": "swinv2_tiny_window8_256"}}, True),
-    "hugging face": ({"text_cfg": HUGGING_FACE | {"hf_proj_type": "linear"}}, True),
+    "hugging face": (hugging_face("bert"), True),
 }
 
 
 def build(tmp_path, changes, **flags):
-    if "hf_model_name" in changes.get("text_cfg", {}):
-        needs_hub(BERT)
-    (tmp_path / "model.json").write_text(json.dumps(architecture(**changes)))
+    (tmp_path / "model.json").write_text(json.dumps(architecture(**resolved(changes))))
     model = load_model(ModelConfig(name=str(tmp_path / "model.json"), **flags))
     torch.manual_seed(0)
     pixels = torch.randint(256, (12, *model.image_size, 3), dtype=torch.uint8)
@@ -193,7 +185,7 @@ def test_compiled_blocks_serve_any_caption_length(tmp_path):
     [
         ("timm", "image", 6),
         ("resnet", "image", 4),
-        ("hugging face", "text", 6),
+        ("hugging face", "text", 2),
         ("class token", "text", 2),
     ],
 )

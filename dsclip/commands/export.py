@@ -1,5 +1,6 @@
 """`dsclip export`: a run's weights as a model folder, kept only if it loads again and embeds the same."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,7 +13,8 @@ from dsclip.config import ModelConfig
 from dsclip.errors import UserError, require
 from dsclip.models.formats import open_clip_folder, probe, transformers_folder
 from dsclip.models.load import load_model
-from dsclip.models.model import Model
+from dsclip.models.model import LossKind, Model
+from dsclip.models.names import CONFIG_FILE
 from dsclip.models.weights import read_weights
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
@@ -75,6 +77,13 @@ def _model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
     return model
 
 
+def _recorded_loss(source: Checkpoint | Path) -> LossKind | None:
+    """The loss that the run trained with. The first release left it out of a model's folder."""
+    if isinstance(source, Path):
+        return json.loads((source / CONFIG_FILE).read_bytes()).get(open_clip_folder.LOSS_KEY)
+    return source.manifest["identity"]["essential"]["--loss.kind"]
+
+
 def _write(folder: Path, model: Model, library: str) -> Tensor:
     """Write the model for this library, and return the probe's embeddings as the library computes them."""
     if library == "transformers":
@@ -93,6 +102,7 @@ def run(config: ExportConfig) -> dict[str, Any]:
     with drafted(out.absolute()) as draft:
         with tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
             model = _model(origin, weights, Path(scratch))
+        model.loss = _recorded_loss(source)
         expected = probe.embeddings(model, model.towers().eval())
         error = float((_write(draft, model, config.format) - expected).abs().max())
         require(error <= TOLERANCE, f"The export's embeddings are off by {error:.1e}, so it was not kept.")

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib
 import json
-import os
 import sys
 import typing
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from jsonargparse import ArgumentParser
 from dsclip.commands import options
 from dsclip.config import TrainConfig, Values
 from dsclip.errors import UserError, require, suggestion
-from dsclip.utils.console import quieten_libraries, stdout_sent_to
+from dsclip.utils.console import deliver, flush_output, quieten_libraries, stdout_sent_to
 from dsclip.version import __version__
 
 # Each command's flags, and the flag that its bare arguments go to.
@@ -108,8 +107,8 @@ def run(words: Sequence[str]) -> None:
     quieten_libraries()
     with stdout_sent_to(sys.stderr.fileno()) if as_json else nullcontext():
         result = importlib.import_module(f"dsclip.commands.{command}").run(config)
-    if as_json and os.environ.get("RANK", "0") == "0":
-        print(json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value)))
+    if as_json:
+        deliver(json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value)))
     require(result.get("passed", True), "The check did not pass.")
 
 
@@ -120,3 +119,5 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        flush_output()

@@ -69,7 +69,6 @@ def describe_model(config: ModelConfig, rules: int = RULES) -> Blueprint:
 
 def _require_dual_encoder(blueprint: Blueprint) -> None:
     name, architecture = blueprint.name, blueprint.architecture
-    require(isinstance(architecture, dict), f"{name} is not an open_clip model config: model_cfg is not an object.")
     towers = {key: architecture.get(key) for key in ("vision_cfg", "text_cfg")}
     missing = [key for key, tower in towers.items() if not isinstance(tower, dict)]
     if "embed_dim" not in architecture:
@@ -123,12 +122,14 @@ def _build(
     if resizes_timm:
         resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
 
-    departures = blueprint.departures + _overridden(blueprint, config)
+    departures = blueprint.departures + _changed_inputs(blueprint, config)
     if path:
         departures += _load_weights(clip, blueprint.name, path, stored, rules)
     if resizes_timm and config.image_size:
         resizing.resize_timm_tower(clip, architecture, config.image_size)
     departures += _limit_context(clip, architecture, config, rules)
+    if rules > 1:
+        departures += _keep_every_layer(clip)
 
     model = Model(
         name=blueprint.name,
@@ -172,14 +173,16 @@ def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelCon
         )
 
 
-def _overridden(blueprint: Blueprint, config: ModelConfig) -> list[str]:
-    """The flags that change what a pretrained model is given."""
+def _changed_inputs(blueprint: Blueprint, config: ModelConfig) -> list[str]:
+    """Each way in which a pretrained model is given other inputs than it was made for."""
     if blueprint.origin != "pretrained":
         return []
     vision, departures = blueprint.architecture["vision_cfg"], []
     own_size, own_dropout = vision.get("image_size", 224), vision.get("patch_dropout", 0)
     if config.image_size not in (None, own_size):
         departures.append(f"images are {config.image_size} px, not {own_size}")
+    if open_clip.traits_from_config(blueprint.architecture).image_input == "naflex":
+        departures.append("the NaFlex image tower gets images of one size, not at their own aspect ratios")
     if config.patch_dropout not in (None, own_dropout):
         departures.append(f"patch dropout is {config.patch_dropout:g}, not {own_dropout:g}")
     own_length = blueprint.architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
@@ -216,6 +219,17 @@ def _limit_context(clip: Any, architecture: dict[str, Any], config: ModelConfig,
     )
     text["context_length"] = limit
     return [f"captions are cut at {limit} tokens, not {length}, since the text tower has no more positions"]
+
+
+def _keep_every_layer(clip: Any) -> list[str]:
+    """Switch LayerDrop off. Ranks would skip different layers, and then wait in different collectives."""
+    dropping: list[Any] = [module for module in clip.modules() if getattr(module, "layerdrop", 0)]
+    departures = [
+        f"LayerDrop is 0, not {module.layerdrop:g}, since all ranks must run the same layers" for module in dropping
+    ]
+    for module in dropping:
+        module.layerdrop = 0.0
+    return departures
 
 
 def _tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:

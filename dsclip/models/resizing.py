@@ -54,9 +54,7 @@ def fit_text_positions(clip: Any, weights: Weights, interpolate: bool) -> list[s
     weights[name] = trained[sources]
     ignores_padding = getattr(text, "attn_mask", None) is not None or getattr(text, "use_pad_mask", False)
     if pools_last_position or not ignores_padding:
-        return [
-            f"the text tower attends to its padding, so {length} positions for {len(trained)} change every embedding"
-        ]
+        return ["the text tower attends to its padding, so another context length changes every caption's embedding"]
     if length > len(trained):
         return [f"text positions after the first {len(trained)} start as copies of the last"]
     return [f"text positions after the first {length} are dropped"]

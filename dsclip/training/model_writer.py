@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from dsclip.errors import UserError, require
+from dsclip.errors import UserError, library_call, require
 from dsclip.models.formats import model_card, open_clip_folder, probe
 from dsclip.models.model import Model
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
 from dsclip.training.state import RunState
-from dsclip.utils.console import say
+from dsclip.utils.console import notice, say
 
 PROBE_FORMAT = 1
 FP32_BOUND = 1e-3
@@ -45,33 +45,48 @@ class ModelWriter:
 
     def check(self) -> None:
         """Load each folder through stock open_clip. Raise on every rank unless it embeds as the trainer did."""
-        # A best/ from a release that kept no probe has nothing to be compared with.
-        folders = [self._out / name for name in (run_folder.LAST, run_folder.BEST)]
-        folders = [folder for folder in folders if (folder / open_clip_folder.PROBE_FILE).is_file()]
-        distances, fault = [], None
+        distances, fault = {}, None
         if self._step.comm.rank == 0:
             try:
-                distances = [check_folder(folder) for folder in folders]
+                distances = self._distances()
             except UserError as error:
                 fault = str(error)
         fault = self._step.comm.exchange("model check", fault)[0]
-        require(
-            not fault,
-            f"{fault}\nThe run is not marked as finished, and nothing in {self._out} was removed. "
-            "The same command writes model/ again from the last checkpoint. To finish without best/, move it away.",
-        )
-        names = " and ".join(f"{folder.name}/" for folder in folders)
+        advice = f"The run is not marked as finished, and nothing in {self._out} was removed."
+        if self._step.config.save.keep:
+            advice += "\nThe same command writes model/ again from the last checkpoint. Move a faulty best/ away first."
+        require(not fault, f"{fault}\n{advice}")
         say(
-            f"Loaded again through open_clip, the embeddings of {names} lie within {max(distances, default=0):.0e} "
-            f"of the trainer's. Unlike open_clip, training turned images upright and painted transparent parts "
-            f"white: {run_folder.LAST}/{model_card.FILE} shows how."
+            f"Loaded again through open_clip, the embeddings of {' and '.join(distances)} lie within "
+            f"{max(distances.values(), default=0):.0e} of the trainer's.\n"
+            "Unlike open_clip, training turned images upright and painted transparent parts white: "
+            f"{run_folder.LAST}/{model_card.FILE} shows how."
         )
+
+    def _distances(self) -> dict[str, float]:
+        distances = {f"{run_folder.LAST}/": check_folder(self._out / run_folder.LAST)}
+        best = self._out / run_folder.BEST
+        if (best / open_clip_folder.PROBE_FILE).is_file():
+            distances[f"{run_folder.BEST}/"] = check_folder(best)
+        elif best.is_dir():
+            _try_old_folder(best)
+        return distances
+
+
+def _try_old_folder(folder: Path) -> None:
+    """The first release kept no embeddings to compare with, and wrote some folders that open_clip cannot load."""
+    try:
+        open_clip_folder.StockModel(folder).embeddings()
+    except UserError as error:
+        notice(f"{error}\nAn earlier release wrote it. For a copy that loads, run: dsclip export {folder} --out FOLDER")
 
 
 def check_folder(folder: Path) -> float:
     """How far open_clip's embeddings lie from those that the trainer recorded. Raises if rounding cannot explain it."""
-    record = json.loads((folder / open_clip_folder.PROBE_FILE).read_bytes())
-    expected, precision = torch.tensor(record["embeddings"]), record["precision"]
+    path = folder / open_clip_folder.PROBE_FILE
+    with library_call(f"{path} is damaged"):
+        record = json.loads(path.read_bytes())
+        expected, precision = torch.tensor(record["embeddings"]), record["precision"]
     require(expected.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")
     stock = open_clip_folder.StockModel(folder)
     found = stock.embeddings()

@@ -96,7 +96,10 @@ def model_summary(config: TrainConfig, model: Model, trained_parameters: int) ->
     if model.architecture.get("quick_gelu"):
         description += ", QuickGELU"
 
-    loss = f"{config.loss.kind}, logit scale {math.exp(model.logit_scale.item()):.4g} ({config.temperature.mode})"
+    mode: str = config.temperature.mode
+    if model.max_log_scale > MAX_LOG_SCALE and mode == "learned":
+        mode += f", at most {math.exp(model.max_log_scale):.4g}"
+    loss = f"{config.loss.kind}, logit scale {math.exp(model.logit_scale.item()):.4g} ({mode})"
     if model.logit_bias is not None and config.loss.kind == "sigmoid":
         loss += f", bias {model.logit_bias.item():.3g}"
     elif model.logit_bias is not None:

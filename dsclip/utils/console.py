@@ -27,6 +27,12 @@ NOISE = re.compile(
             r"LOAD REPORT(?!.*(MISSING|MISMATCH|CONVERSION))",
             # open_clip calls these by their old names.
             r"`gradient_checkpointing_(en|dis)able` is deprecated",
+            # DeepSpeed, for any optimizer but its Adams. dsclip tests those that it offers.
+            r"using ZeRO with an untested optimizer",
+            # torch, about how DeepSpeed and timm call it.
+            r"`torch\.distributed\.\w+` is deprecated",
+            r"torch\.searchsorted\(\): input value tensor is non-contiguous",
+            r"Using a non-tuple sequence for multidimensional indexing",
         ]
     ),
     re.DOTALL,
@@ -47,13 +53,9 @@ class _Screen:
     def write(self, text: str) -> None:
         if self._stream is None:
             return
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except OSError as error:
-            _discard(self._stream.fileno())  # or every later write, and Python's last flush, would fail too
-            if self._stream is sys.stdout:
-                _Screen(sys.stderr).write(f"note: Standard output is lost ({error.strerror}). The command goes on.\n")
+        lost = _write_through(self._stream, text)
+        if lost and self._stream is sys.stdout:
+            _Screen(sys.stderr).write(f"note: Standard output is lost ({lost}). The command goes on.\n")
 
     def flush(self) -> None:
         self.write("")
@@ -65,6 +67,17 @@ class _Screen:
     def __eq__(self, other: object) -> bool:
         """tqdm clears the bars of an equal stream before a line is written."""
         return isinstance(other, _Screen)
+
+
+def _write_through(stream: TextIO, text: str) -> str | None:
+    """Write and flush. If the stream is lost, return the cause, and discard all that is written to it later."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        _discard(stream.fileno())  # or every later write, and Python's last flush, would fail too
+        return error.strerror
+    return None
 
 
 def _discard(descriptor: int) -> None:
@@ -80,6 +93,18 @@ def _print(line: str, stream: TextIO | None) -> None:
     """Write a line above any progress bar."""
     with tqdm.external_write_mode(file=_Screen(sys.stderr)):
         _Screen(stream).write(f"{line}\n")
+
+
+def deliver(result: str) -> None:
+    """Print what a program is waiting to read. Unlike a line of progress, its loss is an error."""
+    if _speaks() and (lost := _write_through(sys.stdout, f"{result}\n")):
+        raise UserError(f"The result could not be written to standard output: {lost}.")
+
+
+def flush_output() -> None:
+    """Flush standard output before Python does at exit, where a closed pipe would show as an exception."""
+    if sys.stdout is not None:
+        _write_through(sys.stdout, "")
 
 
 def say(message: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import open_clip
 import torch
@@ -24,13 +25,27 @@ PROBE_FILE = "dsclip_probe.json"
 
 
 def describe(folder: Path, model: Model) -> None:
-    """Write all but the weights: the config with every override, and a Hugging Face tokenizer's files."""
-    config = {EXPORT_MARK: FORMAT, "model_cfg": model.architecture, "preprocess_cfg": model.preprocess}
+    """Write all but the weights: the config with every override, and the tokenizer's files if it has any."""
+    text = model.architecture["text_cfg"] | _write_tokenizer(folder, model.tokenizer)
+    architecture = model.architecture | {"text_cfg": text}
+    config = {EXPORT_MARK: FORMAT, "model_cfg": architecture, "preprocess_cfg": model.preprocess}
     if model.loss:
         config[LOSS_KEY] = model.loss
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
-    if hasattr(model.tokenizer, "save_pretrained"):
-        model.tokenizer.save_pretrained(folder)
+
+
+def _write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, str]:
+    """Returns the keys by which the text config must point to the files. Only tiktoken needs any."""
+    if not hasattr(tokenizer, "save_pretrained"):
+        return {}
+    written = {key: folder / path for key, path in (tokenizer.save_pretrained(folder) or {}).items()}
+    # They come in a folder of their own, and a checkpoint holds only files.
+    names = {key: f"tiktoken_{path.name}" for key, path in written.items()}
+    for key, path in written.items():
+        path.rename(folder / names[key])
+    for subfolder in {path.parent for path in written.values()}:
+        subfolder.rmdir()
+    return names
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
@@ -74,7 +89,7 @@ class StockModel:
         with library_call(f"open_clip cannot run the model in {self._folder}"):
             pixels = torch.stack([self._transform(image) for image in images])
             image_embeddings = self._clip.encode_image(pixels, normalize=True)
-            text_embeddings = self._clip.encode_text(self._tokenizer(probe.CAPTIONS), normalize=True)
+            text_embeddings = self._clip.encode_text(probe.tokens(self._tokenizer), normalize=True)
         return torch.cat([image_embeddings, text_embeddings])
 
     def round_weights(self, dtype: torch.dtype) -> None:

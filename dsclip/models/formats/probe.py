@@ -1,6 +1,7 @@
 """A few fixed images and captions, by which a written model is compared with the one that it was written from."""
 
 import io
+import random
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from dsclip.data.images import Transform
 from dsclip.models.model import Model
+from dsclip.utils.seeds import seeded
 
 # The second is longer than any context, so that every position and the cut are compared.
 CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
@@ -36,10 +38,21 @@ def pixels(model: Model) -> Tensor:
     return torch.from_numpy(np.stack(prepared))
 
 
+def tokens(tokenizer: Callable[[list[str]], Tensor]) -> Tensor:
+    """The captions' tokens. Some tokenizers shorten a long caption at random, so they get a fixed seed."""
+    state = random.getstate()
+    random.seed(0)
+    try:
+        with seeded(0, torch.device("cpu")):
+            return tokenizer(CAPTIONS)
+    finally:
+        random.setstate(state)
+
+
 @torch.no_grad()
 def embeddings(model: Model, encode: Callable[[str, Tensor], Tensor], device: torch.device | str = "cpu") -> Tensor:
     """The images' embeddings and then the captions', as dsclip computes them. Use it in evaluation mode."""
-    inputs = {"image": pixels(model), "text": model.tokenizer(CAPTIONS)}
+    inputs = {"image": pixels(model), "text": tokens(model.tokenizer)}
     return torch.cat([encode(side, rows.to(device)) for side, rows in inputs.items()]).cpu()
 
 

@@ -48,7 +48,14 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _described_by(name: str, written: dict[str, Any]) -> Blueprint:
-    return Blueprint(name, written["model_cfg"], written.get("preprocess_cfg") or {}, loss=written.get(LOSS_KEY))
+    model = Blueprint(name, written["model_cfg"], written.get("preprocess_cfg") or {}, loss=written.get(LOSS_KEY))
+    require(
+        isinstance(model.architecture, dict), f"{name} is not an open_clip model config: model_cfg is not an object."
+    )
+    require(
+        model.loss in (None, "softmax", "sigmoid"), f"{LOSS_KEY} in the config of {name} must be softmax or sigmoid."
+    )
+    return model
 
 
 def _keeps_tokenizer_files(model: Blueprint) -> bool:
@@ -63,6 +70,12 @@ def _in_folder(name: str, folder: Path, other_weights: str | None) -> Blueprint:
         model.tokenizer = f"local-dir:{folder}"
     if weights := _find_checkpoint_in_dir(folder):
         _use_weights(model, Path(weights))
+        has_bias = model.architecture.get("init_logit_bias") is not None
+        if EXPORT_MARK in written and has_bias and not model.loss:
+            model.departures.append(
+                "an earlier release wrote this folder without its loss, which is taken to be the sigmoid "
+                "(if its run had no --loss.kind sigmoid, give --loss.kind softmax)"
+            )
     elif not other_weights:
         # A config alone is open_clip's way to define a new architecture. An export has lost its weights.
         require(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from open_clip.transformer import PatchDropout, VisionTransformer
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
 from dsclip.models.towers.tower import ConstantBuffers, Tower
@@ -29,6 +29,13 @@ class ImageTower(Tower):
         return torch.addcmul(self.shift, pixels, self.scale, out=normalised)
 
 
+def _subsamples_pixels(module: nn.Module) -> bool:
+    """A strided 1 x 1 convolution of RGB, as in MobileCLIP. With channels last, its backward pass crashes on a CPU."""
+    if not isinstance(module, nn.Conv2d):
+        return False
+    return module.in_channels == 3 and module.kernel_size == (1, 1) and module.stride != (1, 1)
+
+
 class StockImageTower(ImageTower):
     """Any image tower, through open_clip's own forward."""
 
@@ -36,13 +43,17 @@ class StockImageTower(ImageTower):
         super().__init__(preprocess)
         self.visual = visual
         self._constants = ConstantBuffers(visual)
+        self._subsamples_pixels = any(map(_subsamples_pixels, visual.modules()))
 
     def checkpoint(self, fraction: float) -> None:
         self.visual.set_grad_checkpointing(fraction > 0)
 
     def forward(self, pixels: Tensor) -> Tensor:
         self._constants.cast(next(self.parameters()).dtype)
-        output = self.visual(self.normalise(pixels).permute(0, 3, 1, 2))
+        images = self.normalise(pixels).permute(0, 3, 1, 2)
+        if self._subsamples_pixels and images.is_cpu:
+            images = images.contiguous()
+        output = self.visual(images)
         if isinstance(output, dict):
             return output["pooled"]
         return output[0] if isinstance(output, tuple) else output

@@ -1,13 +1,16 @@
-"""The report, and the JSON's own monitors."""
+"""The report."""
 
+import json
 import os
+import re
 import shutil
+import sys
 from html.parser import HTMLParser
 
 import pytest
-from harness import dsclip, shell, start
+from harness import ROOT, dsclip, shell, start
 from PIL import Image, ImageColor
-from samples import ds_config, steps
+from samples import ds_config, rows
 
 from dsclip.report.charts import COLOURS
 
@@ -59,12 +62,28 @@ def test_a_browser_without_a_network_draws_the_plots(report, tmp_path):
     assert colours[ImageColor.getrgb(COLOURS[1])] > 1000
 
 
-def test_monitors_get_the_real_loss(job):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+def write_long_run(folder, steps):
+    """The stored run's first row for each step, with one spike, and a bad sample a step."""
+    first = rows(ROOT / "tests/stored/format-1/run")[0]
+    line = json.dumps(first | {"step": "%d", "samples": "%d", "loss": "%d", "bad_samples": 1}).replace('"%d"', "%d")
+    with (folder / "metrics.jsonl").open("w") as file:
+        file.writelines(line % (n, 8 * n, 77 if n == steps // 3 else 2) + "\n" for n in range(1, steps + 1))
+    fault = '{"step": %d, "source": "a.tar", "key": "%d", "cause": "the caption is empty"}\n'
+    with (folder / "bad_samples.jsonl").open("w") as file:
+        file.writelines(fault % (n, n) for n in range(1, steps + 1))
 
-    block = {"enabled": True, "output_path": str(job.folder / "logs"), "job_name": "a"}
-    losses = [row["loss"] for row in steps(job.train(ds_config(tensorboard=block, csv_monitor=block), 2, steps=3))]
-    lines = (job.folder / "logs/a/Train_loss.csv").read_text().split()
-    assert [float(line.split(",")[1]) for line in lines[1:]] == losses
-    events = EventAccumulator(str(job.folder / "logs/a")).Reload().Scalars("Train/loss")
-    assert [event.value for event in events] == pytest.approx(losses)
+
+def test_a_long_run_takes_little_memory_and_keeps_its_spikes(tmp_path):
+    """DSCLIP_REPORT_STEPS=1000000 gives the figure in the docs. Fewer steps get their part of its 0.5 GiB."""
+    count = int(os.environ.get("DSCLIP_REPORT_STEPS", 50_000))
+    write_long_run(tmp_path, count)
+    script = (
+        "import sys; from dsclip.commands.main import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    )
+    status = shell(sys.executable, "-c", script, "report", tmp_path)
+    peak_mib = int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) / 1024
+    print(f"{count:,} steps: {peak_mib:.0f} MiB")
+    assert peak_mib < 100 + 400 * count / 10**6
+    page = Page((tmp_path / "report.html").read_text())
+    assert {f"step {count:,}", f"{count:,}", "80"} <= set(page.texts)  # the loss's axis reaches the spike
+    assert any(f"{count:,} bad samples" in text for text in page.texts)

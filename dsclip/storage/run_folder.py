@@ -18,8 +18,10 @@ if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.utils.comm import Comm
 
 FORMAT = 1
-METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES = "metrics.jsonl", "bad_samples.jsonl", "run.json", "examples.json"
-LAST, BEST, TRACE, CHUNKING, HEALTH = "model", "best", "trace.json", "chunking.json", "health.json"
+LAST, BEST = "model", "best"
+METRICS, BAD_SAMPLES = "metrics.jsonl", "bad_samples.jsonl"
+SUMMARY, EXAMPLES, TRACE = "run.json", "examples.json", "trace.json"
+CHUNKING, HEALTH, WANDB = "chunking.json", "health.json", "wandb.json"
 SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
 
 
@@ -120,7 +122,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """For a folder with no run in it: what has one of a run's names there is somebody else's."""
-        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH)
+        names = (LAST, BEST, METRICS, BAD_SAMPLES, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH, WANDB)
         taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
         require(
             not taken,

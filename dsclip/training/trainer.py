@@ -109,9 +109,15 @@ class Run:
         self.self_check.at_start()
 
         self.models = ModelWriter(model, self.step, self.state, self.folder.path)
-        self.records = Records(self.folder, settings, self.done)
+        self.records = Records(self.folder, settings, self.done, comm)
+        self.resources.callback(self.records.close)
         self.health = Health(config, settings, self.resumption.vitals, self.saver)
-        self.supervisor.protect(self.done, lambda: self.saver.save_on_stop(self.done, self.state))
+        self.supervisor.protect(self.done, self._save_on_stop)
+
+    def _save_on_stop(self) -> str:
+        outcome = self.saver.save_on_stop(self.done, self.state)
+        self.records.close()
+        return outcome
 
     def _summarise(self) -> dict[str, str]:
         epochs = self.steps * self.settings.batch / len(self.data)
@@ -208,4 +214,5 @@ class Run:
             self.models.write(run_folder.LAST)
             self.models.check()
         self._write_run_json(finished=self.done)
+        self.records.close(has_finished=True)
         say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / run_folder.LAST}")

@@ -168,6 +168,13 @@ def test_reduced_size_decoding_gives_nearly_the_full_sizes_crop():
     assert decode(open_image(jpeg), 64).size == (200, 150) and abs(reduced.astype(int) - full).mean() < 1.5
 
 
+@pytest.mark.quick
+def test_a_phones_largest_jpeg_decodes_under_pillows_own_limit():
+    assert Image.MAX_IMAGE_PIXELS == 1024**3 // 4 // 3  # as Pillow sets it
+    jpeg = encoded(Image.new("L", (16320, 12240), 100), "JPEG")
+    assert (Transform(8, 8)(jpeg, random.Random(0)) == 100).all()
+
+
 def _open_oversized(shard):
     used = psutil.Process().memory_info().vms
     resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)

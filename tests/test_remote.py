@@ -1,17 +1,23 @@
 """Remote shards, from local servers that misbehave, equal those on disk."""
 
 import json
+import math
+import shutil
 import threading
 from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
-from harness import start
+from harness import start, wait_until
 from samples import pairs, steps, write_shards
-from test_sources import read
+from test_sources import counted_shards, read
 
+from dsclip.config import DataConfig
+from dsclip.data.prefetch import Prefetcher
 from dsclip.data.sources import remote
+from dsclip.data.sources.discovery import open_dataset
 from dsclip.errors import UserError
 
 SIZES = [10, 12, 10]
@@ -33,21 +39,32 @@ def _short_pauses(monkeypatch):
 
 
 @contextmanager
-def serving(folder, fault=lambda name, attempt: None):
-    """`fault` says how to spoil a download: "busy", "drop" or "stall"."""
+def serving(folder, fault=lambda name, attempt: None, query=""):
+    """`fault` says how to spoil a download: "busy", "drop", "stall", or the seconds for a Retry-After header.
+
+    With a `query`, only a GET with exactly that query is allowed, as with a signed URL.
+    """
     attempts, closed = Counter(), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            path, trouble = folder / self.path.lstrip("/"), None
+            name, _, sent = self.path.partition("?")
+            if query and (sent, self.command) != (query, "GET"):
+                return self.send_error(403)
+            path, trouble = folder / unquote(name).lstrip("/"), None
             if self.command == "GET":
                 attempts[path.name] += 1
                 trouble = fault(path.name, attempts[path.name])
+            if isinstance(trouble, int):
+                self.send_response(429)
+                self.send_header("Retry-After", trouble)
+                return self.end_headers()
             if trouble == "busy" or not path.is_file():
                 return self.send_error(503 if trouble else 404)
             data = path.read_bytes()
             self.send_response(200)
             self.send_header("Content-Length", len(data))
+            self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(data[: len(data) // 2] if trouble else data)
@@ -59,7 +76,7 @@ def serving(folder, fault=lambda name, attempt: None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", attempts
         finally:
@@ -87,6 +104,69 @@ def test_a_server_that_never_recovers_is_named(shards, trouble):
         pytest.raises(UserError, match=f"{url}/00001.tar could not be read in 6 attempts"),
     ):
         read(url + "/{00000..00002}.tar", timeout=0.3)
+
+
+class Clock:
+    """Stands for the time module, so that minutes pass at once."""
+
+    def __init__(self):
+        self.pauses = []
+        self.sleep = self.pauses.append
+
+    def monotonic(self):
+        return sum(self.pauses)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(remote, "time", Clock())
+    return remote.time
+
+
+@pytest.mark.parametrize("trouble", ["busy", "drop"])
+def test_an_outage_of_minutes_is_waited_out_but_not_for_ever(shards, tmp_path, clock, trouble, capsys):
+    ends_at = 0
+    with serving(shards, lambda *_: trouble if clock.monotonic() < ends_at else None) as (url, _):
+        dataset = open_dataset(url + "/{00000..00002}.tar", DataConfig(workers=0, cache_dir=str(tmp_path / "cache")))
+        shutil.rmtree(tmp_path / "cache/copies")
+        ends_at = 8 * 60
+        assert dataset.read(0).image == pairs(1)[0][0] and 8 * 60 <= clock.monotonic() < 9 * 60
+        assert "Waiting up to 10 minutes for" in capsys.readouterr().err
+        ends_at = math.inf
+        with pytest.raises(UserError, match=r"00001.tar could not be read in \d+ attempts over 6\d\d s"):
+            dataset.read(10)
+
+
+def test_retry_after_is_obeyed(shards, clock):
+    with serving(shards, lambda name, attempt: 90 if (name, attempt) == ("00000.tar", 1) else None) as (url, _):
+        assert read(url + "/00000.tar") == pairs(10)
+    assert clock.pauses == [90]
+
+
+def test_a_signed_url_is_sent_as_written(shards):
+    (shards / "00000.tar").rename(shards / "a b+c.tar")
+    query = "X-Amz-Credential=key%2F20260101%2Fs3&X-Amz-Signature=a%2Bb%3D%7e&policy=x~y*&name=a.csv"
+    with serving(shards, query=query) as (url, _):
+        assert read(f"{url}/a%20b%2Bc.tar?{query}") == pairs(10)
+
+
+@pytest.mark.parametrize(("cache_size", "windows"), [("1MiB", 2), ("30KiB", 1)])
+def test_the_next_window_is_fetched_ahead_if_the_cache_has_room(tmp_path, cache_size, windows):
+    counted_shards(tmp_path / "shards", [2] * 8, [2] * 8)
+    with serving(tmp_path / "shards") as (url, attempts):
+        config = DataConfig(workers=0, window=2, cache_dir=str(tmp_path / "cache"), cache_size=cache_size)
+        dataset = open_dataset(url + "/{00000..00007}.tar", config)
+        shutil.rmtree(tmp_path / "cache")
+        attempts.clear()
+        order = dataset.order(0)
+        prefetcher = Prefetcher(dataset, order)
+        prefetcher.advance(0)
+        wait_until(lambda: not prefetcher._thread.is_alive())
+        fetched = dict(attempts)
+        for position in range(4 * windows):
+            dataset.read(next(order.candidates(position)))
+    assert attempts == fetched and list(fetched.values()) == [1] * 2 * windows
 
 
 def test_a_missing_url_ends_every_rank(job, shards):

@@ -109,7 +109,7 @@ def _objection(dataset: Dataset, found: Findings, limit: float, is_training: boo
     if is_training and (crowded := crowding(dataset, list(found.bad), limit)):
         fraction, part = crowded
         return (
-            f"Training would stop where the bad samples crowd together: {fraction:.1%} of what it draws with {part}, "
+            f"Training might stop where the bad samples crowd together: {fraction:.1%} of what it draws with {part}, "
             f"above --data.max_bad_share {limit:g}."
         )
     return ""

@@ -17,6 +17,8 @@ MIN_BAD_SAMPLES = 10
 RECENT_SAMPLES = 20_000
 # A long run looks at its recent samples a million times, so chance must hardly ever pass this.
 STANDARD_DEVIATIONS = 6
+EARLY_MARGIN = 0.2
+"""A run's first few samples come from a few shards, so they must be this far above the limit to stop it."""
 MOST_REMEMBERED = 1_000_000
 FORESEEN_EPOCHS = 8
 
@@ -26,9 +28,10 @@ def too_many_bad(bad: int, samples: int, limit: float) -> bool:
     return bad >= MIN_BAD_SAMPLES and bad > limit * samples
 
 
-def _chance(drawn: float, limit: float) -> float:
-    """How far above the limit chance may put the bad fraction of so many samples."""
-    return STANDARD_DEVIATIONS * math.sqrt(limit * max(0.0, 1 - limit) / min(drawn, RECENT_SAMPLES))
+def _margin(drawn: float, limit: float) -> float:
+    """How far above the limit the bad fraction of so many consecutive samples may be."""
+    chance = STANDARD_DEVIATIONS * math.sqrt(limit * max(0.0, 1 - limit) / min(drawn, RECENT_SAMPLES))
+    return chance if drawn >= RECENT_SAMPLES else max(chance, EARLY_MARGIN)
 
 
 class BadSampleWatch:
@@ -52,15 +55,23 @@ class BadSampleWatch:
         if not faults or len(self._different) < MIN_BAD_SAMPLES:
             return ""
         bad, drawn = sum(self._recent), len(self._recent) * self._global_batch
-        if bad / drawn > self._limit + _chance(drawn, self._limit):
+        has_found_too_many = too_many_bad(len(self._different), self._samples, self._limit)
+        if bad / drawn > self._limit + (0 if has_found_too_many else _margin(drawn, self._limit)):
             return f"{bad:,} of the last {drawn:,} samples were bad"
-        if too_many_bad(len(self._different), self._samples, self._limit):
+        if has_found_too_many:
             return f"At least {len(self._different):,} of the {self._samples:,} samples are bad"
         return ""
 
 
+def _might_stop(usual: float, met: float, lasts_for: float, limit: float) -> bool:
+    """Whether training might stop where its bad fraction goes from `usual` to `met` for so many samples."""
+    among_recent = usual + (met - usual) * min(1, lasts_for / RECENT_SAMPLES)
+    # Half of training's margins, since chance moves what training sees in both directions.
+    return met > limit + _margin(lasts_for, limit) / 2 or among_recent > limit + _margin(RECENT_SAMPLES, limit) / 2
+
+
 def crowding(dataset: Dataset, bad_numbers: Sequence[int], limit: float) -> tuple[float, str] | None:
-    """Where bad samples would stop training although the whole set keeps to the limit: their fraction, and a part.
+    """Where bad samples might stop training although the whole set keeps to the limit: their fraction, and a part.
 
     That happens where they crowd into a few large shards, or into a source with a high weight.
     """
@@ -75,8 +86,8 @@ def crowding(dataset: Dataset, bad_numbers: Sequence[int], limit: float) -> tupl
                 samples = counts[parts].sum()
                 met = sum(usual) - own_usual + fraction * bad[parts].sum() / samples
                 lasts_for = math.inf if len(windows) == 1 else samples / fraction
-                # Half of training's margin, since chance moves what training sees in both directions.
-                is_too_many = met > limit + _chance(lasts_for, limit) / 2 and len(bad_numbers) >= MIN_BAD_SAMPLES
-                if is_too_many or met == 1:
+                has_no_substitute = met == 1
+                is_too_many = len(bad_numbers) >= MIN_BAD_SAMPLES and _might_stop(sum(usual), met, lasts_for, limit)
+                if is_too_many or has_no_substitute:
                     return float(met), dataset.parts[parts[bad[parts].argmax()]].name
     return None

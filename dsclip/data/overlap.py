@@ -1,15 +1,15 @@
 """Finds the validation images that are also trained on, byte for byte."""
 
+import itertools
 import math
 import mmap
 
 import numpy as np
-import torch
 
 from dsclip.config import DataConfig
 from dsclip.data.dataset import Dataset
 from dsclip.data.sample import BadSample
-from dsclip.data.sources.survey import shared_among_ranks
+from dsclip.data.sources.survey import exchange_in_pieces, shared_among_ranks
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, notice
 from dsclip.utils.seeds import digest
@@ -75,9 +75,9 @@ class Overlap:
 
     def report(self) -> None:
         """Give a notice if the ranks have met more validation images since the last one. Every rank must call it."""
-        twins = self._comm.max(torch.from_numpy(self._twins.copy())).numpy()
-        (met,) = (twins != UNMET).nonzero()
-        if len(met) > self._reported:
-            self._reported = len(met)
-            names = self._training.name(int(twins[met[0]])), self._validation.name(int(met[0]))
-            notice(describe_overlap(len(met), *names))
+        (own,) = (self._twins != UNMET).nonzero()
+        own_twins = list(zip(own.tolist(), self._twins[own].tolist(), strict=True))
+        twins = dict(itertools.chain.from_iterable(exchange_in_pieces("overlap", own_twins, self._comm)))
+        if len(twins) > self._reported:
+            self._reported, example = len(twins), min(twins)
+            notice(describe_overlap(len(twins), self._training.name(twins[example]), self._validation.name(example)))

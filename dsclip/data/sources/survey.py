@@ -21,7 +21,8 @@ MESSAGE_CHARACTERS = 2**21  # torch's store refuses a message above 8 MiB
 MOST_WITNESSES = 256
 
 
-def _exchange_in_pieces(label: str, results: list[Any], comm: Comm) -> list[list[Any]]:
+def exchange_in_pieces(label: str, results: list[Any], comm: Comm) -> list[list[Any]]:
+    """As `Comm.exchange`, for a list of any length."""
     text = json.dumps(results)
     longest = max(comm.exchange(label, len(text)))
     starts = range(0, longest, MESSAGE_CHARACTERS)
@@ -42,7 +43,7 @@ def shared_among_ranks(job: Callable[[int], Any], count: int, label: str, config
         for result in workers.map(own):
             results.append(result)
             bar.update()
-    of_all = _exchange_in_pieces(label, results, comm) if comm.world > 1 else [results]
+    of_all = exchange_in_pieces(label, results, comm) if comm.world > 1 else [results]
     return [of_all[number % comm.world][number // comm.world] for number in range(count)]
 
 

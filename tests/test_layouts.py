@@ -147,6 +147,10 @@ def test_a_bad_row_of_an_image_with_good_ones_is_counted_and_is_no_sample(tmp_pa
     assert left_out(folder) == {("row", "its image has other captions, but the caption is empty"): 1}
 
 
+def test_a_table_without_a_good_row_gets_the_true_cause(tmp_path):
+    assert read(lay_out(tmp_path, {"a.csv": "file,caption\n0.jpg,", "Images/0.jpg": IMAGES[0]})) == ["the caption is empty"]
+
+
 def test_no_kind_of_source_hides_another(tmp_path, capsys):
     table = delimited([(f"listed/{n}.png", FIVE[n][0]) for n in (8, 9)])
     lay_out(tmp_path, images("{}.jpg", range(4)) | texts("{}.txt", range(4)) | images("listed/{}.png", (8, 9)))
@@ -219,10 +223,25 @@ SPLITS = {
 def test_splits_are_respected(tmp_path, kind, capsys):
     SPLITS[kind](tmp_path)
     assert opened(tmp_path) == [0, 1, 2, 3]
-    assert "in the test split" in capsys.readouterr().err
+    assert "its split is test" in capsys.readouterr().err
     assert opened(tmp_path, validation=True) == [4, 5, 6, 7]
     assert opened(f"{tmp_path}::split=test") == [8, 9, 10, 11]
     assert opened(f"{tmp_path}::split=all") == list(range(12))
+
+
+def test_an_unknown_split_is_not_trained_on_beside_known_ones(tmp_path):
+    lay_out(tmp_path, karpathy(lambda number: ("train", "gallery")[number // 6]))
+    assert opened(tmp_path) == list(range(6)) and opened(f"{tmp_path}::split=other") == list(range(6, 12))
+
+
+def test_captions_about_trains_name_no_split(tmp_path):
+    lay_out(tmp_path, {"a.tsv": "0.jpg\ta red train\n1.jpg\ta test of a train"} | images("{}.jpg", (0, 1)))
+    assert read(tmp_path) == [(IMAGES[0], "a red train"), (IMAGES[1], "a test of a train")]
+
+
+def test_an_empty_annotation_of_cocos_is_counted(tmp_path):
+    lay_out(tmp_path, {"a.json": coco(range(2)).replace(FIVE[1][4], "")} | images("{}.jpg", (0, 1)))
+    assert read(tmp_path) == [WITH_FIVE[0], WITH_FIVE[1][:-1]] and sum(left_out(tmp_path).values()) == 1
 
 
 def test_a_source_without_the_wanted_split_says_which_it_has(tmp_path):
@@ -291,6 +310,7 @@ def test_each_source_can_have_its_own_columns(tmp_path):
         ([{"raw": "a dog", "tokens": ["a"]}, {"raw": "a cat"}], None, ["a dog", "a cat"]),
         ({"en": "a dog", "de": "ein Hund"}, "caption.de", ["ein Hund"]),
         ({"en": "a dog", "de": "ein Hund"}, None, "the fields en, de; name one with --data.caption"),
+        ([{"value": "<image>"}, {"from": "GPT", "value": "a\N{NO-BREAK SPACE}dog"}], None, ["a dog"]),
         (conversation(0)["conversations"] * 2, None, "several answers"),
     ],
 )

@@ -45,6 +45,8 @@ def _unwrapped(value: Any, path: Sequence[str]) -> list[Any]:
         value = value.decode(errors="surrogateescape")
     if isinstance(value, str):
         value = _parsed(value)
+    if isinstance(value, str):
+        return [value.replace("\N{NO-BREAK SPACE}", " ")]
     if isinstance(value, list):
         return [text for item in _answer_only(value) for text in _unwrapped(item, path)]
     if isinstance(value, dict) and value:
@@ -75,9 +77,9 @@ def _parsed(text: str) -> Any:
 def _answer_only(items: list[Any]) -> list[Any]:
     """In a conversation, as LLaVA stores them, the caption is the answer. Any other list is returned as it is."""
     speakers = [item.get("from") or item.get("role") if isinstance(item, dict) else None for item in items]
-    if not all(speakers):
+    if not any(speakers):
         return items
-    answers = [item for item, speaker in zip(items, speakers, strict=True) if speaker in _ANSWERERS]
+    answers = [item for item, speaker in zip(items, speakers, strict=True) if str(speaker).lower() in _ANSWERERS]
     if len(answers) > 1:
         raise BadSample("the caption is a conversation with several answers, and only a single answer is a caption")
     return answers

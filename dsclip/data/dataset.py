@@ -1,5 +1,7 @@
 """A data set: the parts of some sources, with one number for each sample."""
 
+import array
+import bisect
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -72,6 +74,7 @@ class Dataset:
         self.parts = [part for source in self.sources for part in source.parts]
         self.starts = np.cumsum([0, *(part.count for part in self.parts)])
         """The number of each part's first sample, and then the number of samples."""
+        self._firsts = array.array("q", self.starts.tolist())  # numpy is slow at one number at a time
         self.source_starts = np.cumsum([0, *map(len, self.sources)])
         self.streams = self._streams()
         self._stream_of_part = [index for index, stream in enumerate(self.streams) for _ in stream.parts]
@@ -103,14 +106,14 @@ class Dataset:
         return Mix(self.starts, self.streams, self.window, seed)
 
     def _locate(self, number: int) -> tuple[Part, int]:
-        which = int(self.starts.searchsorted(number, side="right")) - 1
+        which = bisect.bisect_right(self._firsts, number) - 1
         open_parts = self._open[self._stream_of_part[which]]
         open_parts[which] = self.parts[which]
         open_parts.move_to_end(which)
         if len(open_parts) > self.window:
             _, least_recent = open_parts.popitem(last=False)
             least_recent.close()
-        return self.parts[which], number - int(self.starts[which])
+        return self.parts[which], number - self._firsts[which]
 
     def read(self, number: int) -> Sample:
         """The sample with this number, or `BadSample`."""

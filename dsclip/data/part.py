@@ -144,4 +144,4 @@ def other_split(split: str) -> str:
     """The reason to give for leaving out a split."""
     if not split:
         return "it is in no split; to read every sample, end the source in ::split=all"
-    return f"it is in the {split} split; to read that, end the source in ::split={split}"
+    return f"its split is {split}; to read that, end the source in ::split={split}"

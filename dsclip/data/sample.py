@@ -1,10 +1,12 @@
 """What every source gives, and the limits that it must keep to."""
 
 import codecs
+import functools
+import os
+import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import webencodings
@@ -32,6 +34,7 @@ class Sample:
     """In a labelled source, the one label."""
 
 
+@functools.cache
 def _encoding(name: str) -> Any:
     return webencodings.Encoding(name, codecs.lookup(name))
 
@@ -73,12 +76,16 @@ def by_cause(faults: Iterable[dict[str, str]], most: int) -> Iterator[tuple[int,
         yield count, cause, f"such as {first['key']} in {first['source']}{first['cause'].removeprefix(cause)}"
 
 
-def read_file(path: Path, limit: int, what: str) -> bytes:
+def read_file(path: str, limit: int, what: str) -> bytes:
     """Read one of a sample's files. Any failure makes the sample bad."""
     try:
-        if not path.is_file():  # a pipe or a device might never end
-            raise BadSample(f"the {what} is missing: {path}")
-        check_size(path.stat().st_size, limit, what)
-        return path.read_bytes()
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
+            raise FileNotFoundError
+        check_size(status.st_size, limit, what)
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadSample(f"the {what} is missing: {path}") from None
     except OSError as error:
         raise BadSample(f"the {what} cannot be read: {error}") from None

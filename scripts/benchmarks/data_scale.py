@@ -1,66 +1,100 @@
-"""Time and memory to the first batch, for 100,000 and 1,000,000 samples, at a first and a second start."""
+"""Time and memory to the first batch as the data grows, at a first and a second start."""
 
+import argparse
 import io
+import json
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
 from common import in_own_process, machine, table
 from PIL import Image
 
-SHARD = 10_000
+BATCH = 256
 
 
-def write(folder: Path, samples: int) -> None:
-    folder.mkdir()
-    Image.new("RGB", (8, 8)).save(folder / "image.png")
-    with tarfile.open(folder / "first", "w", format=tarfile.USTAR_FORMAT) as archive:
-        for number in range(SHARD):
-            for end, data in (("png", (folder / "image.png").read_bytes()), ("txt", b"a caption")):
-                header = tarfile.TarInfo(f"{number:09d}.{end}")
+def _image() -> bytes:
+    encoded = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def write_shards(folder: Path, shards: int, samples: int, with_counts: bool) -> Path:
+    """Every shard is a hard link to the first, so they take no room."""
+    names, image = [f"{shard:05d}.tar" for shard in range(shards)], _image()
+    with tarfile.open(folder / names[0], "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number in range(samples):
+            for ending, data in (("png", image), ("txt", b"a caption")):
+                header = tarfile.TarInfo(f"{number:09d}.{ending}")
                 header.size = len(data)
                 archive.addfile(header, io.BytesIO(data))
-    for shard in range(samples // SHARD):
-        (folder / f"{shard:05d}.tar").hardlink_to(folder / "first")
-    # Each row needs a path of its own, or all would be captions of one image.
-    (folder / "all").mkdir()
+    for name in names[1:]:
+        (folder / name).hardlink_to(folder / names[0])
+    if with_counts:
+        (folder / "sizes.json").write_text(json.dumps(dict.fromkeys(names, samples)))
+    return folder
+
+
+def write_table(folder: Path, rows: int) -> Path:
+    """Links give each row a path of its own. Rows with one path would be captions of one image."""
     for number in range(1000):
-        (folder / f"all/{number}").symlink_to(".")
-        (folder / f"all/{number}.png").hardlink_to(folder / "image.png")
-    rows = (f"all/{number // 1000}/{number % 1000}.png,caption {number}\n" for number in range(samples))
-    (folder / "table.csv").write_text("file,caption\n" + "".join(rows))
+        (folder / str(number)).symlink_to(".")
+        (folder / f"{number}.png").write_bytes(_image())
+    lines = (f"{number // 1000}/{number % 1000}.png,caption {number}\n" for number in range(rows))
+    (folder / "table.csv").write_text("file,caption\n" + "".join(lines))
+    return folder / "table.csv"
 
 
 def first_batch(source: Path, cache: Path) -> str:
+    """The time and the added memory."""
+    import numpy as np
     import open_clip
 
     from dsclip.config import DataConfig
     from dsclip.data.images import Transform
-    from dsclip.data.loader import Loader
     from dsclip.data.readers import TrainingReader
     from dsclip.data.sources.discovery import open_dataset
 
     tokenizer, process = open_clip.SimpleTokenizer(), psutil.Process()
     started, before = time.perf_counter(), process.memory_info().rss
     dataset = open_dataset(str(source), DataConfig(cache_dir=str(cache), workers=0))
-    batch = next(Loader(TrainingReader(dataset, Transform(8, 8), tokenizer, 0, True), 256, 0).batches([range(256)]))
-    assert not batch.bad
-    return f"{time.perf_counter() - started:.1f} s, {(process.memory_info().rss - before) / 2**20:.0f} MiB"
+    reader = TrainingReader(dataset, Transform(8, 8), tokenizer, seed=0, augment=True)
+    assert not reader(range(BATCH), np.zeros((BATCH, 8, 8, 3), np.uint8)).bad
+    seconds, added = time.perf_counter() - started, process.memory_info().rss - before
+    dataset.close()
+    return f"{seconds:.1f} s, {added / 2**20:.0f} MiB"
+
+
+def cases(shard_counts: list[int], sample_counts: list[int]) -> dict[str, Callable[[Path], Path]]:
+    """What writes each source. Small shards show the cost of a shard, and large ones that of a sample."""
+    found: dict[str, Callable[[Path], Path]] = {}
+    for with_counts, counts in ((True, "with counts"), (False, "without counts")):
+        for shards in shard_counts:
+            write = partial(write_shards, shards=shards, samples=8, with_counts=with_counts)
+            found[f"{shards:,} shards of 8 samples, {counts}"] = write
+    for samples in sample_counts:
+        write = partial(write_shards, shards=samples // 10_000, samples=10_000, with_counts=False)
+        found[f"{samples // 10_000:,} shards of 10,000 samples, without counts"] = write
+    return found | {f"One CSV of {rows:,} rows": partial(write_table, rows=rows) for rows in sample_counts}
 
 
 def main() -> None:
-    rows = []
-    for samples in (100_000, 1_000_000):
-        with tempfile.TemporaryDirectory() as name:
-            write(folder := Path(name, "data"), samples)
-            for kind, source in (("Shards without counts", folder), ("One CSV", folder / "table.csv")):
-                starts = [in_own_process(first_batch, source, Path(name, kind)) for _ in range(2)]
-                cached = sum(path.stat().st_size for path in Path(name, kind).glob("indexes/*"))
-                rows.append([kind, f"{samples:,}", *starts, f"{cached / 2**20:.0f} MiB"])
-    header = ["Source", "Samples", "First start", "Second start", "Index on disk"]
-    print(f"Measured on {machine()}, in one process.\n\n{table(header, sorted(rows, key=lambda row: row[0]))}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shards", type=int, nargs="*", default=[500, 5_000, 50_000])
+    parser.add_argument("--samples", type=int, nargs="*", default=[100_000, 1_000_000])
+    given, rows = parser.parse_args(), []
+    for name, write in cases(given.shards, given.samples).items():
+        with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as cache:
+            source = write(Path(data))
+            starts = [in_own_process(first_batch, source, Path(cache)) for _ in range(2)]
+            indexed = sum(path.stat().st_size for path in Path(cache).glob("indexes/*"))
+        rows.append([name, *starts, f"{indexed / 2**20:.1f} MiB"])
+    header = ["Source", "First start", "Second start", "Indexes on disk"]
+    print(f"Measured on {machine()}, in one process.\n\n{table(header, rows)}")
 
 
 if __name__ == "__main__":

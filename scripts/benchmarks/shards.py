@@ -1,4 +1,4 @@
-"""The shards that the benchmarks read: real photographs under real web captions, or else drawn images."""
+"""The shards that the benchmarks read: real photographs under real web captions, or else synthetic images."""
 
 import io
 import itertools

@@ -16,7 +16,7 @@ from dsclip.utils.files import PARTIAL, publish
 from dsclip.utils.seeds import derive_seed
 
 Opened = TypeVar("Opened")
-FORMAT = 3
+FORMAT = 4
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A full cache is emptied to this fraction, so that its folder is not listed again for each new copy.
 KEPT_FRACTION = 0.9

@@ -110,9 +110,10 @@ def _named(names: Sequence[str], role: str, flag: str | None) -> list[int]:
 
 
 def _numbered(names: Sequence[str], stems: Sequence[str]) -> list[int]:
-    """Columns such as caption_0 to caption_4."""
-    plain = map(_plain, names)
-    return [at for at, name in enumerate(plain) if name[-1:].isdecimal() and name.rstrip("0123456789") in stems]
+    """Columns such as caption_0 to caption_4, in the order of their numbers."""
+    matches = (re.fullmatch(r"(.*?)([0-9]+)", _plain(name)) for name in names)
+    numbers = {position: int(match[2]) for position, match in enumerate(matches) if match and match[1] in stems}
+    return sorted(numbers, key=numbers.__getitem__)
 
 
 def _holds_images(position: int, examples: Sequence[Sequence[Any]]) -> bool:
@@ -198,7 +199,7 @@ def without_header(examples: Sequence[Sequence[str]], width: int, table: str, re
         return [cells[position] for cells in examples if position < len(cells)]
 
     images = [position for position in range(width) if _holds_images(position, examples)]
-    split = [position for position in range(width) if all(map(splits.named_by_field, values(position)))]
+    split = [position for position in range(width) if all(map(splits.named_by_word, values(position)))]
     texts = [position for position in range(width) if position not in images + split]
     if len(texts) > 1 or not reading.labelled:
         texts = [position for position in texts if any(map(str.isalpha, "".join(values(position))))]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
@@ -57,7 +56,7 @@ class Folder(LooseFiles):
         path = self._roles(row).get(role)
         if not path:
             raise BadSample(f"it has no .{role} beside it")
-        return read_file(Path(self.name, path), MAX_TEXT_BYTES, "caption")
+        return read_file(os.path.join(self.name, path), MAX_TEXT_BYTES, "caption")
 
     def _read_row(self, row: int) -> Sample:
         paths = self._roles(row)
@@ -70,7 +69,7 @@ class Folder(LooseFiles):
             captions = pairing.read_captions(
                 paths, lambda role: self._read_caption_file(row, role), self._lines, self._reading
             )
-        return Sample(read_file(Path(self.name, paths["image"]), MAX_IMAGE_BYTES, "image"), captions)
+        return Sample(read_file(os.path.join(self.name, paths["image"]), MAX_IMAGE_BYTES, "image"), captions)
 
     def read(self, index: int) -> Sample:
         return self._read_watched(index)

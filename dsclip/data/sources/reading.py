@@ -17,7 +17,7 @@ from dsclip.errors import require, suggestion
 _CHOICES = {
     "quotes": ("auto", "quoted", "raw"),
     "caption_lines": ("auto", "joined", "separate"),
-    "split": ("train", "val", "test", splits.ALL),
+    "split": ("train", "val", "test", splits.OTHER, splits.ALL),
 }
 OPTIONS = ("caption", "image", "image_root", "encoding", "name", *_CHOICES)
 
@@ -32,7 +32,7 @@ def split_options(value: str) -> tuple[str, dict[str, str]]:
             f"{value} has the unknown option {name}.{suggestion(name, OPTIONS)} A source takes {', '.join(OPTIONS)}.",
         )
         if name == "split":
-            setting = splits.named_by_field(setting) or setting
+            setting = splits.named_by_word(setting) or setting
         choices = _CHOICES.get(name)
         require(not choices or setting in choices, f"In {value}, {name} must be one of {', '.join(choices or ())}.")
         options[name] = setting

@@ -88,7 +88,7 @@ def split_lists(table: str) -> list[str]:
 def listed_images(path: str, encoding: str) -> list[str]:
     """The images that a file lists, one a line; none if it is any other kind of file."""
     try:
-        text = decode_text(read_file(Path(path), 16 * MAX_TEXT_BYTES, "list"), encoding)
+        text = decode_text(read_file(path, 16 * MAX_TEXT_BYTES, "list"), encoding)
     except BadSample:
         return []
     lines = [line.strip() for line in text.splitlines() if line.strip()]

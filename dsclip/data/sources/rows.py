@@ -44,11 +44,11 @@ def text_rows(name: str, reading: Reading, scratch: Path | None = None) -> Itera
         start = text.read(100)
         if not start:
             raise NotData(f"{name} is empty.")
-        if "\0" in start:
+        if 10 * start.count("\0") > len(start):  # as UTF-16 without a byte-order mark has
             raise not_text
         text.seek(0)
         if ending == ".json" or (ending in _LINES_ENDINGS and start.lstrip().startswith("[")):
-            yield from _object_rows(_json_objects(text, name), name, reading)
+            yield from _object_rows(_json_objects(text, name, reading.legacy), name, reading)
         elif ending in _LINES_ENDINGS:
             yield from _object_rows(_json_lines(text), name, reading)
         else:
@@ -83,7 +83,7 @@ def _json_lines(text: TextIO) -> Iterator[tuple[str, Any]]:
                 yield f"line {number}", None
 
 
-def _json_objects(text: TextIO, name: str) -> Iterable[tuple[str, Any]]:
+def _json_objects(text: TextIO, name: str, legacy: bool) -> Iterable[tuple[str, Any]]:
     """Each row's place and fields, from a list of rows, COCO's two lists, or an object with images' names as keys."""
     try:
         content = json.load(text)
@@ -107,19 +107,24 @@ def _json_objects(text: TextIO, name: str) -> Iterable[tuple[str, Any]]:
     if isinstance(content, list):
         return ((f"entry {number}", entry) for number, entry in enumerate(content, 1))
     try:
-        return _coco_objects(content)
+        return _coco_objects(content, legacy)
     except (KeyError, TypeError, AttributeError) as error:
         raise NotData(
             f"{name} is neither a list of rows nor COCO's captions file: {error} is missing or wrong."
         ) from None
 
 
-def _coco_objects(content: Any) -> list[tuple[str, Any]]:
+def _coco_objects(content: Any, legacy: bool) -> list[tuple[str, Any]]:
+    """A row for each caption, so that an empty one is counted. dsclip 0.1 made a row of each image."""
     files = {image["id"]: image["file_name"] for image in content["images"]}
     captions: dict[Any, list[Any]] = {image: [] for image in files}
     for annotation in content["annotations"]:
         captions.setdefault(annotation["image_id"], []).append(annotation["caption"])
-    return [(f"image {image}", _Pair(image=files.get(image), caption=texts)) for image, texts in captions.items()]
+    return [
+        (f"image {image}", _Pair(image=files.get(image), caption=caption))
+        for image, texts in captions.items()
+        for caption in ([texts] if legacy or not texts else texts)
+    ]
 
 
 class Parquet:

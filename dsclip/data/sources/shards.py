@@ -206,7 +206,7 @@ class Shard(Part):
 
     def read(self, index: int) -> Sample:
         row = self._row(index)
-        roles = [role for role in ("txt", "json") if row[role][0] != tarindex.ABSENT]
+        roles = [role for role in ("txt", "json") if row[role].item(0) != tarindex.ABSENT]
         try:
             image = self._member(row, "image")
             captions = pairing.read_captions(roles, lambda role: self._member(row, role), self._lines, self._reading)

@@ -2,9 +2,10 @@
 
 import functools
 import re
+import unicodedata
 from typing import Any
 
-ALL = "all"
+ALL, OTHER = "all", "other"
 _SPLIT_OF_WORD = (
     # Karpathy's restval is the part of COCO's validation images that is trained on.
     dict.fromkeys(("train", "training", "trainval", "restval"), "train")
@@ -19,9 +20,16 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
+def named_by_word(word: str) -> str:
+    """train, val or test for a word that means one of them, and otherwise the empty string."""
+    return _SPLIT_OF_WORD.get(word.strip().lower(), "")
+
+
 def named_by_field(value: Any) -> str:
-    """train, val or test for a value of a `split` column, or the empty string for one that is none of them."""
-    return named_by_file(value) if isinstance(value, str) else ""
+    """The split that a cell of a `split` column names. One that is unknown is not trained on beside the known."""
+    if not isinstance(value, str) or not value.strip():
+        return ""
+    return named_by_file(unicodedata.normalize("NFKC", value)) or OTHER
 
 
 @functools.lru_cache(1024)

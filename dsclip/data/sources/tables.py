@@ -152,7 +152,8 @@ class Table(changes.LooseFiles):
             return [root]
         if self._reading.legacy:
             return legacy.image_roots(self.name)
-        paths = (self._record(row)[1] for row in changes.evenly_spaced(count, PROBED_PATHS))
+        records = map(self._record, changes.evenly_spaced(count, PROBED_PATHS))
+        paths = (path or path_of_bad_row for _, path, _, _, path_of_bad_row in records)
         return roots.find(self.name, [os.fsdecode(path) for path in paths if path])
 
     def _fill(self, database: sqlite3.Connection, scratch: Path) -> Survey:
@@ -262,7 +263,7 @@ class Table(changes.LooseFiles):
         if fault:
             raise BadSample(fault)
         if not isinstance(image, bytes):
-            image = read_file(Path(self._located(path or image)), MAX_IMAGE_BYTES, "image")
+            image = read_file(self._located(path or image), MAX_IMAGE_BYTES, "image")
         return Sample(image, json.loads(f"[{captions}]"))
 
     def read(self, index: int) -> Sample:

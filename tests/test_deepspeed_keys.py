@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 
 import many_runs
@@ -12,7 +13,10 @@ from harness import ON_CUDA, on_ranks, words
 from reference import assert_same_update
 from samples import OFFLOAD, ds_config, steps, weights
 
+from dsclip.config import OptimConfig
 from dsclip.engine.keys import ALIASES, VERDICTS, Block, Ignored, Passed, Refused
+from dsclip.engine.optimizers import UpdateRule
+from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import resolve
 from dsclip.errors import UserError
 from dsclip.training.identity import flattened
@@ -136,6 +140,27 @@ def test_values_as_people_write_them():
     assert json.dumps(for_engine(ds_config(stage=3, zero=typed))) == json.dumps(
         for_engine(ds_config(stage=3, zero=clean))
     )
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("value", [True, "x", "", -1, 0.5, float("nan"), [], ["x"], {}, {"x": 1}], ids=repr)
+def test_any_value_under_any_key_is_taken_or_named(value):
+    warmup = {"type": "WarmupDecayLR", "params": {"total_num_steps": 4, "warmup_num_steps": 2}}
+    base = ds_config(stage=3, zero=OFFLOAD, fp16=ON, optimizer={"type": "AdamW", "params": {}}, scheduler=warmup)
+    paths = [path for path, verdict in VERDICTS.items() if not isinstance(verdict, Ignored | Refused)]
+    paths += [f"optimizer.params.{key}" for key in ("lr", "betas", "eps", "weight_decay", "amsgrad", "foreach")]
+    paths += [f"scheduler.params.{key}" for key in (*warmup["params"], "warmup_max_lr", "warmup_min_lr")]
+    for path in paths:
+        config = copy.deepcopy(base)
+        *blocks, key = path.split(".")
+        functools.reduce(lambda block, name: block.setdefault(name, {}), blocks, config)[key] = value
+        try:
+            settings = resolve(config, 2, CPU)
+            rule = UpdateRule.read(settings, Schedule(1e-3, 1, 4, 0.1), OptimConfig())
+        except UserError as error:
+            assert key in str(error) or blocks[-1] in str(error), (path, str(error))
+        else:
+            assert settings.for_engine(8, 10**6) and rule.averages() >= 2 and 0 <= rule.schedule.peak < 2, path
 
 
 _BUCKETS = {"reduce_bucket_size": 3000, "allgather_bucket_size": 2000}

@@ -261,3 +261,11 @@ def test_a_loss_scale_that_starts_too_high_is_named_at_the_start(capsys):
     for block, is_noticed in ((ON | high, True), (ON, False), (high, False), (ON | high | {"loss_scale": 8}, False)):
         resolve(ds_config(stage=1, fp16=block), 1, CPU)
         assert ("first 16 or more steps to be skipped" in capsys.readouterr().err) == is_noticed
+
+
+@pytest.mark.quick
+def test_optimizer_parameters_in_quotes_mean_the_same():
+    clean = {"lr": 1e-4, "betas": [0.9, 0.95], "adam_w_mode": False, "amsgrad": True}
+    quoted = {"lr": "1e-4", "betas": ["0.9", "0.95"], "adam_w_mode": "false", "amsgrad": "True", "eps": None}
+    one, other = (_read(ds_config(optimizer={"type": "Adam", "params": params})) for params in (clean, quoted))
+    assert one == other and one.kind is torch.optim.Adam

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from dsclip.config import OptimConfig
 from dsclip.engine import schedulers
-from dsclip.engine.json_file import AUTO
+from dsclip.engine.json_file import AUTO, lookup
 from dsclip.engine.schedule import WARMUP_STEPS, Schedule
-from dsclip.engine.screening import parameters_of
+from dsclip.engine.screening import as_number, parameters_of
 from dsclip.engine.settings import Settings
 from dsclip.errors import UserError, first_line, require
 from dsclip.utils.console import notice
@@ -28,13 +28,10 @@ _KINDS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in _
 def _kind_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig) -> tuple[Any, dict[str, Any]]:
     """The torch optimizer that does what DeepSpeed would do for the JSON's block, and its arguments."""
     defaults = {"lr": schedule.peak, "betas": CLIP_BETAS, "eps": CLIP_EPS, "weight_decay": schedule.weight_decay}
-    block = settings.written.get("optimizer") or {"type": "AdamW", "params": defaults}
+    block = settings.written.get("optimizer") or {"type": "AdamW", "params": dict.fromkeys(defaults, AUTO)}
     name = str(block.get("type")).lower()
     require(name in _KINDS, f'"optimizer.type" must be one of {", ".join(_NAMES)} or Lion.')
-    written = parameters_of("optimizer", block, defaults)
-    options = {"lr": schedule.peak} | {key: value for key, value in written.items() if value is not None}
-    for key in ("lr", "eps", "weight_decay", "momentum"):
-        require(isinstance(options.get(key, 0), int | float), f'"optimizer.params.{key}" must be a number.')
+    options = {"lr": schedule.peak} | parameters_of("optimizer", block, defaults)
 
     # DeepSpeed's Adam decouples its weight decay unless told otherwise, and has none by default.
     if options.pop("adam_w_mode", True) and name == "adam":
@@ -65,7 +62,7 @@ class UpdateRule:
         """Combine the JSON's blocks with the flags and their defaults. A wrong block is refused here, at the start."""
         kind, options = _kind_and_options(settings, schedule, flags)
         block = settings.written.get("scheduler") or None
-        scheduler_peak = schedulers.own_peak(block) if block else None
+        scheduler_peak = schedulers.own_peak(block, schedule) if block else None
         peak = options["lr"] if scheduler_peak is None else scheduler_peak
         if block and peak != options["lr"]:
             notice(f"The JSON's scheduler, {block.get('type')}, sets the peak learning rate to {peak:g}.")
@@ -88,13 +85,14 @@ class UpdateRule:
         return rule
 
     def _explain_warmup(self, flags: OptimConfig) -> None:
-        written = (self.scheduler_block.get("params") or {}).get("warmup_num_steps") if self.scheduler_block else AUTO
+        block = self.scheduler_block
+        written = as_number(lookup(block, "params.warmup_num_steps", keep_auto=True)) if block else AUTO
         if flags.warmup is not None and written not in (AUTO, flags.warmup):
             _say_overruled("warmup")
         warmup: Any = self.schedule.warmup if written == AUTO else written
         if written == AUTO and flags.warmup is None and warmup < WARMUP_STEPS:
             notice(f"The run is short, so warm-up takes {warmup:,} steps, not {WARMUP_STEPS:,}.")
-        elif isinstance(warmup, int) and warmup > self.schedule.steps:
+        elif isinstance(warmup, int | float) and warmup > self.schedule.steps:
             notice("The run ends before its warm-up does, so it never reaches the peak learning rate.")
 
     def lr_factor(self, own_lr: float | None, fraction: float = 1.0) -> float:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from dsclip.engine.json_file import AUTO
 from dsclip.engine.schedule import Schedule
-from dsclip.engine.screening import as_number, parameters_of
+from dsclip.engine.screening import parameters_of
 from dsclip.engine.startup import deepspeed
 from dsclip.errors import UserError, first_line
 from dsclip.utils.console import notice
@@ -21,13 +21,12 @@ _LENGTH_KEYS = ("total_num_steps", "total_steps", "T_max")
 _DEFAULT_PEAKS = {"WarmupDecayLR": 1e-3}
 
 
-def own_peak(block: dict[str, Any]) -> float | None:
+def own_peak(block: dict[str, Any], schedule: Schedule) -> float | None:
     """The peak learning rate that this scheduler puts in place of the optimizer's, if it does."""
-    written = block.get("params") or {}
+    parameters = _parameters(block, schedule)
     for key in _PEAK_KEYS:
-        if key in written:
-            peak = as_number(written[key])
-            return peak if isinstance(peak, int | float) else None
+        if key in parameters:
+            return None if block["params"][key] == AUTO else parameters[key]
     return _DEFAULT_PEAKS.get(str(block.get("type")))
 
 
@@ -35,8 +34,8 @@ def _parameters(block: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
     automatic = {
         "warmup_min_lr": 0.0,
         "warmup_min_ratio": 0.0,
-        "warmup_max_lr": schedule.peak,
         "warmup_num_steps": max(1, schedule.warmup),
+        **dict.fromkeys(_PEAK_KEYS, schedule.peak),
         **dict.fromkeys(_LENGTH_KEYS, schedule.steps),
     }
     return parameters_of("scheduler", block, automatic)

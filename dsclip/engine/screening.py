@@ -14,6 +14,8 @@ from dsclip.utils.console import notice
 
 _EXAMPLES = {bool: "true or false", list: "a [list]", int: "a whole number", float: "a number"}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}
+_SWITCH_PARAMETERS = ("adam_w_mode", "torch_adam", "bias_correction", "amsgrad", "nesterov", "foreach", "fused")
+_NUMBER_PARAMETERS = ("lr", "eps", "weight_decay", "momentum", "gamma")
 
 
 def screen(written: dict[str, Any]) -> dict[str, Any]:
@@ -94,10 +96,31 @@ def as_number(value: Any) -> Any:
 
 def parameters_of(name: str, block: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
     """The "params" of the optimizer's or the scheduler's block, with each "auto" taken from `automatic`."""
-    written = block.get("params") or {}
-    for key, value in written.items():
-        require(value != AUTO or key in automatic, f'"{name}.params.{key}" cannot be "auto". Give a value.')
-    return {key: automatic[key] if value == AUTO else as_number(value) for key, value in written.items()}
+    parameters = {}
+    for key, value in (block.get("params") or {}).items():
+        if value == AUTO:
+            require(key in automatic, f'"{name}.params.{key}" cannot be "auto". Give a value.')
+            parameters[key] = automatic[key]
+        elif value is not None:
+            parameters[key] = _parameter(f"{name}.params.{key}", value)
+    return parameters
+
+
+def _parameter(path: str, value: Any) -> Any:
+    """Check the common parameters by name, since torch's and DeepSpeed's own errors often name none."""
+    key = path.rpartition(".")[2]
+    if key in _SWITCH_PARAMETERS:
+        return _typed(path, value, Passed(bool))
+    if key == "betas":
+        require(isinstance(value, list) and len(value) == 2, f'"{path}" must be two numbers, such as [0.9, 0.98].')
+        return tuple(_typed(path, beta, Passed(float)) for beta in value)
+    if key.endswith("_lr") and isinstance(value, list) and len(value) == 1:
+        value = value[0]  # a scheduler also takes one for each parameter group
+    if key.endswith("steps"):
+        return _typed(path, value, Passed(int))
+    if key in _NUMBER_PARAMETERS or key.endswith(("_lr", "_ratio")):
+        return _typed(path, value, Passed(float))
+    return as_number(value)
 
 
 def _explain_unknown(path: str) -> str:

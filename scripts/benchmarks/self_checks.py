@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/self_checks.py [--precision bf16] [--stage 2]
     torchrun --nproc_per_node 2 scripts/benchmarks/self_checks.py
-    PYTHONPATH=scripts/benchmarks python tests/pretend_cuda.py -m self_checks --precision bf16
+    PYTHONPATH=scripts/benchmarks python tests/pretend_cuda.py -m self_checks
 
 No check depends on the batch, so a small one serves. It also gives the step its lowest peak.
 """

@@ -131,6 +131,17 @@ def test_short_captions_embed_as_before_at_another_context_length(model, length)
     torch.testing.assert_close(embed(context_length=length), embed(), atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("length", "sources"),
+    [(8, [0, 1, 2, 3, 4, 9, 14, 15]), (22, [*range(8), 8, 8, 9, 10, 10, 10, 11, 12, 12, 12, 13, 14, 14, 15])],
+)
+def test_a_tower_that_attends_to_padding_keeps_its_first_positions_and_its_last(tmp_path, length, sources):
+    folder, name = write_family(tmp_path, "siglip"), "text.positional_embedding"
+    model = load_model(ModelConfig(str(folder), context_length=length))
+    assert torch.equal(model.state_dict()[name], weights(folder)[name][sources])
+    assert "changes every caption's embedding" in model.departures[-1]
+
+
 @pytest.mark.parametrize(("kind", "positions"), [("bert", 40), ("roberta", 38)])
 def test_a_context_beyond_the_towers_positions_is_refused_at_the_start(kind, positions):
     flags = {"name": "dsclip-small", "text_tower": text_encoder(kind)}

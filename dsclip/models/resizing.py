@@ -33,8 +33,8 @@ def fit_image_positions(clip: Any, weights: Weights) -> list[str]:
 def fit_text_positions(clip: Any, weights: Weights, interpolate: bool) -> list[str]:
     """Fit the text positions to the model's context length. Returns the departure, if any.
 
-    Each position keeps its own embedding, so that a caption which fitted before embeds as before. Interpolating,
-    as open_clip does, moves them all.
+    Where padding is masked, each position keeps its own embedding, so that a caption which fitted before embeds
+    as before. Interpolating, as open_clip does, moves them all.
     """
     name = "positional_embedding" if hasattr(clip, "positional_embedding") else "text.positional_embedding"
     own = clip.state_dict()
@@ -48,16 +48,25 @@ def fit_text_positions(clip: Any, weights: Weights, interpolate: bool) -> list[s
     text = getattr(clip, "text", clip)
     pooling = getattr(text, "pool_type", None) or getattr(text, "text_pool_type", None)
     pools_last_position = pooling == "last" or getattr(text, "cls_emb", None) is not None
-    sources = torch.arange(length).clamp(max=len(trained) - 1)
-    if pools_last_position:
-        sources[-1] = len(trained) - 1
-    weights[name] = trained[sources]
     ignores_padding = getattr(text, "attn_mask", None) is not None or getattr(text, "use_pad_mask", False)
     if pools_last_position or not ignores_padding:
+        weights[name] = trained[_with_padding_stretched(len(trained), length)]
         return ["the text tower attends to its padding, so another context length changes every caption's embedding"]
+    weights[name] = trained[torch.arange(length).clamp(max=len(trained) - 1)]
     if length > len(trained):
         return [f"text positions after the first {len(trained)} start as copies of the last"]
     return [f"text positions after the first {length} are dropped"]
+
+
+def _with_padding_stretched(trained: int, length: int) -> torch.Tensor:
+    """Which trained position each new one copies, in a tower that attends to its padding, as SigLIP's does.
+
+    The first half stays, since captions lie there, and so does the last position, which is pooled and must occur
+    only once. Those between are repeated or left out evenly, which keeps the mix of padding that each token sees.
+    """
+    unchanged = min(trained, length) // 2
+    between = torch.linspace(unchanged, trained - 2, length - unchanged - 1).round().long()
+    return torch.cat([torch.arange(unchanged), between, torch.tensor([trained - 1])])
 
 
 def longest_context(clip: Any) -> int | None:

@@ -57,7 +57,6 @@ def test_the_advice_goes_on_from_the_last_healthy_checkpoint(job, world, stage, 
     start("train", ruinous, world).refused("diverged at step 22", "Lower --optim.lr", "goes on from step 20")
     assert saved(out) == [f"diverged-{step}" for step in (29, 30)[-keep:]] + ["20"]
     torch.testing.assert_close(weights(out / "model"), weights(twin / "model"), rtol=0, atol=0)
-    assert dsclip(f"export {out} --json", {"out": job.folder / "exported"}).json["step"] == 20
     job.train_many([flags | {"steps": 23}, flags | {"steps": 23, "out": twin}], world)
     assert_identical(out, twin)
 
@@ -93,6 +92,8 @@ def test_a_collapse_with_a_finite_loss_fails_and_only_a_remedy_goes_back(job):
     assert "Finished" not in ranks.text and not any(row["skipped"] for row in steps(flags["out"]))
     assert "resuming after step 30" in start("train", ruinous).refused("No model was written").text
     assert saved(flags["out"]) == ["20", "29", "30"]
+    exported = dsclip(f"export {flags['out']} --json", {"out": job.folder / "exported"})
+    assert exported.json["step"] == 20 and "diverged at step 22" in exported.text
     assert "resuming after step 20" in dsclip("train", ruinous | GOOD).text
     assert steps(flags["out"])[-1]["loss"] < steps(flags["out"])[19]["loss"]
 

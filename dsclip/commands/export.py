@@ -18,8 +18,7 @@ from dsclip.models.names import CONFIG_FILE
 from dsclip.models.weights import read_weights
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
-from dsclip.storage.checkpoints import CheckpointFolder
-from dsclip.utils.comm import Comm
+from dsclip.training.resumption import checkpoint_to_export
 from dsclip.utils.console import say
 from dsclip.utils.files import drafted
 
@@ -35,7 +34,7 @@ def _find(run: Path) -> Checkpoint | Path:
     if _is_model(run):
         return run
     if not (run / MANIFEST).is_file():
-        newest = CheckpointFolder(run.parent if run.name == "checkpoints" else run, Comm()).newest(set_aside=False)
+        newest = checkpoint_to_export(run.parent if run.name == "checkpoints" else run)
         require(
             newest or _is_model(run / run_folder.LAST),
             f"{run} holds no checkpoint. Name a run's folder, its best/, or one in its checkpoints/.",

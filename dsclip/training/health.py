@@ -23,7 +23,7 @@ MANY_SKIPS, RECENT_STEPS = 8, 50
 STALE_DRIFT, STALE_STEPS = 0.1, 50
 STARVED_FRACTION, STARVED_STEPS = 0.2, 5
 SLOWER_EMA = "Set --queue.momentum 0.99."
-CHECK_DATA = "See with `dsclip check` whether images and captions match, and if so, try another --optim.lr."
+CHECK_DATA = "See with `dsclip check` whether images and captions match. If so, try more steps or another --optim.lr."
 FILTER_LESS = "Lower --filter.threshold, or raise --filter.after."
 
 

@@ -21,7 +21,7 @@ from dsclip.storage import run_folder
 from dsclip.storage.repair import repair_run
 from dsclip.training import summary
 from dsclip.training.build import assemble
-from dsclip.training.checkpointing import Resumption, Saver, stored_identity
+from dsclip.training.checkpointing import Saver
 from dsclip.training.data import TrainingData, with_default_model
 from dsclip.training.evaluation import Evaluation
 from dsclip.training.fitting import Fitting
@@ -30,6 +30,7 @@ from dsclip.training.identity import Identity
 from dsclip.training.profiling import Profile, peak_memory
 from dsclip.training.progress import Progress
 from dsclip.training.records import Records
+from dsclip.training.resumption import Resumption, stored_identity
 from dsclip.training.self_check import SelfCheck
 from dsclip.training.starting_model import ModelWriter, model_identity, model_summary, starting_model
 from dsclip.training.supervisor import Supervisor

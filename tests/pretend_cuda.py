@@ -23,6 +23,7 @@ import threading
 import types
 import weakref
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -278,6 +279,11 @@ def install(gib=24.0, fails_above=None):
     def autocast(stock, self, device_type, *rest, **options):
         stock(self, "cpu" if device_type == "cuda" else device_type, *rest, **options)
 
+    def pool(stock, self, workers=None, context=None, *rest, **options):
+        """A forked process inherits the GPU. Any other needs one of its own."""
+        inherits = context is None or context.get_start_method() == "fork"
+        stock(self, workers, context, *(rest if inherits else (install, (gib, fails_above))), **options)
+
     Gpu.capacity, Gpu.limit = int(gib * 2**30), int((fails_above or gib) * 2**30)
     os.environ |= {"DS_ACCELERATOR": "cuda", "DS_SKIP_CUDA_CHECK": "1"}
     pretend_torch_cuda()
@@ -291,6 +297,7 @@ def install(gib=24.0, fails_above=None):
     redirect(torch.autograd, "_engine_run_backward", backward)
     redirect(threading.Thread, "_bootstrap_inner", thread)
     redirect(torch.autocast, "__init__", autocast)
+    redirect(ProcessPoolExecutor, "__init__", pool)
     Calls().__enter__()
     Operations().__enter__()
 
@@ -311,9 +318,12 @@ def main():
             print(text, file=out)
 
     install(given.gib, given.fails_above)
-    sys.argv, sys.path[0] = given.command, os.getcwd()
+    sys.argv = given.command
+    sys.path.insert(0, os.getcwd())
     runpy.run_module(given.command[0], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
-    main()
+    import pretend_cuda  # by this name, a child process finds `install` too
+
+    pretend_cuda.main()

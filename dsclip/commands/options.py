@@ -26,7 +26,7 @@ class PlanConfig(TrainConfig):
     out: str | None = None
     """Where to write the DeepSpeed JSON. Default: a file under runs/plans/."""
     memory: str | None = None
-    """The GPU's memory. Default: 24GiB."""
+    """The GPU's memory. Default: what this machine's GPU has free, or else the 23.5GiB of a 24 GB GPU."""
     host_memory: str | None = None
     """The host memory of one node. Default: no limit."""
     batch: int | None = None
@@ -35,8 +35,10 @@ class PlanConfig(TrainConfig):
     """GPUs in all."""
     nodes: int = 1
     """Machines that the GPUs are in."""
-    precision: Literal["bf16", "fp16", "fp32"] = "bf16"
-    """Without --ds_config, the precision to plan for."""
+    precision: Literal["bf16", "fp16", "fp32"] | None = None
+    """Without --ds_config, the precision to plan for. Default: bf16, or the best that this machine has."""
+    measure: bool = False
+    """Time the best plans and the loader on this machine, and say how long the run will take."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,5 +1,8 @@
+"""`dsclip plan`: the fastest DeepSpeed JSON that fits, the command that uses it, and the run's length."""
+
 import dataclasses
 import json
+import math
 import re
 import shlex
 from pathlib import Path
@@ -8,83 +11,152 @@ from typing import Any
 import torch
 
 from dsclip.commands.options import PlanConfig
-from dsclip.config import TrainConfig
-from dsclip.engine.settings import MICRO, read_json, resolve
-from dsclip.errors import require
-from dsclip.planner.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
-from dsclip.planner.layouts import Plan, fastest_plan, layouts
-from dsclip.planner.training import refuse_auto_if_it_matters
+from dsclip.config import DEFAULT_MODEL, TrainConfig
+from dsclip.engine.settings import MICRO, Settings, read_json, resolve
+from dsclip.errors import UserError, require
+from dsclip.planner.estimate import Estimator
+from dsclip.planner.layouts import Plan, layouts, ranked_plans
+from dsclip.planner.length import run_length, warn_if_too_short
+from dsclip.planner.training import free_budget, refuse_auto_if_it_matters
+from dsclip.training.data import TrainingData
+from dsclip.training.forecast import measure
 from dsclip.training.identity import flattened
-from dsclip.utils.console import format_size, parse_size, say
+from dsclip.utils.comm import Comm
+from dsclip.utils.console import GIB, format_size, notice, parse_size, say
 from dsclip.utils.files import require_replaceable
+from dsclip.utils.machine import local_device
 
-DEFAULT_BATCH, DEFAULT_MEMORY = 32768, "24GiB"
+DEFAULT_BATCH = 32768
+DEFAULT_MEMORY = "23.5GiB"
+"""What a GPU that is sold as 24 GB offers."""
 
 
-def _command(config: PlanConfig, path: Path, memory: str) -> str:
+def _budget(config: PlanConfig, here: torch.device) -> str:
+    """--memory, or what this machine's GPU has free, as a flag's value."""
+    if here.type != "cuda" and not config.measure:
+        return DEFAULT_MEMORY if config.memory in (None, "auto") else str(config.memory)
+    free = free_budget(here)
+    rounded_down = f"{math.floor(100 * free / GIB) / 100:g}GiB"
+    if config.memory in (None, "auto"):
+        return rounded_down
+    if parse_size(str(config.memory), "--memory") <= free:
+        return str(config.memory)
+    notice(f"--memory is {config.memory}, and this machine has {format_size(free)} free for it.")
+    return rounded_down if config.measure else str(config.memory)
+
+
+def _choices(config: PlanConfig, estimator: Estimator, here: torch.device) -> list[Settings]:
+    """The JSON that was given, or else every layout."""
+    batch = config.batch or config.step.batch
+    if config.ds_config:
+        return [resolve(read_json(config.ds_config), config.ranks, estimator.device, batch)]
+    batch = batch or DEFAULT_BATCH
+    require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")
+    lacks_bf16 = here.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    best_precision = "fp32" if estimator.device.type == "cpu" else "fp16" if lacks_bf16 else "bf16"
+    return list(layouts(estimator, batch, config.ranks, config.precision or best_precision))
+
+
+def _json_path(config: PlanConfig, model_name: str, batch: int, budget: str) -> Path:
+    name = f"{Path(model_name).stem}-batch{batch}-queue{config.queue.size}-{config.ranks}x{budget}"
+    path = Path(config.out or f"runs/plans/{re.sub(r'[^A-Za-z0-9.-]', '_', name)}.json")
+    require_replaceable(path, f'"{MICRO}"', "a DeepSpeed JSON")
+    is_input = path.resolve() == Path(config.ds_config or "").resolve()
+    require(not is_input, f"{path} is also --ds_config. Choose another --out.")
+    return path
+
+
+def _data(config: PlanConfig, batch: int) -> TrainingData | None:
+    """The training data, where the plan needs it. A plan may be for a machine whose data is not here."""
+    if config.measure:
+        return TrainingData(config, batch, Comm())
+    if config.steps or not config.data.train:
+        return None
+    try:
+        return TrainingData(config, batch, Comm())
+    except (UserError, OSError) as error:
+        notice(f"The steps are not counted, since the data cannot be read here. {error}")
+        return None
+
+
+def _launcher(config: PlanConfig) -> list[str]:
+    """Never deepspeed's --num_gpus, which overrules CUDA_VISIBLE_DEVICES."""
+    if config.nodes > 1:
+        return ["deepspeed", "--hostfile", "hostfile", "--module"]
+    if config.ranks == max(1, torch.cuda.device_count()):
+        return ["deepspeed", "--module"]
+    return ["torchrun", "--standalone", "--nproc_per_node", str(config.ranks), "--module"]
+
+
+def _command(config: PlanConfig, changes: dict[str, Any]) -> str:
     """The training command, with the flags that the plan was asked about."""
-    words = ["deepspeed", *(["--hostfile", "hostfile"] if config.nodes > 1 else [])]
-    words += ["--num_gpus", str(config.ranks // config.nodes), "--module", "dsclip.train"]
-    words += ["--ds_config", str(path), "--memory", memory]
-    given, defaults = flattened(dataclasses.asdict(config)), flattened(dataclasses.asdict(TrainConfig()))
-    given["model.name"] = config.model.name or "ViT-B-32"
-    for flag in sorted(defaults.keys() - {"ds_config", "out", "memory", "host_memory"}):
-        if (value := given[flag]) != defaults[flag]:
-            words += [
-                f"--{flag}",
-                *(value if isinstance(value, list) else [json.dumps(value) if isinstance(value, bool) else str(value)]),
-            ]
+    defaults = flattened(dataclasses.asdict(TrainConfig()))
+    given = flattened(dataclasses.asdict(config)) | {"out": None, "model.name": config.model.name or DEFAULT_MODEL}
+    words = [*_launcher(config), "dsclip.train"]
+    for flag, value in (given | changes).items():
+        if flag in defaults and value != defaults[flag]:
+            values = value if isinstance(value, list) else [value]
+            words += [f"--{flag}", *(json.dumps(each) if isinstance(each, bool) else str(each) for each in values)]
     return shlex.join(words)
 
 
 def _show(plan: Plan, memory: int) -> None:
     say(f"{plan.settings.describe()}; {plan.chunking.describe()}\n")
     say(f"Device: {format_size(plan.device.peak)} of {format_size(memory)}, in the {plan.device.phase} phase (traced)")
-    margin = f"margin ({ALLOCATOR_SLACK:.0%} + {format_size(CUDA_CONTEXT_BYTES)})"
-    for name, size in (plan.device.parts | {margin: plan.device.margin}).items():
+    for name, size in (plan.device.parts | {"margin": plan.device.margin}).items():
         say(f"  {name:32}{format_size(size):>12}")
-    say(f"Host: {format_size(sum(plan.host.values()))} a node")
+    say(f"Host: {format_size(plan.host_bytes)} a node")
     for name, size in plan.host.items():
         say(f"  {name:32}{format_size(size):>12}")
 
 
 def run(config: PlanConfig) -> dict[str, Any]:
-    gpu, budget = torch.device("cuda"), config.memory or DEFAULT_MEMORY
+    """Plan, write the JSON, and return what --json prints."""
+    try:
+        here = local_device()
+    except UserError as error:
+        if config.measure:
+            raise
+        notice(str(error))  # a plan needs no GPU
+        here = torch.device("cpu")
+    budget = _budget(config, here)
     memory = parse_size(budget, "--memory")
-    estimator, batch = Estimator(config, gpu), config.batch or config.step.batch
-    if config.ds_config:
-        choices = [resolve(read_json(config.ds_config), config.ranks, gpu, batch)]
-    else:
-        batch = batch or DEFAULT_BATCH
-        require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")
-        choices = list(layouts(estimator, batch, config.ranks, config.precision))
+    estimator = Estimator(config, here if config.measure else torch.device("cuda"))
+    choices = _choices(config, estimator, here)
     if not choices[0].micro:
         refuse_auto_if_it_matters(config, estimator.model)
-    host_limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else None
-    plan = fastest_plan(estimator, choices, memory, host_limit, config.nodes)
+    batch = choices[0].batch
+    path = _json_path(config, estimator.model.name, batch, budget)
+    data = _data(config, batch)
+    steps = run_length(config, len(data), batch) if data and config.data.train else config.steps
 
-    name = (
-        f"{Path(estimator.model.name).stem}-batch{plan.settings.batch}-queue{config.queue.size}-{config.ranks}x{budget}"
-    )
-    path = Path(config.out or f"runs/plans/{re.sub(r'[^A-Za-z0-9.-]', '_', name)}.json")
-    require_replaceable(path, f'"{MICRO}"', "a DeepSpeed JSON")
-    require(
-        path.resolve() != Path(config.ds_config or "").resolve(), f"{path} is also --ds_config. Choose another --out."
-    )
+    host_limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else None
+    plans = ranked_plans(estimator, choices, memory, host_limit, config.nodes)
+    forecast = measure(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
+    plan = forecast.plan if forecast else plans[0]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(plan.ds_config(), indent=2) + "\n")
-    command = _command(config, path, budget)
+    compiles = forecast.compiled if forecast else config.step.compile
+    command = _command(config, {"ds_config": path, "memory": budget, "step.batch": None, "step.compile": compiles})
+
     _show(plan, memory)
+    if steps:
+        say(f"Length: {steps:,} steps of {batch:,} pairs")
+        warn_if_too_short(steps, batch, estimator.model.origin)
+    if forecast:
+        say(forecast.describe(steps))
     say(f"\nWrote {path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}")
     return {
         "peak_memory_bytes": plan.device.peak,
         "tensor_bytes": plan.device.tensors,
         "margin_bytes": plan.device.margin,
         "device_parts": plan.device.parts,
-        "host_memory_bytes": sum(plan.host.values()),
+        "host_memory_bytes": plan.host_bytes,
         "host_parts": plan.host,
         "chunking": dataclasses.asdict(plan.chunking),
         "ds_config": plan.ds_config(),
         "ds_config_path": path,
         "command": command,
+        **({"steps": steps} if steps else {}),
+        **(forecast.figures(steps) if forecast else {}),
     }

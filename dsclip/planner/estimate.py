@@ -1,6 +1,5 @@
 """The memory of a step, for any settings and chunking."""
 
-import dataclasses
 import functools
 import math
 from contextlib import nullcontext
@@ -14,21 +13,27 @@ from dsclip.models.load import load_model
 from dsclip.models.towers.blocks import Stack
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import tile_side
-from dsclip.planner.states import Sizes, States, states
-from dsclip.planner.trace import ROWS, Footprint, faked, trace_chunk, trace_peak
-from dsclip.step.chunks import Chunking
+from dsclip.planner.states import FP32, Sizes, States, states
+from dsclip.planner.trace import ATTENTION_TILE, ROWS, Footprint, faked, trace_chunk, trace_peak
+from dsclip.step.chunks import MIN_CAPTION_TOKENS, Chunking
+from dsclip.step.modes import choose_mode
 from dsclip.utils.comm import Comm
 
 ALLOCATOR_SLACK = 0.10
 CUDA_CONTEXT_BYTES = 3 * 2**28
+TOKEN_BYTES = 8
+
+Parts = dict[str, int]
+"""Bytes, by what they are for."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     phase: str
     """Where the peak falls."""
-    parts: dict[str, int]
+    parts: Parts
     margin: int
+    """For what no trace shows: the allocator's waste, the CUDA context and attention's workspace."""
 
     @property
     def tensors(self) -> int:
@@ -39,14 +44,23 @@ class Estimate:
         return self.tensors + self.margin
 
 
+@dataclass(frozen=True)
+class ChunkBytes:
+    graph: int
+    """What stays alive between the forward and the backward pass."""
+    peak: int
+
+
 class Estimator:
     """Traces a model that has no weights, once for each tower, precision and end of the checkpointing range."""
 
     def __init__(self, config: TrainConfig, device: torch.device, averages: int = 2) -> None:
+        """`averages` is how many vectors the optimizer keeps: 2 for Adam."""
         self.config, self.device, self._averages = config, device, averages
+        self.mode = choose_mode(config)
         self.model = load_model(config.model, weights=False)
         self.towers = self.model.towers()
-        self.sizes = Sizes.of(self.model.clip)
+        self.sizes = Sizes.of(self.model)
         self._trace = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)
 
@@ -64,87 +78,109 @@ class Estimator:
 
             return trace_chunk(self.towers, forward)
 
-    def _trace_tile(self, rows: int, columns: int) -> int:
+    def _trace_tile(self, side: int) -> int:
         with faked():
-            side = max(rows, columns)
             embeddings, scale = torch.empty(side, 1), torch.empty(())
-            return (
-                trace_peak(lambda: infonce(embeddings, embeddings, scale, Comm(), tile=side))
-                * rows
-                * columns
-                // side**2
-            )
+            return trace_peak(lambda: infonce(embeddings, embeddings, scale, Comm(), tile=side))
 
     def footprint(self, side: str, settings: Settings, checkpointed: bool = False) -> Footprint:
+        """A tower's activations and operations, with none or all of its blocks checkpointed."""
         return self._trace(side, checkpointed, settings.weights_dtype, settings.autocast_dtype)
 
-    def checkpointed_share(self, side: str, share: float) -> float:
-        """What a tower makes of a share: whole blocks, or all or nothing."""
+    def checkpointed_fraction(self, side: str, fraction: float) -> float:
+        """What a tower makes of a fraction: whole blocks, or all or nothing."""
         stack = getattr(getattr(self.towers, side), "stack", None)
         blocks = len(stack.blocks) if isinstance(stack, Stack) else 1
-        return math.ceil(share * blocks - 1e-9) / blocks
+        return math.ceil(fraction * blocks - 1e-9) / blocks
 
-    def chunk_bytes(self, side: str, rows: int, share: float, settings: Settings) -> tuple[int, int]:
-        """A chunk's kept graph, and its peak. Blocks are alike, so memory is linear in those checkpointed."""
-        share = self.checkpointed_share(side, share)
-        if share in (0, 1):
-            footprint = self.footprint(side, settings, bool(share))
-            return footprint.kept(rows), footprint.peak(rows)
+    def chunk_bytes(self, side: str, rows: int, chunking: Chunking, settings: Settings) -> ChunkBytes:
+        """The memory of so many rows. Blocks are alike, so it is linear in those that are checkpointed."""
+        fraction = self.checkpointed_fraction(side, chunking.checkpointing(side))
+        if fraction in (0, 1):
+            footprint = self.footprint(side, settings, bool(fraction))
+            return ChunkBytes(footprint.kept(rows), footprint.peak(rows))
         none, every = self.footprint(side, settings), self.footprint(side, settings, True)
-        kept = round(none.kept(rows) + share * (every.kept(rows) - none.kept(rows)))
-        return kept, max(kept + none.peak(rows) - none.kept(rows), every.peak(rows))
+        graph = round(none.kept(rows) + fraction * (every.kept(rows) - none.kept(rows)))
+        beyond_graph = none.peak(rows) - none.kept(rows)
+        return ChunkBytes(graph, max(graph + beyond_graph, every.peak(rows)))
 
     def states(self, settings: Settings) -> States:
+        """What DeepSpeed holds with these settings."""
         return states(self.sizes, settings, self.config, self._averages)
 
     def estimate(self, settings: Settings, chunking: Chunking) -> Estimate:
-        config, held, share = self.config, self.states(settings), settings.local_batch
-        row, queue = 4 * self.model.embed_dim, config.queue.size
-        always = held.resident | {"queue": math.ceil(queue / settings.world) * 2 * row}
-        # Embeddings and their gradients for both towers, and the keys.
-        always["embeddings"] = share * (row * (6 if queue else 4) + 8 * self.model.context_length)
+        """The run's peak on the device, and its parts."""
+        held = self.states(settings)
+        always = held.resident | self._batch_and_queue(settings)
+        phases = {name: always | parts for name, parts in self._phases(settings, chunking, held).items()}
+        phases["start-up"] = {"weights and their flattened copy": held.start_up}
+        phase = max(phases, key=lambda name: sum(phases[name].values()))
+        parts = {name: size for name, size in phases[phase].items() if size}
 
-        text_rows = min(share, max(1, chunking.text_tokens // self.model.context_length))
-        image_graph, image_peak = self.chunk_bytes(
-            "image", chunking.image_chunk, chunking.image_checkpointing, settings
-        )
-        text_graph, text_peak = self.chunk_bytes("text", text_rows, chunking.text_checkpointing, settings)
+        tensors = sum(parts.values())
+        margin = round(ALLOCATOR_SLACK * tensors)
+        if self.device.type == "cuda":
+            workspaces = self._attention_workspaces(settings, chunking)
+            with_workspace = max(sum(phases[f"{side} backward"].values()) + size for side, size in workspaces.items())
+            margin += CUDA_CONTEXT_BYTES + max(0, with_workspace - tensors)
+        return Estimate(phase, parts, margin)
+
+    def _batch_and_queue(self, settings: Settings) -> Parts:
+        embedding_bytes, queue_size = FP32 * self.model.embed_dim, self.config.queue.size
+        # Each tower has embeddings and their gradients, and with a queue its keys.
+        vectors_per_pair = 6 if queue_size else 4
+        pair_bytes = vectors_per_pair * embedding_bytes + TOKEN_BYTES * self.model.context_length
+        return {
+            "queue": math.ceil(queue_size / settings.world) * 2 * embedding_bytes,
+            "embeddings": settings.local_batch * pair_bytes,
+        }
+
+    def _loss_bytes(self, settings: Settings) -> int:
+        """One tile of logits, and the whole batch's embeddings with their gradients."""
+        queue_size, local_batch = self.config.queue.size, settings.local_batch
+        rows = min(tile_side(self.device), settings.batch)
+        columns = min(tile_side(self.device), max(local_batch, queue_size // settings.world))
+        side = max(rows, columns)
+        tile = self._tile_bytes(side) * rows * columns // side**2
+        vectors = 2 * settings.batch + (4 if queue_size else 1) * local_batch
+        return tile + FP32 * self.model.embed_dim * vectors
+
+    def _phases(self, settings: Settings, chunking: Chunking, held: States) -> dict[str, Parts]:
+        """What each phase of a step holds, beyond what is always there."""
+        text_rows = min(settings.local_batch, max(1, chunking.text_tokens // self.model.context_length))
+        image = self.chunk_bytes("image", chunking.image_chunk, chunking, settings)
+        text = self.chunk_bytes("text", text_rows, chunking, settings)
+        image_peak, text_peak = image.peak, text.peak
         if self.device.type == "cuda":  # the chunk that computes, and the one that is arriving
             image_peak += 2 * chunking.image_chunk * math.prod(self.model.image_size) * 3
-        if not (config.step.cache or queue):  # both towers' graphs are alive together
-            image_peak = text_peak = max(image_peak + text_graph, text_peak + image_graph)
-        if not config.step.cache:
-            chunking = dataclasses.replace(chunking, kept_image_chunks=0, kept_text_chunks=0)
-        images_kept, texts_kept = (chunking.kept_image_chunks * image_graph, chunking.kept_text_chunks * text_graph)
-        # From stage 2 on, DeepSpeed holds both towers' gradients from the first chunk.
-        both = texts_kept or settings.stage >= 2 or not (config.step.cache or queue)
-        image_gradients = held.gradients if both else held.gradients * self.sizes.trained_image // self.sizes.trained
-        other_graphs = max(0, images_kept - image_graph) + texts_kept
+        if self.mode.pairs_chunks:  # both towers' graphs are alive together
+            image_peak = text_peak = max(image_peak + text.graph, text_peak + image.graph)
 
-        side = tile_side(self.device)
-        tiles = self._tile_bytes(min(side, settings.batch), min(side, max(share, queue // settings.world)))
-        loss = tiles + row * (2 * settings.batch + (4 if queue else 1) * share)
-        backward = {"buckets and gathered weights": held.reduction}
-        phases = {
-            "contrast": {"kept graphs": images_kept + texts_kept, "loss": loss},
-            "image backward": backward | {
-                "kept graphs": other_graphs,
-                "one chunk": image_peak,
-                "gradients": image_gradients,
-            },
-            "text backward": backward | {
-                "kept graphs": max(0, texts_kept - text_graph),
-                "one chunk": text_peak,
-                "gradients": held.gradients,
-            },
-            "reduction": backward | {
-                "kept graphs": other_graphs,
-                "gradients": held.gradients,
-                "reduction's copies": held.reduced,
-            },
-            "update": {"gradients": held.gradients, "update's copies": held.update},
-        }  # fmt: skip
-        phase = max(phases, key=lambda name: sum(phases[name].values()))
-        parts = {name: size for name, size in (always | phases[phase]).items() if size}
-        context = CUDA_CONTEXT_BYTES if self.device.type == "cuda" else 0
-        return Estimate(phase, parts, round(ALLOCATOR_SLACK * sum(parts.values())) + context)
+        kept_images = chunking.kept_image_chunks * image.graph if self.mode.has_whole_batch else 0
+        kept_texts = chunking.kept_text_chunks * text.graph if self.mode.has_whole_batch else 0
+        other_graphs = max(0, kept_images - image.graph) + kept_texts
+
+        gradients = held.gradients
+        sums_with_images = gradients.sums
+        # Images go backward first. From stage 2 on, DeepSpeed holds both towers' gradients all the same.
+        if settings.stage < 2 and not (kept_texts or self.mode.pairs_chunks):
+            sums_with_images = gradients.sums * self.sizes.trained_by_side["image"] // max(1, self.sizes.trained)
+        backward = {"buckets and gathered weights": gradients.buckets, "gradients": gradients.sums}
+        return {
+            "contrast": {"kept graphs": kept_images + kept_texts, "loss": self._loss_bytes(settings)},
+            "image backward": backward
+            | {"kept graphs": other_graphs, "one chunk": image_peak, "gradients": sums_with_images},
+            "text backward": backward | {"kept graphs": max(0, kept_texts - text.graph), "one chunk": text_peak},
+            "reduction": backward | {"kept graphs": other_graphs, "reduction's copies": gradients.end_of_backward},
+            "update": {"gradients": gradients.sums, "update's copies": gradients.update},
+        }
+
+    def _attention_workspaces(self, settings: Settings, chunking: Chunking) -> Parts:
+        """The most that flash attention's backward pass takes in each tower. Short captions give the most rows."""
+        context = self.model.context_length
+        short_captions = min(settings.local_batch, chunking.text_tokens // min(MIN_CAPTION_TOKENS, context))
+        per_short_caption = self.footprint("text", settings).workspace_per_row // math.ceil(context / ATTENTION_TILE)
+        return {
+            "image": chunking.image_chunk * self.footprint("image", settings).workspace_per_row,
+            "text": (chunking.image_chunk if self.mode.pairs_chunks else short_captions) * per_short_caption,
+        }

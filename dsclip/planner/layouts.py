@@ -7,7 +7,7 @@ from typing import Any
 from dsclip.engine.settings import AUTO, BATCH, MICRO, Settings, resolve
 from dsclip.errors import UserError
 from dsclip.planner.estimate import Estimate, Estimator
-from dsclip.planner.search import fastest_chunking, least_memory, relative_time
+from dsclip.planner.search import least_memory, ranked_chunkings, relative_time
 from dsclip.planner.states import host_memory
 from dsclip.step.chunks import Chunking
 from dsclip.utils.console import format_size
@@ -23,7 +23,12 @@ class Plan:
     host: dict[str, int]
     """For one node."""
 
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.host.values())
+
     def ds_config(self) -> dict[str, Any]:
+        """The DeepSpeed JSON that runs this plan."""
         written = self.settings.written | {MICRO: self.chunking.image_chunk}
         if not self.chunking.image_checkpointing:
             written.pop("activation_checkpointing", None)
@@ -31,6 +36,7 @@ class Plan:
 
 
 def layouts(estimator: Estimator, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
+    """The ZeRO stages and offloads worth trying, from the most memory to the least."""
     offload = {"device": "cpu", "pin_memory": True}
     base: dict[str, Any] = {BATCH: batch, MICRO: AUTO, "gradient_clipping": 1.0, "activation_checkpointing": {}}
     if precision != "fp32":
@@ -48,6 +54,7 @@ def layouts(estimator: Estimator, batch: int, ranks: int, precision: str) -> Ite
 
 
 def node_memory(estimator: Estimator, settings: Settings, nodes: int) -> dict[str, int]:
+    """The host memory of all the ranks on one node, by what it is for."""
     workers = estimator.config.data.workers
     workers = ASSUMED_WORKERS if workers is None else workers
     parts = host_memory(
@@ -56,27 +63,28 @@ def node_memory(estimator: Estimator, settings: Settings, nodes: int) -> dict[st
     return {name: size * settings.world // nodes for name, size in parts.items() if size}
 
 
-def fastest_plan(
+def ranked_plans(
     estimator: Estimator, choices: list[Settings], memory: int, host_limit: int | None = None, nodes: int = 1
-) -> Plan:
-    plans, hosts = [], [node_memory(estimator, settings, nodes) for settings in choices]
-    for settings, host in zip(choices, hosts, strict=True):
-        if chunking := fastest_chunking(estimator, settings, memory):
-            plans.append(Plan(settings, chunking, estimator.estimate(settings, chunking), host))
-    allowed = [plan for plan in plans if host_limit is None or sum(plan.host.values()) <= host_limit]
+) -> list[Plan]:
+    """The plans that fit, the fastest first. If none does, the error says what would."""
+    plans = [
+        Plan(settings, chunking, estimator.estimate(settings, chunking), node_memory(estimator, settings, nodes))
+        for settings in choices
+        for chunking in ranked_chunkings(estimator, settings, memory)
+    ]
+    allowed = [plan for plan in plans if host_limit is None or plan.host_bytes <= host_limit]
     if allowed:
-        return min(allowed, key=lambda plan: relative_time(estimator, plan.settings, plan.chunking))
+        return sorted(allowed, key=lambda plan: relative_time(estimator, plan.settings, plan.chunking))
     if plans:
-        least = min(sum(plan.host.values()) for plan in plans)
+        least_host = min(plan.host_bytes for plan in plans)
         raise UserError(
-            f"What fits the GPU needs {format_size(least)} of host memory, above --host_memory.\n"
+            f"What fits the GPU needs {format_size(least_host)} of host memory, above --host_memory.\n"
             "That much would do, as would more nodes or a smaller batch."
         )
-    least, settings, host = min(
-        ((least_memory(estimator, s), s, h) for s, h in zip(choices, hosts, strict=True)), key=lambda entry: entry[0]
-    )
+    leanest = min(choices, key=lambda settings: least_memory(estimator, settings))
+    device_bytes, host_bytes = least_memory(estimator, leanest), sum(node_memory(estimator, leanest, nodes).values())
     raise UserError(
-        f"Nothing fits in {format_size(memory)}. A GPU of {format_size(least)} would do, with {settings.describe()} "
-        f"and {format_size(sum(host.values()))} on the host.\n"
+        f"Nothing fits in {format_size(memory)}. A GPU of {format_size(device_bytes)} would do, "
+        f"with {leanest.describe()} and {format_size(host_bytes)} on the host.\n"
         "So might more --ranks, or a smaller model, batch or queue."
     )

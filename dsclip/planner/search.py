@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from dsclip.engine.settings import Settings
+from dsclip.models.towers.pair import SIDES
 from dsclip.planner.estimate import Estimator
 from dsclip.step.chunks import Chunking
 
@@ -19,8 +20,8 @@ MAX_CHUNK = 4096
 
 def default_chunking(settings: Settings, micro: int, context_length: int, image_trains: bool = True) -> Chunking:
     """Without a budget: the JSON's micro batch, and only the graph that costs nothing to keep."""
-    share = float(settings.checkpointing)
-    return Chunking(micro, micro * context_length, int(image_trains), int(not image_trains), share, share)
+    checkpointed = float(settings.checkpointing)
+    return Chunking(micro, micro * context_length, int(image_trains), int(not image_trains), checkpointed, checkpointed)
 
 
 def _largest(limit: int, fits: Callable[[int], bool]) -> int:
@@ -28,69 +29,98 @@ def _largest(limit: int, fits: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
+def _seconds_per_parameter(settings: Settings) -> float:
+    """What each chunk costs for a parameter of its tower: adding up its gradient, and sending things."""
+    crossings = 0.0
+    if settings.stage >= 2:  # every chunk's gradients travel
+        crossings += 2 * settings.offload_optimizer  # to the host and back
+        crossings += settings.world > 1
+    if settings.stage == 3:
+        crossings += 0.2  # stands for the time in its hooks
+        gathers_weights = settings.world > 1 or settings.offload_weights
+        crossings += 2 * gathers_weights  # for the forward and for the backward pass
+    return 12 / DEVICE_BYTES_PER_SECOND + 4 * crossings / LINK_BYTES_PER_SECOND
+
+
 def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
-    sizes, context, share = estimator.sizes, estimator.model.context_length, settings.local_batch
-    trimmed = min(1, TYPICAL_CAPTION_TOKENS / context)
-    text_chunks = math.ceil(share * context * trimmed / chunking.text_tokens)
-    seconds = sizes.trained / settings.world / HOST_UPDATES_PER_SECOND * settings.offload_optimizer
-    for side, chunks, work, parameters in (
-        ("image", share // chunking.image_chunk, 1, sizes.trained_image),
-        ("text", text_chunks, trimmed, sizes.trained - sizes.trained_image),
-    ):
-        replayed = max(0, 1 - getattr(chunking, f"kept_{side}_chunks") / chunks)
-        recomputed = estimator.checkpointed_share(side, getattr(chunking, f"{side}_checkpointing"))
-        seconds += (
-            (3 + replayed + recomputed) * work * share * estimator.footprint(side, settings).flops_per_row / FLOPS
-        )
-        # From stage 2 on, every chunk's gradients travel; at stage 3 its weights do too.
-        crossings: float = (settings.stage >= 2) * (2 * settings.offload_optimizer + (settings.world > 1))
-        crossings += (settings.stage == 3) * (0.2 + 2 * (settings.world > 1 or settings.offload_weights))
-        traffic = 12 / DEVICE_BYTES_PER_SECOND + 4 * crossings / LINK_BYTES_PER_SECOND
-        seconds += chunks * (CHUNK_SECONDS + parameters * traffic)
+    """A step's seconds on a notional GPU, to rank candidates by."""
+    sizes, context, local_batch = estimator.sizes, estimator.model.context_length, settings.local_batch
+    untrimmed = {"image": 1.0, "text": min(1, TYPICAL_CAPTION_TOKENS / context)}
+    chunks = {
+        "image": local_batch // chunking.image_chunk,
+        "text": math.ceil(local_batch * context * untrimmed["text"] / chunking.text_tokens),
+    }
+    seconds = sizes.trained / settings.world / HOST_UPDATES_PER_SECOND if settings.offload_optimizer else 0.0
+    for side in SIDES:
+        replayed = max(0, 1 - chunking.kept_chunks(side) / chunks[side])
+        recomputed = estimator.checkpointed_fraction(side, chunking.checkpointing(side))
+        forward_passes = 3 + replayed + recomputed  # a backward pass is worth two
+        forward_flops = untrimmed[side] * local_batch * estimator.footprint(side, settings).flops_per_row
+        seconds += forward_passes * forward_flops / FLOPS
+        seconds += chunks[side] * (CHUNK_SECONDS + sizes.trained_by_side[side] * _seconds_per_parameter(settings))
     return seconds
 
 
 def candidates(estimator: Estimator, settings: Settings) -> Iterator[Chunking]:
     """Every chunking that these settings allow, before any graph but the free one is kept."""
-    share, context = settings.local_batch, estimator.model.context_length
-    micros = [settings.micro] if settings.micro else [n for n in range(1, min(share, MAX_CHUNK) + 1) if share % n == 0]
+    local_batch, context = settings.local_batch, estimator.model.context_length
+    divisors = [size for size in range(1, min(local_batch, MAX_CHUNK) + 1) if local_batch % size == 0]
     steps = range(CHECKPOINTING_STEPS + 1) if settings.checkpointing else [0]
-    for micro in micros:
-        for checkpointing in (step / CHECKPOINTING_STEPS for step in steps):
-            chunking = default_chunking(settings, micro, context, "image" in estimator.towers.trained_sides)
-            yield dataclasses.replace(chunking, image_checkpointing=checkpointing, text_checkpointing=checkpointing)
+    for micro in [settings.micro] if settings.micro else divisors:
+        chunking = default_chunking(settings, micro, context, "image" in estimator.towers.trained_sides)
+        for fraction in (step / CHECKPOINTING_STEPS for step in steps):
+            yield dataclasses.replace(chunking, image_checkpointing=fraction, text_checkpointing=fraction)
+
+
+def _captions_per_chunk(estimator: Estimator, settings: Settings, chunking: Chunking) -> int:
+    """As many as take no more memory than a chunk of images, since those add nothing to the peak."""
+    if "image" not in estimator.towers.trained_sides:
+        return chunking.image_chunk
+    room = estimator.chunk_bytes("image", chunking.image_chunk, chunking, settings).graph
+    rows = _largest(settings.local_batch, lambda n: estimator.chunk_bytes("text", n, chunking, settings).graph <= room)
+    return max(rows, chunking.image_chunk)
 
 
 def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget: int) -> Chunking | None:
     """Size the text chunks, and keep as many graphs as fit: images first, which cost more to replay."""
-    share, context, config = settings.local_batch, estimator.model.context_length, estimator.config
+    local_batch, context = settings.local_batch, estimator.model.context_length
+
+    def fits(candidate: Chunking) -> bool:
+        return estimator.estimate(settings, candidate).peak <= budget
 
     def grown(base: Chunking, name: str, limit: int, unit: int = 1) -> Chunking | None:
         def having(count: int) -> Chunking:
             return dataclasses.replace(base, **{name: count * unit})
 
-        count = _largest(limit, lambda count: estimator.estimate(settings, having(count)).peak <= budget)
+        count = _largest(limit, lambda count: fits(having(count)))
         return having(count) if count else None
 
-    if not (config.step.cache or config.queue.size):
-        return chunking if estimator.estimate(settings, chunking).peak <= budget else None
-    # A text chunk that takes no more than an image chunk adds nothing to the peak.
-    room = estimator.chunk_bytes("image", chunking.image_chunk, chunking.image_checkpointing, settings)[0]
-    rows = _largest(share, lambda n: estimator.chunk_bytes("text", n, chunking.text_checkpointing, settings)[0] <= room)
-    rows = rows if "image" in estimator.towers.trained_sides else 0
-    best = grown(chunking, "text_tokens", max(rows, chunking.image_chunk), context)
-    if best and config.step.cache:
+    if estimator.mode.pairs_chunks:
+        return chunking if fits(chunking) else None
+    best = grown(chunking, "text_tokens", _captions_per_chunk(estimator, settings, chunking), context)
+    if best and estimator.mode.has_whole_batch:
         # Short captions may be cut into more chunks than full ones.
-        limits = {"image": share // best.image_chunk, "text": math.ceil(share * context / best.text_tokens) + 4}
+        text_chunks = math.ceil(local_batch * context / best.text_tokens) + 4
+        limits = {"image": local_batch // best.image_chunk, "text": text_chunks}
         for side in estimator.towers.trained_sides:
             best = grown(best, f"kept_{side}_chunks", limits[side]) or best
     return best
 
 
-def fastest_chunking(estimator: Estimator, settings: Settings, budget: int) -> Chunking | None:
-    fitting = filter(None, (_spend(estimator, settings, start, budget) for start in candidates(estimator, settings)))
-    return min(fitting, key=lambda chunking: relative_time(estimator, settings, chunking), default=None)
+def ranked_chunkings(estimator: Estimator, settings: Settings, budget: int) -> list[Chunking]:
+    """For each size of image chunk that fits, its fastest chunking. The fastest of all comes first."""
+    spent = (_spend(estimator, settings, start, budget) for start in candidates(estimator, settings))
+    by_size: dict[int, Chunking] = {}
+    for chunking in sorted(filter(None, spent), key=lambda chunking: relative_time(estimator, settings, chunking)):
+        by_size.setdefault(chunking.image_chunk, chunking)
+    return list(by_size.values())
+
+
+def leanest_chunking(estimator: Estimator, settings: Settings) -> Chunking:
+    """The chunking with the lowest peak that these settings allow."""
+    return min(candidates(estimator, settings), key=lambda chunking: estimator.estimate(settings, chunking).peak)
 
 
 def least_memory(estimator: Estimator, settings: Settings) -> int:
-    return min(estimator.estimate(settings, chunking).peak for chunking in candidates(estimator, settings))
+    """The smallest budget that these settings fit."""
+    return estimator.estimate(settings, leanest_chunking(estimator, settings)).peak

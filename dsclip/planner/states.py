@@ -1,12 +1,16 @@
-"""What DeepSpeed holds for a model on one rank, on the device and on the host, in bytes."""
+"""What DeepSpeed holds for a model on one rank, on the device and on the host, in bytes.
 
-from dataclasses import dataclass
+The formulas follow DeepSpeed's code. scripts/benchmarks/check_planner.py sets them beside real runs.
+"""
 
-from torch import nn
+from dataclasses import dataclass, field
 
 from dsclip.config import TrainConfig
 from dsclip.engine.settings import Settings
+from dsclip.models.model import Model
+from dsclip.models.towers.pair import SIDES
 
+FP32, FP64 = 4, 8
 PROCESS_BYTES = 3 * 2**29
 """Python, torch and their libraries."""
 WORKER_BYTES = 2**27
@@ -17,93 +21,163 @@ class Sizes:
     """Counts of parameters."""
 
     total: int
-    trained: int
-    trained_image: int
+    trained_by_side: dict[str, int]
     largest: int
-    """Of one tensor."""
-    largest_group: int
-    """The optimizer updates the matrices of one tower at a time."""
+    """Of one tensor that trains."""
 
     @classmethod
-    def of(cls, clip: nn.Module) -> "Sizes":
-        trained = {name: p for name, p in clip.named_parameters() if p.requires_grad}
-        image = sum(p.numel() for name, p in trained.items() if name.startswith("visual."))
-        count = sum(p.numel() for p in trained.values())
-        total = sum(p.numel() for p in clip.parameters())
-        return cls(total, count, image, max(p.numel() for p in trained.values()), max(image, count - image))
+    def of(cls, model: Model) -> "Sizes":
+        """Count this model's parameters."""
+        trained = {side: [p.numel() for p in model.trained_parameters(side).values()] for side in SIDES}
+        total = sum(p.numel() for p in model.parameters().values())
+        largest = max(trained["image"] + trained["text"], default=0)
+        return cls(total, {side: sum(counts) for side, counts in trained.items()}, largest)
+
+    @property
+    def trained(self) -> int:
+        return sum(self.trained_by_side.values())
+
+    @property
+    def largest_group(self) -> int:
+        """DeepSpeed flattens and updates the matrices of one tower at a time."""
+        return max(self.trained_by_side.values())
+
+
+@dataclass
+class GradientMemory:
+    """What a ZeRO stage takes on the device to add up, reduce and apply gradients."""
+
+    resident: dict[str, int] = field(default_factory=dict)
+    sums: int = 0
+    """Both towers' gradients, from a tower's first backward pass until the update."""
+    buckets: int = 0
+    """Buckets and gathered weights, during a backward pass."""
+    end_of_backward: int = 0
+    """Further copies as a backward pass ends, when its graph is gone."""
+    update: int = 0
+    """Copies made while gradients are reduced, measured and applied."""
 
 
 @dataclass(frozen=True)
 class States:
     resident: dict[str, int]
     """On the device all the time."""
-    gradients: int
-    """On the device from a tower's first backward pass, for both towers."""
-    reduction: int
-    """Buckets and gathered weights, during a backward pass."""
-    reduced: int
-    """Further copies as a backward pass ends, when its graph is gone."""
-    update: int
-    """Copies made while gradients are reduced, measured and applied."""
+    gradients: GradientMemory
+    start_up: int
+    """On the device while DeepSpeed flattens the weights."""
     host: dict[str, int]
+
+
+class _Formulas:
+    """One method for each of DeepSpeed's ways to handle gradients."""
+
+    def __init__(self, sizes: Sizes, settings: Settings) -> None:
+        self.sizes, self.settings = sizes, settings
+        self.weight_bytes = settings.weights_dtype.itemsize
+        self.is_16_bit = self.weight_bytes < FP32
+        self.whole = FP32 * sizes.trained
+        self.shard = self.whole // settings.world if settings.stage else self.whole
+        self.group = FP32 * sizes.largest_group // settings.world
+        self.bucket_elements = settings.bucket("reduce_bucket_size", sizes.total)
+        # A 16-bit gradient is widened before it is added up, and both copies are alive for a moment.
+        self.new_gradient = (FP32 + self.weight_bytes * self.is_16_bit) * sizes.largest
+        # ZeRO takes each gradient's norm in fp64.
+        self.norm = FP64 * min(sizes.largest, self.shard // FP32)
+
+    def without_buckets(self) -> GradientMemory:
+        """Stage 0, and stage 1 in bf16 without offload."""
+        flattened = self.whole + self.weight_bytes * self.sizes.trained * self.is_16_bit
+        update = flattened if self.settings.world > 1 else 0
+        if self.settings.stage == 0:
+            return GradientMemory(sums=self.whole, end_of_backward=self.new_gradient, update=update)
+        return GradientMemory({"fp32 gradients": self.whole}, end_of_backward=self.new_gradient, update=update)
+
+    def stage_one(self) -> GradientMemory:
+        bucket = FP32 * self.bucket_elements
+        if self.settings.offload_optimizer:
+            copies = self.norm
+        elif self.is_16_bit:
+            copies = max(self.group, self.norm)
+        else:
+            copies = self.shard
+        return GradientMemory(self._offload_buffer(), self.whole, bucket, self.new_gradient, bucket + copies)
+
+    def stage_two(self) -> GradientMemory:
+        bucket, largest = self.weight_bytes * self.bucket_elements, FP32 * self.sizes.largest
+        if self.is_16_bit:
+            return GradientMemory(self._offload_buffer(), self.shard, bucket, self.new_gradient, self.norm)
+        if self.settings.offload_optimizer:
+            return GradientMemory(self._offload_buffer(), 0, bucket, 2 * largest, 3 * largest)
+        # Zeros stand in for the gradients of the tower that a chunk did not run.
+        zeros = FP32 * self.sizes.trained_by_side["text"] // self.settings.world
+        return GradientMemory({}, self.shard + zeros, bucket, self.shard + self.group, max(self.norm, self.group))
+
+    def stage_three(self) -> GradientMemory:
+        settings, sizes = self.settings, self.sizes
+        resident = {"buckets": self.weight_bytes * self.bucket_elements}
+        if not settings.offload_optimizer:
+            resident["fp32 gradients"] = self.shard
+        live = min(sizes.total, int(settings.zero("stage3_max_live_parameters", 1e9)))
+        gathered = self.weight_bytes * live if settings.world > 1 or settings.offload_weights else 0
+        reduced = max(min(self.bucket_elements, sizes.largest_group), sizes.largest)
+        update = max(self.group, self.norm)
+        return GradientMemory(resident, 0, gathered, 2 * self.weight_bytes * reduced, update)
+
+    def _offload_buffer(self) -> dict[str, int]:
+        """Gradients cross to the host through a buffer as large as the largest parameter."""
+        return {"offload buffer": self.weight_bytes * self.sizes.largest} if self.settings.offload_optimizer else {}
+
+    def gradients(self) -> GradientMemory:
+        if self.settings.reduces_whole_gradients:
+            return self.without_buckets()
+        return {1: self.stage_one, 2: self.stage_two, 3: self.stage_three}[self.settings.stage]()
+
+
+def _pinned(sizes: Sizes, settings: Settings, element_bytes: int) -> int:
+    """The bytes of a host vector for each tower. torch rounds a pinned block up to a power of two."""
+    blocks = [element_bytes * count // settings.world for count in sizes.trained_by_side.values() if count]
+    if settings.zero("offload_optimizer.pin_memory", True):
+        blocks = [1 << (size - 1).bit_length() for size in blocks]
+    return sum(blocks)
 
 
 def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int) -> States:
     """`averages` is how many vectors the optimizer keeps: 2 for Adam."""
-    stage, world, width = settings.stage, settings.world, settings.weights_dtype.itemsize
-    offload, mixed = settings.offload_optimizer, width < 4
-    whole = 4 * sizes.trained
-    shard = whole // world if stage else whole
-    bucket = width * settings.bucket("reduce_bucket_size", sizes.total)
+    formulas = _Formulas(sizes, settings)
+    gradients, shard = formulas.gradients(), formulas.shard
     device: dict[str, int] = {}
     host: dict[str, int] = {}
 
-    weights = width * sizes.total // (world if stage == 3 else 1)
-    (host if settings.offload_weights else device)["weights"] = weights
-    optimizer = host if offload else device
-    optimizer["fp32 master weights"] = shard if stage else 0
-    optimizer["optimizer state"] = averages * shard
+    weights = formulas.weight_bytes * sizes.total
+    (host if settings.offload_weights else device)["weights"] = weights // (
+        settings.world if settings.stage == 3 else 1
+    )
+    with_optimizer = host if settings.offload_optimizer else device
+    weights_are_masters = settings.stage == 0 or (settings.stage == 3 and not formulas.is_16_bit)
+    if settings.offload_optimizer or not weights_are_masters:
+        with_optimizer["fp32 master weights"] = shard
+    with_optimizer["optimizer state"] = averages * shard
     if config.queue.size and config.queue.momentum:
-        (host if config.queue.momentum_on_host else optimizer)["EMA encoders"] = shard
-    if offload:
-        host["gradients"] = shard * (1 if stage == 1 else 2) + width * shard // 4
+        (host if config.queue.momentum_on_host else with_optimizer)["EMA encoders"] = shard
+    if settings.offload_optimizer:
+        copies = 1 if settings.stage == 1 else 2
+        host["gradients"] = copies * _pinned(sizes, settings, FP32) + _pinned(sizes, settings, formulas.weight_bytes)
 
-    group, largest = 4 * sizes.largest_group // world, 4 * sizes.largest
-    # ZeRO takes each gradient's norm in fp64, and then flattens a group's gradients.
-    update = 0 if offload else max(2 * min(largest, shard), group)
-    gradients = reduction = reduced = 0
-    if settings.reduces_whole_gradients:
-        update = (whole + whole // 2 * mixed) * (world > 1)
-        if stage:  # bf16 gradients are widened one at a time, and added to sums that stay allocated
-            device["fp32 gradients"], reduced = whole, largest + largest // 2
-        else:
-            gradients = whole
-    elif stage == 1:
-        gradients, reduction, update = whole, bucket, max(update, bucket)
-        reduced = width * sizes.largest_group * mixed
-    elif stage == 2:
-        reduction, reduced = bucket, largest
-        if not offload:  # zeros stand in for the gradients of the tower that a chunk did not run
-            gradients, reduced = shard + 4 * (sizes.trained - sizes.trained_image) // world, shard + group
-    else:
-        device["buckets"] = bucket
-        if not offload:
-            device["fp32 gradients"] = shard
-            device["fp32 master weights"] *= mixed  # in fp32 the weights are their own master
-        live = min(sizes.total, int(settings.zero("stage3_max_live_parameters", 1e9)))
-        reduction = width * live if world > 1 or settings.offload_weights else 0
-        reduced = 2 * max(min(bucket, width * sizes.largest_group), width * sizes.largest)
-        update = max(update, 2 * largest // world)
-    return States(device, gradients, reduction, reduced, update, host)
+    # The model reaches the device whole at every stage.
+    start_up = weights + formulas.weight_bytes * sizes.largest_group * (settings.stage > 0)
+    return States(device | gradients.resident, gradients, start_up, host)
 
 
-def host_memory(held: States, sizes: Sizes, share: int, image_size: tuple[int, int], workers: int) -> dict[str, int]:
-    pixels = share * image_size[0] * image_size[1] * 3
+def host_memory(
+    held: States, sizes: Sizes, local_batch: int, image_size: tuple[int, int], workers: int
+) -> dict[str, int]:
+    """One rank's bytes on the host, by what they are for."""
+    pixels = local_batch * image_size[0] * image_size[1] * 3
     return {
         "pixels": pixels,
         "prefetched pixels": pixels if workers else 0,
         **held.host,
         # Forked workers keep its pages, and saving needs as much again after they are gone.
-        "model as loaded": 4 * sizes.total,
+        "model as loaded": FP32 * sizes.total,
         "process and workers": PROCESS_BYTES + workers * WORKER_BYTES,
     }

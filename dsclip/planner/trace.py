@@ -1,5 +1,6 @@
 """Runs real code on fake tensors, and counts the bytes that would be alive."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from torch.utils.flop_counter import flop_registry
 # A prime that no model has as a dimension. A tensor whose size it divides grows with the chunk and the
 # others do not, so one trace gives the memory at every chunk size.
 ROWS = 1009
+# On a GPU, flash attention's backward pass adds up the queries' gradient in fp32, padded to this many positions.
+ATTENTION_TILE = 128
 
 
 class LiveBytes(TorchDispatchMode):
@@ -26,12 +29,18 @@ class LiveBytes(TorchDispatchMode):
         """Bytes that are fixed, and bytes for each row."""
         self.history = [self.live.copy()]
         self.flops = 0
+        self.attention_workspace = 0
         self._seen: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if formula := flop_registry.get(func._overloadpacket):
             self.flops += formula(*args, **(kwargs or {}), out_val=output)
+        if func._opname.startswith("_scaled_dot_product") and not func._opname.endswith("backward"):
+            *batch_and_heads, positions, head_width = args[0].shape
+            padded = math.ceil(positions / ATTENTION_TILE) * ATTENTION_TILE
+            workspace = 4 * math.prod(batch_and_heads) * padded * head_width
+            self.attention_workspace = max(self.attention_workspace, workspace)
         inputs = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
         for storage in (t.untyped_storage() for t in tree_leaves(output) if isinstance(t, Tensor)):
             if id(storage) not in inputs and id(storage) not in self._seen:
@@ -56,8 +65,11 @@ class Footprint:
     graph: np.ndarray
     flops_per_row: float
     """Of the forward pass."""
+    workspace_per_row: int
+    """Bytes that flash attention takes inside its kernel, where no trace sees them."""
 
     def peak(self, rows: int) -> int:
+        """The most that is alive at any time."""
         return int((self.history @ (1, rows)).max())
 
     def kept(self, rows: int) -> int:
@@ -97,10 +109,11 @@ def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
         graph, flops = counter.live.copy(), counter.flops
         if output.requires_grad:
             (output * torch.empty_like(output)).sum().backward()
-    return Footprint(np.array(counter.history), graph, flops / ROWS)
+    return Footprint(np.array(counter.history), graph, flops / ROWS, counter.attention_workspace // ROWS)
 
 
 def trace_peak(action: Callable[[], object], rows: int = ROWS) -> int:
+    """The most bytes that `action` keeps alive. Call it within `faked`."""
     with LiveBytes() as counter:
         action()
     return int((np.array(counter.history) @ (1, rows)).max())

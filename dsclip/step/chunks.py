@@ -34,6 +34,10 @@ class Chunking:
         """How many of this tower's chunks keep their graph from the first pass."""
         return self.kept_image_chunks if side == "image" else self.kept_text_chunks
 
+    def checkpointing(self, side: str) -> float:
+        """The fraction of this tower's blocks that are recomputed in the backward pass."""
+        return self.image_checkpointing if side == "image" else self.text_checkpointing
+
     def halved(self) -> "Chunking":
         """The same with chunks of half the size."""
         return replace(self, image_chunk=max(1, self.image_chunk // 2), text_tokens=max(1, self.text_tokens // 2))

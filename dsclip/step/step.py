@@ -1,7 +1,7 @@
 """One training step. Its mode computes the gradient of its terms, and `update` applies it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -122,6 +122,16 @@ class Step:
     def abandon(self) -> None:
         """Undo what a step that broke off has done: drop its gradient, and restore BatchNorm's statistics."""
         self.gradients.drop()
+        self.statistics.roll_back()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Within the block each term is at its largest, and `gradients.rehearse_update` stands for `update`."""
+        with ExitStack() as stack:
+            stack.enter_context(self.gradients.rehearsing())
+            for term in self.terms:
+                stack.enter_context(term.at_its_largest())
+            yield
         self.statistics.roll_back()
 
     def around_forward(self) -> AbstractContextManager[None]:

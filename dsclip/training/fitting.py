@@ -25,7 +25,7 @@ Encode = Callable[[str, Tensor], Tensor]
 MAX_UPDATE_FAILURES = 2
 
 
-def _attempt(action: Callable[[], Result]) -> Result | OutOfMemory:
+def attempt(action: Callable[[], Result]) -> Result | OutOfMemory:
     """The action's result or its failure, without the traceback, which holds the failed step's tensors."""
     try:
         return action()
@@ -34,7 +34,8 @@ def _attempt(action: Callable[[], Result]) -> Result | OutOfMemory:
         return error.with_traceback(None)
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
+    """Give back what an abandoned step held."""
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -78,7 +79,7 @@ class Fitting:
     def step(self, action: Callable[[], Result]) -> Result:
         """Call `action`, which takes a step, until its chunks fit."""
         update_failures = 0
-        while isinstance(outcome := _attempt(action), OutOfMemory):
+        while isinstance(outcome := attempt(action), OutOfMemory):
             update_failures += outcome.phase == "update"
             if not outcome.changed_nothing or update_failures > MAX_UPDATE_FAILURES:
                 raise outcome
@@ -88,7 +89,7 @@ class Fitting:
             self._go_on_with(leaner, outcome)
             self._step.abandon()
             self._step.use(leaner)
-            _release_memory()
+            release_memory()
             notice(f"{outcome.headline} Doing it again in {leaner.describe()}. The gradient is the same.")
         return outcome
 
@@ -106,7 +107,7 @@ class Fitting:
 
         if step.chunking.image_chunk < self._evaluation_chunking.image_chunk:
             self._evaluation_chunking = step.chunking
-        while isinstance(outcome := _attempt(action), OutOfMemory):
+        while isinstance(outcome := attempt(action), OutOfMemory):
             if self._evaluation_chunking.image_chunk == 1:
                 raise UserError(
                     f"{outcome.headline}\nChunks of one image do not fit either. "
@@ -115,7 +116,7 @@ class Fitting:
             if self._obstacle(outcome):
                 self._end_before_smaller_chunks(outcome)
             self._evaluation_chunking = self._evaluation_chunking.halved()
-            _release_memory()
+            release_memory()
             notice(f"{outcome.headline} Doing it again in chunks of {self._evaluation_chunking.image_chunk:,} images.")
         return outcome
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -80,10 +79,7 @@ def rehearse(step: Step, model: Model) -> Peaks:
     short = blank_batch(model, pairs, "a")
     long = blank_batch(model, pairs, "a " * model.context_length)
     peak, updates = 0, []
-    with ExitStack() as stack:
-        stack.enter_context(step.gradients.rehearsing())
-        for term in step.terms:
-            stack.enter_context(term.at_its_largest())
+    with step.rehearsing():
         # The optimizer's state exists only from the first update on.
         for batch in (short, long, short):
             pending = _gradient(step, batch)
@@ -91,7 +87,6 @@ def rehearse(step: Step, model: Model) -> Peaks:
             updates.append(_update(step))
             del pending
         _evaluation_chunk(step, long)
-    step.statistics.roll_back()
     peak = max(peak, torch.cuda.max_memory_allocated(device))
     torch.cuda.reset_peak_memory_stats(device)
     return Peaks(peak, first_update=updates[0], later_update=updates[-1])

@@ -40,6 +40,7 @@ SIZE_DEPENDS_ON_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "_u
 
 
 class Gpu:
+    is_installed = False
     capacity = limit = 24 * 2**30
     live = peak = allocations = 0
     failing_allocation = None
@@ -265,6 +266,9 @@ def redirect(owner, name, wrap):
 
 def install(gib=24.0, fails_above=None):
     """From now on, this process has a GPU. Call it before DeepSpeed has built anything."""
+    if Gpu.is_installed:
+        return
+    Gpu.is_installed = True
     import torch._dynamo
     import torchvision  # noqa: F401
 

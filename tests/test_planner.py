@@ -1,25 +1,30 @@
 """Plans fit their GPU, predict real runs, and never change the gradient."""
 
+import dataclasses
+import gc
 import json
+import re
 import shlex
+from functools import partial
 
 import pytest
 import reference
 import torch
-from check_planner import compare, live_bytes
-from harness import ROOT, dsclip, on_ranks, start, words
+from check_planner import Case, compare, layouts
+from harness import ROOT, dsclip, on_ranks, simulate_gpu, start, words
 from many_runs import fit_all
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, steps, write_model
 
-from dsclip import fit
 from dsclip.commands import plan
 from dsclip.commands.main import parse
 from dsclip.config import ModelConfig, TrainConfig
 from dsclip.engine.settings import resolve
 from dsclip.errors import UserError
 from dsclip.models.load import load_model
+from dsclip.planner.estimate import Estimator
 from dsclip.planner.states import Sizes, states
+from dsclip.step.chunks import Chunking
 
 GIB = 2**30
 
@@ -28,17 +33,21 @@ def planned(tmp_path, *flags):
     return plan.run(parse("plan", [*map(str, flags), "--out", str(tmp_path / "planned.json")])[0])
 
 
-@pytest.mark.parametrize(("name", "gib"), [("ViT-B-32", 6), ("ViT-B-16", 24), ("ViT-bigG-14", 24)])
-def test_the_headline_batch_and_queue_fit(tmp_path, name, gib):
+@pytest.mark.parametrize(("name", "gib", "millions"), [("ViT-B-32", 5.5, 151.3), ("ViT-bigG-14", 23.5, 2539.6)])
+def test_the_headline_batch_and_queue_fit(tmp_path, name, gib, millions):
     found = planned(tmp_path, "--model.name", name, "--batch", 32768, "--queue.size", 65536, "--memory", f"{gib}GiB")
-    assert found["tensor_bytes"] + GIB < found["peak_memory_bytes"] <= gib * GIB
-    assert found["host_parts"]["pixels"] == 32768 * 224 * 224 * 3
+    # The search holds a plan to its budget. What it may get wrong is the parts, so those are counted here.
+    on_device, on_host = found["device_parts"], found["host_parts"]
+    width = {"ViT-B-32": 512, "ViT-bigG-14": 1280}[name]
+    assert on_device["weights"] == pytest.approx(2e6 * millions, rel=1e-3)
+    assert (on_device | on_host)["optimizer state"] == pytest.approx(8e6 * millions, rel=1e-3)
+    assert on_device["queue"] == 65536 * 2 * width * 4 and on_host["pixels"] == 32768 * 224 * 224 * 3
 
 
 @pytest.mark.parametrize(("recipe", "config"), [("main", "24gb-bf16"), ("main", "24gb-fp16"), ("large", "24gb-large")])
-def test_shipped_configs_fit_24_gib_with_their_recipes(tmp_path, recipe, config):
+def test_shipped_configs_fit_a_24_gb_gpu_with_their_recipes(tmp_path, recipe, config):
     found = planned(tmp_path, "--config", ROOT / f"recipes/{recipe}.yaml", "--ds_config", config)
-    assert found["peak_memory_bytes"] <= 24 * GIB and found["ds_config"]["train_batch_size"] == 32768
+    assert "--memory 23.5GiB" in found["command"] and found["ds_config"]["train_batch_size"] == 32768
 
 
 @pytest.mark.parametrize(
@@ -91,45 +100,105 @@ def test_a_run_that_would_overflow_the_host_is_refused(job):
     start("train", job.flags(ds_config(2**34, 8)), world=2).refused("of host memory", "pixels")
 
 
-MEDIUM = {"image_size": 64, "patch_size": 8, "width": 128, "head_width": 32, "layers": 3}
-SHAPES = {
-    "mostly activations": ({"vision_cfg": MEDIUM}, 48),
-    "mostly state": ({"text_cfg": {"width": 96, "layers": 3}}, 4),
-    "resnet": ({"vision_cfg": RESNET["vision_cfg"] | {"width": 16, "image_size": 64}}, 16),
+MOSTLY_STATE = {
+    "embed_dim": 64,
+    "vision_cfg": {"image_size": 16, "patch_size": 8, "width": 256, "head_width": 64, "layers": 2},
+    "text_cfg": {"width": 24, "layers": 1},
 }
+MOSTLY_ACTIVATIONS = {"vision_cfg": {"image_size": 64, "patch_size": 8, "width": 64, "head_width": 32, "layers": 3}}
+CONVOLUTIONS = {"vision_cfg": RESNET["vision_cfg"] | {"width": 16, "image_size": 64}}
+SIMULATED = [(MOSTLY_STATE, case) for case in layouts("state", 1)] + [
+    (MOSTLY_ACTIVATIONS, Case("activations", 48, "fp32", 0)),
+    (MOSTLY_ACTIVATIONS, Case("activations", 48, "bf16", options={"queue.size": 4096})),
+    (MOSTLY_ACTIVATIONS, Case("activations", 48, "bf16", offload=True, checkpointing=True)),
+    (MOSTLY_ACTIVATIONS, Case("activations", 32, "fp32", options={"memory": "1GiB"})),
+    (CONVOLUTIONS, Case("convolutions", 16, "fp32", 2)),
+]
 
 
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_prediction_is_within_a_tenth_of_the_profilers_peak(tmp_path, shape, stage):
-    changes, micro = SHAPES[shape]
-    config = ds_config(3 * micro, micro, stage, optimizer=None)
-    options = {"model.name": write_model(tmp_path, False, **changes)}
-    # In about one run in ten, a bucket that one of gloo's threads freed stays on the profiler's books.
-    for _ in range(4):
-        ((predicted, measured, _),) = on_ranks(1, compare, config, options)
-        if measured <= predicted / 0.9:
-            break
-    assert predicted == pytest.approx(measured, rel=0.1)
+def _compare_on_a_simulated_gpu(case):
+    simulate_gpu()
+    from dsclip.training.fitting import Fitting
+
+    if case.model.endswith("state"):  # its steps meet the same peaks, in less than half the time
+        Fitting.rehearse = lambda fitting: None
+    return compare(case)
 
 
-def _state_bytes(flags):
-    """What stays allocated between steps."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        fit(parse("train", words(flags))[0])
-    return [live for name, live in live_bytes(profiler) if name == "wait"][-1]
+@pytest.mark.parametrize(("shape", "case"), SIMULATED, ids=[f"{c.model}, {c.describe()}" for _, c in SIMULATED])
+def test_the_prediction_is_within_a_tenth_of_the_simulated_peak(tmp_path, shape, case):
+    model = write_model(tmp_path / case.model, False, **shape)
+    (found,) = on_ranks(1, _compare_on_a_simulated_gpu, dataclasses.replace(case, model=str(model)))
+    print(f"error {found.error:+.1%}")
+    assert abs(found.error) <= 0.1
 
 
-def test_model_state_falls_with_the_stage_and_with_offload(job):
-    sizes, held = Sizes.of(load_model(ModelConfig(), weights=False).clip), []
-    for stage, zero in ((0, {}), (1, {}), (2, {}), (3, {}), (3, OFFLOAD)):
-        found = states(sizes, resolve(ds_config(64, stage=stage, zero=zero), 8, torch.device("cpu")), TrainConfig(), 2)
-        held.append(sum(found.resident.values()) + found.gradients)
-    assert held == sorted(set(held), reverse=True)
+def _bytes_between_steps(runs):
+    simulate_gpu()
+    from dsclip.training.fitting import Fitting
+    from dsclip.training.trainer import Run
 
+    held, Fitting.rehearse = [], lambda fitting: None
+    Run.finish = lambda run: held.append(torch.cuda.memory_allocated() - before)
+    for flags in runs:
+        gc.collect()
+        gc.freeze()  # what an earlier run still holds must not be freed during this one
+        before = torch.cuda.memory_allocated()
+        fit_all([flags])
+    return held
+
+
+def test_the_state_that_two_ranks_hold_is_as_planned(job):
     zero = {"reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
-    configs = [ds_config(stage=stage, zero=zero, optimizer=None) for stage in range(4)]
-    # The lower rank, since the profiler may miss that a buffer was freed.
-    measured = [min(on_ranks(2, _state_bytes, job.flags(config, steps=2))) for config in configs]
-    # Between steps, stages 1 and 2 hold the same: they differ in the gradients.
-    assert measured[0] > measured[1] == pytest.approx(measured[2], rel=0.1) and measured[2] > measured[3]
+    configs = [ds_config(4, 2, stage, zero, optimizer=None) for stage in (0, 1, 3)]
+    sizes = Sizes.of(load_model(ModelConfig(name=str(job.model)), weights=False))
+    planned = [states(sizes, resolve(config, 2, torch.device("cuda")), TrainConfig(), 2) for config in configs]
+    held = on_ranks(2, _bytes_between_steps, [words(job.flags(config, save__keep=0)) for config in configs])[0]
+    assert held == pytest.approx([sum(each.resident.values()) for each in planned], rel=0.1)
+
+
+def test_short_captions_and_pinned_blocks_are_counted():
+    estimator = Estimator(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
+    # Flash attention's workspace: 128 positions of 512 in fp32, for each of 1,024 x 77 / 16 short captions.
+    config = ds_config(32768, 8, 1, OFFLOAD, bf16={"enabled": True})
+    estimate = estimator.estimate(resolve(config, 1, estimator.device), Chunking(8, 1024 * 77))
+    assert estimate.margin - 0.1 * estimate.tensors == pytest.approx(0.75 * GIB + 4928 * 128 * 512 * 4, rel=1e-3)
+    # The towers' 351 MB and 254 MB of master weights take blocks of 512 and 256 MiB.
+    assert estimator.states(resolve(config, 1, estimator.device)).host["fp32 master weights"] == 768 * 2**20
+
+
+def test_the_plan_counts_the_steps_and_warns_of_too_few(job, capsys):
+    flags = ["--model.name", write_model(job.folder / "scratch", weights=False), "--data.train", job.shard]
+    assert planned(job.folder, *flags, "--batch", 64, "--epochs", 2500)["steps"] == 1250
+    assert "1,250 steps, and training from scratch seldom learns much" in capsys.readouterr().err
+    assert planned(job.folder, *flags, "--batch", 16, "--epochs", 2500)["steps"] == 5000
+    assert "seldom" not in capsys.readouterr().err
+
+
+def test_the_budget_is_what_the_gpu_has_and_the_users_choice_of_gpu_stands(job):
+    gpu = partial(simulate_gpu, 2)
+    found = dsclip("plan --json", {"model.name": job.model, "out": job.folder / "plan.json"}, before=gpu).json
+    assert "--memory 2.37GiB" in found["command"] and "--num_gpus" not in found["command"]
+    job.train(ds_config(8, "auto"), before=gpu, memory="24GiB")
+    assert "the GPU has 2.37 GiB free" in job.last.text and "of 2.37 GiB" in job.last.text
+
+
+def test_measuring_gives_speeds_hours_and_the_fastest_json(job):
+    flags = {"model.name": job.model, "data.train": job.shard, "data.workers": 0, "batch": 4, "steps": 3000}
+    flags |= {"queue.size": 8, "out": job.folder / "plan.json"}
+    ranks = dsclip("plan --measure --json", flags, before=_measure_briefly, environment={"TORCHDYNAMO_DISABLE": 1})
+    found, timed = ranks.json, re.findall(r"([\d,.]+) pairs/s in chunks of (\d+) images(.*)", ranks.text)
+    assert [line.endswith("compiled") for *_, line in timed] == [False, False, False, True]
+    eager = {int(chunk): float(speed.replace(",", "")) for speed, chunk, _ in timed[:3]}
+    assert eager[json.loads(flags["out"].read_text())["train_micro_batch_size_per_gpu"]] == max(eager.values())
+    # Without workers, the rank loads and then trains.
+    seconds_a_pair = 1 / found["model_pairs_per_second"] + 1 / found["loader_pairs_per_second"]
+    assert found["pairs_per_second"] == pytest.approx(1 / seconds_a_pair)
+    assert found["hours"] == pytest.approx(12000 * seconds_a_pair / 3600) and found["cores_needed"] >= 2
+
+
+def _measure_briefly():
+    simulate_gpu()
+    from dsclip.training import timing
+
+    timing.LOADER_SECONDS = 0.1

@@ -95,19 +95,19 @@ class _Formulas:
     def stage_one(self) -> GradientMemory:
         bucket = FP32 * self.bucket_elements
         if self.settings.offload_optimizer:
-            copies = self.norm
+            update = max(bucket, self.norm)
         elif self.is_16_bit:
-            copies = max(self.group, self.norm)
+            update = bucket + max(self.group, self.norm)
         else:
-            copies = self.shard
-        return GradientMemory(self._offload_buffer(), self.whole, bucket, self.new_gradient, bucket + copies)
+            update = max(self.shard, bucket + self.norm)
+        return GradientMemory(self._offload_buffer(), self.whole, bucket, self.new_gradient, update)
 
     def stage_two(self) -> GradientMemory:
         bucket, largest = self.weight_bytes * self.bucket_elements, FP32 * self.sizes.largest
         if self.is_16_bit:
             return GradientMemory(self._offload_buffer(), self.shard, bucket, self.new_gradient, self.norm)
         if self.settings.offload_optimizer:
-            return GradientMemory(self._offload_buffer(), 0, bucket, 2 * largest, 3 * largest)
+            return GradientMemory(self._offload_buffer(), 0, bucket, largest, largest + self.norm)
         # Zeros stand in for the gradients of the tower that a chunk did not run.
         zeros = FP32 * self.sizes.trained_by_side["text"] // self.settings.world
         return GradientMemory({}, self.shard + zeros, bucket, self.shard + self.group, max(self.norm, self.group))
@@ -120,12 +120,19 @@ class _Formulas:
         live = min(sizes.total, int(settings.zero("stage3_max_live_parameters", 1e9)))
         gathered = self.weight_bytes * live if settings.world > 1 or settings.offload_weights else 0
         reduced = max(min(self.bucket_elements, sizes.largest_group), sizes.largest)
-        update = max(self.group, self.norm)
-        return GradientMemory(resident, 0, gathered, 2 * self.weight_bytes * reduced, update)
+        if settings.offload_optimizer:  # a gradient comes back from the host to be added to, and to be measured
+            update = max(self.group, FP32 * sizes.largest // settings.world + self.norm)
+            return GradientMemory(resident, 0, gathered, 2 * FP32 * reduced, update)
+        return GradientMemory(resident, 0, gathered, self.new_gradient, max(self.group, self.norm))
 
     def _offload_buffer(self) -> dict[str, int]:
         """Gradients cross to the host through a buffer as large as the largest parameter."""
         return {"offload buffer": self.weight_bytes * self.sizes.largest} if self.settings.offload_optimizer else {}
+
+    def start_up(self) -> int:
+        """The model reaches the device whole at every stage. ZeRO then flattens or partitions it."""
+        copied = {0: 0, 3: self.bucket_elements + 2 * self.sizes.largest}
+        return self.weight_bytes * (self.sizes.total + copied.get(self.settings.stage, self.sizes.largest_group))
 
     def gradients(self) -> GradientMemory:
         if self.settings.reduces_whole_gradients:
@@ -154,8 +161,10 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
     )
     with_optimizer = host if settings.offload_optimizer else device
     weights_are_masters = settings.stage == 0 or (settings.stage == 3 and not formulas.is_16_bit)
-    if settings.offload_optimizer or not weights_are_masters:
-        with_optimizer["fp32 master weights"] = shard
+    if settings.offload_optimizer:
+        host["fp32 master weights"] = _pinned(sizes, settings, FP32)
+    elif not weights_are_masters:
+        device["fp32 master weights"] = shard
     with_optimizer["optimizer state"] = averages * shard
     if config.queue.size and config.queue.momentum:
         (host if config.queue.momentum_on_host else with_optimizer)["EMA encoders"] = shard
@@ -163,9 +172,7 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
         copies = 1 if settings.stage == 1 else 2
         host["gradients"] = copies * _pinned(sizes, settings, FP32) + _pinned(sizes, settings, formulas.weight_bytes)
 
-    # The model reaches the device whole at every stage.
-    start_up = weights + formulas.weight_bytes * sizes.largest_group * (settings.stage > 0)
-    return States(device | gradients.resident, gradients, start_up, host)
+    return States(device | gradients.resident, gradients, formulas.start_up(), host)
 
 
 def host_memory(

@@ -57,7 +57,6 @@ class SomeRankRanOut(torch.OutOfMemoryError):
 class Agreement:
     def __init__(self, comm: Comm) -> None:
         self._comm = comm
-        self._failures = torch.zeros(1, device=comm.device)  # made now, while there is memory for it
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -65,12 +64,12 @@ class Agreement:
         if self._comm.world == 1:
             yield
             return
-        self._failures.zero_()
+        has_failed = False
         try:
             yield
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            self._failures.fill_(1)
-        if self._comm.sum_(self._failures).item():
+            has_failed = True
+        if self._comm.add_up([has_failed])[0]:
             raise SomeRankRanOut

@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import torch
 
 from dsclip.config import SMALL_MODEL, DataConfig, TrainConfig, listed
 from dsclip.data import order, prefetch
@@ -189,8 +188,7 @@ class TrainingData:
         """Record all ranks' bad samples, stop if they are too many, and return the step's metrics about the data."""
         comm, sources = self._comm, self.dataset.sources
         own_drawn = np.bincount(self.dataset.sources_of(batch.sample_ids.numpy()), minlength=len(sources)).tolist()
-        own_counts = torch.tensor([len(batch.bad), batch.truncated, *own_drawn], device=comm.device)
-        bad, truncated, *drawn = comm.sum_(own_counts).tolist()
+        bad, truncated, *drawn = comm.add_up([len(batch.bad), batch.truncated, *own_drawn])
         faults = [fault for found in comm.exchange("bad", batch.bad) for fault in found] if bad else []
         folder.append(BAD_SAMPLES, [{"step": number} | fault for fault in faults])
         self._check_bad(faults, folder.path / BAD_SAMPLES)

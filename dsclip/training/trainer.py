@@ -189,7 +189,7 @@ class Run:
     def _measure(self, started: float) -> tuple[dict[str, float], bool]:
         """The step's speed and memory, and whether any rank finds a checkpoint overdue."""
         local = [self.saver.is_overdue(), peak_memory(self.comm.device), self.step.phase.seconds["wait"]]
-        overdue, memory, waited = self.comm.max(torch.tensor(local, dtype=torch.float64)).tolist()
+        overdue, memory, waited = self.comm.largest(local)
         if self.comm.device.type == "cuda":
             torch.cuda.synchronize()  # a stop may copy the state from another stream
         seconds = time.perf_counter() - started

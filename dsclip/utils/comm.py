@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections import Counter
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +20,7 @@ from dsclip.utils.machine import adopt_slurm_environment, cores_per_rank, local_
 # A rank that has died is noticed far sooner, by the supervisor.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 MEETING_TIMEOUT = timedelta(minutes=10)
+MAX_NUMBERS = 1024
 
 
 class Comm:
@@ -32,6 +34,8 @@ class Comm:
         self.device = device or torch.device("cpu")
         self.store = store or dist.HashStore()
         self._exchanges: Counter[str] = Counter()
+        # Made now, so that ranks can still agree on a few numbers when the device's memory has run out.
+        self._numbers = torch.zeros(MAX_NUMBERS if world > 1 else 0, dtype=torch.float64, device=self.device)
 
     def alone(self) -> "Comm":
         """This rank as if there were no others."""
@@ -63,6 +67,24 @@ class Comm:
         largest = values.to(self.device, copy=True)
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         return largest.to(values.device)
+
+    def add_up(self, counts: list[int]) -> list[int]:
+        """The sums of all ranks' counts. It allocates nothing on the device."""
+        return [round(total) for total in self._reduce(counts, dist.ReduceOp.SUM)]
+
+    def largest(self, numbers: list[float]) -> list[float]:
+        """The largest of all ranks' numbers, one by one. It allocates nothing on the device."""
+        return self._reduce(numbers, dist.ReduceOp.MAX)
+
+    def _reduce(self, numbers: Sequence[float], operation: Any) -> list[float]:
+        if self.world == 1:
+            return list(numbers)
+        reduced: list[float] = []
+        for piece in torch.tensor(numbers, dtype=torch.float64).split(MAX_NUMBERS):
+            on_device = self._numbers[: len(piece)].copy_(piece)
+            dist.all_reduce(on_device, operation)
+            reduced += on_device.tolist()
+        return reduced
 
     def logsumexp(self, partial: Tensor) -> Tensor:
         """The log-sum-exp over all ranks' terms, from each rank's over its own."""

@@ -1,5 +1,6 @@
 """What the measuring scripts share."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -13,6 +14,12 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))  # so that a script measures its own checkout
+GIB = 2**30
+TINY_MODEL = str(Path(__file__).with_name("tiny-clip.json"))
+SIMULATED = bool(os.environ.get("DSCLIP_SIMULATE_GPU"))
+if SIMULATED:
+    sys.path.append(str(ROOT / "tests"))
+    importlib.import_module("pretend_cuda").install()
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -35,8 +42,13 @@ def run(command: Sequence[object], **environment: object) -> str:
     return done.stdout
 
 
+def dsclip_command() -> list[object]:
+    """Python's arguments that start dsclip."""
+    return [*[ROOT / "tests/pretend_cuda.py"] * SIMULATED, "-m", "dsclip"]
+
+
 def dsclip(*words: object, **environment: object) -> dict[str, Any]:
-    return json.loads(run([sys.executable, "-m", "dsclip", *words, "--json"], **environment))
+    return json.loads(run([sys.executable, *dsclip_command(), *words, "--json"], **environment))
 
 
 def write_json(path: Path, content: object) -> Path:
@@ -110,3 +122,23 @@ def machine() -> str:
 
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     return f"{name}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
+
+
+def measured_on() -> str:
+    """The words that go before a table of figures."""
+    return f"{'Simulated' if SIMULATED else 'Measured'} on {machine()}"
+
+
+def mixed_precision() -> str:
+    """The 16-bit type that this machine computes in."""
+    import torch
+
+    lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return "fp16" if lacks_bf16 else "bf16"
+
+
+def gpu_gib() -> float:
+    """The GPU's memory."""
+    import torch
+
+    return torch.cuda.get_device_properties(0).total_memory / GIB

@@ -4,6 +4,7 @@ On CUDA: ViT-B/32 with the shipped configs. On a CPU: the small model, beside ba
 """
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,13 @@ def cases() -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
 
 def main() -> None:
     rows = []
+    first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    one_gpu = {"CUDA_VISIBLE_DEVICES": first_visible} if torch.cuda.is_available() else {}
     for name, (config, options) in cases().items():
         with tempfile.TemporaryDirectory() as folder:
             files = {"ds_config": write_json(Path(folder, "ds.json"), config), "out": Path(folder, "run")}
             words = flags(files | {"steps": 2, "save.keep": 0} | options)
-            run(["deepspeed", "--num_gpus", 1, ROOT / "dsclip/train.py", *words])
+            run(["deepspeed", ROOT / "dsclip/train.py", *words], **one_gpu)
             last = metrics(files["out"])[-1]
         figures = f"{last['peak_memory_bytes'] / 2**30:.2f}", f"{last['pairs_per_second']:,.0f}", f"{last['loss']:.3f}"
         rows.append([name, *figures, "skipped" if last["skipped"] else "applied"])

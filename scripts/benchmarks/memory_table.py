@@ -19,8 +19,9 @@ from plain_step import CHUNK, Means
 
 from dsclip.config import ModelConfig, QueueConfig, TrainConfig
 from dsclip.engine.settings import resolve
+from dsclip.errors import UserError
 from dsclip.planner.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
-from dsclip.planner.layouts import fastest_plan, layouts
+from dsclip.planner.layouts import layouts, ranked_plans
 from dsclip.planner.search import default_chunking, least_memory
 from dsclip.utils.console import GIB, quieten_libraries
 
@@ -76,7 +77,7 @@ def run_cells(cells: list[Cell], cap: int) -> dict[Cell, Peaks]:
                 options = {"model.name": MODEL, "queue.size": means[0], "steps": 2, "data.workers": 4}
                 fit(dsclip_config(batch, means[1]), options)
             found[row, batch] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UserError):
             pass
     return found
 
@@ -88,6 +89,11 @@ def measured(cap: int, jobs: int) -> dict[Cell, Peaks]:
     with ThreadPoolExecutor(jobs) as pool:
         results = pool.map(lambda group: in_own_process(run_cells, group, cap), groups)
         return {cell: peaks for result in results for cell, peaks in result.items()}
+
+
+def usable(gigabytes: int) -> int:
+    """The bytes that a GPU of this nominal size offers."""
+    return int((gigabytes - 0.5) * GIB)
 
 
 def largest(candidates: Any, fits: Callable[[Any], bool]) -> Any:
@@ -109,7 +115,7 @@ def gpu_table() -> str:
 
     rows = []
     for gib in GPU_GIBS:
-        size = gib * GIB
+        size = usable(gib)
         batches = [
             largest(range(16, 2**14, 16), lambda b, m=m, s=size: plain(m, b) <= s)
             for m in (Means(True), Means(True, True))
@@ -130,18 +136,18 @@ def headline_table() -> str:
     plain = {kind: plain_step.traced(MODEL, Means(kind == "bf16"), HEADLINE_BATCH) for kind in ("fp32", "bf16")}
     rows = [[f"Plain open_clip, {kind}", f"{size / 1e9:.1f}", f"{own / size:.2f}"] for kind, size in plain.items()]
     rows.append([f"dsclip, bf16, chunks of {CHUNK}, queue of {QUEUE:,}", f"{own / 1e9:.1f}", ""])
-    return table([f"Batch {HEADLINE_BATCH} (traced)", "GB", "dsclip's share of it"], rows)
+    return table([f"Batch {HEADLINE_BATCH} (traced)", "GB", "dsclip as a fraction of it"], rows)
 
 
 def plan_table() -> str:
     rows = []
     for model, gib in (("ViT-B-32", 6), ("ViT-B-32", 24), ("ViT-B-16", 24), ("ViT-L-14", 24), ("ViT-bigG-14", 24)):
         sizing = estimator(model, QUEUE)
-        plan = fastest_plan(sizing, list(layouts(sizing, 32768, 1, "bf16")), gib * GIB)
+        plan = ranked_plans(sizing, list(layouts(sizing, 32768, 1, "bf16")), usable(gib))[0]
         layout = plan.settings.describe().rpartition(",")[0]
         sizes = (f"{size / GIB:.1f}" for size in (plan.device.peak, sum(plan.host.values())))
         rows.append([model, gib, f"{layout}; {plan.chunking.describe()}", *sizes])
-    return table(["Plan (traced), batch 32,768, queue 65,536", "GPU GiB", "Settings", "Device GiB", "Host GiB"], rows)
+    return table(["Plan (traced), batch 32,768, queue 65,536", "GPU GB", "Settings", "Device GiB", "Host GiB"], rows)
 
 
 def plot(path: Path, predictions: dict[Cell, int], peaks: dict[Cell, Peaks]) -> None:
@@ -175,7 +181,7 @@ def cell_text(prediction: int, peaks: dict[Cell, Peaks], cell: Cell) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("docs"), help="Gets memory-table.md and memory-table.png.")
-    parser.add_argument("--cap", type=float, default=24, help="GiB that a cell may reserve on the GPU.")
+    parser.add_argument("--cap", type=float, default=23.5, help="GiB that a cell may reserve on the GPU.")
     parser.add_argument("--jobs", type=int, default=1, help="Cells on the GPU at a time.")
     given, cells = parser.parse_args(), list(itertools.product(ROWS, BATCHES))
     quieten_libraries()
@@ -189,11 +195,11 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     plot(given.out / "memory-table.png", predictions, peaks)
     (given.out / "memory-table.md").write_text(
-        "# Memory tables\n\nWritten by `scripts/memory_table.py`. [memory.md](memory.md) has the method.\n\n"
-        f"## One means at a time\n\nPeak GiB of a ViT-B/32 step: chunks of {CHUNK}, full-length captions.\n{how}\n"
+        "# Memory tables\n\nWritten by `scripts/benchmarks/memory_table.py`. [memory.md](memory.md) has the method.\n\n"
+        f"## One technique at a time\n\nPeak GiB of a ViT-B/32 step: chunks of {CHUNK}, full-length captions.\n{how}\n"
         f"{table(['Batch', *(f'{batch:,}' for batch in BATCHES)], rows)}\n![The table as a plot](memory-table.png)\n\n"
         f"## The largest batch of ViT-B/32, and the largest model\n\n{others[0].result()}\n"
-        f"## Plans\n\n{others[1].result()}\n## The headline's memory\n\n{others[2].result()}"
+        f"## Plans\n\n{others[1].result()}\n## Against plain training\n\n{others[2].result()}"
     )
     print(f"Wrote {given.out / 'memory-table.md'}")
 

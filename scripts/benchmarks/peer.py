@@ -22,7 +22,13 @@ def enter() -> None:
     sys.path.insert(0, str(environment()))
 
 
-def arguments(shards: str, batch: int, workers: int) -> list[str]:
+def arguments(shards: str, batch: int, workers: int, model: str = "ViT-B-32") -> list[str]:
+    """The trainer's flags. `model` may be a config file."""
+    if model.endswith(".json"):
+        import open_clip
+
+        open_clip.add_model_config(model)
+        model = Path(model).stem
     data = f"--dataset-type webdataset --dataset-resampled --train-num-samples {10**8} --workers {workers}"
-    rest = f"--model ViT-B-32 --batch-size {batch} --epochs 1 --warmup 100 --grad-clip-norm 1 --opt-kwargs fused=True"
+    rest = f"--model {model} --batch-size {batch} --epochs 1 --warmup 100 --grad-clip-norm 1 --opt-kwargs fused=True"
     return ["--train-data", shards, *f"{data} {rest}".split(), "--name", f"peer-{os.getpid()}"]

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from common import ds_config, machine, table
+from common import ds_config, gpu_gib, measured_on, mixed_precision, table
 from shards import write_shards
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -42,7 +42,8 @@ from dsclip.utils.comm import join
 from dsclip.utils.console import quieten_libraries
 
 CUDA = torch.cuda.is_available()
-MICRO, ROUNDS = (256, 5) if CUDA else (4, 3)
+# Keeping all eight chunks' graphs takes about 27 GiB at 256, so a smaller GPU gets smaller chunks.
+MICRO, ROUNDS = (min(256, 32 * max(1, int(gpu_gib() / 5.5))), 5) if CUDA else (4, 3)
 LARGE_BATCH = 32768
 
 
@@ -135,7 +136,7 @@ def main() -> None:
     quieten_libraries()
     comm, config, pairs = join(), TrainConfig(), 80 * MICRO
     config, model = starting_model(config)
-    settings = resolve(ds_config(8 * MICRO, MICRO, "bf16" if CUDA else "fp32", int(CUDA)), 1, comm.device)
+    settings = resolve(ds_config(8 * MICRO, MICRO, mixed_precision() if CUDA else "fp32", 1), 1, comm.device)
     rule = UpdateRule.read(settings, Schedule(1e-5, 0, 10**4, 0.2), OptimConfig(warmup=0))
     with tempfile.TemporaryDirectory() as folder:
         dataset = open_dataset(write_shards(Path(folder, "shards"), given.data, 8, pairs // 8), DataConfig())
@@ -145,7 +146,7 @@ def main() -> None:
             if CUDA:
                 loader.pin()
             step, _ = assemble(config, model, settings, Chunking(MICRO, MICRO * 77, 0), rule, comm)
-            print(f"Measured on {machine()}.\n")
+            print(f"{measured_on()}.\n")
             if given.only != "savings":
                 time_scaling(step, whole)
             if given.only != "scaling":

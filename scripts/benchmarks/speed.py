@@ -6,6 +6,7 @@ On CUDA a run goes on with batches that are already loaded, which shows the step
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import os
 import resource
@@ -21,16 +22,26 @@ from typing import Any
 import peer
 import psutil
 import torch
-from common import ds_config, fit, full_queue, in_own_process, machine, table
+from common import (
+    GIB,
+    SIMULATED,
+    TINY_MODEL,
+    ds_config,
+    fit,
+    full_queue,
+    gpu_gib,
+    in_own_process,
+    measured_on,
+    mixed_precision,
+    table,
+)
 from shards import write_shards
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-GIB, CHUNKS = 2**30, 8
+CHUNKS = 8
 PLAIN_FLOPS = 3 * 14.78e9  # of one pair through ViT-B/32, forward and backward
+PLAIN_GIB_PER_PAIR = 0.07  # in fp32, with the allocator's waste
 CUDA = torch.cuda.is_available()
-MICRO, PLAIN_BATCH = (256, 768) if CUDA else (8, 64)
-# Steps of warm-up, with the loader, and without it.
-WARM_UP, LOADED, PRELOADED = (3, 10, 12) if CUDA else (1, 2, 0)
 # On a CPU: what malloc keeps of freed tensors, and the queue with its EMA encoders, which the peer lacks.
 HEAP_WASTE_BYTES, QUEUE_BYTES = GIB // 8, GIB
 QUEUE = {"queue.size": 65536}
@@ -39,41 +50,87 @@ WORKERS = min(32, len(os.sched_getaffinity(0)) - 1)
 
 
 @dataclass(frozen=True)
+class Steps:
+    warm_up: int
+    loaded: int
+    preloaded: int
+    """Steps on batches that are already loaded."""
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     batch: int
     micro: int
-    precision: str = "bf16" if CUDA else "fp32"
+    precision: str
+    model: str
+    steps: Steps
     against: "Case | None" = None
-    """The run of open_clip whose memory is this one's budget. Without one, this is a run of open_clip."""
+    """The run of open_clip that this one is compared with. Without one, this is a run of open_clip."""
     options: dict[str, Any] = field(default_factory=dict)
-    memory_share: float = 1.0
+    memory_fraction: float | None = 1.0
+    """dsclip's budget, as a fraction of that run's peak. None leaves the chunks as a recipe has them."""
     long_captions: bool = False
 
+    def versus(self, name: str, **changes: Any) -> "Case":
+        """A run of dsclip to compare with this one."""
+        return dataclasses.replace(self, name=name, against=self, **changes)
 
-def cases() -> list[Case]:
-    batch = CHUNKS * MICRO
-    accumulating = Case(f"open_clip, `--accum-freq {CHUNKS}`", batch, MICRO)
-    plain = Case("open_clip, plain", PLAIN_BATCH, PLAIN_BATCH)
-    found = [
+
+def baselines(small: bool) -> tuple[Case, Case]:
+    """open_clip with accumulation and without, sized for this machine."""
+    if small:
+        model, micro, plain_batch, steps = TINY_MODEL, 2, 16, Steps(1, 1, 2)
+    elif CUDA:
+        fitting = int((gpu_gib() - 4) / PLAIN_GIB_PER_PAIR) // 32 * 32
+        model, micro, plain_batch, steps = "ViT-B-32", min(256, fitting), min(768, fitting), Steps(3, 6, 9)
+    else:
+        model, micro, plain_batch, steps = "ViT-B-32", 8, 64, Steps(1, 2, 0)
+    precision = mixed_precision() if CUDA else "fp32"
+    return (
+        Case(f"open_clip, `--accum-freq {CHUNKS}`", CHUNKS * micro, micro, precision, model, steps),
+        Case("open_clip, plain", plain_batch, plain_batch, precision, model, steps),
+    )
+
+
+def cases(small: bool) -> list[Case]:
+    accumulating, plain = baselines(small)
+    autocast = [accumulating.versus("dsclip, autocast", precision="autocast")]
+    return [
         accumulating,
-        Case("dsclip", batch, MICRO, against=accumulating),
-        Case("dsclip, queue, no cache", batch, MICRO, against=accumulating, options=KEYS_ONLY),
-        Case("dsclip, queue and cache", batch, MICRO, against=accumulating, options=QUEUE),
-        Case("dsclip, full-length captions", batch, MICRO, against=accumulating, long_captions=True),
+        accumulating.versus("dsclip"),
+        *(autocast if accumulating.precision == "bf16" else []),
+        accumulating.versus("dsclip, queue, no cache", options=KEYS_ONLY),
+        accumulating.versus("dsclip, queue and cache", options=QUEUE),
+        accumulating.versus("dsclip, full-length captions", long_captions=True),
         plain,
-        Case("dsclip, as much memory", PLAIN_BATCH, 0, against=plain),
+        plain.versus("dsclip, as much memory", micro=0),
     ]
-    if CUDA:
-        found.insert(2, Case("dsclip, autocast", batch, MICRO, "autocast", accumulating))
-    return found
 
 
-def headline_cases() -> list[Case]:
+def main_cases(small: bool) -> list[Case]:
+    """The main recipe. open_clip keeps its whole batch of images on the GPU, so its own batch is smaller."""
+    accumulating, _ = baselines(small)
+    recipe: dict[str, Any] = {"batch": 32768, "micro": 512, "options": QUEUE, "steps": Steps(1, 2, 0)}
+    if small or not CUDA:
+        recipe = {"options": {"queue.size": 64} if small else QUEUE}
+    return [
+        accumulating,
+        accumulating.versus("dsclip, the same gradient", memory_fraction=None),
+        accumulating.versus("dsclip, the main recipe", memory_fraction=None, **recipe),
+    ]
+
+
+def headline_cases(small: bool) -> list[Case]:
     """Accumulation with mixed precision and a queue, against plain training in both precisions."""
-    fp32, mixed = (Case(f"open_clip, plain, {kind}", PLAIN_BATCH, PLAIN_BATCH, kind) for kind in ("fp32", "bf16"))
-    share = 0.5 if CUDA else 1.0  # at a CPU's batch, the weights and their state alone are half of the peak
-    return [fp32, mixed, Case("dsclip, queue, no cache, bf16", PLAIN_BATCH, 0, "bf16", mixed, KEYS_ONLY, share)]
+    _, plain = baselines(small)
+    fp32, mixed = (
+        dataclasses.replace(plain, name=f"open_clip, plain, {precision}", precision=precision)
+        for precision in ("fp32", mixed_precision())
+    )
+    fraction = 0.5 if CUDA else 1.0  # at a CPU's batch, the weights and their state alone are half of the peak
+    name = f"dsclip, queue, no cache, {mixed.precision}"
+    return [fp32, mixed, mixed.versus(name, micro=0, options=KEYS_ONLY, memory_fraction=fraction)]
 
 
 class Finished(Exception):
@@ -83,22 +140,23 @@ class Finished(Exception):
 class Clock:
     """Notes the time at each step of the towers' optimizer, and ends the run after the last."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
         self.times: list[float] = []
         register_optimizer_step_post_hook(self._tick)
 
     def _tick(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if sum(p.numel() for group in optimizer.param_groups for p in group["params"]) > 10**6:
+        if sum(p.numel() for group in optimizer.param_groups for p in group["params"]) > 10**5:
             if CUDA:
                 torch.cuda.synchronize()
             self.times.append(time.perf_counter())
-            if len(self.times) == WARM_UP + LOADED + PRELOADED:
+            if len(self.times) == sum(dataclasses.astuple(self._steps)):
                 raise Finished
 
     def then_repeated(self, batches: Iterable[Any], a_step: int) -> Iterator[Any]:
         """The loader's batches, and when those have been timed, the last step's again and again."""
         batches = iter(batches)
-        for _ in range(WARM_UP + LOADED):
+        for _ in range(self._steps.warm_up + self._steps.loaded):
             last = []
             for batch in itertools.islice(batches, a_step):
                 last.append(batch)
@@ -122,8 +180,9 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
         stock(state, data, *rest, **options)
 
     stock, main.train_one_epoch = main.train_one_epoch, train_one_epoch
-    words = [*peer.arguments(shards, case.micro, WORKERS), "--accum-freq", str(case.batch // case.micro)]
-    words += ["--precision", "fp32" if case.precision == "fp32" else "amp_bf16", "--device", "cuda" if CUDA else "cpu"]
+    words = [*peer.arguments(shards, case.micro, WORKERS, case.model), "--accum-freq", str(case.batch // case.micro)]
+    precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[case.precision]
+    words += ["--precision", precision, "--device", "cuda" if CUDA else "cpu"]
     with tempfile.TemporaryDirectory() as logs:
         main.main([*words, "--logs", logs])
 
@@ -132,37 +191,44 @@ def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None
     from dsclip.data.loader import Loader
     from dsclip.engine.startup import deepspeed
     from dsclip.planner.estimate import CUDA_CONTEXT_BYTES
+    from dsclip.training.fitting import Fitting
 
+    # The clock would count the rehearsal's updates.
+    Fitting.rehearse = lambda fitting: None
     full_queue()
     batches = Loader.batches
-    Loader.batches = lambda loader, shares, _: clock.then_repeated(batches(loader, shares), 1)
+    Loader.batches = lambda loader, positions, _: clock.then_repeated(batches(loader, positions), 1)
     deepspeed()
-    # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
-    outside = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES
-    budget = case.memory_share * peer_bytes - outside + QUEUE_BYTES * ("queue.size" in case.options and not CUDA)
-    options = {"data.train": shards, "data.workers": WORKERS, "steps": 1000, "memory": f"{budget / GIB:.3f}GiB"}
-    stage = int(case.precision == "bf16")
+    options = {"model.name": case.model, "data.train": shards, "data.workers": WORKERS, "steps": 1000}
+    if case.memory_fraction:
+        # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
+        outside = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES
+        for_queue = QUEUE_BYTES if "queue.size" in case.options and not CUDA else 0
+        options["memory"] = f"{(case.memory_fraction * peer_bytes - outside + for_queue) / GIB:.3f}GiB"
+    stage = int(case.precision in ("bf16", "fp16"))
     fit(ds_config(case.batch, case.micro or "auto", case.precision, stage), options | case.options)
 
 
 def measure(case: Case, shards: str, peer_bytes: int) -> dict[str, Any]:
-    clock = Clock()
+    def pairs_per_second(times: list[float]) -> float | None:
+        return case.batch * (len(times) - 1) / (times[-1] - times[0]) if times else None
+
+    clock, steps = Clock(case.steps), case.steps
     with contextlib.suppress(Finished):
         train_dsclip(case, shards, clock, peer_bytes) if case.against else train_peer(case, shards, clock)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    loaded = clock.times[WARM_UP - 1 : WARM_UP + LOADED]
-    # The loaders' queues take a few steps to fill up and fall idle.
-    preloaded = clock.times[WARM_UP + LOADED + PRELOADED // 3 :]
     return {
         "bytes": torch.cuda.max_memory_allocated() if CUDA else resident,
-        "loaded": case.batch * LOADED / (loaded[-1] - loaded[0]),
-        "preloaded": case.batch * (len(preloaded) - 1) / (preloaded[-1] - preloaded[0]) if PRELOADED else None,
+        "loaded": pairs_per_second(clock.times[steps.warm_up - 1 : steps.warm_up + steps.loaded]),
+        # The loaders' queues take a few steps to fill up and fall idle.
+        "preloaded": pairs_per_second(clock.times[steps.warm_up + steps.loaded + steps.preloaded // 3 :]),
     }
 
 
 def matrix_peak(mixed: bool) -> float:
     """The best of some large products, in operations a second."""
-    side, dtype = 8192 if CUDA else 2048, torch.bfloat16 if mixed else torch.float32
+    mixed_dtype = torch.bfloat16 if mixed_precision() == "bf16" else torch.float16
+    side, dtype = 256 if SIMULATED else 8192 if CUDA else 2048, mixed_dtype if mixed else torch.float32
     matrix, seconds = torch.randn(side, side, dtype=dtype, device="cuda" if CUDA else "cpu"), []
     for _ in range(10):
         started = time.perf_counter()
@@ -172,20 +238,25 @@ def matrix_peak(mixed: bool) -> float:
 
 
 def report(chosen: list[Case], results: dict[str, list[dict[str, Any]]], peak: float) -> str:
-    def rates(case: Case, kind: str) -> list[float]:
-        return [result[kind] for result in results[case.name]]
+    def figures(case: Case, kind: str) -> list[float]:
+        return [result[kind] for result in results[case.name] if result[kind]]
 
-    kinds, rows = ["loaded", "preloaded"][: 1 + CUDA], []
+    def speed_and_ratio(case: Case, kind: str) -> list[str]:
+        own, digits = figures(case, kind), 0 if CUDA else 2
+        if not own:
+            return ["", ""]
+        speed = f"{statistics.mean(own):,.{digits}f}"
+        spread = f" ± {(max(own) - min(own)) / 2:,.{digits}f}" if len(own) > 1 else ""
+        return [speed + spread, f"{sum(own) / sum(figures(case.against, kind)):.2f}x" if case.against else ""]
+
+    rows = []
     for case in chosen:
-        row: list[object] = [case.name, f"{case.batch:,}"]
-        for kind in kinds:
-            own, digits = rates(case, kind), 0 if CUDA else 2
-            row.append(f"{statistics.mean(own):,.{digits}f} ± {(max(own) - min(own)) / 2:,.{digits}f}")
-            row.append(f"{sum(own) / sum(rates(case.against, kind)):.2f}x" if case.against else "")
-        share = statistics.mean(rates(case, kinds[-1])) * PLAIN_FLOPS / peak
-        rows.append([*row, f"{max(rates(case, 'bytes')) / GIB:.1f}", f"{share:.0%}"])
+        speeds = speed_and_ratio(case, "loaded") + (speed_and_ratio(case, "preloaded") if CUDA else [])
+        of_peak = statistics.mean(figures(case, "preloaded") or figures(case, "loaded")) * PLAIN_FLOPS / peak
+        memory = f"{max(figures(case, 'bytes')) / GIB:.1f}"
+        rows.append([case.name, f"{case.batch:,}", *speeds, memory, f"{of_peak:.0%}" * (case.model == "ViT-B-32")])
     header = ["Run", "Batch", "Pairs/s", "Ratio", *["Without the loader", "Ratio"] * CUDA, "Peak GiB", "Of peak FLOP/s"]
-    return f"Measured on {machine()}; matrix products peak at {peak / 1e12:.3g} TFLOP/s.\n\n{table(header, rows)}"
+    return f"{measured_on()}; matrix products peak at {peak / 1e12:.3g} TFLOP/s.\n\n{table(header, rows)}"
 
 
 def main() -> None:
@@ -193,19 +264,23 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--headline", action="store_true", help="The headline's runs. A CPU needs bf16 instructions.")
+    parser.add_argument("--main", action="store_true", help="Only the main recipe and its baseline.")
+    parser.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
     given = parser.parse_args()
-    chosen = headline_cases() if given.headline else cases()
+    chosen = (headline_cases if given.headline else main_cases if given.main else cases)(given.small)
     peer.environment()
     results: dict[str, list[dict[str, Any]]] = {case.name: [] for case in chosen}
     with tempfile.TemporaryDirectory() as folder:
-        sizes = (2 * WORKERS, 256) if CUDA else (2, 256)
-        shards = [write_shards(Path(folder, str(long)), given.data, *sizes, long=long) for long in (False, True)]
+        sizes = (2, 16) if given.small else (max(2, 2 * WORKERS), 256) if CUDA else (2, 256)
+        data = None if given.small else given.data
+        lengths = {case.long_captions for case in chosen}
+        shards = {long: write_shards(Path(folder, str(long)), data, *sizes, long=long) for long in lengths}
         for _, case in itertools.product(range(given.rounds), chosen):
             peer_bytes = results[case.against.name][-1]["bytes"] if case.against else 0
             results[case.name].append(in_own_process(measure, case, shards[case.long_captions], peer_bytes))
             print(f"\n{case.name}: {results[case.name][-1]}", file=sys.stderr, flush=True)
     print(report(chosen, results, in_own_process(matrix_peak, CUDA or given.headline)))
-    print("Real photographs and web captions." if given.data else "Drawn images and their short captions.")
+    print("Real photographs and web captions." if data else "Synthetic images and their short captions.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,146 @@
+"""The checks that need a GPU. It goes on after a section fails, and writes one Markdown file.
+
+Without sections it runs verify, speed, planner and recovery, which are sized for 10 minutes on a 24 GB GPU.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+DEFAULT_SECTIONS = ("verify", "speed", "planner", "recovery")
+TITLES = {
+    "verify": "The gradient, against plain PyTorch",
+    "speed": "The main recipe beside open_clip",
+    "planner": "The planner's error",
+    "recovery": "Running out of memory",
+    "layouts": "The planner's error at every precision, stage and offload",
+    "steps": "Steps at batch 32,768 through the launcher",
+    "tests": "The tests that run on a GPU",
+    "memory": "The memory tables",
+    "benchmark": "Every mode beside open_clip",
+    "headline": "Accumulation, mixed precision and a queue against plain training",
+    "savings": "What each saving gives",
+}
+PRINT_PLAIN_TEXT = ("verify", "tests", "memory")
+COMMAND_SECONDS = 1800
+
+
+def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
+    """What a section runs, as arguments of Python."""
+    small = ["--small"] * given.simulate
+    if section == "verify":
+        from common import TINY_MODEL, dsclip_command, mixed_precision
+
+        precision = mixed_precision()
+        configs = [f"24gb-{precision}", *["24gb-large"] * (precision == "bf16" and not given.simulate)]
+        model = ["--model.name", TINY_MODEL if given.simulate else "ViT-B-32", "--queue.size", 64]
+        return [[*dsclip_command(), "verify", "--ds_config", config, *model] for config in configs]
+    jobs = ["--jobs", given.jobs]
+    return [
+        {
+            "speed": [HERE / "speed.py", "--main", "--rounds", 1, *small],
+            "planner": [HERE / "check_planner.py", *small, *jobs],
+            "recovery": [HERE / "recovery.py", *small],
+            "layouts": [HERE / "check_planner.py", "--all", *small, *jobs],
+            "steps": [HERE / "large_batch.py"],
+            "tests": ["-m", "pytest", "--quiet", "--numprocesses", given.jobs, "-m", "cuda"],
+            "memory": [HERE / "memory_table.py", "--out", given.out.parent, *jobs],
+            "benchmark": [HERE / "speed.py", *small],
+            "headline": [HERE / "speed.py", "--headline", *small],
+            "savings": [HERE / "savings.py", "--compile"],
+        }[section]
+    ]
+
+
+def run(arguments: list[object]) -> tuple[str, str | None]:
+    """A command's standard output, and if it failed, the end of its standard error."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        words = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(words, stdout=out, stderr=errors, cwd=ROOT, start_new_session=True)
+        try:
+            process.wait(COMMAND_SECONDS)
+        except subprocess.TimeoutExpired:
+            errors.write(f"\nIt was stopped after {COMMAND_SECONDS} s.")
+        finally:
+            if process.poll() is None:  # with its children, which would keep the GPU's memory from the next section
+                os.killpg(process.pid, signal.SIGKILL)
+        out.seek(0)
+        errors.seek(0)
+        return out.read().strip(), "\n".join(errors.read().splitlines()[-40:]) if process.wait() else None
+
+
+def fenced(text: str) -> str:
+    return f"````text\n{text}\n````"
+
+
+def check(section: str, given: argparse.Namespace) -> tuple[str, bool]:
+    """A section's Markdown, and whether it passed."""
+    started, parts, passed = time.monotonic(), [f"## {TITLES[section]}"], True
+    for arguments in commands(section, given):
+        output, failure = run(arguments)
+        parts += [fenced(output) if section in PRINT_PLAIN_TEXT else output] if output else []
+        if failure is not None:
+            parts += ["**Failed.**", fenced(failure)]
+            passed = False
+    parts.append(f"`scripts/gpu_check.sh {section}` took {time.monotonic() - started:.0f} s.")
+    return "\n\n".join(parts), passed
+
+
+def heading() -> str:
+    import torch
+    from common import measured_on
+
+    from dsclip.errors import UserError
+    from dsclip.utils.machine import local_device
+    from dsclip.version import __version__
+
+    try:
+        if local_device().type != "cuda":
+            sys.exit("torch sees no GPU. --simulate runs the checks on a simulated one.")
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("deepspeed", "open_clip_torch"))
+    memory = f"{torch.cuda.mem_get_info()[1] / 2**30:.1f} GiB"
+    return (
+        f"# GPU check\n\n{measured_on()}, with {memory}; CUDA {torch.version.cuda}, {libraries}, dsclip {__version__}."
+    )
+
+
+def main() -> None:
+    results = Path(os.environ.get("RESULTS", "runs/gpu-check"))
+    parser = argparse.ArgumentParser("scripts/gpu_check.sh", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"Any of {', '.join(TITLES)}, or all.")
+    parser.add_argument("--out", type=Path, default=results / "report.md", help="The Markdown file.")
+    parser.add_argument("--jobs", type=int, default=os.environ.get("JOBS", 1), help="Runs that may share the GPU.")
+    parser.add_argument("--simulate", action="store_true", help="Try the script itself: a simulated GPU, a tiny model.")
+    given = parser.parse_args()
+    sections = list(TITLES) if given.sections == ["all"] else given.sections or DEFAULT_SECTIONS
+    if unknown := [section for section in sections if section not in TITLES]:
+        parser.error(f"There is no section {unknown[0]}. Choose from: {', '.join(TITLES)}")
+    os.environ |= {"DSCLIP_SIMULATE_GPU": "1"} if given.simulate else {"DSCLIP_TEST_DEVICE": "cuda"}
+    given.out = given.out.resolve()
+    given.out.parent.mkdir(parents=True, exist_ok=True)
+
+    parts, failed = [heading()], []
+    for section in sections:
+        print(f"Running {section}", flush=True)
+        text, passed = check(section, given)
+        print(f"{text}\n", flush=True)
+        parts.append(text)
+        failed += [] if passed else [section]
+        given.out.write_text("\n\n".join(parts) + "\n")  # after each, in case the check is cut short
+    print(f"Wrote {given.out}")
+    if failed:
+        sys.exit(f"These sections failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The CUDA path, on the simulated GPU of pretend_cuda.py, gives what the CPU gives."""
+
+import json
+
+import pytest
+from harness import ROOT, dsclip, on_ranks, shell, simulate_gpu, words
+from many_runs import fit_all
+from reference import assert_same_update
+from samples import ds_config, rows, steps, weights
+
+SHIPPED = sorted((ROOT / "ds_configs").glob("*.json"))
+
+
+def _fit_all_on_gpu(runs):
+    simulate_gpu()
+    fit_all(runs)
+
+
+def _small(path, on_gpu):
+    """A shipped config at a batch of 8, with SGD, since Adam would hide a gradient of the wrong size."""
+    config = json.loads(path.read_text()) | {"train_batch_size": 8, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
+    if config["train_micro_batch_size_per_gpu"] != "auto":
+        config["train_micro_batch_size_per_gpu"] = 2
+    if config.get("bf16", {}).get("enabled") == "auto" and not on_gpu:  # what a GPU makes of it
+        config["bf16"]["enabled"] = True
+    if config.get("fp16", {}).get("enabled") is True:
+        config["fp16"]["initial_scale_power"] = 8  # so that no step is skipped
+    return config
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_every_shipped_config_trains_as_on_the_cpu(job, world):
+    options = {"steps": 2, "queue__size": 8, "data__val": job.shard}
+    on_cpu, on_gpu = ([job.flags(_small(path, gpu), **options) for path in SHIPPED] for gpu in (False, True))
+    on_ranks(world, fit_all, [words(flags) for flags in on_cpu])
+    on_ranks(world, _fit_all_on_gpu, [words(flags) for flags in on_gpu])
+    for path, cpu, gpu in zip(SHIPPED, on_cpu, on_gpu, strict=True):
+        assert "on cuda" in json.loads((gpu["out"] / "run.json").read_text())["summary"]["batch"]
+        assert not any(row["skipped"] for row in steps(gpu["out"]))
+        # A GPU cuts captions into other chunks, which rounds 16-bit gradients otherwise.
+        assert_same_update(job, gpu["out"], weights(cpu["out"] / "model"), 1e-5 if path.stem == "cpu" else 5e-2)
+        if path.stem == "cpu":
+            assert rows(gpu["out"])[-1] == rows(cpu["out"])[-1]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_every_command_that_uses_the_gpu_gives_what_the_cpu_gives(job, world):
+    def on_both(command, flags, outs=(None, None)):
+        return [
+            dsclip(f"{command} --json", flags | {"out": out}, world=world, before=before).json
+            for before, out in zip((None, simulate_gpu), outs, strict=True)
+        ]
+
+    given = {"model.name": job.model, "data.workers": 0}
+    cpu, gpu = on_both("evaluate", given | {"data.val": job.shard})
+    assert cpu == gpu and cpu["text_to_image_R@10"] > 0
+    verdict = dsclip("verify --json", job.flags(queue__size=8, pairs=4), world=world, before=simulate_gpu).json
+    assert verdict["passed"] and verdict["bound"] == 1e-4
+    if world == 1:
+        outs = [job.folder / "cpu", job.folder / "gpu"]
+        on_both("filter", given | {"data.train": job.shard, "top": 0.5}, outs)
+        (cpu_shard,), (gpu_shard,) = (list(out.glob("*.tar")) for out in outs)
+        assert cpu_shard.read_bytes() == gpu_shard.read_bytes()
+
+
+def _waits_in_second_steps(runs):
+    simulate_gpu()
+    from pretend_cuda import Gpu
+
+    from dsclip.training.fitting import Fitting
+    from dsclip.training.trainer import Run
+
+    take_step, waits = Run._take_step, []
+
+    def counting(run, batches, number):
+        Gpu.waits.clear()
+        row = take_step(run, batches, number)
+        waits.extend([Gpu.waits.total()] if number == 2 else [])
+        return row
+
+    Run._take_step, Fitting.rehearse = counting, lambda fitting: None
+    fit_all(runs)
+    return waits
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_the_hosts_waits_do_not_grow_with_the_chunks(job, world):
+    layouts = [{"stage": 0}, {"stage": 1, "bf16": {"enabled": True}}]
+    layouts += [{"stage": 1, "fp16": {"enabled": True, "initial_scale_power": 4}}] * (world == 1)
+    configs = [ds_config(8, micro, lr=0.01, **layout) for layout in layouts for micro in (4, 1)]
+    runs = [words(job.flags(config, steps=2, queue__size=8, save__keep=0)) for config in configs]
+    for waits in on_ranks(world, _waits_in_second_steps, runs):
+        assert waits[0::2] == waits[1::2] and min(waits) > 0
+
+
+def test_the_gpu_check_runs_to_its_end(tmp_path):
+    shell(ROOT / "scripts/gpu_check.sh", "--simulate", "--out", tmp_path / "report.md")
+    report = (tmp_path / "report.md").read_text()
+    assert report.count("\n## ") == 4 and "Failed" not in report and "Simulated" in report

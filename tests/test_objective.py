@@ -128,10 +128,11 @@ def test_dropping_every_pair_gives_zeros():
         assert contrast.loss == 0 and not any(gradient.any() for gradient in contrast.gradients.values())
 
 
-def test_memory_of_the_loss_grows_linearly():
+@pytest.mark.parametrize(("loss", "scalars"), [(infonce, [14.0]), (sigmoid_loss, [10.0, -10.0])])
+def test_memory_of_the_loss_grows_linearly(loss, scalars):
     def peak(pairs):
         images, texts = unit(pairs, 512), unit(pairs, 512)
-        return trace_peak(lambda: infonce(images, texts, torch.tensor(14.0), Comm(), tile=4096))
+        return trace_peak(lambda: loss(images, texts, *map(torch.tensor, scalars), Comm(), tile=4096))
 
     with faked():
         peaks = [peak(pairs) for pairs in (8192, 16384, 32768)]

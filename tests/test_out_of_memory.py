@@ -16,49 +16,62 @@ ALL_POINTS = int(os.environ.get("DSCLIP_TEST_OOM_POINTS", 0))
 
 
 def _fail_once_in_each_step(folder, points, failing_rank):
-    """Step 1 counts a step's allocations until weights change. Each later step fails at one of them, further on."""
+    """Steps 1 and 2 go well. Each later one fails at one of its allocations, further on each time.
+
+    The points reach up to the first change of a weight, or with several ranks up to the reservation for the update.
+    """
     simulate_gpu()
     from pretend_cuda import Gpu
 
     from dsclip.step.step import Step
     from dsclip.training.trainer import Run
 
-    take_step, build = Run._take_step, Step.__post_init__
+    take_step, build, update = Run._take_step, Step.__post_init__, Step.update
     count_file, marks = folder / "allocations", {}
 
     def built(step):
         build(step)
         marks["chunking"] = step.chunking
-        step.engine.masters.optimizer.register_step_pre_hook(lambda *_: marks.update(update=Gpu.allocations))
+        step.engine.masters.optimizer.register_step_pre_hook(lambda *_: note_the_end())
+
+    def note_the_end():
+        marks.setdefault("end", Gpu.allocations)
+
+    def updating(step, pending):
+        if step.comm.world > 1:
+            note_the_end()
+        return update(step, pending)
 
     def failing_step(run, batches, number):
         run.step.use(marks["chunking"])  # so that there is always a leaner one
-        first, tried = Gpu.allocations, folder / f"tried-{number}"
-        if number > 1 and run.comm.rank == failing_rank and not tried.exists():
+        marks.pop("end", None)
+        first, tried = Gpu.allocations + 1, folder / f"tried-{number}"
+        if number > 2 and run.comm.rank == failing_rank and not tried.exists():
             tried.touch()
-            Gpu.failing_allocation = first + 1 + int(count_file.read_text()) * (number - 2) // (points - 1)
+            Gpu.failing_allocation = first + int(count_file.read_text()) * (number - 3) // (points - 1)
         row = take_step(run, batches, number)
-        if number == 1 and run.comm.rank == failing_rank:
-            count_file.write_text(str(marks["update"] - first - 1))
+        if number == 2 and run.comm.rank == failing_rank:
+            count_file.write_text(str(marks["end"] - first))
         return row
 
-    Step.__post_init__, Run._take_step = built, failing_step
+    Step.__post_init__, Step.update, Run._take_step = built, updating, failing_step
 
 
 def _train_through_failures(job, config, points, world=1, **changes):
-    """Give the same command again until the run is finished. Returns its folder, and the failures that ended it."""
-    # Every step has the same captions, and so as many allocations as the first.
+    """Give the same command again until the run is finished. Returns its folder, and how often it ended early."""
+    # Every step has the same captions, and so as many allocations as the second.
     job.use(pairs(BATCH))
-    flags = job.flags(config, steps=points + 1, **changes)
+    flags = job.flags(config, steps=points + 2, **changes)
     before = partial(_fail_once_in_each_step, job.folder, points, world - 1)
     ended = recovered = 0
     while any((ranks := start("train", flags, world, before).wait()).codes):
         ranks.refused("The GPU ran out of memory", "is saved", "The same command goes on")
+        (flags["out"] / "chunking.json").unlink()
         ended += 1
         recovered += ranks.text.count("Doing it again")
         assert ended <= points
     assert ended + recovered + ranks.text.count("Doing it again") == points
-    assert [row["step"] for row in steps(flags["out"])] == list(range(1, points + 2))
+    assert [row["step"] for row in steps(flags["out"])] == list(range(1, points + 3))
     return flags["out"], ended
 
 
@@ -67,9 +80,9 @@ def _train_through_failures(job, config, points, world=1, **changes):
     [
         (0, {}, 5, {"cache": False, "queue": 8}),
         (1, {}, 20, {}),
-        (1, OFFLOAD, 7, {}),
-        (2, {}, 7, {}),
-        (2, OFFLOAD, 7, {}),
+        (1, OFFLOAD, 5, {}),
+        (2, {}, 5, {}),
+        (2, OFFLOAD, 5, {}),
     ],
 )
 def test_one_rank_always_recovers_below_stage_three(job, stage, zero, points, options):
@@ -77,7 +90,7 @@ def test_one_rank_always_recovers_below_stage_three(job, stage, zero, points, op
     flags = {"step__cache": options.get("cache"), "queue__size": options.get("queue")}
     out, ended = _train_through_failures(job, ds_config(BATCH, 4, stage, zero, LR), points, **flags)
     assert not ended
-    assert_same_update(job, out, reference.train(job, BATCH, points + 1, LR, **options)[0])
+    assert_same_update(job, out, reference.train(job, BATCH, points + 2, LR, **options)[0])
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -85,7 +98,7 @@ def test_a_16_bit_run_with_a_queue_recovers_to_the_same_weights(job, precision):
     points, block = ALL_POINTS or 5, {"enabled": True} | ({"initial_scale_power": 8} if precision == "fp16" else {})
     config = ds_config(BATCH, 4, 1, lr=LR, **{precision: block})
     out, ended = _train_through_failures(job, config, points, queue__size=BATCH)
-    undisturbed = job.train(config, before=simulate_gpu, steps=points + 1, queue__size=BATCH)
+    undisturbed = job.train(config, before=simulate_gpu, steps=points + 2, queue__size=BATCH)
     assert not ended
     assert_same_update(job, out, weights(undisturbed / "model"), 2e-2)
 
@@ -95,7 +108,31 @@ def test_other_runs_recover_together_or_end_saved(job, world, stage, points):
     points = ALL_POINTS or points
     out, ended = _train_through_failures(job, ds_config(BATCH, 2, stage, lr=LR), points, world)
     assert ended == points if stage == 3 else ended < points
-    assert_same_update(job, out, reference.train(job, BATCH, points + 1, LR)[0])
+    assert_same_update(job, out, reference.train(job, BATCH, points + 2, LR)[0])
+
+
+def _fail_halfway_through_the_second_update():
+    simulate_gpu()
+    import torch
+
+    from dsclip.engine.runtime import Engine
+
+    step = Engine.step
+
+    def failing(engine):
+        update = step(engine)
+        if engine.updates == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return update
+
+    Engine.step = failing
+
+
+def test_half_an_update_is_never_saved(job):
+    flags = job.flags(ds_config(BATCH, 4, 1, lr=LR), steps=2, save__every=1)
+    start("train", flags, before=_fail_halfway_through_the_second_update).refused("update phase", "last checkpoint")
+    assert "resuming after step 1" in dsclip("train", flags).text
+    assert_same_update(job, flags["out"], reference.train(job, BATCH, 2, LR)[0])
 
 
 def _chunks_fail_above(images, when):

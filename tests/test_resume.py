@@ -5,12 +5,14 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
-from harness import ROOT, dsclip, start, wait_until
-from samples import OFFLOAD, ds_config, pairs, rows, steps, weights, write_model
+from harness import ROOT, dsclip, shell, start, wait_until, words
+from samples import OFFLOAD, ds_config, pairs, rows, steps, weights, write_model, write_shards
 
 from dsclip.storage.checkpoint import Checkpoint
 
@@ -184,3 +186,27 @@ def test_the_stored_run_of_format_1_resumes_exports_and_reports(tmp_path):
     dsclip("report run", {}, cwd=stored)
     assert "resuming after step 3" in dsclip("train", {"config": "recipe.yaml"}, cwd=stored).text
     assert [row["loss"] for row in steps(stored / "run")] == pytest.approx(expected, rel=1e-4) and len(expected) == 6
+
+
+RELEASES = ["cee0b84"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_run_that_a_release_left_halfway_ends_bit_for_bit_as_it_would_have(job, release):
+    """The release's own code runs here, since another machine or torch rounds otherwise than a stored result."""
+    archive = job.folder / "release.tar"
+    if subprocess.run(["git", "archive", "--output", archive, release, "dsclip"], cwd=ROOT).returncode:
+        pytest.skip("this checkout has no history")
+    shutil.unpack_archive(archive, job.folder / "release")
+    config = ds_config(16, 4, stage=1, **ADAM)
+    flags = job.flags(
+        config, steps=6, save__every=3, data__train=write_shards(job.folder / "shards", [9, 14, 5]), **LIVELY
+    )
+    shell(sys.executable, "-m", "dsclip", "train", *words(flags), cwd=job.folder / "release", PYTHONPATH="")
+    assert "loss" not in json.loads((flags["out"] / "run.json").read_text())["summary"]  # so it was the old code
+
+    out = interrupted(flags["out"], 3, job.folder / "resumed")
+    assert "resuming after step 3" in dsclip("train", flags | {"out": out}).text
+    torch.testing.assert_close(weights(out / "model"), weights(flags["out"] / "model"), rtol=0, atol=0)
+    for then, now in zip(history(flags["out"]), history(out), strict=True):
+        assert then.items() <= now.items()

@@ -1,9 +1,13 @@
 """The CUDA path, on the simulated GPU of pretend_cuda.py, gives what the CPU gives."""
 
 import json
+import os
+import signal
+import threading
+from functools import partial
 
 import pytest
-from harness import ROOT, dsclip, on_ranks, shell, simulate_gpu, words
+from harness import ROOT, dsclip, on_ranks, shell, simulate_gpu, start, words
 from many_runs import fit_all
 from reference import assert_same_update
 from samples import ds_config, rows, steps, weights
@@ -97,3 +101,24 @@ def test_the_gpu_check_runs_to_its_end(tmp_path):
     shell(ROOT / "scripts/gpu_check.sh", "--simulate", "--out", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()
     assert report.count("\n## ") == 4 and "Failed" not in report and "Simulated" in report
+
+
+def _stop_while_gpu_calls_are_noted(log):
+    simulate_gpu()
+    import torch
+
+    from dsclip.training.health import Health
+
+    def set_device(device):
+        with open(log, "a") as file:
+            print(os.environ["RANK"], threading.current_thread() is threading.main_thread(), device, file=file)
+
+    torch.cuda.set_device = set_device
+    Health.check_step = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_the_thread_that_saves_on_a_stop_uses_its_ranks_gpu(job):
+    log = job.folder / "calls"
+    ranks = start("train", job.flags(ds_config(4, 2), steps=1000), 2, partial(_stop_while_gpu_calls_are_noted, log))
+    ranks.refused("is saved")
+    assert {"0 False cuda:0", "1 False cuda:1"} <= set(log.read_text().splitlines())

@@ -9,10 +9,10 @@ from harness import ROOT, launcher, on_ranks, shell, words
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, pairs, steps, weights, write_model
 
-from dsclip.commands.verify import BOUNDS
-
 pytestmark = pytest.mark.cuda
 
+# Of each part of the update, and of the loss. 16-bit bounds are twice the largest error measured on a CPU.
+BOUNDS = {"fp32": (1e-5, 1e-5), "fp16": (1e-2, 2e-3), "bf16": (8e-2, 1e-2)}
 CHECKPOINTING = {"activation_checkpointing": {}}
 PRECISIONS = {
     "fp32": {},
@@ -48,8 +48,9 @@ def test_one_sgd_step_through_the_launcher(job, world):
     launch_many(job, world, runs.values())
     expected, losses = reference.train(job)
     for (kind, name), flags in runs.items():
-        errors = assert_same_update(job, flags["out"], expected, BOUNDS[kind])
-        assert steps(flags["out"])[0]["loss"] == pytest.approx(losses[0], rel=BOUNDS[kind] / 10)
+        update_bound, loss_bound = BOUNDS[kind]
+        errors = assert_same_update(job, flags["out"], expected, update_bound)
+        assert steps(flags["out"])[0]["loss"] == pytest.approx(losses[0], rel=loss_bound)
         print(kind, name, {part: f"{error:.1e}" for part, error in errors.items()})
 
 

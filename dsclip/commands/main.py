@@ -13,7 +13,9 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from dsclip.commands import options
+from dsclip.commands import options, usage
+from dsclip.commands.early_checks import check_before_imports
+from dsclip.commands.other_trainers import pointer
 from dsclip.config import TrainConfig, Values
 from dsclip.errors import UserError, require, suggestion
 from dsclip.utils.console import deliver, flush_output, quieten_libraries, stdout_sent_to
@@ -34,6 +36,7 @@ COMMANDS: dict[str, tuple[type, str | None]] = {
 
 
 def flag_types(config: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each flag's dotted name and its type."""
     for name, kind in typing.get_type_hints(config).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             yield from flag_types(kind, f"{prefix}{name}.")
@@ -41,47 +44,59 @@ def flag_types(config: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, kind
 
 
-def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -> list[str]:
-    """Let a flag take several values or be repeated, a switch stand alone, and - stand for _."""
-    given: list[tuple[str | None, list[str]]] = [(bare, [])]
+def _grouped(words: Sequence[str], bare: str | None) -> list[tuple[str, list[str]]]:
+    """Each flag with the values that follow it. Values before the first flag go to `bare`."""
+    leading: list[str] = []
+    given: list[tuple[str, list[str]]] = []
     for word in words:
-        if word.startswith("--") or word == "-h":
-            flag, equals, value = ("help" if word == "-h" else word[2:]).partition("=")
+        if word.startswith("--"):
+            flag, equals, value = word[2:].partition("=")
             given.append((flag.replace("-", "_"), [value] if equals else []))
         else:
-            given[-1][1].append(word)
-    require(bare or not given[0][1], f"{' '.join(given[0][1])} is not a flag. Flags start with --.")
+            (given[-1][1] if given else leading).append(word)
+    require(bare or not leading, f"{' '.join(leading)} is not a flag. Flags start with --.")
+    return [(str(bare), leading), *given] if leading else given
+
+
+def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -> list[str]:
+    """Let a flag take several values or be repeated, a switch stand alone, and - stand for _."""
+    given = _grouped(words, bare)
     lists: dict[str, list[str]] = {}
     # A recipe comes first wherever it is written, so that flags overrule it.
     flags = [f"--config={path}" for name, values in given if name == "config" for path in values]
-    for name, values in given if given[0][1] else given[1:]:
-        if name in ("help", "json", "print_config"):
+    for name, values in given:
+        if name in ("json", "print_config"):
             require(not values, f"--{name} takes no value.")
             flags.append(f"--{name}")
         elif name in ("config", "local_rank"):  # the launcher adds its rank, which is also in the environment
             require(values, f"--{name} needs a value.")
-        elif name is None or name not in types:
-            raise UserError(f"There is no flag --{name}.{suggestion(f'--{name}', (f'--{known}' for known in types))}")
+        elif name not in types:
+            advice = pointer(name, types) or suggestion(f"--{name}", (f"--{known}" for known in types))
+            raise UserError(f"There is no flag --{name}.{advice}")
         elif types[name] in (Values, list[float] | None) and values:
             lists.setdefault(name, []).extend(values)
         else:
-            values = values or ["true"] * (types[name] is bool)
+            if types[name] is bool and not values:
+                values = ["true"]
             require(len(values) == 1, f"--{name} takes one value, and was given {len(values)}.")
             flags.append(f"--{name}={values[0]}")
     return flags + [f"--{name}={json.dumps(values, ensure_ascii=False)}" for name, values in lists.items()]
 
 
 def _instantiate(config: Any, values: dict[str, Any]) -> Any:
-    kinds = typing.get_type_hints(config).items()
-    return config(**{n: _instantiate(k, values[n]) if dataclasses.is_dataclass(k) else values[n] for n, k in kinds})
+    fields = {
+        name: _instantiate(kind, values[name]) if dataclasses.is_dataclass(kind) else values[name]
+        for name, kind in typing.get_type_hints(config).items()
+    }
+    return config(**fields)
 
 
 def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
     """The command's config, and whether --json was given."""
     config, bare = COMMANDS[command]
     parser = ArgumentParser(prog=f"dsclip {command}", usage="%(prog)s [FLAGS]", exit_on_error=False)
-    parser.add_argument("--config", action="config", help="A YAML recipe that sets any of these flags.")
-    parser.add_argument("--json", action="store_true", help="Leave only a JSON result on standard output.")
+    parser.add_argument("--config", action="config")
+    parser.add_argument("--json", action="store_true")
     parser.add_class_arguments(config)
     try:
         values = parser.parse_args(_normalised(words, dict(flag_types(config)), bare)).as_dict()
@@ -92,18 +107,19 @@ def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
     return _instantiate(config, values), values["json"]
 
 
-def _overview() -> str:
-    rows = [f"  {name:9} {(config.__doc__ or '').splitlines()[0]}" for name, (config, _) in COMMANDS.items()]
-    return "\n".join(["usage: dsclip COMMAND [FLAGS]", "", *rows])
-
-
 def run(words: Sequence[str]) -> None:
+    """Run the command that these words name."""
+    overview = usage.overview({name: config for name, (config, _) in COMMANDS.items()})
     if not words or words[0] in ("-h", "--help", "--version"):
-        print(f"dsclip {__version__}" if "--version" in words else _overview())
+        print(f"dsclip {__version__}" if "--version" in words else overview)
         return
     command = words[0]
-    require(command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{_overview()}")
+    require(command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{overview}")
+    if "-h" in words or "--help" in words:
+        deliver(usage.command_help(COMMANDS[command][0]))
+        return
     config, as_json = parse(command, words[1:])
+    check_before_imports(command, config)
     quieten_libraries()
     with stdout_sent_to(sys.stderr.fileno()) if as_json else nullcontext():
         result = importlib.import_module(f"dsclip.commands.{command}").run(config)
@@ -113,6 +129,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    """The entry point. A user's mistake ends it with one message and a non-zero status."""
     try:
         run(sys.argv[1:] if words is None else words)
     except (UserError, OSError) as error:

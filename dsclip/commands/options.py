@@ -1,4 +1,7 @@
-"""One module for each command, with `run(config)`. Their flags are here, where they load without torch."""
+"""The flags of each command but `train`. They lie apart from the commands, so that they load without torch.
+
+A class's docstring opens the command's --help.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +12,13 @@ from dsclip.errors import require
 
 @dataclass
 class VerifyConfig(TrainConfig):
-    """Compare one small step's gradient with plain PyTorch's. Takes the training flags."""
+    """Check two small training steps against plain PyTorch.
+
+    Example:
+      dsclip verify --ds_config 24gb-bf16 --model.name ViT-B-32 --queue.size 64
+
+    It takes the training flags, so that it checks the run that you mean to start.
+    """
 
     pairs: int = 16
     """Pairs on each rank."""
@@ -21,7 +30,13 @@ class VerifyConfig(TrainConfig):
 
 @dataclass
 class PlanConfig(TrainConfig):
-    """Find the fastest settings that fit a GPU, without the GPU. Takes the training flags."""
+    """Find the fastest settings that fit a GPU, and how long the run will take.
+
+    Example:
+      dsclip plan --model.name ViT-B-32 --batch 32768 --data.train shards/ --epochs 32 --measure
+
+    It takes the training flags. Without --measure, it needs no GPU.
+    """
 
     out: str | None = None
     """Where to write the DeepSpeed JSON. Default: a file under runs/plans/."""
@@ -30,9 +45,9 @@ class PlanConfig(TrainConfig):
     host_memory: str | None = None
     """The host memory of one node. Default: no limit."""
     batch: int | None = None
-    """Pairs in a step over all ranks. Default: 32,768, or that of --ds_config."""
+    """The global batch: pairs in a step over all GPUs. Default: that of --ds_config, or else 32,768."""
     ranks: int = 1
-    """GPUs in all."""
+    """GPUs in all. Each runs one process, which is called a rank."""
     nodes: int = 1
     """Machines that the GPUs are in."""
     precision: Literal["bf16", "fp16", "fp32"] | None = None
@@ -48,7 +63,11 @@ class PlanConfig(TrainConfig):
 
 @dataclass
 class CheckConfig:
-    """Read every sample of a source, and report what training would meet."""
+    """Read every sample of a data set, and report what training would meet.
+
+    Example:
+      dsclip check shards/ --data.val val/
+    """
 
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -58,7 +77,11 @@ class CheckConfig:
 
 @dataclass
 class PackConfig:
-    """Turn any source into shuffled, resized shards."""
+    """Turn any data set into shuffled, resized WebDataset shards.
+
+    Example:
+      dsclip pack photos.csv --out shards/
+    """
 
     data: DataConfig = field(default_factory=DataConfig)
     out: str | None = None
@@ -81,7 +104,11 @@ class PackConfig:
 
 @dataclass
 class FilterDataConfig:
-    """Score each pair with a trained CLIP, and write shards of the best."""
+    """Score each pair with a trained CLIP, and write shards of the best.
+
+    Example:
+      dsclip filter shards/ --model.name runs/first/model --top 0.3 --out filtered/
+    """
 
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -90,9 +117,9 @@ class FilterDataConfig:
     threshold: float | None = None
     """Keep pairs whose cosine similarity is at least this."""
     top: float | None = None
-    """Keep this share of the pairs, best first."""
+    """Keep this fraction of the pairs, best first."""
     chunk: int = 128
-    """Images on the device at a time."""
+    """Images on the GPU at a time."""
     shard_samples: int = 10_000
     """Samples in a shard."""
 
@@ -106,13 +133,17 @@ class FilterDataConfig:
 
 @dataclass
 class EvaluateConfig:
-    """Measure retrieval and zero-shot classification of any open_clip model."""
+    """Measure retrieval and zero-shot classification of any open_clip model.
+
+    Example:
+      dsclip evaluate runs/first/model --data.val val/
+    """
 
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     chunk: int = 128
-    """Images on the device at a time."""
+    """Images on the GPU at a time."""
 
     def __post_init__(self) -> None:
         has_data = self.data.val or self.data.val_fraction or self.eval.zero_shot
@@ -122,7 +153,11 @@ class EvaluateConfig:
 
 @dataclass
 class ExportConfig:
-    """Write a checkpoint as an open_clip or a transformers model. Needs no GPU."""
+    """Write a checkpoint as an open_clip or a transformers model. It needs no GPU.
+
+    Example:
+      dsclip export runs/first --format transformers --out exported/
+    """
 
     run: str | None = None
     """A run's folder, for its newest checkpoint; or its best/, or one checkpoint's folder."""
@@ -131,9 +166,9 @@ class ExportConfig:
     format: Literal["open_clip", "transformers"] = "open_clip"
     """The library that will load it."""
     momentum: bool = False
-    """Take the EMA encoders."""
+    """Export the EMA (momentum) encoders of a run with a queue, in place of the trained weights."""
     blend: float = 1.0
-    """Share of the trained weights; the rest is the weights that the run started from (WiSE-FT)."""
+    """Fraction of the trained weights. The rest is the weights that the run started from (WiSE-FT)."""
 
     def __post_init__(self) -> None:
         require(self.run and self.out, "Give the run and a folder: dsclip export RUN --out FOLDER")
@@ -142,7 +177,11 @@ class ExportConfig:
 
 @dataclass
 class ReportConfig:
-    """Write one self-contained HTML page for a run, or for several."""
+    """Write one self-contained HTML page for a run, or for several.
+
+    Example:
+      dsclip report runs/first runs/second
+    """
 
     runs: Values = None
     """The runs' folders."""

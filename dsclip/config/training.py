@@ -14,15 +14,16 @@ class OptimConfig:
     """The optimizer and its schedule. Values written in the DeepSpeed JSON come first."""
 
     lr: float | None = None
-    """Peak rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP."""
+    """Peak learning rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP."""
     image_lr: float | None = None
-    """Peak rate of the image tower. Default: lr, or a tenth of it for --model.image_tower."""
+    """Peak learning rate of the image tower. Default: --optim.lr, or a tenth of it for --model.image_tower."""
     text_lr: float | None = None
-    """Peak rate of the text tower. Default: lr, or a tenth of it for --model.text_tower."""
+    """Peak learning rate of the text tower. Default: --optim.lr, or a tenth of it for --model.text_tower."""
     warmup: int | None = None
     """Steps of linear warm-up. Default: 5,000, or a fifth of a shorter run."""
     weight_decay: float | None = None
-    """Decay of the weight matrices. Default: 0.2, or 0.1 from pretrained weights."""
+    """Weight decay, which spares gains, biases and position embeddings.
+    Default: 0.2, or 0.1 from pretrained weights."""
 
     def __post_init__(self) -> None:
         at_least(0, "optim.", self, "lr", "image_lr", "text_lr", "warmup", "weight_decay")
@@ -33,9 +34,10 @@ class StepConfig:
     """How a step is computed."""
 
     cache: bool = True
-    """Contrast the whole batch through the gradient cache. With false, accumulate plainly."""
+    """Contrast each pair with the whole batch, through the gradient cache. With false, a pair meets only its own
+    micro batch, or with a queue only keys."""
     batch: int | None = None
-    """The global batch. It overrules the DeepSpeed JSON's, and the accumulation steps follow."""
+    """The global batch: pairs in a step over all GPUs. Default: the DeepSpeed JSON's, which this overrules."""
     compile: bool = False
     """Compile the transformer blocks with torch.compile."""
     tf32: bool = False
@@ -47,16 +49,16 @@ class StepConfig:
 
 @dataclass
 class QueueConfig:
-    """The queue of negatives."""
+    """The queue, which keeps the embeddings of past pairs as further negatives."""
 
     size: int = 0
     """Pairs in the queue over all ranks. With 0, the loss is exactly CLIP's."""
     momentum: float = 0.99
-    """Momentum of the moving average of the towers that makes the keys."""
+    """Momentum of the EMA encoders, the moving average of the towers that embeds the queue's entries."""
     sample: int | None = None
     """Entries drawn from the queue at each step. Default: all."""
     momentum_on_host: bool = False
-    """Keep the moving average in host memory. It is there anyway when the optimizer is offloaded."""
+    """Keep the EMA encoders in host memory. They are there anyway when the optimizer is offloaded."""
 
     def __post_init__(self) -> None:
         at_least(0, "queue.", self, "size")
@@ -72,7 +74,7 @@ class FilterConfig:
     threshold: float | None = None
     """Drop pairs whose own cosine similarity is below this."""
     share: float = 0.0
-    """Drop this share of each batch, lowest similarity first."""
+    """Drop this fraction of each batch, lowest similarity first."""
     after: int = 1000
     """Steps before the filter starts."""
 
@@ -98,10 +100,16 @@ class SaveConfig:
 
 @dataclass
 class TrainConfig:
-    """Train a CLIP model."""
+    """Train a CLIP model.
+
+    Example:
+      dsclip train --ds_config 24gb-bf16 --model.name ViT-B-32 --data.train shards/ --out runs/first
+
+    `deepspeed dsclip/train.py` takes the same flags, and runs on every GPU.
+    """
 
     ds_config: str | None = None
-    """A DeepSpeed JSON file, or a shipped one: 24gb-bf16, 24gb-fp16, 24gb-large or cpu."""
+    """A DeepSpeed JSON file, or a shipped one: 24gb-bf16, 24gb-fp16, 24gb-large, auto or cpu."""
     out: str | None = None
     """The run's folder. The same command again resumes it. Default: a new folder under runs/."""
     steps: int | None = None
@@ -111,9 +119,10 @@ class TrainConfig:
     seed: int = 0
     """Decides the first weights, the data order, augmentation and dropout."""
     memory: str | None = None
-    """A budget of device memory such as 20GiB, or auto for what is free, to spend on speed."""
+    """GPU memory to spend on speed, such as 20GiB, or auto for all that is free. Default: what the micro batch
+    needs, or all that is free if the JSON leaves the micro batch "auto"."""
     host_memory: str | None = None
-    """The host memory of one node, if a run should count on less than the node has."""
+    """The host memory (RAM) of one node that the run may count on, such as 32GiB. Default: what is free."""
     profile: bool = False
     """Print the time of each phase, and write a trace of one step for Perfetto."""
     timeout: float = 60

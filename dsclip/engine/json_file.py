@@ -1,4 +1,4 @@
-"""Finds a DeepSpeed JSON, reads it, and looks up its values."""
+"""Finds a DeepSpeed JSON, reads it, and looks up its values. It does not import torch."""
 
 import json
 from pathlib import Path

@@ -81,7 +81,10 @@ class Fitting:
         update_failures = 0
         while isinstance(outcome := attempt(action), OutOfMemory):
             update_failures += outcome.phase == "update"
-            if not outcome.changed_nothing or update_failures > MAX_UPDATE_FAILURES:
+            in_shared_update = outcome.phase == "update" and self._step.comm.world > 1 and not outcome.on_all_ranks
+            if not outcome.changed_nothing or in_shared_update:
+                raise UserError(f"{outcome}\nThe same command resumes from the last checkpoint, if there is one.")
+            if update_failures > MAX_UPDATE_FAILURES:
                 raise outcome
             leaner = self._step.chunking.leaner(may_shrink=not self._why_chunks_matter())
             if leaner is None:

@@ -1,4 +1,4 @@
-# What scripts/demo.sh trains: the small model on built-in drawn pictures, with the queue.
+# What scripts/demo.sh trains: the small model on built-in synthetic images, with the queue.
 ds_config: cpu
 steps: 400
 queue:

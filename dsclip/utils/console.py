@@ -25,10 +25,6 @@ NOISE = re.compile(
             r"initialized partially",
             # transformers, when all that it reports is a pretraining head or pooler that a text tower leaves out.
             r"LOAD REPORT(?!.*(MISSING|MISMATCH|CONVERSION))",
-            # DeepSpeed, about any optimizer but Adam. dsclip's tests cover each one that it accepts.
-            r"using ZeRO with an untested optimizer",
-            # DeepSpeed calls torch's collectives by their old names.
-            r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
             # open_clip calls these by their old names.
             r"`gradient_checkpointing_(en|dis)able` is deprecated",
             # DeepSpeed, for any optimizer but its Adams. dsclip tests those that it offers.

@@ -148,7 +148,9 @@ def test_a_bad_row_of_an_image_with_good_ones_is_counted_and_is_no_sample(tmp_pa
 
 
 def test_a_table_without_a_good_row_gets_the_true_cause(tmp_path):
-    assert read(lay_out(tmp_path, {"a.csv": "file,caption\n0.jpg,", "Images/0.jpg": IMAGES[0]})) == ["the caption is empty"]
+    assert read(lay_out(tmp_path, {"a.csv": "file,caption\n0.jpg,", "Images/0.jpg": IMAGES[0]})) == [
+        "the caption is empty"
+    ]
 
 
 def test_no_kind_of_source_hides_another(tmp_path, capsys):

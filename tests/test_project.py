@@ -13,7 +13,8 @@ from harness import ROOT, dsclip, free_port, launcher, shell, words
 from samples import rows, steps
 
 import dsclip as package
-from dsclip.commands.main import COMMANDS, flag_types, parse
+from dsclip.commands.main import COMMANDS, parse
+from dsclip.commands.usage import flag_groups
 from dsclip.engine.settings import read_json
 
 # A name may import those on later lines, and its own package.
@@ -33,7 +34,7 @@ LAYERS = """
     utils
     errors version
 """
-DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def imports(path):
@@ -44,6 +45,7 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+@pytest.mark.quick
 def test_imports_point_one_way_and_only_the_engine_knows_deepspeed():
     depth = {name: level for level, line in enumerate(LAYERS.splitlines()) for name in line.split()}
     for path in (ROOT / "dsclip").rglob("*.py"):
@@ -62,15 +64,25 @@ def test_recipes_parse(path):
     assert config.model.pretrained in (None, *open_clip.list_pretrained_tags_by_model(config.model.name))
 
 
-def test_the_reference_names_every_flag_and_public_name():
+@pytest.mark.quick
+def test_the_reference_has_every_flag_as_its_help_has_it_and_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
-    names = [f"--{flag}`" for config, _ in COMMANDS.values() for flag, _ in flag_types(config)] + package.__all__
-    assert [name for name in names if name not in reference] == []
+    flags = [flag for config, _ in COMMANDS.values() for group in flag_groups(config).values() for flag in group]
+    expected = [text for flag in flags for text in (f"`--{flag.name}`", flag.meaning)] + package.__all__
+    assert [text for text in expected if text not in reference] == []
 
 
+@pytest.mark.quick
 def test_links_in_the_docs_lead_somewhere():
-    links = [(path, link) for path in DOCS for link in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text())]
-    assert links and [link for path, link in links if not (path.parent / link).exists()] == []
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    links = [(page, *link) for page in DOCS for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
+    assert links
+    for page, name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, name, anchor)
 
 
 def documented(path):

@@ -54,7 +54,7 @@ class _GivenChunks:
         boundaries = accumulate(map(len, chunks), initial=0)
         self.rows = [slice(start, stop) for start, stop in pairwise(boundaries)]
 
-    def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         return (self._chunks[index].to(self._device, non_blocking=True) for index in indices)
 
 

@@ -29,7 +29,6 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 aten, Base = torch.ops.aten, torch._C.TensorBase
 GPU = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -65,13 +64,28 @@ def is_real(value):
         return Base.is_cpu.__get__(value) and value.layout == torch.strided
 
 
+def tensors_in(*values):
+    """The real tensors among these arguments. torch's own tree_leaves would take a third of a simulated run."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += tensors_in(*value)
+        elif is_real(value):
+            found.append(value)
+    return found
+
+
 def storage(tensor):
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage()
 
 
+def is_marked(tensor):
+    return hasattr(storage(tensor), "gpu_bytes")
+
+
 def on_gpu(value):
-    return is_real(value) and hasattr(storage(value), "gpu_bytes")
+    return is_real(value) and is_marked(value)
 
 
 def put_on_gpu(tensor):
@@ -109,8 +123,10 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
-            name, tensors = func._opname, [t for t in tree_leaves((args, kwargs)) if is_real(t)]
-            gpu, host = [t for t in tensors if on_gpu(t)], [t for t in tensors if not on_gpu(t)]
+            name, tensors = func._opname, tensors_in(*args, *(kwargs or {}).values())
+            gpu, host = [], []
+            for tensor in tensors:
+                (gpu if hasattr(tensor.untyped_storage(), "gpu_bytes") else host).append(tensor)
             if func.namespace == "c10d" and host and name != "barrier":
                 raise RuntimeError(f"No backend type associated with device type cpu ({name} under NCCL)")
             if name == "copy_" and gpu and host:
@@ -129,7 +145,7 @@ class Operations(TorchDispatchMode):
             result = func(*args, **(kwargs or {}))
             if call.on_gpu if call.moving or not tensors or name == "lift_fresh" else gpu:
                 stay = {id(storage(t)) for t in host} if name != "lift_fresh" else ()
-                for tensor in filter(is_real, tree_leaves(result)):
+                for tensor in tensors_in(result):
                     if id(storage(tensor)) not in stay:
                         put_on_gpu(tensor)
             return result
@@ -199,7 +215,9 @@ class Calls(TorchFunctionMode):
         kwargs.pop("pin_memory", None)
         device = as_device(kwargs["device"]) if kwargs.get("device") is not None else None
         if device is None or device.type == "meta":
-            with calling(any(map(on_gpu, tree_leaves((args, kwargs))))):
+            if name == "__get__":  # such as .shape: half of all calls, and none makes a tensor from nothing
+                return func(*args, **kwargs)
+            with calling(any(map(is_marked, tensors_in(*args, *kwargs.values())))):
                 return func(*args, **kwargs)
         if name in ("tensor", "as_tensor") and is_real(first):
             return move(first, device, kwargs.get("dtype"), copy=name == "tensor")

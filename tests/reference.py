@@ -14,6 +14,10 @@ from samples import weights
 
 from dsclip.data.order import Order
 
+TEXT = ("transformer.", "token_embedding.", "positional_embedding", "ln_final.", "text_projection")
+CONSTANT = {"type": "ConstantLR", "params": {"factor": 1.0}}
+"""A scheduler under which a run can be made longer without changing its earlier steps."""
+
 
 def load(folder):
     clip, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
@@ -44,8 +48,12 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
     order = Order(np.array([0, len(job.pairs)]), 1, 0)
     for step in range(steps):
         numbers = [next(order.candidates(step * batch + row)) for row in range(batch)]
-        pixels = torch.stack([transform(Image.open(io.BytesIO(job.pairs[n][0]))) for n in numbers])
-        tokens = tokenizer([job.pairs[n][1] for n in numbers])
+        if "batches" in options:  # as uint8, from a loader that holds them whole
+            pixels, tokens = options["batches"][step]
+            pixels = transform.transforms[-1](pixels.permute(0, 3, 1, 2) / 255)
+        else:
+            pixels = torch.stack([transform(Image.open(io.BytesIO(job.pairs[n][0]))) for n in numbers])
+            tokens = tokenizer([job.pairs[n][1] for n in numbers])
         images, texts = embed(clip, pixels, tokens)
         with torch.no_grad():
             keyed = embed(slow if momentum else clip, pixels, tokens)
@@ -67,10 +75,11 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
         losses.append(loss.item())
         if options.get("clipping"):
             torch.nn.utils.clip_grad_norm_(clip.parameters(), options["clipping"])
+        decay = (1 + math.cos(math.pi * step / steps)) / 2 if options.get("decay", True) else 1
         with torch.no_grad():
             for parameter, average in zip(clip.parameters(), slow.parameters(), strict=True):
                 if parameter.grad is not None:
-                    parameter -= lr * (1 + math.cos(math.pi * step / steps)) / 2 * parameter.grad
+                    parameter -= lr * decay * parameter.grad
                 average.lerp_(parameter, max(1 - momentum, 1 / (step + 2)))
             clip.logit_scale.clamp_(0, math.log(100))
         clip.zero_grad()

@@ -28,6 +28,21 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 WORDS = ["red", "dog", "runs", "on", "a", "beach", "two", "cats", "sleep", "in", "snow", "!", "big", "green", "boat"]
 
 
+def _read_the_vocabulary_once():
+    """Building CLIP's tokenizer is a third of a tiny run's time, and its tables never change."""
+    stock, built = open_clip.SimpleTokenizer.__init__, vars(open_clip.SimpleTokenizer())
+
+    def init(tokenizer, *arguments, **options):
+        if arguments or options.keys() - {"context_length"}:
+            return stock(tokenizer, *arguments, **options)
+        vars(tokenizer).update(built, cache=dict(built["cache"]), **options)
+
+    open_clip.SimpleTokenizer.__init__ = init
+
+
+_read_the_vocabulary_once()
+
+
 def needs_hub(*repositories):
     from huggingface_hub import hf_hub_download
 

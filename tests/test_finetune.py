@@ -124,10 +124,10 @@ def _record_embeddings():
         with torch.no_grad():
             found = [
                 encode(side, x.to(run.comm.device)).cpu()
-                for side, x in (("image", batch.pixels), ("text", batch.tokens))
+                for side, x in (("image", batch.pixels.whole()), ("text", batch.tokens))
             ]
         if run.comm.rank == 0:
-            torch.save((batch.pixels.clone(), batch.captions, found), run.folder.path / "embeddings.pt")
+            torch.save((batch.pixels.whole(), batch.captions, found), run.folder.path / "embeddings.pt")
         finish(run)
 
     Run.finish = recording

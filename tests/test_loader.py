@@ -45,7 +45,10 @@ def stream(source, batch, count, world=1, workers=0, **options):
             firsts = range(rank * share, count * batch, batch)
             for step, got in zip(found, own.batches(range(at, at + share) for at in firsts), strict=True):
                 step += zip(
-                    got.sample_ids.tolist(), got.captions, (p.numpy().tobytes() for p in got.pixels), strict=True
+                    got.sample_ids.tolist(),
+                    got.captions,
+                    (p.numpy().tobytes() for p in got.pixels.whole()),
+                    strict=True,
                 )
     return found
 

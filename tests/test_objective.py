@@ -17,7 +17,7 @@ from dsclip.objective.infonce import infonce
 from dsclip.objective.queue import Keys, Queue
 from dsclip.objective.queue_loss import QueueLoss
 from dsclip.objective.relevance import relevant_pairs
-from dsclip.objective.sigmoid import sigmoid_loss
+from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.planner.trace import faked, trace_peak
 from dsclip.utils.comm import Comm, join
@@ -29,6 +29,11 @@ WIDTH = 8
 
 def unit(*shape):
     return F.normalize(torch.randn(*shape), dim=-1)
+
+
+def sigmoid_loss(images, texts, *scalars_and_comm, **options):
+    loss = SigmoidLoss(texts, *scalars_and_comm, **options)
+    return loss.score(images) + loss.finish()
 
 
 def assert_equals_dense(contrast, loss, leaves, comm):

@@ -41,7 +41,18 @@ def test_the_headline_batch_and_queue_fit(tmp_path, name, gib, millions):
     width = {"ViT-B-32": 512, "ViT-bigG-14": 1280}[name]
     assert on_device["weights"] == pytest.approx(2e6 * millions, rel=1e-3)
     assert (on_device | on_host)["optimizer state"] == pytest.approx(8e6 * millions, rel=1e-3)
-    assert on_device["queue"] == 65536 * 2 * width * 4 and on_host["pixels"] == 32768 * 224 * 224 * 3
+    assert on_device["queue"] == 65536 * 2 * width * 4
+    assert (
+        on_host["pixels"] == pytest.approx(1.43 * 32768 * 224 * 224 * 3, rel=0.01) and found["decodes_per_image"] == 1
+    )
+
+
+@pytest.mark.parametrize(("batch", "host_gib"), [(32768, 8), (1048576, 32)])
+def test_a_large_batch_fits_a_small_host(tmp_path, batch, host_gib):
+    found = planned(tmp_path, "--model.name", "ViT-B-32", "--batch", batch, "--host_memory", f"{host_gib}GiB")
+    kept = found["host_parts"]["pixels"] / (batch * 224 * 224 * 3)
+    assert 0.1 < kept < 0.9 and found["decodes_per_image"] == pytest.approx(kept + 2.5 * (1 - kept), abs=0.1)
+    assert found["host_memory_bytes"] <= host_gib * GIB
 
 
 @pytest.mark.parametrize(("recipe", "config"), [("main", "24gb-bf16"), ("main", "24gb-fp16"), ("large", "24gb-large")])
@@ -97,7 +108,7 @@ def test_auto_is_refused_where_it_would_change_the_gradient(job):
 
 
 def test_a_run_that_would_overflow_the_host_is_refused(job):
-    start("train", job.flags(ds_config(2**34, 8)), world=2).refused("of host memory", "pixels")
+    start("train", job.flags(ds_config(2**34, 8)), world=2).refused("of host memory", "captions")
 
 
 MOSTLY_STATE = {
@@ -180,7 +191,7 @@ def test_the_budget_is_what_the_gpu_has_and_the_users_choice_of_gpu_stands(job):
     found = dsclip("plan --json", {"model.name": job.model, "out": job.folder / "plan.json"}, before=gpu).json
     assert "--memory 2.37GiB" in found["command"] and "--num_gpus" not in found["command"]
     job.train(ds_config(8, "auto"), before=gpu, memory="24GiB")
-    assert "the GPU has 2.37 GiB free" in job.last.text and "of 2.37 GiB" in job.last.text
+    assert "the GPU has 2.38 GiB free" in job.last.text and "of 2.38 GiB" in job.last.text
 
 
 def test_measuring_gives_speeds_hours_and_the_fastest_json(job):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from samples import RESNET, TINY, architecture, pairs
 
 from dsclip.config import ModelConfig
+from dsclip.data.batch import HeldPixels
 from dsclip.models.load import load_model
 from dsclip.step.chunks import PixelChunks, TokenChunks
 from dsclip.step.gradcache import TowerPass, replay
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.cuda
 
 CPU = torch.device("cpu")
 TIMM = {"timm_model_name": "test_vit", "timm_pool": "token", "timm_model_kwargs": {"img_size": 32}, "image_size": 32}
+MODERN = {"text_arch": "modern", "pool_type": "eos", "eos_id": 49407, "pad_id": 0}
 # Each model's changes, and whether its captions may be trimmed.
 KINDS = {
     "clip": ({}, True),
@@ -35,6 +37,14 @@ KINDS = {
     "timm": ({"vision_cfg": TIMM}, True),
     "swin, with a mask": ({"vision_cfg": SWIN}, True),
     "swin 2, with a table": ({"vision_cfg": SWIN | {"timm_model_name": "swinv2_tiny_window8_256"}}, True),
+    "modern text, causal": ({"custom_text": True, "text_cfg": MODERN}, True),
+    "modern text, bidirectional": (
+        {
+            "custom_text": True,
+            "text_cfg": MODERN | {"attention_mode": "bidirectional", "pool_type": "map", "reg_tokens": 2},
+        },
+        True,
+    ),
     "hugging face": (hugging_face("bert"), True),
 }
 
@@ -73,7 +83,10 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
 
     for checkpointed, keep in ((0, 0), (0.5, 2), (1, 99)):
         towers.checkpoint(checkpointed, checkpointed)
-        chunks = {"image": PixelChunks(pixels, 5, CPU), "text": TokenChunks.by_length(tokens, lengths, 40, Comm())}
+        chunks = {
+            "image": PixelChunks(HeldPixels(pixels), 5, CPU),
+            "text": TokenChunks.by_length(tokens, lengths, 40, Comm()),
+        }
         passes = [TowerPass(partial(towers, side), chunks[side]) for side in chunks]
         torch.testing.assert_close([tower.embed(keep) for tower in passes], plain, atol=1e-5, rtol=0)
         replay(list(zip(passes, upstream, strict=True)), backward)
@@ -144,7 +157,7 @@ def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, side, changes, chec
     device = torch.device("cuda", 0) if ON_CUDA else CPU
     model, towers, pixels, tokens = build(tmp_path, changes, patch_dropout=0.5)
     towers.to(device).checkpoint(checkpointed, checkpointed)
-    chunks = PixelChunks(pixels, 3, device)
+    chunks = PixelChunks(HeldPixels(pixels), 3, device)
     if side == "text":
         chunks = TokenChunks.by_length(tokens, towers.text.lengths(tokens), 40, Comm(device=device))
     tower = TowerPass(partial(towers, side), chunks, seed=7)

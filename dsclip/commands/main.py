@@ -2,12 +2,13 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import json
 import sys
 import typing
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,15 +92,20 @@ def _instantiate(config: Any, values: dict[str, Any]) -> Any:
     return config(**fields)
 
 
-def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
-    """The command's config, and whether --json was given."""
-    config, bare = COMMANDS[command]
+@functools.cache
+def _parser(command: str) -> ArgumentParser:
     parser = ArgumentParser(prog=f"dsclip {command}", usage="%(prog)s [FLAGS]", exit_on_error=False)
     parser.add_argument("--config", action="config")
     parser.add_argument("--json", action="store_true")
-    parser.add_class_arguments(config)
+    parser.add_class_arguments(COMMANDS[command][0])
+    return parser
+
+
+def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
+    """The command's config, and whether --json was given."""
+    config, bare = COMMANDS[command]
     try:
-        values = parser.parse_args(_normalised(words, dict(flag_types(config)), bare)).as_dict()
+        values = _parser(command).parse_args(_normalised(words, dict(flag_types(config)), bare)).as_dict()
     except argparse.ArgumentError as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         cause = " ".join(lines[:3])[:400].replace("Unexpected config:", "--config needs lines of `flag: value`.")
@@ -116,7 +122,8 @@ def run(words: Sequence[str]) -> None:
     command = words[0]
     require(command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{overview}")
     if "-h" in words or "--help" in words:
-        deliver(usage.command_help(COMMANDS[command][0]))
+        with suppress(BrokenPipeError):  # as under `| head`
+            print(usage.command_help(COMMANDS[command][0]))
         return
     config, as_json = parse(command, words[1:])
     check_before_imports(command, config)

@@ -108,6 +108,8 @@ def _show(plan: Plan, memory: int) -> None:
     say(f"Host: {format_size(plan.host_bytes)} a node")
     for name, size in plan.host.items():
         say(f"  {name:32}{format_size(size):>12}")
+    if loading := plan.loading.describe_loading():
+        say(f"Loader: {loading}")
 
 
 def run(config: PlanConfig) -> dict[str, Any]:
@@ -153,6 +155,7 @@ def run(config: PlanConfig) -> dict[str, Any]:
         "device_parts": plan.device.parts,
         "host_memory_bytes": plan.host_bytes,
         "host_parts": plan.host,
+        "decodes_per_image": plan.loading.decodes_per_image,
         "chunking": dataclasses.asdict(plan.chunking),
         "ds_config": plan.ds_config(),
         "ds_config_path": path,

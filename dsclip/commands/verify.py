@@ -15,7 +15,8 @@ from torch import Tensor
 from dsclip.commands.options import VerifyConfig
 from dsclip.commands.ranks import supervised
 from dsclip.config import FilterConfig, OptimConfig, TemperatureConfig, TrainConfig
-from dsclip.data.loader import Batch, Loader
+from dsclip.data.batch import Batch
+from dsclip.data.loader import Loader
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import Settings, read_json, resolve
@@ -203,8 +204,6 @@ def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     data = TrainingData(config, settings.batch, comm)
     config, model = starting_model(with_default_model(config))
     with closing(Loader(data.reader(model), settings.batch, workers=0)) as loader:
-        if comm.device.type == "cuda":
-            loader.pin()
         try:
             errors, losses = _compare(config, model, settings, loader, comm)
         except Overflow:

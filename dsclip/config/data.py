@@ -16,7 +16,7 @@ class DataConfig:
 
     train: Values = None
     """WebDataset shards, tables or folders, as paths, globs, brace patterns, URLs or pipe: commands.
-    A source may end in options of its own, as in a.csv::caption=title. Default: built-in drawn images."""
+    A source may end in options of its own, as in a.csv::caption=title. Default: built-in synthetic images."""
     val: Values = None
     """Sources to measure retrieval on. Each gets its own scores."""
     workers: int | None = None
@@ -53,6 +53,9 @@ class DataConfig:
     """Whether the lines of a caption file are one caption (joined) or a caption each (separate)."""
     accept_changes: bool = False
     """Go on with a run although images or captions have been edited. The number of samples must be the same."""
+    embeddings_dir: str | None = None
+    """Folder for the embeddings that a run stores. All nodes must share it. Default: embeddings in --data.cache_dir,
+    or in --out on several nodes."""
 
     @property
     def image_column(self) -> str | None:

@@ -42,6 +42,9 @@ class StepConfig:
     """Compile the transformer blocks with torch.compile."""
     tf32: bool = False
     """Let an fp32 run on CUDA multiply in TF32 in the towers. 16-bit runs always may."""
+    shortcuts: bool = True
+    """Leave out work that cannot change the gradient: run a locked tower once a run, encode equal captions once,
+    and under the sigmoid loss run each image once."""
 
     def __post_init__(self) -> None:
         at_least(1, "step.", self, "batch")
@@ -77,6 +80,11 @@ class FilterConfig:
     """Drop this fraction of each batch, lowest similarity first."""
     after: int = 1000
     """Steps before the filter starts."""
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the run filters, sooner or later."""
+        return self.threshold is not None or self.share > 0
 
     def __post_init__(self) -> None:
         below_one("filter.", self, "share")
@@ -122,7 +130,8 @@ class TrainConfig:
     """GPU memory to spend on speed, such as 20GiB, or auto for all that is free. Default: what the micro batch
     needs, or all that is free if the JSON leaves the micro batch "auto"."""
     host_memory: str | None = None
-    """The host memory (RAM) of one node that the run may count on, such as 32GiB. Default: what is free."""
+    """The host memory (RAM) of one node that the run may count on, such as 32GiB. Images that do not fit are decoded
+    again. Default: what is free."""
     profile: bool = False
     """Print the time of each phase, and write a trace of one step for Perfetto."""
     timeout: float = 60

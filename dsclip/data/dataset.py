@@ -79,6 +79,7 @@ class Dataset:
         self.streams = self._streams()
         self._stream_of_part = [index for index, stream in enumerate(self.streams) for _ in stream.parts]
         self._open: dict[int, OrderedDict[int, Part]] = defaultdict(OrderedDict)
+        self.open_windows = 1
         self.times_closed = 0
         """Work in the background ends when this goes up."""
 
@@ -110,7 +111,7 @@ class Dataset:
         open_parts = self._open[self._stream_of_part[which]]
         open_parts[which] = self.parts[which]
         open_parts.move_to_end(which)
-        if len(open_parts) > self.window:
+        if len(open_parts) > self.open_windows * self.window:
             _, least_recent = open_parts.popitem(last=False)
             least_recent.close()
         return self.parts[which], number - self._firsts[which]
@@ -160,6 +161,10 @@ class Dataset:
     def content(self) -> list[str]:
         """Changes when the files do. Large files and folders are sampled, and not read whole."""
         return [source.content() for source in self.sources]
+
+    def version(self) -> int:
+        """Changes with the files and with how they are read, so that what is derived from the samples can be reused."""
+        return derive_seed([part.version() for part in self.parts])
 
     def sources_of(self, numbers: np.ndarray) -> np.ndarray:
         """The index of each of these samples' sources."""

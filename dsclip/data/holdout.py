@@ -53,6 +53,9 @@ class _Side(Part):
     def read(self, index: int) -> Sample:
         return self._whole.read(self._in_whole(index))
 
+    def version(self) -> tuple[object, ...]:
+        return self._whole.version(), digest(self._held_out.tobytes()), self._is_validation
+
     def prepare(self) -> None:
         self._whole.prepare()
 

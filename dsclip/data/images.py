@@ -102,11 +102,21 @@ class Transform:
         """With `rng`, a random crop. Without, the evaluation transform, to the bit."""
         if rng is None:
             return np.asarray(self._fit(decode(open_image(data))))
+        image, box = self._draw_crop(data, rng)
+        return np.asarray(image.resize((self.width, self.height), self.resample, box))
+
+    def scan(self, data: bytes, rng: random.Random | None = None) -> None:
+        """Fail and draw from `rng` just as a call would, without the cost of resizing."""
+        if rng is None:
+            decode(open_image(data))
+        else:
+            self._draw_crop(data, rng)
+
+    def _draw_crop(self, data: bytes, rng: random.Random) -> tuple[Image.Image, tuple[int, int, int, int]]:
         # No crop's side is less than this fraction of the image's shorter side.
         least = math.sqrt(CROP_AREA[0] * CROP_RATIO[0])
         image = decode(open_image(data), math.ceil(max(self.height, self.width) / least))
-        box = _random_box(*image.size, rng)
-        return np.asarray(image.resize((self.width, self.height), self.resample, box))
+        return image, _random_box(*image.size, rng)
 
     def _fit(self, image: Image.Image) -> Image.Image:
         target = (self.width, self.height)

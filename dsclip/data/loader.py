@@ -1,98 +1,164 @@
-"""Batches on the host. Workers fill the next one while this one trains."""
+"""Batches on the host, in one buffer. As the step frees a batch's rows, workers fill them for the next."""
 
-import itertools
+import math
 import mmap
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dsclip.data.batch import Batch, Pixels
 from dsclip.data.readers import EvaluationReader, Piece, TrainingReader
-from dsclip.data.workers import Workers, default_workers
-from dsclip.utils.console import notice
+from dsclip.data.room import Room
+from dsclip.data.workers import Workers, worker_count
 
-MAX_PIECE = 256
-
-
-@dataclass
-class Batch:
-    """One rank's local batch. Its pixels are overwritten after the next batch has been asked for."""
-
-    pixels: Tensor
-    """uint8: pairs x height x width x RGB."""
-    tokens: Tensor
-    sample_ids: Tensor
-    caption_ids: Tensor
-    captions: list[str]
-    bad: list[dict[str, str]]
-    truncated: int
+Wait = Callable[[], Piece]
 
 
 class Loader:
-    def __init__(self, reader: TrainingReader | EvaluationReader, rows: int, workers: int | None) -> None:
+    def __init__(
+        self, reader: TrainingReader | EvaluationReader, rows: int, workers: int | None, room: Room | None = None
+    ) -> None:
+        """Without a `room`, it holds this batch and the next."""
         self._reader = reader
-        worker_count = default_workers() if workers is None else workers
-        buffers = 2 if worker_count else 1  # without workers, nothing is loaded ahead
-        shape = (buffers, rows, reader.transform.height, reader.transform.width, 3)
+        self.room = room or Room.for_whole_batches(rows, worker_count(workers))
+        shape = (self.room.blocks, self.room.piece, reader.transform.height, reader.transform.width, 3)
         # Anonymous shared memory: workers inherit it, nothing is copied, and /dev/shm's size is no limit.
-        self._buffers = np.frombuffer(mmap.mmap(-1, int(np.prod(shape))), np.uint8).reshape(shape)
-        self._pinned = False
+        self.blocks = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
+        self._last_writers: dict[int, Wait] = {}
+        self.seconds_waited = 0.0
+        """For images that were decoded again, since the last batch was asked for."""
+        if self.room.kept < self.room.pieces:
+            reader.dataset.open_windows = 2  # this batch's is read again while the next batch's is read
         reader.dataset.close()  # a database handle must not cross a fork
         self._workers = Workers(self._read, workers)
         self.workers = self._workers.count
 
-    def _read(self, positions: range, buffer: int, row: int) -> Piece:
-        return self._reader(positions, self._buffers[buffer, row : row + len(positions)])
+    def _read(self, positions: range, block: int | None, *as_before: Any) -> Piece:
+        pixels = None if block is None else self.blocks[block, : len(positions)]
+        if as_before:
+            assert isinstance(self._reader, TrainingReader) and pixels is not None
+            self._reader.decode_again(positions, pixels, *as_before)
+            return Piece()
+        return self._reader(positions, pixels)
 
-    def pin(self) -> None:
-        """Let CUDA copy straight out of the buffers. Call it after all workers have been forked."""
-        runtime = torch.cuda.cudart()
-        self._pinned = int(runtime.cudaHostRegister(self._buffers.ctypes.data, self._buffers.nbytes, 0)) == 0
-        if not self._pinned:
-            with suppress(RuntimeError):
-                torch.ones(1, device="cuda")  # the next kernel launch takes the blame for the failure
-            notice("The pixels could not be pinned, so their copies will not overlap with compute.")
-
-    def _start(self, positions: range, buffer: int) -> list[Callable[[], Piece]]:
-        size = min(MAX_PIECE, -(-len(positions) // max(1, self.workers)))
-        rows = range(0, len(positions), size)
-        return [self._workers.start(positions[row : row + size], buffer, row) for row in rows]
+    def start(self, positions: range, block: int | None, *as_before: Any) -> Wait:
+        """Have a worker read these positions, with their pixels into `block` if there is one."""
+        if block in self._last_writers:
+            self._last_writers[block]()  # a pass that broke off may have left a worker writing there
+        wait = self._workers.start(positions, block, *as_before)
+        if block is not None and self.workers:
+            self._last_writers[block] = wait
+        return wait
 
     def batches(
         self, local_batches: Iterable[range], on_progress: Callable[[int], None] | None = None
     ) -> Iterator[Batch]:
         """A batch for each range of positions. `on_progress` is told how many pairs of a batch have arrived."""
-        buffers = itertools.cycle(range(len(self._buffers)))
-        started = (
-            (self._buffers[buffer, : len(positions)], self._start(positions, buffer))
-            for positions, buffer in zip(local_batches, buffers, strict=False)
-        )
-        upcoming = next(started, None)
-        while upcoming:
-            pixels, waits = upcoming
-            upcoming = next(started, None)
-            pieces = []
-            for wait in waits:
-                pieces.append(wait())
-                if on_progress:
-                    on_progress(len(pixels) * len(pieces) // len(waits))
-            yield Batch(
-                torch.from_numpy(pixels),
-                torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
-                torch.tensor([number for piece in pieces for number in piece.sample_ids], dtype=torch.long),
-                torch.tensor([number for piece in pieces for number in piece.caption_ids], dtype=torch.long),
-                [caption for piece in pieces for caption in piece.captions],
-                [fault for piece in pieces for fault in piece.bad],
-                sum(piece.truncated for piece in pieces),
-            )
+        free_blocks = deque(range(self.room.streamed, self.room.blocks))
+        all_pixels = (_LoadedPixels(self, positions, free_blocks) for positions in local_batches)
+        current = next(all_pixels, None)
+        while current is not None:
+            self.seconds_waited = 0.0
+            current.load_up_to(len(current.pieces))
+            current.next_batch = next(all_pixels, None)
+            current.free_up_to(0)
+            yield current.wait_for_batch(on_progress)
+            current.free_up_to(len(current.pieces))
+            current = current.next_batch
 
     def close(self) -> None:
-        """End the workers, and let go of the files and the pinned memory."""
+        """End the workers, and let go of the files."""
         self._workers.close()
         self._reader.dataset.close()
-        if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._buffers.ctypes.data)
-            self._pinned = False
+
+
+class _LoadedPixels(Pixels):
+    """One batch's images, piece by piece. A piece that lies in no block is decoded again when it is asked for."""
+
+    def __init__(self, loader: Loader, positions: range, free_blocks: deque[int]) -> None:
+        self._loader, self._room = loader, loader.room
+        self._positions, self._free_blocks = positions, free_blocks
+        size = self._room.piece
+        self.pieces = [positions[row : row + size] for row in range(0, len(positions), size)]
+        self.next_batch: _LoadedPixels | None = None
+        self._block_of: dict[int, int] = {}
+        self._waits: list[Wait] = []
+        self._started = self._freed = 0
+        self._as_read: list[tuple[list[int], list[int]]] = []
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def load_up_to(self, count: int) -> None:
+        """Start to load the first `count` pieces, as far as there are free blocks."""
+        for index in range(self._started, min(count, len(self.pieces))):
+            if self._room.keeps(index):
+                if not self._free_blocks:
+                    return
+                self._block_of[index] = self._free_blocks.popleft()
+            self._waits.append(self._loader.start(self.pieces[index], self._block_of.get(index)))
+            self._started += 1
+
+    def free_up_to(self, count: int) -> None:
+        """Give the blocks of the first `count` pieces to the next batch."""
+        for index in range(self._freed, count):
+            if index in self._block_of:
+                self._free_blocks.append(self._block_of.pop(index))
+        self._freed = max(self._freed, count)
+        # Pieces that need no block keep this pace too, or they would queue before those that the step waits for.
+        if self.next_batch is not None:
+            self.next_batch.load_up_to(self._freed + self._room.ahead)
+
+    def wait_for_batch(self, on_progress: Callable[[int], None] | None) -> Batch:
+        """The batch, once all its pieces have been read."""
+        waits, self._waits = self._waits, []
+        pieces = []
+        for wait in waits:
+            pieces.append(wait())
+            if on_progress:
+                on_progress(len(self) * len(pieces) // len(waits))
+        self._as_read = [(piece.sample_ids, piece.checksums) for piece in pieces]
+        return Batch.of(self, pieces)
+
+    def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
+        size = self._room.piece
+        pieces_of = [range(span.start // size, math.ceil(span.stop / size)) for span in spans]
+        arriving = self._in_turn(sorted(set().union(*pieces_of)))
+        index, block = -1, self._loader.blocks[0]
+        for span, needed in zip(spans, pieces_of, strict=True):
+            # torch reuses pinned memory only when the GPU has read it, so the block itself is free at once.
+            chunk = torch.empty(span.stop - span.start, *block.shape[1:], dtype=torch.uint8, pin_memory=pinned)
+            for wanted in needed:
+                if wanted != index:
+                    index, block = next(arriving)
+                first, last = max(span.start, index * size), min(span.stop, (index + 1) * size)
+                part = block[first - index * size : last - index * size]
+                chunk[first - span.start : last - span.start].copy_(torch.from_numpy(part))
+            if is_last_use:
+                self.free_up_to(span.stop // size)
+            yield chunk
+
+    def _in_turn(self, indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of these pieces with its block, which is valid until the next is asked for."""
+        loader = self._loader
+        absent = deque(index for index in indices if index not in self._block_of)
+        spare_blocks = deque(range(self._room.streamed))
+        decoding: deque[tuple[int, Wait]] = deque()
+        for index in indices:
+            while absent and spare_blocks:
+                upcoming, block = absent.popleft(), spare_blocks.popleft()
+                decoding.append((block, loader.start(self.pieces[upcoming], block, *self._as_read[upcoming])))
+            if index in self._block_of:
+                yield index, loader.blocks[self._block_of[index]]
+                continue
+            block, wait = decoding.popleft()
+            started = time.perf_counter()
+            wait()
+            loader.seconds_waited += time.perf_counter() - started
+            yield index, loader.blocks[block]
+            spare_blocks.append(block)

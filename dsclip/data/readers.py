@@ -2,6 +2,8 @@
 
 import itertools
 import random
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +15,7 @@ from dsclip.data.overlap import Overlap
 from dsclip.data.prefetch import Prefetcher
 from dsclip.data.sample import BadSample, describe_fault
 from dsclip.errors import UserError
+from dsclip.storage.embeddings import UNREADABLE, EmbeddingStore
 from dsclip.utils.seeds import derive_seed, digest
 
 MAX_SUBSTITUTES = 200
@@ -26,6 +29,11 @@ class Piece:
     sample_ids: list[int] = field(default_factory=list)
     """One for each caption."""
     caption_ids: list[int] = field(default_factory=list)
+    """Equal for captions with equal tokens."""
+    caption_numbers: list[int] = field(default_factory=list)
+    """Which of its sample's captions each one is."""
+    checksums: list[int] = field(default_factory=list)
+    """One for each position."""
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
     bad: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
@@ -53,38 +61,64 @@ class TrainingReader:
     seed: int
     augment: bool
     overlap: Overlap | None = None
+    stores: Sequence[EmbeddingStore] = ()
+    """The step takes embeddings from these, so each sample must be what it was when they were made."""
 
     def __post_init__(self) -> None:
         self._order = self.dataset.order(self.seed)
         self._prefetcher = Prefetcher(self.dataset, self._order)
 
-    def __call__(self, positions: range, pixels: np.ndarray) -> Piece:
-        """Read the samples at these positions of the run. Their pixels go into `pixels`."""
+    def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
+        """Read the samples at these positions of the run. Their pixels go into `pixels`, if that is given."""
         self._prefetcher.advance(positions.start)
         piece = Piece()
         for row, position in enumerate(positions):
-            self._fill(position, pixels[row], piece)
+            self._fill(position, None if pixels is None else pixels[row], piece)
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         piece.caption_ids = [digest(row.tobytes()) for row in piece.tokens]
         return piece
 
-    def _fill(self, position: int, pixels: np.ndarray, piece: Piece) -> None:
+    def _rng(self, position: int) -> random.Random:
+        return random.Random(derive_seed(self.seed, "sample", position))
+
+    def _fill(self, position: int, pixels: np.ndarray | None, piece: Piece) -> None:
         faults = []
         for number in itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES):
-            rng = random.Random(derive_seed(self.seed, "sample", position))
+            rng = self._rng(position)
             try:
                 sample = self.dataset.read(number)
-                pixels[:] = self.transform(sample.image, rng if self.augment else None)
+                if pixels is not None:
+                    pixels[:] = self.transform(sample.image, rng if self.augment else None)
+                elif self.augment or not any(store.has_image(number) for store in self.stores):
+                    self.transform.scan(sample.image, rng if self.augment else None)
             except BadSample as cause:
                 faults.append(self.dataset.fault(number, cause))
                 continue
-            piece.captions.append(sample.captions[int(rng.random() * len(sample.captions))])
+            piece.caption_numbers.append(int(rng.random() * len(sample.captions)))
+            piece.captions.append(sample.captions[piece.caption_numbers[-1]])
             piece.sample_ids.append(number)
+            piece.checksums.append(sample.checksum())
+            for store in self.stores:
+                if store.checksums[number] != piece.checksums[-1]:
+                    raise self._changed(number, f"since its embeddings were stored. Delete {store.folder}")
             if self.overlap:
                 self.overlap.see(number, sample.image)
             piece.bad += faults[:1]  # a bad substitute is counted when its own turn comes
             return
         raise UserError(f"Hardly any sample can be read. {describe_fault(faults[0])}")
+
+    def decode_again(self, positions: range, pixels: np.ndarray, numbers: list[int], checksums: list[int]) -> None:
+        """Put into `pixels` what the call gave that found these samples at these positions."""
+        for row, position in enumerate(positions):
+            with suppress(BadSample):
+                sample = self.dataset.read(numbers[row])
+                if sample.checksum() == checksums[row]:
+                    pixels[row] = self.transform(sample.image, self._rng(position) if self.augment else None)
+                    continue
+            raise self._changed(numbers[row], "in the middle of a step. Leave the data alone while the run goes on")
+
+    def _changed(self, number: int, when: str) -> UserError:
+        return UserError(describe_fault(self.dataset.name(number) | {"cause": f"the sample has changed {when}"}))
 
 
 @dataclass
@@ -95,16 +129,20 @@ class EvaluationReader:
     transform: Transform
     tokenizer: Any
 
-    def __call__(self, positions: range, pixels: np.ndarray) -> Piece:
+    def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
+        """Without `pixels`, no image is decoded."""
         piece = Piece()
         for row, number in enumerate(range(positions.start, min(positions.stop, len(self.dataset)))):
             try:
                 sample = self.dataset.read(number)
-                pixels[row] = self.transform(sample.image)
+                if pixels is not None:
+                    pixels[row] = self.transform(sample.image)
             except BadSample as cause:
                 piece.bad.append(self.dataset.fault(number, cause))
+                piece.checksums.append(UNREADABLE)
                 continue
             piece.captions += sample.captions
             piece.sample_ids += [number] * len(sample.captions)
+            piece.checksums.append(sample.checksum())
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         return piece

@@ -4,6 +4,7 @@ import codecs
 import functools
 import os
 import stat
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ class Sample:
     image: bytes
     captions: list[str]
     """In a labelled source, the one label."""
+
+    def checksum(self) -> int:
+        """Tells whether a sample is still what it was when it was read before."""
+        return zlib.crc32("\n".join(self.captions).encode(), zlib.crc32(self.image))
 
 
 @functools.cache

@@ -28,6 +28,11 @@ def default_workers() -> int:
     return min(32, cores_per_rank() - 1)
 
 
+def worker_count(asked: int | None) -> int:
+    """The value of --data.workers, or its default."""
+    return default_workers() if asked is None else asked
+
+
 def _become_worker(job: Callable[..., Any], parent: int) -> None:
     global _job
     _job = job
@@ -72,7 +77,7 @@ class Workers(Generic[Result]):
     """Runs `job`, which the workers inherit and so need not pickle. With none, it runs in the caller."""
 
     def __init__(self, job: Callable[..., Result], count: int | None) -> None:
-        self._job, self.count = job, default_workers() if count is None else count
+        self._job, self.count = job, worker_count(count)
         self._pool = None
         if self.count:
             fork = multiprocessing.get_context("fork")

@@ -9,9 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dsclip.data.batch import Batch, HeldPixels, Pixels
 from dsclip.data.dataset import Dataset
 from dsclip.data.images import Transform
-from dsclip.data.loader import Batch, Loader
+from dsclip.data.loader import Loader
 from dsclip.data.readers import EvaluationReader
 from dsclip.data.sample import describe_fault
 from dsclip.errors import require
@@ -76,7 +77,7 @@ class Embedder:
     chunking: Chunking
     comm: Comm
 
-    def images(self, pixels: Tensor) -> Tensor:
+    def images(self, pixels: Pixels) -> Tensor:
         """The embeddings of this rank's images."""
         chunks = PixelChunks(pixels, self.chunking.image_chunk, self.comm.device)
         return TowerPass(partial(self.encode, "image"), chunks).embed()
@@ -93,8 +94,9 @@ class Embedder:
         images, tokens, owners, image_digests, captions, bad = [], [], [], [], [], []
         with progress_bar(len(sweep.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in sweep:
-                image_digests += [_pixel_digest(pixels) for pixels in batch.pixels]
-                images.append(self.images(batch.pixels))
+                pixels = batch.pixels.whole()
+                image_digests += [_pixel_digest(image) for image in pixels]
+                images.append(self.images(HeldPixels(pixels)))
                 tokens.append(batch.tokens)
                 owners.append(batch.sample_ids)
                 captions += batch.captions

@@ -1,5 +1,7 @@
 """CLIP's symmetric InfoNCE."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ def infonce(
     with strict_fp32(images.device):
         queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
         all_relevant = None if relevant is None else comm.gather(relevant)
-        tiles = [(rows, cols) for rows in spans(len(queries), tile) for cols in spans(len(texts), tile)]
+        row_spans, column_spans = spans(len(queries), tile), spans(len(texts), tile)
 
         def logits(rows: slice, columns: slice) -> Tensor:
             values = queries[rows] @ texts[columns].T
@@ -34,7 +36,7 @@ def infonce(
             return values
 
         row_lse, column_lse = (queries.new_full((len(queries),), LEFT_OUT), texts.new_full((len(texts),), LEFT_OUT))
-        for rows, columns in tiles:
+        for rows, columns in product(row_spans, column_spans):
             values = logits(rows, columns)
             row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
             column_lse[columns] = torch.logaddexp(column_lse[columns], values.logsumexp(0))
@@ -46,7 +48,7 @@ def infonce(
             column_lse.masked_fill_(~relevant, 0)
 
         query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
-        for rows, columns in tiles:
+        for rows, columns in product(row_spans, column_spans):
             values = logits(rows, columns)
             grad_logits = (values - row_lse[rows, None]).exp_().add_(values.sub_(column_lse[columns]).exp_())
             matches = positives(grad_logits, rows, columns, offset)

@@ -9,7 +9,7 @@ from dsclip.utils.comm import Comm
 
 def relevant_pairs(images: Tensor, texts: Tensor, config: FilterConfig, step: int, comm: Comm) -> Tensor | None:
     """Which of this rank's pairs stay in the loss at this step (from 1). None while the filter is off."""
-    if step <= config.after or (config.threshold is None and not config.share):
+    if step <= config.after or not config.is_on:
         return None
     similarity = comm.gather((images.detach() * texts.detach()).sum(1))
     relevant = torch.ones_like(similarity, dtype=torch.bool)

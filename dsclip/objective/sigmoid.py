@@ -10,41 +10,65 @@ from dsclip.utils.comm import Comm
 START_SCALE, START_BIAS = 10.0, -10.0
 
 
-def sigmoid_loss(
-    images: Tensor,
-    texts: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    comm: Comm,
-    relevant: Tensor | None = None,
-    weight: float = 1.0,
-    tile: int | None = None,
-) -> Contrast:
-    """As `infonce`, in one sweep, since no entry depends on another."""
-    tile = tile or tile_side(images.device)
-    with strict_fp32(images.device):
-        queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
-        all_relevant = None if relevant is None else comm.gather(relevant)
-        query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
-        loss, bias_gradient = texts.new_zeros(()), texts.new_zeros(())
-        for rows in spans(len(queries), tile):
-            for columns in spans(len(texts), tile):
-                # How far each logit lies on the wrong side of zero.
-                errors = (queries[rows] @ texts[columns].T).add_(bias)
-                positives(errors, rows, columns, offset).neg_()
-                if relevant is not None and all_relevant is not None:
-                    errors.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), LEFT_OUT)
-                loss += F.softplus(errors).sum()
-                grad_logits = errors.sigmoid_()
-                positives(grad_logits, rows, columns, offset).neg_()
-                bias_gradient += grad_logits.sum()
-                query_gradient[rows].addmm_(grad_logits, texts[columns])
-                text_gradient[columns].addmm_(grad_logits.T, queries[rows])
+class SigmoidLoss:
+    """`weight` times the loss of all ranks' pairs, without those that `relevant` marks false.
 
-        counted = texts.new_full((), len(texts)) if relevant is None else relevant.float().sum()
-        sums = [loss, (text_gradient * texts).sum(), bias_gradient, counted]
-        loss, log_scale_gradient, bias_gradient, pairs = comm.sum_(torch.stack(sums))
-        mean = weight / pairs.clamp(min=1)
-        image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * mean)
-        gradients = {"image": image_gradient, "text": text_gradient.mul_(mean)}
-        return Contrast(loss * mean, gradients, log_scale_gradient * mean, bias_gradient * mean)
+    No logit depends on another. So a rank scores its images against all ranks' captions in any chunks, and each
+    chunk's gradient is known at once.
+    """
+
+    def __init__(
+        self,
+        texts: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        comm: Comm,
+        relevant: Tensor | None = None,
+        weight: float = 1.0,
+        tile: int | None = None,
+    ) -> None:
+        self._scale, self._bias, self._comm = scale, bias.detach(), comm
+        self._tile = tile or tile_side(texts.device)
+        self._first_own = comm.rank * len(texts)
+        self._texts = comm.gather(texts.detach())
+        self._relevant = None if relevant is None else comm.gather(relevant)
+        pairs = texts.new_full((), len(self._texts)) if self._relevant is None else self._relevant.float().sum()
+        self._mean = weight / pairs.clamp(min=1)
+        self._text_gradient = torch.zeros_like(self._texts)
+        self._loss, self._bias_gradient = texts.new_zeros(()), texts.new_zeros(())
+
+    def score(self, images: Tensor, first_row: int = 0) -> Contrast:
+        """The gradient for these rows of this rank's images. Their part of all else is left for `finish`."""
+        first = self._first_own + first_row
+        with strict_fp32(images.device):
+            queries, gradient = images * self._scale, torch.zeros_like(images)
+            for rows in spans(len(queries), self._tile):
+                among_all = slice(first + rows.start, first + rows.stop)
+                for columns in spans(len(self._texts), self._tile):
+                    grad_logits = self._score_tile(queries[rows], among_all, columns)
+                    gradient[rows].addmm_(grad_logits, self._texts[columns])
+                    self._text_gradient[columns].addmm_(grad_logits.T, queries[rows])
+            zero = gradient.new_zeros(())
+            return Contrast(zero, {"image": gradient.mul_(self._scale * self._mean)}, zero)
+
+    def _score_tile(self, queries: Tensor, rows: slice, columns: slice) -> Tensor:
+        """Add the tile to the loss, and return the gradient of its logits."""
+        # How far each logit lies on the wrong side of zero.
+        errors = (queries @ self._texts[columns].T).add_(self._bias)
+        positives(errors, rows, columns).neg_()
+        if self._relevant is not None:
+            errors.masked_fill_(~(self._relevant[rows, None] & self._relevant[columns]), LEFT_OUT)
+        self._loss += F.softplus(errors).sum()
+        grad_logits = errors.sigmoid_()
+        positives(grad_logits, rows, columns).neg_()
+        self._bias_gradient += grad_logits.sum()
+        return grad_logits
+
+    def finish(self) -> Contrast:
+        """The loss, and its gradient for this rank's captions and for the scalars. Every rank must call it."""
+        comm, mean = self._comm, self._mean
+        # The logits are linear in the scale as in the texts, so one gradient gives the other.
+        sums = [self._loss, (self._text_gradient * self._texts).sum(), self._bias_gradient]
+        loss, log_scale_gradient, bias_gradient = comm.sum_(torch.stack(sums)) * mean
+        text_gradient = comm.own(comm.sum_(self._text_gradient)) * mean
+        return Contrast(loss, {"text": text_gradient}, log_scale_gradient, bias_gradient)

@@ -25,7 +25,7 @@ def spans(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def positives(tile: Tensor, rows: slice, columns: slice, offset: int) -> Tensor:
+def positives(tile: Tensor, rows: slice, columns: slice, offset: int = 0) -> Tensor:
     """A view of the entries of `tile` whose row is their column plus `offset`."""
     return tile.diagonal(rows.start - columns.start - offset)
 

@@ -10,6 +10,7 @@ import torch
 from dsclip.config import TrainConfig
 from dsclip.engine.settings import Settings
 from dsclip.models.load import load_model
+from dsclip.models.model import Model
 from dsclip.models.towers.blocks import Stack
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import tile_side
@@ -25,6 +26,11 @@ TOKEN_BYTES = 8
 
 Parts = dict[str, int]
 """Bytes, by what they are for."""
+
+
+def bytes_for_terms(settings: Settings, model: Model) -> int:
+    """What the metrics and the queue take in an update: four fp32 copies of one tower's embeddings."""
+    return 4 * FP32 * settings.batch * model.embed_dim
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,8 @@ class Estimator:
     def __init__(self, config: TrainConfig, device: torch.device, averages: int = 2) -> None:
         """`averages` is how many vectors the optimizer keeps: 2 for Adam."""
         self.config, self.device, self._averages = config, device, averages
-        self.mode = choose_mode(config)
         self.model = load_model(config.model, weights=False)
+        self.mode = choose_mode(config, self.model)
         self.towers = self.model.towers()
         self.sizes = Sizes.of(self.model)
         self._trace = functools.cache(self._trace_tower)
@@ -135,10 +141,10 @@ class Estimator:
             "embeddings": settings.local_batch * pair_bytes,
         }
 
-    def _loss_bytes(self, settings: Settings) -> int:
+    def _loss_bytes(self, settings: Settings, at_once: int) -> int:
         """One tile of logits, and the whole batch's embeddings with their gradients."""
         queue_size, local_batch = self.config.queue.size, settings.local_batch
-        rows = min(tile_side(self.device), settings.batch)
+        rows = min(tile_side(self.device), at_once)
         columns = min(tile_side(self.device), max(local_batch, queue_size // settings.world))
         side = max(rows, columns)
         tile = self._tile_bytes(side) * rows * columns // side**2
@@ -156,23 +162,29 @@ class Estimator:
         if self.mode.pairs_chunks:  # both towers' graphs are alive together
             image_peak = text_peak = max(image_peak + text.graph, text_peak + image.graph)
 
-        kept_images = chunking.kept_image_chunks * image.graph if self.mode.has_whole_batch else 0
-        kept_texts = chunking.kept_text_chunks * text.graph if self.mode.has_whole_batch else 0
+        kept_images = chunking.kept_image_chunks * image.graph if "image" in self.mode.cached_sides else 0
+        # Short captions may be cut into more chunks than full ones, and never into more tokens.
+        text_graphs = min(chunking.kept_text_chunks, math.ceil(settings.local_batch / text_rows))
+        kept_texts = text_graphs * text.graph if "text" in self.mode.cached_sides else 0
         other_graphs = max(0, kept_images - image.graph) + kept_texts
+
+        if self.mode.cached_sides == ("text",):  # each chunk is scored while its graph is alive
+            image_peak += self._loss_bytes(settings, chunking.image_chunk)
 
         gradients = held.gradients
         sums_with_images = gradients.sums
         # Images go backward first. From stage 2 on, DeepSpeed holds both towers' gradients all the same.
         if settings.stage < 2 and not (kept_texts or self.mode.pairs_chunks):
             sums_with_images = gradients.sums * self.sizes.trained_by_side["image"] // max(1, self.sizes.trained)
+        reserved = bytes_for_terms(settings, self.model)
         backward = {"buckets and gathered weights": gradients.buckets, "gradients": gradients.sums}
         return {
-            "contrast": {"kept graphs": kept_images + kept_texts, "loss": self._loss_bytes(settings)},
+            "contrast": {"kept graphs": kept_images + kept_texts, "loss": self._loss_bytes(settings, settings.batch)},
             "image backward": backward
             | {"kept graphs": other_graphs, "one chunk": image_peak, "gradients": sums_with_images},
             "text backward": backward | {"kept graphs": max(0, kept_texts - text.graph), "one chunk": text_peak},
             "reduction": backward | {"kept graphs": other_graphs, "reduction's copies": gradients.end_of_backward},
-            "update": {"gradients": gradients.sums, "update's copies": gradients.update},
+            "update": {"gradients": gradients.sums, "update's copies": max(gradients.update, reserved)},
         }
 
     def _attention_workspaces(self, settings: Settings, chunking: Chunking) -> Parts:

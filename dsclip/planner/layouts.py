@@ -1,18 +1,21 @@
 """The fastest DeepSpeed JSON for a GPU: its ZeRO stage, offload and checkpointing."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from dsclip.engine.settings import AUTO, BATCH, MICRO, Settings, resolve
 from dsclip.errors import UserError
-from dsclip.planner.estimate import Estimate, Estimator
-from dsclip.planner.search import least_memory, ranked_chunkings, relative_time
-from dsclip.planner.states import host_memory
+from dsclip.planner.estimate import Estimate, Estimator, Parts
+from dsclip.planner.host import HostPlan, plan_host
+from dsclip.planner.search import leanest_chunking, least_memory, ranked_chunkings, relative_time
 from dsclip.step.chunks import Chunking
 from dsclip.utils.console import format_size
 
 ASSUMED_WORKERS = 8
+DECODES_PER_SECOND = 700
+"""By one worker, from shards of 256 px. It only ranks the plans."""
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,13 @@ class Plan:
     settings: Settings
     chunking: Chunking
     device: Estimate
-    host: dict[str, int]
-    """For one node."""
+    loading: HostPlan
+    ranks_on_node: int
+
+    @property
+    def host(self) -> Parts:
+        """For one node."""
+        return {name: size * self.ranks_on_node for name, size in self.loading.parts.items() if size}
 
     @property
     def host_bytes(self) -> int:
@@ -53,36 +61,37 @@ def layouts(estimator: Estimator, batch: int, ranks: int, precision: str) -> Ite
         yield resolve(base | {"zero_optimization": zero}, ranks, estimator.device)
 
 
-def node_memory(estimator: Estimator, settings: Settings, nodes: int) -> dict[str, int]:
-    """The host memory of all the ranks on one node, by what it is for."""
-    workers = estimator.config.data.workers
-    workers = ASSUMED_WORKERS if workers is None else workers
-    parts = host_memory(
-        estimator.states(settings), estimator.sizes, settings.local_batch, estimator.model.image_size, workers
-    )
-    return {name: size * settings.world // nodes for name, size in parts.items() if size}
-
-
 def ranked_plans(
     estimator: Estimator, choices: list[Settings], memory: int, host_limit: int | None = None, nodes: int = 1
 ) -> list[Plan]:
     """The plans that fit, the fastest first. If none does, the error says what would."""
-    plans = [
-        Plan(settings, chunking, estimator.estimate(settings, chunking), node_memory(estimator, settings, nodes))
-        for settings in choices
-        for chunking in ranked_chunkings(estimator, settings, memory)
-    ]
+    config = estimator.config
+    workers = ASSUMED_WORKERS if config.data.workers is None else config.data.workers
+
+    def plan(settings: Settings, chunking: Chunking) -> Plan:
+        ranks, held = settings.world // nodes, estimator.states(settings).host
+        budget = host_limit / ranks if host_limit else math.inf
+        loading = plan_host(config, estimator.model, settings, held, chunking.image_chunk, workers, budget)
+        return Plan(settings, chunking, estimator.estimate(settings, chunking), loading, ranks)
+
+    def seconds(plan: Plan) -> tuple[float, float]:
+        computing = relative_time(estimator, plan.settings, plan.chunking)
+        decodes = plan.settings.local_batch * plan.loading.decodes_per_image
+        return max(computing, decodes / DECODES_PER_SECOND / max(1, workers)), computing
+
+    plans = [plan(settings, each) for settings in choices for each in ranked_chunkings(estimator, settings, memory)]
     allowed = [plan for plan in plans if host_limit is None or plan.host_bytes <= host_limit]
     if allowed:
-        return sorted(allowed, key=lambda plan: relative_time(estimator, plan.settings, plan.chunking))
+        return sorted(allowed, key=seconds)
     if plans:
         least_host = min(plan.host_bytes for plan in plans)
         raise UserError(
             f"What fits the GPU needs {format_size(least_host)} of host memory, above --host_memory.\n"
-            "That much would do, as would more nodes or a smaller batch."
+            "That much would do, as might more nodes or fewer --data.workers."
         )
     leanest = min(choices, key=lambda settings: least_memory(estimator, settings))
-    device_bytes, host_bytes = least_memory(estimator, leanest), sum(node_memory(estimator, leanest, nodes).values())
+    least = plan(leanest, leanest_chunking(estimator, leanest))
+    device_bytes, host_bytes = least.device.peak, least.host_bytes
     raise UserError(
         f"Nothing fits in {format_size(memory)}. A GPU of {format_size(device_bytes)} would do, "
         f"with {leanest.describe()} and {format_size(host_bytes)} on the host.\n"

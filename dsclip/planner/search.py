@@ -52,7 +52,7 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
     }
     seconds = sizes.trained / settings.world / HOST_UPDATES_PER_SECOND if settings.offload_optimizer else 0.0
     for side in SIDES:
-        replayed = max(0, 1 - chunking.kept_chunks(side) / chunks[side])
+        replayed = max(0, 1 - chunking.kept_chunks(side) / chunks[side]) * (side in estimator.mode.cached_sides)
         recomputed = estimator.checkpointed_fraction(side, chunking.checkpointing(side))
         forward_passes = 3 + replayed + recomputed  # a backward pass is worth two
         forward_flops = untrimmed[side] * local_batch * estimator.footprint(side, settings).flops_per_row
@@ -98,12 +98,13 @@ def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget:
     if estimator.mode.pairs_chunks:
         return chunking if fits(chunking) else None
     best = grown(chunking, "text_tokens", _captions_per_chunk(estimator, settings, chunking), context)
-    if best and estimator.mode.has_whole_batch:
+    if best:
         # Short captions may be cut into more chunks than full ones.
         text_chunks = math.ceil(local_batch * context / best.text_tokens) + 4
         limits = {"image": local_batch // best.image_chunk, "text": text_chunks}
         for side in estimator.towers.trained_sides:
-            best = grown(best, f"kept_{side}_chunks", limits[side]) or best
+            if side in estimator.mode.cached_sides:
+                best = grown(best, f"kept_{side}_chunks", limits[side]) or best
     return best
 
 

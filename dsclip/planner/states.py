@@ -11,9 +11,6 @@ from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
 
 FP32, FP64 = 4, 8
-PROCESS_BYTES = 3 * 2**29
-"""Python, torch and their libraries."""
-WORKER_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -173,18 +170,3 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
         host["gradients"] = copies * _pinned(sizes, settings, FP32) + _pinned(sizes, settings, formulas.weight_bytes)
 
     return States(device | gradients.resident, gradients, formulas.start_up(), host)
-
-
-def host_memory(
-    held: States, sizes: Sizes, local_batch: int, image_size: tuple[int, int], workers: int
-) -> dict[str, int]:
-    """One rank's bytes on the host, by what they are for."""
-    pixels = local_batch * image_size[0] * image_size[1] * 3
-    return {
-        "pixels": pixels,
-        "prefetched pixels": pixels if workers else 0,
-        **held.host,
-        # Forked workers keep its pages, and saving needs as much again after they are gone.
-        "model as loaded": FP32 * sizes.total,
-        "process and workers": PROCESS_BYTES + workers * WORKER_BYTES,
-    }

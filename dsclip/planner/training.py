@@ -4,14 +4,15 @@ import psutil
 import torch
 
 from dsclip.config import TrainConfig
-from dsclip.data.workers import default_workers
+from dsclip.data.workers import worker_count
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.settings import MICRO, Settings
 from dsclip.errors import UserError, require
 from dsclip.models.model import Model
 from dsclip.planner.estimate import CUDA_CONTEXT_BYTES, Estimator
+from dsclip.planner.host import HostPlan, plan_host
 from dsclip.planner.search import default_chunking, leanest_chunking, least_memory, ranked_chunkings
-from dsclip.planner.states import Sizes, host_memory, states
+from dsclip.planner.states import Sizes, states
 from dsclip.step.chunks import Chunking
 from dsclip.step.modes import choose_mode
 from dsclip.utils.comm import Comm
@@ -19,27 +20,45 @@ from dsclip.utils.console import format_size, notice, parse_size, say
 from dsclip.utils.machine import free_host_memory, ranks_on_node
 
 
-def _check_host(config: TrainConfig, model: Model, settings: Settings, averages: int, device: torch.device) -> None:
-    sizes, ranks = Sizes.of(model), ranks_on_node()
-    held = states(sizes, settings, config, averages)
-    workers = default_workers() if config.data.workers is None else config.data.workers
-    parts = host_memory(held, sizes, settings.local_batch, model.image_size, workers)
-    if device.type == "cpu":
-        parts["weights and their state"] = sum(held.resident.values()) + held.gradients.sums
+def _host_limit(config: TrainConfig) -> tuple[int, str]:
     if config.host_memory:
-        limit, source = parse_size(config.host_memory, "--host_memory"), "--host_memory gives it"
-    else:
-        # What the ranks have taken so far is part of what they need.
-        limit, source = free_host_memory() + ranks * psutil.Process().memory_info().rss, "the node can give it"
-    needed = ranks * sum(parts.values())
-    largest = sorted(parts, key=parts.__getitem__, reverse=True)[:3]
-    listing = ", ".join(f"{name} {format_size(ranks * parts[name])}" for name in largest)
+        return parse_size(config.host_memory, "--host_memory"), "--host_memory gives it"
+    # What the ranks have taken so far is part of what they need.
+    return free_host_memory() + ranks_on_node() * psutil.Process().memory_info().rss, "the node can give it"
+
+
+def plan_loading(
+    config: TrainConfig,
+    model: Model,
+    settings: Settings,
+    rule: UpdateRule,
+    chunking: Chunking,
+    device: torch.device,
+    needs_pixels: bool,
+) -> HostPlan:
+    """How many images this rank keeps. A run that does not fit the host even without them is refused."""
+    ranks, (limit, source) = ranks_on_node(), _host_limit(config)
+    held = states(Sizes.of(model), settings, config, rule.averages())
+
+    def plan_with(on_device: int) -> HostPlan:
+        parts = held.host | {"weights and their step": on_device * (device.type == "cpu")}
+        workers = worker_count(config.data.workers)
+        return plan_host(config, model, settings, parts, chunking.image_chunk, workers, limit / ranks, needs_pixels)
+
+    plan = plan_with(sum(held.resident.values()) + held.gradients.sums)
+    needed = ranks * (plan.total - plan.parts["pixels"])
+    if device.type == "cpu" and ranks * plan.total > limit / 2 and needed <= limit:
+        # Tracing takes seconds, so the activations are counted only where they can matter.
+        plan = plan_with(Estimator(config, device, rule.averages()).estimate(settings, chunking).peak)
+    largest = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
+    listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest)
     require(
-        needed <= limit,
-        f"This run needs {format_size(needed)} of host memory ({listing}), and {source} {format_size(limit)}.\n"
-        "Use a smaller batch, more nodes, less offload, or --data.workers 0, which prefetches nothing. "
+        ranks * plan.total <= limit,
+        f"This run needs {format_size(ranks * plan.total)} of host memory ({listing}), "
+        f"and {source} {format_size(limit)}.\nUse fewer --data.workers, less offload, smaller chunks or more nodes. "
         "If more is free than that, say how much with --host_memory.",
     )
+    return plan
 
 
 def free_budget(device: torch.device) -> int:
@@ -54,7 +73,7 @@ def refuse_auto_if_it_matters(config: TrainConfig, model: Model) -> None:
     """Refuse to choose the micro batch where it changes the gradient."""
     cause = "BatchNorm" if model.trains_batch_norm() else "plain accumulation"
     require(
-        not (model.trains_batch_norm() or choose_mode(config).pairs_chunks),
+        not (model.trains_batch_norm() or choose_mode(config, model).pairs_chunks),
         f"With {cause}, the micro batch changes the gradient, so dsclip will not choose it. "
         f'Give "{MICRO}" a number in a --ds_config file.',
     )
@@ -75,7 +94,6 @@ def _budget(config: TrainConfig, comm: Comm) -> tuple[int, bool]:
 def plan_training(config: TrainConfig, model: Model, settings: Settings, rule: UpdateRule, comm: Comm) -> Chunking:
     """The chunks that a run begins with. Every rank must call it."""
     averages = rule.averages()
-    _check_host(config, model, settings, averages, comm.device)
     if settings.micro and not config.memory:
         image_trains = bool(model.trained_parameters("image"))
         return default_chunking(settings, settings.micro, model.context_length, image_trains)

@@ -1,5 +1,6 @@
 """Cuts a rank's local batch into chunks for one tower, and brings each to the device."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dsclip.data.batch import Pixels
 from dsclip.objective.tiles import spans
 from dsclip.utils.comm import Comm
 
@@ -15,6 +17,8 @@ SMALL_CHUNK = 32
 # Flash attention's backward pass pads every caption to 128 positions, so on a GPU a chunk of very short
 # captions would take more memory than its tokens say. There, a caption counts as at least this long.
 MIN_CAPTION_TOKENS = 16
+STAGED_CHUNKS = 3
+"""The most chunks that wait in pinned memory."""
 
 
 @dataclass(frozen=True)
@@ -70,51 +74,62 @@ class Chunks(Protocol):
     def rows(self) -> Sequence[Tensor | slice]:
         """Each chunk's rows of the local batch."""
 
-    def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         """These chunks on the device. One is valid until the next is asked for."""
 
 
-class PixelChunks:
-    """Images that wait on the host."""
+class ReadyChunks:
+    """Rows that are on the device already."""
 
-    def __init__(self, pixels: Tensor, size: int, device: torch.device) -> None:
+    def __init__(self, values: Tensor, size: int) -> None:
+        self._values, self.rows = values, spans(len(values), size)
+
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
+        return (self._values[self.rows[index]] for index in indices)
+
+
+class PixelChunks:
+    """Images that come from the host."""
+
+    def __init__(self, pixels: Pixels, size: int, device: torch.device) -> None:
         self._pixels, self._device = pixels, device
         self.rows = spans(len(pixels), size)
 
-    def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
-        chunks = [self._pixels[self.rows[index]] for index in indices]
-        return _copied_ahead(chunks, self._device) if self._device.type == "cuda" else iter(chunks)
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
+        is_gpu = self._device.type == "cuda"
+        chunks = self._pixels.chunks([self.rows[index] for index in indices], is_last_use, pinned=is_gpu)
+        return _copied_ahead(chunks, self._device) if is_gpu else chunks
 
 
 _copy_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 
-def _copied_ahead(chunks: list[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Copy each chunk on a stream of its own while the one before it computes. The host never waits."""
-    if not chunks:
-        return
+def _copied_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """Copy each chunk on a stream of its own while the one before it computes. The first is the largest."""
     if device not in _copy_streams:
         _copy_streams[device] = torch.cuda.Stream(device)
     compute, copies = torch.cuda.current_stream(device), _copy_streams[device]
-    largest = max(chunks, key=len)
-    slots = [torch.empty(largest.shape, dtype=largest.dtype, device=device) for _ in chunks[:2]]
-
-    def start_copy(index: int) -> tuple[Tensor, torch.cuda.Event]:
-        chunk = chunks[index]
-        slot = slots[index % 2][: len(chunk)]
-        copies.wait_stream(compute)  # until the slot's last reader is done
-        with torch.cuda.stream(copies):
-            slot.copy_(chunk, non_blocking=True)
-        return slot, copies.record_event()
-
+    slots: list[Tensor] = []
+    copied: deque[torch.cuda.Event] = deque(maxlen=STAGED_CHUNKS - 1)
+    arrived: Tensor | None = None
     try:
-        upcoming = start_copy(0)
-        for index in range(len(chunks)):
-            slot, copied = upcoming
-            if index + 1 < len(chunks):
-                upcoming = start_copy(index + 1)
-            compute.wait_event(copied)
-            yield slot
+        for index, chunk in enumerate(chunks):
+            if index < 2:
+                slots.append(torch.empty(chunk.shape, dtype=chunk.dtype, device=device))
+            # The host waits only when it is so far ahead that the GPU has work. That bounds the pinned memory.
+            if len(copied) == copied.maxlen and not copied[0].query():
+                copied[0].synchronize()
+            slot = slots[index % 2][: len(chunk)]
+            copies.wait_stream(compute)  # until the slot's last reader is done
+            with torch.cuda.stream(copies):
+                slot.copy_(chunk, non_blocking=True)
+            copied.append(copies.record_event())
+            if arrived is not None:
+                yield arrived
+            compute.wait_event(copied[-1])
+            arrived = slot
+        if arrived is not None:
+            yield arrived
     finally:
         # If a step breaks off, a copy may still be writing to a slot that the allocator is about to hand out.
         compute.wait_stream(copies)
@@ -151,7 +166,7 @@ class TokenChunks:
         widths = [int(lengths[cut.start]) for cut in cuts]
         return cls(tokens.to(comm.device), rows, widths)
 
-    def inputs(self, indices: Iterable[int]) -> Iterator[Tensor]:
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         return (self._tokens[self.rows[index], : self._widths[index]].contiguous() for index in indices)
 
 

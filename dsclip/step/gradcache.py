@@ -38,19 +38,28 @@ class TowerPass:
     around_embed: Callable[[], AbstractContextManager[None]] = nullcontext
     most_chunks: int | None = None
     """A rehearsal runs only the first few chunks. The other rows' embeddings are zeros."""
+    is_replayed: bool = True
+    """If not, `embed` is the last to need the inputs."""
+    copy_of: Tensor | None = None
+    """Where equal inputs are encoded once: for each pair of the batch, its row among the chunks' inputs."""
     _graphs: dict[int, Tensor] = field(default_factory=dict)
 
     @property
     def _indices(self) -> range:
         return range(len(self.chunks.rows))[: self.most_chunks]
 
-    def run(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Tensor]]:
+    @property
+    def _inputs(self) -> int:
+        return sum(map(_count, self.chunks.rows))
+
+    def run(self, indices: Sequence[int] | None = None, is_last_use: bool = True) -> Iterator[tuple[int, Tensor]]:
         """The embeddings of these chunks, by default all, each with its index."""
         indices = self._indices if indices is None else indices
-        for index, inputs in zip(indices, self.chunks.inputs(indices), strict=True):
+        pairs_per_input = 1.0 if self.copy_of is None else len(self.copy_of) / self._inputs
+        for index, inputs in zip(indices, self.chunks.inputs(indices, is_last_use), strict=True):
             with seeded(derive_seed(self.seed, index), inputs.device):
                 embeddings = self.encode(inputs)
-            self.on_chunk(len(embeddings))
+            self.on_chunk(round(len(embeddings) * pairs_per_input))
             yield index, embeddings
 
     def embed(self, keep: int = 0) -> Tensor:
@@ -58,13 +67,20 @@ class TowerPass:
         first_with_graph = max(0, len(self._indices) - keep)
         with self.around_embed():
             with torch.no_grad():
-                parts = dict(self.run(self._indices[:first_with_graph]))
-            self._graphs = dict(self.run(self._indices[first_with_graph:]))
+                parts = dict(self.run(self._indices[:first_with_graph], is_last_use=not self.is_replayed))
+            self._graphs = dict(self.run(self._indices[first_with_graph:], is_last_use=False))
             parts |= self._graphs
-            whole = parts[0].new_zeros(sum(map(_count, self.chunks.rows)), parts[0].shape[1])
+            whole = parts[0].new_zeros(self._inputs, parts[0].shape[1])
             for index, part in parts.items():
                 whole[self.chunks.rows[index]] = part.detach()
-        return whole
+            return whole if self.copy_of is None else whole[self.copy_of]
+
+    def by_input(self, gradient: Tensor) -> Tensor:
+        """The gradient for each input's embedding, from that for each pair's."""
+        if self.copy_of is None:
+            return gradient
+        # This adds up the copies' rows in a fixed order, which index_add does not on a GPU.
+        return torch.ops.aten.embedding_dense_backward(gradient, self.copy_of, self._inputs, -1, False)
 
     def with_graphs(self) -> Iterator[tuple[int, Tensor]]:
         """Hand over the graphs that `embed` kept, one at a time so that each is freed when its backward ends."""
@@ -80,6 +96,7 @@ Backward = Callable[[Iterable[tuple[Tensor, Tensor]]], None]
 
 def replay(passes: Sequence[tuple[TowerPass, Tensor]], backward: Backward) -> None:
     """Take each tower's cached gradient backward. Kept graphs go first, which makes room for replays."""
+    passes = [(tower, tower.by_input(gradient)) for tower, gradient in passes]
     with_graphs = [(tower, gradient, tower.with_graphs()) for tower, gradient in passes]
     replayed = [(tower, gradient, tower.run(tower.without_graphs())) for tower, gradient in passes]
     for tower, gradient, chunks in with_graphs + replayed:

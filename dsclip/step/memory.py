@@ -28,6 +28,7 @@ _ADVICE = {
     "update": LESS_STATE,
     "saving": LESS_STATE,
     "scoring": "Lower --chunk.",
+    "embedding": "One image at a time does not fit either. Stop other programs on the GPU.",
     "contrast": f"Lower --queue.size, or leave the loss more room. {_SMALLER_CHUNKS}",
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dsclip.config import TrainConfig
+from dsclip.models.model import Model
 from dsclip.objective.tiles import total
 from dsclip.step.chunks import Chunking, TokenChunks
 from dsclip.step.work import Pairs, Pending, Work
@@ -19,10 +20,8 @@ if TYPE_CHECKING:
 class Mode(ABC):
     meets: str
     """What each pair is contrasted with, in words."""
-    forward_passes: int
-    """How often the mode itself runs a pair through a tower that trains."""
-    has_whole_batch = False
-    """Whether all embeddings are known before the first backward pass. If so, graphs can be kept from then."""
+    cached_sides: tuple[str, ...] = ()
+    """The towers that embed the whole batch first, and are then replayed. Only they can keep graphs."""
     pairs_chunks = False
     """Whether a chunk's images and captions are scored together. If so, the size of a chunk changes the loss."""
     has_in_batch_term = True
@@ -30,6 +29,10 @@ class Mode(ABC):
     @abstractmethod
     def gradient(self, step: "Step", work: Work) -> Pending:
         """Leave the gradient of the step's loss in the engine."""
+
+    def forward_passes(self, side: str) -> int:
+        """How often the mode itself runs a pair through this tower, if it trains."""
+        return 2 if side in self.cached_sides else 1
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         """Cut the local batch's captions into chunks."""
@@ -44,8 +47,7 @@ class GradientCache(Mode):
     """Each pair meets the whole batch: embed it, differentiate the loss, and replay each chunk."""
 
     meets = "the whole batch"
-    forward_passes = 2
-    has_whole_batch = True
+    cached_sides = ("image", "text")
 
     def gradient(self, step: "Step", work: Work) -> Pending:
         with step.phase("embed"):
@@ -62,11 +64,37 @@ class GradientCache(Mode):
         return Pending(work.number, contrast, embeddings, relevant)
 
 
+class OnePass(Mode):
+    """The sigmoid loss has no normaliser, so an image's gradient needs only that image and all the captions."""
+
+    meets = "the whole batch, with one pass over the images"
+    cached_sides = ("text",)
+
+    def gradient(self, step: "Step", work: Work) -> Pending:
+        images, texts = work.trained["image"], work.trained.get("text")
+        with step.phase("embed"):
+            step.prepare(work)
+            captions = texts.embed(keep=step.chunking.kept_text_chunks) if texts else work.locked_embeddings["text"]
+            work.keys["text"] = captions
+            embeddings = {"image": torch.zeros_like(captions), "text": captions}
+            step.begin_scoring(work)
+        with step.phase("replay"), step.around_backward():
+            parts = []
+            for index, chunk in images.run():
+                rows = images.chunks.rows[index]
+                embeddings["image"][rows] = chunk.detach()
+                parts.append(step.backward(Pairs({"image": chunk}, step.comm, rows=rows)))
+        with step.phase("contrast"):
+            contrast = total([*parts, *step.contrast(Pairs({"text": captions}, step.comm))])
+        with step.phase("replay"):
+            step.replay([(texts, contrast.gradients["text"])] if texts else [])
+        return Pending(work.number, contrast, embeddings, relevant=None)
+
+
 class AgainstKeys(Mode):
     """Each pair meets only keys, which take no gradient. So a chunk goes backward as soon as it is embedded."""
 
     meets = "the batch's keys"
-    forward_passes = 1
     has_in_batch_term = False
 
     def gradient(self, step: "Step", work: Work) -> Pending:
@@ -90,7 +118,6 @@ class PlainAccumulation(Mode):
     """Each pair meets its own micro batch, as in ordinary gradient accumulation."""
 
     meets = "its micro batch"
-    forward_passes = 1
     pairs_chunks = True
 
     def gradient(self, step: "Step", work: Work) -> Pending:
@@ -120,8 +147,12 @@ class PlainAccumulation(Mode):
         return chunking.image_chunk
 
 
-def choose_mode(config: TrainConfig) -> Mode:
+def choose_mode(config: TrainConfig, model: Model) -> Mode:
     """The mode that these flags ask for."""
-    if config.step.cache:
-        return GradientCache()
-    return AgainstKeys() if config.queue.size else PlainAccumulation()
+    if not config.step.cache:
+        return AgainstKeys() if config.queue.size else PlainAccumulation()
+    is_sigmoid = (config.loss.kind or model.loss) == "sigmoid" and not config.queue.size
+    # The filter needs every pair's similarity first. A locked image tower has only one pass anyway.
+    if is_sigmoid and config.step.shortcuts and not config.filter.is_on and model.trained_parameters("image"):
+        return OnePass()
+    return GradientCache()

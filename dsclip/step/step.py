@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from dsclip.config import TrainConfig
-from dsclip.data.loader import Batch
+from dsclip.data.batch import Batch
 from dsclip.engine.gradients import Gradients
 from dsclip.engine.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
@@ -16,10 +16,11 @@ from dsclip.objective import similarity
 from dsclip.objective.relevance import relevant_pairs
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import Contrast, total
-from dsclip.step.chunks import Chunking, Chunks, PixelChunks
+from dsclip.step.chunks import Chunking
 from dsclip.step.gradcache import TowerPass, replay, unchanged
 from dsclip.step.memory import Agreement, OutOfMemory
 from dsclip.step.modes import Mode
+from dsclip.step.passes import Shortcuts, tower_pass
 from dsclip.step.phases import Phases
 from dsclip.step.statistics import BatchNormStatistics
 from dsclip.step.terms.term import Term
@@ -39,6 +40,7 @@ class Step:
     temperature: Temperature
     comm: Comm
     phase: Phases
+    shortcuts: Shortcuts
     on_chunk: Callable[[str, int], None] = lambda side, rows: None
     """Told how many rows have just been through a tower."""
 
@@ -100,22 +102,20 @@ class Step:
     def forward_passes(self, side: str) -> int:
         """How often a pair goes through this tower in one step, if no graph is kept."""
         if side not in self.towers.trained_sides:
-            return 1
-        return self.mode.forward_passes + sum(term.forward_passes for term in self.terms)
+            return int(side not in self.shortcuts.stored)
+        return self.mode.forward_passes(side) + sum(term.forward_passes for term in self.terms)
 
     def work(self, batch: Batch, number: int) -> Work:
         """Cut the local batch into each tower's chunks."""
-        lengths = self.towers.text.lengths(batch.tokens)
-        chunks: dict[str, Chunks] = {
-            "image": PixelChunks(batch.pixels, self.chunking.image_chunk, self.comm.device),
-            "text": self.mode.text_chunks(batch.tokens, lengths, self.chunking, self.comm),
-        }
         work = Work(number, batch, trained={}, locked={})
         for side in SIDES:
-            seed = derive_seed(self.config.seed, "dropout", number, self.comm.rank, side)
-            tower = TowerPass(partial(self.engine.encode, side), chunks[side], seed, partial(self.on_chunk, side))
+            tower = tower_pass(self, side, batch)
+            tower.seed = derive_seed(self.config.seed, "dropout", number, self.comm.rank, side)
             tower.around_embed = self.around_forward
-            passes = work.trained if side in self.towers.trained_sides else work.locked
+            tower.is_replayed = side in self.towers.trained_sides
+            if side not in self.shortcuts.stored:
+                tower.on_chunk = partial(self.on_chunk, side)
+            passes = work.trained if tower.is_replayed else work.locked
             passes[side] = tower
         return work
 
@@ -153,6 +153,11 @@ class Step:
         """Let each term begin the step."""
         for term in self.terms:
             term.prepare(work)
+
+    def begin_scoring(self, work: Work) -> None:
+        """Tell each term that the captions' embeddings are in `work.keys`, and that the images come chunk by chunk."""
+        for term in self.terms:
+            term.begin_scoring(work)
 
     def relevant(self, embeddings: Sides, number: int, comm: Comm) -> Tensor | None:
         """Which of these pairs the relevance filter lets through. None while it is off."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dsclip.data.loader import Batch
+from dsclip.data.batch import Batch
 from dsclip.objective.tiles import Contrast
 from dsclip.step.gradcache import TowerPass
 from dsclip.utils.comm import Comm
@@ -24,7 +24,7 @@ class Work:
     locked: dict[str, TowerPass]
     locked_embeddings: Sides = field(default_factory=dict)
     keys: Sides = field(default_factory=dict)
-    """Embeddings of the local batch that take no gradient, if a term has made them."""
+    """Embeddings of the whole local batch that a chunk is scored against, where the mode or a term has made them."""
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,13 @@ from dsclip.objective.temperature import Temperature
 from dsclip.step.chunks import Chunking
 from dsclip.step.ema import EmaEncoders
 from dsclip.step.modes import Mode, choose_mode
+from dsclip.step.passes import Shortcuts
 from dsclip.step.phases import Phases
 from dsclip.step.step import Step
 from dsclip.step.terms.in_batch import SigmoidTerm, SoftmaxTerm
 from dsclip.step.terms.queue import QueueTerm
 from dsclip.step.terms.term import Term
+from dsclip.storage.embeddings import EmbeddingStore
 from dsclip.training.starting_model import starting_temperature
 from dsclip.training.state import RunState
 from dsclip.utils.comm import Comm
@@ -57,12 +59,12 @@ def _terms(
     terms: list[Term] = []
     weight = 0.5 if mode.has_in_batch_term and config.queue.size else 1.0
     if mode.has_in_batch_term:
-        in_batch = SigmoidTerm if config.loss.kind == "sigmoid" else SoftmaxTerm
-        terms.append(in_batch(temperature, weight))
+        is_sigmoid = config.loss.kind == "sigmoid"
+        terms.append(SigmoidTerm(temperature, weight, comm) if is_sigmoid else SoftmaxTerm(temperature, weight))
     if config.queue.size:
         queue = Queue(config.queue.size, model.embed_dim, comm)
         ema = EmaEncoders(engine.masters, config.queue) if config.queue.momentum else None
-        key_passes = 0 if mode.has_whole_batch and not ema else 1
+        key_passes = 0 if mode.cached_sides and not ema else 1
         terms.append(QueueTerm(config.queue, queue, ema, towers, temperature, weight, config.seed, key_passes))
     return terms
 
@@ -82,24 +84,37 @@ def _towers(config: TrainConfig, model: Model, settings: Settings, chunking: Chu
     return towers
 
 
+def choose_tf32(config: TrainConfig, settings: Settings) -> None:
+    """Allow or forbid TF32 in the towers."""
+    allow_tf32 = config.step.tf32 or settings.precision != "fp32"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32
+
+
 def assemble(
-    config: TrainConfig, model: Model, settings: Settings, chunking: Chunking, rule: UpdateRule, comm: Comm
+    config: TrainConfig,
+    model: Model,
+    settings: Settings,
+    chunking: Chunking,
+    rule: UpdateRule,
+    comm: Comm,
+    stores: dict[str, EmbeddingStore] | None = None,
 ) -> tuple[Step, RunState]:
     """Move the model to the device under DeepSpeed, and return its step and what saves the step's state."""
+    merges_captions = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
+    shortcuts = Shortcuts(stores or {}, merges_captions)
     towers = _towers(config, model, settings, chunking)
     if config.queue.size and not config.queue.momentum:
         notice(
             "With --queue.momentum 0 the queue holds the towers' own stale embeddings, which is known to "
             "ruin a transformer trained from scratch. Use the default, 0.99."
         )
-    allow_tf32 = config.step.tf32 or settings.precision != "fp32"
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32
+    choose_tf32(config, settings)
 
     groups = parameter_groups(config, model, towers, rule)
     trained = {name for group in groups for name in group.parameters}
     # Taken before the engine rounds them, so that what is locked leaves the run as it came.
     untrained = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
-    mode, phases = choose_mode(config), Phases(comm.device, exact=config.profile)
+    mode, phases = choose_mode(config, model), Phases(comm.device, exact=config.profile)
     with phases("start-up"):
         temperature = starting_temperature(config, model, comm.device)
         scalars = list(temperature.parameters().values())
@@ -107,6 +122,6 @@ def assemble(
         if settings.weights_dtype != torch.float32:
             towers.lend_norms_fp32_weights()
         terms = _terms(config, mode, model, towers, engine, temperature, comm)
-        step = Step(config, mode, terms, chunking, towers, engine, temperature, comm, phases)
+        step = Step(config, mode, terms, chunking, towers, engine, temperature, comm, phases, shortcuts)
     phases.seconds.clear()
     return step, RunState(step, model, untrained)

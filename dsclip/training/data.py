@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import uuid
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 from dsclip.config import SMALL_MODEL, DataConfig, TrainConfig, listed
 from dsclip.data import order, prefetch
 from dsclip.data.bad_samples import BadSampleWatch
+from dsclip.data.batch import Batch
 from dsclip.data.dataset import Dataset
 from dsclip.data.holdout import open_sides
 from dsclip.data.images import Transform
-from dsclip.data.loader import Batch
 from dsclip.data.overlap import Overlap
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sample import describe_fault
@@ -22,6 +23,7 @@ from dsclip.data.sources.remote import PIPE
 from dsclip.data.sources.synthetic import Synthetic
 from dsclip.errors import UserError, require
 from dsclip.models.model import Model
+from dsclip.storage.embeddings import EmbeddingStore
 from dsclip.storage.run_folder import BAD_SAMPLES, RunFolder
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, format_size, notice
@@ -134,7 +136,7 @@ class TrainingData:
                 "Restore it, or choose another --out. To go on with the new data, add --data.accept_changes.",
             )
 
-    def reader(self, model: Model) -> TrainingReader:
+    def reader(self, model: Model, stores: Sequence[EmbeddingStore] = ()) -> TrainingReader:
         """What the loader's workers run. Every rank must call it."""
         config = self._config
         # What --data.val_fraction holds out cannot overlap.
@@ -143,7 +145,9 @@ class TrainingData:
             if len(self) <= COMPARED_AT_START:
                 self._overlap.see_all()
         transform = Transform.of(model.preprocess)
-        return TrainingReader(self.dataset, transform, model.tokenizer, config.seed, config.data.augment, self._overlap)
+        return TrainingReader(
+            self.dataset, transform, model.tokenizer, config.seed, config.data.augment, self._overlap, stores
+        )
 
     def name_overlap(self) -> None:
         """Say so if training has met more validation images since this was last called. Every rank must call it."""

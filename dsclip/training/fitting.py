@@ -11,6 +11,7 @@ from torch import Tensor
 from dsclip.engine.settings import MICRO
 from dsclip.errors import UserError
 from dsclip.models.model import Model
+from dsclip.planner.estimate import bytes_for_terms
 from dsclip.step.chunks import Chunking
 from dsclip.step.memory import LESS_STATE, OutOfMemory
 from dsclip.step.step import Step
@@ -72,7 +73,7 @@ class Fitting:
         if self._peaks:
             step, engine = self._step, self._step.engine
             for_optimizer = self._peaks.later_update if engine.updates else self._peaks.first_update
-            for_terms = 4 * 4 * engine.settings.batch * self._model.embed_dim  # four fp32 copies of the embeddings
+            for_terms = bytes_for_terms(engine.settings, self._model)
             with step.phase("update"), step.agreement():
                 torch.empty(max(for_optimizer, for_terms), dtype=torch.uint8, device=step.comm.device)
 

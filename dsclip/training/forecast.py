@@ -33,9 +33,14 @@ class Forecast:
     device: torch.device
 
     @property
+    def loader_pairs_per_second(self) -> float:
+        """On one rank, with the images that it has to decode again."""
+        return self.loader.pairs_per_second / self.plan.loading.decodes_per_image
+
+    @property
     def pairs_per_second(self) -> float:
         """Of the whole run, with loading."""
-        loading = self.plan.settings.local_batch / self.loader.pairs_per_second
+        loading = self.plan.settings.local_batch / self.loader_pairs_per_second
         workers = self.loader.workers
         if not workers:
             return self.plan.settings.batch / (self.step_seconds + loading)
@@ -47,7 +52,7 @@ class Forecast:
     @property
     def cores_needed(self) -> int:
         """For each rank: the workers that keep up with the model, and the rank itself."""
-        per_worker = self.loader.pairs_per_second / max(1, self.loader.workers)
+        per_worker = self.loader_pairs_per_second / max(1, self.loader.workers)
         return math.ceil(self.plan.settings.local_batch / self.step_seconds / per_worker) + 1
 
     def figures(self, steps: int | None) -> dict[str, Any]:
@@ -56,7 +61,7 @@ class Forecast:
         return {
             "pairs_per_second": self.pairs_per_second,
             "model_pairs_per_second": settings.batch / self.step_seconds,
-            "loader_pairs_per_second": settings.world * self.loader.pairs_per_second,
+            "loader_pairs_per_second": settings.world * self.loader_pairs_per_second,
             "cores_needed": self.cores_needed,
             **({"hours": steps * settings.batch / self.pairs_per_second / 3600} if steps else {}),
         }

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsclip.config import TrainConfig
-from dsclip.data.loader import Batch
+from dsclip.data.batch import Batch
 from dsclip.models.model import Model
 from dsclip.models.stock_copy import StockCopy
 
@@ -46,7 +46,7 @@ class PlainTwin:
 
     def gradient(self, batch: Batch) -> Gradient:
         """The loss of a batch at the present weights, and its gradient."""
-        images, texts = self._model.embed(batch.pixels, batch.tokens)
+        images, texts = self._model.embed(batch.pixels.whole(), batch.tokens)
         terms = []
         if self._config.step.cache or not self._config.queue.size:
             terms.append(self._in_batch_loss(images, texts))
@@ -72,7 +72,9 @@ class PlainTwin:
 
     def _queue_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
         with torch.no_grad():
-            image_keys, text_keys = self._ema.embed(batch.pixels, batch.tokens) if self._ema else (images, texts)
+            image_keys, text_keys = (
+                self._ema.embed(batch.pixels.whole(), batch.tokens) if self._ema else (images, texts)
+            )
         keys = {"image": image_keys.detach(), "text": text_keys.detach()}
         keys |= {"sample": batch.sample_ids.to(self._device), "caption": batch.caption_ids.to(self._device)}
         self._keys = keys

@@ -70,7 +70,7 @@ class Progress:
         if self._first_step_ended and self._done > self._first_step_ended[0]:
             number, then = self._first_step_ended
             return (self._last_step_ended - then) / (self._done - number)
-        if not self._timed_rows["image"]:
+        if not self._timed_rows["image" if self._passes["image"] else "text"]:
             return None
         per_pair = sum(self._costs[side] * self._timed_seconds[side] / rows for side, rows in self._timed_rows.items())
         # The loader works while the towers do, so the slower of the two sets the pace.

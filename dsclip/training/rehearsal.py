@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsclip.data.loader import Batch
+from dsclip.data.batch import Batch
 from dsclip.models.model import Model
 from dsclip.step.memory import OutOfMemory
 from dsclip.step.step import Step
@@ -27,9 +27,7 @@ class Peaks:
 def blank_batch(model: Model, pairs: int, caption: str) -> Batch:
     """Black images under one caption. They take the host memory of a single pair."""
     pixels = torch.zeros(1, *model.image_size, 3, dtype=torch.uint8).expand(pairs, -1, -1, -1)
-    tokens = model.tokenizer([caption]).expand(pairs, -1)
-    ids = torch.arange(pairs)
-    return Batch(pixels, tokens, ids, ids, captions=[], bad=[], truncated=0)
+    return Batch.made_up(pixels, model.tokenizer([caption]).expand(pairs, -1))
 
 
 def _times_zero(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

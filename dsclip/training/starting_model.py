@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dsclip.config import LossConfig, TrainConfig
+from dsclip.config import TrainConfig
 from dsclip.models.load import load_model
 from dsclip.models.model import RULES, LossKind, Model
 from dsclip.objective import sigmoid
@@ -38,7 +38,10 @@ def starting_model(config: TrainConfig, began_as: dict[str, Any] | None = None) 
     flags = config.model
     if flags.context_length:  # the planner builds the model again from these
         flags = dataclasses.replace(flags, context_length=model.context_length)
-    return dataclasses.replace(config, model=flags, loss=LossConfig(model.loss)), model
+    # Shortcuts round otherwise, and a run that began without them goes on bit for bit.
+    step = dataclasses.replace(config.step, shortcuts=config.step.shortcuts and rules > 1)
+    loss = dataclasses.replace(config.loss, kind=model.loss)
+    return dataclasses.replace(config, model=flags, loss=loss, step=step), model
 
 
 def _settle_loss(config: TrainConfig, model: Model, asked: LossKind | None) -> None:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 
 from dsclip.config import TrainConfig
-from dsclip.data.loader import Batch, Loader
+from dsclip.data.batch import Batch
+from dsclip.data.loader import Loader
 from dsclip.data.readers import TrainingReader
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
@@ -22,6 +23,7 @@ from dsclip.models.model import Model
 from dsclip.step.chunks import Chunking
 from dsclip.step.memory import OutOfMemory
 from dsclip.step.step import Step
+from dsclip.step.work import Pairs
 from dsclip.training.build import assemble
 from dsclip.training.fitting import attempt, release_memory
 from dsclip.training.starting_model import starting_model
@@ -78,9 +80,8 @@ class _Probe:
     def _batch(self, pairs: int, own_pixels: bool) -> Batch:
         shape = (pairs if own_pixels else 1, *self._model.image_size, 3)
         pixels = torch.full(shape, 128, dtype=torch.uint8, pin_memory=self._step.comm.device.type == "cuda")
-        ids = torch.arange(pairs)
-        tokens = self._tokens[ids % len(self._tokens)]
-        return Batch(pixels.expand(pairs, -1, -1, -1), tokens, ids, ids, captions=[], bad=[], truncated=0)
+        tokens = self._tokens[torch.arange(pairs) % len(self._tokens)]
+        return Batch.made_up(pixels.expand(pairs, -1, -1, -1), tokens)
 
     def _seconds(self, batch: Batch, most_chunks: int | None = None) -> dict[str, float]:
         """Take one step, and return the time of each phase."""
@@ -110,8 +111,14 @@ class _Probe:
         """The loss of the whole batch, which no chunking changes."""
         settings = self._settings
         pairs = min(settings.local_batch, LOSS_PAIRS[self._step.comm.device.type])
-        self._step.use(chunking)
+        step = self._step
+        step.use(chunking)
         seconds = self._seconds(self._batch(pairs, own_pixels=False), most_chunks=1)["contrast"]
+        if step.mode.cached_sides == ("text",):  # the one-pass step scores within its chunks, and only one has run
+            embeddings = torch.zeros(pairs, self._model.embed_dim, device=step.comm.device)
+            with step.phase("whole loss"):
+                list(step.contrast(Pairs({"image": embeddings, "text": embeddings}, step.comm)))
+            seconds = step.phase.seconds["whole loss"]
         queue_size = self._step.config.queue.size
         # A rank scores all ranks' queries against its own keys and its slice of the queue.
         logits = settings.batch * (settings.local_batch + queue_size / settings.world)

@@ -11,16 +11,18 @@ from typing import Any
 import torch
 
 from dsclip.config import TrainConfig
-from dsclip.data.loader import Batch, Loader
+from dsclip.data.batch import Batch
+from dsclip.data.loader import Loader
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import read_json, resolve
 from dsclip.planner.length import run_length
-from dsclip.planner.training import plan_training
+from dsclip.planner.training import plan_loading, plan_training
+from dsclip.step.chunks import Chunking
 from dsclip.storage import run_folder
 from dsclip.storage.repair import repair_run
 from dsclip.training import summary
-from dsclip.training.build import assemble
+from dsclip.training.build import assemble, choose_tf32
 from dsclip.training.checkpointing import Saver
 from dsclip.training.data import TrainingData, with_default_model
 from dsclip.training.evaluation import Evaluation
@@ -33,6 +35,7 @@ from dsclip.training.records import Records
 from dsclip.training.resumption import Resumption, stored_identity
 from dsclip.training.self_check import SelfCheck
 from dsclip.training.starting_model import ModelWriter, model_identity, model_summary, starting_model
+from dsclip.training.stored import StoredEmbeddings
 from dsclip.training.supervisor import Supervisor
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, say
@@ -86,18 +89,14 @@ class Run:
         config, comm, model, settings = self.config, self.comm, self.model, self.settings
         checkpoint = self.resumption.checkpoint
         chunking = plan_training(config, model, settings, self.rule, comm)
-        # Workers are forked before the engine exists, so they inherit none of its memory.
-        self.loader = Loader(self.data.reader(model), settings.local_batch, config.data.workers)
-        self.resources.callback(self.loader.close)
+        if checkpoint:
+            model.load_state_dict(checkpoint.tensors("weights"))
+        self._open_loader(chunking)
         self.evaluation = Evaluation(config, model, self.data, self.steps, comm)
         self.resources.callback(self.evaluation.close)
         self.saver = Saver(config.save, self.folder, self.resumption, self.identity, model, settings.batch, comm)
 
-        if checkpoint:
-            model.load_state_dict(checkpoint.tensors("weights"))
-        self.step, self.state = assemble(config, model, settings, chunking, self.rule, comm)
-        if comm.device.type == "cuda":
-            self.loader.pin()
+        self.step, self.state = assemble(config, model, settings, chunking, self.rule, comm, self.stored.stores)
         self.fitting = Fitting(self.step, model, self.folder)
         self.summary = self._summarise()
         summary.show(self.summary)
@@ -115,6 +114,19 @@ class Run:
         self.health = Health(config, settings, self.resumption.vitals, self.saver)
         self.supervisor.protect(self.done, self._save_on_stop)
 
+    def _open_loader(self, chunking: Chunking) -> None:
+        """Store what is computed only once. Then fork the workers, before the engine's memory is there to inherit."""
+        config, comm, model, settings = self.config, self.comm, self.model, self.settings
+        self.stored = StoredEmbeddings(config, self.data.dataset, settings, self.folder.path, comm)
+        locked = self.stored.locked_side(model, self.steps)
+        self.host = plan_loading(config, model, settings, self.rule, chunking, comm.device, locked != "image")
+        choose_tf32(config, settings)
+        if locked:
+            self.stored.store_locked_tower(model, locked, chunking.image_chunk)
+        reader = self.data.reader(model, list(self.stored.stores.values()))
+        self.loader = Loader(reader, settings.local_batch, config.data.workers, self.host.room)
+        self.resources.callback(self.loader.close)
+
     def _save_on_stop(self) -> str:
         outcome = self.saver.save_on_stop(self.done, self.state)
         self.records.close()
@@ -123,11 +135,13 @@ class Run:
     def _summarise(self) -> dict[str, str]:
         epochs = self.steps * self.settings.batch / len(self.data)
         resuming = f", resuming after step {self.done:,}" if self.done else ""
+        workers = f"{counted(self.loader.workers, 'worker')} a rank"
         return {
             **model_summary(self.config, self.model, summary.trained_parameters(self.step)),
             **summary.step_summary(self.step, self.rule),
             **self.data.summary(self.steps),
-            "loader": f"{counted(self.loader.workers, 'worker')} a rank",
+            "loader": "; ".join(filter(None, [workers, self.host.describe_loading()])),
+            **self.stored.summary(),
             "length": f"{self.steps:,} steps, {epochs:,.3g} epochs",
             "out": f"{self.folder.path}{resuming}",
         }
@@ -188,7 +202,8 @@ class Run:
 
     def _measure(self, started: float) -> tuple[dict[str, float], bool]:
         """The step's speed and memory, and whether any rank finds a checkpoint overdue."""
-        local = [self.saver.is_overdue(), peak_memory(self.comm.device), self.step.phase.seconds["wait"]]
+        own_wait = self.step.phase.seconds["wait"] + self.loader.seconds_waited
+        local = [self.saver.is_overdue(), peak_memory(self.comm.device), own_wait]
         overdue, memory, waited = self.comm.largest(local)
         if self.comm.device.type == "cuda":
             torch.cuda.synchronize()  # a stop may copy the state from another stream

@@ -85,7 +85,10 @@ def compare(case: Case) -> Comparison:
     trainer.plan_training, torch.cuda.reset_peak_memory_stats = planning, note_peaks
     full_length_captions()
     full_queue()
-    fit(case.ds_config(), {"model.name": case.model, "steps": 2, "data.workers": 0} | case.options)
+    fit(
+        case.ds_config(),
+        {"model.name": case.model, "step.shortcuts": False, "steps": 2, "data.workers": 0} | case.options,
+    )
     note_peaks()
     allocated, reserved = map(max, zip(*peaks, strict=True))
     return Comparison(estimates[0].phase, estimates[0].tensors, allocated, estimates[0].peak, reserved)

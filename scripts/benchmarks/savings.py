@@ -23,8 +23,9 @@ from shards import write_shards
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsclip.config import DataConfig, OptimConfig, TrainConfig
+from dsclip.data.batch import Batch
 from dsclip.data.images import Transform
-from dsclip.data.loader import Batch, Loader
+from dsclip.data.loader import Loader
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.engine.optimizers import UpdateRule
@@ -83,7 +84,7 @@ def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
 def train(step: Step, whole: Batch, pairs: int, chunks: int) -> None:
     """Steps of this many chunks, over the first `pairs` pairs."""
     for rows in spans(pairs, chunks * MICRO):
-        step.update(step.gradient(dataclasses.replace(whole, pixels=whole.pixels[rows], tokens=whole.tokens[rows]), 1))
+        step.update(step.gradient(Batch.made_up(whole.pixels.whole()[rows], whole.tokens[rows]), 1))
 
 
 def time_savings(step: Step, whole: Batch, compiled: bool) -> None:
@@ -142,9 +143,9 @@ def main() -> None:
         dataset = open_dataset(write_shards(Path(folder, "shards"), given.data, 8, pairs // 8), DataConfig())
         reader = TrainingReader(dataset, Transform.of(model.preprocess), model.tokenizer, 0, True)
         with closing(Loader(reader, pairs, None)) as loader:
-            whole = next(loader.batches([range(pairs)]))
-            if CUDA:
-                loader.pin()
+            loaded = next(loader.batches([range(pairs)]))
+            (images,) = loaded.pixels.chunks([slice(0, pairs)], pinned=CUDA)
+            whole = Batch.made_up(images, loaded.tokens)
             step, _ = assemble(config, model, settings, Chunking(MICRO, MICRO * 77, 0), rule, comm)
             print(f"{measured_on()}.\n")
             if given.only != "savings":

@@ -61,7 +61,8 @@ class Reading:
     def options(self) -> tuple[object, ...]:
         """All that decides which samples a file gives."""
         config = self.config
-        return config.image_column, config.caption, config.encoding, config.quotes, self.labelled, self.legacy
+        flags = config.image_column, config.caption, config.encoding, config.quotes, config.caption_lines
+        return *flags, self.labelled, self.legacy
 
     @functools.cached_property
     def cache(self) -> Cache:

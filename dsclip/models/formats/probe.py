@@ -33,7 +33,7 @@ def pixels(model: Model) -> Tensor:
     transform, prepared = Transform.of(model.preprocess), []
     for image in images():
         file = io.BytesIO()
-        image.save(file, "PNG")
+        image.save(file, "BMP")
         prepared.append(transform(file.getvalue()))
     return torch.from_numpy(np.stack(prepared))
 

@@ -69,6 +69,14 @@ class Towers(nn.Module):
         self._always_evaluating += [self.image, self.text]
         self.train()
 
+    @torch.no_grad()
+    def has_dropout(self, side: str, inputs: Tensor) -> bool:
+        """Whether this tower draws random numbers in training. Libraries do so in too many ways to list."""
+        with torch.random.fork_rng(devices=[]):
+            before = torch.get_rng_state()
+            self(side, inputs)
+            return not torch.equal(before, torch.get_rng_state())
+
     def lend_norms_fp32_weights(self) -> None:
         """For 16-bit weights: BatchNorm's statistics stay in fp32, and it takes only weights like them.
 

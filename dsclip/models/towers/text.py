@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from open_clip import CLIP
-from open_clip.hf_model import ClsLastHiddenStatePooler, ClsPooler, HFTextEncoder, MeanPooler
-from open_clip.transformer import TextTransformer
+from open_clip.hf_model import ClsLastHiddenStatePooler, ClsPooler, HFTextEncoder, MaxPooler, MeanPooler
+from open_clip.transformer import ModernTextTransformer, TextTransformer
 from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks, pick
@@ -68,8 +68,10 @@ class CausalText(TextTower):
 def _masked_token(text: Any) -> int | None:
     """The padding token, if the tower masks it everywhere, so that a caption does without it."""
     if isinstance(text, HFTextEncoder):
-        ignores_padding = type(text.pooler) in (MeanPooler, ClsPooler, ClsLastHiddenStatePooler)
+        ignores_padding = type(text.pooler) in (MeanPooler, MaxPooler, ClsPooler, ClsLastHiddenStatePooler)
         return text.config.pad_token_id if ignores_padding else None
+    if type(text) is ModernTextTransformer:
+        return text.pad_id
     masks_padding = type(text) is TextTransformer and text.use_pad_mask and text.cls_emb is None
     return text.pad_id if masks_padding and text.pool_type in ("first", "argmax", "eos") else None
 

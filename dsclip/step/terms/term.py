@@ -18,6 +18,12 @@ class Term(ABC):
     def prepare(self, work: Work) -> None:  # noqa: B027
         """Begin a step. No graph is alive yet, and `work.batch` has the samples' ids."""
 
+    def begin_scoring(self, work: Work) -> None:  # noqa: B027
+        """In the one-pass step: `contrast` will get each chunk of images, and then all the captions.
+
+        For a chunk, it must use no collective.
+        """
+
     @abstractmethod
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
         """Yield the loss of these pairs with its gradient, in one part or in several that add up."""

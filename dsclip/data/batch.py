@@ -1,0 +1,79 @@
+"""What the loader gives a step."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsclip.data.readers import Piece
+
+
+class Pixels(ABC):
+    """A batch's images as uint8: pairs x height x width x RGB."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
+        """The images in each of these ascending spans. After their last use, their room goes to the next batch."""
+
+    def whole(self) -> Tensor:
+        """All the images."""
+        (images,) = self.chunks([slice(0, len(self))])
+        return images
+
+
+class HeldPixels(Pixels):
+    """Images that are in one tensor."""
+
+    def __init__(self, images: Tensor) -> None:
+        self._images = images
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
+        return (self._images[span] for span in spans)
+
+
+@dataclass
+class Batch:
+    """One rank's local batch. `Piece` explains the fields. The pixels last until the next batch is asked for."""
+
+    pixels: Pixels
+    tokens: Tensor
+    sample_ids: Tensor
+    caption_ids: Tensor
+    caption_numbers: Tensor
+    checksums: Tensor
+    captions: list[str] = field(default_factory=list)
+    bad: list[dict[str, str]] = field(default_factory=list)
+    truncated: int = 0
+
+    @classmethod
+    def of(cls, pixels: Pixels, pieces: Sequence[Piece]) -> "Batch":
+        """Join what the workers have read."""
+
+        def joined(name: str) -> list:
+            return list(itertools.chain.from_iterable(getattr(piece, name) for piece in pieces))
+
+        numbers = ("sample_ids", "caption_ids", "caption_numbers", "checksums")
+        return cls(
+            pixels,
+            tokens=torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
+            captions=joined("captions"),
+            bad=joined("bad"),
+            truncated=sum(piece.truncated for piece in pieces),
+            **{name: torch.tensor(joined(name), dtype=torch.long) for name in numbers},
+        )
+
+    @classmethod
+    def made_up(cls, images: Tensor, tokens: Tensor) -> "Batch":
+        """A batch that stands in for a real one. Its pairs count as all different."""
+        ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
+        return cls(HeldPixels(images), tokens, sample_ids=ids, caption_ids=ids, caption_numbers=zeros, checksums=zeros)

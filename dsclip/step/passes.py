@@ -1,0 +1,60 @@
+"""Makes each tower's pass over a local batch, with no more work than its embeddings need."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from dsclip.data.batch import Batch
+from dsclip.step.chunks import PixelChunks, ReadyChunks
+from dsclip.step.gradcache import TowerPass
+from dsclip.storage.embeddings import EmbeddingStore
+from dsclip.utils.comm import Comm
+
+if TYPE_CHECKING:
+    from dsclip.step.step import Step
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The work that a run's steps can leave out."""
+
+    stored: dict[str, EmbeddingStore] = field(default_factory=dict)
+    """For a locked tower, its embeddings of all the data."""
+    merges_captions: bool = False
+    """Whether equal captions have equal embeddings, which dropout would prevent."""
+
+
+def stored_embeddings(store: EmbeddingStore, side: str, batch: Batch, device: torch.device) -> Tensor:
+    """What the store holds for the local batch's images or captions."""
+    return torch.from_numpy(store.look_up(side, batch.sample_ids.numpy(), batch.caption_numbers.numpy())).to(device)
+
+
+def _distinct_captions(batch: Batch, comm: Comm) -> tuple[Tensor, Tensor | None]:
+    """The tokens to encode, and each pair's row among them. None stands for the batch as it is."""
+    distinct, copy_of = batch.caption_ids.unique(return_inverse=True)
+    # ZeRO 2 and 3 need the same number of chunks on every rank. No pair takes a spare row, so it gets no gradient.
+    count = int(comm.largest([len(distinct)])[0])
+    if count == len(copy_of):
+        return batch.tokens, None
+    examples = copy_of.new_zeros(count).scatter_(0, copy_of, torch.arange(len(copy_of)))
+    return batch.tokens[examples], copy_of.to(comm.device)
+
+
+def tower_pass(step: "Step", side: str, batch: Batch) -> TowerPass:
+    """Cut the local batch into this tower's chunks."""
+    chunking, comm = step.chunking, step.comm
+    if store := step.shortcuts.stored.get(side):
+        embeddings = stored_embeddings(store, side, batch, comm.device)
+        return TowerPass(lambda rows: rows, ReadyChunks(embeddings, chunking.image_chunk))
+
+    def encode(inputs: Tensor) -> Tensor:
+        return step.engine.encode(side, inputs)
+
+    if side == "image":
+        return TowerPass(encode, PixelChunks(batch.pixels, chunking.image_chunk, comm.device))
+    merges = step.shortcuts.merges_captions and "text" in step.mode.cached_sides
+    tokens, copy_of = _distinct_captions(batch, comm) if merges else (batch.tokens, None)
+    chunks = step.mode.text_chunks(tokens, step.towers.text.lengths(tokens), chunking, comm)
+    return TowerPass(encode, chunks, copy_of=copy_of)

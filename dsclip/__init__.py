@@ -7,6 +7,7 @@ from dsclip.config import (
     DataConfig,
     EvalConfig,
     FilterConfig,
+    LoraConfig,
     LossConfig,
     ModelConfig,
     OptimConfig,
@@ -20,12 +21,13 @@ from dsclip.errors import UserError
 from dsclip.version import __version__
 
 if TYPE_CHECKING:
-    from dsclip.api import cached_backward, clip_loss, fit
+    from dsclip.api import cached_backward, clip_loss, fit, load
 
 __all__ = [
     "DataConfig",
     "EvalConfig",
     "FilterConfig",
+    "LoraConfig",
     "LossConfig",
     "ModelConfig",
     "OptimConfig",
@@ -39,6 +41,7 @@ __all__ = [
     "cached_backward",
     "clip_loss",
     "fit",
+    "load",
 ]
 
 

@@ -1,17 +1,22 @@
 """dsclip from Python."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from dsclip.config import TrainConfig
+from dsclip.config import ModelConfig, TrainConfig
 from dsclip.objective.infonce import infonce
 from dsclip.step.gradcache import TowerPass, replay, unchanged
 from dsclip.utils.comm import Comm, join
+from dsclip.utils.machine import local_device
+
+if TYPE_CHECKING:
+    from dsclip.evaluate.encoder import Encoder
 
 
 def fit(config: TrainConfig) -> Path:
@@ -25,6 +30,20 @@ def fit(config: TrainConfig) -> Path:
 
     comm = join()
     return train(config, comm, Supervisor(comm, config.timeout))
+
+
+def load(
+    model: str | os.PathLike, pretrained: str | None = None, device: str | torch.device | None = None
+) -> "Encoder":
+    """An encoder with `encode_images` and `encode_texts`. The arguments are --model.name and --model.pretrained.
+
+    By default it runs on the GPU, if there is one.
+    """
+    from dsclip.evaluate.encoder import Encoder
+    from dsclip.models.load import load_trained_model
+
+    loaded = load_trained_model(ModelConfig(name=os.fspath(model), pretrained=pretrained))
+    return Encoder(loaded, local_device() if device is None else torch.device(device))
 
 
 class _TiledLoss(torch.autograd.Function):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 import tempfile
@@ -19,6 +20,10 @@ os.environ |= {
 }
 if not harness.ON_CUDA:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+# gloo spins while a thread that it has just woken runs. Under this policy, a collective takes half the CPU time.
+with contextlib.suppress(OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("quick")

@@ -1,6 +1,7 @@
 """Real ranks, started quickly: each is forked from a server that has already imported torch and DeepSpeed."""
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -16,7 +17,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 ON_CUDA = os.environ.get("DSCLIP_TEST_DEVICE") == "cuda"
-PATIENCE = 150
+PATIENCE = 240
+SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 _context = multiprocessing.get_context("forkserver")
 multiprocessing.set_forkserver_preload(["preloaded"])

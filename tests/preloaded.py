@@ -4,6 +4,7 @@ import gc
 import importlib
 
 import reference  # noqa: F401
+import transformers
 from harness import ON_CUDA
 from PIL import Image
 
@@ -16,6 +17,8 @@ importlib.import_module("torch._inductor.compile_fx")  # ZeRO loads it, and neve
 if not ON_CUDA:  # importing DeepSpeed starts CUDA, which does not survive a fork
     deepspeed()
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+for kind in ("CLIP", "Siglip"):
+    getattr(transformers, f"{kind}Model"), getattr(transformers, f"{kind}Processor")
 for command in main.COMMANDS:
     importlib.import_module(f"dsclip.commands.{command}")
     main._parser(command)

@@ -39,6 +39,15 @@ def keyed_loss(images, texts, scale, keys, past):
     return sum(losses) / 2, int(false.sum())
 
 
+def grouped_loss(logits, groups, bias=None):
+    """The softmax loss, or with a bias the sigmoid loss, where pairs in one group other than 0 are all positives."""
+    is_positive = ((groups[:, None] == groups) & (groups != 0)).fill_diagonal_(True).float()
+    if bias is not None:
+        return F.binary_cross_entropy_with_logits(logits + bias, is_positive, reduction="sum") / len(logits)
+    targets = F.normalize(is_positive, p=1)
+    return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
+
+
 def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, cache=True, drop=0.0, **options):
     """The weights after some SGD steps with cosine decay, and each step's loss."""
     clip, transform, tokenizer = load(job.model)
@@ -62,7 +71,12 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
         images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
         if cache or not queue:
             chunks = list(zip(images.split(micro or batch), texts.split(micro or batch), strict=True))
-            if options.get("sigmoid"):
+            if options.get("grouped"):  # by their captions
+                groups = (tokens.unique(dim=0, return_inverse=True)[1] + 1).split(micro or batch)
+                bias = clip.logit_bias if options.get("sigmoid") else None
+                parts = [grouped_loss(scale * a @ b.T, ids, bias) for (a, b), ids in zip(chunks, groups, strict=True)]
+                terms.append(sum(parts) / len(parts))
+            elif options.get("sigmoid"):
                 terms.append(sum(SigLipLoss()(*chunk, scale, clip.logit_bias) for chunk in chunks) / len(chunks))
             else:
                 terms.append(sum(ClipLoss()(*chunk, scale) for chunk in chunks) / len(chunks))

@@ -11,9 +11,9 @@ from samples import ds_config, pairs, rows, write_tar
 from test_objective import unit
 
 from dsclip.config import EvalConfig
+from dsclip.data import classes
 from dsclip.data.images import open_image
 from dsclip.errors import UserError
-from dsclip.evaluate import classes
 from dsclip.evaluate.ranking import hit_rates
 from dsclip.planner.trace import trace_peak
 from dsclip.utils.comm import Comm

@@ -20,11 +20,11 @@ from samples import ds_config, encoded, image, pairs, rows, steps, write_model, 
 
 from dsclip.config import DataConfig
 from dsclip.data import room
-from dsclip.data.images import Transform
 from dsclip.data.loader import Loader
 from dsclip.data.readers import TrainingReader
 from dsclip.data.room import Room
 from dsclip.data.sources.discovery import open_dataset
+from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.objective.tiles import spans
 

@@ -23,11 +23,12 @@ from PIL import Image
 from samples import ds_config, encoded, image, pairs, rows, steps, write_shard, write_shards, write_tar
 
 from dsclip.config import DataConfig
-from dsclip.data.images import Transform, decode, open_image
+from dsclip.data.images import decode, open_image
 from dsclip.data.loader import Loader
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sample import BadSample
 from dsclip.data.sources.discovery import open_dataset
+from dsclip.data.transform import Transform
 
 TOKENIZER = open_clip.SimpleTokenizer(context_length=16)
 

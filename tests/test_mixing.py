@@ -17,10 +17,10 @@ from test_sources import delimited
 from dsclip.commands.main import parse
 from dsclip.config import DataConfig, TrainConfig
 from dsclip.data.dataset import Dataset, Source
-from dsclip.data.images import Transform
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.data.sources.synthetic import Synthetic
+from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.training.data import TrainingData, most_copies
 from dsclip.utils.comm import Comm

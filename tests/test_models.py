@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from samples import BERT, WEIGHTS, architecture, weights, write_model
 
 from dsclip.config import ModelConfig
-from dsclip.data.images import Transform
+from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.models import load
 from dsclip.models.formats import open_clip_folder, probe
@@ -189,7 +189,7 @@ def test_weights_that_cannot_be_used_get_one_line_with_the_cause(model, tmp_path
     (tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
     causes = {
         "other.pt": "1 of another shape (visual.proj is [3, 3], not [32, 16]); 1 unexpected (extra)",
-        "transformers.bin": "transformers' format",
+        "transformers.bin": "another architecture",
         "pickled.pt": "more than tensors",
         "script.pt": "TorchScript",
         "cut.pt": "cut off",

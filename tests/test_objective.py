@@ -144,6 +144,7 @@ def test_memory_of_the_loss_grows_linearly(loss, scalars):
     assert peaks[1] < 2.05 * peaks[0] and peaks[2] < 2.05 * peaks[1] and peaks[2] < 32768**2 * 4 / 8
 
 
+@pytest.mark.slow
 def test_the_loss_at_8192_pairs_equals_the_dense_one():
     torch.manual_seed(0)
     leaves = [unit(8192, 512).requires_grad_(), unit(8192, 512).requires_grad_(), torch.tensor(3.0, requires_grad=True)]

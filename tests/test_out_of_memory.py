@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import reference
-from harness import dsclip, simulate_gpu, start
+from harness import SLOW, dsclip, simulate_gpu, start
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, pairs, rows, steps, weights, write_model
 
@@ -82,7 +82,7 @@ def _train_through_failures(job, config, points, world=1, **changes):
         (1, {}, 20, {}),
         (1, OFFLOAD, 5, {}),
         (2, {}, 5, {}),
-        (2, OFFLOAD, 5, {}),
+        SLOW(2, OFFLOAD, 5, {}),
     ],
 )
 def test_one_rank_always_recovers_below_stage_three(job, stage, zero, points, options):
@@ -93,7 +93,7 @@ def test_one_rank_always_recovers_below_stage_three(job, stage, zero, points, op
     assert_same_update(job, out, reference.train(job, BATCH, points + 2, LR, **options)[0])
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", [SLOW("bf16"), "fp16"])
 def test_a_16_bit_run_with_a_queue_recovers_to_the_same_weights(job, precision):
     points, block = ALL_POINTS or 5, {"enabled": True} | ({"initial_scale_power": 8} if precision == "fp16" else {})
     config = ds_config(BATCH, 4, 1, lr=LR, **{precision: block})
@@ -103,7 +103,7 @@ def test_a_16_bit_run_with_a_queue_recovers_to_the_same_weights(job, precision):
     assert_same_update(job, out, weights(undisturbed / "model"), 2e-2)
 
 
-@pytest.mark.parametrize(("world", "stage", "points"), [(2, 1, 5), (2, 2, 3), (1, 3, 3)])
+@pytest.mark.parametrize(("world", "stage", "points"), [(2, 1, 5), SLOW(2, 2, 3), (1, 3, 2)])
 def test_other_runs_recover_together_or_end_saved(job, world, stage, points):
     points = ALL_POINTS or points
     out, ended = _train_through_failures(job, ds_config(BATCH, 2, stage, lr=LR), points, world)

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 
 import pytest
-from harness import ROOT, dsclip, free_port, launcher, shell, words
+from harness import ROOT, SLOW, dsclip, free_port, launcher, shell, words
 from samples import rows, steps
 
 import dsclip as package
@@ -121,10 +121,14 @@ def _as_typed_but_small(model):
 
     def parse_small(command, typed):
         config, as_json = parse_typed(command, typed)
-        if hasattr(config, "model") and not os.path.exists(config.model.name or ""):
-            config.model = ModelConfig(name=str(model), lock_image=config.model.lock_image)
+        if isinstance(getattr(config, "model", None), ModelConfig) and not os.path.exists(config.model.name or ""):
+            config.model = ModelConfig(
+                name=str(model), lock_image=config.model.lock_image, lock_text=config.model.lock_text
+            )
         if command == "train":
             config = dataclasses.replace(config, steps=1, epochs=None)
+        if command == "plan":
+            config.measure = False  # it takes a minute, and has a test of its own
         return config, as_json
 
     cli.parse, settings._batch_sizes = parse_small, lambda *given: (8, sizes(*given)[1] and 2)
@@ -164,6 +168,7 @@ def test_the_demo_learns(tmp_path):
     assert before < 0.1 and after > 0.3 and steps(tmp_path)[-1]["queue_fill"] == 1
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel_and_from_a_git_url(tmp_path):
     source, pip = tmp_path / "source", [sys.executable, "-m", "pip"]
     for name in ("dsclip", "ds_configs"):
@@ -186,7 +191,7 @@ def test_installed_from_a_wheel_and_from_a_git_url(tmp_path):
     assert (tmp_path / "exported/open_clip_model.safetensors").is_file()
 
 
-@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("world", [1, SLOW(2)])
 def test_a_small_model_learns_from_real_photographs(tmp_path, real_data, world):
     import open_clip
 

@@ -91,18 +91,26 @@ def _passes_and_averages(flags):
     from dsclip import fit
     from dsclip.models.towers.pair import Towers
     from dsclip.step.ema import EmaEncoders
+    from dsclip.step.step import Step
 
     rows, averaged, forward, follow = {"image": 0, "text": 0}, [], Towers.forward, EmaEncoders.follow
 
     def counting(self, side, inputs):
-        rows[side] += len(inputs)
+        rows[side] += len(inputs) * bool(stepping)
         return forward(self, side, inputs)
 
     def measuring(self, updates):
         averaged.append(sum(vector.numel() for vector in self.weights))
         follow(self, updates)
 
-    Towers.forward, EmaEncoders.follow = counting, measuring
+    def in_step(step, *given):
+        stepping.append(True)
+        pending = gradient(step, *given)
+        stepping.clear()
+        return pending
+
+    stepping, gradient = [], Step.gradient
+    Towers.forward, EmaEncoders.follow, Step.gradient = counting, measuring, in_step
     fit(parse("train", words(flags))[0])
     return rows, averaged
 

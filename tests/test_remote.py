@@ -100,7 +100,7 @@ def test_a_run_through_a_faulty_server_equals_the_one_from_disk(job, shards):
 @pytest.mark.parametrize("trouble", ["busy", "drop", "stall"])
 def test_a_server_that_never_recovers_is_named(shards, trouble):
     with (
-        serving(shards, lambda name, _: name == "00001.tar" and trouble) as (url, _),
+        serving(shards, lambda name, _: trouble if name == "00001.tar" else None) as (url, _),
         pytest.raises(UserError, match=f"{url}/00001.tar could not be read in 6 attempts"),
     ):
         read(url + "/{00000..00002}.tar", timeout=0.3)

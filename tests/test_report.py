@@ -12,6 +12,7 @@ from harness import ROOT, dsclip, shell, start
 from PIL import Image, ImageColor
 from samples import ds_config, rows
 
+from dsclip.evaluate.scores import overall_score
 from dsclip.report.charts import COLOURS
 
 HOSTILE = '<script>document.title="run"</script><img src=x onerror="document.title=1"> & "more"'
@@ -33,7 +34,8 @@ class Page(HTMLParser):
 @pytest.fixture
 def report(job):
     job.use([(job.pairs[0][0], HOSTILE), *job.pairs[1:], (b"broken", "a")])
-    runs = [job.flags(ds_config(lr=0.01), steps=3, data__val=job.shard, out=job.folder / name) for name in ("a", "<b>")]
+    options = {"config": ds_config(lr=0.01), "steps": 3, "data__val": job.shard}
+    runs = [job.flags(**options, seed=seed, out=job.folder / name) for seed, name in enumerate(("a", "<b>"))]
     job.train_many(runs)
     return dsclip("report --json", {"runs": [flags["out"] for flags in runs]}).json["out"]
 
@@ -47,7 +49,16 @@ def check(page):
 
 def test_the_page_is_self_contained_and_captions_stay_text(report, tmp_path):
     with open(report, encoding="utf-8") as file:
-        check(Page(file.read()))
+        page = Page(file.read())
+    check(page)
+    before, end = (row for row in rows(tmp_path / "a") if "loss" not in row)
+    best = end if overall_score(end) > overall_score(before) else before
+    answer = [text for text in page.texts if text.strip()]
+    answer = answer[answer.index("Before") :]
+    recalls = [f"{row['text_to_image_R@1']:.1%}" for row in (before, best, end)]
+    assert answer[:7] == ["Before", f"Best, step {best['step']}", "End, step 3", "text to image, recall at 1", *recalls]
+    assert answer[answer.index("--seed") :][:3] == ["--seed", "0", "1"] and "--steps" not in answer
+    assert any(attributes.get("class") == "missed" for _, attributes in page.tags)
     start(f"report {tmp_path}", {}).refused("has no metrics.jsonl")
 
 

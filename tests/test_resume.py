@@ -11,8 +11,8 @@ import time
 
 import pytest
 import torch
-from harness import ROOT, dsclip, shell, start, wait_until, words
-from samples import OFFLOAD, ds_config, pairs, rows, steps, weights, write_model, write_shards
+from harness import ROOT, SLOW, dsclip, shell, start, wait_until, words
+from samples import OFFLOAD, ds_config, pairs, rows, steps, weights, write_model, write_shard, write_shards
 
 from dsclip.storage.checkpoint import Checkpoint
 
@@ -72,10 +72,10 @@ def test_seven_steps_and_thirteen_equal_twenty(job, world, layout):
         "save__every": 7,
         "save__keep": 9,
         "data__workers": 2,
-        "data__val": job.shard,
+        "data__val": write_shard(job.folder / "val.tar", pairs(8, first=50)),
         "eval__every": 7,
     }
-    flags = job.flags(ds_config(16, 4, **ADAM, **layout), **LIVELY, **options)
+    flags = job.flags(ds_config(8, 4, **ADAM, **layout), **LIVELY, **options)
     job.train_many([flags], world)
     resumed = interrupted(flags["out"], 7, job.folder / "resumed")
     job.train_many([flags | {"out": resumed}], world)
@@ -84,7 +84,8 @@ def test_seven_steps_and_thirteen_equal_twenty(job, world, layout):
     torch.testing.assert_close(ours.queue_slice(0), theirs.queue_slice(0), rtol=0, atol=0)
 
 
-def test_two_ranks_resume_on_one_and_on_four_at_every_stage(job):
+@pytest.mark.parametrize("resumptions", [[(1, 2)], SLOW([(1, 0), (4, 0)])])
+def test_two_ranks_resume_on_one_and_on_four_at_every_stage(job, resumptions):
     import reference
 
     def flags(stage, micro, out):
@@ -92,8 +93,8 @@ def test_two_ranks_resume_on_one_and_on_four_at_every_stage(job):
         return job.flags(ds_config(16, micro, stage, **MOMENTUM_SGD), out=out, **options)
 
     saved = [job.folder / f"stage{stage}" for stage in range(4)]
-    job.train_many([flags(stage, 4, out) for stage, out in enumerate(saved)], world=2)
-    for world, shift in ((1, 0), (4, 0), (1, 2)):
+    job.train_many([flags(stage, 8, out) for stage, out in enumerate(saved)], world=2)
+    for world, shift in resumptions:
         copies = [interrupted(out, 2, job.folder / f"{out.name}-{world}-{shift}") for out in saved]
         job.train_many([flags((stage + shift) % 4, 2, out) for stage, out in enumerate(copies)], world)
         for copy, out in zip(copies, saved, strict=True):

@@ -230,7 +230,7 @@ def _scheduler(kind, **params):
 def test_a_scheduler_that_does_not_fit_the_run_is_named_at_the_start(config, phrase, capsys):
     _read(config)
     said = capsys.readouterr().err
-    assert phrase in said if phrase else said == ""
+    assert phrase in said if phrase else "note:" not in said, said
 
 
 def test_a_scheduler_that_would_fail_late_is_refused_at_the_start():

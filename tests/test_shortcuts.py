@@ -19,12 +19,12 @@ def _count_work(runs, on_gpu=False):
     """For each run, the rows that went through each tower, and the images that were decoded."""
     if on_gpu:
         simulate_gpu()
-    from dsclip.data import images
+    from dsclip.data import transform
     from dsclip.models.towers.pair import Towers
     from dsclip.training.fitting import Fitting
     from dsclip.training.trainer import Run
 
-    counts, forward, decode, take_step = [], Towers.forward, images.decode, Run._take_step
+    counts, forward, decode, take_step = [], Towers.forward, transform.decode, Run._take_step
     current = Counter()
 
     def counting(run, batches, number):
@@ -34,7 +34,7 @@ def _count_work(runs, on_gpu=False):
         return row
 
     Towers.forward = lambda towers, side, inputs: current.update({side: len(inputs)}) or forward(towers, side, inputs)
-    images.decode = lambda *given: current.update(["decoded"]) or decode(*given)
+    transform.decode = lambda *given: current.update(["decoded"]) or decode(*given)
     Run._take_step = counting
     if not on_gpu:
         Fitting.rehearse = lambda fitting: None

@@ -20,11 +20,11 @@ def _fit_all_on_gpu(runs):
     fit_all(runs)
 
 
-def _small(path, on_gpu):
+def _small(path, on_gpu, world):
     """A shipped config at a batch of 8, with SGD, since Adam would hide a gradient of the wrong size."""
     config = json.loads(path.read_text()) | {"train_batch_size": 8, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
     if config["train_micro_batch_size_per_gpu"] != "auto":
-        config["train_micro_batch_size_per_gpu"] = 2
+        config["train_micro_batch_size_per_gpu"] = 4 // world
     if config.get("bf16", {}).get("enabled") == "auto" and not on_gpu:  # what a GPU makes of it
         config["bf16"]["enabled"] = True
     if config.get("fp16", {}).get("enabled") is True:
@@ -34,8 +34,9 @@ def _small(path, on_gpu):
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_every_shipped_config_trains_as_on_the_cpu(job, world):
-    options = {"steps": 2, "queue__size": 8, "data__val": job.shard}
-    on_cpu, on_gpu = ([job.flags(_small(path, gpu), **options) for path in SHIPPED] for gpu in (False, True))
+    job.use(job.pairs[:8])
+    options = {"steps": 2, "queue__size": 8, "data__val": job.shard, "save__keep": 0}
+    on_cpu, on_gpu = ([job.flags(_small(path, gpu, world), **options) for path in SHIPPED] for gpu in (False, True))
     on_ranks(world, fit_all, [words(flags) for flags in on_cpu])
     on_ranks(world, _fit_all_on_gpu, [words(flags) for flags in on_gpu])
     for path, cpu, gpu in zip(SHIPPED, on_cpu, on_gpu, strict=True):
@@ -97,6 +98,7 @@ def test_the_hosts_waits_do_not_grow_with_the_chunks(job, world):
         assert waits[0::2] == waits[1::2] and min(waits) > 0
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_to_its_end(tmp_path):
     shell(ROOT / "scripts/gpu_check.sh", "--simulate", "--out", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()

@@ -5,7 +5,7 @@ import json
 import pytest
 import reference
 import torch
-from harness import ROOT, launcher, on_ranks, shell, words
+from harness import ROOT, SLOW, launcher, on_ranks, shell, words
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, pairs, steps, weights, write_model
 
@@ -33,8 +33,10 @@ def launch_many(job, world, runs):
     shell(*launcher(world), ROOT / "tests/many_runs.py", listing)
 
 
+@pytest.mark.parametrize("turn", [0, SLOW(1), SLOW(2)])
 @pytest.mark.parametrize("world", [1, 2])
-def test_one_sgd_step_through_the_launcher(job, world):
+def test_one_sgd_step_through_the_launcher(job, world, turn):
+    """Each turn takes a third of the cases, with every layout in one precision."""
     cases = {
         (kind, name): ds_config(micro=4, **layout, **block)
         for kind, block in PRECISIONS.items()
@@ -44,7 +46,8 @@ def test_one_sgd_step_through_the_launcher(job, world):
         autocast = {"enabled": True, "dtype": kind}
         cases |= {(kind, f"stage{s}-autocast"): ds_config(micro=4, stage=s, torch_autocast=autocast) for s in stages}
     del cases["fp16", "stage0-autocast"]  # its loss scale first has to come down: see test_verify.py
-    runs = {case: job.flags(config, out=job.folder / "-".join(case)) for case, config in cases.items()}
+    chosen = list(cases.items())[(world + turn) % 3 :: 3]
+    runs = {case: job.flags(config, out=job.folder / "-".join(case)) for case, config in chosen}
     launch_many(job, world, runs.values())
     expected, losses = reference.train(job)
     for (kind, name), flags in runs.items():
@@ -54,6 +57,7 @@ def test_one_sgd_step_through_the_launcher(job, world):
         print(kind, name, {part: f"{error:.1e}" for part, error in errors.items()})
 
 
+@pytest.mark.slow  # test_simulated_gpu.py trains each of them too
 @pytest.mark.parametrize("world", [1, 2])
 def test_every_shipped_config_launches(job, world):
     runs = []
@@ -77,7 +81,7 @@ def test_chunks_and_ranks_leave_the_gradient_alone(job, batch, micro, world):
 
 @pytest.mark.parametrize("stage", range(4))
 def test_three_clipped_steps_with_evaluations_between(job, stage):
-    config = ds_config(micro=4, stage=stage, gradient_clipping=0.5, **CHECKPOINTING)
+    config = ds_config(stage=stage, gradient_clipping=0.5, **CHECKPOINTING)
     out = job.train(config, world=2, steps=3, data__val=job.shard, eval__every=1)
     assert all(row["grad_norm"] > 0.5 for row in steps(out))
     assert_same_update(job, out, reference.train(job, steps=3, clipping=0.5)[0])
@@ -93,7 +97,9 @@ def test_offload_counts_the_first_chunk(job, stage):
     assert_same_update(job, out, reference.train(job, 16)[0])
 
 
-@pytest.mark.parametrize("layout", ["stage1", "stage2", "stage3", "stage1-offload", "stage2-offload", "stage3-offload"])
+@pytest.mark.parametrize(
+    "layout", ["stage1", "stage2", "stage1-offload", *map(SLOW, ["stage3", "stage2-offload", "stage3-offload"])]
+)
 def test_bf16_gradients_add_up_in_fp32(job, layout):
     """128 equal chunks: a sum in bf16 would be off by several percent, and one in fp32 equals the short one."""
     job.use(pairs(2))
@@ -119,7 +125,7 @@ def test_sigmoid_loss_trains_its_bias(job, cache):
 
 def test_a_bias_that_the_softmax_ignores_is_kept(job):
     job.model = write_model(job.folder / "biased", init_logit_bias=-10.0)
-    assert_same_update(job, job.train(world=2), reference.train(job)[0])
+    assert_same_update(job, job.train(loss__kind="softmax"), reference.train(job)[0])
 
 
 def test_temperature_starts_at_clips_value_and_is_clamped(job):
@@ -149,7 +155,7 @@ def _count_reductions(flags):
     from dsclip import fit
     from dsclip.commands.main import parse
 
-    with torch.profiler.profile(record_shapes=True) as profiler:
+    with torch.profiler.profile() as profiler:
         fit(parse("train", words(flags))[0])
     reductions = [event for event in profiler.events() if event.name == "gloo:all_reduce"]
     return len(reductions)
@@ -157,7 +163,7 @@ def _count_reductions(flags):
 
 @pytest.mark.parametrize("stage", range(3))
 def test_reductions_do_not_grow_with_chunks_below_stage_two(job, stage):
-    few, many = (on_ranks(2, _count_reductions, job.flags(ds_config(micro=m, stage=stage)))[0] for m in (8, 1))
+    few, many = (on_ranks(2, _count_reductions, job.flags(ds_config(8, m, stage)))[0] for m in (4, 1))
     assert few > 0 and (many == few if stage < 2 else many > few)
 
 

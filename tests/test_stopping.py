@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 import pytest
 import torch
-from harness import ON_CUDA, ROOT, Ranks, free_port, launcher, simulate_gpu, start, wait_until, words
+from harness import ON_CUDA, ROOT, SLOW, Ranks, free_port, launcher, simulate_gpu, start, wait_until, words
 from samples import ds_config, steps
 from test_faults import ENDLESS, before_each_step, running
 from test_resume import ADAM, LIVELY, assert_identical, checkpoints
@@ -145,9 +145,9 @@ def test_a_pause_is_no_stall_of_a_worker_and_a_stall_is(tmp_path):
 @pytest.mark.parametrize(
     ("name", "world", "number", "send"),
     [
-        ("deepspeed", 1, signal.SIGKILL, os.kill),
+        SLOW("deepspeed", 1, signal.SIGKILL, os.kill),
         ("deepspeed", 2, signal.SIGHUP, os.killpg),
-        ("torchrun", 2, signal.SIGUSR1, os.killpg),  # it dies of this one, and its ranks have groups of their own
+        SLOW("torchrun", 2, signal.SIGUSR1, os.killpg),  # it dies of this one, and its ranks have groups of their own
     ],
 )
 def test_a_signal_to_the_launcher_saves(job, name, world, number, send):

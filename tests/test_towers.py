@@ -28,6 +28,10 @@ KINDS = {
     "quick-gelu and layer scale": ({"quick_gelu": True, "vision_cfg": {"ls_init_value": 0.5}}, True),
     "separate text module": ({"custom_text": True, "text_cfg": {"proj_bias": True}}, True),
     "siglip-style": ({"text_cfg": {"no_causal_mask": True, "pool_type": "last"}}, False),
+    "siglip": (
+        {"custom_text": True, "text_cfg": {"no_causal_mask": True, "pool_type": "last", "proj_bias": True}},
+        False,
+    ),
     "bidirectional at the end token": ({"custom_text": True, "text_cfg": {"no_causal_mask": True}}, False),
     "class token": ({"custom_text": True, "text_cfg": {"embed_cls": True}}, False),
     "normalised attention": ({"vision_cfg": {"qk_norm": True}, "text_cfg": {"qk_norm": True}}, True),

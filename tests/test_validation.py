@@ -15,13 +15,14 @@ from test_loader import TOKENIZER
 from test_sources import delimited, parquet
 
 from dsclip.config import DataConfig, EvalConfig
+from dsclip.data import classes
 from dsclip.data.holdout import open_sides
-from dsclip.data.images import Transform
 from dsclip.data.overlap import Overlap
 from dsclip.data.readers import TrainingReader
+from dsclip.data.transform import Transform
 from dsclip.data.workers import Workers
 from dsclip.errors import UserError
-from dsclip.evaluate import classes, ranking
+from dsclip.evaluate import ranking
 from dsclip.evaluate.scores import RECALLS
 from dsclip.utils.comm import Comm, join
 

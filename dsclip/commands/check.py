@@ -1,48 +1,42 @@
 """`dsclip check`: reads every sample, and reports what training would meet."""
 
-import itertools
 import random
-import textwrap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from dsclip.commands.options import CheckConfig
 from dsclip.data.bad_samples import crowding, too_many_bad
 from dsclip.data.dataset import Dataset
 from dsclip.data.holdout import open_sides
-from dsclip.data.images import Transform
 from dsclip.data.inspection import Findings, inspect
 from dsclip.data.overlap import describe_overlap
 from dsclip.data.sample import by_cause
+from dsclip.data.transform import Transform
 from dsclip.errors import require
 from dsclip.models.load import load_model
 from dsclip.models.model import Model
+from dsclip.report import sheet
 from dsclip.storage import run_folder
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, say
 from dsclip.utils.machine import cores_per_rank
 from dsclip.utils.seeds import derive_seed
 
-SHEET_COLUMNS, SHEET_ROWS, CELL, CAPTION_HEIGHT = 6, 4, 224, 56
-SHOWN_CAUSES = 5
+SHOWN_SAMPLES, SHOWN_CAUSES = 24, 5
 
 
-def _contact_sheet(dataset: Dataset, readable: np.ndarray, model: Model, augment: bool) -> Image.Image:
-    """Some samples as the model will see them, each above its first caption."""
-    shown = random.Random(0).sample(range(len(readable)), min(len(readable), SHEET_COLUMNS * SHEET_ROWS))
-    cells = itertools.product(range(SHEET_ROWS), range(SHEET_COLUMNS))
-    sheet = Image.new("RGB", (SHEET_COLUMNS * (CELL + 8), SHEET_ROWS * (CELL + CAPTION_HEIGHT)), "white")
-    transform, canvas = Transform.of(model.preprocess), ImageDraw.Draw(sheet)
-    for (row, column), number in zip(cells, sorted(readable[shown].tolist()), strict=False):
+def _as_seen(dataset: Dataset, readable: np.ndarray, transform: Transform, augment: bool) -> sheet.Cells:
+    """Some samples as the model will see them, each with its first caption."""
+    cells = []
+    shown = random.Random(0).sample(range(len(readable)), min(len(readable), SHOWN_SAMPLES))
+    for number in sorted(readable[shown].tolist()):
         sample = dataset.read(number)
-        left, top = 4 + column * (CELL + 8), 4 + row * (CELL + CAPTION_HEIGHT)
         seen = transform(sample.image, random.Random(derive_seed("sheet", number)) if augment else None)
-        sheet.paste(Image.fromarray(seen).resize((CELL, CELL), Image.Resampling.NEAREST), (left, top))
-        canvas.text((left, top + CELL + 2), textwrap.fill(sample.captions[0], 38, max_lines=3), "black", font_size=11)
-    return sheet
+        cells.append((Image.fromarray(seen), sample.captions[0]))
+    return cells
 
 
 def _spread(values: np.ndarray) -> dict[str, int]:
@@ -153,8 +147,10 @@ def run(config: CheckConfig) -> dict[str, Any]:
         say(" ".join(filter(None, [f"{out / run_folder.BAD_SAMPLES} lists the bad samples.", *objections])))
     dataset, found = checked[0]
     if len(found.images):
-        result["contact_sheet"] = out / "contact_sheet.png"
-        sheet = _contact_sheet(dataset, found.images["number"], model, data.augment and dataset is training)
-        sheet.save(result["contact_sheet"])
-        say(f"What {model.name} will see: {result['contact_sheet']}")
+        transform = Transform.of(model.preprocess).augmenting(data, config.model)
+        cells = _as_seen(dataset, found.images["number"], transform, data.augment and dataset is training)
+        result |= {"contact_sheet": out / "contact_sheet.png", "contact_page": out / "contact_sheet.html"}
+        sheet.as_image(cells).save(result["contact_sheet"])
+        result["contact_page"].write_text(sheet.as_page(cells), encoding="utf-8", errors="replace")
+        say(f"What {model.name} will see: {result['contact_page']}, and as one image {result['contact_sheet']}")
     return result

@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from dsclip.config import listed
+from dsclip.config import ModelConfig, listed
 from dsclip.engine.json_file import read_json
 from dsclip.errors import require
 from dsclip.models.names import check_model_flags
@@ -29,7 +29,7 @@ def check_before_imports(command: str, config: Any) -> None:
         return
     if command in ("train", "verify") or getattr(config, "ds_config", None):
         read_json(config.ds_config)
-    if hasattr(config, "model"):
+    if isinstance(getattr(config, "model", None), ModelConfig):
         check_model_flags(config.model)
     if hasattr(config, "data") and command not in ("plan", "verify"):  # those two can do without the data
         _require_data(listed(config.data.train) if command != "evaluate" else [])

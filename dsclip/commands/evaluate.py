@@ -1,14 +1,17 @@
 """`dsclip evaluate`: scores a model without training it."""
 
 import dataclasses
+import math
 from contextlib import closing
 from typing import Any
 
 from dsclip.commands.options import EvaluateConfig
 from dsclip.commands.ranks import supervised
 from dsclip.data.holdout import open_sides
-from dsclip.evaluate import Evaluator, describe_scores
+from dsclip.evaluate.evaluator import Evaluator
+from dsclip.evaluate.scores import describe_classes, describe_scores
 from dsclip.models.load import load_trained_model
+from dsclip.objective.temperature import Temperature
 from dsclip.step.chunks import Chunking
 from dsclip.step.phases import Phases
 from dsclip.utils.console import say
@@ -25,6 +28,11 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
         evaluator = Evaluator(model, validation, data, config.eval, comm)
         with closing(evaluator), Phases(comm.device)("scoring"):
             towers = model.towers().to(comm.device)
-            scores, _examples = evaluator(towers, towers, chunking)
+            bias = model.logit_bias.item() if model.logit_bias is not None and model.loss == "sigmoid" else None
+            temperature = Temperature("fixed", model.logit_scale.item(), bias, comm.device, max_log_scale=math.inf)
+            scores, details = evaluator(towers, towers, chunking, temperature)
         say(describe_scores(scores))
-        return scores
+        if "classes" not in details:
+            return scores
+        say(describe_classes(details))
+        return scores | {"zero_shot_per_class": details["classes"], "zero_shot_confusions": details["confusions"]}

@@ -6,18 +6,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor
 
 from dsclip.commands.options import ExportConfig
 from dsclip.config import ModelConfig
 from dsclip.errors import UserError, require
-from dsclip.models.formats import open_clip_folder, probe, transformers_folder
+from dsclip.models import lora
+from dsclip.models.formats import open_clip_folder, peft_folder, probe, transformers_folder
 from dsclip.models.load import load_model
-from dsclip.models.model import LossKind, Model
+from dsclip.models.model import SCALARS, LossKind, Model
 from dsclip.models.names import CONFIG_FILE
-from dsclip.models.weights import read_weights
+from dsclip.models.weights import Weights, read_weights
 from dsclip.storage import run_folder
-from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
+from dsclip.storage.checkpoint import MANIFEST, START_WEIGHTS, Checkpoint, Damaged
 from dsclip.training.resumption import checkpoint_to_export
 from dsclip.utils.console import say
 from dsclip.utils.files import drafted
@@ -48,21 +51,24 @@ def _find(run: Path) -> Checkpoint | Path:
     return checkpoint
 
 
-def _weights(source: Checkpoint | Path, config: ExportConfig) -> dict[str, Tensor]:
-    """The trained weights or their EMA, blended with the starting weights if the flags say so."""
+def _weights(source: Checkpoint | Path, config: ExportConfig, settings: dict[str, Any]) -> tuple[Weights, Weights]:
+    """The trained weights or their EMA, blended if the flags say so, and any adapters that are merged into them."""
     if isinstance(source, Path):
         require(not config.momentum, f"Only a checkpoint has EMA encoders, and {source} is a model.")
         weights = read_weights(source / open_clip_folder.WEIGHTS_FILE)
+        adapters = load_file(source / open_clip_folder.LORA_FILE) if settings else {}
         checkpoints = source.absolute().parent / "checkpoints"
     else:
         require(not config.momentum or source.has("momentum"), "This run has no EMA encoders: it had no queue.")
         weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
+        weights, adapters = lora.merged(weights, settings), lora.adapters_in(weights)
     if config.blend == 1:
-        return weights
-    start = checkpoints / "start" / open_clip_folder.WEIGHTS_FILE
+        return weights, adapters
+    start = checkpoints / START_WEIGHTS
     require(start.is_file(), f"--blend needs {start}, which only a run from pretrained weights has.")
     first = read_weights(start)
-    return {name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()}
+    weights = {name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()}
+    return weights, {name: t * config.blend if name.endswith(".up") else t for name, t in adapters.items()}
 
 
 def _model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
@@ -70,7 +76,7 @@ def _model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
     for path in source.iterdir():
         if path.is_file() and path.name != MANIFEST and path.suffix != ".safetensors":
             shutil.copy(path, scratch)
-    open_clip_folder.write_weights(scratch, weights)
+    open_clip_folder.write_tensors(scratch / open_clip_folder.WEIGHTS_FILE, weights)
     model = load_model(ModelConfig(name=f"local-dir:{scratch}"))
     model.load_state_dict(weights)  # so that the comparison does not rest on a written file
     return model
@@ -83,27 +89,52 @@ def _recorded_loss(source: Checkpoint | Path) -> LossKind | None:
     return source.manifest["identity"]["essential"]["--loss.kind"]
 
 
+def _images_for_transformers(model: Model) -> list[Image.Image]:
+    """The probe's images. A processor rounds otherwise than open_clip, so for open_clip's models dsclip resizes."""
+    if model.library == "transformers":
+        return probe.images()
+    return [Image.fromarray(pixels.numpy()) for pixels in probe.pixels(model)]
+
+
 def _write(folder: Path, model: Model, library: str) -> Tensor:
     """Write the model for this library, and return the probe's embeddings as the library computes them."""
     if library == "transformers":
-        transformers_folder.write(folder, model)
-        return transformers_folder.embeddings(folder, model)
+        transformers_folder.write(folder, model, model.state_dict())
+        return transformers_folder.embeddings(folder, _images_for_transformers(model))
     open_clip_folder.write(folder, model, model.state_dict())
     return open_clip_folder.StockModel(folder).embeddings()
+
+
+def _write_adapter(folder: Path, model: Model, adapters: Weights, settings: dict[str, Any]) -> Tensor:
+    """As `_write`, for PEFT. The model that the adapter belongs on is kept with it, unless that is published."""
+    require(adapters, "Only a run with --lora.rank has an adapter. Use --format transformers.")
+    base = folder / peft_folder.BASE
+    base.mkdir(parents=True)
+    transformers_folder.write(base, model, lora.merged(model.state_dict() | adapters, settings, times=-1))
+    scalars = {name: tensor.item() for name, tensor in model.state_dict().items() if name in SCALARS}
+    peft_folder.write(folder, adapters, settings, scalars)
+    embeddings = transformers_folder.embeddings(base, _images_for_transformers(model), adapter=folder)
+    if settings["base"]:
+        shutil.rmtree(base)
+    return embeddings
 
 
 def run(config: ExportConfig) -> dict[str, Any]:
     """Export, and return the folder, the step and the largest error in an embedding."""
     out, source = Path(str(config.out)), _find(Path(str(config.run)))
     require(not out.is_file() and not any(out.glob("*")), f"{out} is not empty. Choose another --out.")
-    weights = _weights(source, config)
     origin, step = (source, None) if isinstance(source, Path) else (source.folder, source.manifest["step"])
+    settings = json.loads((origin / CONFIG_FILE).read_bytes()).get(open_clip_folder.LORA_KEY, {})
+    weights, adapters = _weights(source, config, settings)
     with drafted(out.absolute()) as draft:
         with tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
             model = _model(origin, weights, Path(scratch))
         model.loss = _recorded_loss(source)
         expected = probe.embeddings(model, model.towers().eval())
-        error = float((_write(draft, model, config.format) - expected).abs().max())
+        fits_its_library = model.library == "open_clip" or not transformers_folder.obstacle(model, weights)
+        library = config.format or (model.library if fits_its_library else "open_clip")
+        found = _write_adapter(draft, model, adapters, settings) if library == "peft" else _write(draft, model, library)
+        error = float((found - expected).abs().max())
         require(error <= TOLERANCE, f"The export's embeddings are off by {error:.1e}, so it was not kept.")
-    say(f"Wrote {origin} to {out} for {config.format}. Loaded again, its embeddings differ by {error:.1e}.")
+    say(f"Wrote {origin} to {out} for {library}. Loaded again, its embeddings differ by {error:.1e}.")
     return {"out": out, "step": step, "embedding_error": error}

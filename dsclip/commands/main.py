@@ -31,6 +31,8 @@ COMMANDS: dict[str, tuple[type, str | None]] = {
     "pack": (options.PackConfig, "data.train"),
     "filter": (options.FilterDataConfig, "data.train"),
     "evaluate": (options.EvaluateConfig, "model.name"),
+    "embed": (options.EmbedConfig, "data.train"),
+    "search": (options.SearchConfig, "query"),
     "export": (options.ExportConfig, "run"),
     "report": (options.ReportConfig, "runs"),
 }

@@ -6,7 +6,7 @@ A class's docstring opens the command's --help.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dsclip.config import DataConfig, EvalConfig, ModelConfig, TrainConfig, Values
+from dsclip.config import DataConfig, EvalConfig, ModelConfig, TrainConfig, Values, listed
 from dsclip.errors import require
 
 
@@ -133,7 +133,7 @@ class FilterDataConfig:
 
 @dataclass
 class EvaluateConfig:
-    """Measure retrieval and zero-shot classification of any open_clip model.
+    """Measure retrieval and zero-shot classification of any model that dsclip loads.
 
     Example:
       dsclip evaluate runs/first/model --data.val val/
@@ -152,8 +152,55 @@ class EvaluateConfig:
 
 
 @dataclass
+class EmbedConfig:
+    """Store the embeddings of a collection of images, with or without captions.
+
+    Example:
+      dsclip embed photos/ --model.name runs/first/best --out index/
+    """
+
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    out: str | None = None
+    """Folder for the embeddings. The same command again goes on after an interruption."""
+    chunk: int = 128
+    """Images on the GPU at a time."""
+
+    def __post_init__(self) -> None:
+        require(self.data.train and self.out, "Give the images and a folder: dsclip embed SOURCE --out FOLDER")
+        self.data.require_plain("embed")
+        require(self.chunk > 0, "--chunk must be 1 or more.")
+
+
+@dataclass
+class SearchConfig:
+    """Find the images in a stored collection that best match a text or an image.
+
+    Example:
+      dsclip search index/ "a dog on a beach" --sheet hits.html
+    """
+
+    query: Values = None
+    """The folder that `dsclip embed` wrote, and then a text or the path of an image."""
+    image: str | None = None
+    """An image to search by, whatever its file's name."""
+    top: int = 10
+    """How many hits to give."""
+    sheet: str | None = None
+    """An HTML file in which to draw the hits."""
+    model: str | None = None
+    """Where the model that made the embeddings is, if it has moved."""
+
+    def __post_init__(self) -> None:
+        has_text = any(word.strip() for word in listed(self.query)[1:])
+        require(self.query and has_text != bool(self.image), "Give the folder and one query: dsclip search FOLDER TEXT")
+        require(self.top > 0, "--top must be 1 or more.")
+        require(not self.sheet or self.sheet.lower().endswith((".html", ".htm")), "--sheet must name an .html file.")
+
+
+@dataclass
 class ExportConfig:
-    """Write a checkpoint as an open_clip or a transformers model. It needs no GPU.
+    """Write a checkpoint as a model for open_clip or transformers, or as an adapter for PEFT.
 
     Example:
       dsclip export runs/first --format transformers --out exported/
@@ -163,8 +210,8 @@ class ExportConfig:
     """A run's folder, for its newest checkpoint; or its best/, or one checkpoint's folder."""
     out: str | None = None
     """Folder for the model."""
-    format: Literal["open_clip", "transformers"] = "open_clip"
-    """The library that will load it."""
+    format: Literal["open_clip", "transformers", "peft"] | None = None
+    """The library that will load it. PEFT takes only LoRA's adapters. Default: the one that the model came from."""
     momentum: bool = False
     """Export the EMA (momentum) encoders of a run with a queue, in place of the trained weights."""
     blend: float = 1.0

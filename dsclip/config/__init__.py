@@ -4,7 +4,7 @@ The classes are public and may be built with positional arguments, so a new fiel
 """
 
 from dsclip.config.data import DataConfig, EvalConfig
-from dsclip.config.model import DEFAULT_MODEL, SMALL_MODEL, LossConfig, ModelConfig, TemperatureConfig
+from dsclip.config.model import DEFAULT_MODEL, SMALL_MODEL, LoraConfig, LossConfig, ModelConfig, TemperatureConfig
 from dsclip.config.training import FilterConfig, OptimConfig, QueueConfig, SaveConfig, StepConfig, TrainConfig
 from dsclip.config.values import Values, listed
 
@@ -14,6 +14,7 @@ __all__ = [
     "DataConfig",
     "EvalConfig",
     "FilterConfig",
+    "LoraConfig",
     "LossConfig",
     "ModelConfig",
     "OptimConfig",

@@ -15,14 +15,15 @@ class DataConfig:
     """The data."""
 
     train: Values = None
-    """WebDataset shards, tables or folders, as paths, globs, brace patterns, URLs or pipe: commands.
-    A source may end in options of its own, as in a.csv::caption=title. Default: built-in synthetic images."""
+    """WebDataset shards, tables or folders, with captions or class labels, as paths, globs, brace patterns, URLs or
+    pipe: commands. A source may end in options of its own, as in a.csv::caption=title. Default: built-in synthetic
+    images."""
     val: Values = None
     """Sources to measure retrieval on. Each gets its own scores."""
     workers: int | None = None
     """Loader processes per rank; 0 loads in the rank itself. Default: the rank's cores less one."""
     augment: bool = True
-    """Crop at random. With false, training uses the model's evaluation transform."""
+    """Augment images. With false, training uses the model's evaluation transform."""
     caption: str | None = None
     """The column, or the field of a sample's JSON, that holds the caption or a list of captions."""
     picture: str | None = None
@@ -56,6 +57,17 @@ class DataConfig:
     embeddings_dir: str | None = None
     """Folder for the embeddings that a run stores. All nodes must share it. Default: embeddings in --data.cache_dir,
     or in --out on several nodes."""
+    crop_scale: float | None = None
+    """The least fraction of an image's area that a random crop keeps. With 1 there is no random crop.
+    Default: 0.9, or 1 with --model.fit squash or pad."""
+    flip: bool = False
+    """Mirror half of the training images."""
+    color_jitter: float = 0.0
+    """Change brightness, contrast and saturation at random, each by up to this fraction."""
+    class_names: str | None = None
+    """For sources with class labels: as --eval.class_names."""
+    templates: str | None = None
+    """For sources with class labels: as --eval.templates. A sample takes one of the prompts as its caption."""
 
     @property
     def image_column(self) -> str | None:
@@ -75,7 +87,12 @@ class DataConfig:
         at_least(0, "data.", self, "workers", "max_bad_share")
         at_least(1, "data.", self, "window")
         at_least(0.1, "data.", self, "timeout")
-        below_one("data.", self, "val_fraction")
+        below_one("data.", self, "val_fraction", "color_jitter")
+        require(self.crop_scale is None or 0 < self.crop_scale <= 1, "--data.crop_scale must be above 0 and at most 1.")
+        require(
+            self.augment or not (self.flip or self.color_jitter or self.crop_scale not in (None, 1)),
+            "--data.crop_scale, --data.flip and --data.color_jitter do nothing with --data.augment false.",
+        )
         require(self.train or not self.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
         if self.weights is not None:
             positive = all(0 < weight < math.inf for weight in self.weights)
@@ -109,6 +126,8 @@ class EvalConfig:
     Default: zeroshot_classification_templates.txt beside the data, else: a photo of a {}."""
     equal_captions: bool = True
     """Count an equal caption, or a copy of the image, as a hit. With false, use the published protocol."""
+    patience: int = 0
+    """Early stopping: end the run after this many evaluations in a row without a new best; 0 never does."""
 
     def __post_init__(self) -> None:
-        at_least(0, "eval.", self, "every")
+        at_least(0, "eval.", self, "every", "patience")

@@ -15,8 +15,9 @@ class ModelConfig:
     """The model."""
 
     name: str | None = None
-    """An open_clip name, local-dir:FOLDER, hf-hub:REPO, an open_clip model config (FILE.json), or
-    dsclip-small. Default: ViT-B-32, or dsclip-small in a run without data."""
+    """An open_clip name, a folder or hf-hub:REPO with an open_clip model or with transformers' CLIP or SigLIP, an
+    open_clip model config (FILE.json), or dsclip-small. Default: ViT-B-32, or dsclip-small in a run without
+    data."""
     pretrained: str | None = None
     """An open_clip tag, such as openai, or a weights file to start from."""
     image_tower: str | None = None
@@ -37,6 +38,8 @@ class ModelConfig:
     """Last layers of a locked image tower that still train. The projection counts as one."""
     unlocked_text_layers: int = 0
     """Last layers of a locked text tower that still train. The projection counts as one."""
+    fit: Literal["crop", "squash", "pad"] | None = None
+    """How an image of another shape becomes the model's input, in training and afterwards. Default: the model's own."""
 
     def __post_init__(self) -> None:
         at_least(1, "model.", self, "image_size", "context_length")
@@ -50,12 +53,32 @@ class ModelConfig:
 
 
 @dataclass
+class LoraConfig:
+    """LoRA, which freezes the pretrained weights and trains low-rank adapters beside them."""
+
+    rank: int = 0
+    """Above 0, the rank of the adapters. Every pretrained tower that is not locked gets them."""
+    alpha: float | None = None
+    """An adapter's output is multiplied by alpha / rank. Default: the rank."""
+    dropout: float = 0.0
+    """Dropout on an adapter's input."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "lora.", self, "rank")
+        below_one("lora.", self, "dropout")
+        require(self.alpha is None or self.alpha > 0, "--lora.alpha must be above 0.")
+        require(self.rank or not (self.alpha or self.dropout), "--lora.alpha and --lora.dropout need a --lora.rank.")
+
+
+@dataclass
 class LossConfig:
     """The loss."""
 
     kind: Literal["softmax", "sigmoid"] | None = None
     """CLIP's symmetric InfoNCE, or SigLIP's sigmoid loss. Default: the one that a pretrained model was trained
     with, else softmax."""
+    equal_captions: bool = False
+    """Count pairs with equal captions as positives for each other, as pairs with the same class label always are."""
 
 
 @dataclass

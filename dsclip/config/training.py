@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dsclip.config.data import DataConfig, EvalConfig
-from dsclip.config.model import LossConfig, ModelConfig, TemperatureConfig
+from dsclip.config.model import LoraConfig, LossConfig, ModelConfig, TemperatureConfig
 from dsclip.config.values import at_least, below_one
 from dsclip.errors import require
 from dsclip.utils.console import parse_size
@@ -14,7 +14,8 @@ class OptimConfig:
     """The optimizer and its schedule. Values written in the DeepSpeed JSON come first."""
 
     lr: float | None = None
-    """Peak learning rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP."""
+    """Peak learning rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP, and 3e-4
+    with LoRA."""
     image_lr: float | None = None
     """Peak learning rate of the image tower. Default: --optim.lr, or a tenth of it for --model.image_tower."""
     text_lr: float | None = None
@@ -24,8 +25,11 @@ class OptimConfig:
     weight_decay: float | None = None
     """Weight decay, which spares gains, biases and position embeddings.
     Default: 0.2, or 0.1 from pretrained weights."""
+    layer_decay: float = 1.0
+    """Layer-wise learning-rate decay: each layer of a tower learns at this fraction of the rate of the one above."""
 
     def __post_init__(self) -> None:
+        require(0 < self.layer_decay <= 1, "--optim.layer_decay must be above 0 and at most 1.")
         at_least(0, "optim.", self, "lr", "image_lr", "text_lr", "warmup", "weight_decay")
 
 
@@ -146,6 +150,7 @@ class TrainConfig:
     filter: FilterConfig = field(default_factory=FilterConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     save: SaveConfig = field(default_factory=SaveConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
     def __post_init__(self) -> None:
         at_least(1, "", self, "steps")
@@ -156,6 +161,11 @@ class TrainConfig:
             parse_size(str(self.memory), "--memory")
         if self.host_memory:
             parse_size(self.host_memory, "--host_memory")
+        has_evaluation = self.data.val or self.data.val_fraction or self.eval.zero_shot or not self.data.train
+        require(
+            not self.eval.patience or (has_evaluation and self.eval.every),
+            "--eval.patience needs evaluations: give --data.val or --eval.zero_shot, and an --eval.every above 0.",
+        )
         if self.loss.kind == "sigmoid":
             require(not self.queue.size, "The sigmoid loss takes no queue. Set --queue.size 0.")
             require(

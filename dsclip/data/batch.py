@@ -50,10 +50,16 @@ class Batch:
     sample_ids: Tensor
     caption_ids: Tensor
     caption_numbers: Tensor
+    label_ids: Tensor
     checksums: Tensor
     captions: list[str] = field(default_factory=list)
     bad: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
+
+    @property
+    def meaning_ids(self) -> Tensor:
+        """Equal for pairs whose captions say the same: they have one class, or are equal."""
+        return self.label_ids.where(self.label_ids != 0, self.caption_ids)
 
     @classmethod
     def of(cls, pixels: Pixels, pieces: Sequence[Piece]) -> "Batch":
@@ -62,7 +68,7 @@ class Batch:
         def joined(name: str) -> list:
             return list(itertools.chain.from_iterable(getattr(piece, name) for piece in pieces))
 
-        numbers = ("sample_ids", "caption_ids", "caption_numbers", "checksums")
+        numbers = ("sample_ids", "caption_ids", "caption_numbers", "label_ids", "checksums")
         return cls(
             pixels,
             tokens=torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
@@ -76,4 +82,12 @@ class Batch:
     def made_up(cls, images: Tensor, tokens: Tensor) -> "Batch":
         """A batch that stands in for a real one. Its pairs count as all different."""
         ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
-        return cls(HeldPixels(images), tokens, sample_ids=ids, caption_ids=ids, caption_numbers=zeros, checksums=zeros)
+        return cls(
+            HeldPixels(images),
+            tokens,
+            sample_ids=ids,
+            caption_ids=ids,
+            caption_numbers=zeros,
+            label_ids=zeros,
+            checksums=zeros,
+        )

@@ -9,8 +9,8 @@ import numpy as np
 
 from dsclip.config import DataConfig
 from dsclip.data.dataset import Dataset, Source
-from dsclip.data.part import Part
-from dsclip.data.sample import BadSample, Sample
+from dsclip.data.part import Part, View
+from dsclip.data.sample import BadSample
 from dsclip.data.sources.cache import Cache, Damaged
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.data.sources.survey import shared_among_ranks
@@ -31,12 +31,12 @@ def _digest_of(part: Part, index: int) -> int:
         return UNREADABLE
 
 
-class _Side(Part):
+class _Side(View):
     """The samples of a part that are held out, or those that are not."""
 
     def __init__(self, whole: Part, held_out: Sequence[int], is_validation: bool) -> None:
-        self._whole, self._is_validation = whole, is_validation
-        self.name, self.kind, self.surveyed = whole.name, whole.kind, whole.surveyed
+        super().__init__(whole)
+        self._is_validation = is_validation
         self._held_out = np.array(held_out, np.int64)
         self._kept_before = self._held_out - np.arange(len(held_out))
         """For each held-out sample, how many training samples come before it."""
@@ -47,20 +47,8 @@ class _Side(Part):
             return int(self._held_out[index])
         return index + int(self._kept_before.searchsorted(index, side="right"))
 
-    def key(self, index: int) -> str:
-        return self._whole.key(self._in_whole(index))
-
-    def read(self, index: int) -> Sample:
-        return self._whole.read(self._in_whole(index))
-
     def version(self) -> tuple[object, ...]:
-        return self._whole.version(), digest(self._held_out.tobytes()), self._is_validation
-
-    def prepare(self) -> None:
-        self._whole.prepare()
-
-    def close(self) -> None:
-        self._whole.close()
+        return super().version(), digest(self._held_out.tobytes()), self._is_validation
 
 
 def _held_out_in(part: Part, indices: range, config: DataConfig) -> list[int]:
@@ -127,7 +115,9 @@ def open_sides(
     The last three arguments are those of `open_dataset`.
     """
     training, validation = None, []
-    opened = partial(open_dataset, config=config, comm=comm, scope=scope, legacy=legacy, trust_counts=trust_counts)
+    opened = partial(
+        open_dataset, config=config, comm=comm, scope=scope, legacy=legacy, trust_counts=trust_counts, takes_labels=True
+    )
     if config.train:
         training = opened(config.train, weights=config.weights)
     if config.val:

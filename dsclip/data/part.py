@@ -140,6 +140,32 @@ class Part(ABC):
         return []
 
 
+class View(Part):
+    """Another part's samples, of which a subclass changes or chooses some."""
+
+    def __init__(self, whole: Part) -> None:
+        self._whole = whole
+        self.name, self.kind, self.surveyed, self.count = whole.name, whole.kind, whole.surveyed, whole.count
+
+    def _in_whole(self, index: int) -> int:
+        return index
+
+    def key(self, index: int) -> str:
+        return self._whole.key(self._in_whole(index))
+
+    def read(self, index: int) -> Sample:
+        return self._whole.read(self._in_whole(index))
+
+    def version(self) -> tuple[object, ...]:
+        return self._whole.version()
+
+    def prepare(self) -> None:
+        self._whole.prepare()
+
+    def close(self) -> None:
+        self._whole.close()
+
+
 def other_split(split: str) -> str:
     """The reason to give for leaving out a split."""
     if not split:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from dsclip.data.dataset import Dataset
-from dsclip.data.images import Transform
 from dsclip.data.overlap import Overlap
 from dsclip.data.prefetch import Prefetcher
 from dsclip.data.sample import BadSample, describe_fault
+from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.storage.embeddings import UNREADABLE, EmbeddingStore
 from dsclip.utils.seeds import derive_seed, digest
@@ -32,6 +32,8 @@ class Piece:
     """Equal for captions with equal tokens."""
     caption_numbers: list[int] = field(default_factory=list)
     """Which of its sample's captions each one is."""
+    label_ids: list[int] = field(default_factory=list)
+    """Equal for samples of one class, and 0 for a sample that has none."""
     checksums: list[int] = field(default_factory=list)
     """One for each position."""
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -43,12 +45,14 @@ def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
     """The tokens, and how many captions were too long for the context."""
     with_empty = tokenizer(["", *captions]).numpy()
     padding, tokens = int(with_empty[0, -1]), with_empty[1:]
-    filling = [caption for caption, last in zip(captions, tokens[:, -1], strict=True) if last != padding]
+    # Where the end token is also the padding, as in transformers' CLIP, the position before it tells.
+    telling = -2 if getattr(tokenizer, "eot_token_id", None) == padding and tokens.shape[1] > 1 else -1
+    filling = [caption for caption, last in zip(captions, tokens[:, telling], strict=True) if last != padding]
     if not filling:
         return tokens, 0
     # A caption that fills the context was cut if it also fills a longer one.
     one_longer = tokenizer(filling, context_length=tokens.shape[1] + 1)
-    return tokens, int((one_longer[:, -1] != padding).sum())
+    return tokens, int((one_longer[:, telling] != padding).sum())
 
 
 @dataclass
@@ -97,6 +101,7 @@ class TrainingReader:
             piece.caption_numbers.append(int(rng.random() * len(sample.captions)))
             piece.captions.append(sample.captions[piece.caption_numbers[-1]])
             piece.sample_ids.append(number)
+            piece.label_ids.append(digest(sample.label.casefold().encode()) if sample.label else 0)
             piece.checksums.append(sample.checksum())
             for store in self.stores:
                 if store.checksums[number] != piece.checksums[-1]:

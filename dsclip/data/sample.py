@@ -33,6 +33,8 @@ class Sample:
     image: bytes
     captions: list[str]
     """In a labelled source, the one label."""
+    label: str = ""
+    """The name of its class, where the captions are prompts that were made from that."""
 
     def checksum(self) -> int:
         """Tells whether a sample is still what it was when it was read before."""

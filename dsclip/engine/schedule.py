@@ -9,6 +9,7 @@ from dsclip.config import OptimConfig
 # public ViT runs go no higher than 1e-3 even at batches near 90,000.
 MAX_DEFAULT_LR = 1e-3
 FINE_TUNING_LR = 1e-5
+LORA_LR = 3e-4
 WARMUP_STEPS = 5000
 
 
@@ -22,11 +23,12 @@ class Schedule:
     weight_decay: float
 
     @classmethod
-    def choose(cls, optim: OptimConfig, batch: int, steps: int, origin: str) -> "Schedule":
+    def choose(cls, optim: OptimConfig, batch: int, steps: int, origin: str, has_lora: bool = False) -> "Schedule":
         """Fill in what the user left open. `origin` is the model's: scratch, towers or pretrained."""
         scaled = min(5e-4 * math.sqrt(batch / 2048), MAX_DEFAULT_LR)
+        fine_tuning = LORA_LR if has_lora else FINE_TUNING_LR
         # With pretrained towers, the peak learning rate serves only the new projections.
-        peak = {"scratch": scaled, "towers": MAX_DEFAULT_LR, "pretrained": FINE_TUNING_LR}[origin]
+        peak = {"scratch": scaled, "towers": MAX_DEFAULT_LR, "pretrained": fine_tuning}[origin]
         decay = 0.2 if origin == "scratch" else 0.1
         return cls(
             peak if optim.lr is None else optim.lr,

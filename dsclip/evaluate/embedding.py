@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dsclip.data.batch import Batch, HeldPixels, Pixels
 from dsclip.data.dataset import Dataset
-from dsclip.data.images import Transform
 from dsclip.data.loader import Loader
 from dsclip.data.readers import EvaluationReader
 from dsclip.data.sample import describe_fault
+from dsclip.data.transform import Transform
 from dsclip.errors import require
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import Towers

@@ -13,9 +13,13 @@ from dsclip.evaluate.scores import Scores
 from dsclip.evaluate.zero_shot import ZeroShot
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import Towers
+from dsclip.objective.temperature import Temperature
 from dsclip.step.chunks import Chunking
 from dsclip.utils.comm import Comm
 from dsclip.utils.seeds import derive_seed
+
+Details = dict[str, Any]
+"""What is not a score: `examples` of retrieval, and the accuracy of the `classes` with their `confusions`."""
 
 
 class Evaluator:
@@ -32,7 +36,7 @@ class Evaluator:
         legacy: bool = False,
     ) -> None:
         """With `legacy`, it scores as dsclip 0.1 did, so that the scores of a run begun under it stay comparable."""
-        self._comm = comm
+        self._comm, self._legacy = comm, legacy
         merges_equals = config.equal_captions and not legacy
         self._retrieval = self._zero_shot = None
         if validation:
@@ -51,14 +55,19 @@ class Evaluator:
         """Scores can be compared only where this is the same."""
 
     def __call__(
-        self, towers: Towers, encode: Callable[[str, Tensor], Tensor], chunking: Chunking
-    ) -> tuple[Scores, list[Any]]:
-        """The scores, and the images that a few captions retrieve."""
+        self, towers: Towers, encode: Callable[[str, Tensor], Tensor], chunking: Chunking, temperature: Temperature
+    ) -> tuple[Scores, Details]:
+        """The scores, and what lies behind them."""
         embedder = Embedder(towers, encode, chunking, self._comm)
+        scores: Scores = {}
+        details: Details = {"examples": []}
         with towers.evaluating():
-            scores, examples = self._retrieval(embedder) if self._retrieval else ({}, [])
-            scores |= self._zero_shot(embedder) if self._zero_shot else {}
-        return scores, examples
+            if self._retrieval:
+                scores, details["examples"] = self._retrieval(embedder, None if self._legacy else temperature)
+            if self._zero_shot:
+                accuracies, by_class = self._zero_shot(embedder)
+                scores, details = scores | accuracies, details | by_class
+        return scores, details
 
     def close(self) -> None:
         """End the loader workers."""

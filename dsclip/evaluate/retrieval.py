@@ -10,11 +10,14 @@ from PIL import Image
 from torch import Tensor
 
 from dsclip.data.dataset import Source
-from dsclip.data.images import Transform
+from dsclip.data.transform import Transform
 from dsclip.errors import require
 from dsclip.evaluate.embedding import Embedded, Embedder, Sweep
 from dsclip.evaluate.ranking import hit_rates
 from dsclip.evaluate.scores import DEPTHS, RECALLS, Scores, of_sources
+from dsclip.objective.infonce import infonce
+from dsclip.objective.sigmoid import SigmoidLoss
+from dsclip.objective.temperature import Temperature
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, notice
 
@@ -59,6 +62,21 @@ class _Pool:
         links = self.links.to(device)
         return hit_rates(*texts, *images, DEPTHS, comm, links) + hit_rates(*images, *texts, DEPTHS, comm, links.flip(1))
 
+    def loss(self, all_images: Tensor, all_texts: Tensor, temperature: Temperature, comm: Comm) -> float:
+        """The training loss of all the images as one batch, each with its first caption."""
+        device = all_images.device
+        firsts = torch.zeros_like(self.samples).scatter_reduce(
+            0, self.links[:, 1], torch.arange(len(self.links)), "amin", include_self=False
+        )
+        images, texts = all_images[self.samples.to(device)], all_texts[self.caption_rows[firsts].to(device)]
+        options: dict[str, Any] = {"comm": comm.alone(), "groups": (self.caption_ids[firsts] + 1).to(device)}
+        if temperature.bias is None:
+            loss = infonce(images, texts, temperature.scale, **options).loss
+        else:
+            sigmoid = SigmoidLoss(texts, temperature.scale, temperature.bias, **options)
+            loss = (sigmoid.score(images) + sigmoid.finish()).loss
+        return round(float(loss), 4)  # further digits follow the chunks and the ranks
+
     def shared_captions(self) -> int:
         """How many captions belong to more than one image."""
         images_of_caption = self.links.unique(dim=0)[:, 0].bincount()
@@ -72,8 +90,8 @@ class Retrieval:
         self.sweep, self._merges_equals = sweep, merges_equals
         self._has_remarked = False
 
-    def __call__(self, embedder: Embedder) -> tuple[Scores, list[Any]]:
-        """The scores, and the images that a few captions retrieve."""
+    def __call__(self, embedder: Embedder, temperature: Temperature | None) -> tuple[Scores, list[Any]]:
+        """The scores, with the loss if there is a temperature, and the images that a few captions retrieve."""
         dataset = self.sweep.dataset
         found = embedder.dataset(self.sweep)
         texts = embedder.captions(found.tokens)
@@ -84,6 +102,8 @@ class Retrieval:
             recalls = dict(zip(RECALLS, pool.recalls(found.images, texts, embedder.comm), strict=True))
             counts = {"val_pictures": len(pool.samples), "val_bad_samples": len(source) - pool.readable}
             by_source[source.name] = counts | recalls
+            if temperature:
+                by_source[source.name]["val_loss"] = pool.loss(found.images, texts, temperature, embedder.comm)
             pools.append(pool)
             if not self._has_remarked:
                 _remark_on_equals(source, pool)
@@ -91,7 +111,8 @@ class Retrieval:
         return of_sources(by_source), self._examples(found, texts, pools) if embedder.comm.rank == 0 else []
 
     def _examples(self, found: Embedded, texts: Tensor, pools: list[_Pool]) -> list[Any]:
-        examples, captions = [], found.own_captions
+        examples: list[dict[str, Any]] = []
+        captions = found.own_captions
         for row in range(0, len(captions), max(1, len(captions) // EXAMPLES))[:EXAMPLES]:
             pool = next(pool for pool in pools if row <= pool.caption_rows[-1])
             caption_id = pool.caption_ids[row - pool.caption_rows[0]]
@@ -100,6 +121,10 @@ class Retrieval:
             nearest = similarities.topk(min(EXAMPLE_IMAGES, len(similarities))).indices.tolist()
             images = [{"jpeg": self._thumbnail(int(pool.samples[at])), "right": at in right} for at in nearest]
             examples.append({"caption": captions[row], "pictures": images})
+            if not any(image["right"] for image in images):
+                best = max(right, key=lambda at: float(similarities[at]))
+                place = int((similarities > similarities[best]).sum()) + 1
+                examples[-1]["missed"] = {"jpeg": self._thumbnail(int(pool.samples[best])), "place": place}
         return examples
 
     def _thumbnail(self, number: int) -> str:

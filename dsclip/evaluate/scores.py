@@ -1,10 +1,14 @@
 """The names of an evaluation's scores, and how they are put together and shown."""
 
 import statistics
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
 
 DEPTHS = (1, 5, 10)
 DIRECTIONS = ("text_to_image", "image_to_text")
 RECALLS = [f"{direction}_R@{depth}" for direction in DIRECTIONS for depth in DEPTHS]
+SHOWN_CLASSES = 10
 Scores = dict[str, float]
 
 
@@ -16,7 +20,7 @@ def of_sources(by_source: dict[str, Scores]) -> Scores:
     scores: Scores = {}
     for name in first:
         values = [own[name] for own in by_source.values()]
-        scores[name] = statistics.fmean(values) if name in RECALLS else sum(values)
+        scores[name] = statistics.fmean(values) if name in (*RECALLS, "val_loss") else sum(values)
     return scores | {f"{source}/{name}": value for source, own in by_source.items() for name, value in own.items()}
 
 
@@ -25,14 +29,31 @@ def overall_score(scores: Scores) -> float:
     return sum(scores.get(name, 0.0) for name in RECALLS) / len(RECALLS) + scores.get("zero_shot_top1", 0.0)
 
 
+def best_of(rows: Sequence[dict[str, Any]]) -> int:
+    """Which of a run's evaluations best/ holds: the first with the highest score on the present evaluation data."""
+    now = rows[-1].get("scored_on")
+    rivals = len(list(takewhile(lambda row: row.get("scored_on", now) == now, reversed(rows))))
+    return max(range(len(rows) - rivals, len(rows)), key=lambda index: overall_score(rows[index]))
+
+
+def describe_classes(details: dict[str, Any]) -> str:
+    """The least accurate classes and the commonest confusions, in a line each."""
+    worst = sorted(details["classes"].items(), key=lambda item: item[1])[:SHOWN_CLASSES]
+    lines = ["least accurate: " + ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in worst)]
+    if confusions := details["confusions"][:SHOWN_CLASSES]:
+        lines.append("confused: " + ", ".join("{true} as {predicted} ({count:,})".format_map(c) for c in confusions))
+    return "\n".join(lines)
+
+
 def _describe_recalls(scores: Scores, prefix: str) -> str:
     to_image, to_text = (
         " ".join(f"{scores[f'{prefix}{direction}_R@{depth}']:.1%}" for depth in DEPTHS) for direction in DIRECTIONS
     )
+    loss = f", loss {scores[f'{prefix}val_loss']:.3f}" if f"{prefix}val_loss" in scores else ""
     source = f" of {prefix.removesuffix('/')}" if prefix else ""
     return (
         f"recall at 1, 5, 10 among {scores[f'{prefix}val_pictures']:,} images{source}: "
-        f"text to image {to_image}, image to text {to_text}"
+        f"text to image {to_image}, image to text {to_text}{loss}"
     )
 
 
@@ -44,6 +65,7 @@ def describe_scores(scores: Scores) -> str:
     if "zero_shot_top1" in scores:
         parts.append(
             f"zero-shot among {scores['zero_shot_classes']:,} classes: "
-            f"top-1 {scores['zero_shot_top1']:.1%}, top-5 {scores['zero_shot_top5']:.1%}"
+            f"top-1 {scores['zero_shot_top1']:.1%}, top-5 {scores['zero_shot_top5']:.1%}, "
+            f"mean of the classes {scores['zero_shot_mean_per_class']:.1%}"
         )
     return ("\n  " if sources else "; ").join(parts)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from dsclip.data.batch import Batch
 from dsclip.data.dataset import Dataset
-from dsclip.data.images import Transform
 from dsclip.data.loader import Loader
 from dsclip.data.readers import EvaluationReader
 from dsclip.data.room import Room
+from dsclip.data.transform import Transform
 from dsclip.data.workers import worker_count
 from dsclip.errors import require
 from dsclip.evaluate.embedding import Embedder

@@ -1,24 +1,48 @@
 """Classifies images by the prompts of their classes."""
 
+import statistics
+from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 import open_clip
 import torch
+from torch import Tensor
 
 from dsclip.config import DataConfig, EvalConfig
+from dsclip.data import classes
 from dsclip.data.sample import BadSample
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.data.sources.folders import Folder
 from dsclip.data.sources.reading import Reading
 from dsclip.errors import require
-from dsclip.evaluate import classes
 from dsclip.evaluate.embedding import Embedder, Sweep
-from dsclip.evaluate.ranking import hit_rates
+from dsclip.evaluate.ranking import TILE_ELEMENTS, hit_rates
 from dsclip.evaluate.scores import Scores
 from dsclip.models.model import Model
+from dsclip.objective.tiles import strict_fp32
 from dsclip.utils.comm import Comm
 
 CLASSES_AT_ONCE = 100
+MOST_CONFUSIONS = 20
+
+
+def _by_class(images: Tensor, targets: Tensor, weights: Tensor, names: list[str]) -> dict[str, Any]:
+    """The accuracy of each class that has images, and the commonest mistakes."""
+    with strict_fp32(images.device):
+        blocks = images.split(max(1, TILE_ELEMENTS // len(weights)))
+        predicted = torch.cat([(block @ weights.T).nan_to_num_(-2).argmax(1) for block in blocks])
+    totals, outcomes = Counter(targets.tolist()), Counter(zip(targets.tolist(), predicted.tolist(), strict=True))
+    repeats = Counter(names)  # ImageNet has two classes called missile
+    shown = [f"{name} ({index})" if repeats[name] > 1 else name for index, name in enumerate(names)]
+    mistakes = sorted((-count, true, guess) for (true, guess), count in outcomes.items() if true != guess)
+    return {
+        "classes": {shown[true]: outcomes[true, true] / totals[true] for true in sorted(totals)},
+        "confusions": [
+            {"true": shown[true], "predicted": shown[guess], "count": -count}
+            for count, true, guess in mistakes[:MOST_CONFUSIONS]
+        ],
+    }
 
 
 class ZeroShot:
@@ -43,8 +67,8 @@ class ZeroShot:
                 classes.match(self._folders or first_label, self.names)
         self.sweep = Sweep(dataset, model, data.workers, comm)
 
-    def __call__(self, embedder: Embedder) -> Scores:
-        """Top-1 and top-5 accuracy, with the numbers of classes and of bad samples."""
+    def __call__(self, embedder: Embedder) -> tuple[Scores, dict[str, Any]]:
+        """The accuracies with the numbers of classes and of bad samples, and how each class fares."""
         found, comm = embedder.dataset(self.sweep), embedder.comm
         has_one_label_each = len(found.owners.unique()) == len(found.owners)
         require(has_one_label_each, "Some images have several labels. Zero-shot accuracy needs one each.")
@@ -58,4 +82,6 @@ class ZeroShot:
         class_ids = torch.arange(len(names), device=weights.device)
         top1, top5 = hit_rates(images, targets, weights, class_ids, (1, 5), comm)
         counts = {"zero_shot_classes": len(names), "zero_shot_bad_samples": len(self.sweep.dataset) - len(labels)}
-        return {"zero_shot_top1": top1, "zero_shot_top5": top5} | counts
+        details = _by_class(images, targets, weights, names)
+        mean = statistics.fmean(details["classes"].values())
+        return {"zero_shot_top1": top1, "zero_shot_top5": top5, "zero_shot_mean_per_class": mean} | counts, details

@@ -9,12 +9,12 @@ from typing import Any
 
 import open_clip
 import torch
-from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH
+from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH, HFTokenizer
 from open_clip.transformer import VisionTransformer
 
-from dsclip.config import DEFAULT_MODEL, ModelConfig
+from dsclip.config import DEFAULT_MODEL, LoraConfig, ModelConfig
 from dsclip.errors import import_extra, library_call, require
-from dsclip.models import resizing
+from dsclip.models import lora, resizing
 from dsclip.models.model import RULES, Model
 from dsclip.models.origins import open_clip_models, pretrained_towers
 from dsclip.models.origins.blueprint import Blueprint
@@ -24,10 +24,16 @@ from dsclip.utils.console import notice, silenced, without_noise
 from dsclip.utils.seeds import derive_seed, seeded
 
 _BIG_VISION_SUFFIXES = (".npz", ".npy")
+_RESIZE_MODES = {"crop": "shortest", "squash": "squash", "pad": "longest"}
 
 
 def load_model(
-    config: ModelConfig, seed: int = 0, weights: bool = True, logit_bias: float | None = None, rules: int = RULES
+    config: ModelConfig,
+    seed: int = 0,
+    weights: bool = True,
+    logit_bias: float | None = None,
+    rules: int = RULES,
+    adapters: LoraConfig | None = None,
 ) -> Model:
     """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory.
 
@@ -39,7 +45,9 @@ def load_model(
         path = blueprint.fetch_weights() if weights and blueprint.fetch_weights else None
         with seeded(seed, torch.device("cpu")), torch.device("cpu" if weights else "meta"):
             model = _build(blueprint, config, path, weights, logit_bias, rules)
-        _lock(model, config)
+            _lock(model, config)
+            if adapters and adapters.rank:
+                lora.adapt(model, config, adapters, blueprint.tokenizer_files)
     if weights:
         for text in blueprint.notices:
             notice(text)
@@ -108,6 +116,8 @@ def _build(
 ) -> Model:
     """`path` holds the whole model's weights. Unless `real`, the model is on the meta device."""
     stored = read_weights(path) if path and path.suffix not in _BIG_VISION_SUFFIXES else None
+    if real and blueprint.read_weights:
+        stored = blueprint.read_weights()
     requested = _with_overrides(blueprint.architecture, config)
     has_own_bias = "logit_bias" in stored if stored else requested.get("init_logit_bias") is not None
     if requested.get("init_logit_bias") is None and (has_own_bias or logit_bias is not None):
@@ -123,8 +133,8 @@ def _build(
         resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
 
     departures = blueprint.departures + _changed_inputs(blueprint, config)
-    if path:
-        departures += _load_weights(clip, blueprint.name, path, stored, rules)
+    if path or stored:
+        departures += _load_weights(clip, blueprint.name, path or blueprint.name, stored, rules)
     if resizes_timm and config.image_size:
         resizing.resize_timm_tower(clip, architecture, config.image_size)
     departures += _limit_context(clip, architecture, config, rules)
@@ -136,7 +146,7 @@ def _build(
         clip=clip,
         tokenizer=_tokenizer(blueprint, architecture),
         architecture=architecture,
-        preprocess=_preprocess(blueprint, clip),
+        preprocess=_preprocess(blueprint, clip, config.fit),
         origin=blueprint.origin,
         new_layers=blueprint.new_layers,
         requested=requested,
@@ -185,13 +195,15 @@ def _changed_inputs(blueprint: Blueprint, config: ModelConfig) -> list[str]:
         departures.append("the NaFlex image tower gets images of one size, not at their own aspect ratios")
     if config.patch_dropout not in (None, own_dropout):
         departures.append(f"patch dropout is {config.patch_dropout:g}, not {own_dropout:g}")
+    if config.fit and _RESIZE_MODES[config.fit] != blueprint.preprocess.get("resize_mode", "shortest"):
+        departures.append(f"images are fitted by {config.fit}, unlike those that the weights were trained on")
     own_length = blueprint.architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
     if config.context_length not in (None, own_length):
         departures.append(f"captions are cut at {config.context_length} tokens, not {own_length}")
     return departures
 
 
-def _load_weights(clip: Any, name: str, path: Path, stored: Weights | None, rules: int) -> list[str]:
+def _load_weights(clip: Any, name: str, path: Path | str, stored: Weights | None, rules: int) -> list[str]:
     """Put the weights into the model, and return what had to be changed for that."""
     if stored is None:  # big_vision's arrays, which only open_clip can map to its modules
         with library_call(f"The weights in {path} could not be loaded into {name}"):
@@ -233,16 +245,29 @@ def _keep_every_layer(clip: Any) -> list[str]:
 
 
 def _tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
-    name = blueprint.tokenizer or _register(architecture)
+    length = architecture["text_cfg"].get("context_length")
     with library_call(f"The tokenizer of {blueprint.name} could not be loaded"):
-        return open_clip.get_tokenizer(name, context_length=architecture["text_cfg"].get("context_length"))
+        if blueprint.tokenizer_files:
+            tokenizer = HFTokenizer(blueprint.tokenizer_files, length, trust_remote_code=False)
+        else:
+            tokenizer = open_clip.get_tokenizer(blueprint.tokenizer or _register(architecture), context_length=length)
+    # Without its files, transformers makes a tokenizer that knows no word.
+    knows_words = not isinstance(tokenizer, HFTokenizer) or tokenizer.vocab_size > len(set(tokenizer.all_special_ids))
+    require(knows_words, f"{blueprint.name} lacks its tokenizer's files. Copy them into its folder.")
+    if blueprint.preprocess.get("library") == "transformers":
+        tokenizer.clean_fn = str  # unlike open_clip, transformers gives its tokenizers the caption as it is
+    return tokenizer
 
 
-def _preprocess(blueprint: Blueprint, clip: Any) -> dict[str, Any]:
+def _preprocess(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, Any]:
     """open_clip's defaults, the model's own settings over them, and the size that the image tower takes."""
     defaults = open_clip.transform.PreprocessCfg()
     preprocess = open_clip.transform.merge_preprocess_dict(defaults, blueprint.preprocess)
     preprocess["size"] = clip.visual.image_size
+    if fit:
+        preprocess["resize_mode"] = _RESIZE_MODES[fit]
+    if "library" in blueprint.preprocess:
+        preprocess["library"] = blueprint.preprocess["library"]
     open_clip.set_model_preprocess_cfg(clip, preprocess)
     return preprocess
 

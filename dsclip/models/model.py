@@ -43,6 +43,13 @@ class Model:
     """The loss that the weights were trained with, or are being trained with."""
     max_log_scale: float = MAX_LOG_SCALE
     rules: int = RULES
+    lora: dict[str, Any] = field(default_factory=dict)
+    """If it has adapters: their `rank`, `alpha` and `dropout`, and the `base` model where transformers has that."""
+
+    @property
+    def library(self) -> str:
+        """The library whose format the model came in, and whose way of preparing inputs it keeps."""
+        return self.preprocess.get("library", "open_clip")
 
     @property
     def image_size(self) -> tuple[int, int]:
@@ -124,7 +131,7 @@ class Model:
         return any(p.requires_grad for norm in norms for p in norm.parameters())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Everything that a weights file holds."""
+        """Everything that a weights file holds, and any adapters."""
         return self.clip.state_dict()
 
     def load_state_dict(self, weights: dict[str, Tensor]) -> None:

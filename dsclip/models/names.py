@@ -1,6 +1,7 @@
 """What a --model.name stands for. It imports neither torch nor open_clip, so a typo is refused at once."""
 
 import importlib.util
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,7 @@ from dsclip.errors import UserError, require, suggestion
 CONFIG_FILE = "open_clip_config.json"
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
 
-Place = Literal["registry", "file", "folder", "hub"]
+Place = Literal["registry", "file", "folder", "hub", "transformers"]
 
 
 def shipped_names() -> list[str]:
@@ -30,9 +31,8 @@ def _not_a_model(name: str, registered: Collection[str]) -> UserError:
         return UserError(f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
     if (path / "config.json").is_file():
         return UserError(
-            f"{name} has no {CONFIG_FILE}: it looks like a transformers or timm model, and dsclip starts from "
-            "open_clip's. A text encoder or a timm model can be one tower: see --model.text_tower and "
-            "--model.image_tower."
+            f"{name} has no {CONFIG_FILE}, and is a transformers or timm model other than CLIP and SigLIP. A text "
+            "encoder or a timm model can be one tower: see --model.text_tower and --model.image_tower."
         )
     if path.is_dir():
         return UserError(f"{name} is not a model's folder: it has no {CONFIG_FILE}.")
@@ -46,12 +46,22 @@ def _not_a_model(name: str, registered: Collection[str]) -> UserError:
     return UserError(f"--model.name {name} is not an open_clip model, a model's folder or a JSON file.{advice}")
 
 
+def _is_for_transformers(folder: str) -> bool:
+    """A folder that open_clip can load too is read as open_clip's."""
+    config = Path(folder, "config.json")
+    if Path(folder, CONFIG_FILE).is_file() or not config.is_file():
+        return False
+    return bool(re.search(rb'"model_type":\s*"(clip|siglip2?)"', config.read_bytes()))
+
+
 def locate(name: str, registered: Collection[str]) -> tuple[Place, str]:
     """The kind of place that holds this model's config, and its name or path there."""
     if name.startswith("hf-hub:"):
         repository = name.removeprefix("hf-hub:")
         require(repository, "--model.name hf-hub: needs a repository, such as hf-hub:timm/ViT-B-16-SigLIP.")
         return "hub", repository
+    if _is_for_transformers(name.removeprefix("local-dir:")):
+        return "transformers", name.removeprefix("local-dir:")
     if name.startswith("local-dir:"):
         folder = name.removeprefix("local-dir:")
         require(folder and Path(folder).is_dir(), f"--model.name {name}: there is no such folder.")

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
+from dsclip.models import lora
 from dsclip.models.model import Model
 
 
@@ -16,6 +17,7 @@ class StockCopy:
         self._device = device
         self._mean, self._std = (torch.tensor(model.preprocess[key], device=device) for key in ("mean", "std"))
         self.parameters: dict[str, torch.nn.Parameter] = dict(self._clip.named_parameters())
+        lora.merge_at_each_use(self._clip)
 
     def embed(self, pixels: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Unit-length embeddings of uint8 images (height x width x RGB) and of tokenized captions."""

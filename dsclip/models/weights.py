@@ -12,7 +12,8 @@ from open_clip.naflex_convert import convert_naflex_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dsclip.errors import UserError, library_call, require
+from dsclip.errors import library_call, require
+from dsclip.models.formats.transformers_names import to_open_clip
 from dsclip.models.model import SCALARS
 from dsclip.storage.repair import in_true_order
 
@@ -63,6 +64,8 @@ def read_weights(path: Path) -> Weights:
 
 def in_layout_of(clip: Any, weights: Weights) -> Weights:
     """Weights from older open_clip releases and other projects, converted as open_clip converts them."""
+    if any(name.startswith("vision_model.") for name in weights):
+        weights = to_open_clip(weights, clip.state_dict())
     with library_call("The weights could not be converted to open_clip's layout"):
         weights = convert_naflex_state_dict(clip, convert_state_dict(clip, weights))
         if "positional_embedding" in weights and not hasattr(clip, "positional_embedding"):
@@ -76,10 +79,8 @@ def in_layout_of(clip: Any, weights: Weights) -> Weights:
     return weights
 
 
-def require_fit(weights: Weights, own: Weights, path: Path, model_name: str) -> None:
+def require_fit(weights: Weights, own: Weights, path: Path | str, model_name: str) -> None:
     """Refuse weights that are not exactly the tensors of `own`, with an example of each kind of difference."""
-    if any(name.startswith("vision_model.") for name in weights):
-        raise UserError(f"{path} holds a model in transformers' format. Use the same model's open_clip weights.")
     reshaped = [
         f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in own.items()

@@ -5,7 +5,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from dsclip.objective.tiles import LEFT_OUT, Contrast, positives, spans, strict_fp32, tile_side
+from dsclip.objective.tiles import LEFT_OUT, Contrast, all_groups, positives, spans, strict_fp32, tile_side
 from dsclip.utils.comm import Comm
 
 
@@ -17,8 +17,11 @@ def infonce(
     relevant: Tensor | None = None,
     weight: float = 1.0,
     tile: int | None = None,
+    groups: Tensor | None = None,
 ) -> Contrast:
     """`weight` times the mean loss of all ranks' pairs, without those that `relevant` marks false.
+
+    Pairs with the same number in `groups`, which are hashes, share their target evenly.
 
     Rows are all ranks' images and columns this rank's texts. A first sweep over the tiles finds each
     row's and column's log-sum-exp; a second turns them into probabilities, and those into gradients.
@@ -35,14 +38,25 @@ def infonce(
                 values.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), LEFT_OUT)
             return values
 
+        counted = texts.new_ones(len(texts)) if relevant is None else relevant.float()
+        if groups is not None:
+            _, group_of, sizes = all_groups(groups, relevant, comm).unique(return_inverse=True, return_counts=True)
+            own_group_of = comm.own(group_of)
+            each_target = counted / sizes[own_group_of]
+
+        def targets(rows: slice, columns: slice) -> Tensor:
+            return (group_of[rows, None] == own_group_of[columns]) * each_target[columns]
+
+        positive = (comm.own(queries) * texts).sum(1) if groups is None else torch.zeros_like(counted)
         row_lse, column_lse = (queries.new_full((len(queries),), LEFT_OUT), texts.new_full((len(texts),), LEFT_OUT))
         for rows, columns in product(row_spans, column_spans):
             values = logits(rows, columns)
             row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
             column_lse[columns] = torch.logaddexp(column_lse[columns], values.logsumexp(0))
+            if groups is not None:
+                positive[columns] += values.mul_(targets(rows, columns)).sum(0)
         row_lse = comm.logsumexp(row_lse)
-        counted = torch.ones_like(column_lse) if relevant is None else relevant.float()
-        losses = comm.own(row_lse) + column_lse - 2 * (comm.own(queries) * texts).sum(1)
+        losses = comm.own(row_lse) + column_lse - 2 * positive
         if relevant is not None and all_relevant is not None:  # so that a dropped pair's probabilities are 0
             row_lse.masked_fill_(~all_relevant, 0)
             column_lse.masked_fill_(~relevant, 0)
@@ -51,9 +65,12 @@ def infonce(
         for rows, columns in product(row_spans, column_spans):
             values = logits(rows, columns)
             grad_logits = (values - row_lse[rows, None]).exp_().add_(values.sub_(column_lse[columns]).exp_())
-            matches = positives(grad_logits, rows, columns, offset)
-            first = max(columns.start, rows.start - offset)
-            matches -= 2 * counted[first : first + len(matches)]
+            if groups is None:
+                matches = positives(grad_logits, rows, columns, offset)
+                first = max(columns.start, rows.start - offset)
+                matches -= 2 * counted[first : first + len(matches)]
+            else:
+                grad_logits.sub_(targets(rows, columns), alpha=2)
             query_gradient[rows].addmm_(grad_logits, texts[columns])
             text_gradient[columns].addmm_(grad_logits.T, queries[rows])
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsclip.objective.tiles import LEFT_OUT, Contrast, positives, spans, strict_fp32, tile_side
+from dsclip.objective.tiles import LEFT_OUT, Contrast, all_groups, positives, spans, strict_fp32, tile_side
 from dsclip.utils.comm import Comm
 
 START_SCALE, START_BIAS = 10.0, -10.0
@@ -26,7 +26,10 @@ class SigmoidLoss:
         relevant: Tensor | None = None,
         weight: float = 1.0,
         tile: int | None = None,
+        groups: Tensor | None = None,
     ) -> None:
+        """Pairs with the same number in `groups`, which are hashes, are positives for each other."""
+        self._groups = None if groups is None else all_groups(groups, relevant, comm)
         self._scale, self._bias, self._comm = scale, bias.detach(), comm
         self._tile = tile or tile_side(texts.device)
         self._first_own = comm.rank * len(texts)
@@ -55,14 +58,20 @@ class SigmoidLoss:
         """Add the tile to the loss, and return the gradient of its logits."""
         # How far each logit lies on the wrong side of zero.
         errors = (queries @ self._texts[columns].T).add_(self._bias)
-        positives(errors, rows, columns).neg_()
+        self._negate_positives(errors, rows, columns)
         if self._relevant is not None:
             errors.masked_fill_(~(self._relevant[rows, None] & self._relevant[columns]), LEFT_OUT)
         self._loss += F.softplus(errors).sum()
         grad_logits = errors.sigmoid_()
-        positives(grad_logits, rows, columns).neg_()
+        self._negate_positives(grad_logits, rows, columns)
         self._bias_gradient += grad_logits.sum()
         return grad_logits
+
+    def _negate_positives(self, tile: Tensor, rows: slice, columns: slice) -> None:
+        if self._groups is None:
+            positives(tile, rows, columns).neg_()
+        else:
+            tile.mul_(torch.where(self._groups[rows, None] == self._groups[columns], -1.0, 1.0))
 
     def finish(self) -> Contrast:
         """The loss, and its gradient for this rank's captions and for the scalars. Every rank must call it."""

@@ -30,6 +30,12 @@ def positives(tile: Tensor, rows: slice, columns: slice, offset: int = 0) -> Ten
     return tile.diagonal(rows.start - columns.start - offset)
 
 
+def all_groups(groups: Tensor, relevant: Tensor | None, comm: Comm) -> Tensor:
+    """All ranks' groups of mutual positives. A pair in group 0, or one that is dropped, gets a group of its own."""
+    gathered = comm.gather(groups if relevant is None else groups * relevant)
+    return gathered.where(gathered != 0, torch.arange(len(gathered), device=gathered.device))
+
+
 @contextmanager
 def strict_fp32(device: torch.device) -> Iterator[None]:
     """No graph, no autocast and no TF32: the scale multiplies a product's rounding by up to 100."""

@@ -63,7 +63,7 @@ class Estimator:
     def __init__(self, config: TrainConfig, device: torch.device, averages: int = 2) -> None:
         """`averages` is how many vectors the optimizer keeps: 2 for Adam."""
         self.config, self.device, self._averages = config, device, averages
-        self.model = load_model(config.model, weights=False)
+        self.model = load_model(config.model, weights=False, adapters=config.lora)
         self.mode = choose_mode(config, self.model)
         self.towers = self.model.towers()
         self.sizes = Sizes.of(self.model)

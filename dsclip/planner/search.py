@@ -14,6 +14,8 @@ from dsclip.step.chunks import Chunking
 FLOPS, CHUNK_SECONDS = 60e12, 0.008
 DEVICE_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND, HOST_UPDATES_PER_SECOND = 900e9, 10e9, 0.25e9
 TYPICAL_CAPTION_TOKENS = 18
+OFFLOAD_PENALTY = 1.05
+"""Offload takes host memory and cores from the loader, so it has to gain more than this."""
 CHECKPOINTING_STEPS = 12
 MAX_CHUNK = 4096
 
@@ -58,7 +60,7 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
         forward_flops = untrimmed[side] * local_batch * estimator.footprint(side, settings).flops_per_row
         seconds += forward_passes * forward_flops / FLOPS
         seconds += chunks[side] * (CHUNK_SECONDS + sizes.trained_by_side[side] * _seconds_per_parameter(settings))
-    return seconds
+    return seconds * (OFFLOAD_PENALTY if settings.offload_optimizer else 1)
 
 
 def candidates(estimator: Estimator, settings: Settings) -> Iterator[Chunking]:

@@ -66,12 +66,12 @@ def thinned(points: np.ndarray) -> np.ndarray:
     return np.concatenate([part[sorted({part[:, -1].argmin(), part[:, -1].argmax()})] for part in stretches])
 
 
-def line_chart(title: str, along: str, lines: Sequence[Line]) -> str:
-    """Curves on shared axes. `along` names the x axis."""
+def line_chart(title: str, along: str, lines: Sequence[Line], marks_at: Sequence[float] = ()) -> str:
+    """Curves on shared axes, with a vertical line at each of `marks_at`. `along` names the x axis."""
     curves = [thinned(line.points) for line in lines]
     everything = np.concatenate(curves)
     x, y = _Axis(everything[:, 0], LEFT, WIDTH - RIGHT, finest=1), _Axis(everything[:, 1], HEIGHT - BOTTOM, TOP)
-    marks = []
+    marks = [f'<path d="M{x(at)} {TOP}V{HEIGHT - BOTTOM}" stroke="#999"/>' for at in marks_at]
     for line, points in zip(lines, curves, strict=True):
         places = [(x(across), y(up)) for across, up in points]
         path = " ".join(f"{across},{up}" for across, up in places)

@@ -1,17 +1,19 @@
-"""The page. Every piece of text from a run's records passes through `_tag`, which keeps it text."""
+"""The page. Every piece of text from a run's records passes through `tag`, which keeps it text."""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from html import escape
 from pathlib import Path
 
+from dsclip.evaluate.scores import RECALLS, best_of
 from dsclip.report.charts import COLOURS, DASHES, Line, line_chart
+from dsclip.report.markup import head, jpeg_tag, tag
 from dsclip.report.record import Record
 from dsclip.utils.console import GIB, counted
 
 # A chart's title, its metrics, and the factor on them.
 _CHARTS: list[tuple[str, tuple[str, ...], float]] = [
     ("Loss", ("loss",), 1),
+    ("Validation loss", ("val_loss",), 1),
     ("Learning rate", ("lr",), 1),
     ("Logit scale (1 / temperature)", ("logit_scale",), 1),
     ("Text to image: recall at 10, 5 and 1 (%)", tuple(f"text_to_image_R@{k}" for k in (10, 5, 1)), 100),
@@ -29,26 +31,68 @@ _TOTALS = {
     "truncated_captions": "truncated caption",
     "filtered_pairs": "filtered pair",
 }
+_SCORES = {name: name.replace("_", " ").replace(" R@", ", recall at ") for name in RECALLS} | {
+    "zero_shot_top1": "zero-shot top-1",
+    "zero_shot_top5": "zero-shot top-5",
+    "zero_shot_mean_per_class": "zero-shot mean of the classes",
+    "val_loss": "validation loss",
+}
+SHOWN_CLASSES = 20
 TITLE = "<title>dsclip report</title>"
-_HEAD = f"""<!doctype html><html lang="en"><meta charset="utf-8">{TITLE}
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 _STYLE = """<style>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1380px; margin: 2em auto; padding: 0 1em; color: #222 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(360px, 1fr)); gap: 1em }
 td { padding: 2px 1.2em 2px 0; vertical-align: top; overflow-wrap: anywhere } td:first-child { white-space: nowrap }
-figure { display: inline-block; width: 540px; margin: 0 1em 1em 0; vertical-align: top; overflow-wrap: anywhere }
+figure { display: inline-block; width: 630px; margin: 0 1em 1em 0; vertical-align: top; overflow-wrap: anywhere }
 img { border: 4px solid transparent } img.right { border-color: #009e73 }
+img.missed { border: 4px dashed #009e73 } th { text-align: left; padding-right: 1.2em }
+.best { font-weight: bold; background: #e8f5ef }
 </style>"""
 
 
-def _tag(name: str, text: object = "", **attributes: str) -> str:
-    written = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
-    return f"<{name}{written}>" + ("" if name == "img" else f"{escape(str(text))}</{name}>")
+def _table(rows: Iterable[Iterable[object]], header: Sequence[object] = (), marked: int | None = None) -> str:
+    """`marked` is a column to set in bold."""
+
+    def line(kind: str, cells: Iterable[object]) -> str:
+        tags = (tag(kind, cell, class_="best") if at == marked else tag(kind, cell) for at, cell in enumerate(cells))
+        return f"<tr>{''.join(tags)}</tr>"
+
+    return "<table>" + line("th", header) * bool(header) + "".join(line("td", row) for row in rows) + "</table>"
 
 
-def _table(rows: Iterable[Iterable[object]]) -> str:
-    return "<table>" + "".join(f"<tr>{''.join(_tag('td', cell) for cell in row)}</tr>" for row in rows) + "</table>"
+def _answer(run: Record, colour: str) -> Iterable[str]:
+    """Each score before training, at the step that best/ holds, and at the end."""
+    if not run.evaluations:
+        return
+    first, best, last = run.evaluations[0], run.evaluations[best_of(run.evaluations)], run.evaluations[-1]
+    is_comparable = first["step"] == 0 and first.get("scored_on") == last.get("scored_on")
+    before = first if is_comparable else {}
+    rows = []
+    for name in last:
+        source, slash, score = name.rpartition("/")
+        if score in _SCORES:
+            style = "{:.3f}" if score == "val_loss" else "{:.1%}"
+            values = ("" if row.get(name) is None else style.format(row[name]) for row in (before, best, last))
+            rows.append([f"{source}{': ' * bool(slash)}{_SCORES[score]}", *values])
+    yield tag("h2", f"Scores of {run.name}", style=f"color: {colour}")
+    yield _table(rows, ["", "Before", f"Best, step {best['step']:,}", f"End, step {last['step']:,}"], marked=2)
+
+
+def _differences(runs: Sequence[Record]) -> Iterable[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    # A run of an earlier release has no record of a later flag, which is no difference.
+    differing = [
+        name
+        for name in names
+        if len({repr(run.settings.get(name)) for run in runs if name in run.settings or name[0] != "-"}) > 1
+    ]
+    if differing:
+        yield tag("h2", "Settings that differ")
+        rows = (
+            [name, *("" if run.settings.get(name) is None else run.settings[name] for run in runs)]
+            for name in differing
+        )
+        yield _table(rows, ["", *(run.name for run in runs)])
 
 
 def _charts(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
@@ -62,24 +106,32 @@ def _charts(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
             if name in run.curves
         ]
         if lines:
-            yield line_chart(title, along, lines)
+            best = (run.evaluations[best_of(run.evaluations)][along] for run, _ in runs if run.evaluations)
+            yield line_chart(title, along, lines, marks_at=list(best) if names[-1] in _SCORES else [])
 
 
 def _details(run: Record, colour: str) -> Iterable[str]:
-    yield _tag("h2", run.name, style=f"color: {colour}")
+    yield tag("h2", run.name, style=f"color: {colour}")
     totals = (counted(run.totals[name], noun) for name, noun in _TOTALS.items())
     yield _table([*run.summary.items(), ("reached", f"step {run.last_step:,}"), ("lost", ", ".join(totals))])
     if run.causes:
-        yield _tag("h3", "Bad samples, by cause")
+        yield tag("h3", "Bad samples, by cause")
         yield _table((f"{count:,}", cause, example) for count, cause, example in run.causes)
+    if classes := run.examples.get("classes"):
+        yield tag("h3", f"The least accurate classes at step {run.examples['step']:,}, and the commonest confusions")
+        worst = sorted(classes.items(), key=lambda item: item[1])[:SHOWN_CLASSES]
+        yield _table((name, f"{accuracy:.1%}") for name, accuracy in worst)
+        confusions = ((each["true"], each["predicted"], each["count"]) for each in run.examples["confusions"])
+        yield _table(confusions, ["Class", "Taken for", "Images"])
     if run.examples.get("examples"):
-        yield _tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right image in green")
+        yield tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right image in green")
         for example in run.examples["examples"]:
-            images = (
-                _tag("img", src=f"data:image/jpeg;base64,{image['jpeg']}", class_="right" * image["right"], alt="")
-                for image in example["pictures"]
-            )
-            yield f"<figure>{''.join(images)}{_tag('figcaption', example['caption'])}</figure>"
+            images = [jpeg_tag(image["jpeg"], class_="right" * image["right"]) for image in example["pictures"]]
+            captions = [tag("figcaption", example["caption"], dir="auto")]
+            if missed := example.get("missed"):
+                images.append(jpeg_tag(missed["jpeg"], class_="missed"))
+                captions.append(tag("small", f"Missed: the right image, dashed, came at place {missed['place']:,}."))
+            yield f"<figure>{''.join(images + captions)}</figure>"
 
 
 def page(folders: Sequence[Path]) -> str:
@@ -87,8 +139,11 @@ def page(folders: Sequence[Path]) -> str:
     charted = [name for _, names, _ in _CHARTS for name in names]
     records = [Record(folder, charted, list(_TOTALS)) for folder in folders]
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
-    legend = " · ".join(_tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
-    parts = [_HEAD, _STYLE, "<h1>dsclip report</h1>", f"<p>{legend}</p>"]
-    parts += ["<p>Where a title names several figures, they are drawn solid, dashed and dotted, in that order.</p>"]
+    legend = " · ".join(tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
+    parts = [head(TITLE), _STYLE, "<h1>dsclip report</h1>"]
+    parts += [part for run, colour in runs for part in _answer(run, colour)]
+    parts += [*_differences(records), "<h2>Curves</h2>", f"<p>{legend}</p>"]
+    parts += ["<p>Where a title names several figures, they are drawn solid, dashed and dotted, in that order. "]
+    parts += ["A vertical line marks the best step.</p>"]
     parts += ['<div class="charts">', *_charts(runs), "</div>"]
     return "\n".join(parts + [part for run, colour in runs for part in _details(run, colour)]) + "\n</html>\n"

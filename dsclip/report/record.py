@@ -25,19 +25,24 @@ class Record:
         self.name = str(folder)
         self.curves: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self.totals: Counter[str] = Counter()
+        self.evaluations: list[dict[str, Any]] = []
         self.last_step: int | None = None
         rows = run_folder.stream_rows(folder / run_folder.METRICS)
         rows = (row for row in rows if all(axis in row for axis in _AXES))
         while block := list(islice(rows, BLOCK_ROWS)):
             self._extend_curves(block, charted)
             self.totals.update({name: sum(row.get(name) or 0 for row in block) for name in summed})
+            self.evaluations += [row for row in block if "loss" not in row]
             self.last_step = block[-1]["step"]
         require(
             self.last_step is not None,
             f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.",
         )
         self.causes = list(by_cause(run_folder.stream_rows(folder / run_folder.BAD_SAMPLES), MAX_CAUSES))
-        self.summary: dict[str, str] = run_folder.read_json(folder / run_folder.SUMMARY).get("summary", {})
+        record = run_folder.read_json(folder / run_folder.SUMMARY)
+        self.summary: dict[str, str] = record.get("summary", {})
+        settings = record.get("identity", {}).get("adjustable", {})
+        self.settings = {name: value for name, value in settings.items() if name.startswith(("--", "ds_config."))}
         self.examples = run_folder.read_json(folder / run_folder.EXAMPLES)
 
     def _extend_curves(self, rows: list[dict[str, Any]], names: Sequence[str]) -> None:

@@ -3,6 +3,9 @@
 A checkpoint is a folder. Each rank writes the pieces that it holds to KIND.RANK.safetensors, under the
 key NAME@START: elements of the flattened tensor NAME, from START on. manifest.json lists the files
 with their checksums, and holds everything that is not a tensor.
+
+Format 2 leaves out the weights that its manifest calls frozen, and reads them from start/ beside it. A checkpoint
+that has none is written as format 1.
 """
 
 import json
@@ -25,8 +28,10 @@ from dsclip.storage import round_robin
 from dsclip.utils.console import notice
 from dsclip.utils.files import flush_to_disk
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
+START = "start"
+START_WEIGHTS = f"{START}/open_clip_model.safetensors"
 Pieces = dict[tuple[str, int], Tensor]
 
 
@@ -53,7 +58,8 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Write the manifest, with the format's version and a checksum of its own."""
-    sealed = {"format": FORMAT, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
+    version = FORMAT if "frozen" in content else 1
+    sealed = {"format": version, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
     (folder / MANIFEST).write_text(json.dumps(sealed, indent=1))
 
 
@@ -79,6 +85,10 @@ class Checkpoint:
         for name, expected in list(self.manifest["files"].items())[rank::world]:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != expected:
                 raise Damaged(f"{name} is missing or damaged")
+        if "start_checksum" in self.manifest and rank == 0:
+            start = self.folder.absolute().parent / START_WEIGHTS
+            if not start.is_file() or checksum(start) != self.manifest["start_checksum"]:
+                raise Damaged(f"its frozen weights, {start}, are missing or damaged")
         if self.scrambling:
             notice(self.scrambling.explain(self.folder))
 
@@ -131,9 +141,12 @@ class Checkpoint:
     def tensors(self, kind: str) -> dict[str, Tensor]:
         """The model's whole state dict, with its trained parameters taken from `kind`."""
         trained, rest = self.reader(kind), self.reader("weights")
-        return {
+        frozen = set(self.manifest.get("frozen", ()))
+        start = load_file(self.folder.absolute().parent / START_WEIGHTS) if frozen else {}
+        return {name: start[name] for name in frozen} | {
             name: (trained if name in self.manifest["trained"] else rest)(name, 0, math.prod(shape)).view(shape)
             for name, shape in self.manifest["shapes"].items()
+            if name not in frozen
         }
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:

@@ -53,6 +53,14 @@ class EmbeddingStore:
         """Whether this sample's image was decoded and embedded."""
         return "image" in self.vectors and self.checksums[sample] != UNREADABLE
 
+    def describe_samples(self, samples: list[int]) -> list[dict[str, Any]]:
+        """These samples' rows of samples.jsonl."""
+        wanted = set(samples)
+        with (self.folder / SAMPLES).open("rb") as file:
+            rows = {number: json.loads(line) for number, line in enumerate(file) if number in wanted}
+        require(len(rows) == len(wanted), f"{self.folder / SAMPLES} is cut off. Embed the collection again.")
+        return [rows[number] for number in samples]
+
     def look_up(self, side: str, samples: np.ndarray, caption_numbers: np.ndarray) -> np.ndarray:
         """The embeddings of these samples' images, or of one caption of each."""
         # A rehearsal makes its samples up, so they may lie beyond the end.

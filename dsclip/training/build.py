@@ -11,7 +11,7 @@ from dsclip.engine.runtime import Engine, Group
 from dsclip.engine.settings import Settings
 from dsclip.errors import require
 from dsclip.models.model import Model
-from dsclip.models.towers.pair import Towers
+from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.queue import Queue
 from dsclip.objective.temperature import Temperature
 from dsclip.step.chunks import Chunking
@@ -40,14 +40,22 @@ def _lr_factor(config: TrainConfig, side: str, rule: UpdateRule) -> float:
     return rule.lr_factor(own_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
 
 
+def _layers_below_top(model: Model) -> dict[str, int]:
+    """For each parameter, how many layers of its tower lie above it. The projection has none."""
+    towers = (reversed(model.layers(side).values()) for side in SIDES)
+    return {name: above for layers in towers for above, names in enumerate(layers) for name in names}
+
+
 def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: UpdateRule) -> list[Group]:
     """The trained parameters, grouped by tower, learning rate and weight decay."""
     in_towers, without_decay = set(towers.parameters()), model.without_weight_decay()
+    below_top = _layers_below_top(model) if config.optim.layer_decay < 1 else {}
     groups: defaultdict[tuple[str, float, bool], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.trained_parameters().items():
         if parameter in in_towers:
             side = str(model.side_of(name))
             factor = rule.lr_factor(None) if model.is_new(name) else _lr_factor(config, side, rule)
+            factor *= config.optim.layer_decay ** below_top.get(name, 0)
             groups[side, factor, name not in without_decay][name] = parameter
     return [Group(parameters, factor, decays) for (_, factor, decays), parameters in groups.items()]
 
@@ -59,8 +67,8 @@ def _terms(
     terms: list[Term] = []
     weight = 0.5 if mode.has_in_batch_term and config.queue.size else 1.0
     if mode.has_in_batch_term:
-        is_sigmoid = config.loss.kind == "sigmoid"
-        terms.append(SigmoidTerm(temperature, weight, comm) if is_sigmoid else SoftmaxTerm(temperature, weight))
+        in_batch = SigmoidTerm if config.loss.kind == "sigmoid" else SoftmaxTerm
+        terms.append(in_batch(config.loss, temperature, weight, comm))
     if config.queue.size:
         queue = Queue(config.queue.size, model.embed_dim, comm)
         ema = EmaEncoders(engine.masters, config.queue) if config.queue.momentum else None

@@ -12,6 +12,7 @@ from dsclip.config import SaveConfig
 from dsclip.models.formats import open_clip_folder
 from dsclip.models.model import Model
 from dsclip.storage import run_folder
+from dsclip.storage.checkpoint import START, START_WEIGHTS, checksum
 from dsclip.storage.run_folder import RunFolder
 from dsclip.training.identity import Identity
 from dsclip.training.resumption import Resumption
@@ -33,13 +34,15 @@ class Saver:
         global_batch: int,
         comm: Comm,
     ) -> None:
-        """Call it before the model goes to the engine: it keeps pretrained weights for `dsclip export --blend`."""
+        """Call it before the model goes to the engine: it keeps pretrained weights, for --blend and for LoRA."""
         self._config, self._folder, self._checkpoints = config, folder, resumption.checkpoints
         self._identity, self._model, self._global_batch = identity, model, global_batch
         self.saved, self._saved_at = resumption.step, time.monotonic()
         self._healthy_step = resumption.healthy_step
         if model.origin != "scratch" and config.keep and not resumption.checkpoint and comm.rank == 0:
-            open_clip_folder.write(self._checkpoints.path / "start", model, model.state_dict())
+            open_clip_folder.write(self._checkpoints.path / START, model, model.state_dict())
+        has_frozen = model.lora and config.keep and comm.rank == 0
+        self._start = {"start_checksum": checksum(self._checkpoints.path / START_WEIGHTS)} if has_frozen else {}
 
     def is_overdue(self) -> bool:
         """Whether --save.minutes have passed by this rank's clock."""
@@ -57,7 +60,7 @@ class Saver:
         self._folder.flush()
         with state.copying():
             saved = state.state_dict()
-            manifest = saved.values | {"samples": step * self._global_batch}
+            manifest = saved.values | self._start | {"samples": step * self._global_batch}
             manifest["identity"] = dataclasses.asdict(self._identity)
             describe = partial(open_clip_folder.describe, model=self._model)
             self._checkpoints.save(step, saved.tensors, manifest, describe)

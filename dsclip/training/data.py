@@ -15,12 +15,12 @@ from dsclip.data.bad_samples import BadSampleWatch
 from dsclip.data.batch import Batch
 from dsclip.data.dataset import Dataset
 from dsclip.data.holdout import open_sides
-from dsclip.data.images import Transform
 from dsclip.data.overlap import Overlap
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sample import describe_fault
 from dsclip.data.sources.remote import PIPE
 from dsclip.data.sources.synthetic import Synthetic
+from dsclip.data.transform import Transform
 from dsclip.errors import UserError, require
 from dsclip.models.model import Model
 from dsclip.storage.embeddings import EmbeddingStore
@@ -144,7 +144,7 @@ class TrainingData:
             self._overlap = Overlap(self.dataset, self.validation, config.data, self._comm)
             if len(self) <= COMPARED_AT_START:
                 self._overlap.see_all()
-        transform = Transform.of(model.preprocess)
+        transform = Transform.of(model.preprocess).augmenting(config.data, config.model)
         return TrainingReader(
             self.dataset, transform, model.tokenizer, config.seed, config.data.augment, self._overlap, stores
         )

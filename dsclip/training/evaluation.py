@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
 
 from torch import Tensor
 
 from dsclip.config import TrainConfig
-from dsclip.evaluate import Evaluator, describe_scores, overall_score
+from dsclip.evaluate.evaluator import Details, Evaluator
+from dsclip.evaluate.scores import best_of, describe_scores, overall_score
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import Towers
+from dsclip.objective.temperature import Temperature
 from dsclip.step.chunks import Chunking
 from dsclip.storage import run_folder
 from dsclip.training.data import TrainingData
@@ -17,14 +18,14 @@ from dsclip.training.records import Records
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice, say
 
-Scored = tuple[dict[str, float], list[Any]]
+Scored = tuple[dict[str, float], Details]
 
 
 class Evaluation:
     """Scores the model during a run."""
 
     def __init__(self, config: TrainConfig, model: Model, data: TrainingData, steps: int, comm: Comm) -> None:
-        self._every, self._steps = config.eval.every, steps
+        self._every, self._patience, self._steps = config.eval.every, config.eval.patience, steps
         self._at_start = model.origin != "scratch" or not config.data.train
         self._data = data
         self._evaluator = Evaluator(model, data.validation, config.data, config.eval, comm, data.scope, data.is_legacy)
@@ -42,18 +43,26 @@ class Evaluation:
             return self._at_start
         return step >= self._steps or (self._every > 0 and step % self._every == 0)
 
-    def score(self, towers: Towers, encode: Callable[[str, Tensor], Tensor], chunking: Chunking) -> Scored:
+    def has_stalled(self, records: Records) -> bool:
+        """Whether --eval.patience evaluations have passed since the best one."""
+        rows = records.evaluations
+        is_comparable = rows and rows[-1].get("scored_on") == self._evaluator.fingerprint
+        return bool(self._patience and is_comparable and len(rows) - 1 - best_of(rows) >= self._patience)
+
+    def score(
+        self, towers: Towers, temperature: Temperature, encode: Callable[[str, Tensor], Tensor], chunking: Chunking
+    ) -> Scored:
         """Score the model. It records nothing, so it can be done again in smaller chunks."""
-        return self._evaluator(towers, encode, chunking)
+        return self._evaluator(towers, encode, chunking, temperature)
 
     def record(self, step: int, scored: Scored, records: Records, write_model: Callable[[str], None]) -> None:
         """Show and record the scores, and write best/ if they are the best so far."""
-        scores, examples = scored
+        scores, details = scored
         self._data.name_overlap()
         say(f"step {step:,}: {describe_scores(scores)}")
         if self._is_best(scores, records):
             write_model(run_folder.BEST)
-        records.folder.write(run_folder.EXAMPLES, {"step": step, "examples": examples})
+            records.folder.write(run_folder.EXAMPLES, {"step": step} | details)
         records.add_evaluation(step, {"scored_on": self._evaluator.fingerprint} | scores)
 
     def _is_best(self, scores: dict[str, float], records: Records) -> bool:

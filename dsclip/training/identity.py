@@ -14,7 +14,7 @@ from dsclip.version import __version__
 
 FIXED_FLAGS = (
     *("--seed", "--queue.size", "--loss.kind", "--model.lock", "--model.unlocked"),
-    *("--data.window", "--data.val_fraction"),
+    *("--data.window", "--data.val_fraction", "--lora.rank", "--lora.alpha"),
 )
 """A flag that starts with one of these cannot change when a run resumes."""
 
@@ -68,6 +68,7 @@ class Identity:
         old = Identity(**saved)
         # A later release may know more; what the checkpoint did not record cannot have changed.
         keys = old.essential.keys() | {key for key in self.essential if key.startswith("model.")}
+        keys |= {"--lora.rank"} if self.essential.get("--lora.rank") else set()
         if refused := _differences(old.essential, self.essential, keys):
             raise UserError(
                 f"{out} holds a different run, which cannot be resumed with these changes:\n  "

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from dsclip.errors import UserError, library_call, require
-from dsclip.models.formats import model_card, open_clip_folder, probe
+from dsclip.models import lora
+from dsclip.models.formats import model_card, open_clip_folder, probe, transformers_folder
 from dsclip.models.model import Model
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
@@ -27,6 +28,14 @@ class ModelWriter:
 
     def __init__(self, model: Model, step: Step, state: RunState, out: Path) -> None:
         self._model, self._step, self._state, self._out = model, step, state, out
+        self.libraries = ["open_clip"]
+        """Those that load the folders. A model that came from transformers goes back to it too."""
+        if model.library == "transformers":
+            names = model.state_dict().keys() - lora.adapters_in(model.state_dict()).keys()
+            if obstacle := transformers_folder.obstacle(model, names):
+                notice(f"transformers cannot hold this model, so only open_clip will load it: {obstacle}.")
+            else:
+                self.libraries.append("transformers")
 
     def write(self, name: str) -> None:
         """Write the folder, with the probe's embeddings as the trainer computes them now."""
@@ -36,7 +45,8 @@ class ModelWriter:
         weights = self._state.model_weights()
         if step.comm.rank == 0:
             record = {"format": PROBE_FORMAT, "precision": self._precision(), "embeddings": embeddings.tolist()}
-            open_clip_folder.write(self._out / name, self._model, weights, record)
+            add_format = transformers_folder.write if "transformers" in self.libraries else None
+            open_clip_folder.write(self._out / name, self._model, weights, record, add_format)
 
     def _precision(self) -> str:
         precision = self._step.engine.settings.precision
@@ -57,9 +67,9 @@ class ModelWriter:
             advice += "\nThe same command writes model/ again from the last checkpoint. Move a faulty best/ away first."
         require(not fault, f"{fault}\n{advice}")
         say(
-            f"Loaded again through open_clip, the embeddings of {' and '.join(distances)} lie within "
-            f"{max(distances.values(), default=0):.0e} of the trainer's.\n"
-            "Unlike open_clip, training turned images upright and painted transparent parts white: "
+            f"Loaded again through {' and '.join(self.libraries)}, the embeddings of {' and '.join(distances)} "
+            f"lie within {max(distances.values(), default=0):.0e} of the trainer's.\n"
+            f"Unlike {self.libraries[-1]}, training turned images upright and painted transparent parts white: "
             f"{run_folder.LAST}/{model_card.FILE} shows how."
         )
 
@@ -90,6 +100,9 @@ def check_folder(folder: Path) -> float:
     require(expected.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")
     stock = open_clip_folder.StockModel(folder)
     found = stock.embeddings()
+    if (folder / transformers_folder.WEIGHTS_FILE).is_file():
+        apart = probe.distance(transformers_folder.embeddings(folder, probe.images()), found)
+        require(apart <= FP32_BOUND, f"In {folder}, transformers' embeddings lie {apart:.1e} from open_clip's.")
     distance, bound = probe.distance(found, expected), FP32_BOUND
     if distance > bound and _COARSENESS[precision]:
         # Models differ a hundredfold in how far rounding moves them, so measure it for this one.

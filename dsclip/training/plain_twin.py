@@ -49,7 +49,7 @@ class PlainTwin:
         images, texts = self._model.embed(batch.pixels.whole(), batch.tokens)
         terms = []
         if self._config.step.cache or not self._config.queue.size:
-            terms.append(self._in_batch_loss(images, texts))
+            terms.append(self._in_batch_loss(images, texts, batch))
         if self._config.queue.size:
             terms.append(self._queue_loss(images, texts, batch))
         loss = torch.stack(terms).mean()
@@ -57,16 +57,18 @@ class PlainTwin:
         trained = {name: p.grad for name, p in self._model.parameters.items() if p.grad is not None}
         return Gradient(loss.item(), {name: gradient.cpu() for name, gradient in trained.items()})
 
-    def _in_batch_loss(self, images: Tensor, texts: Tensor) -> Tensor:
+    def _in_batch_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
         size = len(images) if self._config.step.cache else self._micro
+        groups = (batch.meaning_ids if self._config.loss.equal_captions else batch.label_ids).to(self._device)
         losses = []
-        for some_images, some_texts in zip(images.split(size), texts.split(size), strict=True):
+        for some_images, some_texts, ids in zip(images.split(size), texts.split(size), groups.split(size), strict=True):
             logits = self._log_scale.exp() * some_images @ some_texts.T
+            is_positive = ((ids[:, None] == ids) & (ids != 0)).fill_diagonal_(True).float()
             if self._config.loss.kind == "sigmoid":
-                signs = 2 * torch.eye(size, device=self._device) - 1
+                signs = 2 * is_positive - 1
                 losses.append(-F.logsigmoid(signs * (logits + self._model.parameters["logit_bias"])).sum() / size)
             else:
-                targets = torch.arange(size, device=self._device)
+                targets = is_positive / is_positive.sum(1, keepdim=True)
                 losses.append((F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2)
         return torch.stack(losses).mean()
 
@@ -76,7 +78,7 @@ class PlainTwin:
                 self._ema.embed(batch.pixels.whole(), batch.tokens) if self._ema else (images, texts)
             )
         keys = {"image": image_keys.detach(), "text": text_keys.detach()}
-        keys |= {"sample": batch.sample_ids.to(self._device), "caption": batch.caption_ids.to(self._device)}
+        keys |= {"sample": batch.sample_ids.to(self._device), "caption": batch.meaning_ids.to(self._device)}
         self._keys = keys
         candidates = {name: torch.cat([new, self._queue.get(name, new[:0])]) for name, new in keys.items()}
 

@@ -67,6 +67,9 @@ class Resumption:
         self._folder, self._identity, self._comm = folder, identity, comm
         self.checkpoints = CheckpointFolder(folder.path, comm)
         record = folder.read(run_folder.SUMMARY)
+        patience = "--eval.patience"
+        if record.get("stopped_early") and record["identity"]["adjustable"][patience] == identity.adjustable[patience]:
+            steps = record["finished"]
         saved_steps = comm.exchange("saved steps", self.checkpoints.steps())[0]
         if "identity" not in record and not saved_steps:
             folder.require_unused()

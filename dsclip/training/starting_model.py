@@ -11,10 +11,7 @@ from dsclip.models.load import load_model
 from dsclip.models.model import RULES, LossKind, Model
 from dsclip.objective import sigmoid
 from dsclip.objective.temperature import MAX_LOG_SCALE, Temperature
-from dsclip.training.model_writer import ModelWriter
 from dsclip.utils.console import notice
-
-__all__ = ["ModelWriter", "model_identity", "model_summary", "starting_model", "starting_temperature"]
 
 _RULES_KEY = "model_rules"
 # CLIP's own weights hold a scale of 100, rounded to 16 bits.
@@ -27,7 +24,7 @@ def starting_model(config: TrainConfig, began_as: dict[str, Any] | None = None) 
     rules = stored.get(_RULES_KEY, 1)
     asked = config.loss.kind or stored.get("--loss.kind")
     bias = sigmoid.START_BIAS if asked == "sigmoid" else None
-    model = load_model(config.model, config.seed, logit_bias=bias, rules=rules)
+    model = load_model(config.model, config.seed, logit_bias=bias, rules=rules, adapters=config.lora)
     _settle_loss(config, model, asked)
     _settle_scale(config, model)
     if rules < RULES and model.departures:
@@ -98,6 +95,8 @@ def model_summary(config: TrainConfig, model: Model, trained_parameters: int) ->
         description += " but for the text tower"
     if model.architecture.get("quick_gelu"):
         description += ", QuickGELU"
+    if model.lora:
+        description += f", LoRA of rank {model.lora['rank']}"
 
     mode: str = config.temperature.mode
     if model.max_log_scale > MAX_LOG_SCALE and mode == "learned":

@@ -25,6 +25,8 @@ class RunState:
         statistics = zip(step.statistics.buffers, step.statistics.committed, strict=True)
         self._moving = {names[id(buffer)]: committed for buffer, committed in statistics}
         self._moving |= step.temperature.parameters()
+        self._frozen = [name for name in untrained if name not in self._moving] if model.lora else []
+        """With LoRA these are most of the model, and checkpoints leave them to start/."""
 
     def _outside_engine(self) -> dict[str, Tensor]:
         return {name: self._moving.get(name, t).detach().view(t.shape) for name, t in self._untrained.items()}
@@ -46,9 +48,12 @@ class RunState:
         """This rank's part of the run's state."""
         weights = self.masters.pieces(self.masters.weights)
         if self._comm.rank == 0:
-            weights |= {(name, 0): tensor.flatten() for name, tensor in self._outside_engine().items()}
+            outside = self._outside_engine()
+            weights |= {(name, 0): outside[name].flatten() for name in outside if name not in self._frozen}
         shapes = self.masters.shapes | {name: tuple(tensor.shape) for name, tensor in self._untrained.items()}
         state = StateDict({"weights": weights}, {"shapes": shapes, "trained": list(self.masters.shapes)})
+        if self._frozen:
+            state.values["frozen"] = self._frozen
         for part in self._parts:
             state |= part.state_dict()
         return state

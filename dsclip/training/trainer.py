@@ -29,12 +29,13 @@ from dsclip.training.evaluation import Evaluation
 from dsclip.training.fitting import Fitting
 from dsclip.training.health import Health, can_embed
 from dsclip.training.identity import Identity
+from dsclip.training.model_writer import ModelWriter
 from dsclip.training.profiling import Profile, peak_memory
 from dsclip.training.progress import Progress
 from dsclip.training.records import Records
 from dsclip.training.resumption import Resumption, stored_identity
 from dsclip.training.self_check import SelfCheck
-from dsclip.training.starting_model import ModelWriter, model_identity, model_summary, starting_model
+from dsclip.training.starting_model import model_identity, model_summary, starting_model
 from dsclip.training.stored import StoredEmbeddings
 from dsclip.training.supervisor import Supervisor
 from dsclip.utils.comm import Comm
@@ -66,7 +67,7 @@ class Run:
         self.data = TrainingData(config, settings.batch, comm, str(self.folder.path.absolute()), began_as)
         self.config, self.model = starting_model(with_default_model(config), began_as)
         self.steps = run_length(config, len(self.data), settings.batch)
-        schedule = Schedule.choose(config.optim, settings.batch, self.steps, self.model.origin)
+        schedule = Schedule.choose(config.optim, settings.batch, self.steps, self.model.origin, bool(self.model.lora))
         self.rule = UpdateRule.read(settings, schedule, config.optim)
         self.identity = self._identity()
         self.identity.agree(comm)
@@ -167,6 +168,9 @@ class Run:
             self.step.on_chunk = progress.encoded
             batches = self.loader.batches(self._positions(numbers), progress.loaded)
             for number in numbers:
+                if self.evaluation.has_stalled(self.records):
+                    say(f"Stopping early: {self.config.eval.patience} evaluations in a row brought no new best/.")
+                    break
                 phase.seconds.clear()
                 progress.begin_step()
                 with profile.step(number, phase.seconds) if profile else nullcontext():
@@ -217,7 +221,7 @@ class Run:
 
     def _evaluate_if_due(self) -> None:
         if self.evaluation.is_due(self.done, self.records):
-            scored = self.fitting.evaluation(partial(self.evaluation.score, self.step.towers))
+            scored = self.fitting.evaluation(partial(self.evaluation.score, self.step.towers, self.step.temperature))
             with self.step.phase("saving"):
                 self.evaluation.record(self.done, scored, self.records, self.models.write)
 
@@ -225,10 +229,14 @@ class Run:
         """Write model/, check it, and mark the run as finished."""
         is_usable = can_embed(self.step, self.model)
         with self.supervisor.updating():  # a failure may set checkpoints aside, and no stop may save after it
+            if self.done < self.steps:
+                self.saver.save(self.done, self.state)
             self.health.check_end(is_usable)
         with self.step.phase("saving"):
             self.models.write(run_folder.LAST)
             self.models.check()
-        self._write_run_json(finished=self.done)
+        self._write_run_json(finished=self.done, **({"stopped_early": True} if self.done < self.steps else {}))
         self.records.close(has_finished=True)
-        say(f"Finished. open_clip loads the model as local-dir:{self.folder.path / run_folder.LAST}")
+        path = self.folder.path / run_folder.LAST
+        also = f", and transformers as {path}" * ("transformers" in self.models.libraries)
+        say(f"Finished. open_clip loads the model as local-dir:{path}{also}")

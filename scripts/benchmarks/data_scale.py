@@ -55,9 +55,9 @@ def first_batch(source: Path, cache: Path) -> str:
     import open_clip
 
     from dsclip.config import DataConfig
-    from dsclip.data.images import Transform
     from dsclip.data.readers import TrainingReader
     from dsclip.data.sources.discovery import open_dataset
+    from dsclip.data.transform import Transform
 
     tokenizer, process = open_clip.SimpleTokenizer(), psutil.Process()
     started, before = time.perf_counter(), process.memory_info().rss

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from common import ROOT, run
 
-WEBDATASET = "webdataset==0.2.86"  # its trainer fails with 1.0
+# Its trainer fails with webdataset 1.0, and imports pandas.
+PACKAGES = ("webdataset==0.2.86", "pandas", "python-dateutil", "six")
 
 
 def environment() -> Path:
     """A folder whose packages come before dsclip's. Offline, PIP_FIND_LINKS can name a folder of wheels."""
     folder = ROOT / "runs/peer"
-    if not (folder / "webdataset").is_dir():
-        run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, WEBDATASET])
+    if not (folder / "pandas").is_dir():
+        run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, *PACKAGES])
     return folder
 
 

@@ -24,10 +24,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dsclip.config import DataConfig, OptimConfig, TrainConfig
 from dsclip.data.batch import Batch
-from dsclip.data.images import Transform
 from dsclip.data.loader import Loader
 from dsclip.data.readers import TrainingReader
 from dsclip.data.sources.discovery import open_dataset
+from dsclip.data.transform import Transform
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import resolve

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsclip.data.part import NotData, Part, other_split
 from dsclip.data.sample import IMAGE_EXTENSIONS
@@ -13,7 +13,7 @@ from dsclip.data.sources.reading import Reading
 from dsclip.data.sources.shards import Shard
 from dsclip.data.sources.survey import check_declared_counts, choose_witnesses, survey
 from dsclip.data.sources.tables import Table
-from dsclip.errors import UserError, require
+from dsclip.errors import UserError
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice
 
@@ -33,6 +33,8 @@ class Assembly:
 
     def __post_init__(self) -> None:
         self.account = self.listing.account
+        self._with_captions = replace(self.reading, captions_optional=False)
+        """A file that is only found must have captions to count as a table, or any list of images would."""
         self.refusals: list[str] = []
         """Why files that looked like data were not."""
 
@@ -81,7 +83,8 @@ class Assembly:
 
     def _holds_data(self, name: str, refusal: str) -> bool:
         if refusal:
-            require(name not in self.listing.named, refusal)
+            if name in self.listing.named:
+                raise NotData(refusal)
             self.refusals.append(refusal)
             reason = refusal.splitlines()[0].removeprefix("The shard ").replace(name, "it").removesuffix(".")
             self.account.leave_out(1, "file", reason[0].lower() + reason[1:], name)
@@ -94,7 +97,7 @@ class Assembly:
             for position in sorted(paired.strays):
                 path = tree.paths[position]
                 if path.lower().endswith(rows.TABLE_ENDINGS) and self._may_be_table(tree.name(path)):
-                    tables.append(Table(tree.name(path), self.reading, splits.named_by_path(path) or tree.split))
+                    tables.append(Table(tree.name(path), self._with_captions, splits.named_by_path(path) or tree.split))
                     del paired.strays[position]
         survey(tables, self.reading.config, self.comm)
 
@@ -125,7 +128,7 @@ class Assembly:
         if not is_caption_sized or {"metadata", "captions"} & set(splits.words(os.path.basename(name))):
             return True
         try:
-            return next(rows.text_rows(name, self.reading), None) is not None
+            return next(rows.text_rows(name, self._with_captions), None) is not None
         except NotData:
             return False
 

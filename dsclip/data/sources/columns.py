@@ -66,6 +66,7 @@ class Columns:
     status: int | None = None
     """img2dataset's record of whether the download succeeded."""
     legacy: bool = False
+    captions_optional: bool = False
 
     def used(self) -> list[int]:
         """All the positions."""
@@ -91,9 +92,9 @@ class Columns:
                 image = f"{cells[self.folder]}/{image.strip()}"
         values = [cells[position] for position in self.captions]
         try:
-            captions = as_captions(values if len(values) > 1 else values[0], self.fields, self.legacy)
+            captions = as_captions(values[0] if len(values) == 1 else values, self.fields, self.legacy)
         except BadSample as cause:
-            return row._replace(image=image, fault=str(cause))
+            return row._replace(image=image, fault="" if self.captions_optional else str(cause))
         return Row(place, image, captions, row.split, "", row.left_out)
 
 
@@ -180,7 +181,7 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
     captions, siblings, fields = _caption_columns(names, reading)
     if not images:
         raise _refusal(names, table, "image", config.image_column)
-    if not captions and not siblings:
+    if not captions and not siblings and (config.caption or not reading.captions_optional):
         raise _refusal(names, table, *(("label", None) if reading.labelled else ("caption", config.caption)))
     for role, found in (("image", images), ("caption", captions)):
         if len(found) > 1:
@@ -189,7 +190,9 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
     if reading.legacy:
         return Columns(images[0], captions, legacy=True)
     split, status = (next(iter(_named(names, "", name)), None) for name in ("split", "status"))
-    return Columns(images[0], captions + siblings, fields, folder, split, status)
+    return Columns(
+        images[0], captions + siblings, fields, folder, split, status, captions_optional=reading.captions_optional
+    )
 
 
 def without_header(examples: Sequence[Sequence[str]], width: int, table: str, reading: Reading) -> Columns:
@@ -203,6 +206,6 @@ def without_header(examples: Sequence[Sequence[str]], width: int, table: str, re
     texts = [position for position in range(width) if position not in images + split]
     if len(texts) > 1 or not reading.labelled:
         texts = [position for position in texts if any(map(str.isalpha, "".join(values(position))))]
-    if len(images) != 1 or len(texts) != 1:
+    if len(images) != 1 or len(texts) not in (1, int(not reading.captions_optional)):
         raise NotData(f"{table} has no header row, and its columns are not just images and captions. Add a header row.")
-    return Columns(images[0], texts, split=split[0] if split else None)
+    return Columns(images[0], texts, split=split[0] if split else None, captions_optional=reading.captions_optional)

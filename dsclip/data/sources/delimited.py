@@ -51,6 +51,9 @@ def _find_layout(lines: list[str], reading: Reading) -> _Layout:
                 above = [old for old in layouts if old.lines_before_rows <= number and old.separator == separator]
                 headers = [old for old in above if merit(old)[1] and len(old.header or []) >= min(len(cells), 2)]
                 return max(reversed(headers), key=merit, default=_Layout(number, separator, None))
+    for number, line in enumerate(lines if reading.captions_optional and not merit(best)[0] else []):
+        if columns.is_image_name(line):  # a bare list of images
+            return _Layout(number, "\t", None)
     return best
 
 

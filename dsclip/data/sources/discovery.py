@@ -4,14 +4,18 @@ import dataclasses
 import os
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from dsclip.config import DataConfig, Values, listed
+from dsclip.data import classes
 from dsclip.data.dataset import Dataset, Source
-from dsclip.data.part import Part
+from dsclip.data.part import NotData, Part
+from dsclip.data.prompted import prompted
 from dsclip.data.sources import legacy as first_release
-from dsclip.data.sources import listing, remote, splits
+from dsclip.data.sources import listing, remote, rows, splits
 from dsclip.data.sources.assembly import Assembly
 from dsclip.data.sources.folders import Folder
 from dsclip.data.sources.listing import Listing, Match
@@ -119,7 +123,7 @@ def _no_samples(request: _Request, assembly: Assembly) -> UserError:
             f"{request.value} has no {wanted} split, only {found}. Choose one: {request.value}::split=NAME"
         )
     reasons = [f"Left out {line}" for line in assembly.account.lines()[:SHOWN_REASONS]]
-    return UserError("\n".join([f"There are no samples in {request.value}.", *assembly.refusals[:2], *reasons]))
+    return NotData("\n".join([f"There are no samples in {request.value}.", *assembly.refusals[:2], *reasons]))
 
 
 def _drop_repeats(source: Source, request: _Request, taken: set[str]) -> None:
@@ -166,6 +170,40 @@ def _remark_on(source: Source, request: _Request, assembly: Assembly) -> None:
         part.close()
 
 
+def _assemble(
+    request: _Request, reading: Reading, comm: Comm, validation: bool, trust_counts: bool
+) -> tuple[list[Part], Assembly]:
+    """A source's parts, or `NotData` if it has no sample."""
+    chosen_split = request.options.get("split", splits.ALL if reading.captions_optional else None)
+    assembly = Assembly(Listing.of(request.matches), reading, comm, validation, chosen_split, trust_counts)
+    parts = assembly.parts()
+    if not parts:
+        raise _no_samples(request, assembly)
+    return parts, assembly
+
+
+def _captioned_or_labelled(
+    request: _Request, reading: Reading, assemble: Callable[[Reading], tuple[list[Part], Assembly]]
+) -> tuple[list[Part], Assembly]:
+    """Labels are read where the source asks for them, or has nothing that was meant as a caption."""
+    with_labels = dataclasses.replace(reading, labelled=True)
+    if "labels" in request.options or reading.config.caption:
+        return assemble(with_labels if request.options.get("labels") == "true" else reading)
+    try:
+        return assemble(reading)
+    except NotData as no_captions:
+        with suppress(NotData):
+            parts, assembly = assemble(with_labels)
+            folders = [part for part in parts if isinstance(part, Folder) and part.class_folders()]
+            labels = {label for folder in folders for label in folder.class_folders()}
+            # A caption file that fits nothing is a fault to name, and not a reason to train on the folders' names.
+            unread = (entry["example"] for entry in assembly.account.left_out)
+            has_captions = any(name.lower().endswith((".txt", ".caption", *rows.TABLE_ENDINGS)) for name in unread)
+            if not folders or (classes.are_classes(labels) and not has_captions):
+                return parts, assembly
+        raise no_captions from None
+
+
 def open_dataset(
     values: Values,
     config: DataConfig,
@@ -177,29 +215,34 @@ def open_dataset(
     weights: Sequence[float] | None = None,
     trust_counts: bool = True,
     legacy: bool = False,
+    takes_labels: bool = False,
+    captions_optional: bool = False,
 ) -> Dataset:
     """Find and count the samples of some sources. Every rank must call it.
 
     Of a source with splits, `validation` takes val or else test, and otherwise train is taken. Without `trust_counts`,
     every shard is indexed now. Copies of pipe: shards are reused by calls with the same `scope`. With `legacy`, the
-    samples and their numbers are those that dsclip 0.1 found.
+    samples and their numbers are those that dsclip 0.1 found. With `takes_labels`, a source that has class labels
+    and no captions gets prompts. With `captions_optional`, every image of every split is a sample.
     """
     require(listed(values), "No data was given.")
-    comm, reading = comm or Comm(), Reading(config, labelled, scope or uuid.uuid4().hex, legacy)
+    comm, reading = comm or Comm(), Reading(config, labelled, scope or uuid.uuid4().hex, legacy, captions_optional)
     if legacy:
         return Dataset(_legacy_parts(values, reading, comm), config.window, legacy, reading.cache.room)
     requests, sources = _requests(values, weights, config.timeout), []
     taken: set[str] = set()
     for request, name in zip(requests, _short_names(requests), strict=True):
         own_reading = reading.with_options(request.options) if request.options else reading
-        chosen_split = request.options.get("split")
-        assembly = Assembly(Listing.of(request.matches), own_reading, comm, validation, chosen_split, trust_counts)
-        source = Source(name, assembly.parts(), request.weight, assembly.account)
-        if not source.parts:
-            raise _no_samples(request, assembly)
+        assemble = partial(_assemble, request, comm=comm, validation=validation, trust_counts=trust_counts)
+        parts, assembly = (
+            _captioned_or_labelled(request, own_reading, assemble) if takes_labels else assemble(own_reading)
+        )
+        source = Source(name, parts, request.weight, assembly.account)
         _drop_repeats(source, request, taken)
         if source.parts:
             _remark_on(source, request, assembly)
+            if takes_labels and assembly.reading.labelled:
+                source.parts = prompted(source.parts, assembly.reading, request.value)
             sources.append(source)
     return Dataset(sources, config.window, cache_room=reading.cache.room)
 

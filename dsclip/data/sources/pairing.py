@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dsclip.data.captions import as_captions
 from dsclip.data.part import Account, Part
@@ -99,8 +99,8 @@ def pair(paths: Sequence[str], reading: Reading) -> Pairing:
             own = imageless.get((f"{stem}.{ending}".lower(), turn), {})
             unused = (_caption_files(offer, reading) for offer in (*offers, own))
             roles = next((roles for roles in unused if roles and in_samples.isdisjoint(roles.values())), None)
-            if roles:
-                pairing.samples.append({"image": group[ending]} | roles)
+            if roles or reading.captions_optional:
+                pairing.samples.append({"image": group[ending]} | (roles or {}))
                 in_samples.update(pairing.samples[-1].values())
             elif rank and not in_samples.isdisjoint(group.values()):
                 reasons[group[ending]] = "another image has the same name, and takes the caption"
@@ -134,6 +134,11 @@ def _why_stray(ending: str, group: dict[str, int], has_sample: bool, reading: Re
 
 def read_captions(roles: Collection[str], read: Callable[[str], bytes], lines: str, reading: Reading) -> list[str]:
     """The captions of a sample that has files in these roles. `read` gives a role's bytes."""
+    if reading.captions_optional:
+        try:
+            return read_captions(roles, read, lines, replace(reading, captions_optional=False))
+        except BadSample:
+            return []
 
     def text(role: str) -> str:
         return decode_text(read(role), reading.config.encoding)

@@ -17,9 +17,10 @@ from dsclip.errors import require, suggestion
 _CHOICES = {
     "quotes": ("auto", "quoted", "raw"),
     "caption_lines": ("auto", "joined", "separate"),
+    "labels": ("true", "false"),
     "split": ("train", "val", "test", splits.OTHER, splits.ALL),
 }
-OPTIONS = ("caption", "image", "image_root", "encoding", "name", *_CHOICES)
+OPTIONS = ("caption", "image", "image_root", "encoding", "class_names", "templates", "name", *_CHOICES)
 
 
 def split_options(value: str) -> tuple[str, dict[str, str]]:
@@ -31,6 +32,8 @@ def split_options(value: str) -> tuple[str, dict[str, str]]:
             name in OPTIONS,
             f"{value} has the unknown option {name}.{suggestion(name, OPTIONS)} A source takes {', '.join(OPTIONS)}.",
         )
+        if name == "labels":
+            setting = setting.lower()
         if name == "split":
             setting = splits.named_by_word(setting) or setting
         choices = _CHOICES.get(name)
@@ -50,6 +53,8 @@ class Reading:
     """Copies of pipe: shards are reused within one scope."""
     legacy: bool
     """Read as dsclip 0.1 did, for a run that began under it."""
+    captions_optional: bool = False
+    """An image without a usable caption is a sample too, and has none."""
 
     def with_options(self, options: dict[str, str]) -> "Reading":
         """The reading for a source that has options of its own."""
@@ -62,7 +67,7 @@ class Reading:
         """All that decides which samples a file gives."""
         config = self.config
         flags = config.image_column, config.caption, config.encoding, config.quotes, config.caption_lines
-        return *flags, self.labelled, self.legacy
+        return *flags, self.labelled, self.legacy, self.captions_optional
 
     @functools.cached_property
     def cache(self) -> Cache:

@@ -96,7 +96,7 @@ class Shard(Part):
     def _index_identity(self) -> tuple[object, ...]:
         reading = self._reading
         preferred_text = reading.config.caption if reading.config.caption in pairing.TEXT_EXTENSIONS else None
-        return "index", self._identity(), reading.labelled, reading.legacy, preferred_text
+        return "index", self._identity(), reading.labelled, reading.legacy, reading.captions_optional, preferred_text
 
     def _open_source(self) -> BinaryIO:
         try:

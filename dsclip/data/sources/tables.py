@@ -33,7 +33,7 @@ _SCHEMA = """
 """
 _INSERT = """
     INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)
-    ON CONFLICT (path, split) DO UPDATE SET captions = captions || ',' || excluded.captions
+    ON CONFLICT (path, split) DO UPDATE SET captions = trim(captions || ',' || excluded.captions, ',')
 """
 # A bad row keeps its image's path in `image`. Where other rows give that image a caption, it is no sample of its own.
 _HAS_GOOD_ROW = "fault IS NOT NULL AND coalesce(image IN (SELECT path FROM samples WHERE path IS NOT NULL), FALSE)"

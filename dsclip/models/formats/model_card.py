@@ -1,6 +1,7 @@
 """The README in a model's folder: how to load it, and how to prepare images as training did."""
 
 from pathlib import Path
+from string import Template
 
 FILE = "README.md"
 
@@ -14,6 +15,12 @@ def prepare(path):
     return Image.alpha_composite(white, image).convert("RGB")
 '''
 
+_EMBED = """# SigLIP attends to its padding, so pad every caption to the full length, as training did.
+inputs = processor(text=["a dog"], images=[prepare(path)], padding="max_length", truncation=True, return_tensors="pt")
+output = model(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
+image_embedding, text_embedding = output.image_embeds, output.text_embeds
+"""
+
 _USE = {
     "open_clip": """import open_clip
 
@@ -23,19 +30,25 @@ model.eval()
 image_embedding = model.encode_image(preprocess(prepare(path))[None], normalize=True)
 text_embedding = model.encode_text(tokenizer(["a dog"]), normalize=True)
 """,
-    "transformers": """from transformers import CLIPModel, CLIPProcessor
+    "transformers": f"""from transformers import AutoModel, AutoProcessor
 
-model, processor = CLIPModel.from_pretrained(folder), CLIPProcessor.from_pretrained(folder)
-output = model(**processor(text=["a dog"], images=[prepare(path)], padding=True, return_tensors="pt"))
-image_embedding, text_embedding = output.image_embeds, output.text_embeds
-""",
+model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+{_EMBED}""",
+    "PEFT": f"""from peft import PeftModel
+from transformers import AutoModel, AutoProcessor
+
+base = $base
+model, processor = AutoModel.from_pretrained(base), AutoProcessor.from_pretrained(base)
+# These were trained too. They change the logits, and not the embeddings.
+${{restore}}model = PeftModel.from_pretrained(model, folder)
+{_EMBED}""",
 }
 
 
-def write(folder: Path, library: str) -> None:
+def write(folder: Path, library: str, **details: str) -> None:
     """Write the README for a folder that `library` loads."""
     (folder / FILE).write_text(
-        f"""# A CLIP model for {library}, trained with dsclip
+        f"""# An image and text model for {library}, trained with dsclip
 
 In training, each image was turned upright by its EXIF orientation, and its transparent parts were painted white.
 {library} does not prepare images in that way. Do it first, or such images will get other embeddings than in training:
@@ -46,6 +59,6 @@ In training, each image was turned upright by its EXIF orientation, and its tran
 With `folder` as the path of this folder, and `path` as that of an image:
 
 ```python
-{_USE[library]}```
+{Template(_USE[library]).substitute(details)}```
 """
     )

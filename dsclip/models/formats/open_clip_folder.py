@@ -1,16 +1,20 @@
 """A folder that stock open_clip loads as `local-dir:`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import open_clip
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dsclip.data.transform import Transform
 from dsclip.errors import UserError, first_line, library_call
+from dsclip.models import lora
 from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
@@ -21,6 +25,7 @@ FORMAT = 1
 EXPORT_MARK = "dsclip_format"
 LOSS_KEY = "dsclip_loss"
 WEIGHTS_FILE = "open_clip_model.safetensors"
+LORA_KEY, LORA_FILE = "dsclip_lora", "dsclip_lora.safetensors"
 PROBE_FILE = "dsclip_probe.json"
 
 
@@ -31,6 +36,8 @@ def describe(folder: Path, model: Model) -> None:
     config = {EXPORT_MARK: FORMAT, "model_cfg": architecture, "preprocess_cfg": model.preprocess}
     if model.loss:
         config[LOSS_KEY] = model.loss
+    if model.lora:
+        config[LORA_KEY] = model.lora
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
 
 
@@ -48,24 +55,40 @@ def _write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, str]:
     return names
 
 
-def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
-    """Add the weights to a folder that has its config."""
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Add a safetensors file to a model's folder."""
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes its file private, whatever the user's umask
     try:
-        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / WEIGHTS_FILE)
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
-        raise UserError(f"The model could not be written to {folder.parent}: {first_line(error)}") from error
-    # safetensors makes its file private, whatever the user's umask.
-    (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)
+        raise UserError(f"The model could not be written to {path.parent.parent}: {first_line(error)}") from error
+    path.chmod(mode)
 
 
-def write(folder: Path, model: Model, weights: dict[str, Tensor], probe_record: dict | None = None) -> None:
-    """Write the model with these weights. `probe_record` is kept with it, for whoever checks the folder later."""
+def write(
+    folder: Path,
+    model: Model,
+    weights: dict[str, Tensor],
+    probe_record: dict | None = None,
+    add_format: Callable[[Path, Model, dict[str, Tensor]], None] | None = None,
+) -> None:
+    """Write the model with these weights, and any adapters among them merged.
+
+    `probe_record` is kept with it, for whoever checks the folder later. `add_format` writes another library's files.
+    """
+    merged = lora.merged(weights, model.lora)
     with drafted(folder) as draft:
         draft.mkdir()
         describe(draft, model)
-        write_weights(draft, weights)
-        if not (folder / model_card.FILE).exists():  # the user may have written in it
-            model_card.write(draft, "open_clip")
+        write_tensors(draft / WEIGHTS_FILE, merged)
+        if adapters := lora.adapters_in(weights):
+            write_tensors(draft / LORA_FILE, adapters)
+        model_card.write(draft, "open_clip")
+        if add_format:
+            add_format(draft, model, merged)
+        if (folder / model_card.FILE).exists():  # the user may have written in it
+            (draft / model_card.FILE).unlink()
         if probe_record:
             (draft / PROBE_FILE).write_text(json.dumps(probe_record))
 
@@ -85,7 +108,9 @@ class StockModel:
     @torch.no_grad()
     def embeddings(self) -> Tensor:
         """The embeddings of the probe's images and then of its captions."""
-        images = probe.images()
+        images, preprocess = probe.images(), json.loads((self._folder / CONFIG_FILE).read_bytes()).get("preprocess_cfg")
+        if preprocess and "library" in preprocess:  # open_clip would resize them with its own rounding
+            images = [Image.fromarray(Transform.of(preprocess).fit(image)) for image in images]
         with library_call(f"open_clip cannot run the model in {self._folder}"):
             pixels = torch.stack([self._transform(image) for image in images])
             image_embeddings = self._clip.encode_image(pixels, normalize=True)

@@ -1,6 +1,5 @@
 """A few fixed images and captions, by which a written model is compared with the one that it was written from."""
 
-import io
 import random
 from collections.abc import Callable
 
@@ -9,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dsclip.data.images import Transform
+from dsclip.data.transform import Transform
 from dsclip.models.model import Model
 from dsclip.utils.seeds import seeded
 
@@ -30,12 +29,8 @@ def images() -> list[Image.Image]:
 
 def pixels(model: Model) -> Tensor:
     """The images as dsclip prepares them for this model."""
-    transform, prepared = Transform.of(model.preprocess), []
-    for image in images():
-        file = io.BytesIO()
-        image.save(file, "BMP")
-        prepared.append(transform(file.getvalue()))
-    return torch.from_numpy(np.stack(prepared))
+    transform = Transform.of(model.preprocess)
+    return torch.from_numpy(np.stack([transform.fit(image) for image in images()]))
 
 
 def tokens(tokenizer: Callable[[list[str]], Tensor]) -> Tensor:

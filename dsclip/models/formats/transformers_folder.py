@@ -1,5 +1,6 @@
-"""A folder that transformers loads as `CLIPModel` and `CLIPProcessor`."""
+"""A folder that transformers loads as a `CLIPModel` or a `SiglipModel`, with its processor."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,23 +8,21 @@ import open_clip
 import torch
 from open_clip.transformer import QuickGELU
 from PIL import Image
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from dsclip.data.images import Transform
-from dsclip.errors import import_extra, require
+from dsclip.data.transform import Transform
+from dsclip.errors import import_extra, library_call, require
 from dsclip.models.formats import model_card, probe
+from dsclip.models.formats.open_clip_folder import write_tensors
+from dsclip.models.formats.transformers_names import Weights, their_names, to_transformers
 from dsclip.models.model import Model
 from dsclip.models.towers.blocks import has_plain_blocks
 from dsclip.models.towers.image import FastViT
-from dsclip.models.towers.text import CausalText, text_tower
+from dsclip.models.towers.text import CausalText, UnmaskedText, text_tower
+from dsclip.utils.console import silenced
 
-_BLOCK_PARTS = {
-    "ln_1": "layer_norm1",
-    "ln_2": "layer_norm2",
-    "attn.out_proj": "self_attn.out_proj",
-    "mlp.c_fc": "mlp.fc1",
-    "mlp.c_proj": "mlp.fc2",
-}
+WEIGHTS_FILE = "model.safetensors"
 
 
 def _text_parts(clip: Any) -> Any:
@@ -31,113 +30,130 @@ def _text_parts(clip: Any) -> Any:
     return getattr(clip, "text", clip)
 
 
-def _obstacle(model: Model) -> str | None:
-    """Why `CLIPModel` cannot hold this model, if it cannot."""
-    clip, text = model.clip, _text_parts(model.clip)
-    if not FastViT.fits(clip.visual) or not isinstance(clip.visual.ln_pre, nn.LayerNorm):
-        return "its image tower is not CLIP's ViT"
-    if not isinstance(text_tower(clip), CausalText) or not has_plain_blocks(text.transformer):
-        return "its text tower is not CLIP's"
-    if not isinstance(text.text_projection, nn.Parameter) or clip.logit_bias is not None:
-        return "it has a bias, or lacks a projection"
-    if any(".ls_" in name for name, _ in clip.named_parameters()):
-        return "its blocks have layer scales"
-    if type(model.tokenizer) is not open_clip.SimpleTokenizer:
-        return "its tokenizer is not CLIP's"
+def _is_siglip(clip: Any) -> bool:
+    trunk: Any = getattr(clip.visual, "trunk", None)
+    return isinstance(trunk, VisionTransformer) and trunk.global_pool == "map" and not trunk.num_prefix_tokens
+
+
+def obstacle(model: Model, tensor_names: Iterable[str]) -> str | None:
+    """Why transformers cannot hold this model, if it cannot."""
+    clip, text, is_siglip = model.clip, _text_parts(model.clip), _is_siglip(model.clip)
+    if not is_siglip and not (FastViT.fits(clip.visual) and isinstance(clip.visual.ln_pre, nn.LayerNorm)):
+        return "its image tower is not CLIP's or SigLIP's ViT"
+    family = "SigLIP" if is_siglip else "CLIP"
+    if not isinstance(text_tower(clip), UnmaskedText if is_siglip else CausalText):
+        return f"its text tower is not {family}'s"
+    if not isinstance(text.text_projection, nn.Linear if is_siglip else nn.Parameter):
+        return f"its text projection is not {family}'s"
+    if (clip.logit_bias is not None) != is_siglip:
+        return "SigLIP has a logit bias, and CLIP has none"
+    foreign = [name for name in tensor_names if not their_names(name)]
+    if foreign or not has_plain_blocks(text.transformer):
+        return f"it has layers that {family} lacks" + "".join(f", such as {name}" for name in foreign[:1])
+    if model.library != "transformers" and (is_siglip or type(model.tokenizer) is not open_clip.SimpleTokenizer):
+        return "its tokenizer is not one of transformers'"
     if len(set(model.image_size)) > 1 or model.preprocess["resize_mode"] == "longest":
         return "its input is padded, or is not square"
     return None
 
 
-def _tower_config(transformer: Any, width: int) -> dict[str, Any]:
-    block = transformer.resblocks[0]
-    activation = "gelu_pytorch_tanh" if getattr(block.mlp.gelu, "approximate", "") == "tanh" else "gelu"
+def _tower_config(blocks: Any) -> dict[str, Any]:
+    """From the blocks of open_clip or of timm."""
+    block = blocks[0]
+    widening, activation = list(block.mlp.children())[:2]
+    is_tanh = "tanh" in repr(activation).lower()
     return {
-        "hidden_size": block.attn.out_proj.in_features,
-        "intermediate_size": block.mlp.c_fc.out_features,
-        "num_hidden_layers": len(transformer.resblocks),
+        "hidden_size": widening.in_features,
+        "intermediate_size": widening.out_features,
+        "num_hidden_layers": len(blocks),
         "num_attention_heads": block.attn.num_heads,
-        "hidden_act": "quick_gelu" if isinstance(block.mlp.gelu, QuickGELU) else activation,
-        "layer_norm_eps": block.ln_1.eps,
-        "projection_dim": width,
+        "hidden_act": "quick_gelu" if isinstance(activation, QuickGELU) else "gelu_pytorch_tanh" if is_tanh else "gelu",
+        "layer_norm_eps": next(block.children()).eps,
     }
 
 
-def _weights(clip: Any) -> dict[str, Tensor]:
-    visual, text = clip.visual, _text_parts(clip)
-    weights = {
-        "logit_scale": clip.logit_scale.reshape(()),
-        "visual_projection.weight": visual.proj.T,
-        "text_projection.weight": text.text_projection.T,
-        "vision_model.embeddings.class_embedding": visual.class_embedding,
-        "vision_model.embeddings.position_embedding.weight": visual.positional_embedding,
-        "text_model.embeddings.position_embedding.weight": text.positional_embedding,
+def _config(transformers: Any, model: Model) -> Any:
+    visual, text, tokenizer = model.clip.visual, _text_parts(model.clip), model.tokenizer
+    text_config = _tower_config(text.transformer.resblocks) | {
+        "vocab_size": text.vocab_size,
+        "max_position_embeddings": model.context_length,
+        "bos_token_id": tokenizer.sot_token_id,
+        "eos_token_id": tokenizer.eot_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
     }
-    modules = {
-        "vision_model.embeddings.patch_embedding": visual.conv1,
-        "vision_model.pre_layrnorm": visual.ln_pre,  # sic
-        "vision_model.post_layernorm": visual.ln_post,
-        "text_model.embeddings.token_embedding": text.token_embedding,
-        "text_model.final_layer_norm": text.ln_final,
-    }
-    for tower, source in (("vision_model", visual), ("text_model", text)):
-        for index, block in enumerate(source.transformer.resblocks):
-            layer = f"{tower}.encoder.layers.{index}"
-            modules |= {f"{layer}.{theirs}": block.get_submodule(ours) for ours, theirs in _BLOCK_PARTS.items()}
-            for kind in ("weight", "bias"):
-                for letter, part in zip("qkv", getattr(block.attn, f"in_proj_{kind}").chunk(3), strict=True):
-                    weights[f"{layer}.self_attn.{letter}_proj.{kind}"] = part
-    for prefix, module in modules.items():
-        weights |= dict(module.named_parameters(prefix))
-    return weights
+    size = {"image_size": model.image_size[0]}
+    if _is_siglip(model.clip):
+        size["patch_size"] = visual.trunk.patch_embed.patch_size[0]
+        return transformers.SiglipConfig(
+            vision_config=_tower_config(visual.trunk.blocks) | size,
+            text_config=text_config | {"projection_size": model.embed_dim},
+            architectures=["SiglipModel"],
+        )
+    pooling = text_tower(model.clip)
+    if pooling.pooling == "eos":
+        text_config["eos_token_id"] = pooling.end_token
+    elif tokenizer.eot_token_id != text.vocab_size - 1:
+        text_config["eos_token_id"] = 2  # by this value, transformers pools at the highest token
+    width = {"projection_dim": model.embed_dim}
+    return transformers.CLIPConfig(
+        vision_config=_tower_config(visual.transformer.resblocks) | size | width | {"patch_size": visual.patch_size[0]},
+        text_config=text_config | width,
+        architectures=["CLIPModel"],
+        **width,
+    )
 
 
-def _processor(transformers: Any, model: Model) -> Any:
+def _tokenizer(transformers: Any, model: Model) -> Any:
+    if model.library == "transformers":
+        model.tokenizer.tokenizer.model_max_length = model.context_length
+        return model.tokenizer.tokenizer
     renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
-    tokenizer = transformers.CLIPTokenizer(
+    return transformers.CLIPTokenizer(
         vocab={renamed.get(token, token): number for token, number in model.tokenizer.encoder.items()},
         merges=list(model.tokenizer.bpe_ranks),
         model_max_length=model.context_length,
     )
-    transform = Transform.of(model.preprocess)
+
+
+def _processor(transformers: Any, model: Model) -> Any:
+    transform, is_siglip = Transform.of(model.preprocess), _is_siglip(model.clip)
     square = {"height": transform.height, "width": transform.width}
-    images = transformers.CLIPImageProcessor(
-        size=square if transform.resize_mode == "squash" else {"shortest_edge": transform.width},
-        crop_size=square,
+    resizing: dict[str, Any] = {"size": square, "do_center_crop": False}
+    if transform.resize_mode != "squash":
+        resizing = {"size": {"shortest_edge": transform.width}, "crop_size": square, "do_center_crop": True}
+    images = (transformers.SiglipImageProcessor if is_siglip else transformers.CLIPImageProcessor)(
         resample=int(transform.resample),
         image_mean=list(model.preprocess["mean"]),
         image_std=list(model.preprocess["std"]),
+        **resizing,
     )
-    return transformers.CLIPProcessor(image_processor=images, tokenizer=tokenizer)
+    processor = transformers.SiglipProcessor if is_siglip else transformers.CLIPProcessor
+    return processor(image_processor=images, tokenizer=_tokenizer(transformers, model))
 
 
-def write(folder: Path, model: Model) -> None:
-    """Write the model and its processor, or refuse a model that is not CLIP's own architecture."""
-    obstacle = _obstacle(model)
-    require(not obstacle, f"transformers' CLIPModel cannot hold this model: {obstacle}. Use --format open_clip.")
+def write(folder: Path, model: Model, weights: Weights) -> None:
+    """Write the model with these weights, or refuse a model that is neither CLIP nor SigLIP."""
+    cause = obstacle(model, weights)
+    require(not cause, f"transformers cannot hold this model: {cause}. Use --format open_clip.")
     transformers = import_extra("transformers", "transformers")
-    clip, text, tokenizer = model.clip, _text_parts(model.clip), model.tokenizer
-    config = transformers.CLIPConfig(
-        projection_dim=model.embed_dim,
-        vision_config=_tower_config(clip.visual.transformer, model.embed_dim)
-        | {"image_size": model.image_size[0], "patch_size": clip.visual.patch_size[0]},
-        text_config=_tower_config(text.transformer, model.embed_dim)
-        | {"vocab_size": text.vocab_size, "max_position_embeddings": model.context_length}
-        | {"bos_token_id": tokenizer.sot_token_id, "eos_token_id": tokenizer.eot_token_id},
-    )
-    converted = transformers.CLIPModel(config)
-    converted.load_state_dict(_weights(clip))
-    converted.save_pretrained(folder)
-    _processor(transformers, model).save_pretrained(folder)
+    with silenced():
+        _config(transformers, model).save_pretrained(folder)
+        _processor(transformers, model).save_pretrained(folder)
+    write_tensors(folder / WEIGHTS_FILE, to_transformers(weights))
     model_card.write(folder, "transformers")
 
 
-def embeddings(folder: Path, model: Model) -> Tensor:
-    """The probe's embeddings as a user of the folder gets them. The processor rounds its own way, so dsclip resizes."""
+@torch.no_grad()
+def embeddings(folder: Path, images: list[Image.Image], adapter: Path | None = None) -> Tensor:
+    """Those of these images and of the probe's captions, as a user gets them, perhaps with a PEFT adapter on top."""
     transformers = import_extra("transformers", "transformers")
-    processor = transformers.CLIPProcessor.from_pretrained(folder)
-    images = [Image.fromarray(image.numpy()) for image in probe.pixels(model)]
-    inputs = processor(text=probe.CAPTIONS, images=images, padding=True, truncation=True, return_tensors="pt")
-    with torch.no_grad():
-        output = transformers.CLIPModel.from_pretrained(folder).eval()(**inputs)
+    with library_call(f"transformers cannot load {folder}"), silenced(), torch.random.fork_rng(devices=[]):
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        loaded = transformers.AutoModel.from_pretrained(folder)
+        if adapter:
+            loaded = import_extra("peft", "peft").PeftModel.from_pretrained(loaded, adapter)
+        inputs = processor(
+            text=probe.CAPTIONS, images=images, padding="max_length", truncation=True, return_tensors="pt"
+        )
+        output = loaded.eval()(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
     return torch.cat([output.image_embeds, output.text_embeds])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from dsclip.models.model import LossKind, Origin
 
 
@@ -20,6 +22,10 @@ class Blueprint:
     origin: Origin = "scratch"
     fetch_weights: Callable[[], Path] | None = None
     """Returns the file of the whole model's weights, and downloads it if need be."""
+    read_weights: Callable[[], dict[str, Tensor]] | None = None
+    """In place of that, where another library reads the files."""
+    tokenizer_files: str | None = None
+    """The folder or repository of a tokenizer that transformers loads."""
     tokenizer: str | None = None
     """The name by which open_clip finds the tokenizer's files. None if the architecture says it all."""
     loss: LossKind | None = None

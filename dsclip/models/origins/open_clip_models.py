@@ -11,9 +11,10 @@ from open_clip.pretrained import download_pretrained, download_pretrained_from_h
 from open_clip.transform import PreprocessCfg
 
 from dsclip.config import ModelConfig
-from dsclip.errors import library_call, require, suggestion
+from dsclip.errors import UserError, library_call, require, suggestion
 from dsclip.models.formats.open_clip_folder import EXPORT_MARK, LOSS_KEY, WEIGHTS_FILE
 from dsclip.models.names import CONFIG_FILE, locate, require_weights_file
+from dsclip.models.origins import transformers_models
 from dsclip.models.origins.blueprint import Blueprint
 
 _TAG_PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
@@ -26,6 +27,8 @@ def blueprint(name: str, config: ModelConfig, rules: int) -> Blueprint:
         return _registered(address, config.pretrained, rules)
     if place == "hub":
         found = _on_hub(name, address)
+    elif place == "transformers":
+        found = transformers_models.blueprint(name, address)
     elif place == "folder":
         found = _in_folder(name, Path(address), config.pretrained)
     else:
@@ -36,7 +39,7 @@ def blueprint(name: str, config: ModelConfig, rules: int) -> Blueprint:
 
 
 def _use_weights(model: Blueprint, path: Path) -> None:
-    model.origin, model.fetch_weights = "pretrained", lambda: path
+    model.origin, model.fetch_weights, model.read_weights = "pretrained", lambda: path, None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -89,10 +92,18 @@ def _in_folder(name: str, folder: Path, other_weights: str | None) -> Blueprint:
 
 def _on_hub(name: str, repository: str) -> Blueprint:
     def download(filename: str | None = None) -> Path:
-        with library_call(f"{repository} could not be fetched from the Hugging Face Hub as an open_clip model"):
+        with library_call(f"{repository} could not be fetched from the Hugging Face Hub"):
             return Path(download_pretrained_from_hf(repository, filename))
 
-    model = _described_by(name, _read_config(download(CONFIG_FILE)))
+    try:
+        written = _read_config(download(CONFIG_FILE))
+    except UserError as error:
+        try:
+            download("config.json")
+        except UserError:
+            raise error from None
+        return transformers_models.blueprint(name, repository)
+    model = _described_by(name, written)
     model.origin, model.fetch_weights = "pretrained", download
     if _keeps_tokenizer_files(model):
         model.tokenizer = name

@@ -18,20 +18,25 @@ class Block(nn.Module):
         self.causal, self.heads = causal, block.attn.num_heads
         self.ln_1, self.ls_1, self.ln_2, self.ls_2 = block.ln_1, block.ls_1, block.ln_2, block.ls_2
         self.qkv_weight, self.qkv_bias = block.attn.in_proj_weight, block.attn.in_proj_bias
+        self.qkv_adapter = getattr(block.attn, "in_proj_lora", None)
         self.out_proj, self.mlp = block.attn.out_proj, block.mlp
 
     def forward(self, x: Tensor, pooled_at: Tensor | None = None) -> Tensor:
         """With `pooled_at`, only that position of each row comes out, and the others only lend keys."""
         rows, length, width = x.shape
         normed = self.ln_1(x)
+        adapted = self.qkv_adapter(normed) if self.qkv_adapter else None
         if pooled_at is None:
-            q, k, v = self._split_heads(F.linear(normed, self.qkv_weight, self.qkv_bias), 3)
+            qkv = F.linear(normed, self.qkv_weight, self.qkv_bias)
+            q, k, v = self._split_heads(qkv if adapted is None else qkv + adapted, 3)
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         else:
             q_weight, kv_weight = self.qkv_weight.split([width, 2 * width])
             q_bias, kv_bias = self.qkv_bias.split([width, 2 * width])
-            (q,) = self._split_heads(F.linear(pick(normed, pooled_at), q_weight, q_bias), 1)
-            k, v = self._split_heads(F.linear(normed, kv_weight, kv_bias), 2)
+            q, kv = F.linear(pick(normed, pooled_at), q_weight, q_bias), F.linear(normed, kv_weight, kv_bias)
+            if adapted is not None:
+                q, kv = q + pick(adapted[..., :width], pooled_at), kv + adapted[..., width:]
+            (q,), (k, v) = self._split_heads(q, 1), self._split_heads(kv, 2)
             visible = torch.arange(length, device=x.device) <= pooled_at.view(rows, 1, 1, 1)
             mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible if self.causal else None)
             x = pick(x, pooled_at)
@@ -59,7 +64,7 @@ class Stack(nn.Module):
 
     def __init__(self, transformer: Any, causal: bool) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(block, causal) for block in transformer.resblocks)
+        self.blocks: Any = nn.ModuleList(Block(block, causal) for block in transformer.resblocks)
         self.checkpointed = 0
 
     def checkpoint(self, fraction: float) -> None:
@@ -72,7 +77,8 @@ class Stack(nn.Module):
             is_last = index == len(self.blocks) - 1
             positions = pooled_at if is_last else None
             if index < self.checkpointed and torch.is_grad_enabled():
-                x = checkpoint(block, x, positions, use_reentrant=False, preserve_rng_state=False)
+                has_dropout = bool(block.qkv_adapter and block.qkv_adapter.dropout)
+                x = checkpoint(block, x, positions, use_reentrant=False, preserve_rng_state=has_dropout)
             else:
                 x = block(x, positions)
         return x

@@ -117,5 +117,5 @@ class Towers(nn.Module):
             dynamic = None if is_stock and side == "image" else True
             for block in blocks:
                 block.compile(dynamic=dynamic, **options)
-            if is_stock:
+            if is_stock or any(block.qkv_adapter for block in blocks):
                 _draw_masks_as_eager_code_does()

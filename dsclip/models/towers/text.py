@@ -23,6 +23,12 @@ class TextTower(Tower):
         self.token_embedding, self.positional_embedding = source.token_embedding, source.positional_embedding
         self.ln_final, self.text_projection = source.ln_final, source.text_projection
 
+    def _project(self, pooled: Tensor) -> Tensor:
+        pooled = self.ln_final(pooled)
+        if isinstance(self.text_projection, nn.Module):
+            return self.text_projection(pooled)
+        return pooled if self.text_projection is None else pooled @ self.text_projection
+
 
 def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor:
     # Token 0 is a real token as well as the padding, so only the end token tells a caption's length.
@@ -59,10 +65,29 @@ class CausalText(TextTower):
         else:
             causal_mask = x.new_full((length, length), -torch.inf).triu(1)
             x = pick(self.stack(x, attn_mask=causal_mask), end)
-        pooled = self.ln_final(x[:, 0])
-        if isinstance(self.text_projection, nn.Module):
-            return self.text_projection(pooled)
-        return pooled if self.text_projection is None else pooled @ self.text_projection
+        return self._project(x[:, 0])
+
+
+class UnmaskedText(TextTower):
+    """SigLIP's tower. Every position sees every other, padding included, and the last is pooled."""
+
+    def __init__(self, text: Any) -> None:
+        super().__init__()
+        self._adopt_parts(text)
+        self.stack = Stack(text.transformer, causal=False)
+
+    @staticmethod
+    def fits(text: Any) -> bool:
+        """Whether this class computes what that tower does."""
+        plain = type(text) is TextTransformer and text.cls_emb is None and has_plain_blocks(text.transformer)
+        return plain and text.attn_mask is None and not text.use_pad_mask and text.pool_type == "last"
+
+    def checkpoint(self, fraction: float) -> None:
+        self.stack.checkpoint(fraction)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        last = tokens.new_full((len(tokens),), tokens.shape[1] - 1)
+        return self._project(self.stack(self.token_embedding(tokens) + self.positional_embedding, last)[:, 0])
 
 
 def _masked_token(text: Any) -> int | None:
@@ -139,4 +164,4 @@ def text_tower(clip: Any) -> TextTower:
     causal = type(text) is TextTransformer and text.attn_mask is not None and text.pool_type in at_end
     if causal and text.cls_emb is None and not text.use_pad_mask:
         return CausalText(text, text.pool_type, text.eos_id)
-    return StockText(text)
+    return UnmaskedText(text) if UnmaskedText.fits(text) else StockText(text)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
+from dsclip.config import LossConfig
 from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
@@ -14,33 +15,43 @@ from dsclip.utils.comm import Comm
 
 
 @dataclass
-class SoftmaxTerm(Term):
-    """CLIP's symmetric InfoNCE."""
+class InBatchTerm(Term):
+    """Knows which pairs are positives for each other."""
 
-    temperature: Temperature
-    weight: float
-
-    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
-        images, texts = pairs.embeddings["image"], pairs.embeddings["text"]
-        yield infonce(images, texts, self.temperature.scale, pairs.comm, pairs.relevant, self.weight * pairs.weight)
-
-
-@dataclass
-class SigmoidTerm(Term):
-    """SigLIP's sigmoid loss."""
-
+    config: LossConfig
     temperature: Temperature
     weight: float
     comm: Comm
 
+    def prepare(self, work: Work) -> None:
+        groups = work.batch.meaning_ids if self.config.equal_captions else work.batch.label_ids
+        has_groups = self.comm.largest([bool(groups.any())])[0]
+        self._groups = groups.to(self.comm.device) if has_groups else None
+
+    def _options(self, pairs: Pairs) -> dict[str, Any]:
+        groups = None if self._groups is None else self._groups[pairs.rows]
+        return {"comm": pairs.comm, "relevant": pairs.relevant, "weight": self.weight * pairs.weight, "groups": groups}
+
+
+class SoftmaxTerm(InBatchTerm):
+    """CLIP's symmetric InfoNCE."""
+
+    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
+        images, texts = pairs.embeddings["image"], pairs.embeddings["text"]
+        yield infonce(images, texts, self.temperature.scale, **self._options(pairs))
+
+
+class SigmoidTerm(InBatchTerm):
+    """SigLIP's sigmoid loss."""
+
     def _loss(self, pairs: Pairs) -> SigmoidLoss:
-        scale, bias = self.temperature.scale, self.temperature.bias
-        assert bias is not None
+        assert self.temperature.bias is not None
         return SigmoidLoss(
-            pairs.embeddings["text"], scale, bias, pairs.comm, pairs.relevant, self.weight * pairs.weight
+            pairs.embeddings["text"], self.temperature.scale, self.temperature.bias, **self._options(pairs)
         )
 
     def prepare(self, work: Work) -> None:
+        super().prepare(work)
         self._in_one_pass: SigmoidLoss | None = None
 
     def begin_scoring(self, work: Work) -> None:

@@ -50,7 +50,7 @@ class QueueTerm(Term):
     def _loss_of_this_step(self, pairs: Pairs) -> QueueLoss:
         embeddings = self._key_embeddings or pairs.embeddings
         sample_ids = self._batch.sample_ids.to(pairs.comm.device)
-        caption_ids = self._batch.caption_ids.to(pairs.comm.device)
+        caption_ids = self._batch.meaning_ids.to(pairs.comm.device)
         keys = Keys(embeddings["image"], embeddings["text"], sample_ids, caption_ids)
         negatives = self.queue.negatives(self.config.sample, derive_seed(self.seed, "queue", self._number))
         return QueueLoss(keys, negatives, self.temperature.scale, pairs.comm, pairs.relevant, self.weight)

@@ -1,13 +1,12 @@
-"""The class names and prompts of zero-shot classification."""
+"""The class names and prompts of labelled data, for zero-shot classification and for training."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-import open_clip
-
-from dsclip.config import EvalConfig
+from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.sample import BadSample, decode_text
 from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
@@ -47,44 +46,55 @@ def _filled(prompt: str, name: str) -> str:
     return _CLASS_PLACE.sub(lambda _: name, prompt)
 
 
-def templates(config: EvalConfig, encoding: str, beside: Beside = lambda _: None) -> Sequence[Callable[[str], str]]:
+def _group(config: DataConfig | EvalConfig) -> str:
+    return "--eval" if isinstance(config, EvalConfig) else "--data"
+
+
+def templates(
+    config: DataConfig | EvalConfig, encoding: str, beside: Beside = lambda _: None
+) -> Sequence[Callable[[str], str]]:
     """The functions that each make a class's name into a prompt."""
     if (config.templates or config.class_names or "").lower() == IMAGENET:
-        return open_clip.OPENAI_IMAGENET_TEMPLATES
-    prompts = _given_lines(config.templates, "--eval.templates", TEMPLATES_FILE, encoding, beside)
+        return import_module("open_clip").OPENAI_IMAGENET_TEMPLATES
+    prompts = _given_lines(config.templates, f"{_group(config)}.templates", TEMPLATES_FILE, encoding, beside)
     for prompt in prompts or []:
         require(_CLASS_PLACE.search(prompt), f'The template "{prompt}" has no {{}} or {{c}} for the class name.')
     return [partial(_filled, prompt) for prompt in prompts or ["a photo of a {}."]]
 
 
-def given_names(config: EvalConfig, encoding: str, beside: Beside = lambda _: None) -> list[str] | None:
+def given_names(config: DataConfig | EvalConfig, encoding: str, beside: Beside = lambda _: None) -> list[str] | None:
     """The classes' names, unless they are to come from the labels."""
     if (config.class_names or "").lower() == IMAGENET:
-        return list(open_clip.IMAGENET_CLASSNAMES)
-    return _given_lines(config.class_names, "--eval.class_names", NAMES_FILE, encoding, beside)
+        return list(import_module("open_clip").IMAGENET_CLASSNAMES)
+    return _given_lines(config.class_names, f"{_group(config)}.class_names", NAMES_FILE, encoding, beside)
 
 
 def _plain(name: str) -> str:
     return name.replace("_", " ").lower()
 
 
-def match(labels: Iterable[str], names: list[str] | None) -> tuple[list[str], dict[str, int]]:
+def are_classes(folders: Collection[str]) -> bool:
+    """Whether folders with these names can be one for each class, and not one for all or one for each split."""
+    return len(folders) > 1 and not _SPLITS.issuperset(map(_plain, folders))
+
+
+def match(labels: Iterable[str], names: list[str] | None, group: str = "--eval") -> tuple[list[str], dict[str, int]]:
     """The classes' names, and the class of each label: by its number, its name or its sorted place."""
     labels = sorted(set(labels))
     if all(label.isdecimal() for label in labels):
         if names is None:
-            raise UserError("The labels are numbers. Give their names, one a line, with --eval.class_names.")
+            raise UserError(f"The labels are numbers. Give their names, one a line, with {group}.class_names.")
         highest = max(map(int, labels))
         require(
             highest < len(names), f"Labels count from 0 and reach {highest}, but there are {len(names)} class names."
         )
         return names, {label: int(label) for label in labels}
     names = names or [label.replace("_", " ") for label in labels]
-    one_level_too_high = len(names) == 1 if len(labels) == 1 else _SPLITS.issuperset(map(_plain, labels))
+    one_level_too_high = len(names) == 1 if len(labels) == 1 else not are_classes(labels)
     require(
         not one_level_too_high,
         f"The only {'class' if len(labels) == 1 else 'classes'} would be {', '.join(labels)}. "
-        "Give --eval.zero_shot the folder that holds one folder for each class.",
+        "Name the folder that holds one folder for each class.",
     )
     by_name = {_plain(name): index for index, name in enumerate(names)}
     if all(_plain(label) in by_name for label in labels):

@@ -1,0 +1,131 @@
+"""From an image's bytes to the model's input, in uint8 throughout."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageEnhance, ImageOps
+
+from dsclip.config import DataConfig, ModelConfig
+from dsclip.data.images import decode, open_image
+
+CROP_SCALE, CROP_RATIO = 0.9, (3 / 4, 4 / 3)  # open_clip's
+Box = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class _Choices:
+    """What chance decides about one image."""
+
+    box: Box | None
+    is_flipped: bool
+    enhancements: list[tuple[Any, float]]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """open_clip's or transformers' transforms, up to but without normalisation."""
+
+    height: int
+    width: int
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    resize_mode: str = "shortest"
+    fill: int = 0
+    library: str = "open_clip"
+    crop_scale: float = CROP_SCALE
+    flip: bool = False
+    color_jitter: float = 0.0
+
+    @classmethod
+    def of(cls, preprocess: dict[str, Any]) -> "Transform":
+        """The transform that a model's preprocessing settings describe."""
+        height, width = np.broadcast_to(preprocess["size"], 2).tolist()
+        bilinear = preprocess["interpolation"] == "bilinear"
+        resample = Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC
+        library = preprocess.get("library", "open_clip")
+        return cls(height, width, resample, preprocess["resize_mode"], preprocess["fill_color"], library)
+
+    def augmenting(self, data: DataConfig, model: ModelConfig) -> "Transform":
+        """The same, with the augmentation that the flags ask for."""
+        crop_scale = data.crop_scale or (1 if model.fit in ("squash", "pad") else CROP_SCALE)
+        return replace(self, crop_scale=crop_scale, flip=data.flip, color_jitter=data.color_jitter)
+
+    def __call__(self, data: bytes, rng: random.Random | None = None) -> np.ndarray:
+        """With `rng`, an augmented image. Without, the evaluation transform, to the bit."""
+        if rng is None:
+            return self.fit(decode(open_image(data)))
+        image, choices = self._decode_and_choose(data, rng)
+        image = image.resize((self.width, self.height), self.resample, choices.box) if choices.box else self._fit(image)
+        if choices.is_flipped:
+            image = ImageOps.mirror(image)
+        for enhancer, factor in choices.enhancements:
+            image = enhancer(image).enhance(factor)
+        return np.asarray(image)
+
+    def scan(self, data: bytes, rng: random.Random | None = None) -> None:
+        """Fail and draw from `rng` just as a call would, without the cost of resizing."""
+        if rng is None:
+            decode(open_image(data))
+        else:
+            self._decode_and_choose(data, rng)
+
+    def fit(self, image: Image.Image) -> np.ndarray:
+        """The evaluation transform of a decoded image."""
+        return np.asarray(self._fit(image))
+
+    def _decode_and_choose(self, data: bytes, rng: random.Random) -> tuple[Image.Image, _Choices]:
+        """What is switched off draws nothing, so that a stored run goes on with the captions that it would have."""
+        # No crop's side is less than this fraction of the image's shorter side.
+        least = math.sqrt(self.crop_scale * CROP_RATIO[0])
+        image = decode(open_image(data), math.ceil(max(self.height, self.width) / least))
+        box = _random_box(*image.size, self.crop_scale, rng) if self.crop_scale < 1 else None
+        enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.color_jitter else ()
+        enhancements = [(enhancer, 1 + self.color_jitter * rng.uniform(-1, 1)) for enhancer in enhancers]
+        return image, _Choices(box, self.flip and rng.random() < 0.5, enhancements)
+
+    def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        if self.library != "transformers":
+            return image.resize((width, height), self.resample)
+        # Its processors resize in torch, which rounds some pixels otherwise than Pillow.
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+        resized = F.interpolate(pixels, (height, width), mode=self.resample.name.lower(), antialias=True)
+        return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        target = (self.width, self.height)
+        if self.resize_mode == "squash":
+            return self._resized(image, *target)
+        if self.resize_mode == "shortest" and max(image.size) > 50 * min(image.size):
+            return ImageOps.fit(image, target, self.resample)  # enlarging all of a thin strip takes gigabytes
+        ratios = (image.width / self.width, image.height / self.height)
+        if self.resize_mode == "shortest" and self.width == self.height:
+            width, height = (int(self.width * side / min(image.size)) for side in image.size)
+        else:
+            ratio = max(ratios) if self.resize_mode == "longest" else min(ratios)
+            width, height = (max(1, round(side / ratio)) for side in image.size)
+        canvas = Image.new("RGB", target, (self.fill,) * 3)
+        corner = (self._centred(self.width - width), self._centred(self.height - height))
+        canvas.paste(self._resized(image, width, height), corner)
+        return canvas
+
+    def _centred(self, spare: int) -> int:
+        """The offset that centres an image. torchvision crops at the nearest one, and all else rounds towards 0."""
+        return round(spare / 2) if spare < 0 and self.library != "transformers" else int(spare / 2)
+
+
+def _random_box(width: int, height: int, scale: float, rng: random.Random) -> Box:
+    """The crop of torchvision's RandomResizedCrop, drawn from `rng`."""
+    for _ in range(10):
+        area = width * height * rng.uniform(scale, 1.0)
+        ratio = math.exp(rng.uniform(*map(math.log, CROP_RATIO)))
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = (int(rng.random() * (width - across + 1)), int(rng.random() * (height - down + 1)))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down

@@ -16,6 +16,7 @@ import dsclip as package
 from dsclip.commands.main import COMMANDS, parse
 from dsclip.commands.usage import flag_groups
 from dsclip.engine.settings import read_json
+from dsclip.models.names import locate
 
 # A name may import those on later lines, and its own package.
 LAYERS = """
@@ -60,7 +61,7 @@ def test_recipes_parse(path):
     import open_clip
 
     config, _ = parse("train", ["--config", str(path)])
-    assert read_json(config.ds_config) and config.model.name in (None, *open_clip.list_models())
+    assert read_json(config.ds_config) and (not config.model.name or locate(config.model.name, open_clip.list_models()))
     assert config.model.pretrained in (None, *open_clip.list_pretrained_tags_by_model(config.model.name))
 
 
@@ -102,10 +103,12 @@ def lay_out_a_users_folder(job):
     (job.folder / "val").mkdir()
     shutil.copy(job.shard, job.folder / "val/00000.tar")
     write_shards(job.folder / "shards", [8] * 4)
-    for number, (png, _) in enumerate(job.pairs):
-        (job.folder / f"photos/{'ab'[number % 2]}").mkdir(parents=True, exist_ok=True)
-        (job.folder / f"photos/{'ab'[number % 2]}/{number}.png").write_bytes(png)
-    lines = (f"photos/{'ab'[n % 2]}/{n}.png,{caption}\n" for n, (_, caption) in enumerate(job.pairs))
+    for number, (png, caption) in enumerate(job.pairs):
+        for folder in ("photos", f"classes/{'ab'[number % 2]}"):
+            (job.folder / folder).mkdir(parents=True, exist_ok=True)
+            (job.folder / folder / f"{number}.png").write_bytes(png)
+        (job.folder / f"photos/{number}.txt").write_text(caption)
+    lines = (f"photos/{number}.png,{caption}\n" for number, (_, caption) in enumerate(job.pairs))
     (job.folder / "photos.csv").write_text("file,caption\n" + "".join(lines))
 
 

@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from dsclip.data.batch import Pixels
 from dsclip.objective.tiles import spans
 from dsclip.utils.comm import Comm
+
+if TYPE_CHECKING:  # `dsclip.cached_backward` comes without the loader and its imports
+    from dsclip.data.batch import Pixels
 
 # Below this many images, a GPU loses more time to smaller chunks than to recomputing activations.
 SMALL_CHUNK = 32
@@ -91,7 +93,7 @@ class ReadyChunks:
 class PixelChunks:
     """Images that come from the host."""
 
-    def __init__(self, pixels: Pixels, size: int, device: torch.device) -> None:
+    def __init__(self, pixels: "Pixels", size: int, device: torch.device) -> None:
         self._pixels, self._device = pixels, device
         self.rows = spans(len(pixels), size)
 

@@ -113,6 +113,10 @@ def gpu_table() -> str:
         low, high = (plain_step.traced(MODEL, means, size) for size in (256, 1024))
         return with_margin(low + (high - low) * (batch - 256) / 768)
 
+    def accumulating(batch: int) -> float:
+        """--accum-freq keeps the batch's images on the GPU, and its logits are dense. Small chunks are its best."""
+        return with_margin(plain_step.traced(MODEL, Means(True, True, True, chunk=32), batch))
+
     rows = []
     for gib in GPU_GIBS:
         size = usable(gib)
@@ -120,12 +124,19 @@ def gpu_table() -> str:
             largest(range(16, 2**14, 16), lambda b, m=m, s=size: plain(m, b) <= s)
             for m in (Means(True), Means(True, True))
         ]
+        batches.append(largest(range(2048, 2**16, 2048), lambda b, s=size: accumulating(b) <= s))
         batches.append(largest((2**n for n in range(15, 24)), lambda b, s=size: least(MODEL, b) <= s))
         stock = largest(MODELS, lambda m, s=size: with_margin(plain_step.traced(m, Means(True, True), 256)) <= s)
         rows.append(
             [f"{gib} GB", *(f"{b:,}" for b in batches), stock, largest(MODELS, lambda m, s=size: least(m, 32768) <= s)]
         )
-    header = ["GPU (all traced, with the margin)", "Batch: open_clip", "with checkpointing", "dsclip"]
+    header = [
+        "GPU (all traced, with the margin)",
+        "Batch: open_clip",
+        "with checkpointing",
+        "and `--accum-freq`",
+        "dsclip",
+    ]
     return table([*header, "Model: open_clip at batch 256, checkpointing", "dsclip at batch 32,768"], rows)
 
 
@@ -199,6 +210,8 @@ def main() -> None:
         f"## One technique at a time\n\nPeak GiB of a ViT-B/32 step: chunks of {CHUNK}, full-length captions.\n{how}\n"
         f"{table(['Batch', *(f'{batch:,}' for batch in BATCHES)], rows)}\n![The table as a plot](memory-table.png)\n\n"
         f"## The largest batch of ViT-B/32, and the largest model\n\n{others[0].result()}\n"
+        "`--accum-freq` is traced as a gradient cache with chunks of 32, the batch's images on the GPU and dense "
+        "logits, in steps of 2,048. dsclip's batch goes in powers of two, with the queue.\n\n"
         f"## Plans\n\n{others[1].result()}\n## Against plain training\n\n{others[2].result()}"
     )
     print(f"Wrote {given.out / 'memory-table.md'}")

@@ -23,6 +23,7 @@ class Means:
     checkpointing: bool = False
     cache: bool = False
     tiles: bool = False
+    chunk: int = CHUNK
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def _gradient(model: Model, means: Means, batch: int, device: str, most_chunks: 
 
     if not means.cache:
         return backward_from_loss(embed(slice(None)))
-    chunks, cached = spans(batch, CHUNK)[:most_chunks], torch.zeros(2, batch, model.embed_dim, device=device)
+    chunks, cached = spans(batch, means.chunk)[:most_chunks], torch.zeros(2, batch, model.embed_dim, device=device)
     with torch.no_grad():
         for rows in chunks:
             cached[:, rows] = torch.stack(embed(rows))

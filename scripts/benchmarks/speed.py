@@ -2,6 +2,7 @@
 
 Runs alternate, each in a fresh process, and one clock times them all: from one optimizer step to the next.
 On CUDA a run goes on with batches that are already loaded, which shows the step without its loader.
+On a CPU, where steps are slow and noisy, in_turn.py gives steadier ratios.
 """
 
 import argparse
@@ -38,13 +39,14 @@ from common import (
 from shards import write_shards
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-CHUNKS = 8
+CHUNKS = 16
 PLAIN_FLOPS = 3 * 14.78e9  # of one pair through ViT-B/32, forward and backward
 PLAIN_GIB_PER_PAIR = 0.07  # in fp32, with the allocator's waste
 CUDA = torch.cuda.is_available()
 # On a CPU: what malloc keeps of freed tensors, and the queue with its EMA encoders, which the peer lacks.
 HEAP_WASTE_BYTES, QUEUE_BYTES = GIB // 8, GIB
 QUEUE = {"queue.size": 65536}
+SIGMOID = {"loss.kind": "sigmoid"}
 KEYS_ONLY = QUEUE | {"step.cache": False}
 WORKERS = min(32, len(os.sched_getaffinity(0)) - 1)
 
@@ -95,6 +97,7 @@ def baselines(small: bool) -> tuple[Case, Case]:
 
 def cases(small: bool) -> list[Case]:
     accumulating, plain = baselines(small)
+    sigmoid = dataclasses.replace(accumulating, name=f"{accumulating.name} `--siglip`", options=SIGMOID)
     autocast = [accumulating.versus("dsclip, autocast", precision="autocast")]
     return [
         accumulating,
@@ -103,6 +106,8 @@ def cases(small: bool) -> list[Case]:
         accumulating.versus("dsclip, queue, no cache", options=KEYS_ONLY),
         accumulating.versus("dsclip, queue and cache", options=QUEUE),
         accumulating.versus("dsclip, full-length captions", long_captions=True),
+        sigmoid,
+        sigmoid.versus("dsclip, sigmoid"),
         plain,
         plain.versus("dsclip, as much memory", micro=0),
     ]
@@ -183,6 +188,7 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
     words = [*peer.arguments(shards, case.micro, WORKERS, case.model), "--accum-freq", str(case.batch // case.micro)]
     precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[case.precision]
     words += ["--precision", precision, "--device", "cuda" if CUDA else "cpu"]
+    words += ["--siglip"] * (case.options == SIGMOID)
     with tempfile.TemporaryDirectory() as logs:
         main.main([*words, "--logs", logs])
 
@@ -205,8 +211,7 @@ def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None
         outside = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES
         for_queue = QUEUE_BYTES if "queue.size" in case.options and not CUDA else 0
         options["memory"] = f"{(case.memory_fraction * peer_bytes - outside + for_queue) / GIB:.3f}GiB"
-    stage = int(case.precision in ("bf16", "fp16"))
-    fit(ds_config(case.batch, case.micro or "auto", case.precision, stage), options | case.options)
+    fit(ds_config(case.batch, case.micro or "auto", case.precision), options | case.options)
 
 
 def measure(case: Case, shards: str, peer_bytes: int) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsclip.config import (
     DataConfig,
+    DistillConfig,
     EvalConfig,
     FilterConfig,
     LoraConfig,
@@ -13,6 +14,7 @@ from dsclip.config import (
     OptimConfig,
     QueueConfig,
     SaveConfig,
+    SmallImagesConfig,
     StepConfig,
     TemperatureConfig,
     TrainConfig,
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DataConfig",
+    "DistillConfig",
     "EvalConfig",
     "FilterConfig",
     "LoraConfig",
@@ -33,6 +36,7 @@ __all__ = [
     "OptimConfig",
     "QueueConfig",
     "SaveConfig",
+    "SmallImagesConfig",
     "StepConfig",
     "TemperatureConfig",
     "TrainConfig",

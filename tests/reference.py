@@ -48,6 +48,32 @@ def grouped_loss(logits, groups, bias=None):
     return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
 
 
+def loss_with_negatives(images, texts, negatives, scale, bias=None, groups=None):
+    """Either loss, with more captions for each image to meet."""
+    logits, is_positive = scale * images @ torch.cat([texts, negatives]).T, torch.eye(len(images))
+    if groups is not None:
+        is_positive = ((groups[:, None] == groups) & (groups != 0)).fill_diagonal_(True).float()
+    wide = F.pad(is_positive, (0, len(negatives)))
+    if bias is not None:
+        return F.binary_cross_entropy_with_logits(logits + bias, wide, reduction="sum") / len(images)
+    text_to_image = F.cross_entropy(logits[:, : len(texts)].T, F.normalize(is_positive, p=1))
+    return (F.cross_entropy(logits, F.normalize(wide, p=1)) + text_to_image) / 2
+
+
+def embed_small_images(clip, pixels):
+    """open_clip's or timm's own forward pass, with the positions interpolated to these images' grid."""
+    is_timm = hasattr(clip.visual, "trunk")
+    name = "trunk.pos_embed" if is_timm else "positional_embedding"
+    full = clip.visual.get_parameter(name)
+    patches = clip.visual.trunk.patch_embed if is_timm else clip.visual
+    patches.strict_img_size = False
+    grid, others = patches.grid_size[0], full.shape[-2] - patches.grid_size[0] ** 2
+    planes = full[..., others:, :].reshape(1, grid, grid, -1).permute(0, 3, 1, 2)
+    planes = F.interpolate(planes, pixels.shape[-1] // patches.patch_size[0], mode="bicubic", antialias=True)
+    small = torch.cat([full[..., :others, :], planes.flatten(2).mT.reshape(*full.shape[:-2], -1, full.shape[-1])], -2)
+    return F.normalize(torch.func.functional_call(clip.visual, {name: small}, pixels), dim=-1)
+
+
 def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, cache=True, drop=0.0, **options):
     """The weights after some SGD steps with cosine decay, and each step's loss."""
     clip, transform, tokenizer = load(job.model)
@@ -64,14 +90,30 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
             pixels = torch.stack([transform(Image.open(io.BytesIO(job.pairs[n][0]))) for n in numbers])
             tokens = tokenizer([job.pairs[n][1] for n in numbers])
         images, texts = embed(clip, pixels, tokens)
+        if step < options.get("small_steps", 0):
+            shrink = open_clip.image_transform(options["small_size"], is_train=False)
+            small = torch.stack([shrink(Image.open(io.BytesIO(job.pairs[n][0]))) for n in numbers])
+            images = embed_small_images(clip, small)
+        distilled = 0
+        if "teacher" in options:
+            weight, targets, distances = options["teacher"]
+            trained = [(own, wanted) for own, wanted in zip((images, texts), targets, strict=True) if own.requires_grad]
+            distilled = weight * sum((own - wanted[numbers]).square().sum(1).mean() for own, wanted in trained)
+            distances.append(distilled.item())
         with torch.no_grad():
             keyed = embed(slow if momentum else clip, pixels, tokens)
             judged = (images * texts if cache else keyed[0] * keyed[1]).sum(1)
+        judged = options["scores"][numbers] if "scores" in options else judged
         kept = judged.argsort()[int(drop * batch) :].sort().values
         images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
         if cache or not queue:
             chunks = list(zip(images.split(micro or batch), texts.split(micro or batch), strict=True))
-            if options.get("grouped"):  # by their captions
+            if options.get("negatives"):
+                wrong = tokenizer([text for row in kept for text in job.wrong[numbers[row]]])
+                wrong = wrong[~(wrong[:, None] == tokens).all(2).any(1)]
+                bias = clip.logit_bias if options.get("sigmoid") else None
+                terms.append(loss_with_negatives(images, texts, clip.encode_text(wrong, normalize=True), scale, bias))
+            elif options.get("grouped"):  # by their captions
                 groups = (tokens.unique(dim=0, return_inverse=True)[1] + 1).split(micro or batch)
                 bias = clip.logit_bias if options.get("sigmoid") else None
                 parts = [grouped_loss(scale * a @ b.T, ids, bias) for (a, b), ids in zip(chunks, groups, strict=True)]
@@ -85,7 +127,7 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
             terms.append(keyed_loss(images, texts, scale, keys, past)[0])
             past = (past + keys)[-queue:]
         loss = sum(terms) / len(terms)
-        loss.backward()
+        (loss + distilled).backward()
         losses.append(loss.item())
         if options.get("clipping"):
             torch.nn.utils.clip_grad_norm_(clip.parameters(), options["clipping"])

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import random
+import shutil
 import tarfile
 
 import harness
@@ -150,6 +151,25 @@ class Job:
     def use(self, samples):
         self.pairs = samples
         self.shard = write_shard(self.folder / f"data-{next(self._count)}.tar", samples)
+
+    def use_with_negatives(self, samples):
+        """Under "wrong", a sample has from none to three wrong captions. One of them is another sample's right one."""
+        self.pairs, members = samples, []
+        self.wrong = [[f"not {text}", f"{text} dog", samples[0][1]][: n % 4] for n, (_, text) in enumerate(samples)]
+        for number, ((png, caption), wrong) in enumerate(zip(samples, self.wrong, strict=True)):
+            members += [(f"{number:05d}.png", png), (f"{number:05d}.txt", caption)]
+            members.append((f"{number:05d}.json", json.dumps({"wrong": wrong})))
+        self.shard = write_tar(self.folder / f"data-{next(self._count)}.tar", members)
+
+    def copy_up_to(self, out, step):
+        """A copy of a finished run, as it was when it had saved this step."""
+        copy = shutil.copytree(out, self.folder / f"run-{next(self._count)}")
+        for later in [copy / "model", *sorted(copy.glob("checkpoints/step-*"))[step:]]:
+            shutil.rmtree(later)
+        record = json.loads((copy / "run.json").read_text())
+        del record["finished"]
+        (copy / "run.json").write_text(json.dumps(record))
+        return copy
 
     def flags(self, config=None, **changes):
         path = self.folder / f"ds-{next(self._count)}.json"

@@ -90,6 +90,9 @@ def _statistics(found: Findings, model: Model) -> dict[str, Any]:
         f"  images      shorter side {spread(result['shorter_side'])}; "
         f"{result['small_pictures']:,} below the model's {side} px"
     )
+    if negatives := int(images["negatives"].sum()):
+        result["hard_negatives"] = negatives
+        say(f"  negatives   {negatives:,}, for {counted(int((images['negatives'] > 0).sum()), 'image')}")
     return result
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from dsclip.config import ModelConfig, listed
 from dsclip.engine.json_file import read_json
 from dsclip.errors import require
-from dsclip.models.names import check_model_flags
+from dsclip.models.names import about_the_teacher, check_model_flags
 
 # A pattern, a variable, a URL, a command, or a source with options of its own.
 _MORE_THAN_A_PATH = re.compile(r"[{*?\[$:]")
@@ -31,6 +31,9 @@ def check_before_imports(command: str, config: Any) -> None:
         read_json(config.ds_config)
     if isinstance(getattr(config, "model", None), ModelConfig):
         check_model_flags(config.model)
+    if command == "train" and config.distill.teacher:
+        with about_the_teacher():
+            check_model_flags(config.distill.model)
     if hasattr(config, "data") and command not in ("plan", "verify"):  # those two can do without the data
         _require_data(listed(config.data.train) if command != "evaluate" else [])
         _require_data(listed(config.data.val))

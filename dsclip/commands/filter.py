@@ -78,7 +78,8 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
 
     def with_kept_captions(number: int, sample: Sample) -> Sample:
         own = passes[owners.searchsorted(number) :][: len(sample.captions)]
-        return Sample(sample.image, [caption for caption, stays in zip(sample.captions, own, strict=True) if stays])
+        kept = [caption for caption, stays in zip(sample.captions, own, strict=True) if stays]
+        return dataclasses.replace(sample, captions=kept)
 
     chosen = np.unique(owners[passes])
     result = folder.write(

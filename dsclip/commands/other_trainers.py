@@ -36,6 +36,8 @@ _SAME_AS = {
     "lora.rank": "lora lora_r lora_rank",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
+    "distill.teacher": "distill_model teacher",
+    "distill.pretrained": "distill_pretrained",
     "eval.patience": "early_stopping_patience",
     "loss.kind": "siglip loss",
     "step.compile": "torchcompile torch_compile",

@@ -5,7 +5,6 @@ from typing import Any
 
 from dsclip.commands.options import PackConfig
 from dsclip.data.packing import ShardFolder, reduced
-from dsclip.data.sample import Sample
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.storage import run_folder
 from dsclip.utils.console import counted, notice, say
@@ -21,7 +20,7 @@ def run(config: PackConfig) -> dict[str, Any]:
         dataset,
         len(dataset),
         lambda position: next(order.candidates(position)),
-        lambda _, sample: Sample(reduced(sample.image, config.size, config.quality), sample.captions),
+        lambda _, sample: dataclasses.replace(sample, image=reduced(sample.image, config.size, config.quality)),
         config.shard_samples,
         cores_per_rank() if config.data.workers is None else config.data.workers,
     )

@@ -14,9 +14,11 @@ from dsclip.commands.options import PlanConfig
 from dsclip.config import DEFAULT_MODEL, TrainConfig
 from dsclip.engine.settings import MICRO, Settings, read_json, resolve
 from dsclip.errors import UserError, require
+from dsclip.planner.cost import MAIN_RECIPE, run_cost
 from dsclip.planner.estimate import Estimator
 from dsclip.planner.layouts import Plan, layouts, ranked_plans
 from dsclip.planner.length import run_length, warn_if_too_short
+from dsclip.planner.search import default_chunking
 from dsclip.planner.training import free_budget, refuse_auto_if_it_matters
 from dsclip.training.data import TrainingData
 from dsclip.training.forecast import measure
@@ -112,6 +114,23 @@ def _show(plan: Plan, memory: int) -> None:
         say(f"Loader: {loading}")
 
 
+def _costs(estimator: Estimator, plan: Plan, epochs: float | None) -> dict[str, float]:
+    """Print and return the run's operations. A run that is meant to be cheaper is set beside the main recipe."""
+    config, cost = estimator.config, run_cost(estimator, plan.settings, plan.chunking)
+    say(f"Cost: {cost.describe(epochs)} (traced)")
+    figures = {"flops_per_pair": cost.per_pair, "teacher_flops_per_sample": cost.teacher_per_sample}
+    if config.distill.teacher or config.small_images.size:
+        main = Estimator(MAIN_RECIPE, torch.device("cuda"))
+        settings = resolve(read_json(MAIN_RECIPE.ds_config), 1, main.device)
+        assert settings.micro and MAIN_RECIPE.epochs
+        main_cost = run_cost(main, settings, default_chunking(settings, settings.micro, main.model.context_length))
+        say(f"  recipes/main.yaml takes {main_cost.describe(MAIN_RECIPE.epochs)}")
+        if epochs:
+            figures["cost_beside_main_recipe"] = cost.per_sample(epochs) / main_cost.per_sample(MAIN_RECIPE.epochs)
+            say(f"  so this run takes {figures['cost_beside_main_recipe']:.0%} of that")
+    return figures
+
+
 def run(config: PlanConfig) -> dict[str, Any]:
     """Plan, write the JSON, and return what --json prints."""
     try:
@@ -145,6 +164,8 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if steps:
         say(f"Length: {steps:,} steps of {batch:,} pairs")
         warn_if_too_short(steps, batch, estimator.model.origin)
+    epochs = steps * batch / len(data) if steps and data and config.data.train else config.epochs
+    costs = _costs(estimator, plan, epochs)
     if forecast:
         say(forecast.describe(steps))
     say(f"\nWrote {path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}")
@@ -160,6 +181,7 @@ def run(config: PlanConfig) -> dict[str, Any]:
         "ds_config": plan.ds_config(),
         "ds_config_path": path,
         "command": command,
+        **costs,
         **({"steps": steps} if steps else {}),
         **(forecast.figures(steps) if forecast else {}),
     }

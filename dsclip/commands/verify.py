@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dsclip.commands.options import VerifyConfig
 from dsclip.commands.ranks import supervised
-from dsclip.config import FilterConfig, OptimConfig, TemperatureConfig, TrainConfig
+from dsclip.config import DistillConfig, FilterConfig, OptimConfig, SmallImagesConfig, TemperatureConfig, TrainConfig
 from dsclip.data.batch import Batch
 from dsclip.data.loader import Loader
 from dsclip.engine.optimizers import UpdateRule
@@ -144,8 +144,12 @@ def _small(config: TrainConfig, pairs: int, comm: Comm) -> tuple[TrainConfig, Se
         micro=pairs // CHUNKS,
         clipping=0,
     )
+    if config.distill.teacher or config.small_images.size:
+        notice("`dsclip verify` takes its steps at the model's own image size, and without a teacher.")
     config = dataclasses.replace(
         config,
+        distill=DistillConfig(),
+        small_images=SmallImagesConfig(),
         filter=FilterConfig(),
         temperature=TemperatureConfig(start=config.temperature.start),
         queue=dataclasses.replace(config.queue, sample=None),

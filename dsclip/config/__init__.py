@@ -5,6 +5,7 @@ The classes are public and may be built with positional arguments, so a new fiel
 
 from dsclip.config.data import DataConfig, EvalConfig
 from dsclip.config.model import DEFAULT_MODEL, SMALL_MODEL, LoraConfig, LossConfig, ModelConfig, TemperatureConfig
+from dsclip.config.teaching import DistillConfig, SmallImagesConfig
 from dsclip.config.training import FilterConfig, OptimConfig, QueueConfig, SaveConfig, StepConfig, TrainConfig
 from dsclip.config.values import Values, listed
 
@@ -12,6 +13,7 @@ __all__ = [
     "DEFAULT_MODEL",
     "SMALL_MODEL",
     "DataConfig",
+    "DistillConfig",
     "EvalConfig",
     "FilterConfig",
     "LoraConfig",
@@ -20,6 +22,7 @@ __all__ = [
     "OptimConfig",
     "QueueConfig",
     "SaveConfig",
+    "SmallImagesConfig",
     "StepConfig",
     "TemperatureConfig",
     "TrainConfig",

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,6 +69,16 @@ class DataConfig:
     """For sources with class labels: as --eval.class_names."""
     templates: str | None = None
     """For sources with class labels: as --eval.templates. A sample takes one of the prompts as its caption."""
+    negatives: str | None = None
+    """The column, or the field of a sample's JSON, that holds hard negatives: wrong captions for its image."""
+    max_negatives: int = 4
+    """The most hard negatives that a pair brings to a step. Of more, so many are drawn at random."""
+
+    @property
+    def negatives_per_pair(self) -> int:
+        """The most hard negatives that a pair brings: 0 unless the flag or a source's own option names any."""
+        is_named = self.negatives or any(re.search("::negatives=[^:]", value) for value in listed(self.train))
+        return self.max_negatives if is_named else 0
 
     @property
     def image_column(self) -> str | None:
@@ -85,7 +96,7 @@ class DataConfig:
         same_column = not (self.image and self.picture) or self.image == self.picture
         require(same_column, "--data.picture is another name for --data.image. Give one of them.")
         at_least(0, "data.", self, "workers", "max_bad_share")
-        at_least(1, "data.", self, "window")
+        at_least(1, "data.", self, "window", "max_negatives")
         at_least(0.1, "data.", self, "timeout")
         below_one("data.", self, "val_fraction", "color_jitter")
         require(self.crop_scale is None or 0 < self.crop_scale <= 1, "--data.crop_scale must be above 0 and at most 1.")

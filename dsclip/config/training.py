@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from dsclip.config.data import DataConfig, EvalConfig
 from dsclip.config.model import LoraConfig, LossConfig, ModelConfig, TemperatureConfig
+from dsclip.config.teaching import DistillConfig, SmallImagesConfig
 from dsclip.config.values import at_least, below_one
 from dsclip.errors import require
 from dsclip.utils.console import parse_size
@@ -84,6 +85,8 @@ class FilterConfig:
     """Drop this fraction of each batch, lowest similarity first."""
     after: int = 1000
     """Steps before the filter starts."""
+    teacher: bool = False
+    """Go by the similarities of --distill.teacher, from the first step on, and not by the model's own."""
 
     @property
     def is_on(self) -> bool:
@@ -93,6 +96,7 @@ class FilterConfig:
     def __post_init__(self) -> None:
         below_one("filter.", self, "share")
         at_least(0, "filter.", self, "after")
+        require(self.is_on or not self.teacher, "--filter.teacher needs --filter.share or --filter.threshold.")
 
 
 @dataclass
@@ -151,6 +155,8 @@ class TrainConfig:
     eval: EvalConfig = field(default_factory=EvalConfig)
     save: SaveConfig = field(default_factory=SaveConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
+    small_images: SmallImagesConfig = field(default_factory=SmallImagesConfig)
 
     def __post_init__(self) -> None:
         at_least(1, "", self, "steps")
@@ -165,6 +171,11 @@ class TrainConfig:
         require(
             not self.eval.patience or (has_evaluation and self.eval.every),
             "--eval.patience needs evaluations: give --data.val or --eval.zero_shot, and an --eval.every above 0.",
+        )
+        require(self.distill.teacher or not self.filter.teacher, "--filter.teacher needs a --distill.teacher.")
+        require(
+            self.step.cache or not self.data.negatives_per_pair,
+            "Hard negatives join the candidates of the whole batch, which needs --step.cache true.",
         )
         if self.loss.kind == "sigmoid":
             require(not self.queue.size, "The sigmoid loss takes no queue. Set --queue.size 0.")

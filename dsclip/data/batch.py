@@ -15,6 +15,9 @@ from dsclip.data.readers import Piece
 class Pixels(ABC):
     """A batch's images as uint8: pairs x height x width x RGB."""
 
+    size: tuple[int, int]
+    """Height and width."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -32,13 +35,33 @@ class HeldPixels(Pixels):
     """Images that are in one tensor."""
 
     def __init__(self, images: Tensor) -> None:
-        self._images = images
+        self._images, self.size = images, (images.shape[1], images.shape[2])
 
     def __len__(self) -> int:
         return len(self._images)
 
     def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
         return (self._images[span] for span in spans)
+
+
+@dataclass(frozen=True)
+class Negatives:
+    """The wrong captions that come with a local batch's pairs."""
+
+    tokens: Tensor
+    caption_ids: Tensor
+    owners: Tensor
+    """The row of the pair that each came with."""
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "Negatives | None":
+        """Join what the workers have read, if they have read any."""
+        ids = [caption_id for piece in pieces for caption_id in piece.negative_ids]
+        if not ids:
+            return None
+        counts = torch.tensor([count for piece in pieces for count in piece.negative_counts])
+        tokens = torch.from_numpy(np.concatenate([piece.negative_tokens for piece in pieces]))
+        return cls(tokens, torch.tensor(ids), torch.repeat_interleave(counts))
 
 
 @dataclass
@@ -55,6 +78,7 @@ class Batch:
     captions: list[str] = field(default_factory=list)
     bad: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
+    negatives: Negatives | None = None
 
     @property
     def meaning_ids(self) -> Tensor:
@@ -75,13 +99,15 @@ class Batch:
             captions=joined("captions"),
             bad=joined("bad"),
             truncated=sum(piece.truncated for piece in pieces),
+            negatives=Negatives.of(pieces),
             **{name: torch.tensor(joined(name), dtype=torch.long) for name in numbers},
         )
 
     @classmethod
-    def made_up(cls, images: Tensor, tokens: Tensor) -> "Batch":
+    def made_up(cls, images: Tensor, tokens: Tensor, negatives_per_pair: float = 0) -> "Batch":
         """A batch that stands in for a real one. Its pairs count as all different."""
         ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
+        owners = torch.arange(round(negatives_per_pair * len(tokens))) % len(tokens)
         return cls(
             HeldPixels(images),
             tokens,
@@ -90,4 +116,5 @@ class Batch:
             caption_numbers=zeros,
             label_ids=zeros,
             checksums=zeros,
+            negatives=Negatives(tokens[owners], owners + len(tokens), owners) if len(owners) else None,
         )

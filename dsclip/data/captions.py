@@ -40,6 +40,14 @@ def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> 
     return captions
 
 
+def as_negatives(value: Any, path: Sequence[str] = ()) -> list[str]:
+    """The wrong captions in a value. A sample need not have any."""
+    try:
+        return as_captions(value, path)
+    except BadSample:
+        return []
+
+
 def _unwrapped(value: Any, path: Sequence[str]) -> list[Any]:
     if isinstance(value, bytes):  # Parquet files from older writers do not mark their strings
         value = value.decode(errors="surrogateescape")

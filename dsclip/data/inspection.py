@@ -13,7 +13,7 @@ from dsclip.utils.console import progress_bar
 from dsclip.utils.seeds import digest
 
 PIECE = 256
-_IMAGE = np.dtype([("number", "i8"), ("digest", "i8"), ("shorter_side", "i4")])
+_IMAGE = np.dtype([("number", "i8"), ("digest", "i8"), ("shorter_side", "i4"), ("negatives", "i4")])
 _CAPTION = np.dtype([("digest", "i8"), ("tokens", "i4")])
 
 
@@ -50,7 +50,7 @@ def _inspect_piece(dataset: Dataset, numbers: range, tokenizer: Any, side: int) 
         except BadSample as cause:
             bad[number] = dataset.fault(number, cause)
             continue
-        images.append((number, digest(sample.image), shorter_side))
+        images.append((number, digest(sample.image), shorter_side, len(sample.negatives)))
         captions += sample.captions
     digests = (digest(caption.encode()) for caption in captions)
     caption_rows = list(zip(digests, token_counts(tokenizer, captions), strict=True))

@@ -26,9 +26,9 @@ class Loader:
         """Without a `room`, it holds this batch and the next."""
         self._reader = reader
         self.room = room or Room.for_whole_batches(rows, worker_count(workers))
-        shape = (self.room.blocks, self.room.piece, reader.transform.height, reader.transform.width, 3)
+        shape = (self.room.blocks, self.room.piece * reader.transform.height * reader.transform.width * 3)
         # Anonymous shared memory: workers inherit it, nothing is copied, and /dev/shm's size is no limit.
-        self.blocks = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
+        self._blocks = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
         self._last_writers: dict[int, Wait] = {}
         self.seconds_waited = 0.0
         """For images that were decoded again, since the last batch was asked for."""
@@ -38,8 +38,14 @@ class Loader:
         self._workers = Workers(self._read, workers)
         self.workers = self._workers.count
 
+    def block(self, index: int, positions: range) -> np.ndarray:
+        """A block, as images of the size that these positions have."""
+        transform = self._reader.transform_at(positions.start)
+        shape = (self.room.piece, transform.height, transform.width, 3)
+        return self._blocks[index, : math.prod(shape)].reshape(shape)
+
     def _read(self, positions: range, block: int | None, *as_before: Any) -> Piece:
-        pixels = None if block is None else self.blocks[block, : len(positions)]
+        pixels = None if block is None else self.block(block, positions)[: len(positions)]
         if as_before:
             assert isinstance(self._reader, TrainingReader) and pixels is not None
             self._reader.decode_again(positions, pixels, *as_before)
@@ -83,6 +89,7 @@ class _LoadedPixels(Pixels):
     def __init__(self, loader: Loader, positions: range, free_blocks: deque[int]) -> None:
         self._loader, self._room = loader, loader.room
         self._positions, self._free_blocks = positions, free_blocks
+        self.size = loader.block(0, positions).shape[1:3]
         size = self._room.piece
         self.pieces = [positions[row : row + size] for row in range(0, len(positions), size)]
         self.next_batch: _LoadedPixels | None = None
@@ -129,10 +136,10 @@ class _LoadedPixels(Pixels):
         size = self._room.piece
         pieces_of = [range(span.start // size, math.ceil(span.stop / size)) for span in spans]
         arriving = self._in_turn(sorted(set().union(*pieces_of)))
-        index, block = -1, self._loader.blocks[0]
+        index, block = -1, self._loader.block(0, self._positions)
         for span, needed in zip(spans, pieces_of, strict=True):
             # torch reuses pinned memory only when the GPU has read it, so the block itself is free at once.
-            chunk = torch.empty(span.stop - span.start, *block.shape[1:], dtype=torch.uint8, pin_memory=pinned)
+            chunk = torch.empty(span.stop - span.start, *self.size, 3, dtype=torch.uint8, pin_memory=pinned)
             for wanted in needed:
                 if wanted != index:
                     index, block = next(arriving)
@@ -154,11 +161,11 @@ class _LoadedPixels(Pixels):
                 upcoming, block = absent.popleft(), spare_blocks.popleft()
                 decoding.append((block, loader.start(self.pieces[upcoming], block, *self._as_read[upcoming])))
             if index in self._block_of:
-                yield index, loader.blocks[self._block_of[index]]
+                yield index, loader.block(self._block_of[index], self._positions)
                 continue
             block, wait = decoding.popleft()
             started = time.perf_counter()
             wait()
             loader.seconds_waited += time.perf_counter() - started
-            yield index, loader.blocks[block]
+            yield index, loader.block(block, self._positions)
             spare_blocks.append(block)

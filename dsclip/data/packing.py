@@ -38,10 +38,11 @@ def reduced(image: bytes, side: int, quality: int) -> bytes:
 
 def _members(sample: Sample, origin: dict[str, str]) -> Members:
     kind = str(open_image(sample.image).format).lower()
+    fields = {"captions": sample.captions} | ({"negatives": sample.negatives} if sample.negatives else {})
     return {
         {"jpeg": "jpg", "mpo": "jpg"}.get(kind, kind): sample.image,
         "txt": sample.captions[0].encode(),
-        "json": json.dumps({"captions": sample.captions} | origin).encode(),
+        "json": json.dumps(fields | origin).encode(),
     }
 
 

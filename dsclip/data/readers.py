@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,12 @@ class Piece:
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
     bad: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
+    negatives: list[str] = field(default_factory=list)
+    negative_counts: list[int] = field(default_factory=list)
+    """How many of the negatives are each position's."""
+    negative_ids: list[int] = field(default_factory=list)
+    """As `caption_ids`."""
+    negative_tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
 
 
 def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
@@ -67,10 +73,19 @@ class TrainingReader:
     overlap: Overlap | None = None
     stores: Sequence[EmbeddingStore] = ()
     """The step takes embeddings from these, so each sample must be what it was when they were made."""
+    max_negatives: int = 0
+    small_size: int = 0
+    small_positions: int = 0
+    """So many of the run's first positions get images of `small_size`."""
 
     def __post_init__(self) -> None:
         self._order = self.dataset.order(self.seed)
         self._prefetcher = Prefetcher(self.dataset, self._order)
+        self._small_transform = replace(self.transform, height=self.small_size, width=self.small_size)
+
+    def transform_at(self, position: int) -> Transform:
+        """What makes the pixels at this position."""
+        return self._small_transform if position < self.small_positions else self.transform
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
         """Read the samples at these positions of the run. Their pixels go into `pixels`, if that is given."""
@@ -80,26 +95,31 @@ class TrainingReader:
             self._fill(position, None if pixels is None else pixels[row], piece)
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         piece.caption_ids = [digest(row.tobytes()) for row in piece.tokens]
+        piece.negative_tokens = self.tokenizer(piece.negatives).numpy() if piece.negatives else piece.tokens[:0]
+        piece.negative_ids = [digest(row.tobytes()) for row in piece.negative_tokens]
         return piece
 
     def _rng(self, position: int) -> random.Random:
         return random.Random(derive_seed(self.seed, "sample", position))
 
     def _fill(self, position: int, pixels: np.ndarray | None, piece: Piece) -> None:
-        faults = []
+        faults, transform = [], self.transform_at(position)
         for number in itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES):
             rng = self._rng(position)
             try:
                 sample = self.dataset.read(number)
                 if pixels is not None:
-                    pixels[:] = self.transform(sample.image, rng if self.augment else None)
+                    pixels[:] = transform(sample.image, rng if self.augment else None)
                 elif self.augment or not any(store.has_image(number) for store in self.stores):
-                    self.transform.scan(sample.image, rng if self.augment else None)
+                    transform.scan(sample.image, rng if self.augment else None)
             except BadSample as cause:
                 faults.append(self.dataset.fault(number, cause))
                 continue
             piece.caption_numbers.append(int(rng.random() * len(sample.captions)))
             piece.captions.append(sample.captions[piece.caption_numbers[-1]])
+            wrong = [text for text in dict.fromkeys(sample.negatives) if text not in sample.captions]
+            piece.negative_counts.append(min(len(wrong), self.max_negatives))
+            piece.negatives += rng.sample(wrong, piece.negative_counts[-1])
             piece.sample_ids.append(number)
             piece.label_ids.append(digest(sample.label.casefold().encode()) if sample.label else 0)
             piece.checksums.append(sample.checksum())
@@ -118,7 +138,8 @@ class TrainingReader:
             with suppress(BadSample):
                 sample = self.dataset.read(numbers[row])
                 if sample.checksum() == checksums[row]:
-                    pixels[row] = self.transform(sample.image, self._rng(position) if self.augment else None)
+                    rng = self._rng(position) if self.augment else None
+                    pixels[row] = self.transform_at(position)(sample.image, rng)
                     continue
             raise self._changed(numbers[row], "in the middle of a step. Leave the data alone while the run goes on")
 
@@ -133,6 +154,10 @@ class EvaluationReader:
     dataset: Dataset
     transform: Transform
     tokenizer: Any
+
+    def transform_at(self, position: int) -> Transform:
+        """What makes the pixels at this position."""
+        return self.transform
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
         """Without `pixels`, no image is decoded."""

@@ -6,7 +6,7 @@ import os
 import stat
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,8 @@ class Sample:
     """In a labelled source, the one label."""
     label: str = ""
     """The name of its class, where the captions are prompts that were made from that."""
+    negatives: Sequence[str] = ()
+    """Wrong captions for the image."""
 
     def checksum(self) -> int:
         """Tells whether a sample is still what it was when it was read before."""

@@ -44,6 +44,58 @@ def model_key(model: Model, sides: Sequence[str]) -> str:
 
 
 @dataclass
+class Inference:
+    """Within its block, some of a model's towers are on the device, outside any engine."""
+
+    model: Model
+    sides: Sequence[str]
+    chunk: int
+    """Images on the device at a time. It is halved if memory runs out."""
+    device: torch.device
+    autocast: torch.dtype | None = None
+
+    def __enter__(self) -> "Inference":
+        self._towers = self.model.towers().eval()
+        for side in self.sides:
+            getattr(self._towers, side).to(self.device)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._towers.cpu()
+        torch.cuda.empty_cache()
+
+    def embed(self, batch: Batch) -> dict[str, np.ndarray]:
+        """The embeddings of the batch's images and captions. Those of a bad sample's image are zeros."""
+        while True:
+            try:
+                return {side: self._embed(side, batch) for side in self.sides}
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.chunk == 1:
+                    raise OutOfMemory("embedding") from None
+                self.chunk //= 2
+
+    def _encode(self, side: str, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, self.autocast, enabled=self.autocast is not None):
+            return self._towers(side, inputs)
+
+    def _embed(self, side: str, batch: Batch) -> np.ndarray:
+        chunking = Chunking(self.chunk, self.chunk * self.model.context_length)
+        embedder = Embedder(self._towers, self._encode, chunking, Comm(device=self.device))
+        if side == "image":
+            embeddings = embedder.images(batch.pixels).cpu()
+            embeddings[batch.checksums == UNREADABLE] = 0
+        elif batch.captions:
+            distinct, copy_of = batch.tokens.unique(dim=0, return_inverse=True)
+            embeddings = embedder.captions(distinct).cpu()[copy_of]
+        else:
+            embeddings = torch.zeros(0, self.model.embed_dim)
+        require(embeddings.isfinite().all(), f"{self.model.name} gives embeddings that are not finite.")
+        return embeddings.numpy()
+
+
+@dataclass
 class Storing:
     """The job of embedding every image or every caption of a data set, or both."""
 
@@ -51,7 +103,6 @@ class Storing:
     dataset: Dataset
     sides: Sequence[str]
     chunk: int
-    """Images on the device at a time. It is halved if memory runs out."""
     workers: int | None
     comm: Comm
     autocast: torch.dtype | None = None
@@ -89,47 +140,13 @@ class Storing:
         with (
             closing(Loader(reader, rows, self.workers, room)) as loader,
             progress_bar(sum(map(len, spans)), label, unit="sample") as bar,
+            Inference(model, self.sides, self.chunk, self.comm.device, self.autocast) as inference,
         ):
-            self._towers = model.towers().eval()
-            for side in self.sides:
-                getattr(self._towers, side).to(self.comm.device)
             for index, span, batch in zip(indices, spans, loader.batches(spans), strict=True):
                 caption_counts = np.bincount(batch.sample_ids.numpy() - span.start, minlength=len(span))
                 listed = self._listed(span, batch, caption_counts) if self.lists_samples else []
-                writer.write_piece(index, self._embed_to_fit(batch), batch.checksums.numpy(), caption_counts, listed)
+                writer.write_piece(index, inference.embed(batch), batch.checksums.numpy(), caption_counts, listed)
                 bar.update(len(span))
-        self._towers.cpu()
-        del self._towers
-        torch.cuda.empty_cache()
-
-    def _embed_to_fit(self, batch: Batch) -> dict[str, np.ndarray]:
-        while True:
-            try:
-                return {side: self._embed(side, batch) for side in self.sides}
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self.chunk == 1:
-                    raise OutOfMemory("embedding") from None
-                self.chunk //= 2
-
-    def _encode(self, side: str, inputs: Tensor) -> Tensor:
-        with torch.autocast(inputs.device.type, self.autocast, enabled=self.autocast is not None):
-            return self._towers(side, inputs)
-
-    def _embed(self, side: str, batch: Batch) -> np.ndarray:
-        chunking = Chunking(self.chunk, self.chunk * self.model.context_length)
-        embedder = Embedder(self._towers, self._encode, chunking, self.comm.alone())
-        if side == "image":
-            embeddings = embedder.images(batch.pixels).cpu()
-            embeddings[batch.checksums == UNREADABLE] = 0
-        elif batch.captions:
-            distinct, copy_of = batch.tokens.unique(dim=0, return_inverse=True)
-            embeddings = embedder.captions(distinct).cpu()[copy_of]
-        else:
-            embeddings = torch.zeros(0, self.model.embed_dim)
-        require(embeddings.isfinite().all(), f"{self.model.name} gives embeddings that are not finite.")
-        return embeddings.numpy()
 
     def _listed(self, span: range, batch: Batch, caption_counts: np.ndarray) -> list[dict[str, Any]]:
         captions, faults = iter(batch.captions), iter(batch.bad)

@@ -2,7 +2,8 @@
 
 import importlib.util
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -102,3 +103,13 @@ def check_model_flags(config: ModelConfig) -> None:
         require_weights_file(config.pretrained)
     elif place != "registry":
         require_weights_file(config.pretrained, " Tags belong to open_clip's own model names, such as ViT-B-32.")
+
+
+@contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """The teacher is loaded as any model is, so an error within the block must be given the teacher's flags."""
+    try:
+        yield
+    except UserError as error:
+        message = str(error).replace("--model.name", "--distill.teacher")
+        raise UserError(f"The teacher: {message.replace('--model.pretrained', '--distill.pretrained')}") from error

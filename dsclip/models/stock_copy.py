@@ -22,7 +22,8 @@ class StockCopy:
     def embed(self, pixels: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Unit-length embeddings of uint8 images (height x width x RGB) and of tokenized captions."""
         images = ((pixels.to(self._device) / 255 - self._mean) / self._std).permute(0, 3, 1, 2).contiguous()
-        return (
-            self._clip.encode_image(images, normalize=True),
-            self._clip.encode_text(tokens.to(self._device), normalize=True),
-        )
+        return self._clip.encode_image(images, normalize=True), self.embed_texts(tokens)
+
+    def embed_texts(self, tokens: Tensor) -> Tensor:
+        """Unit-length embeddings of tokenized captions."""
+        return self._clip.encode_text(tokens.to(self._device), normalize=True)

@@ -1,11 +1,21 @@
 """CLIP's symmetric InfoNCE."""
 
+from collections.abc import Iterator
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from dsclip.objective.tiles import LEFT_OUT, Contrast, all_groups, positives, spans, strict_fp32, tile_side
+from dsclip.objective.tiles import (
+    LEFT_OUT,
+    Contrast,
+    HardNegatives,
+    all_groups,
+    positives,
+    spans,
+    strict_fp32,
+    tile_side,
+)
 from dsclip.utils.comm import Comm
 
 
@@ -18,10 +28,12 @@ def infonce(
     weight: float = 1.0,
     tile: int | None = None,
     groups: Tensor | None = None,
+    negatives: HardNegatives | None = None,
 ) -> Contrast:
     """`weight` times the mean loss of all ranks' pairs, without those that `relevant` marks false.
 
-    Pairs with the same number in `groups`, which are hashes, share their target evenly.
+    Pairs with the same number in `groups`, which are hashes, share their target evenly. Hard `negatives` are more
+    captions for an image to choose among, and choose no image themselves.
 
     Rows are all ranks' images and columns this rank's texts. A first sweep over the tiles finds each
     row's and column's log-sum-exp; a second turns them into probabilities, and those into gradients.
@@ -55,6 +67,9 @@ def infonce(
             column_lse[columns] = torch.logaddexp(column_lse[columns], values.logsumexp(0))
             if groups is not None:
                 positive[columns] += values.mul_(targets(rows, columns)).sum(0)
+        if negatives:
+            for rows, _, values in _hard_tiles(queries, negatives, all_relevant, tile):
+                row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
         row_lse = comm.logsumexp(row_lse)
         losses = comm.own(row_lse) + column_lse - 2 * positive
         if relevant is not None and all_relevant is not None:  # so that a dropped pair's probabilities are 0
@@ -74,10 +89,29 @@ def infonce(
             query_gradient[rows].addmm_(grad_logits, texts[columns])
             text_gradient[columns].addmm_(grad_logits.T, queries[rows])
 
+        gradients = {"text": text_gradient}
         # The logits are linear in the scale as in the texts, so one gradient gives the other.
-        sums = [(losses * counted).sum(), (text_gradient * texts).sum(), counted.sum()]
+        own_scale_gradient = (text_gradient * texts).sum()
+        if negatives:
+            gradients["negatives"] = torch.zeros_like(negatives.embeddings)
+            for rows, columns, values in _hard_tiles(queries, negatives, all_relevant, tile):
+                grad_logits = values.sub_(row_lse[rows, None]).exp_()
+                query_gradient[rows].addmm_(grad_logits, negatives.embeddings[columns])
+                gradients["negatives"][columns].addmm_(grad_logits.T, queries[rows])
+            own_scale_gradient += (gradients["negatives"] * negatives.embeddings).sum()
+
+        sums = [(losses * counted).sum(), own_scale_gradient, counted.sum()]
         loss, log_scale_gradient, pairs = comm.sum_(torch.stack(sums))
         mean = weight / (2 * pairs.clamp(min=1))
         image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * mean)
-        gradients = {"image": image_gradient, "text": text_gradient.mul_(mean)}
+        gradients = {"image": image_gradient} | {name: gradient.mul_(mean) for name, gradient in gradients.items()}
         return Contrast(loss * mean, gradients, log_scale_gradient * mean)
+
+
+def _hard_tiles(
+    queries: Tensor, negatives: HardNegatives, relevant: Tensor | None, tile: int
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each tile of the logits of all ranks' images with this rank's hard negatives, after its rows and columns."""
+    for rows, columns in product(spans(len(queries), tile), spans(len(negatives.counted), tile)):
+        counted = negatives.counted[columns] if relevant is None else negatives.counted[columns] & relevant[rows, None]
+        yield rows, columns, (queries[rows] @ negatives.embeddings[columns].T).masked_fill_(~counted, LEFT_OUT)

@@ -11,7 +11,12 @@ def relevant_pairs(images: Tensor, texts: Tensor, config: FilterConfig, step: in
     """Which of this rank's pairs stay in the loss at this step (from 1). None while the filter is off."""
     if step <= config.after or not config.is_on:
         return None
-    similarity = comm.gather((images.detach() * texts.detach()).sum(1))
+    return most_similar((images.detach() * texts.detach()).sum(1), config, comm)
+
+
+def most_similar(own_similarity: Tensor, config: FilterConfig, comm: Comm) -> Tensor:
+    """Which of this rank's pairs stay, from each one's cosine similarity."""
+    similarity = comm.gather(own_similarity)
     relevant = torch.ones_like(similarity, dtype=torch.bool)
     relevant[similarity.argsort(stable=True)[: int(config.share * len(relevant))]] = False
     if config.threshold is not None:

@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsclip.objective.tiles import LEFT_OUT, Contrast, all_groups, positives, spans, strict_fp32, tile_side
+from dsclip.objective.tiles import (
+    LEFT_OUT,
+    Contrast,
+    HardNegatives,
+    all_groups,
+    positives,
+    spans,
+    strict_fp32,
+    tile_side,
+)
 from dsclip.utils.comm import Comm
 
 START_SCALE, START_BIAS = 10.0, -10.0
@@ -27,6 +36,7 @@ class SigmoidLoss:
         weight: float = 1.0,
         tile: int | None = None,
         groups: Tensor | None = None,
+        negatives: HardNegatives | None = None,
     ) -> None:
         """Pairs with the same number in `groups`, which are hashes, are positives for each other."""
         self._groups = None if groups is None else all_groups(groups, relevant, comm)
@@ -37,8 +47,20 @@ class SigmoidLoss:
         self._relevant = None if relevant is None else comm.gather(relevant)
         pairs = texts.new_full((), len(self._texts)) if self._relevant is None else self._relevant.float().sum()
         self._mean = weight / pairs.clamp(min=1)
+        self._captions = len(self._texts)
+        if negatives:
+            self._append(negatives)
         self._text_gradient = torch.zeros_like(self._texts)
         self._loss, self._bias_gradient = texts.new_zeros(()), texts.new_zeros(())
+
+    def _append(self, negatives: HardNegatives) -> None:
+        """Hard negatives are further columns, which no row has as its positive."""
+        counted = self._comm.gather(negatives.counted)
+        relevant = counted.new_ones(self._captions) if self._relevant is None else self._relevant
+        self._relevant = torch.cat([relevant, counted])
+        self._texts = torch.cat([self._texts, self._comm.gather(negatives.embeddings)])
+        if self._groups is not None:
+            self._groups = F.pad(self._groups, (0, len(counted)), value=-1)
 
     def score(self, images: Tensor, first_row: int = 0) -> Contrast:
         """The gradient for these rows of this rank's images. Their part of all else is left for `finish`."""
@@ -79,5 +101,8 @@ class SigmoidLoss:
         # The logits are linear in the scale as in the texts, so one gradient gives the other.
         sums = [self._loss, (self._text_gradient * self._texts).sum(), self._bias_gradient]
         loss, log_scale_gradient, bias_gradient = comm.sum_(torch.stack(sums)) * mean
-        text_gradient = comm.own(comm.sum_(self._text_gradient)) * mean
-        return Contrast(loss, {"text": text_gradient}, log_scale_gradient, bias_gradient)
+        summed = comm.sum_(self._text_gradient)
+        gradients = {"text": comm.own(summed[: self._captions]) * mean}
+        if len(summed) > self._captions:
+            gradients["negatives"] = comm.own(summed[self._captions :]) * mean
+        return Contrast(loss, gradients, log_scale_gradient, bias_gradient)

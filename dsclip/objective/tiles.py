@@ -36,6 +36,15 @@ def all_groups(groups: Tensor, relevant: Tensor | None, comm: Comm) -> Tensor:
     return gathered.where(gathered != 0, torch.arange(len(gathered), device=gathered.device))
 
 
+@dataclass(frozen=True)
+class HardNegatives:
+    """Embeddings of wrong captions, which every image meets. Each rank has equally many."""
+
+    embeddings: Tensor
+    counted: Tensor
+    """False for those that take no part."""
+
+
 @contextmanager
 def strict_fp32(device: torch.device) -> Iterator[None]:
     """No graph, no autocast and no TF32: the scale multiplies a product's rounding by up to 100."""

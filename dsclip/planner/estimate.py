@@ -12,6 +12,7 @@ from dsclip.engine.settings import Settings
 from dsclip.models.load import load_model
 from dsclip.models.model import Model
 from dsclip.models.towers.blocks import Stack
+from dsclip.models.towers.positions import Size
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import tile_side
 from dsclip.planner.states import FP32, Sizes, States, states
@@ -66,15 +67,18 @@ class Estimator:
         self.model = load_model(config.model, weights=False, adapters=config.lora)
         self.mode = choose_mode(config, self.model)
         self.towers = self.model.towers()
+        if config.small_images.size:
+            self.towers.check_small_size(config.small_images.size)
+            self.towers.image.allow_small_images()
         self.sizes = Sizes.of(self.model)
         self._trace = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)
 
     def _trace_tower(
-        self, side: str, checkpointed: bool, dtype: torch.dtype, autocast: torch.dtype | None
+        self, side: str, checkpointed: bool, dtype: torch.dtype, autocast: torch.dtype | None, size: Size
     ) -> Footprint:
         self.towers.checkpoint(checkpointed, checkpointed)
-        shape = (*self.model.image_size, 3) if side == "image" else (self.model.context_length,)
+        shape = (*size, 3) if side == "image" else (self.model.context_length,)
         with faked(self.towers, dtype):
             inputs = torch.zeros(ROWS, *shape, dtype=torch.uint8 if side == "image" else torch.long)
 
@@ -89,9 +93,12 @@ class Estimator:
             embeddings, scale = torch.empty(side, 1), torch.empty(())
             return trace_peak(lambda: infonce(embeddings, embeddings, scale, Comm(), tile=side))
 
-    def footprint(self, side: str, settings: Settings, checkpointed: bool = False) -> Footprint:
+    def footprint(
+        self, side: str, settings: Settings, checkpointed: bool = False, size: Size | None = None
+    ) -> Footprint:
         """A tower's activations and operations, with none or all of its blocks checkpointed."""
-        return self._trace(side, checkpointed, settings.weights_dtype, settings.autocast_dtype)
+        size = size or self.model.image_size
+        return self._trace(side, checkpointed, settings.weights_dtype, settings.autocast_dtype, size)
 
     def checkpointed_fraction(self, side: str, fraction: float) -> float:
         """What a tower makes of a fraction: whole blocks, or all or nothing."""
@@ -100,12 +107,23 @@ class Estimator:
         return math.ceil(fraction * blocks - 1e-9) / blocks
 
     def chunk_bytes(self, side: str, rows: int, chunking: Chunking, settings: Settings) -> ChunkBytes:
-        """The memory of so many rows. Blocks are alike, so it is linear in those that are checkpointed."""
+        """The memory of so many rows or, if that is more, of the small images that take their place."""
+        sizes = [self._chunk_bytes(side, rows, chunking, settings)]
+        if side == "image" and (small := self.config.small_images.size):
+            factor = 1 if self.mode.pairs_chunks else self.towers.image.images_in_place_of_one((small, small))
+            small_rows = min(settings.local_batch, factor * rows)
+            sizes.append(self._chunk_bytes(side, small_rows, chunking, settings, (small, small)))
+        return ChunkBytes(max(each.graph for each in sizes), max(each.peak for each in sizes))
+
+    def _chunk_bytes(
+        self, side: str, rows: int, chunking: Chunking, settings: Settings, size: Size | None = None
+    ) -> ChunkBytes:
+        """Blocks are alike, so the memory is linear in those that are checkpointed."""
         fraction = self.checkpointed_fraction(side, chunking.checkpointing(side))
         if fraction in (0, 1):
-            footprint = self.footprint(side, settings, bool(fraction))
+            footprint = self.footprint(side, settings, bool(fraction), size)
             return ChunkBytes(footprint.kept(rows), footprint.peak(rows))
-        none, every = self.footprint(side, settings), self.footprint(side, settings, True)
+        none, every = self.footprint(side, settings, False, size), self.footprint(side, settings, True, size)
         graph = round(none.kept(rows) + fraction * (every.kept(rows) - none.kept(rows)))
         beyond_graph = none.peak(rows) - none.kept(rows)
         return ChunkBytes(graph, max(graph + beyond_graph, every.peak(rows)))
@@ -136,7 +154,10 @@ class Estimator:
         # Each tower has embeddings and their gradients, and with a queue its keys.
         vectors_per_pair = 6 if queue_size else 4
         pair_bytes = vectors_per_pair * embedding_bytes + TOKEN_BYTES * self.model.context_length
+        negative_bytes = 2 * embedding_bytes + TOKEN_BYTES * self.model.context_length
         return {
+            "hard negatives": settings.local_batch * self.config.data.negatives_per_pair * negative_bytes,
+            "teacher's targets": settings.local_batch * 2 * embedding_bytes * bool(self.config.distill.teacher),
             "queue": math.ceil(queue_size / settings.world) * 2 * embedding_bytes,
             "embeddings": settings.local_batch * pair_bytes,
         }
@@ -145,10 +166,14 @@ class Estimator:
         """One tile of logits, and the whole batch's embeddings with their gradients."""
         queue_size, local_batch = self.config.queue.size, settings.local_batch
         rows = min(tile_side(self.device), at_once)
-        columns = min(tile_side(self.device), max(local_batch, queue_size // settings.world))
+        negatives = local_batch * self.config.data.negatives_per_pair
+        columns = min(tile_side(self.device), max(local_batch, negatives, queue_size // settings.world))
         side = max(rows, columns)
         tile = self._tile_bytes(side) * rows * columns // side**2
         vectors = 2 * settings.batch + (4 if queue_size else 1) * local_batch
+        # The sigmoid loss gathers all ranks' hard negatives, with their gradient.
+        gathers = (self.config.loss.kind or self.model.loss) == "sigmoid"
+        vectors += self.config.data.negatives_per_pair * (3 * settings.batch if gathers else local_batch)
         return tile + FP32 * self.model.embed_dim * vectors
 
     def _phases(self, settings: Settings, chunking: Chunking, held: States) -> dict[str, Parts]:
@@ -192,7 +217,11 @@ class Estimator:
         context = self.model.context_length
         short_captions = min(settings.local_batch, chunking.text_tokens // min(MIN_CAPTION_TOKENS, context))
         per_short_caption = self.footprint("text", settings).workspace_per_row // math.ceil(context / ATTENTION_TILE)
+        images = chunking.image_chunk * self.footprint("image", settings).workspace_per_row
+        if small := self.config.small_images.size:  # fewer tokens, but padded to the same tile
+            rows = chunking.image_chunk * self.towers.image.images_in_place_of_one((small, small))
+            images = max(images, rows * self.footprint("image", settings, size=(small, small)).workspace_per_row)
         return {
-            "image": chunking.image_chunk * self.footprint("image", settings).workspace_per_row,
+            "image": images,
             "text": (chunking.image_chunk if self.mode.pairs_chunks else short_captions) * per_short_caption,
         }

@@ -49,8 +49,7 @@ def _image_passes(config: TrainConfig, model: Model) -> int:
     if not model.trained_parameters("image"):
         return 1
     mode = choose_mode(config, model)
-    has_key_pass = config.queue.size > 0 and (config.queue.momentum > 0 or not mode.cached_sides)
-    return mode.forward_passes("image") + has_key_pass
+    return mode.forward_passes("image") + mode.key_passes(config.queue)
 
 
 def plan_host(
@@ -65,9 +64,10 @@ def plan_host(
 ) -> HostPlan:
     """One rank's plan. `held` is what the engine keeps on the host. The least that works may exceed the budget."""
     image_bytes, rows = math.prod(model.image_size) * 3, settings.local_batch
+    captions = rows * (1 + config.data.negatives_per_pair)
     sweeps = bool(config.data.val or config.data.val_fraction) + bool(config.eval.zero_shot)
     parts = held | {
-        "captions": rows * (PAIR_BYTES + TOKEN_COPIES * TOKEN_BYTES * model.context_length),
+        "captions": captions * (PAIR_BYTES + TOKEN_COPIES * TOKEN_BYTES * model.context_length),
         # torch rounds a pinned block up to a power of two.
         "chunks on their way": STAGED_CHUNKS << (image_chunk * image_bytes - 1).bit_length(),
         # Forked workers keep its pages, and saving needs as much again after they are gone.

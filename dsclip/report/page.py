@@ -13,6 +13,7 @@ from dsclip.utils.console import GIB, counted
 # A chart's title, its metrics, and the factor on them.
 _CHARTS: list[tuple[str, tuple[str, ...], float]] = [
     ("Loss", ("loss",), 1),
+    ("Distillation loss", ("distill_loss",), 1),
     ("Validation loss", ("val_loss",), 1),
     ("Learning rate", ("lr",), 1),
     ("Logit scale (1 / temperature)", ("logit_scale",), 1),

@@ -37,8 +37,8 @@ class Chunking:
     text_checkpointing: float = 0.0
 
     def kept_chunks(self, side: str) -> int:
-        """How many of this tower's chunks keep their graph from the first pass."""
-        return self.kept_image_chunks if side == "image" else self.kept_text_chunks
+        """How many of this tower's chunks keep their graph from the first pass. Hard negatives keep none."""
+        return {"image": self.kept_image_chunks, "text": self.kept_text_chunks}.get(side, 0)
 
     def checkpointing(self, side: str) -> float:
         """The fraction of this tower's blocks that are recomputed in the backward pass."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from dsclip.config import TrainConfig
+from dsclip.config import QueueConfig, TrainConfig
 from dsclip.models.model import Model
 from dsclip.objective.tiles import total
 from dsclip.step.chunks import Chunking, TokenChunks
@@ -34,6 +34,10 @@ class Mode(ABC):
         """How often the mode itself runs a pair through this tower, if it trains."""
         return 2 if side in self.cached_sides else 1
 
+    def key_passes(self, queue: QueueConfig) -> int:
+        """How often the queue's term does. Without EMA encoders, a first pass gives its keys for nothing."""
+        return int(queue.size > 0 and (queue.momentum > 0 or not self.cached_sides))
+
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         """Cut the local batch's captions into chunks."""
         return TokenChunks.by_length(tokens, lengths, chunking.text_tokens, comm)
@@ -57,7 +61,7 @@ class GradientCache(Mode):
             for side, tower in reversed(work.trained.items()):
                 embeddings[side] = tower.embed(keep=step.chunking.kept_chunks(side))
         with step.phase("contrast"):
-            relevant = step.relevant(embeddings, work.number, step.comm)
+            relevant = step.relevant(work, Pairs(embeddings, step.comm))
             contrast = total(step.contrast(Pairs(embeddings, step.comm, relevant)))
         with step.phase("replay"):
             step.replay([(tower, contrast.gradients[side]) for side, tower in work.trained.items()])
@@ -71,12 +75,14 @@ class OnePass(Mode):
     cached_sides = ("text",)
 
     def gradient(self, step: "Step", work: Work) -> Pending:
-        images, texts = work.trained["image"], work.trained.get("text")
+        images = work.trained["image"]
+        texts = {side: tower for side, tower in work.trained.items() if tower is not images}
         with step.phase("embed"):
             step.prepare(work)
-            captions = texts.embed(keep=step.chunking.kept_text_chunks) if texts else work.locked_embeddings["text"]
-            work.keys["text"] = captions
-            embeddings = {"image": torch.zeros_like(captions), "text": captions}
+            work.keys |= work.locked_embeddings
+            for side, tower in reversed(texts.items()):
+                work.keys[side] = tower.embed(keep=step.chunking.kept_chunks(side))
+            embeddings = {"image": torch.zeros_like(work.keys["text"])} | work.keys
             step.begin_scoring(work)
         with step.phase("replay"), step.around_backward():
             parts = []
@@ -85,9 +91,9 @@ class OnePass(Mode):
                 embeddings["image"][rows] = chunk.detach()
                 parts.append(step.backward(Pairs({"image": chunk}, step.comm, rows=rows)))
         with step.phase("contrast"):
-            contrast = total([*parts, *step.contrast(Pairs({"text": captions}, step.comm))])
+            contrast = total([*parts, *step.contrast(Pairs(work.keys, step.comm))])
         with step.phase("replay"):
-            step.replay([(texts, contrast.gradients["text"])] if texts else [])
+            step.replay([(tower, contrast.gradients[side]) for side, tower in texts.items()])
         return Pending(work.number, contrast, embeddings, relevant=None)
 
 
@@ -102,7 +108,7 @@ class AgainstKeys(Mode):
             step.prepare(work)
             embeddings = dict(work.locked_embeddings)
         with step.phase("contrast"):
-            relevant = step.relevant(work.keys, work.number, step.comm)
+            relevant = step.relevant(work, Pairs(work.keys, step.comm))
             parts = list(step.contrast(Pairs(embeddings, step.comm, relevant)))
         with step.phase("replay"):
             for side, tower in work.trained.items():
@@ -130,7 +136,7 @@ class PlainAccumulation(Mode):
             step.prepare_terms(work)
             for (index, images), (_, texts) in zip(towers["image"].run(), towers["text"].run(), strict=True):
                 chunk = {"image": images, "text": texts}
-                relevant = step.relevant(chunk, work.number, alone)
+                relevant = step.relevant(work, Pairs(chunk, alone, rows=rows[index]))
                 parts.append(step.backward(Pairs(chunk, alone, relevant, rows[index], weight)))
                 seen["image"].append(images.detach())
                 seen["text"].append(texts.detach())

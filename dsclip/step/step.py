@@ -13,18 +13,19 @@ from dsclip.engine.gradients import Gradients
 from dsclip.engine.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective import similarity
-from dsclip.objective.relevance import relevant_pairs
+from dsclip.objective.relevance import most_similar, relevant_pairs
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import Contrast, total
 from dsclip.step.chunks import Chunking
 from dsclip.step.gradcache import TowerPass, replay, unchanged
 from dsclip.step.memory import Agreement, OutOfMemory
 from dsclip.step.modes import Mode
-from dsclip.step.passes import Shortcuts, tower_pass
+from dsclip.step.passes import Shortcuts, negatives_pass, padded_negatives, stored_similarity, tower_pass
 from dsclip.step.phases import Phases
 from dsclip.step.statistics import BatchNormStatistics
 from dsclip.step.terms.term import Term
-from dsclip.step.work import Pairs, Pending, Sides, Work
+from dsclip.step.work import NEGATIVES, Pairs, Pending, Work
+from dsclip.storage.embeddings import EmbeddingStore
 from dsclip.utils.comm import Comm
 from dsclip.utils.seeds import derive_seed
 
@@ -41,6 +42,8 @@ class Step:
     comm: Comm
     phase: Phases
     shortcuts: Shortcuts
+    judge: EmbeddingStore | None = None
+    """The teacher's embeddings, if the relevance filter goes by them."""
     on_chunk: Callable[[str, int], None] = lambda side, rows: None
     """Told how many rows have just been through a tower."""
 
@@ -108,13 +111,16 @@ class Step:
     def work(self, batch: Batch, number: int) -> Work:
         """Cut the local batch into each tower's chunks."""
         work = Work(number, batch, trained={}, locked={})
-        for side in SIDES:
-            tower = tower_pass(self, side, batch)
+        towers = {side: tower_pass(self, side, batch) for side in SIDES}
+        for side in towers.keys() - self.shortcuts.stored:
+            towers[side].on_chunk = partial(self.on_chunk, side)
+        work.negatives = padded_negatives(batch, self.comm) if self.config.data.negatives_per_pair else None
+        if work.negatives:
+            towers[NEGATIVES] = negatives_pass(self, work.negatives.tokens)
+        for side, tower in towers.items():
             tower.seed = derive_seed(self.config.seed, "dropout", number, self.comm.rank, side)
             tower.around_embed = self.around_forward
-            tower.is_replayed = side in self.towers.trained_sides
-            if side not in self.shortcuts.stored:
-                tower.on_chunk = partial(self.on_chunk, side)
+            tower.is_replayed = ("text" if side == NEGATIVES else side) in self.towers.trained_sides
             passes = work.trained if tower.is_replayed else work.locked
             passes[side] = tower
         return work
@@ -159,9 +165,12 @@ class Step:
         for term in self.terms:
             term.begin_scoring(work)
 
-    def relevant(self, embeddings: Sides, number: int, comm: Comm) -> Tensor | None:
+    def relevant(self, work: Work, pairs: Pairs) -> Tensor | None:
         """Which of these pairs the relevance filter lets through. None while it is off."""
-        return relevant_pairs(embeddings["image"], embeddings["text"], self.config.filter, number, comm)
+        config, comm = self.config.filter, pairs.comm
+        if self.judge:
+            return most_similar(stored_similarity(self.judge, work.batch, pairs.rows, comm.device), config, comm)
+        return relevant_pairs(pairs.embeddings["image"], pairs.embeddings["text"], config, work.number, comm)
 
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
         """The parts of the loss of these pairs, term after term."""

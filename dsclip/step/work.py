@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dsclip.data.batch import Batch
+from dsclip.data.batch import Batch, Negatives
 from dsclip.objective.tiles import Contrast
 from dsclip.step.gradcache import TowerPass
 from dsclip.utils.comm import Comm
 
 Sides = dict[str, Tensor]
-"""A tensor for the image tower, for the text tower, or for each."""
+"""A tensor for the image tower, for the text tower, or for each. Hard negatives are a side of their own."""
+NEGATIVES = "negatives"
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Work:
     locked_embeddings: Sides = field(default_factory=dict)
     keys: Sides = field(default_factory=dict)
     """Embeddings of the whole local batch that a chunk is scored against, where the mode or a term has made them."""
+    negatives: Negatives | None = None
+    """The batch's hard negatives, padded so that every rank has equally many."""
 
 
 @dataclass(frozen=True)

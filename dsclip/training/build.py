@@ -20,6 +20,7 @@ from dsclip.step.modes import Mode, choose_mode
 from dsclip.step.passes import Shortcuts
 from dsclip.step.phases import Phases
 from dsclip.step.step import Step
+from dsclip.step.terms.distill import DistillTerm, Teacher
 from dsclip.step.terms.in_batch import SigmoidTerm, SoftmaxTerm
 from dsclip.step.terms.queue import QueueTerm
 from dsclip.step.terms.term import Term
@@ -63,7 +64,7 @@ def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: Up
 def _terms(
     config: TrainConfig, mode: Mode, model: Model, towers: Towers, engine: Engine, temperature: Temperature, comm: Comm
 ) -> list[Term]:
-    """The terms of the loss. The in-batch term and the queue's are averaged."""
+    """The contrastive terms of the loss. The in-batch term and the queue's are averaged."""
     terms: list[Term] = []
     weight = 0.5 if mode.has_in_batch_term and config.queue.size else 1.0
     if mode.has_in_batch_term:
@@ -72,7 +73,7 @@ def _terms(
     if config.queue.size:
         queue = Queue(config.queue.size, model.embed_dim, comm)
         ema = EmaEncoders(engine.masters, config.queue) if config.queue.momentum else None
-        key_passes = 0 if mode.cached_sides and not ema else 1
+        key_passes = mode.key_passes(config.queue)
         terms.append(QueueTerm(config.queue, queue, ema, towers, temperature, weight, config.seed, key_passes))
     return terms
 
@@ -85,6 +86,8 @@ def _towers(config: TrainConfig, model: Model, settings: Settings, chunking: Chu
             f"The model has BatchNorm, which sees one chunk of {chunking.image_chunk} images at a time. "
             "Its statistics move once per chunk, and another micro batch gives another result."
         )
+    if config.small_images.size:
+        towers.image.allow_small_images()
     towers.checkpoint(chunking.image_checkpointing, chunking.text_checkpointing)
     if config.step.compile:
         require(settings.stage < 3, "--step.compile cannot follow ZeRO 3's hooks. Use stage 2 or lower.")
@@ -106,6 +109,7 @@ def assemble(
     rule: UpdateRule,
     comm: Comm,
     stores: dict[str, EmbeddingStore] | None = None,
+    teacher: Teacher | None = None,
 ) -> tuple[Step, RunState]:
     """Move the model to the device under DeepSpeed, and return its step and what saves the step's state."""
     merges_captions = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
@@ -130,6 +134,9 @@ def assemble(
         if settings.weights_dtype != torch.float32:
             towers.lend_norms_fp32_weights()
         terms = _terms(config, mode, model, towers, engine, temperature, comm)
-        step = Step(config, mode, terms, chunking, towers, engine, temperature, comm, phases, shortcuts)
+        if teacher and config.distill.weight:
+            terms.append(DistillTerm(teacher, towers.trained_sides, config.distill.weight, comm))
+        judge = teacher.store if teacher and config.filter.teacher else None
+        step = Step(config, mode, terms, chunking, towers, engine, temperature, comm, phases, shortcuts, judge)
     phases.seconds.clear()
     return step, RunState(step, model, untrained)

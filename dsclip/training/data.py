@@ -51,6 +51,10 @@ def _order_version(began_as: dict[str, Any] | None, config: DataConfig) -> int:
         "This run was begun by dsclip 0.1 and keeps its order of samples, so it cannot take --data.weights or "
         "--data.val_fraction.\nDrop them, or choose another --out.",
     )
+    require(
+        version > order.LEGACY_VERSION or not config.negatives_per_pair,
+        "This run was begun by dsclip 0.1 and reads its data as that did, without --data.negatives.",
+    )
     return version
 
 
@@ -136,7 +140,7 @@ class TrainingData:
                 "Restore it, or choose another --out. To go on with the new data, add --data.accept_changes.",
             )
 
-    def reader(self, model: Model, stores: Sequence[EmbeddingStore] = ()) -> TrainingReader:
+    def reader(self, model: Model, stores: Sequence[EmbeddingStore] = (), small_steps: int = 0) -> TrainingReader:
         """What the loader's workers run. Every rank must call it."""
         config = self._config
         # What --data.val_fraction holds out cannot overlap.
@@ -146,7 +150,16 @@ class TrainingData:
                 self._overlap.see_all()
         transform = Transform.of(model.preprocess).augmenting(config.data, config.model)
         return TrainingReader(
-            self.dataset, transform, model.tokenizer, config.seed, config.data.augment, self._overlap, stores
+            self.dataset,
+            transform,
+            model.tokenizer,
+            config.seed,
+            config.data.augment,
+            self._overlap,
+            stores,
+            max_negatives=config.data.negatives_per_pair,
+            small_size=config.small_images.size or 0,
+            small_positions=small_steps * self._global_batch,
         )
 
     def name_overlap(self) -> None:
@@ -192,13 +205,18 @@ class TrainingData:
         """Record all ranks' bad samples, stop if they are too many, and return the step's metrics about the data."""
         comm, sources = self._comm, self.dataset.sources
         own_drawn = np.bincount(self.dataset.sources_of(batch.sample_ids.numpy()), minlength=len(sources)).tolist()
-        bad, truncated, *drawn = comm.add_up([len(batch.bad), batch.truncated, *own_drawn])
+        own_negatives = len(batch.negatives.tokens) if batch.negatives else 0
+        bad, truncated, negatives, *drawn = comm.add_up([len(batch.bad), batch.truncated, own_negatives, *own_drawn])
         faults = [fault for found in comm.exchange("bad", batch.bad) for fault in found] if bad else []
         folder.append(BAD_SAMPLES, [{"step": number} | fault for fault in faults])
         self._check_bad(faults, folder.path / BAD_SAMPLES)
         if number.bit_count() == 1:  # early, and then ever more rarely
             self.name_overlap()
         metrics = {"bad_samples": bad, "truncated_captions": truncated}
+        if self._config.data.negatives_per_pair:
+            metrics["hard_negatives"] = negatives
+        if self._config.small_images.size:
+            metrics["image_size"] = batch.pixels.size[0]
         if len(sources) > 1:
             metrics |= {f"source_samples/{source.name}": count for source, count in zip(sources, drawn, strict=True)}
         return metrics

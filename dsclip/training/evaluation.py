@@ -27,7 +27,7 @@ class Evaluation:
     def __init__(self, config: TrainConfig, model: Model, data: TrainingData, steps: int, comm: Comm) -> None:
         self._every, self._patience, self._steps = config.eval.every, config.eval.patience, steps
         self._at_start = model.origin != "scratch" or not config.data.train
-        self._data = data
+        self._data, self._small_steps = data, config.small_images.steps(steps)
         self._evaluator = Evaluator(model, data.validation, config.data, config.eval, comm, data.scope, data.is_legacy)
 
     @property
@@ -44,8 +44,8 @@ class Evaluation:
         return step >= self._steps or (self._every > 0 and step % self._every == 0)
 
     def has_stalled(self, records: Records) -> bool:
-        """Whether --eval.patience evaluations have passed since the best one."""
-        rows = records.evaluations
+        """Whether --eval.patience evaluations have passed since the best one, both after the small images."""
+        rows = [row for row in records.evaluations if not self._small_steps or row["step"] > self._small_steps]
         is_comparable = rows and rows[-1].get("scored_on") == self._evaluator.fingerprint
         return bool(self._patience and is_comparable and len(rows) - 1 - best_of(rows) >= self._patience)
 

@@ -81,7 +81,7 @@ class Forecast:
         if steps:
             hours = figures["hours"]
             length = f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
-            lines.append(f"Time: {length}, without evaluations and checkpoints")
+            lines.append(f"Time: {length}, for the steps alone")
         return "\n".join(lines)
 
 
@@ -118,7 +118,7 @@ def measure(estimator: Estimator, plans: list[Plan], data: TrainingData, ranks_o
         say(f"Timing {group[0].settings.describe()}")
         by_chunking = {plan.chunking: plan for plan in group}
         to_beat = min((forecast.step_seconds for forecast in forecasts if not forecast.compiled), default=math.inf)
-        for timing in time_steps(config, group[0].settings, list(by_chunking), loader.tokens, to_beat):
+        for timing in time_steps(config, group[0].settings, list(by_chunking), loader, to_beat):
             forecasts.append(Forecast(by_chunking[timing.chunking], timing.compiled, timing.seconds, loader, device))
             speed = settings.batch / timing.seconds
             say(f"  {speed:10,.1f} pairs/s in {timing.chunking.describe()}{', compiled' * timing.compiled}")

@@ -60,16 +60,22 @@ class PlainTwin:
     def _in_batch_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
         size = len(images) if self._config.step.cache else self._micro
         groups = (batch.meaning_ids if self._config.loss.equal_captions else batch.label_ids).to(self._device)
+        negatives = texts[:0]
+        if batch.negatives and (is_new := ~torch.isin(batch.negatives.caption_ids, batch.caption_ids)).any():
+            negatives = self._model.embed_texts(batch.negatives.tokens[is_new])
         losses = []
         for some_images, some_texts, ids in zip(images.split(size), texts.split(size), groups.split(size), strict=True):
             logits = self._log_scale.exp() * some_images @ some_texts.T
             is_positive = ((ids[:, None] == ids) & (ids != 0)).fill_diagonal_(True).float()
+            hard_logits = self._log_scale.exp() * some_images @ negatives.T
+            with_hard = torch.cat([logits, hard_logits], dim=1)
             if self._config.loss.kind == "sigmoid":
-                signs = 2 * is_positive - 1
-                losses.append(-F.logsigmoid(signs * (logits + self._model.parameters["logit_bias"])).sum() / size)
+                signs = 2 * F.pad(is_positive, (0, len(negatives))) - 1
+                losses.append(-F.logsigmoid(signs * (with_hard + self._model.parameters["logit_bias"])).sum() / size)
             else:
                 targets = is_positive / is_positive.sum(1, keepdim=True)
-                losses.append((F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2)
+                image_to_text = F.cross_entropy(with_hard, F.pad(targets, (0, len(negatives))))
+                losses.append((image_to_text + F.cross_entropy(logits.T, targets)) / 2)
         return torch.stack(losses).mean()
 
     def _queue_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,10 +25,11 @@ class Peaks:
     later_update: int
 
 
-def blank_batch(model: Model, pairs: int, caption: str) -> Batch:
-    """Black images under one caption. They take the host memory of a single pair."""
-    pixels = torch.zeros(1, *model.image_size, 3, dtype=torch.uint8).expand(pairs, -1, -1, -1)
-    return Batch.made_up(pixels, model.tokenizer([caption]).expand(pairs, -1))
+def blank_batch(model: Model, pairs: int, caption: str, negatives_per_pair: int = 0, side: int | None = None) -> Batch:
+    """Black images, of the model's size unless a `side` is given, under one caption. They take one image's memory."""
+    size = (side, side) if side else model.image_size
+    pixels = torch.zeros(1, *size, 3, dtype=torch.uint8).expand(pairs, -1, -1, -1)
+    return Batch.made_up(pixels, model.tokenizer([caption]).expand(pairs, -1), negatives_per_pair)
 
 
 def _times_zero(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -74,12 +76,13 @@ def rehearse(step: Step, model: Model) -> Peaks:
     """
     device, pairs = step.comm.device, step.engine.settings.local_batch
     # Long captions fill a chunk with tokens, and short ones fill it with rows.
-    short = blank_batch(model, pairs, "a")
-    long = blank_batch(model, pairs, "a " * model.context_length)
+    blank = partial(blank_batch, model, pairs, negatives_per_pair=step.config.data.negatives_per_pair)
+    short, long = blank("a"), blank("a " * model.context_length)
+    small = [blank("a", side=side)] if (side := step.config.small_images.size) else []
     peak, updates = 0, []
     with step.rehearsing():
         # The optimizer's state exists only from the first update on.
-        for batch in (short, long, short):
+        for batch in (short, long, *small, short):
             pending = _gradient(step, batch)
             peak = max(peak, torch.cuda.max_memory_allocated(device))
             updates.append(_update(step))

@@ -25,6 +25,8 @@ def starting_model(config: TrainConfig, began_as: dict[str, Any] | None = None) 
     asked = config.loss.kind or stored.get("--loss.kind")
     bias = sigmoid.START_BIAS if asked == "sigmoid" else None
     model = load_model(config.model, config.seed, logit_bias=bias, rules=rules, adapters=config.lora)
+    if config.small_images.size:
+        model.towers().check_small_size(config.small_images.size)
     _settle_loss(config, model, asked)
     _settle_scale(config, model)
     if rules < RULES and model.departures:

@@ -1,5 +1,7 @@
 """The embeddings that a run computes once, before its first step."""
 
+import gc
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +11,9 @@ from dsclip.data.dataset import Dataset
 from dsclip.data.sources.cache import Cache
 from dsclip.engine.settings import Settings
 from dsclip.evaluate.storing import Storing
+from dsclip.models.load import load_trained_model
 from dsclip.models.model import Model
+from dsclip.models.names import about_the_teacher
 from dsclip.models.towers.pair import SIDES
 from dsclip.storage.embeddings import EmbeddingStore
 from dsclip.utils.comm import Comm
@@ -25,6 +29,7 @@ class StoredEmbeddings:
         self._folder = Path(config.data.embeddings_dir or default).expanduser()
         self.stores: dict[str, EmbeddingStore] = {}
         """By the locked tower that they stand in for."""
+        self.teacher: EmbeddingStore | None = None
 
     def locked_side(self, model: Model, steps: int) -> str | None:
         """The tower whose embeddings never change, if the run sees enough of them again to gain by storing them."""
@@ -40,15 +45,32 @@ class StoredEmbeddings:
             return None
         return side
 
+    def _store(self, model: Model, sides: Sequence[str], chunk: int, label: str) -> EmbeddingStore:
+        precision = self._settings.autocast_dtype or self._settings.weights_dtype
+        autocast = None if precision == torch.float32 else precision
+        job = Storing(model, self._dataset, sides, chunk, self._config.data.workers, self._comm, autocast)
+        return job.into(self._folder / job.key, label)
+
     def store_locked_tower(self, model: Model, side: str, chunk: int) -> None:
         """Run this tower over the data, unless an earlier process has. Every rank must call it."""
-        settings = self._settings
-        precision = settings.autocast_dtype or settings.weights_dtype
-        autocast = None if precision == torch.float32 else precision
-        job = Storing(model, self._dataset, [side], chunk, self._config.data.workers, self._comm, autocast)
-        self.stores[side] = job.into(self._folder / job.key, f"running the locked {side} tower")
+        self.stores[side] = self._store(model, [side], chunk, f"running the locked {side} tower")
+
+    def store_teacher(self, chunk: int) -> EmbeddingStore:
+        """The same for the teacher, which is loaded only for this."""
+        with about_the_teacher():
+            teacher = load_trained_model(self._config.distill.model)
+        self.teacher = self._store(teacher, SIDES, chunk, "running the teacher")
+        del teacher
+        gc.collect()  # before the loader's workers inherit its weights
+        return self.teacher
+
+    def all(self) -> list[EmbeddingStore]:
+        """Every store that the step takes embeddings from."""
+        return [*self.stores.values(), *filter(None, [self.teacher])]
 
     def summary(self) -> dict[str, str]:
         """A line for each store."""
         lines = [f"the locked {side} tower's embeddings, in {store.folder}" for side, store in self.stores.items()]
+        if self.teacher:
+            lines.append(f"the teacher's embeddings, in {self.teacher.folder}")
         return {"stored": "; ".join(lines)} if lines else {}

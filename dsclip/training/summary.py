@@ -2,7 +2,9 @@
 
 import math
 
+from dsclip.config import TrainConfig
 from dsclip.engine.optimizers import UpdateRule
+from dsclip.models.model import Model
 from dsclip.step.step import Step
 from dsclip.utils.console import counted, say
 
@@ -24,10 +26,23 @@ def step_summary(step: Step, rule: UpdateRule) -> dict[str, str]:
     contrast = f"each pair meets {step.mode.meets}"
     if queue_size:
         contrast += f" and a queue of {queue_size:,}"
+    if negatives := step.config.data.negatives_per_pair:
+        contrast += f", with up to {counted(negatives, 'hard negative')} from each pair"
     precision = settings.describe()
     if step.chunking.image_checkpointing:
         precision += ", activation checkpointing"
     return {"batch": batch, "contrast": contrast, "precision": precision, "optimizer": rule.describe()}
+
+
+def teaching_summary(config: TrainConfig, model: Model, steps: int) -> dict[str, str]:
+    """The lines about the teacher and about small images, if the run has them."""
+    lines, distill = {}, config.distill
+    if distill.teacher:
+        name = " ".join(filter(None, [distill.teacher, distill.pretrained]))
+        lines["teacher"] = f"{name}, weight {distill.weight:g}{'; it judges for the filter' * config.filter.teacher}"
+    if size := config.small_images.size:
+        lines["images"] = f"{size} px up to step {config.small_images.steps(steps):,}, then {model.image_size[0]} px"
+    return lines
 
 
 def show(summary: dict[str, str]) -> None:

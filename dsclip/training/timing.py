@@ -20,6 +20,7 @@ from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import Settings
 from dsclip.errors import UserError, first_line
 from dsclip.models.model import Model
+from dsclip.models.towers.positions import Size
 from dsclip.step.chunks import Chunking
 from dsclip.step.memory import OutOfMemory
 from dsclip.step.step import Step
@@ -46,6 +47,7 @@ class LoaderTiming:
     workers: int
     tokens: list[list[int]]
     """Captions of the data, whose lengths decide the text tower's work."""
+    negatives_per_pair: float
 
 
 @dataclass(frozen=True)
@@ -63,25 +65,28 @@ def time_loader(reader: TrainingReader, workers: int) -> LoaderTiming:
     with closing(Loader(reader, pairs, workers)) as loader:
         batches = loader.batches(range(first, first + pairs) for first in itertools.count(0, pairs))
         next(batches)  # it opens files, and may wait for a download
-        started, loaded = time.perf_counter(), 0
+        started, loaded, negatives = time.perf_counter(), 0, 0
         while time.perf_counter() - started < LOADER_SECONDS:
-            tokens += next(batches).tokens[: MAX_PROBE_PAIRS - len(tokens)].tolist()
+            batch = next(batches)
+            tokens += batch.tokens[: MAX_PROBE_PAIRS - len(tokens)].tolist()
+            negatives += len(batch.negatives.tokens) if batch.negatives else 0
             loaded += pairs
-        return LoaderTiming(loaded / (time.perf_counter() - started), workers, tokens)
+        return LoaderTiming(loaded / (time.perf_counter() - started), workers, tokens, negatives / loaded)
 
 
 class _Probe:
     """Takes real steps on a small batch, and scales each phase's time to the local batch."""
 
-    def __init__(self, step: Step, model: Model, settings: Settings, tokens: list[list[int]]) -> None:
-        self._step, self._model, self._settings, self._tokens = step, model, settings, torch.tensor(tokens)
+    def __init__(self, step: Step, model: Model, settings: Settings, loaded: LoaderTiming) -> None:
+        self._step, self._model, self._settings = step, model, settings
+        self._tokens, self._negatives_per_pair = torch.tensor(loaded.tokens), loaded.negatives_per_pair
         self._loss_seconds: float | None = None
 
-    def _batch(self, pairs: int, own_pixels: bool) -> Batch:
-        shape = (pairs if own_pixels else 1, *self._model.image_size, 3)
+    def _batch(self, pairs: int, own_pixels: bool, size: Size) -> Batch:
+        shape = (pairs if own_pixels else 1, *size, 3)
         pixels = torch.full(shape, 128, dtype=torch.uint8, pin_memory=self._step.comm.device.type == "cuda")
         tokens = self._tokens[torch.arange(pairs) % len(self._tokens)]
-        return Batch.made_up(pixels.expand(pairs, -1, -1, -1), tokens)
+        return Batch.made_up(pixels.expand(pairs, -1, -1, -1), tokens, self._negatives_per_pair)
 
     def _seconds(self, batch: Batch, most_chunks: int | None = None) -> dict[str, float]:
         """Take one step, and return the time of each phase."""
@@ -96,13 +101,16 @@ class _Probe:
             step.gradients.rehearse_update()
         return step.phase.seconds.copy()
 
-    def _tower_seconds(self, chunking: Chunking, chunks: int, rounds: int) -> tuple[float, dict[str, float]]:
+    def _tower_seconds(
+        self, chunking: Chunking, chunks: int, rounds: int, size: Size
+    ) -> tuple[float, dict[str, float]]:
         """The towers' time for the local batch, from so many image chunks, and that round's phases."""
-        pairs = chunks * chunking.image_chunk
+        chunk = chunking.image_chunk * self._step.towers.image.images_in_place_of_one(size)
+        pairs = min(chunks * chunk, self._settings.local_batch)
         fraction = pairs / self._settings.local_batch
         kept = {f"kept_{side}_chunks": round(fraction * chunking.kept_chunks(side)) for side in ("image", "text")}
         self._step.use(dataclasses.replace(chunking, **kept))
-        batch = self._batch(pairs, own_pixels=True)
+        batch = self._batch(pairs, own_pixels=True, size=size)
         timed = sorted((self._seconds(batch) for _ in range(rounds)), key=lambda phases: sum(phases.values()))
         median = timed[rounds // 2]
         return (median["embed"] + median["replay"]) / fraction, median
@@ -113,7 +121,8 @@ class _Probe:
         pairs = min(settings.local_batch, LOSS_PAIRS[self._step.comm.device.type])
         step = self._step
         step.use(chunking)
-        seconds = self._seconds(self._batch(pairs, own_pixels=False), most_chunks=1)["contrast"]
+        batch = self._batch(pairs, own_pixels=False, size=self._model.image_size)
+        seconds = self._seconds(batch, most_chunks=1)["contrast"]
         if step.mode.cached_sides == ("text",):  # the one-pass step scores within its chunks, and only one has run
             embeddings = torch.zeros(pairs, self._model.embed_dim, device=step.comm.device)
             with step.phase("whole loss"):
@@ -125,21 +134,27 @@ class _Probe:
         return seconds * logits / (pairs * (pairs + queue_size))
 
     def step_seconds(self, chunking: Chunking) -> float:
-        """The time of a whole step in these chunks."""
+        """The time of a whole step in these chunks, as the mean over the run's image sizes."""
+        full, small = self._seconds_at(chunking, self._model.image_size), self._step.config.small_images
+        if not small.size:
+            return full
+        return small.fraction * self._seconds_at(chunking, (small.size, small.size)) + (1 - small.fraction) * full
+
+    def _seconds_at(self, chunking: Chunking, size: Size) -> float:
         all_chunks = self._settings.local_batch // chunking.image_chunk
-        self._tower_seconds(chunking, chunks=1, rounds=1)  # warms up, and compiles
-        rough, _ = self._tower_seconds(chunking, chunks=1, rounds=1)
+        self._tower_seconds(chunking, chunks=1, rounds=1, size=size)  # warms up, and compiles
+        rough, _ = self._tower_seconds(chunking, chunks=1, rounds=1, size=size)
         wanted = round(PROBE_SECONDS * all_chunks / rough)
         chunks = max(1, min(wanted, all_chunks, MAX_PROBE_PAIRS // chunking.image_chunk))
         rounds = max(ROUNDS, min(5 * ROUNDS, ROUNDS * wanted // chunks))
-        towers, phases = self._tower_seconds(chunking, chunks, rounds)
+        towers, phases = self._tower_seconds(chunking, chunks, rounds, size)
         if self._loss_seconds is None:
             self._loss_seconds = self._time_loss(chunking)
         return towers + self._loss_seconds + phases["update"]
 
 
 def _time_chunkings(
-    config: TrainConfig, settings: Settings, chunkings: list[Chunking], tokens: list[list[int]], to_beat: float
+    config: TrainConfig, settings: Settings, chunkings: list[Chunking], loaded: LoaderTiming, to_beat: float
 ) -> list[StepTiming]:
     comm = join()
     config, model = starting_model(dataclasses.replace(config, profile=True))  # so that phases wait for the GPU
@@ -148,7 +163,7 @@ def _time_chunkings(
     alone = dataclasses.replace(alone, written=alone.written | {"scheduler": None})
     rule = UpdateRule.read(alone, Schedule.choose(config.optim, settings.batch, 10**6, model.origin), config.optim)
     step, _ = assemble(config, model, alone, chunkings[0], rule, comm)
-    probe = _Probe(step, model, settings, tokens)
+    probe = _Probe(step, model, settings, loaded)
     timings: list[StepTiming] = []
 
     def time_one(chunking: Chunking, compiled: bool) -> None:
@@ -188,7 +203,7 @@ def _in_child(*arguments: object) -> list[StepTiming] | str:
 
 
 def time_steps(
-    config: TrainConfig, settings: Settings, chunkings: list[Chunking], tokens: list[list[int]], to_beat: float
+    config: TrainConfig, settings: Settings, chunkings: list[Chunking], loaded: LoaderTiming, to_beat: float
 ) -> list[StepTiming]:
     """Time each chunking that fits, and the fastest again compiled, if it takes less than `to_beat` seconds.
 
@@ -196,7 +211,7 @@ def time_steps(
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            outcome = pool.submit(_in_child, config, settings, chunkings, tokens, to_beat).result()
+            outcome = pool.submit(_in_child, config, settings, chunkings, loaded, to_beat).result()
         except BrokenExecutor:
             raise UserError("The process that times the step died, most often for lack of host memory.") from None
     if isinstance(outcome, str):

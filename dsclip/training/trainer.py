@@ -19,9 +19,11 @@ from dsclip.engine.settings import read_json, resolve
 from dsclip.planner.length import run_length
 from dsclip.planner.training import plan_loading, plan_training
 from dsclip.step.chunks import Chunking
+from dsclip.step.terms.distill import Teacher
 from dsclip.storage import run_folder
 from dsclip.storage.repair import repair_run
 from dsclip.training import summary
+from dsclip.training.aligning import Aligning
 from dsclip.training.build import assemble, choose_tf32
 from dsclip.training.checkpointing import Saver
 from dsclip.training.data import TrainingData, with_default_model
@@ -97,7 +99,8 @@ class Run:
         self.resources.callback(self.evaluation.close)
         self.saver = Saver(config.save, self.folder, self.resumption, self.identity, model, settings.batch, comm)
 
-        self.step, self.state = assemble(config, model, settings, chunking, self.rule, comm, self.stored.stores)
+        stores = self.stored.stores
+        self.step, self.state = assemble(config, model, settings, chunking, self.rule, comm, stores, self.teacher)
         self.fitting = Fitting(self.step, model, self.folder)
         self.summary = self._summarise()
         summary.show(self.summary)
@@ -124,9 +127,15 @@ class Run:
         choose_tf32(config, settings)
         if locked:
             self.stored.store_locked_tower(model, locked, chunking.image_chunk)
-        reader = self.data.reader(model, list(self.stored.stores.values()))
+        self.teacher = self._teacher(chunking.image_chunk) if config.distill.teacher else None
+        reader = self.data.reader(model, self.stored.all(), config.small_images.steps(self.steps))
         self.loader = Loader(reader, settings.local_batch, config.data.workers, self.host.room)
         self.resources.callback(self.loader.close)
+
+    def _teacher(self, chunk: int) -> Teacher:
+        store = self.stored.store_teacher(chunk)
+        aligning = Aligning(self.config, self.model, self.data.dataset, store, chunk, self.comm)
+        return Teacher(store, aligning.alignment(self.resumption.checkpoint))
 
     def _save_on_stop(self) -> str:
         outcome = self.saver.save_on_stop(self.done, self.state)
@@ -140,6 +149,7 @@ class Run:
         return {
             **model_summary(self.config, self.model, summary.trained_parameters(self.step)),
             **summary.step_summary(self.step, self.rule),
+            **summary.teaching_summary(self.config, self.model, self.steps),
             **self.data.summary(self.steps),
             "loader": "; ".join(filter(None, [workers, self.host.describe_loading()])),
             **self.stored.summary(),

@@ -55,6 +55,7 @@ class Vitals:
     """The moving averages when one of the two last improved."""
     best_loss: float = math.inf
     loss_scale: float = math.inf
+    image_size: int | None = None
 
     @classmethod
     def replay(cls, rows: Iterable[dict[str, Any]], candidates: int) -> "Vitals":
@@ -71,6 +72,8 @@ class Vitals:
         self.skipped += row["skipped"]
         self.emptied += not row["skipped"] and row["filtered_pairs"] * row["step"] == row["samples"]
         self.last_step = row["step"]
+        if row.get("image_size") != self.image_size:  # the setback that another size brings is no divergence
+            self.image_size, self.loss, self.best_loss = row.get("image_size"), None, math.inf
         if self._is_finite(row):
             self.not_finite_steps = 0
             is_healthy = self._follow_learning(row)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from dsclip.data.captions import as_captions
+from dsclip.data.captions import as_captions, as_negatives
 from dsclip.data.part import NotData
 from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
 from dsclip.data.sources import splits
@@ -13,6 +13,7 @@ from dsclip.data.sources.reading import Reading
 from dsclip.errors import UserError, suggestion
 
 EXAMPLE_ROWS = 100
+WITHOUT_NEGATIVES = "To read a source without hard negatives, end it in ::negatives="
 URL_ADVICE = "download the images first, with img2dataset for example"
 # Names of a later rank count only where none of an earlier rank is present.
 _NAMES = {
@@ -50,6 +51,7 @@ class Row(NamedTuple):
     """Why it is a bad sample, if it is."""
     left_out: str = ""
     """Why it is no sample at all, if the table itself says so."""
+    negatives: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,13 @@ class Columns:
     """img2dataset's record of whether the download succeeded."""
     legacy: bool = False
     captions_optional: bool = False
+    negatives: Sequence[int] = ()
+    negatives_fields: Sequence[str] = ()
 
     def used(self) -> list[int]:
         """All the positions."""
         others = (self.image, self.folder, self.split, self.status)
-        return sorted({*self.captions, *(position for position in others if position is not None)})
+        return sorted({*self.captions, *self.negatives, *(position for position in others if position is not None)})
 
     def placed(self, place: str, cells: Any) -> Row:
         """A row with only what decides whether it is read: its split, and whether it is left out."""
@@ -95,7 +99,8 @@ class Columns:
             captions = as_captions(values[0] if len(values) == 1 else values, self.fields, self.legacy)
         except BadSample as cause:
             return row._replace(image=image, fault="" if self.captions_optional else str(cause))
-        return Row(place, image, captions, row.split, "", row.left_out)
+        negatives = [text for at in self.negatives for text in as_negatives(cells[at], self.negatives_fields)]
+        return Row(place, image, captions, row.split, "", row.left_out, negatives)
 
 
 def _plain(name: str) -> str:
@@ -141,6 +146,17 @@ def _caption_columns(names: Sequence[str], reading: Reading) -> tuple[list[int],
     return [at for at, name in enumerate(names) if splits.words(name)[-1:] in (["caption"], ["captions"])], [], []
 
 
+def _negatives_columns(names: Sequence[str], table: str, flag: str | None) -> tuple[list[int], list[str]]:
+    """The column of wrong captions with its numbered siblings, and the fields to follow in them."""
+    if not flag:
+        return [], []
+    column, *fields = [flag] if _named(names, "", flag) else flag.split(".")
+    found = _named(names, "", column) + _numbered(names, [_plain(column)])
+    if not found:
+        raise UserError(f"{_refusal(names, table, 'negatives', flag)} {WITHOUT_NEGATIVES}")
+    return found, fields
+
+
 def recognised(names: Sequence[str], reading: Reading) -> int:
     """How many of the image's and the caption's column these names supply."""
     found, siblings, _ = _caption_columns(names, reading)
@@ -178,11 +194,14 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
     """Choose among a table's columns by their names and their first rows, or say why that cannot be done."""
     config = reading.config
     images, folder = _image_columns(names, examples, config.image_column)
-    captions, siblings, fields = _caption_columns(names, reading)
+    negatives_name = _plain(reading.negatives or "")
+    others = ["" if _plain(name) == negatives_name else name for name in names]  # neg_caption is not the caption
+    captions, siblings, fields = _caption_columns(others, reading)
     if not images:
         raise _refusal(names, table, "image", config.image_column)
     if not captions and not siblings and (config.caption or not reading.captions_optional):
         raise _refusal(names, table, *(("label", None) if reading.labelled else ("caption", config.caption)))
+    negatives, in_negatives = _negatives_columns(names, table, reading.negatives)
     for role, found in (("image", images), ("caption", captions)):
         if len(found) > 1:
             rivals = " and ".join(repr(names[position]) for position in found)
@@ -190,8 +209,9 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
     if reading.legacy:
         return Columns(images[0], captions, legacy=True)
     split, status = (next(iter(_named(names, "", name)), None) for name in ("split", "status"))
-    return Columns(
-        images[0], captions + siblings, fields, folder, split, status, captions_optional=reading.captions_optional
+    columns = Columns(images[0], captions + siblings, fields, folder, split, status)
+    return replace(
+        columns, captions_optional=reading.captions_optional, negatives=negatives, negatives_fields=in_negatives
     )
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,9 +14,12 @@ from dsclip.data import classes
 from dsclip.data.dataset import Dataset, Source
 from dsclip.data.part import NotData, Part
 from dsclip.data.prompted import prompted
+from dsclip.data.sample import BadSample
 from dsclip.data.sources import legacy as first_release
 from dsclip.data.sources import listing, remote, rows, splits
 from dsclip.data.sources.assembly import Assembly
+from dsclip.data.sources.changes import evenly_spaced
+from dsclip.data.sources.columns import WITHOUT_NEGATIVES
 from dsclip.data.sources.folders import Folder
 from dsclip.data.sources.listing import Listing, Match
 from dsclip.data.sources.reading import Reading, split_options
@@ -30,6 +33,7 @@ from dsclip.utils.console import counted, notice
 MOST_SOURCES = 16
 """Each source keeps a window of files open. More values than this come from a shell's wildcard, and are one source."""
 SHOWN_REASONS = 8
+PROBED_FOR_NEGATIVES = 1000
 # A hash, a number that is a word of its own, or a padded one. Not the 8 of flickr8k.tar.
 _SERIAL_NUMBER = re.compile(r"[0-9a-f]{8,}|(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])|(?<![0-9])0[0-9]+|[0-9]{5,}")
 
@@ -170,6 +174,19 @@ def _remark_on(source: Source, request: _Request, assembly: Assembly) -> None:
         part.close()
 
 
+def _require_negatives(part: Part, name: str) -> None:
+    """A mistyped field would look like samples that happen to have no hard negatives."""
+    with closing(part):
+        for index in evenly_spaced(part.count, PROBED_FOR_NEGATIVES):
+            with suppress(BadSample):
+                if part.read(index).negatives:
+                    return
+    raise UserError(
+        f"No sample that was tried in {part.name} has wrong captions in a column or JSON field {name!r}.\n"
+        f"Correct --data.negatives. {WITHOUT_NEGATIVES}"
+    )
+
+
 def _assemble(
     request: _Request, reading: Reading, comm: Comm, validation: bool, trust_counts: bool
 ) -> tuple[list[Part], Assembly]:
@@ -226,6 +243,8 @@ def open_dataset(
     and no captions gets prompts. With `captions_optional`, every image of every split is a sample.
     """
     require(listed(values), "No data was given.")
+    if validation:
+        config = dataclasses.replace(config, negatives=None)
     comm, reading = comm or Comm(), Reading(config, labelled, scope or uuid.uuid4().hex, legacy, captions_optional)
     if legacy:
         return Dataset(_legacy_parts(values, reading, comm), config.window, legacy, reading.cache.room)
@@ -241,6 +260,8 @@ def open_dataset(
         _drop_repeats(source, request, taken)
         if source.parts:
             _remark_on(source, request, assembly)
+            if assembly.reading.negatives:
+                _require_negatives(source.parts[0], assembly.reading.negatives)
             if takes_labels and assembly.reading.labelled:
                 source.parts = prompted(source.parts, assembly.reading, request.value)
             sources.append(source)

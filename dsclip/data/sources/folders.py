@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -59,17 +60,16 @@ class Folder(LooseFiles):
         return read_file(os.path.join(self.name, path), MAX_TEXT_BYTES, "caption")
 
     def _read_row(self, row: int) -> Sample:
-        paths = self._roles(row)
+        paths, read = self._roles(row), partial(self._read_caption_file, row)
         if self._reading.labelled and "cls" not in paths:
             label, slash, _ = paths["image"].partition("/")
             if not slash:
                 raise BadSample("it is not in a class folder")
             captions = as_captions(label, literal=True)
         else:
-            captions = pairing.read_captions(
-                paths, lambda role: self._read_caption_file(row, role), self._lines, self._reading
-            )
-        return Sample(read_file(os.path.join(self.name, paths["image"]), MAX_IMAGE_BYTES, "image"), captions)
+            captions = pairing.read_captions(paths, read, self._lines, self._reading)
+        image = read_file(os.path.join(self.name, paths["image"]), MAX_IMAGE_BYTES, "image")
+        return Sample(image, captions, negatives=pairing.read_negatives(paths, read, self._reading))
 
     def read(self, index: int) -> Sample:
         return self._read_watched(index)

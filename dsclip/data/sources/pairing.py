@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from dsclip.data.captions import as_captions
+from dsclip.data.captions import as_captions, as_negatives
 from dsclip.data.part import Account, Part
 from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample, decode_text
 from dsclip.data.sources.reading import Reading
@@ -160,6 +160,19 @@ def _json_fields(text: str) -> dict[str, object]:
     except (ValueError, RecursionError):
         raise BadSample("its .json is not valid JSON") from None
     return {name.lower(): value for name, value in fields.items()} if isinstance(fields, dict) else {}
+
+
+def read_negatives(roles: Collection[str], read: Callable[[str], bytes], reading: Reading) -> list[str]:
+    """The wrong captions in a sample's JSON, if the flags ask for any."""
+    if not reading.negatives or "json" not in roles:
+        return []
+    try:
+        fields = _json_fields(decode_text(read("json"), reading.config.encoding))
+    except BadSample:
+        return []
+    name = reading.negatives.lower()
+    outer, *inner = [name] if name in fields else name.split(".")
+    return as_negatives(fields.get(outer), inner)
 
 
 def _json_captions(fields: dict[str, object], reading: Reading) -> list[str]:

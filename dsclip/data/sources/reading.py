@@ -20,7 +20,7 @@ _CHOICES = {
     "labels": ("true", "false"),
     "split": ("train", "val", "test", splits.OTHER, splits.ALL),
 }
-OPTIONS = ("caption", "image", "image_root", "encoding", "class_names", "templates", "name", *_CHOICES)
+OPTIONS = ("caption", "negatives", "image", "image_root", "encoding", "class_names", "templates", "name", *_CHOICES)
 
 
 def split_options(value: str) -> tuple[str, dict[str, str]]:
@@ -62,6 +62,11 @@ class Reading:
         if "image" in flags:
             flags["picture"] = None
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **flags))
+
+    @property
+    def negatives(self) -> str | None:
+        """The column or field of hard negatives, if they are read."""
+        return None if self.labelled or self.legacy or self.captions_optional else self.config.negatives
 
     def options(self) -> tuple[object, ...]:
         """All that decides which samples a file gives."""

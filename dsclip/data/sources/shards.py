@@ -209,11 +209,12 @@ class Shard(Part):
         roles = [role for role in ("txt", "json") if row[role].item(0) != tarindex.ABSENT]
         try:
             image = self._member(row, "image")
-            captions = pairing.read_captions(roles, lambda role: self._member(row, role), self._lines, self._reading)
+            captions = pairing.read_captions(roles, partial(self._member, row), self._lines, self._reading)
+            negatives = pairing.read_negatives(roles, partial(self._member, row), self._reading)
         finally:
             # After the read, so that nothing that came from the old offsets of a new file is ever used.
             self._require_same_local_file()
-        return Sample(image, captions)
+        return Sample(image, captions, negatives=negatives)
 
     def remarks(self) -> list[str]:
         self._open()  # which shows at once whether the shard can be read

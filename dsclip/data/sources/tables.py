@@ -28,12 +28,16 @@ PROBED_PATHS = 200
 # Rows that name the same image file are one sample with several captions. Others have no path, and stay apart.
 _SCHEMA = """
     PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-    CREATE TABLE samples (split TEXT, place TEXT, path BLOB, captions TEXT, fault TEXT, image, UNIQUE (path, split));
+    CREATE TABLE samples (
+        split TEXT, place TEXT, path BLOB, captions TEXT, fault TEXT, image, negatives TEXT, UNIQUE (path, split)
+    );
     CREATE TABLE survey (json TEXT);
 """
 _INSERT = """
-    INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?)
-    ON CONFLICT (path, split) DO UPDATE SET captions = trim(captions || ',' || excluded.captions, ',')
+    INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (path, split) DO UPDATE SET
+        captions = trim(captions || ',' || excluded.captions, ','),
+        negatives = trim(negatives || ',' || excluded.negatives, ',')
 """
 # A bad row keeps its image's path in `image`. Where other rows give that image a caption, it is no sample of its own.
 _HAS_GOOD_ROW = "fault IS NOT NULL AND coalesce(image IN (SELECT path FROM samples WHERE path IS NOT NULL), FALSE)"
@@ -56,20 +60,20 @@ def _stored(row: Row, holds_images: bool, listed_splits: dict[str, str]) -> tupl
     try:
         if row.fault:
             raise BadSample(row.fault)
-        captions = json.dumps(row.captions)[1:-1]
+        captions, negatives = (json.dumps(texts)[1:-1] for texts in (row.captions, row.negatives))
         if isinstance(row.image, bytes):
             check_size(len(row.image), MAX_IMAGE_BYTES, "image")
-            return row.split, row.place, None, captions, None, row.image
+            return row.split, row.place, None, captions, None, row.image, negatives
         path = _image_path(row.image)
         if holds_images:  # its rows were counted unread, so they cannot be joined
-            return row.split, row.place, None, captions, None, path
+            return row.split, row.place, None, captions, None, path, negatives
         split = row.split or (listed_splits.get(os.path.basename(path), "") if listed_splits else "")
-        return split, row.place, os.fsencode(path), captions, None, None
+        return split, row.place, os.fsencode(path), captions, None, None, negatives
     except (BadSample, UnicodeError) as fault:
         named = None
         with suppress(BadSample, UnicodeError):
             named = os.fsencode(_image_path(row.image))
-        return row.split, row.place, None, None, str(fault), named
+        return row.split, row.place, None, None, str(fault), named, None
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -153,7 +157,7 @@ class Table(changes.LooseFiles):
         if self._reading.legacy:
             return legacy.image_roots(self.name)
         records = map(self._record, changes.evenly_spaced(count, PROBED_PATHS))
-        paths = (path or path_of_bad_row for _, path, _, _, path_of_bad_row in records)
+        paths = (path or path_of_bad_row for _, path, _, _, path_of_bad_row, _ in records)
         return roots.find(self.name, [os.fsdecode(path) for path in paths if path])
 
     def _fill(self, database: sqlite3.Connection, scratch: Path) -> Survey:
@@ -200,7 +204,7 @@ class Table(changes.LooseFiles):
 
     def _connect(self, wait: bool = True) -> sqlite3.Connection:
         lists = [(path, changes.stamp(path)) for path in self.surveyed.details.get("split_lists", [])]
-        identity = (os.path.abspath(self.name), self._stamp, self._reading.options(), lists)
+        identity = (os.path.abspath(self.name), self._stamp, self._reading.options(), self._reading.negatives, lists)
         return self._reading.cache.open(identity, self._make_database, _connect, self.holds_images, wait)
 
     def prepare(self) -> None:
@@ -226,9 +230,9 @@ class Table(changes.LooseFiles):
         return int(self._taken_rows[index])
 
     def _record(self, row: int) -> Any:
-        """The place, path, captions, fault and image of a row."""
+        """The place, path, captions, fault, image and negatives of a row."""
         if self._last_read[0] != row:
-            query = "SELECT place, path, captions, fault, image FROM samples WHERE rowid = ?"
+            query = "SELECT place, path, captions, fault, image, negatives FROM samples WHERE rowid = ?"
             try:
                 self._last_read = (row, self._open().execute(query, (row + 1,)).fetchone())
             except sqlite3.DatabaseError as error:
@@ -259,12 +263,12 @@ class Table(changes.LooseFiles):
         return path.decode(errors="replace") if path else place
 
     def _read_row(self, row: int) -> Sample:
-        _, path, captions, fault, image = self._record(row)
+        _, path, captions, fault, image, negatives = self._record(row)
         if fault:
             raise BadSample(fault)
         if not isinstance(image, bytes):
             image = read_file(self._located(path or image), MAX_IMAGE_BYTES, "image")
-        return Sample(image, json.loads(f"[{captions}]"))
+        return Sample(image, json.loads(f"[{captions}]"), negatives=json.loads(f"[{negatives}]"))
 
     def read(self, index: int) -> Sample:
         if not self._reading.config.accept_changes:

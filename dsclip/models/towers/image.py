@@ -8,6 +8,7 @@ from open_clip.transformer import PatchDropout, VisionTransformer
 from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
+from dsclip.models.towers.positions import PatchGrid, Size, follow_image_size, patch_grid
 from dsclip.models.towers.tower import ConstantBuffers, Tower
 
 
@@ -17,11 +18,19 @@ class ImageTower(Tower):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, preprocess: dict[str, Any]) -> None:
+    def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
         super().__init__()
+        self.patch_grid = patch_grid(visual)
         mean, std = (torch.tensor(preprocess[key], dtype=torch.float32) for key in ("mean", "std"))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
+
+    def allow_small_images(self) -> None:
+        """From now on, take images of any size up to the model's own. It must have a `patch_grid`."""
+
+    def images_in_place_of_one(self, size: Size) -> int:
+        """How many images of this size have no more tokens than one of the model's own size."""
+        return self.patch_grid.images_in_place_of_one(size) if self.patch_grid else 1
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(pixels / 255 - mean) / std in one operation, in the type of the weights."""
@@ -40,10 +49,14 @@ class StockImageTower(ImageTower):
     """Any image tower, through open_clip's own forward."""
 
     def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
-        super().__init__(preprocess)
+        super().__init__(visual, preprocess)
         self.visual = visual
         self._constants = ConstantBuffers(visual)
         self._subsamples_pixels = any(map(_subsamples_pixels, visual.modules()))
+
+    def allow_small_images(self) -> None:
+        assert self.patch_grid
+        follow_image_size(self.visual, self.patch_grid)
 
     def checkpoint(self, fraction: float) -> None:
         self.visual.set_grad_checkpointing(fraction > 0)
@@ -62,9 +75,10 @@ class StockImageTower(ImageTower):
 class FastViT(ImageTower):
     """open_clip's ViT, with patches as one matrix product and the last block on the class token alone."""
 
+    patch_grid: PatchGrid
+
     def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
-        super().__init__(preprocess)
-        self.patch, self.grid = visual.patch_size, visual.grid_size
+        super().__init__(visual, preprocess)
         self.patch_weight, self.class_embedding = visual.conv1.weight, visual.class_embedding
         self.positional_embedding, self.proj = visual.positional_embedding, visual.proj
         self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
@@ -81,10 +95,10 @@ class FastViT(ImageTower):
         self.stack.checkpoint(fraction)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        count = len(pixels)
+        count, height, width, _ = pixels.shape
         x = self._embed_patches(pixels)
         x = torch.cat([self.class_embedding.to(x.dtype).expand(count, 1, -1), x], dim=1)
-        x = x + self.positional_embedding.to(x.dtype)
+        x = x + self.patch_grid.positions(self.positional_embedding, (height, width)).to(x.dtype)
         if self.training and self.dropout:
             x = self._drop_patches(x)
         class_token = torch.zeros(count, dtype=torch.long, device=x.device)
@@ -93,8 +107,8 @@ class FastViT(ImageTower):
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
         count = len(pixels)
-        height, width = self.patch
-        down, across = self.grid
+        height, width = self.patch_grid.patch
+        down, across = self.patch_grid.at((pixels.shape[1], pixels.shape[2]))
         patches = self.normalise(pixels[:, : down * height, : across * width])
         patches = patches.reshape(count, down, height, across, width * 3).transpose(2, 3)
         kernel = self.patch_weight.permute(0, 2, 3, 1).flatten(1)

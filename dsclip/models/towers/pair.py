@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dsclip.errors import UserError, require
 from dsclip.models.towers.blocks import Block
 from dsclip.models.towers.image import image_tower
 from dsclip.models.towers.text import text_tower
@@ -94,6 +95,18 @@ class Towers(nn.Module):
             if isinstance(module, _BatchNorm):
                 module.register_forward_pre_hook(lend)
                 module.register_forward_hook(take_back, always_call=True)
+
+    def check_small_size(self, size: int) -> None:
+        """Refuse a size of square images that the image tower cannot train on before its own."""
+        grid = self.image.patch_grid
+        if not grid or grid.grid[0] != grid.grid[1] or grid.patch[0] != grid.patch[1]:
+            raise UserError("--small_images.size needs a plain ViT for square images. This image tower is none.")
+        require("image" in self.trained_sides, "A locked image tower cannot learn small images. Unlock it.")
+        sizes = [patches * grid.patch[0] for patches in range(1, grid.grid[0])]
+        require(
+            size in sizes,
+            f"--small_images.size must be a whole number of patches, below the model's own size: one of {sizes}.",
+        )
 
     def statistics(self) -> list[Tensor]:
         """The BatchNorm buffers that a forward pass moves in training."""

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
+import torch
+
 from dsclip.config import LossConfig
 from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
-from dsclip.objective.tiles import Contrast
+from dsclip.objective.tiles import Contrast, HardNegatives
 from dsclip.step.terms.term import Term
-from dsclip.step.work import Pairs, Work
+from dsclip.step.work import NEGATIVES, Pairs, Work
 from dsclip.utils.comm import Comm
 
 
 @dataclass
 class InBatchTerm(Term):
-    """Knows which pairs are positives for each other."""
+    """Knows which pairs are positives for each other, and which hard negatives count."""
 
     config: LossConfig
     temperature: Temperature
@@ -26,11 +28,28 @@ class InBatchTerm(Term):
     def prepare(self, work: Work) -> None:
         groups = work.batch.meaning_ids if self.config.equal_captions else work.batch.label_ids
         has_groups = self.comm.largest([bool(groups.any())])[0]
-        self._groups = groups.to(self.comm.device) if has_groups else None
+        device = self.comm.device
+        self._groups = groups.to(device) if has_groups else None
+        if work.negatives:
+            # A wrong caption that is some pair's right one is a candidate already, and must stay that pair's positive.
+            in_batch = self.comm.gather(work.batch.caption_ids.to(device))
+            self._is_new = ~torch.isin(work.negatives.caption_ids.to(device), in_batch)
+            self._owners = work.negatives.owners.to(device)
+
+    def _negatives(self, pairs: Pairs) -> HardNegatives | None:
+        if NEGATIVES not in pairs.embeddings:
+            return None
+        counted = self._is_new if pairs.relevant is None else self._is_new & pairs.relevant[self._owners]
+        return HardNegatives(pairs.embeddings[NEGATIVES], counted)
 
     def _options(self, pairs: Pairs) -> dict[str, Any]:
-        groups = None if self._groups is None else self._groups[pairs.rows]
-        return {"comm": pairs.comm, "relevant": pairs.relevant, "weight": self.weight * pairs.weight, "groups": groups}
+        return {
+            "comm": pairs.comm,
+            "relevant": pairs.relevant,
+            "weight": self.weight * pairs.weight,
+            "groups": None if self._groups is None else self._groups[pairs.rows],
+            "negatives": self._negatives(pairs),
+        }
 
 
 class SoftmaxTerm(InBatchTerm):

@@ -36,7 +36,8 @@ class QueueTerm(Term):
         if self.forward_passes:
             # Without dropout and batch statistics, a key does not depend on its chunk or its rank.
             with self.towers.evaluating(), self.ema.in_towers() if self.ema else nullcontext():
-                work.keys = work.locked_embeddings | {side: tower.embed() for side, tower in work.trained.items()}
+                trained = {side: work.trained[side].embed() for side in self.towers.trained_sides}
+                work.keys = work.locked_embeddings | trained
         self._number, self._batch, self._key_embeddings = work.number, work.batch, work.keys
 
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:

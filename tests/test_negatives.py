@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import reference
 import torch
-from harness import dsclip, on_ranks, start
+from harness import SLOW, dsclip, on_ranks, start
 from reference import assert_same_update
 from samples import ds_config, pairs, steps, write_model
 from test_objective import WIDTH, sigmoid_loss, unit
@@ -52,7 +52,7 @@ def test_tiled_losses_with_hard_negatives_equal_dense_ones(world):
     on_ranks(world, _losses_on_this_rank)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", [1, 2, SLOW(3)])
 def test_a_step_with_hard_negatives_equals_the_dense_reference(job, world):
     job.model = write_model(job.folder / "biased", init_logit_bias=-5.0)
     job.use_with_negatives(pairs(30))

@@ -11,7 +11,7 @@ import pytest
 import reference
 import torch
 from check_planner import Case, compare, layouts
-from harness import ROOT, dsclip, on_ranks, simulate_gpu, start, words
+from harness import ROOT, SLOW, dsclip, on_ranks, simulate_gpu, start, words
 from many_runs import fit_all
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, steps, write_model
@@ -33,7 +33,7 @@ def planned(tmp_path, *flags):
     return plan.run(parse("plan", [*map(str, flags), "--out", str(tmp_path / "planned.json")])[0])
 
 
-@pytest.mark.parametrize(("name", "gib", "millions"), [("ViT-B-32", 5.5, 151.3), ("ViT-bigG-14", 23.5, 2539.6)])
+@pytest.mark.parametrize(("name", "gib", "millions"), [("ViT-B-32", 5.5, 151.3), SLOW("ViT-bigG-14", 23.5, 2539.6)])
 def test_the_headline_batch_and_queue_fit(tmp_path, name, gib, millions):
     found = planned(tmp_path, "--model.name", name, "--batch", 32768, "--queue.size", 65536, "--memory", f"{gib}GiB")
     # The search holds a plan to its budget. What it may get wrong is the parts, so those are counted here.
@@ -47,7 +47,7 @@ def test_the_headline_batch_and_queue_fit(tmp_path, name, gib, millions):
     )
 
 
-@pytest.mark.parametrize(("batch", "host_gib"), [(32768, 8), (1048576, 32)])
+@pytest.mark.parametrize(("batch", "host_gib"), [(32768, 8), SLOW(1048576, 32)])
 def test_a_large_batch_fits_a_small_host(tmp_path, batch, host_gib):
     found = planned(tmp_path, "--model.name", "ViT-B-32", "--batch", batch, "--host_memory", f"{host_gib}GiB")
     kept = found["host_parts"]["pixels"] / (batch * 224 * 224 * 3)
@@ -55,7 +55,9 @@ def test_a_large_batch_fits_a_small_host(tmp_path, batch, host_gib):
     assert found["host_memory_bytes"] <= host_gib * GIB
 
 
-@pytest.mark.parametrize(("recipe", "config"), [("main", "24gb-bf16"), ("main", "24gb-fp16"), ("large", "24gb-large")])
+@pytest.mark.parametrize(
+    ("recipe", "config"), [("main", "24gb-bf16"), ("main", "24gb-fp16"), SLOW("large", "24gb-large")]
+)
 def test_shipped_configs_fit_a_24_gb_gpu_with_their_recipes(tmp_path, recipe, config):
     found = planned(tmp_path, "--config", ROOT / f"recipes/{recipe}.yaml", "--ds_config", config)
     assert "--memory 23.5GiB" in found["command"] and found["ds_config"]["train_batch_size"] == 32768

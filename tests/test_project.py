@@ -108,8 +108,8 @@ def lay_out_a_users_folder(job):
             (job.folder / folder).mkdir(parents=True, exist_ok=True)
             (job.folder / folder / f"{number}.png").write_bytes(png)
         (job.folder / f"photos/{number}.txt").write_text(caption)
-    lines = (f"photos/{number}.png,{caption}\n" for number, (_, caption) in enumerate(job.pairs))
-    (job.folder / "photos.csv").write_text("file,caption\n" + "".join(lines))
+    lines = (f"photos/{number}.png,{caption},no {caption}\n" for number, (_, caption) in enumerate(job.pairs))
+    (job.folder / "photos.csv").write_text("file,caption,wrong\n" + "".join(lines))
 
 
 def _as_typed_but_small(model):
@@ -128,6 +128,10 @@ def _as_typed_but_small(model):
             config.model = ModelConfig(
                 name=str(model), lock_image=config.model.lock_image, lock_text=config.model.lock_text
             )
+        if command in ("train", "plan") and config.distill.teacher:
+            config.distill = dataclasses.replace(config.distill, teacher=str(model), pretrained=None)
+        if command in ("train", "plan") and config.small_images.size:
+            config.small_images.size = 8
         if command == "train":
             config = dataclasses.replace(config, steps=1, epochs=None)
         if command == "plan":

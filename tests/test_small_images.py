@@ -3,7 +3,7 @@
 import pytest
 import reference
 import torch
-from harness import start
+from harness import SLOW, start
 from reference import assert_same_update
 from samples import RESNET, ds_config, steps, write_model
 
@@ -22,7 +22,7 @@ TOWERS = {
 }
 
 
-@pytest.mark.parametrize("tower", TOWERS)
+@pytest.mark.parametrize("tower", ["fast", SLOW("mean pooled"), "siglip"])
 def test_steps_at_both_sizes_equal_the_reference_and_leave_a_full_size_model(job, tower):
     job.model = write_model(job.folder / "vit", vision_cfg=TOWERS[tower])
     small = {"small_images__size": 8, "small_images__fraction": 0.5, "steps": 2, "data__workers": 1}

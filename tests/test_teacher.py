@@ -6,7 +6,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from harness import ROOT, dsclip, simulate_gpu, start
+from harness import ROOT, SLOW, dsclip, simulate_gpu, start
 from PIL import Image
 from reference import CONSTANT, assert_same_update
 from safetensors.torch import load_file
@@ -61,7 +61,7 @@ def test_alignments_keep_what_the_teacher_knows():
         torch.testing.assert_close(found, images @ texts.T, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", [SLOW(1), 2, SLOW(3)])
 def test_a_distilled_step_equals_the_dense_reference(job, teacher, world):
     job.model = write_model(job.folder / "biased", init_logit_bias=-5.0)
     job.use(pairs(24))

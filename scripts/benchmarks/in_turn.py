@@ -18,16 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import peer
-import psutil
 import torch
 from common import GIB, ROOT, ds_config, measured_on, table, write_json
 from shards import write_shards
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
-
-HEAP_WASTE_BYTES = GIB // 8
-"""What malloc keeps of freed tensors."""
 
 
 @dataclass
@@ -60,7 +56,7 @@ class Turns:
     """Pauses the trainer after each update of the towers."""
 
     def __init__(self, pipe: Any) -> None:
-        self._pipe, self._began, self._operations = pipe, 0.0, Operations()
+        self._pipe, self._began, self._operations = pipe, time.perf_counter(), Operations()
         self._has_counted = False
         register_optimizer_step_post_hook(self._end_turn)
 
@@ -104,14 +100,10 @@ def train(trainer: Trainer, shards: str, given: argparse.Namespace, folder: Path
 
     has_training_package = (trainer.checkout / "dsclip/training").is_dir()  # the first release has none
     turns.count_from(importlib.import_module(f"dsclip.{'training.' * has_training_package}trainer").Run, "loop")
-    memory = None
-    if trainer.against and trainer.against.checkout is None:  # as much as open_clip took, less the libraries
-        memory = f"{(trainer.against.peak_bytes - psutil.Process().memory_info().rss - HEAP_WASTE_BYTES) / GIB:.3f}GiB"
     config = dsclip.TrainConfig(
         ds_config=str(write_json(folder / "ds.json", ds_config(given.micro * given.chunks, given.micro, "fp32"))),
         out=str(folder / "run"),
         steps=1000,
-        memory=memory,
         model=dsclip.ModelConfig(trainer.model, lock_image=trainer.locks_image),
         data=dsclip.DataConfig(shards, workers=0, augment=not trainer.locks_image, cache_dir=str(folder / "cache")),
         loss=dsclip.LossConfig(trainer.loss),

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import peer
-import torch
 from common import GIB, ROOT, ds_config, measured_on, table, write_json
 from shards import write_shards
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -58,7 +57,6 @@ class Turns:
     def __init__(self, pipe: Any) -> None:
         self._pipe, self._began, self._operations = pipe, time.perf_counter(), Operations()
         self._has_counted = False
-        register_optimizer_step_post_hook(self._end_turn)
 
     def count_from(self, owner: Any, name: str) -> None:
         """Count operations from when this function is called, which begins the first step."""
@@ -70,9 +68,17 @@ class Turns:
 
         setattr(owner, name, counting)
 
-    def _end_turn(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if sum(p.numel() for group in optimizer.param_groups for p in group["params"]) < 10**5:
-            return
+    def end_after(self, owner: Any, name: str) -> None:
+        """End a turn whenever this function, which updates the towers, returns."""
+        stock = getattr(owner, name)
+
+        def updating(*arguments: Any, **options: Any) -> None:
+            stock(*arguments, **options)
+            self.end_turn()
+
+        setattr(owner, name, updating)
+
+    def end_turn(self, *_: object) -> None:
         seconds = time.perf_counter() - self._began
         if not self._has_counted:
             self._operations.__exit__(None, None, None)
@@ -90,16 +96,18 @@ def train(trainer: Trainer, shards: str, given: argparse.Namespace, folder: Path
         from open_clip_train import main
 
         turns.count_from(main, "train_one_epoch")
+        register_optimizer_step_post_hook(turns.end_turn)
         words = [*peer.arguments(shards, given.micro, 0, trainer.model), "--accum-freq", str(given.chunks)]
         words += ["--precision", "fp32", "--device", "cpu", "--logs", str(folder)]
         return main.main(words + ["--siglip"] * (trainer.loss == "sigmoid"))
     sys.path.insert(0, str(trainer.checkout))
-    import deepspeed  # noqa: F401
+    import deepspeed
 
     import dsclip
 
     has_training_package = (trainer.checkout / "dsclip/training").is_dir()  # the first release has none
     turns.count_from(importlib.import_module(f"dsclip.{'training.' * has_training_package}trainer").Run, "loop")
+    turns.end_after(deepspeed.DeepSpeedEngine, "step")  # which steps its optimizer once for each group
     config = dsclip.TrainConfig(
         ds_config=str(write_json(folder / "ds.json", ds_config(given.micro * given.chunks, given.micro, "fp32"))),
         out=str(folder / "run"),

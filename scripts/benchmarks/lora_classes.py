@@ -48,9 +48,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--out", type=Path, default=Path("runs/lora-classes"))
-    parser.add_argument("--images", type=int, default=768, help="Of Fashion-MNIST. Each is seen once.")
-    parser.add_argument("--photographs", type=int, default=200, help="Of Flickr8k's test set.")
-    parser.add_argument("--size", type=int, default=96, help="The model's input, in every score.")
+    parser.add_argument("--images", type=int, default=512, help="Of Fashion-MNIST. Each is seen once.")
+    parser.add_argument("--photographs", type=int, default=100, help="Of Flickr8k's test set.")
+    parser.add_argument("--size", type=int, default=160, help="In every score. At 128 px SigLIP is near chance.")
     given = parser.parse_args()
     folder, steps = given.out, given.images // BATCH
     classes = write_classes(given.source, "train", given.images, folder / "classes")

@@ -15,7 +15,8 @@ from scenes import Scenes, parser, top1
 
 BATCH, TEACHERS_WIDTH = 32, 96
 QUEUE = {"queue.size": 1024}
-SMALL = {"small_images.size": 28}
+# The best of three with the teacher, on another seed. The others were 28 px for 80% of the steps, and 42 px for 60%.
+SMALL = {"small_images.size": 28, "small_images.fraction": 0.4}
 
 
 @dataclass

@@ -29,7 +29,10 @@ def fit(config: TrainConfig) -> Path:
     from dsclip.training.trainer import train
 
     comm = join()
-    return train(config, comm, Supervisor(comm, config.timeout))
+    supervisor = Supervisor(comm, config.timeout)
+    folder = train(config, comm, supervisor)
+    supervisor.finish()
+    return folder
 
 
 def load(

@@ -1,13 +1,15 @@
 """The public names, used as a user's own loop would."""
 
+import os
 import sys
+import time
 
 import pytest
 import reference
 import torch
-from harness import on_ranks, shell
+from harness import Ranks, on_ranks, shell, words
 from open_clip.loss import ClipLoss
-from samples import steps
+from samples import ds_config, steps
 from test_towers import gradients
 
 import dsclip
@@ -44,3 +46,28 @@ def _fit(out):
 
 def test_fit_from_a_config(tmp_path):
     assert on_ranks(1, _fit, tmp_path) == [tmp_path] and len(steps(tmp_path)) == 2
+
+
+def _fit_with_a_slow_second_rank(flags):
+    from dsclip.commands.main import parse
+    from dsclip.training.model_writer import ModelWriter
+    from dsclip.utils.comm import join
+
+    class SlowStore:
+        def __getattr__(self, name, store=join().store):
+            if name == "get":
+                time.sleep(0.3)
+            return getattr(store, name)
+
+    def check(writer, stock=ModelWriter.check):
+        join().store = SlowStore()
+        stock(writer)
+
+    if join().rank:
+        ModelWriter.check = check
+    dsclip.fit(parse("train", words(flags))[0])
+    os._exit(0)
+
+
+def test_the_first_rank_does_not_leave_fit_while_another_still_needs_its_store(job):
+    Ranks(2, _fit_with_a_slow_second_rank, job.flags(ds_config(), steps=1)).succeeded()

@@ -33,8 +33,7 @@ def launch_many(job, world, runs):
     shell(*launcher(world), ROOT / "tests/many_runs.py", listing)
 
 
-@pytest.mark.parametrize("turn", [0, SLOW(1), SLOW(2)])
-@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize(("world", "turn"), [(2, 0), SLOW(2, 1), SLOW(2, 2), SLOW(1, 0), SLOW(1, 1), SLOW(1, 2)])
 def test_one_sgd_step_through_the_launcher(job, world, turn):
     """Each turn takes a third of the cases, with every layout in one precision."""
     cases = {

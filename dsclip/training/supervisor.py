@@ -121,9 +121,9 @@ class Supervisor:
             self._listener.join(20 * BEAT_SECONDS)
         if self._comm.world > 1:
             with suppress(RuntimeError):
-                self._comm.store.set(f"left/{self._comm.rank}", "")
+                self._comm.store.set(f"{self._gate}/left/{self._comm.rank}", "")
                 if self._comm.rank == 0:
-                    self._comm.store.wait([f"left/{rank}" for rank in range(self._comm.world)])
+                    self._comm.store.wait([f"{self._gate}/left/{rank}" for rank in range(self._comm.world)])
 
     def give_up(self, message: str) -> NoReturn:
         """End every rank with this cause, after saving the last whole step if there is one."""

@@ -53,8 +53,10 @@ def _fit_with_a_slow_second_rank(flags):
     from dsclip.training.model_writer import ModelWriter
     from dsclip.utils.comm import join
 
+    store = join().store
+
     class SlowStore:
-        def __getattr__(self, name, store=join().store):
+        def __getattr__(self, name):
             if name == "get":
                 time.sleep(0.3)
             return getattr(store, name)

@@ -5,28 +5,10 @@ Further flags go to the training run.
 """
 
 import argparse
-import json
 import os
-import tarfile
 from pathlib import Path
 
 from common import ROOT, ds_config, dsclip, flags, metrics, table, write_json
-from webdataset import TarWriter
-
-
-def with_fewer_captions(shards: Path, count: int, copy: Path) -> Path:
-    """One shard of the same photographs, each with its first few captions."""
-    if copy.exists():
-        return copy
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with TarWriter(str(copy), encoder=False, mtime=0) as writer:
-        for path in sorted(shards.glob("*.tar")):
-            with tarfile.open(path) as shard:
-                files = {member.name: shard.extractfile(member).read() for member in shard}
-            for key in (name.removesuffix(".jpg") for name in files if name.endswith(".jpg")):
-                fields = {"captions": json.loads(files[f"{key}.json"])["captions"][:count]}
-                writer.write({"__key__": key, "jpg": files[f"{key}.jpg"], "json": json.dumps(fields).encode()})
-    return copy
 
 
 def main() -> None:
@@ -34,13 +16,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
     parser.add_argument("--out", type=Path, default=Path("runs/flickr"))
     parser.add_argument("--bf16", action="store_true", help="Faster on a GPU, or on a CPU with bf16 instructions.")
-    parser.add_argument("--captions", type=int, help="Train on this many of five, which shortens a teacher's pass.")
     given, more = parser.parse_known_args()
     shards, captions = given.data / "flickr8k", {"data.caption": "captions"}
     options = {"config": ROOT / "recipes/towers.yaml", "data.train": shards / "train", "data.val": shards / "val"}
-    if given.captions:
-        copy = given.out.parent / f"flickr8k-{given.captions}-captions.tar"
-        options["data.train"] = with_fewer_captions(shards / "train", given.captions, copy)
     # The photographs are stored at 96 px, but the ResNet's filters suit larger ones.
     options |= {"model.image_size": 160, "epochs": 4, "eval.every": 125, "out": given.out}
     options |= {"optim.lr": 2e-3, "optim.image_lr": 2e-4, "optim.text_lr": 5e-5}

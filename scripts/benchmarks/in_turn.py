@@ -33,6 +33,7 @@ class Trainer:
     """None stands for open_clip."""
     loss: str = "softmax"
     locks_image: bool = False
+    teacher: str | None = None
     against: "Trainer | None" = None
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
@@ -117,11 +118,16 @@ def train(trainer: Trainer, shards: str, given: argparse.Namespace, folder: Path
         loss=dsclip.LossConfig(trainer.loss),
         save=dsclip.SaveConfig(keep=0),
     )
+    if trainer.teacher:
+        config.distill = dsclip.DistillConfig(trainer.teacher)
     dsclip.fit(config)
 
 
 def trainers(given: argparse.Namespace) -> list[Trainer]:
     pairs = []
+    if given.teacher:
+        plain = Trainer("Without a teacher", given.model[0], ROOT)
+        return [plain, Trainer("With one", given.model[0], ROOT, teacher=given.teacher, against=plain)]
     if given.locked:
         for model in given.model:
             old = Trainer(f"{model}, image tower locked, the other checkout", model, given.other, locks_image=True)
@@ -157,12 +163,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--other", type=Path, help="Another checkout of dsclip, to take open_clip's place.")
     parser.add_argument("--locked", action="store_true", help="Later epochs with a locked image tower. Needs --other.")
+    parser.add_argument("--teacher", help="Steps with this teacher's embeddings stored, beside steps without.")
     given = parser.parse_args()
     chosen, batch, context = trainers(given), given.micro * given.chunks, multiprocessing.get_context("spawn")
     peer.environment()
     with tempfile.TemporaryDirectory() as folder:
-        # With --locked, each step is an epoch.
-        shards = write_shards(Path(folder, "shards"), given.data, 2, batch // 2 if given.locked else 4 * batch)
+        is_stored = given.locked or given.teacher  # then each step is an epoch, which keeps the first pass short
+        shards = write_shards(Path(folder, "shards"), given.data, 2, batch // 2 if is_stored else 4 * batch)
         pipes = []
         for turn in range(given.rounds + 1):
             for index, trainer in enumerate(chosen):

@@ -105,7 +105,7 @@ def main() -> None:
     third = plain.operations / 3
     arms = [
         plain,
-        arm("Plain CLIP, batch 256", long(256, {}), rates),
+        arm("Plain CLIP, batch 256", long(256, {}), (5e-4, 1e-3, 2e-3)),
         arm("Queue", long(BATCH, QUEUE), rates),
         arm("Plain CLIP, short", long(BATCH, {}), rates, budget=third),
         arm("Small images, short", long(BATCH, SMALL), rates, budget=third),

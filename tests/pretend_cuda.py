@@ -118,6 +118,14 @@ def refuse_mixing(name):
     raise RuntimeError(f"Expected all tensors to be on the same device, but found {GPU} and cpu in {name}")
 
 
+def compute(func, args, kwargs):
+    """Large 16-bit products go through fp32, since a CPU without bf16 instructions would take hours over a ViT."""
+    is_product = func in (aten.mm.default, aten.addmm.default)
+    if is_product and args[-1].element_size() == 2 and args[-2].numel() * args[-1].shape[1] > 2**24:
+        return func(*(matrix.float() for matrix in args), **kwargs).to(args[-1].dtype)
+    return func(*args, **kwargs)
+
+
 class Operations(TorchDispatchMode):
     """Sees every operation, those of the backward pass too."""
 
@@ -142,7 +150,7 @@ class Operations(TorchDispatchMode):
                     refuse_mixing(name)
             if gpu and name in SIZE_DEPENDS_ON_VALUES:
                 note_wait()
-            result = func(*args, **(kwargs or {}))
+            result = compute(func, args, kwargs or {})
             if call.on_gpu if call.moving or not tensors or name == "lift_fresh" else gpu:
                 stay = {id(storage(t)) for t in host} if name != "lift_fresh" else ()
                 for tensor in tensors_in(result):

@@ -25,6 +25,8 @@ NOISE = re.compile(
             r"initialized partially",
             # transformers, when all that it reports is a pretraining head or pooler that a text tower leaves out.
             r"LOAD REPORT(?!.*(MISSING|MISMATCH|CONVERSION))",
+            # transformers, about its own defaults for SigLIP, which are CLIP's token numbers and are never used.
+            r"[be]os_token_id must be `None` or an integer within the vocabulary .* got 4940[67]",
             # open_clip calls these by their old names.
             r"`gradient_checkpointing_(en|dis)able` is deprecated",
             # DeepSpeed, for any optimizer but its Adams. dsclip tests those that it offers.

@@ -198,7 +198,8 @@ class Calls(TorchFunctionMode):
 
     def __torch_function__(self, func, _types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if func is torch.device or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        only_names_a_device = func in (torch.device, torch._C._nn._parse_to)
+        if only_names_a_device or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
         first = args[0] if args else None
         if is_real(first):

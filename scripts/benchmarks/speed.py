@@ -143,20 +143,18 @@ class Finished(Exception):
 
 
 class Clock:
-    """Notes the time at each step of the towers' optimizer, and ends the run after the last."""
+    """Notes the time at the end of each step, and ends the run after the last."""
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self.times: list[float] = []
-        register_optimizer_step_post_hook(self._tick)
 
-    def _tick(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if sum(p.numel() for group in optimizer.param_groups for p in group["params"]) > 10**5:
-            if CUDA:
-                torch.cuda.synchronize()
-            self.times.append(time.perf_counter())
-            if len(self.times) == sum(dataclasses.astuple(self._steps)):
-                raise Finished
+    def tick(self, *_: object) -> None:
+        if CUDA:
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+        if len(self.times) == sum(dataclasses.astuple(self._steps)):
+            raise Finished
 
     def then_repeated(self, batches: Iterable[Any], a_step: int) -> Iterator[Any]:
         """The loader's batches, and when those have been timed, the last step's again and again."""
@@ -184,6 +182,7 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
         data["train"].dataloader = Batches(data["train"].dataloader)
         stock(state, data, *rest, **options)
 
+    register_optimizer_step_post_hook(clock.tick)
     stock, main.train_one_epoch = main.train_one_epoch, train_one_epoch
     words = [*peer.arguments(shards, case.micro, WORKERS, case.model), "--accum-freq", str(case.batch // case.micro)]
     precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[case.precision]
@@ -195,12 +194,19 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
 
 def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None:
     from dsclip.data.loader import Loader
+    from dsclip.engine.runtime import Engine
     from dsclip.engine.startup import deepspeed
     from dsclip.planner.estimate import CUDA_CONTEXT_BYTES
     from dsclip.training.fitting import Fitting
 
-    # The clock would count the rehearsal's updates.
-    Fitting.rehearse = lambda fitting: None
+    def step(engine: Engine) -> Any:
+        update = stock_step(engine)
+        clock.tick()
+        return update
+
+    # Not at the optimizer's step, which ZeRO takes once for each group of parameters.
+    stock_step, Engine.step = Engine.step, step
+    Fitting.rehearse = lambda fitting: None  # it would take time, and is not timed
     full_queue()
     batches = Loader.batches
     Loader.batches = lambda loader, positions, _: clock.then_repeated(batches(loader, positions), 1)

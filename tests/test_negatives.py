@@ -94,6 +94,7 @@ def test_every_container_gives_the_same_negatives(job):
         cells = [[row["filepath"], row["pos_caption"], *(row["neg_caption"] + [""] * 3)[:3]] for row in rows]
         csv.writer(file, delimiter=";").writerows([header, *cells])
     (tables / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tables / "sugarcrepe.json").write_text(json.dumps(dict(enumerate(rows))))
     pq.write_table(pa.Table.from_pylist(rows), tables / "rows.parquet")
 
     assert read(f"{job.shard}::negatives=wrong") == expected

@@ -15,11 +15,11 @@ from dsclip.data.packing import ShardFolder
 from dsclip.data.sample import Sample, describe_fault
 from dsclip.data.sources.discovery import open_dataset
 from dsclip.errors import require
-from dsclip.evaluate.embedding import Embedder, Sweep
+from dsclip.evaluate.embedding import Sweep
+from dsclip.evaluate.inference import Inference
 from dsclip.models.load import load_trained_model
+from dsclip.models.towers.pair import SIDES
 from dsclip.report.charts import histogram
-from dsclip.step.chunks import Chunking
-from dsclip.step.phases import Phases
 from dsclip.storage import run_folder
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, notice, progress_bar, say
@@ -35,17 +35,16 @@ def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np
     owners, scores, bad = [], [], []
     with (
         closing(sweep.loader),
-        Phases(comm.device)("scoring"),
+        Inference(model, SIDES, config.chunk, comm.device) as inference,
         progress_bar(len(dataset), "scoring", unit="sample") as bar,
         (folder / "scores.jsonl").open("w") as listing,
     ):
-        towers = model.towers().to(comm.device).eval()
-        embedder = Embedder(towers, towers, Chunking(config.chunk, config.chunk * model.context_length), comm)
         for positions, batch in sweep:
             bad += batch.bad
             if batch.captions:
-                images = embedder.images(batch.pixels)[batch.sample_ids - positions.start]
-                scores.append((images * embedder.captions(batch.tokens)).sum(1).cpu().numpy())
+                embeddings = inference.embed(batch)
+                images = embeddings["image"][batch.sample_ids.numpy() - positions.start]
+                scores.append((images * embeddings["text"]).sum(1))
                 owners.append(batch.sample_ids.numpy())
                 for number, caption, score in zip(owners[-1], batch.captions, scores[-1].tolist(), strict=True):
                     listing.write(json.dumps(dataset.name(int(number)) | {"caption": caption, "score": score}) + "\n")
@@ -64,7 +63,6 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
     job = dataclasses.asdict(config) | {"source": [dataset.fingerprint(), dataset.content()]}
     folder = ShardFolder(str(config.out), job)
     owners, scores, bad = _score(config, dataset, folder.work)
-    require(np.isfinite(scores).all(), "The model gives scores that are not finite. Its weights are damaged.")
     counts, edges = np.histogram(scores, BINS)
     for count, edge in zip(counts, edges, strict=False):
         say(f"{edge:7.3f} {'#' * math.ceil(BAR_WIDTH * count / counts.max()):{BAR_WIDTH}} {count:,}")

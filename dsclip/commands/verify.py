@@ -25,7 +25,7 @@ from dsclip.models.model import Model
 from dsclip.step.chunks import Chunking
 from dsclip.step.step import Step
 from dsclip.storage.checkpoint import Checkpoint, write_manifest, write_pieces
-from dsclip.training.build import assemble
+from dsclip.training.build import arithmetic, assemble
 from dsclip.training.data import TrainingData, with_default_model
 from dsclip.training.plain_twin import Gradient, PlainTwin, ema_pull
 from dsclip.training.self_check import SelfCheck
@@ -216,8 +216,7 @@ def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     if comm.rank:
         return {}
 
-    uses_tf32 = config.step.tf32 and settings.precision == "fp32" and comm.device.type == "cuda"
-    bound = BOUNDS["tf32" if uses_tf32 else settings.precision]
+    bound = BOUNDS[arithmetic(config, settings, comm.device)]
     passed = all(error <= bound for error in errors.values())
     sizes = f"{settings.batch} pairs in chunks of {settings.micro}"
     say(f"{model.name} on {comm.device.type}, {settings.describe()}, {sizes}")

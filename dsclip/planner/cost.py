@@ -9,11 +9,10 @@ from dsclip.models.towers.pair import SIDES
 from dsclip.planner.estimate import Estimator
 from dsclip.planner.search import TYPICAL_CAPTION_TOKENS
 from dsclip.step.chunks import Chunking
+from dsclip.step.modes import BACKWARD_PASS
 
 MAIN_RECIPE = TrainConfig("24gb-bf16", epochs=32, model=ModelConfig(DEFAULT_MODEL), queue=QueueConfig(65536))
 """What recipes/main.yaml says."""
-BACKWARD_PASS = 2
-"""In forward passes."""
 
 
 @dataclass(frozen=True)

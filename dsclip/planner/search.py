@@ -9,6 +9,7 @@ from dsclip.engine.settings import Settings
 from dsclip.models.towers.pair import SIDES
 from dsclip.planner.estimate import Estimator
 from dsclip.step.chunks import Chunking
+from dsclip.step.modes import BACKWARD_PASS
 
 # A 24 GB GPU, roughly. These only rank the candidates; they predict no time.
 FLOPS, CHUNK_SECONDS = 60e12, 0.008
@@ -56,7 +57,7 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
     for side in SIDES:
         replayed = max(0, 1 - chunking.kept_chunks(side) / chunks[side]) * (side in estimator.mode.cached_sides)
         recomputed = estimator.checkpointed_fraction(side, chunking.checkpointing(side))
-        forward_passes = 3 + replayed + recomputed  # a backward pass is worth two
+        forward_passes = 1 + BACKWARD_PASS + replayed + recomputed
         forward_flops = untrimmed[side] * local_batch * estimator.footprint(side, settings).flops_per_row
         seconds += forward_passes * forward_flops / FLOPS
         seconds += chunks[side] * (CHUNK_SECONDS + sizes.trained_by_side[side] * _seconds_per_parameter(settings))

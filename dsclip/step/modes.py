@@ -16,6 +16,9 @@ from dsclip.utils.comm import Comm
 if TYPE_CHECKING:
     from dsclip.step.step import Step
 
+BACKWARD_PASS = 2
+"""What one costs, in forward passes."""
+
 
 class Mode(ABC):
     meets: str

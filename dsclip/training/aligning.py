@@ -13,7 +13,7 @@ from dsclip.data.readers import TrainingReader
 from dsclip.data.transform import Transform
 from dsclip.errors import require
 from dsclip.evaluate.embedding import LOADED_AT_ONCE
-from dsclip.evaluate.storing import Inference
+from dsclip.evaluate.inference import Inference
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
 from dsclip.objective.alignment import Alignment, Sides

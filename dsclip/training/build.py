@@ -101,6 +101,12 @@ def choose_tf32(config: TrainConfig, settings: Settings) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32
 
 
+def arithmetic(config: TrainConfig, settings: Settings, device: torch.device) -> str:
+    """What the towers' products round to: fp32, tf32, fp16 or bf16."""
+    uses_tf32 = config.step.tf32 and settings.precision == "fp32" and device.type == "cuda"
+    return "tf32" if uses_tf32 else settings.precision
+
+
 def assemble(
     config: TrainConfig,
     model: Model,

@@ -11,6 +11,7 @@ from dsclip.models.formats import model_card, open_clip_folder, probe, transform
 from dsclip.models.model import Model
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
+from dsclip.training.build import arithmetic
 from dsclip.training.state import RunState
 from dsclip.utils.console import notice, say
 
@@ -44,14 +45,10 @@ class ModelWriter:
             embeddings = probe.embeddings(self._model, step.engine.encode, step.comm.device)
         weights = self._state.model_weights()
         if step.comm.rank == 0:
-            record = {"format": PROBE_FORMAT, "precision": self._precision(), "embeddings": embeddings.tolist()}
+            precision = arithmetic(step.config, step.engine.settings, step.comm.device)
+            record = {"format": PROBE_FORMAT, "precision": precision, "embeddings": embeddings.tolist()}
             add_format = transformers_folder.write if "transformers" in self.libraries else None
             open_clip_folder.write(self._out / name, self._model, weights, record, add_format)
-
-    def _precision(self) -> str:
-        precision = self._step.engine.settings.precision
-        uses_tf32 = self._step.config.step.tf32 and self._step.comm.device.type == "cuda"
-        return "tf32" if precision == "fp32" and uses_tf32 else precision
 
     def check(self) -> None:
         """Load each folder through stock open_clip. Raise on every rank unless it embeds as the trainer did."""

@@ -7,12 +7,11 @@ import torch
 from tqdm import tqdm
 
 from dsclip.models.towers.pair import SIDES
+from dsclip.step.modes import BACKWARD_PASS
 from dsclip.step.step import Step
 from dsclip.utils.console import progress_bar
 
 _BAR = "step {n:.2f}/{total_fmt} |{bar}| {elapsed}{postfix}"
-BACKWARD_COST = 2
-"""Of a backward pass, in forward passes."""
 
 
 def describe_duration(seconds: float) -> str:
@@ -24,7 +23,7 @@ class Progress:
     def __init__(self, step: Step, done: int, steps: int) -> None:
         self._done, self._steps, self._local_batch = done, steps, step.engine.settings.local_batch
         self._passes = {side: step.forward_passes(side) for side in SIDES}
-        self._costs = {side: self._passes[side] + BACKWARD_COST * (side in step.towers.trained_sides) for side in SIDES}
+        self._costs = {side: self._passes[side] + BACKWARD_PASS * (side in step.towers.trained_sides) for side in SIDES}
         self._bar = progress_bar(steps, "", initial=min(done, steps), bar_format=_BAR)
         self._timed_rows: Counter[str] = Counter()
         self._timed_seconds = dict.fromkeys(SIDES, 0.0)
@@ -50,7 +49,7 @@ class Progress:
         now = time.monotonic()
         if self._first_step_ended is None and self._timed_rows[side] < self._local_batch:
             # The time since the last chunk holds a backward pass too, if the mode has no first pass without one.
-            cost = 1 + BACKWARD_COST * torch.is_grad_enabled() * (self._passes[side] == 1)
+            cost = 1 + BACKWARD_PASS * torch.is_grad_enabled() * (self._passes[side] == 1)
             self._timed_seconds[side] += (now - self._last_event) / cost
             self._timed_rows[side] += rows
         self._last_event = now

@@ -84,7 +84,7 @@ def _json_lines(text: TextIO) -> Iterator[tuple[str, Any]]:
 
 
 def _json_objects(text: TextIO, name: str, legacy: bool) -> Iterable[tuple[str, Any]]:
-    """Each row's place and fields, from a list of rows, COCO's two lists, or an object with images' names as keys."""
+    """Each row's place and fields, from a list of rows, COCO's two lists, or an object with a key for each row."""
     try:
         content = json.load(text)
     except (ValueError, RecursionError) as error:
@@ -97,6 +97,8 @@ def _json_objects(text: TextIO, name: str, legacy: bool) -> Iterable[tuple[str, 
             (key, {"image": key} | value if isinstance(value, dict) else _Pair(image=key, caption=value))
             for key, value in content.items()
         ]
+    if isinstance(content, dict) and content and all(isinstance(value, dict) for value in content.values()):
+        return [(f"entry {key}", value) for key, value in content.items()]  # as SugarCrepe numbers its rows
     if isinstance(content, dict):
         lists = [
             value for value in content.values() if value and isinstance(value, list) and isinstance(value[0], dict)

@@ -54,6 +54,7 @@ def nonzero_adapters():
 
 
 @pytest.mark.parametrize(("kind", "world", "stages"), [("clip", 2, range(4)), ("siglip", 1, [1, 3])])
+@pytest.mark.cuda
 def test_a_step_equals_pefts(job, nonzero_adapters, kind, world, stages):
     folder = published.write_model(job.folder / kind, kind)
     configs = [
@@ -99,6 +100,7 @@ def test_the_replay_sees_the_same_dropout_also_through_checkpointing(tmp_path, n
     assert towers.has_dropout("text", tokens) and not torch.allclose(texts[0], texts[1])
 
 
+@pytest.mark.cuda
 def test_checkpoints_hold_only_what_trains_and_resume_bit_for_bit(job):
     config = ds_config(8, 4, 1, optimizer=None, scheduler=CONSTANT, bf16={"enabled": True})
     options = LORA | {"lora__dropout": 0.1, "model__lock_text": True, "queue__size": 8, "optim__lr": 1e-2}

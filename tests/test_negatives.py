@@ -53,6 +53,7 @@ def test_tiled_losses_with_hard_negatives_equal_dense_ones(world):
 
 
 @pytest.mark.parametrize("world", [1, 2, SLOW(3)])
+@pytest.mark.cuda
 def test_a_step_with_hard_negatives_equals_the_dense_reference(job, world):
     job.model = write_model(job.folder / "biased", init_logit_bias=-5.0)
     job.use_with_negatives(pairs(30))
@@ -105,6 +106,7 @@ def test_every_container_gives_the_same_negatives(job):
     assert read(f"{job.shard}::negatives=", negatives="mistyped") == [(captions, []) for captions, _ in expected]
 
 
+@pytest.mark.cuda
 def test_the_commands_keep_count_and_verify_them(job):
     job.use_with_negatives(pairs(32))
     data = {"data.negatives": "wrong", "data.workers": 0}

@@ -44,6 +44,7 @@ def _count_work(runs, on_gpu=False):
     return counts
 
 
+@pytest.mark.cuda
 def test_the_sigmoid_step_runs_each_image_once_unless_it_must_filter(job):
     job.model = write_model(job.folder / "siglip", init_logit_bias=-5.0)
     changes = [{}, {"step__shortcuts": False}, {"filter__share": 0.25, "filter__after": 0}, {"model__lock_text": True}]
@@ -75,6 +76,7 @@ def test_a_locked_tower_runs_once_a_run(job, world, stage, on_gpu):
     assert len(list(store.glob("*/embeddings.json"))) == 2
 
 
+@pytest.mark.cuda
 def test_stored_embeddings_serve_bad_samples_several_captions_a_queue_and_plain_accumulation(job):
     from test_host_memory import awkward_shard
 
@@ -126,6 +128,7 @@ def test_the_store_resumes_is_reused_and_is_never_trusted_against_the_data(job):
 
 
 @pytest.mark.parametrize(("world", "stage"), [(1, 0), (2, 2)])
+@pytest.mark.cuda
 def test_equal_captions_are_encoded_once(job, world, stage):
     job.use([(png, "a dog " * (n % 3 + 1) if n > 2 else text) for n, (png, text) in enumerate(job.pairs)])
     runs = [job.flags(ds_config(32, 2, stage), step__shortcuts=on, queue__size=8) for on in (True, False)]

@@ -23,6 +23,7 @@ TOWERS = {
 
 
 @pytest.mark.parametrize("tower", ["fast", SLOW("mean pooled"), "siglip"])
+@pytest.mark.cuda
 def test_steps_at_both_sizes_equal_the_reference_and_leave_a_full_size_model(job, tower):
     job.model = write_model(job.folder / "vit", vision_cfg=TOWERS[tower])
     small = {"small_images__size": 8, "small_images__fraction": 0.5, "steps": 2, "data__workers": 1}

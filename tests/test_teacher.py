@@ -62,6 +62,7 @@ def test_alignments_keep_what_the_teacher_knows():
 
 
 @pytest.mark.parametrize("world", [SLOW(1), 2, SLOW(3)])
+@pytest.mark.cuda
 def test_a_distilled_step_equals_the_dense_reference(job, teacher, world):
     job.model = write_model(job.folder / "biased", init_logit_bias=-5.0)
     job.use(pairs(24))
@@ -94,6 +95,7 @@ def test_a_distilled_step_equals_the_dense_reference(job, teacher, world):
     assert all((own * target).sum(1).mean() > 0.8 for own, target in zip(students, wanted, strict=True))
 
 
+@pytest.mark.cuda
 def test_a_run_with_everything_resumes_bit_for_bit_and_the_teacher_runs_once(job, teacher):
     job.use_with_negatives(pairs(24))
     job.model = write_model(job.folder / "scratch", weights=False) / "open_clip_config.json"
@@ -115,6 +117,7 @@ def test_a_run_with_everything_resumes_bit_for_bit_and_the_teacher_runs_once(job
     torch.testing.assert_close(torch.tensor(EmbeddingStore(store).vectors["text"]), embed_all(teacher, job)[1])
 
 
+@pytest.mark.cuda
 def test_a_model_as_its_own_teacher_forgets_less(job):
     config, before = ds_config(32, 32, optimizer=None), embed_all(job.model, job)
     runs = [job.flags(config, steps=12, optim__lr=1e-3, distill__teacher=job.model, distill__weight=w) for w in (0, 50)]

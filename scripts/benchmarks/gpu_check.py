@@ -51,7 +51,7 @@ def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
             "recovery": [HERE / "recovery.py", *small],
             "layouts": [HERE / "check_planner.py", "--all", *small, *jobs],
             "steps": [HERE / "large_batch.py"],
-            "tests": ["-m", "pytest", "--quiet", "--numprocesses", given.jobs, "-m", "cuda and not slow"],
+            "tests": ["-m", "pytest", "--quiet", "--numprocesses", given.jobs, "-m", "cuda"],
             "memory": [HERE / "memory_table.py", "--out", given.out.parent, *jobs],
             "benchmark": [HERE / "speed.py", *small],
             "headline": [HERE / "speed.py", "--headline", *small],

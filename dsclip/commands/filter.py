@@ -23,7 +23,7 @@ from dsclip.report.charts import histogram
 from dsclip.storage import run_folder
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import counted, notice, progress_bar, say
-from dsclip.utils.machine import local_device
+from dsclip.utils.machine import avoid_cudnn_attention, local_device
 
 BINS, BAR_WIDTH = 20, 40
 
@@ -31,6 +31,7 @@ BINS, BAR_WIDTH = 20, 40
 def _score(config: FilterDataConfig, dataset: Dataset, folder: Path) -> tuple[np.ndarray, np.ndarray, int]:
     """Each pair's sample and cosine similarity, and the count of bad samples. Both kinds are listed in `folder`."""
     model, comm = load_trained_model(config.model), Comm(device=local_device())
+    avoid_cudnn_attention()
     sweep = Sweep(dataset, model, config.data.workers, comm)
     owners, scores, bad = [], [], []
     with (

@@ -14,7 +14,13 @@ from torch import Tensor
 
 from dsclip.errors import UserError, first_line
 from dsclip.utils.console import silenced
-from dsclip.utils.machine import adopt_slurm_environment, cores_per_rank, local_device, ranks_on_node
+from dsclip.utils.machine import (
+    adopt_slurm_environment,
+    avoid_cudnn_attention,
+    cores_per_rank,
+    local_device,
+    ranks_on_node,
+)
 
 # Long enough for one rank to index data or write a large checkpoint while the others wait.
 # A rank that has died is noticed far sooner, by the supervisor.
@@ -128,6 +134,7 @@ def join() -> Comm:
     rank, world = int(os.environ.setdefault("RANK", "0")), int(os.environ.setdefault("WORLD_SIZE", "1"))
     os.environ.setdefault("LOCAL_RANK", "0")
     device = local_device()
+    avoid_cudnn_attention()
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     if ranks_on_node() > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cores_per_rank())

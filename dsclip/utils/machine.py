@@ -100,6 +100,11 @@ def _require_kernels(index: int) -> None:
     )
 
 
+def avoid_cudnn_attention() -> None:
+    """cuDNN builds a plan for each new shape, and nearly every chunk of captions has one. Flash attention does not."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def local_device() -> torch.device:
     """This rank's GPU, which becomes the current one, or the CPU on a machine that has none."""
     if not _has_cuda():

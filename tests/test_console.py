@@ -9,6 +9,7 @@ from harness import start
 from samples import ds_config
 
 from dsclip.errors import UserError, first_line, library_call
+from dsclip.utils.console import format_epochs
 
 PRELUDE = "from dsclip.utils.console import *; quieten_libraries()\n"
 WORK = """
@@ -87,3 +88,8 @@ def test_help_into_a_closed_pipe_shows_no_exception(arguments):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=buffered)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_epochs_read_as_a_person_would_write_them():
+    shown = [format_epochs(epochs) for epochs in (0.25, 1.0004, 2.4, 1200.3)]
+    assert shown == ["0.25 epochs", "1 epoch", "2.4 epochs", "1,200 epochs"]

@@ -10,6 +10,7 @@ from dsclip.planner.estimate import Estimator
 from dsclip.planner.search import TYPICAL_CAPTION_TOKENS
 from dsclip.step.chunks import Chunking
 from dsclip.step.modes import BACKWARD_PASS
+from dsclip.utils.console import format_epochs
 
 MAIN_RECIPE = TrainConfig("24gb-bf16", epochs=32, model=ModelConfig(DEFAULT_MODEL), queue=QueueConfig(65536))
 """What recipes/main.yaml says."""
@@ -32,7 +33,7 @@ class Cost:
         """In one line."""
         text = f"{self.per_pair / 1e9:,.3g} GFLOP a pair"
         if epochs:
-            text += f" for {epochs:,.3g} epochs"
+            text += f" for {format_epochs(epochs)}"
         if self.teacher_per_sample:
             text += f", and {self.teacher_per_sample / 1e9:,.3g} for the teacher's one pass"
         return text + (f": {self.per_sample(epochs) / 1e12:,.3g} TFLOP for each sample of the data" if epochs else "")

@@ -41,7 +41,7 @@ from dsclip.training.starting_model import model_identity, model_summary, starti
 from dsclip.training.stored import StoredEmbeddings
 from dsclip.training.supervisor import Supervisor
 from dsclip.utils.comm import Comm
-from dsclip.utils.console import counted, say
+from dsclip.utils.console import counted, format_epochs, say
 
 
 def train(config: TrainConfig, comm: Comm, supervisor: Supervisor) -> Path:
@@ -153,7 +153,7 @@ class Run:
             **self.data.summary(self.steps),
             "loader": "; ".join(filter(None, [workers, self.host.describe_loading()])),
             **self.stored.summary(),
-            "length": f"{self.steps:,} steps, {epochs:,.3g} epochs",
+            "length": f"{counted(self.steps, 'step')}, {format_epochs(epochs)}",
             "out": f"{self.folder.path}{resuming}",
         }
 

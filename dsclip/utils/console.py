@@ -230,6 +230,12 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def format_epochs(epochs: float) -> str:
+    """Such as "1 epoch" or "0.25 epochs"."""
+    shown = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
+    return "1 epoch" if shown == "1" else f"{shown} epochs"
+
+
 def format_size(size: float) -> str:
     """Bytes as GiB, or as MiB if they are few."""
     return f"{size / GIB:.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"

@@ -92,7 +92,7 @@ _TOP_LEVEL: dict[str, Verdict] = {
     **_each(Ignored(_UNREAD), "comms_config monitor_config"),
     "amp": Refused('it needs Apex; use the "fp16" or "bf16" block'),
     "elasticity": Refused("it changes the batch; dsclip resumes on any number of ranks without it"),
-    "quantization": Refused(_INEXACT),
+    **_each(Refused(_INEXACT), "quantization hifloat8 low_precision"),
     "compile.deepcompile": Refused("it cannot take a gradient cache; use --step.compile true"),
     "tensor_parallel": Ignored(_SPLITS),
     "tensor_parallel.autotp_size": Refused(_SPLITS, usual=1),

@@ -92,8 +92,8 @@ def test_every_key_that_deepspeed_knows_has_a_verdict():
     assert [key for key in sorted(keys) if ALIASES.get(key, key) not in VERDICTS] == []
     assert blocks == {path for path, verdict in VERDICTS.items() if isinstance(verdict, Block)}
     in_the_checkpoint_block = {"tag_validation", "load_universal", "use_node_local_storage", "pipeline_stage"}
-    in_the_checkpoint_block.add("universal_skip_expert_fp32")  # from DeepSpeed 0.20.4 on
-    assert constants - {path.rpartition(".")[2] for path in VERDICTS} <= in_the_checkpoint_block
+    constants.discard("universal_skip_expert_fp32")  # in that block too, but only from DeepSpeed 0.20.4 on
+    assert constants - {path.rpartition(".")[2] for path in VERDICTS} == in_the_checkpoint_block
 
 
 def unusual(verdict):

@@ -1,0 +1,14 @@
+ds_config: ds.json
+out: queue
+steps: 6
+model:
+  name: local-dir:start
+data:
+  train: data.tgz
+  workers: 0
+optim:
+  lr: 0.01
+save:
+  every: 3
+queue:
+  size: 19

@@ -36,6 +36,7 @@ TORCH_FOLDER = os.path.dirname(torch.__file__)
 MAY_MIX = {"copy_", "_foreach_copy_", "set_", "is_same_size", "_has_compatible_shallow_copy_type"}
 TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 SIZE_DEPENDS_ON_VALUES = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
+AUTOCAST_TO_FP32 = {"layer_norm", "group_norm", "softmax"}  # on a GPU, but not on a CPU
 
 
 class Gpu:
@@ -216,6 +217,9 @@ class Calls(TorchFunctionMode):
                 raise TypeError(f"can't call {name}() on a {GPU} tensor. Use Tensor.cpu() first.")
             if name == "pin_memory":
                 return first.clone()
+            if name in AUTOCAST_TO_FP32 and torch.is_autocast_enabled("cpu"):
+                with calling(on_gpu(first)):
+                    args = (first.float(), *args[1:])
             if name == "tolist" and on_gpu(first):
                 note_wait()
             sets_grad = name == "__set__" and func.__self__ is Base.grad and is_real(args[1])
@@ -328,6 +332,8 @@ def install(gib=24.0, fails_above=None):
     redirect(torch.autograd, "_engine_run_backward", backward)
     redirect(threading.Thread, "_bootstrap_inner", thread)
     redirect(torch.autocast, "__init__", autocast)
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        redirect(torch, name, lambda stock, *device_type: stock("cpu"))
     redirect(ProcessPoolExecutor, "__init__", pool)
     Calls().__enter__()
     Operations().__enter__()

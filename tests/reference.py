@@ -28,15 +28,15 @@ def embed(clip, pixels, tokens):
     return clip.encode_image(pixels, normalize=True), clip.encode_text(tokens, normalize=True)
 
 
-def keyed_loss(images, texts, scale, keys, past):
+def keyed_loss(images, texts, scale, keys, past, sides="both"):
     """`keys` and `past` are lists of (image key, text key, sample, caption). Also counts the masked entries."""
     everything = keys + past
     false = torch.tensor([[o is not k and (o[2] == k[2] or o[3] == k[3]) for o in everything] for k in keys])
     losses = []
-    for queries, side in ((images, 1), (texts, 0)):
+    for queries, side in [(images, 1), (texts, 0)] if sides == "both" else [(images, 1)]:
         logits = scale * queries @ torch.stack([entry[side] for entry in everything]).T
         losses.append(F.cross_entropy(logits.masked_fill(false, -math.inf), torch.arange(len(keys))))
-    return sum(losses) / 2, int(false.sum())
+    return sum(losses) / len(losses), int(false.sum())
 
 
 def grouped_loss(logits, groups, bias=None):
@@ -80,6 +80,8 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
     for name, parameter in clip.named_parameters():
         parameter.requires_grad = not name.startswith(options.get("locked", "nothing"))
     slow, past, losses = copy.deepcopy(clip).eval(), [], []
+    sides = options.get("sides", "both")
+    in_micro_batches = not cache and (not queue or sides == "text")
     order = Order(np.array([0, len(job.pairs)]), 1, 0)
     for step in range(steps):
         numbers = [next(order.candidates(step * batch + row)) for row in range(batch)]
@@ -102,12 +104,15 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
             distances.append(distilled.item())
         with torch.no_grad():
             keyed = embed(slow if momentum else clip, pixels, tokens)
-            judged = (images * texts if cache else keyed[0] * keyed[1]).sum(1)
+            judged = (images * texts if cache or in_micro_batches else keyed[0] * keyed[1]).sum(1)
         judged = options["scores"][numbers] if "scores" in options else judged
-        kept = judged.argsort()[int(drop * batch) :].sort().values
+        judged = judged.view(-1, micro if in_micro_batches else batch)
+        ranks = judged.argsort().argsort().flatten()
+        (kept,) = (ranks >= int(drop * judged.shape[1])).nonzero(as_tuple=True)
+        size = (micro or batch) - int(drop * (micro or batch))
         images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
-        if cache or not queue:
-            chunks = list(zip(images.split(micro or batch), texts.split(micro or batch), strict=True))
+        if cache or in_micro_batches:
+            chunks = list(zip(images.split(size), texts.split(size), strict=True))
             if options.get("negatives"):
                 wrong = tokenizer([text for row in kept for text in job.wrong[numbers[row]]])
                 wrong = wrong[~(wrong[:, None] == tokens).all(2).any(1)]
@@ -124,7 +129,10 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
                 terms.append(sum(ClipLoss()(*chunk, scale) for chunk in chunks) / len(chunks))
         if queue:
             keys = [(keyed[0][row], keyed[1][row], numbers[row], tokens[row].tolist()) for row in kept]
-            terms.append(keyed_loss(images, texts, scale, keys, past)[0])
+            # A micro batch is judged only in its turn, so a dropped pair's key is a negative for this one step.
+            dropped = [row for row in range(batch) if in_micro_batches and row not in kept]
+            others = [(keyed[0][row], keyed[1][row], numbers[row], tokens[row].tolist()) for row in dropped]
+            terms.append(keyed_loss(images, texts, scale, keys, others + past, sides)[0])
             past = (past + keys)[-queue:]
         loss = sum(terms) / len(terms)
         (loss + distilled).backward()
@@ -139,6 +147,7 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
                 average.lerp_(parameter, max(1 - momentum, 1 / (step + 2)))
             clip.logit_scale.clamp_(0, math.log(100))
         clip.zero_grad()
+    options.get("averages", {}).update(slow.state_dict())
     return clip.state_dict(), losses
 
 

@@ -12,6 +12,7 @@ from open_clip.loss import ClipLoss, SigLipLoss
 from reference import keyed_loss
 
 from dsclip.config import FilterConfig
+from dsclip.models.towers.pair import SIDES
 from dsclip.objective import similarity
 from dsclip.objective.infonce import infonce
 from dsclip.objective.queue import Keys, Queue
@@ -70,18 +71,21 @@ def _losses_on_this_rank():
         check_in_batch(comm, 24, tile, 30.0, drop)
 
     for size, draw, share in ((31, None, 0), (31, 9, 0), (31, None, 0.3), (5, 4, 0.3)):
-        queue, slots, pushed = Queue(size, WIDTH, comm), {}, 0
+        queue, slots, pushed = Queue(size, WIDTH, SIDES, comm), {}, 0
         for step in range(1, 7):  # the queue is empty, fills and wraps
             leaves = [unit(12, WIDTH), unit(12, WIDTH), torch.tensor(3.0)]
             images, texts, log_scale = (leaf.requires_grad_() for leaf in leaves)
             columns = [unit(12, WIDTH), unit(12, WIDTH), torch.randint(30, (12,)), torch.randint(30, (12,))]
-            keys = Keys(*(comm.own(column).to(comm.device) for column in columns))
+            image_keys, text_keys, *ids = (comm.own(column).to(comm.device) for column in columns)
+            keys = Keys({"image": image_keys, "text": text_keys}, *ids)
             queries = [comm.own(side.detach()).to(comm.device) for side in (images, texts)]
             kept = relevant_pairs(*queries, FilterConfig(share=share, after=0), step, comm)
             loss = QueueLoss(
                 keys, queue.negatives(draw, step), torch.tensor(3.0).exp().to(comm.device), comm, kept, tile=5
             )
-            contrast = loss("image", queries[0]) + loss("text", queries[1])
+            counted = torch.ones(len(keys), device=comm.device) if kept is None else kept.float()
+            mean = counted / (2 * (12 - int(share * 12)))
+            contrast = (loss("image", queries[0], mean) + loss("text", queries[1], mean)).summed_over(comm)
 
             rows = (images * texts).sum(1).argsort()[int(share * 12) :].sort().values
             entries = [tuple(column[row] for column in columns) for row in rows]
@@ -93,7 +97,7 @@ def _losses_on_this_rank():
             queue.push(keys, kept, step)
             for entry in entries:
                 slots[pushed % size], pushed = entry, pushed + 1
-    return masks, Queue(31, WIDTH, comm).columns["image"].untyped_storage().nbytes() // (4 * WIDTH)
+    return masks, Queue(31, WIDTH, SIDES, comm).columns["image"].untyped_storage().nbytes() // (4 * WIDTH)
 
 
 @pytest.mark.parametrize(("world", "slots"), [(1, [31]), (2, [16, 15]), (3, [11, 10, 10])])
@@ -103,14 +107,16 @@ def test_all_losses_equal_dense_ones_and_each_rank_stores_its_share(world, slots
 
 
 def check_fifo(size, batches):
-    queue, plain, count = Queue(size, 1, Comm()), [], 0
+    queue, plain, count = Queue(size, 1, SIDES, Comm()), [], 0
     for batch in batches:
         ids = torch.arange(count + 1, (count := count + batch) + 1)
-        queue.push(Keys(ids[:, None].float(), -ids[:, None].float(), ids, ids), None, 1)
+        queue.push(Keys({"image": ids[:, None].float(), "text": -ids[:, None].float()}, ids, ids), None, 1)
         plain = (plain + ids.tolist())[-size:]
         held = queue.negatives()
         assert sorted(held.sample.tolist()) == plain
-        assert held.image[:, 0].tolist() == (-held.text[:, 0]).tolist() == held.sample.tolist()
+        assert (
+            held.embeddings["image"][:, 0].tolist() == (-held.embeddings["text"][:, 0]).tolist() == held.sample.tolist()
+        )
 
 
 @given(st.integers(1, 60), st.lists(st.integers(1, 130), max_size=8))
@@ -124,11 +130,11 @@ def test_uneven_batches_and_one_larger_than_the_queue():
 
 def test_dropping_every_pair_gives_zeros():
     images, texts, kept, scale = unit(6, WIDTH), unit(6, WIDTH), torch.zeros(6, dtype=torch.bool), torch.tensor(100.0)
-    keys = Keys(images, texts, torch.arange(6), torch.arange(6))
+    keys = Keys({"image": images, "text": texts}, torch.arange(6), torch.arange(6))
     for contrast in (
         infonce(images, texts, scale, Comm(), kept),
         sigmoid_loss(images, texts, scale, scale, Comm(), kept),
-        QueueLoss(keys, keys[:0], scale, Comm(), kept)("image", images),
+        QueueLoss(keys, keys[:0], scale, Comm(), kept)("image", images, kept.float()),
     ):
         assert contrast.loss == 0 and not any(gradient.any() for gradient in contrast.gradients.values())
 

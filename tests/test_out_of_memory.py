@@ -10,6 +10,8 @@ from harness import SLOW, dsclip, simulate_gpu, start
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, pairs, rows, steps, weights, write_model
 
+from dsclip.step.memory import is_out_of_memory
+
 BATCH, LR = 8, 0.05
 # A point that ends the run costs a new launch, so those cases take fewer. This variable gives all cases so many.
 ALL_POINTS = int(os.environ.get("DSCLIP_TEST_OOM_POINTS", 0))
@@ -79,15 +81,19 @@ def _train_through_failures(job, config, points, world=1, **changes):
     ("stage", "zero", "points", "options"),
     [
         (0, {}, 5, {"cache": False, "queue": 8}),
-        (1, {}, 20, {}),
-        (1, OFFLOAD, 5, {}),
+        (0, {}, 5, {"queue": 8, "sides": "text"}),
+        (1, OFFLOAD, 20, {}),
         (2, {}, 5, {}),
         SLOW(2, OFFLOAD, 5, {}),
     ],
 )
 def test_one_rank_always_recovers_below_stage_three(job, stage, zero, points, options):
     points = ALL_POINTS or points
-    flags = {"step__cache": options.get("cache"), "queue__size": options.get("queue")}
+    flags = {
+        "step__cache": options.get("cache"),
+        "queue__size": options.get("queue"),
+        "queue__sides": options.get("sides"),
+    }
     out, ended = _train_through_failures(job, ds_config(BATCH, 4, stage, zero, LR), points, **flags)
     assert not ended
     assert_same_update(job, out, reference.train(job, BATCH, points + 2, LR, **options)[0])
@@ -155,14 +161,60 @@ def _chunks_fail_above(images, when):
     Engine.encode, Fitting.rehearse = failing, lambda fitting: rehearsed.append(rehearse(fitting))
 
 
-def test_the_rehearsal_finds_the_fit_and_a_resumed_run_keeps_it(job):
-    flags, before = job.flags(ds_config(BATCH, 8, 1)), partial(_chunks_fail_above, 4, "always")
-    first = dsclip("train", flags, before=before).said(streams=["err"])
+def test_the_rehearsal_finds_the_fit_and_a_later_start_tries_the_plan_again(job):
+    flags = job.flags(ds_config(BATCH, 8, 1))
+    first = dsclip("train", flags, before=partial(_chunks_fail_above, 4, "always")).said(streams=["err"])
     assert "Doing it again in chunks of 4 images" in first.partition("step 0.00")[0]
     assert_same_update(job, flags["out"], reference.train(job, BATCH)[0])
+    second = dsclip("train", flags | {"steps": 2}, before=simulate_gpu).text
+    assert "out of memory" not in second and not (flags["out"] / "chunking.json").exists()
+
+
+def _starts(job, when):
+    """At ZeRO 3, where a shortage ends the process. Returns a function that starts the run and gives what it said."""
+    flags = job.flags(ds_config(BATCH, 8, 3))
+    start("train", flags | {"steps": 2}, before=partial(_chunks_fail_above, 4, when)).refused("same command goes on")
     assert json.loads((flags["out"] / "chunking.json").read_text())["chunking"]["image_chunk"] == 4
-    second = dsclip("train", flags | {"steps": 2}, before=before).text
-    assert "once ran out of memory" in second and "Doing it again" not in second
+    return lambda steps, before: dsclip("train", flags | {"steps": steps}, before=before).text
+
+
+def test_a_passing_shortage_that_ends_the_process_costs_one_start_in_leaner_chunks(job):
+    again = _starts(job, "from step 2")
+    assert "this start uses chunks of 4 images" in again(2, partial(_chunks_fail_above, 4, "always"))
+    assert "out of memory" not in again(3, simulate_gpu)
+
+
+def test_what_failed_in_the_rehearsal_is_tried_again_only_with_more_room(job):
+    again = _starts(job, "always")
+    for length in (1, 2):
+        assert "this start uses chunks of 4 images" in again(length, partial(_chunks_fail_above, 4, "always"))
+    assert "out of memory" not in again(3, partial(simulate_gpu, 26))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("message", "is_memory"),
+    [
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", True),
+        ("GET was unable to find an engine to execute this computation", True),
+        ("FIND was unable to find an engine to execute this computation", True),
+        ("Unable to find a valid cuDNN algorithm to run convolution", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA driver error: out of memory", True),
+        ("ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'", True),
+        (
+            "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nFailed to CUDA calloc 10485760 bytes",
+            True,
+        ),
+        ("CUDA error: an illegal memory access was encountered", False),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", False),
+        ("ncclSystemError: System call (e.g. socket, malloc) or external library call failed", False),
+    ],
+)
+def test_each_librarys_words_for_it_are_known(message, is_memory):
+    assert is_out_of_memory(RuntimeError(message)) == is_memory
 
 
 def test_what_cannot_fit_is_refused_before_the_first_step(job):

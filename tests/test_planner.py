@@ -24,6 +24,7 @@ from dsclip.errors import UserError
 from dsclip.models.load import load_model
 from dsclip.planner.estimate import Estimator
 from dsclip.planner.states import Sizes, states
+from dsclip.planner.trace import ROWS, LiveBytes, faked
 from dsclip.step.chunks import Chunking
 
 GIB = 2**30
@@ -120,8 +121,11 @@ MOSTLY_STATE = {
 }
 MOSTLY_ACTIVATIONS = {"vision_cfg": {"image_size": 64, "patch_size": 8, "width": 64, "head_width": 32, "layers": 3}}
 CONVOLUTIONS = {"vision_cfg": RESNET["vision_cfg"] | {"width": 16, "image_size": 64}}
+CAPTIONS = {"queue.size": 4096, "queue.sides": "text"}
 SIMULATED = [(MOSTLY_STATE, case) for case in layouts("state", 1)] + [
     (MOSTLY_ACTIVATIONS, Case("activations", 48, "fp32", 0)),
+    (MOSTLY_ACTIVATIONS, Case("activations", 48, "autocast")),
+    (MOSTLY_ACTIVATIONS, Case("activations", 48, "bf16", options=CAPTIONS | {"step.cache": False})),
     (MOSTLY_ACTIVATIONS, Case("activations", 48, "bf16", options={"queue.size": 4096})),
     (MOSTLY_ACTIVATIONS, Case("activations", 48, "bf16", offload=True, checkpointing=True)),
     (MOSTLY_ACTIVATIONS, Case("activations", 32, "fp32", options={"memory": "1GiB"})),
@@ -143,6 +147,20 @@ def test_the_prediction_is_within_a_tenth_of_the_simulated_peak(tmp_path, shape,
     model = write_model(tmp_path / case.model, False, **shape)
     (found,) = on_ranks(1, _compare_on_a_simulated_gpu, dataclasses.replace(case, model=str(model)))
     print(f"error {found.error:+.1%}")
+    assert abs(found.error) <= 0.1
+
+
+def _compare_with_one_chunk_of_captions(case):
+    import check_planner
+
+    check_planner.full_length_captions = lambda: None
+    return _compare_on_a_simulated_gpu(case)
+
+
+def test_the_prediction_holds_where_short_captions_make_one_chunk(tmp_path):
+    """The largest parameter's gradient then arrives only once, and is most of what an offloaded run holds."""
+    model = write_model(tmp_path / "state", False, text_cfg={"width": 64, "context_length": 77})
+    (found,) = on_ranks(1, _compare_with_one_chunk_of_captions, Case(str(model), 1, "bf16", offload=True))
     assert abs(found.error) <= 0.1
 
 
@@ -170,12 +188,35 @@ def test_the_state_that_two_ranks_hold_is_as_planned(job):
     assert held == pytest.approx([sum(each.resident.values()) for each in planned], rel=0.1)
 
 
+def _graphs_under_autocast():
+    """The planner's figure, and that under torch's own rules for CUDA, which apply to fake tensors that lie there."""
+    # Without a real GPU, torch would choose no fused attention.
+    torch.nn.functional.scaled_dot_product_attention = lambda q, k, v, **_: q * k[:, :, :1] * v[:, :, :1]
+    estimator = Estimator(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
+    config = ds_config(torch_autocast={"enabled": True, "dtype": "bfloat16"})
+    planned = estimator.footprint("image", resolve(config, 1, estimator.device)).kept(ROWS)
+
+    torch.set_autocast_enabled("cuda", True)
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    with torch.device("cuda"), faked(estimator.towers):
+        pixels = torch.zeros(ROWS, 224, 224, 3, dtype=torch.uint8)
+        with LiveBytes() as counter:
+            embeddings = estimator.towers("image", pixels)
+        assert embeddings.is_cuda
+        return planned, int(counter.live @ (1, ROWS))
+
+
+def test_autocast_is_traced_as_torch_does_it_on_cuda():
+    ((planned, on_cuda),) = on_ranks(1, _graphs_under_autocast)
+    assert planned == pytest.approx(on_cuda, rel=0.01)
+
+
 def test_short_captions_and_pinned_blocks_are_counted():
     estimator = Estimator(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
-    # Flash attention's workspace: 128 positions of 512 in fp32, for each of 1,024 x 77 / 16 short captions.
+    # Flash attention's workspace: 128 positions of 512 in fp32, for each of a chunk's 4,096 short captions.
     config = ds_config(32768, 8, 1, OFFLOAD, bf16={"enabled": True})
     estimate = estimator.estimate(resolve(config, 1, estimator.device), Chunking(8, 1024 * 77))
-    assert estimate.margin - 0.1 * estimate.tensors == pytest.approx(0.75 * GIB + 4928 * 128 * 512 * 4, rel=1e-3)
+    assert estimate.margin - 0.1 * estimate.tensors == pytest.approx(0.75 * GIB + 4096 * 128 * 512 * 4, rel=1e-3)
     # The towers' 351 MB and 254 MB of master weights take blocks of 512 and 256 MiB.
     assert estimator.states(resolve(config, 1, estimator.device)).host["fp32 master weights"] == 768 * 2**20
 

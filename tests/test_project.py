@@ -7,9 +7,12 @@ import shlex
 import shutil
 import sys
 import sysconfig
+import tomllib
+from importlib.metadata import version
 
 import pytest
 from harness import ROOT, SLOW, dsclip, free_port, launcher, shell, words
+from packaging.requirements import Requirement
 from samples import rows, steps
 
 import dsclip as package
@@ -54,6 +57,13 @@ def test_imports_point_one_way_and_only_the_engine_knows_deepspeed():
         for top, *rest in (name.split(".") for name in imports(path)):
             assert top != "deepspeed" or own == "engine", path
             assert top != "dsclip" or rest[0] == own or depth[rest[0]] > depth[own], (path, rest)
+
+
+@pytest.mark.quick
+def test_the_extra_does_not_allow_transformers_4():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (allowed,) = (each.specifier for each in map(Requirement, extras["transformers"]) if each.name == "transformers")
+    assert version("transformers") in allowed and "4.99" not in allowed
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)

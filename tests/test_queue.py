@@ -115,11 +115,22 @@ def _passes_and_averages(flags):
     return rows, averaged
 
 
-@pytest.mark.parametrize(("cache", "queue", "forwards"), [(True, 0, 2), (True, 8, 3), (False, 8, 2), (False, 0, 1)])
-def test_each_mode_costs_what_the_table_says(job, cache, queue, forwards):
+@pytest.mark.parametrize(
+    ("cache", "sides", "image_forwards", "text_forwards"),
+    [
+        (True, None, 2, 2),
+        (True, "both", 3, 3),
+        (True, "text", 2, 3),
+        (False, None, 1, 1),
+        (False, "both", 2, 2),
+        (False, "text", 1, 2),
+    ],
+)
+def test_each_mode_costs_what_the_table_says(job, cache, sides, image_forwards, text_forwards):
     """The backward pass adds two forwards' worth. With the cache, the last chunk of 8 is not replayed."""
-    ((rows, _),) = on_ranks(1, _passes_and_averages, job.flags(step__cache=cache, queue__size=queue))
-    assert rows == {"image": 32 * forwards - 8 * cache, "text": 32 * forwards}
+    flags = job.flags(step__cache=cache, queue__size=8 if sides else 0, queue__sides=sides)
+    ((rows, _),) = on_ranks(1, _passes_and_averages, flags)
+    assert rows == {"image": 32 * image_forwards - 8 * cache, "text": 32 * text_forwards}
 
 
 def test_a_locked_tower_runs_once_and_has_no_average(job):

@@ -199,7 +199,7 @@ def test_a_run_that_a_release_left_halfway_ends_bit_for_bit_as_it_would_have(job
     if subprocess.run(["git", "archive", "--output", archive, release, "dsclip"], cwd=ROOT).returncode:
         pytest.skip("this checkout has no history")
     shutil.unpack_archive(archive, job.folder / "release")
-    config = ds_config(16, 4, stage=1, **ADAM)
+    config = ds_config(16, 4, stage=2, **ADAM)
     flags = job.flags(
         config, steps=6, save__every=3, data__train=write_shards(job.folder / "shards", [9, 14, 5]), **LIVELY
     )

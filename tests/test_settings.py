@@ -269,3 +269,12 @@ def test_optimizer_parameters_in_quotes_mean_the_same():
     quoted = {"lr": "1e-4", "betas": ["0.9", "0.95"], "adam_w_mode": "false", "amsgrad": "True", "eps": None}
     one, other = (_read(ds_config(optimizer={"type": "Adam", "params": params})) for params in (clean, quoted))
     assert one == other and one.kind is torch.optim.Adam
+
+
+def test_one_rank_skips_stage_one_only_where_that_would_just_copy():
+    def stage(world, **blocks):
+        return resolve(ds_config(stage=1, **blocks), world, CPU).stage
+
+    assert stage(1) == stage(1, torch_autocast=ON | {"dtype": "bfloat16"}) == 0
+    assert stage(2) == stage(1, bf16=ON) == stage(1, zero={"offload_optimizer": {"device": "cpu"}}) == 1
+    assert "ZeRO 0 (one rank has nothing to partition)" in resolve(ds_config(stage=1), 1, CPU).describe()

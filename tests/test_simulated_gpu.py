@@ -93,7 +93,9 @@ def test_the_hosts_waits_do_not_grow_with_the_chunks(job, world):
     layouts = [{"stage": 0}, {"stage": 1, "bf16": {"enabled": True}}]
     layouts += [{"stage": 1, "fp16": {"enabled": True, "initial_scale_power": 4}}] * (world == 1)
     configs = [ds_config(8, micro, lr=0.01, **layout) for layout in layouts for micro in (4, 1)]
-    runs = [words(job.flags(config, steps=2, queue__size=8, save__keep=0)) for config in configs]
+    options = {"steps": 2, "queue__size": 8, "save__keep": 0}
+    runs = [words(job.flags(config, **options)) for config in configs]
+    runs += [words(job.flags(config, queue__sides="text", step__cache=False, **options)) for config in configs[:2]]
     for waits in on_ranks(world, _waits_in_second_steps, runs):
         assert waits[0::2] == waits[1::2] and min(waits) > 0
 
@@ -113,14 +115,45 @@ def _stop_while_gpu_calls_are_noted(log):
 
     def set_device(device):
         with open(log, "a") as file:
-            print(os.environ["RANK"], threading.current_thread() is threading.main_thread(), device, file=file)
+            thread = threading.current_thread()
+            role = "main" if thread is threading.main_thread() else "staging" if "staging" in thread.name else "saving"
+            print(os.environ["RANK"], role, device, file=file)
 
     torch.cuda.set_device = set_device
     Health.check_step = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 
 
-def test_the_thread_that_saves_on_a_stop_uses_its_ranks_gpu(job):
+def test_the_threads_that_stage_and_that_save_on_a_stop_use_their_ranks_gpu(job):
     log = job.folder / "calls"
     ranks = start("train", job.flags(ds_config(4, 2), steps=1000), 2, partial(_stop_while_gpu_calls_are_noted, log))
     ranks.refused("is saved")
-    assert {"0 False cuda:0", "1 False cuda:1"} <= set(log.read_text().splitlines())
+    expected = {f"{rank} {role} cuda:{rank}" for rank in range(2) for role in ("staging", "saving")}
+    assert expected <= set(log.read_text().splitlines())
+
+
+def _streams_by_step(flags):
+    """How many streams there are after each step, in a run that saves at every one."""
+    simulate_gpu()
+    import torch
+
+    from dsclip.training.trainer import Run
+
+    stream, take_step, streams, counts = torch.cuda.Stream, Run._take_step, [], []
+
+    def counting(*arguments):
+        row = take_step(*arguments)
+        counts.append(len(streams))
+        return row
+
+    torch.cuda.Stream, Run._take_step = lambda *_: streams.append(stream()) or streams[-1], counting
+    os.umask(0o002)
+    fit_all([flags])
+    return counts
+
+
+def test_saves_share_a_stream_and_their_files_follow_the_umask(job):
+    flags = job.flags(ds_config(4, 2), steps=3, save__every=1, queue__size=8)
+    (counts,) = on_ranks(1, _streams_by_step, words(flags))
+    assert len(counts) == 3 and len(set(counts)) == 1
+    modes = {path.stat().st_mode & 0o777 for path in flags["out"].rglob("*") if path.is_file()}
+    assert modes == {0o664}

@@ -1,6 +1,7 @@
 """Each shortcut equals open_clip's own forward, and a tower that it does not fit goes without."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,11 +10,13 @@ from families import SWIN, hugging_face, resolved
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import RESNET, TINY, architecture, pairs
+from torch.utils.flop_counter import FlopCounterMode
 
 from dsclip.config import ModelConfig
 from dsclip.data.batch import HeldPixels
 from dsclip.models.load import load_model
-from dsclip.step.chunks import PixelChunks, TokenChunks
+from dsclip.models.towers.packing import Ragged
+from dsclip.step.chunks import PixelChunks, TokenChunks, most_captions
 from dsclip.step.gradcache import TowerPass, replay
 from dsclip.utils.comm import Comm
 
@@ -91,6 +94,9 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
             "image": PixelChunks(HeldPixels(pixels), 5, CPU),
             "text": TokenChunks.by_length(tokens, lengths, 40, Comm()),
         }
+        if towers.text.takes_ragged and keep:
+            chunks["text"] = replace(TokenChunks.in_order(tokens, lengths, 6, Comm()), packs=True)
+            assert any(isinstance(chunk, Ragged) for chunk in chunks["text"].inputs(range(2)))
         passes = [TowerPass(partial(towers, side), chunks[side]) for side in chunks]
         torch.testing.assert_close([tower.embed(keep) for tower in passes], plain, atol=1e-5, rtol=0)
         replay(list(zip(passes, upstream, strict=True)), backward)
@@ -197,6 +203,33 @@ def test_compiled_blocks_serve_any_caption_length(tmp_path):
     assert len(programs) == compiled > 0
 
 
+def test_packed_captions_cost_only_their_own_tokens_and_compile_once(tmp_path):
+    _, towers, _, tokens = build(tmp_path, {})
+
+    def packed(rows):
+        lengths = towers.text.lengths(tokens[rows])
+        return Ragged(tokens[rows, : lengths.max()].contiguous(), int(lengths.sum()))
+
+    def operations(chunks):
+        with FlopCounterMode(display=False) as counter:
+            embeddings = torch.cat([towers("text", chunk) for chunk in chunks])
+        return embeddings, counter.get_total_flops()
+
+    expected, each_alone = operations(packed([row]).tokens for row in range(12))
+    found, together = operations([packed(range(12))])
+    torch.testing.assert_close(found, expected)
+    assert together == each_alone < 0.7 * operations([tokens])[1]
+
+    programs = []
+    towers.compile_blocks(backend=lambda graph, _: programs.append(graph) or graph.forward)
+    for rows in (range(12), range(5)):
+        torch.testing.assert_close(towers("text", packed(rows)), expected[rows])
+    compiled = len(programs)
+    for rows in (range(3), range(2, 9), range(4, 10), range(1, 12)):
+        torch.testing.assert_close(towers("text", packed(rows)), expected[rows])
+    assert len(programs) == compiled > 0
+
+
 @pytest.mark.parametrize(
     ("kind", "side", "blocks"),
     [
@@ -246,3 +279,10 @@ def test_text_chunks_hold_every_caption_whole_within_the_budget(lengths, budget)
     assert sorted(torch.cat(chunks.rows).tolist()) == list(range(len(lengths)))
     for rows, tokens in zip(chunks.rows, chunks.inputs(range(len(chunks.rows))), strict=True):
         assert tokens.shape[1] == lengths[rows].max() and (tokens.numel() <= budget or len(rows) == 1)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("width", [512, 1280, 2048])
+def test_a_chunk_of_short_captions_stays_within_what_flash_attention_can_index(width):
+    rows = most_captions(budget=10**7, length=3, context_length=77, device=torch.device("cuda"))
+    assert rows > 1000 and rows * 128 * width < 2**31

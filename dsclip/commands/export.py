@@ -59,7 +59,9 @@ def _weights(source: Checkpoint | Path, config: ExportConfig, settings: dict[str
         adapters = load_file(source / open_clip_folder.LORA_FILE) if settings else {}
         checkpoints = source.absolute().parent / "checkpoints"
     else:
-        require(not config.momentum or source.has("momentum"), "This run has no EMA encoders: it had no queue.")
+        require(
+            not config.momentum or source.has("momentum"), "This run has no EMA encoders: no trained tower fed a queue."
+        )
         weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
         weights, adapters = lora.merged(weights, settings), lora.adapters_in(weights)
     if config.blend == 1:

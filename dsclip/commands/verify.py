@@ -197,7 +197,8 @@ def _compare(
             errors["update"] = _update_error(start, masters.gather(masters.weights), own.values, learning_rate)
             for ema in self_check.averages:
                 ema_rate = learning_rate * ema_pull(config.queue.momentum)
-                errors["ema"] = _update_error(start, masters.gather(ema.weights), own.values, ema_rate)
+                averages = {name: value for name, value in masters.gather(ema.weights).items() if name in ema.names}
+                errors["ema"] = _update_error(start, averages, own.values, ema_rate)
             errors["save"] = _save_error(state, comm)
     return errors, losses
 

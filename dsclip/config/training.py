@@ -1,6 +1,7 @@
 """The flags of a training run."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from dsclip.config.data import DataConfig, EvalConfig
 from dsclip.config.model import LoraConfig, LossConfig, ModelConfig, TemperatureConfig
@@ -39,8 +40,8 @@ class StepConfig:
     """How a step is computed."""
 
     cache: bool = True
-    """Contrast each pair with the whole batch, through the gradient cache. With false, a pair meets only its own
-    micro batch, or with a queue only keys."""
+    """Contrast each pair with the whole batch, through the gradient cache. With false, a pair meets its own micro
+    batch and any queue of captions, or with a queue of both sides only keys."""
     batch: int | None = None
     """The global batch: pairs in a step over all GPUs. Default: the DeepSpeed JSON's, which this overrules."""
     compile: bool = False
@@ -49,7 +50,7 @@ class StepConfig:
     """Let an fp32 run on CUDA multiply in TF32 in the towers. 16-bit runs always may."""
     shortcuts: bool = True
     """Leave out work that cannot change the gradient: run a locked tower once a run, encode equal captions once,
-    and under the sigmoid loss run each image once."""
+    pack captions of mixed lengths, and under the sigmoid loss run each image once."""
 
     def __post_init__(self) -> None:
         at_least(1, "step.", self, "batch")
@@ -67,6 +68,17 @@ class QueueConfig:
     """Entries drawn from the queue at each step. Default: all."""
     momentum_on_host: bool = False
     """Keep the EMA encoders in host memory. They are there anyway when the optimizer is offloaded."""
+    sides: Literal["both", "text"] = "both"
+    """Which embeddings are queued. With text, only the captions are, which saves a pass over the images."""
+
+    def queued_sides(self, image_trains: bool) -> tuple[str, ...]:
+        """The towers whose embeddings enter the queue.
+
+        Queued captions teach only the image tower. A locked one learns nothing, and its keys cost nothing.
+        """
+        if not self.size:
+            return ()
+        return ("text",) if self.sides == "text" and image_trains else ("image", "text")
 
     def __post_init__(self) -> None:
         at_least(0, "queue.", self, "size")

@@ -41,7 +41,9 @@ class HeldPixels(Pixels):
         return len(self._images)
 
     def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
-        return (self._images[span] for span in spans)
+        for span in spans:
+            images = self._images[span]
+            yield torch.empty(images.shape, dtype=images.dtype, pin_memory=True).copy_(images) if pinned else images
 
 
 @dataclass(frozen=True)

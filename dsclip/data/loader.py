@@ -140,12 +140,12 @@ class _LoadedPixels(Pixels):
         for span, needed in zip(spans, pieces_of, strict=True):
             # torch reuses pinned memory only when the GPU has read it, so the block itself is free at once.
             chunk = torch.empty(span.stop - span.start, *self.size, 3, dtype=torch.uint8, pin_memory=pinned)
+            images = chunk.numpy()  # its copies stay on the calling thread, where torch's would wake a team of them
             for wanted in needed:
                 if wanted != index:
                     index, block = next(arriving)
                 first, last = max(span.start, index * size), min(span.stop, (index + 1) * size)
-                part = block[first - index * size : last - index * size]
-                chunk[first - span.start : last - span.start].copy_(torch.from_numpy(part))
+                images[first - span.start : last - span.start] = block[first - index * size : last - index * size]
             if is_last_use:
                 self.free_up_to(span.stop // size)
             yield chunk

@@ -66,7 +66,7 @@ def _explaining_deaths() -> Iterator[None]:
 
 def _result(future: Future[Result]) -> Result:
     stall = Countdown(STALL_SECONDS)
-    while not wait([future], POLL_SECONDS).done:
+    while not wait([future], POLL_SECONDS).done and not future.cancelled():
         if stall.has_expired():
             raise UserError(f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?")
     with _explaining_deaths():

@@ -72,7 +72,7 @@ class MasterWeights:
             return {}
         return {(fragment.name, fragment.start): view for fragment, view in self._views(vectors)}
 
-    def fill(self, vectors: Sequence[Tensor], read: Reader) -> None:
+    def fill(self, vectors: Sequence[Tensor | None], read: Reader) -> None:
         """Set this rank's part of `vectors` from whole parameters."""
         for fragment, view in self._views(vectors):
             view.copy_(read(fragment.name, fragment.start, fragment.size))

@@ -46,6 +46,17 @@ class Update:
     """Before clipping; infinite if the step was skipped."""
 
 
+def _add_to_fp32_sum(parameter: Any) -> None:
+    """As ZeRO 1 takes a chunk's 16-bit gradient, but without the fp32 copy that it would make of each."""
+    if parameter.grad is None:
+        return
+    if parameter.grad_accum is None:
+        parameter.grad_accum = parameter.grad.float()
+    else:
+        parameter.grad_accum.add_(parameter.grad.view_as(parameter.grad_accum))
+    parameter.grad = None
+
+
 class Engine:
     """Trains `towers` through DeepSpeed, and `scalars` (the temperature) beside it.
 
@@ -80,6 +91,8 @@ class Engine:
             # DeepSpeed would add up 16-bit reductions in an fp32 copy of each group, on the GPU. Stage 1 reduces
             # once a step, so there is nothing to add up, and each bucket can go straight to the host.
             self.deepspeed.optimizer._use_compact_grad_partition_buffer = lambda group: False
+        if settings.stage == 1 and not settings.reduces_whole_gradients:
+            self.deepspeed.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
         self.masters = MasterWeights(self.deepspeed.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 weights from the rounded ones.
@@ -103,7 +116,7 @@ class Engine:
             reason = " ".join(str(error).split("For further information")[0].split())
             raise UserError(f"DeepSpeed refuses its JSON: {reason}") from error
 
-    def encode(self, side: str, inputs: Tensor) -> Tensor:
+    def encode(self, side: str, inputs: Any) -> Tensor:
         """Run one tower, "image" or "text", on a chunk."""
         self.masters.recover()
         # Around the engine, autocast is skipped and ZeRO 3 leaves the parameters empty.

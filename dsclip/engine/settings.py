@@ -73,6 +73,8 @@ class Settings:
     def describe(self) -> str:
         """The precision, ZeRO's layout and the clipping, for the run's summary."""
         words = [f"{self.precision} autocast" if self.autocast_dtype else self.precision, f"ZeRO {self.stage}"]
+        if self.stage < lookup(self.written, "zero_optimization.stage", 0):
+            words[-1] += " (one rank has nothing to partition)"
         if self.offload_optimizer:
             words.append("optimizer offloaded")
         if self.offload_weights:
@@ -195,6 +197,8 @@ def resolve(written: dict[str, Any], world: int, device: torch.device, batch: in
         'With ZeRO, "torch_autocast" in fp16 never lowers its loss scale, so it skips every step. '
         'Use the "fp16" block instead, or set "torch_autocast.dtype" to "bfloat16".',
     )
+    if stage == 1 and world == 1 and weights_dtype == torch.float32 and not offload_optimizer:
+        stage = 0  # with nothing to partition, stage 1 would only copy the weights and every gradient
 
     clipping = lookup(written, "gradient_clipping", 1.0)
     require(type(clipping) in (int, float) and clipping >= 0, '"gradient_clipping" must be 0 (off) or more.')

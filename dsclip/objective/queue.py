@@ -1,6 +1,6 @@
 """A FIFO of past keys, dealt out over the ranks like cards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,8 @@ from dsclip.utils.comm import Comm
 class Keys:
     """Some pairs as keys, with what tells a false negative: the sample and the caption they came from."""
 
-    image: Tensor
-    text: Tensor
+    embeddings: dict[str, Tensor]
+    """For each side that is queued."""
     sample: Tensor
     caption: Tensor
 
@@ -22,17 +22,18 @@ class Keys:
         return len(self.sample)
 
     def __getitem__(self, rows: Tensor | slice) -> "Keys":
-        return Keys(**{name: values[rows] for name, values in vars(self).items()})
+        embeddings = {side: values[rows] for side, values in self.embeddings.items()}
+        return Keys(embeddings, self.sample[rows], self.caption[rows])
 
 
 class Queue:
     """A ring of `size` slots. Entry n lies in slot n % size, and slot s on rank s % world."""
 
-    def __init__(self, size: int, width: int, comm: Comm) -> None:
-        self.size, self._comm = size, comm
+    def __init__(self, size: int, width: int, sides: Sequence[str], comm: Comm) -> None:
+        self.size, self.sides, self._comm = size, sides, comm
         self.pushed = 0
         slots, device = len(range(comm.rank, size, comm.world)), comm.device
-        self.columns = {name: torch.zeros(slots, width, device=device) for name in ("image", "text")}
+        self.columns = {side: torch.zeros(slots, width, device=device) for side in sides}
         for name in ("sample", "caption", "step"):
             self.columns[name] = torch.zeros(slots, dtype=torch.long, device=device)
 
@@ -56,13 +57,13 @@ class Queue:
         self.pushed += len(rows)
         rows = rows[-self.size :]
         own, places = self._own(torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size)
-        for name, values in vars(keys).items():
+        for name, values in (keys.embeddings | {"sample": keys.sample, "caption": keys.caption}).items():
             self.columns[name][places] = self._comm.gather(values)[rows[own]]
         self.columns["step"][places] = step
 
     def negatives(self, draw: int | None = None, seed: int = 0) -> Keys:
         """This rank's filled slots, or its part of `draw` slots chosen from the whole queue."""
-        held = Keys(*(self.columns[name] for name in ("image", "text", "sample", "caption")))
+        held = Keys({side: self.columns[side] for side in self.sides}, self.columns["sample"], self.columns["caption"])
         if draw is None or draw >= self.filled:
             return held[: self._filled_here()]
         slots = torch.randperm(self.filled, generator=torch.Generator().manual_seed(seed))[:draw]
@@ -73,16 +74,16 @@ class Queue:
         ages = (step - self.columns["step"][: self._filled_here()]).sum()
         return int(self._comm.sum_(ages)) / max(1, self.filled)
 
-    def drift(self, keys: Keys) -> float:
-        """How much more an image resembles this batch's captions than the queue's. Every rank must call it.
+    def drift(self, images: Tensor, texts: Tensor) -> float:
+        """How much more these images resemble their batch's text keys than the queue's. Every rank must call it.
 
         Both are random captions, so it is near 0 unless the keys show their age.
         """
-        sums = [keys.image.sum(0), keys.text.sum(0), self.negatives().text.sum(0)]
-        images, texts, queued = self._comm.sum_(torch.stack(sums))
-        pairs = len(keys) * self._comm.world
-        others = (images @ texts - self._comm.sum_((keys.image * keys.text).sum())) / max(1, pairs - 1)
-        return float(others - images @ queued / self.filled) / pairs if self.filled else 0.0
+        sums = [images.sum(0), texts.sum(0), self.negatives().embeddings["text"].sum(0)]
+        image_sum, text_sum, queued = self._comm.sum_(torch.stack(sums))
+        pairs = len(images) * self._comm.world
+        others = (image_sum @ text_sum - self._comm.sum_((images * texts).sum())) / max(1, pairs - 1)
+        return float(others - image_sum @ queued / self.filled) / pairs if self.filled else 0.0
 
     def load(self, pushed: int, world: int, slices: Iterable[dict[str, Tensor]]) -> None:
         """Take this rank's slots from the `columns` of a queue that lay on `world` ranks."""

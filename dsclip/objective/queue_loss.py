@@ -9,6 +9,8 @@ from dsclip.objective.queue import Keys
 from dsclip.objective.tiles import LEFT_OUT, Contrast, spans, strict_fp32, tile_side
 from dsclip.utils.comm import Comm
 
+OPPOSITE = {"image": "text", "text": "image"}
+
 
 @dataclass
 class QueueLoss:
@@ -19,19 +21,19 @@ class QueueLoss:
     scale: Tensor
     comm: Comm
     relevant: Tensor | None = None
-    weight: float = 1.0
+    """Which of the batch's keys serve as negatives. Default: all."""
     tile: int | None = None
 
     def __post_init__(self) -> None:
-        counted = self.scale.new_ones(len(self.batch)) if self.relevant is None else self.relevant.float()
-        self._weights = counted * self.weight / (2 * self.comm.sum_(counted.sum()).clamp(min=1))
         self._others = [self.batch if self.relevant is None else self.batch[self.relevant], self.negatives]
 
-    def __call__(self, side: str, queries: Tensor, rows: Tensor | slice = slice(None)) -> Contrast:
-        """The part of the loss that falls to these rows of the batch, in the direction from `side`."""
-        opposite = "text" if side == "image" else "image"
+    def __call__(self, side: str, queries: Tensor, weights: Tensor, rows: Tensor | slice = slice(None)) -> Contrast:
+        """The weighted sum of the losses of these rows of the batch, in the direction from `side`.
+
+        Every rank must call it, and gets its own part of the scalars.
+        """
+        opposite, own = OPPOSITE[side], self.batch[rows]
         with strict_fp32(queries.device):
-            own, weights = self.batch[rows], self._weights[rows]
             # A dropped pair matches nothing, so it adds nothing to the count of masks.
             ids = self.comm.gather(
                 torch.stack([own.sample, own.caption], dim=1).masked_fill_(weights[:, None] == 0, -1)
@@ -41,15 +43,13 @@ class QueueLoss:
             pull = self.comm.own(self.comm.sum_(pull.mul_((partial - negative_lse).exp()[:, None])))
 
             # The sweep masked each pair's own key along with its other copies. It returns here.
-            positive = getattr(own, opposite)
+            positive = own.embeddings[opposite]
             margin = self.comm.own(negative_lse) - self.scale * (queries * positive).sum(1)
             gradient = (pull - positive).mul_((self.scale * weights * margin.sigmoid())[:, None])
             losses = torch.logaddexp(margin, torch.zeros_like(margin))
-            own_keys = (weights > 0).sum()
-            sums = [(weights * losses).sum(), (gradient * queries).sum(), (masked - own_keys).float()]
-            loss, log_scale_gradient, masked = self.comm.sum_(torch.stack(sums))
-            # Both directions mask the same entries; count them once.
-            return Contrast(loss, {side: gradient}, log_scale_gradient, masked=masked / 2)
+            # Every direction masks the same entries; count them once.
+            masked = (masked - weights.count_nonzero()).float() / len(own.embeddings)
+            return Contrast((weights * losses).sum(), {side: gradient}, (gradient * queries).sum(), masked=masked)
 
     def _sweep(self, queries: Tensor, ids: Tensor, side: str) -> tuple[Tensor, Tensor, Tensor]:
         """Over this rank's keys: each query's log-sum-exp, its softmax-weighted key, and a count of masks."""
@@ -60,12 +60,12 @@ class QueueLoss:
             for rows in spans(len(queries), tile):
                 false = (ids[rows, :1] == keys.sample).logical_or_(ids[rows, 1:] == keys.caption)
                 masked += false.count_nonzero()
-                logits = (queries[rows] @ getattr(keys, side).T).masked_fill_(false, LEFT_OUT)
+                logits = (queries[rows] @ keys.embeddings[side].T).masked_fill_(false, LEFT_OUT)
                 # A running softmax: what was summed so far shrinks when a larger logit turns up.
                 new_peak = torch.maximum(peak[rows], logits.amax(1))
                 shrink, odds = (peak[rows] - new_peak).exp_(), logits.sub_(new_peak[:, None]).exp_()
                 mass[rows] = mass[rows] * shrink + odds.sum(1)
-                pull[rows].mul_(shrink[:, None]).addmm_(odds, getattr(keys, side))
+                pull[rows].mul_(shrink[:, None]).addmm_(odds, keys.embeddings[side])
                 peak[rows] = new_peak
         mass.clamp_(min=1)  # the peak's own term is 1, unless every key was masked
         return peak + mass.log(), pull.div_(mass[:, None]), masked

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
@@ -80,10 +80,12 @@ class Contrast:
         )
 
     def summed_over(self, comm: Comm) -> "Contrast":
-        """For ranks that each computed a loss of their own."""
-        scalars = [self.loss, self.log_scale_gradient, self.bias_gradient]
-        sums = comm.sum_(torch.stack([torch.as_tensor(value, device=comm.device) for value in scalars]))
-        return Contrast(sums[0], self.gradients, sums[1], sums[2] if torch.is_tensor(self.bias_gradient) else 0.0)
+        """For ranks that each computed a part of the scalars."""
+        if comm.world == 1:
+            return self
+        scalars = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        sums = comm.sum_(torch.stack(list(scalars.values())))
+        return replace(self, **dict(zip(scalars, sums, strict=True)))
 
 
 def total(parts: Iterable[Contrast]) -> Contrast:

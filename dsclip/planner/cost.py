@@ -62,7 +62,7 @@ def _passes(estimator: Estimator, side: str, settings: Settings, chunking: Chunk
     with_graph = 1 + BACKWARD_PASS + estimator.checkpointed_fraction(side, chunking.checkpointing(side))
     kept = min(1, chunking.kept_chunks(side) * chunking.image_chunk / settings.local_batch)
     first_pass = (1 - kept) * (side in mode.cached_sides)
-    return first_pass + with_graph + mode.key_passes(config.queue) + negatives * (1 + with_graph)
+    return first_pass + with_graph + mode.key_passes(side, config.queue) + negatives * (1 + with_graph)
 
 
 def _loss(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
@@ -71,8 +71,7 @@ def _loss(estimator: Estimator, settings: Settings, chunking: Chunking) -> float
     in_batch = mode.candidates(settings.batch, chunking) * (1 + config.data.negatives_per_pair)
     products_per_logit = 3 if (config.loss.kind or estimator.model.loss) == "sigmoid" else 4
     products = products_per_logit * in_batch * mode.has_in_batch_term
-    if config.queue.size:
-        products += 4 * (settings.batch + (config.queue.sample or config.queue.size))
+    products += 2 * len(mode.queued_sides) * (settings.batch + (config.queue.sample or config.queue.size))
     return 2 * estimator.model.embed_dim * products
 
 

@@ -16,8 +16,8 @@ from dsclip.models.towers.positions import Size
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import tile_side
 from dsclip.planner.states import FP32, Sizes, States, states
-from dsclip.planner.trace import ATTENTION_TILE, ROWS, Footprint, faked, trace_chunk, trace_peak
-from dsclip.step.chunks import MIN_CAPTION_TOKENS, Chunking
+from dsclip.planner.trace import ATTENTION_TILE, ROWS, Footprint, autocast_as_on_cuda, faked, trace_chunk, trace_peak
+from dsclip.step.chunks import Chunking, most_captions
 from dsclip.step.modes import choose_mode
 from dsclip.utils.comm import Comm
 
@@ -79,7 +79,7 @@ class Estimator:
     ) -> Footprint:
         self.towers.checkpoint(checkpointed, checkpointed)
         shape = (*size, 3) if side == "image" else (self.model.context_length,)
-        with faked(self.towers, dtype):
+        with faked(self.towers, dtype), autocast_as_on_cuda() if self.device.type == "cuda" else nullcontext():
             inputs = torch.zeros(ROWS, *shape, dtype=torch.uint8 if side == "image" else torch.long)
 
             def forward() -> torch.Tensor:
@@ -151,14 +151,14 @@ class Estimator:
 
     def _batch_and_queue(self, settings: Settings) -> Parts:
         embedding_bytes, queue_size = FP32 * self.model.embed_dim, self.config.queue.size
-        # Each tower has embeddings and their gradients, and with a queue its keys.
-        vectors_per_pair = 6 if queue_size else 4
+        # Each tower has embeddings and their gradients, and a queued one its keys.
+        vectors_per_pair = 4 + len(self.mode.queued_sides)
         pair_bytes = vectors_per_pair * embedding_bytes + TOKEN_BYTES * self.model.context_length
         negative_bytes = 2 * embedding_bytes + TOKEN_BYTES * self.model.context_length
         return {
             "hard negatives": settings.local_batch * self.config.data.negatives_per_pair * negative_bytes,
             "teacher's targets": settings.local_batch * 2 * embedding_bytes * bool(self.config.distill.teacher),
-            "queue": math.ceil(queue_size / settings.world) * 2 * embedding_bytes,
+            "queue": math.ceil(queue_size / settings.world) * len(self.mode.queued_sides) * embedding_bytes,
             "embeddings": settings.local_batch * pair_bytes,
         }
 
@@ -193,7 +193,7 @@ class Estimator:
         kept_texts = text_graphs * text.graph if "text" in self.mode.cached_sides else 0
         other_graphs = max(0, kept_images - image.graph) + kept_texts
 
-        if self.mode.cached_sides == ("text",):  # each chunk is scored while its graph is alive
+        if "image" not in self.mode.cached_sides:  # each chunk is scored while its graph is alive
             image_peak += self._loss_bytes(settings, chunking.image_chunk)
 
         gradients = held.gradients
@@ -215,7 +215,7 @@ class Estimator:
     def _attention_workspaces(self, settings: Settings, chunking: Chunking) -> Parts:
         """The most that flash attention's backward pass takes in each tower. Short captions give the most rows."""
         context = self.model.context_length
-        short_captions = min(settings.local_batch, chunking.text_tokens // min(MIN_CAPTION_TOKENS, context))
+        short_captions = min(settings.local_batch, most_captions(chunking.text_tokens, 1, context, self.device))
         per_short_caption = self.footprint("text", settings).workspace_per_row // math.ceil(context / ATTENTION_TILE)
         images = chunking.image_chunk * self.footprint("image", settings).workspace_per_row
         if small := self.config.small_images.size:  # fewer tokens, but padded to the same tile

@@ -10,8 +10,8 @@ from dsclip.evaluate.embedding import LOADED_AT_ONCE
 from dsclip.models.model import Model
 from dsclip.planner.estimate import TOKEN_BYTES, Parts
 from dsclip.planner.states import FP32
-from dsclip.step.chunks import STAGED_CHUNKS
 from dsclip.step.modes import choose_mode
+from dsclip.step.staging import STAGED_CHUNKS
 
 PROCESS_BYTES = 3 * 2**29
 """Python, torch and their libraries."""
@@ -49,7 +49,7 @@ def _image_passes(config: TrainConfig, model: Model) -> int:
     if not model.trained_parameters("image"):
         return 1
     mode = choose_mode(config, model)
-    return mode.forward_passes("image") + mode.key_passes(config.queue)
+    return mode.forward_passes("image") + mode.key_passes("image", config.queue)
 
 
 def plan_host(

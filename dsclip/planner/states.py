@@ -76,6 +76,8 @@ class _Formulas:
         self.shard = self.whole // settings.world if settings.stage else self.whole
         self.group = FP32 * sizes.largest_group // settings.world
         self.bucket_elements = settings.bucket("reduce_bucket_size", sizes.total)
+        # Under autocast, ZeRO 1 and 2 keep one bucket for what they send in 16 bits, and one for the rest.
+        self.buckets = 2 if settings.autocast_dtype else 1
         # A 16-bit gradient is widened before it is added up, and both copies are alive for a moment.
         self.new_gradient = (FP32 + self.weight_bytes * self.is_16_bit) * sizes.largest
         # ZeRO takes each gradient's norm in fp64.
@@ -90,17 +92,18 @@ class _Formulas:
         return GradientMemory({"fp32 gradients": self.whole}, end_of_backward=self.new_gradient, update=update)
 
     def stage_one(self) -> GradientMemory:
-        bucket = FP32 * self.bucket_elements
+        bucket = self.buckets * FP32 * self.bucket_elements
         if self.settings.offload_optimizer:
             update = max(bucket, self.norm)
         elif self.is_16_bit:
             update = bucket + max(self.group, self.norm)
         else:
             update = max(self.shard, bucket + self.norm)
-        return GradientMemory(self._offload_buffer(), self.whole, bucket, self.new_gradient, update)
+        new_gradient = self.weight_bytes * self.sizes.largest  # the engine adds it up as it is
+        return GradientMemory(self._offload_buffer(), self.whole, bucket, new_gradient, update)
 
     def stage_two(self) -> GradientMemory:
-        bucket, largest = self.weight_bytes * self.bucket_elements, FP32 * self.sizes.largest
+        bucket, largest = self.buckets * self.weight_bytes * self.bucket_elements, FP32 * self.sizes.largest
         if self.is_16_bit:
             return GradientMemory(self._offload_buffer(), self.shard, bucket, self.new_gradient, self.norm)
         if self.settings.offload_optimizer:
@@ -111,7 +114,8 @@ class _Formulas:
 
     def stage_three(self) -> GradientMemory:
         settings, sizes = self.settings, self.sizes
-        resident = {"buckets": self.weight_bytes * self.bucket_elements}
+        sent_bytes = settings.autocast_dtype.itemsize if settings.autocast_dtype else 0  # in a bucket of their own
+        resident = {"buckets": (self.weight_bytes + sent_bytes) * self.bucket_elements}
         if not settings.offload_optimizer:
             resident["fp32 gradients"] = self.shard
         live = min(sizes.total, int(settings.zero("stage3_max_live_parameters", 1e9)))
@@ -163,8 +167,10 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
     elif not weights_are_masters:
         device["fp32 master weights"] = shard
     with_optimizer["optimizer state"] = averages * shard
-    if config.queue.size and config.queue.momentum:
-        (host if config.queue.momentum_on_host else with_optimizer)["EMA encoders"] = shard
+    queued_sides = config.queue.queued_sides(image_trains=sizes.trained_by_side["image"] > 0)
+    if queued_sides and config.queue.momentum:
+        averaged = sum(sizes.trained_by_side[side] for side in queued_sides)
+        (host if config.queue.momentum_on_host else with_optimizer)["EMA encoders"] = shard * averaged // sizes.trained
     if settings.offload_optimizer:
         copies = 1 if settings.stage == 1 else 2
         host["gradients"] = copies * _pinned(sizes, settings, FP32) + _pinned(sizes, settings, formulas.weight_bytes)

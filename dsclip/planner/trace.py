@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,21 @@ def faked(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -
         finally:
             for table, name, real in originals:
                 table[name] = real
+
+
+@contextmanager
+def autocast_as_on_cuda() -> Iterator[None]:
+    """Within the block, the CPU's autocast widens what CUDA's does. A norm then keeps an fp32 copy of its input."""
+
+    def in_fp32(operation: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return operation(x.float(), *arguments, **options)
+
+    aten = torch.ops.aten
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for operation in (aten.layer_norm.default, aten.group_norm.default, aten.softmax.int):
+            library.impl(operation, partial(in_fp32, operation), "AutocastCPU")
+        yield
 
 
 def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:

@@ -1,6 +1,5 @@
 """Cuts a rank's local batch into chunks for one tower, and brings each to the device."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
@@ -8,7 +7,9 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
+from dsclip.models.towers.packing import Ragged
 from dsclip.objective.tiles import spans
+from dsclip.step.staging import staged
 from dsclip.utils.comm import Comm
 
 if TYPE_CHECKING:  # `dsclip.cached_backward` comes without the loader and its imports
@@ -19,8 +20,10 @@ SMALL_CHUNK = 32
 # Flash attention's backward pass pads every caption to 128 positions, so on a GPU a chunk of very short
 # captions would take more memory than its tokens say. There, a caption counts as at least this long.
 MIN_CAPTION_TOKENS = 16
-STAGED_CHUNKS = 3
-"""The most chunks that wait in pinned memory."""
+# That pass may also index the padded buffer with 32 bits. So many captions stay below 2**31 up to a width of 4,095.
+MAX_CAPTIONS = 4096
+MAX_PACKED_FILL = 0.8
+"""A chunk with less padding gains too little for the copies around attention, and might take more memory."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Chunks(Protocol):
     def rows(self) -> Sequence[Tensor | slice]:
         """Each chunk's rows of the local batch."""
 
-    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
         """These chunks on the device. One is valid until the next is asked for."""
 
 
@@ -100,55 +103,24 @@ class PixelChunks:
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         is_gpu = self._device.type == "cuda"
         chunks = self._pixels.chunks([self.rows[index] for index in indices], is_last_use, pinned=is_gpu)
-        return _copied_ahead(chunks, self._device) if is_gpu else chunks
+        return staged(chunks, self._device) if is_gpu else chunks
 
 
-_copy_streams: dict[torch.device, torch.cuda.Stream] = {}
-
-
-def _copied_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Copy each chunk on a stream of its own while the one before it computes. The first is the largest."""
-    if device not in _copy_streams:
-        _copy_streams[device] = torch.cuda.Stream(device)
-    compute, copies = torch.cuda.current_stream(device), _copy_streams[device]
-    slots: list[Tensor] = []
-    copied: deque[torch.cuda.Event] = deque(maxlen=STAGED_CHUNKS - 1)
-    arrived: Tensor | None = None
-    try:
-        for index, chunk in enumerate(chunks):
-            if index < 2:
-                slots.append(torch.empty(chunk.shape, dtype=chunk.dtype, device=device))
-            # The host waits only when it is so far ahead that the GPU has work. That bounds the pinned memory.
-            if len(copied) == copied.maxlen and not copied[0].query():
-                copied[0].synchronize()
-            slot = slots[index % 2][: len(chunk)]
-            copies.wait_stream(compute)  # until the slot's last reader is done
-            with torch.cuda.stream(copies):
-                slot.copy_(chunk, non_blocking=True)
-            copied.append(copies.record_event())
-            if arrived is not None:
-                yield arrived
-            compute.wait_event(copied[-1])
-            arrived = slot
-        if arrived is not None:
-            yield arrived
-    finally:
-        # If a step breaks off, a copy may still be writing to a slot that the allocator is about to hand out.
-        compute.wait_stream(copies)
-
-
+@dataclass(frozen=True)
 class TokenChunks:
     """Captions cut to the longest in their chunk."""
 
-    def __init__(self, tokens: Tensor, rows: Sequence[Tensor | slice], widths: list[int]) -> None:
-        self._tokens, self.rows, self._widths = tokens, rows, widths
+    tokens: Tensor
+    rows: Sequence[Tensor | slice]
+    lengths: Sequence[Tensor]
+    """Of each chunk's captions, on the host."""
+    packs: bool = False
+    """Whether the tower takes `Ragged` chunks."""
 
     @classmethod
     def in_order(cls, tokens: Tensor, lengths: Tensor, size: int, comm: Comm) -> "TokenChunks":
         """Chunks of `size` captions, in the batch's order."""
-        rows = spans(len(tokens), size)
-        widths = [int(lengths[chunk].max()) for chunk in rows]
-        return cls(tokens.to(comm.device), rows, widths)
+        return cls(tokens.to(comm.device), spans(len(tokens), size), lengths.split(size))
 
     @classmethod
     def by_length(cls, tokens: Tensor, lengths: Tensor, budget: int, comm: Comm) -> "TokenChunks":
@@ -156,20 +128,28 @@ class TokenChunks:
         lengths, order = lengths.sort(descending=True, stable=True)
         # ZeRO 2 and 3 need the same number of chunks on every rank.
         longest = comm.max(lengths)
-        least_length = min(MIN_CAPTION_TOKENS, tokens.shape[1]) if comm.device.type == "cuda" else 1
         cuts, start = [], 0
         while start < len(longest):
-            most_captions = max(1, budget // max(int(longest[start]), least_length))
-            count = _worth_joining(longest[start : start + most_captions], budget)
+            most = most_captions(budget, int(longest[start]), tokens.shape[1], comm.device)
+            count = _worth_joining(longest[start : start + most], budget)
             cuts.append(slice(start, start + count))
             start += count
         order = order.to(comm.device)
-        rows = [order[cut] for cut in cuts]
-        widths = [int(lengths[cut.start]) for cut in cuts]
-        return cls(tokens.to(comm.device), rows, widths)
+        return cls(tokens.to(comm.device), [order[cut] for cut in cuts], [lengths[cut] for cut in cuts])
 
-    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
-        return (self._tokens[self.rows[index], : self._widths[index]].contiguous() for index in indices)
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
+        for index in indices:
+            width, count = int(self.lengths[index].max()), int(self.lengths[index].sum())
+            tokens = self.tokens[self.rows[index], :width].contiguous()
+            yield Ragged(tokens, count) if self.packs and count <= MAX_PACKED_FILL * tokens.numel() else tokens
+
+
+def most_captions(budget: int, length: int, context_length: int, device: torch.device) -> int:
+    """How many captions of this length go into a chunk of `budget` tokens."""
+    if device.type != "cuda":
+        return max(1, budget // length)
+    counted_length = max(length, min(MIN_CAPTION_TOKENS, context_length))
+    return max(1, min(budget // counted_length, MAX_CAPTIONS))
 
 
 def _worth_joining(lengths: Tensor, budget: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def _count(rows: Tensor | slice) -> int:
 class TowerPass:
     """One tower's work on one batch. A chunk's random state follows from `seed` and its index."""
 
-    encode: Callable[[Tensor], Tensor]
+    encode: Callable[[Any], Tensor]
     chunks: Chunks
     seed: int = 0
     on_chunk: Callable[[int], None] = lambda rows: None

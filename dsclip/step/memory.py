@@ -1,5 +1,6 @@
 """Running out of GPU memory: how it is recognised, and how ranks learn of it together."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,12 +9,14 @@ import torch
 from dsclip.errors import UserError
 from dsclip.utils.comm import Comm
 
-# cuBLAS, cuDNN and the CPU's allocator fail with errors of their own.
-_SIGNS = (
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_ALLOC_FAILED",
-    "CUDA error: out of memory",
-    "can't allocate memory",
+# Only torch's own allocator raises OutOfMemoryError. The others are known by their words.
+_SIGNS = re.compile(
+    r"out of memory"  # the CUDA runtime, the driver, Triton and NCCL
+    r"|ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"  # cuBLAS and cuDNN
+    r"|unable to find (an engine|a valid cuDNN algorithm)"  # no convolution has room for its workspace
+    r"|failed to CUDA [cm]alloc"  # NCCL
+    r"|can't allocate memory",  # the CPU's allocator
+    re.IGNORECASE,
 )
 _SMALLER_CHUNKS = (
     'Lower "train_micro_batch_size_per_gpu" in the DeepSpeed JSON or set it to "auto", lower --memory, '
@@ -35,7 +38,7 @@ _ADVICE = {
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether torch raised this because an allocation failed."""
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+    return isinstance(error, torch.OutOfMemoryError) or bool(_SIGNS.search(str(error)))
 
 
 class OutOfMemory(UserError):

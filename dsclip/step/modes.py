@@ -29,6 +29,9 @@ class Mode(ABC):
     """Whether a chunk's images and captions are scored together. If so, the size of a chunk changes the loss."""
     has_in_batch_term = True
 
+    def __init__(self, queued_sides: tuple[str, ...] = ()) -> None:
+        self.queued_sides = queued_sides
+
     @abstractmethod
     def gradient(self, step: "Step", work: Work) -> Pending:
         """Leave the gradient of the step's loss in the engine."""
@@ -37,9 +40,9 @@ class Mode(ABC):
         """How often the mode itself runs a pair through this tower, if it trains."""
         return 2 if side in self.cached_sides else 1
 
-    def key_passes(self, queue: QueueConfig) -> int:
+    def key_passes(self, side: str, queue: QueueConfig) -> int:
         """How often the queue's term does. Without EMA encoders, a first pass gives its keys for nothing."""
-        return int(queue.size > 0 and (queue.momentum > 0 or not self.cached_sides))
+        return int(side in self.queued_sides and (queue.momentum > 0 or not self.cached_sides))
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         """Cut the local batch's captions into chunks."""
@@ -124,30 +127,32 @@ class AgainstKeys(Mode):
 
 
 class PlainAccumulation(Mode):
-    """Each pair meets its own micro batch, as in ordinary gradient accumulation."""
+    """Each pair meets its own micro batch, as in ordinary gradient accumulation, and its image any queued captions."""
 
     meets = "its micro batch"
     pairs_chunks = True
 
     def gradient(self, step: "Step", work: Work) -> Pending:
-        towers, alone = work.trained | work.locked, step.comm.alone()
-        rows = towers["image"].chunks.rows
-        weight = 1 / (len(rows) * step.comm.world)
+        micro_batches, alone = (work.trained | work.locked)["image"].chunks.rows, step.comm.alone()
+        weight = 1 / (len(micro_batches) * step.comm.world)
         parts, masks = [], []
-        seen: dict[str, list[Tensor]] = {"image": [], "text": []}
+        seen: dict[str, list[Tensor]] = {side: [] for side in work.trained}
+        with step.phase("embed"):
+            step.prepare(work)
         with step.phase("replay"):
-            step.prepare_terms(work)
-            for (index, images), (_, texts) in zip(towers["image"].run(), towers["text"].run(), strict=True):
-                chunk = {"image": images, "text": texts}
-                relevant = step.relevant(work, Pairs(chunk, alone, rows=rows[index]))
-                parts.append(step.backward(Pairs(chunk, alone, relevant, rows[index], weight)))
-                seen["image"].append(images.detach())
-                seen["text"].append(texts.detach())
+            for encoded in zip(*(tower.run() for tower in work.trained.values()), strict=True):
+                rows = micro_batches[encoded[0][0]]
+                chunk = {side: embeddings[rows] for side, embeddings in work.locked_embeddings.items()}
+                for side, (_, embeddings) in zip(work.trained, encoded, strict=True):
+                    chunk[side] = embeddings
+                    seen[side].append(embeddings.detach())
+                relevant = step.relevant(work, Pairs(chunk, alone, rows=rows))
+                parts.append(step.backward(Pairs(chunk, alone, relevant, rows, weight, is_micro_batch=True)))
                 if relevant is not None:
                     masks.append(relevant)
-        embeddings = {side: torch.cat(chunks) for side, chunks in seen.items()}
+        whole_batch = work.locked_embeddings | {side: torch.cat(chunks) for side, chunks in seen.items()}
         contrast = total(parts).summed_over(step.comm)
-        return Pending(work.number, contrast, embeddings, torch.cat(masks) if masks else None)
+        return Pending(work.number, contrast, whole_batch, torch.cat(masks) if masks else None)
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         return TokenChunks.in_order(tokens, lengths, chunking.image_chunk, comm)
@@ -158,10 +163,13 @@ class PlainAccumulation(Mode):
 
 def choose_mode(config: TrainConfig, model: Model) -> Mode:
     """The mode that these flags ask for."""
+    image_trains = bool(model.trained_parameters("image"))
+    queued_sides = config.queue.queued_sides(image_trains)
     if not config.step.cache:
-        return AgainstKeys() if config.queue.size else PlainAccumulation()
-    is_sigmoid = (config.loss.kind or model.loss) == "sigmoid" and not config.queue.size
+        # Without image keys, the captions have only their micro batch's images to learn from.
+        return AgainstKeys(queued_sides) if "image" in queued_sides else PlainAccumulation(queued_sides)
+    is_sigmoid = (config.loss.kind or model.loss) == "sigmoid" and not queued_sides
     # The filter needs every pair's similarity first. A locked image tower has only one pass anyway.
-    if is_sigmoid and config.step.shortcuts and not config.filter.is_on and model.trained_parameters("image"):
+    if is_sigmoid and config.step.shortcuts and not config.filter.is_on and image_trains:
         return OnePass()
-    return GradientCache()
+    return GradientCache(queued_sides)

@@ -1,6 +1,6 @@
 """Makes each tower's pass over a local batch, with no more work than its embeddings need."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,7 @@ class Shortcuts:
     """For a locked tower, its embeddings of all the data."""
     merges_captions: bool = False
     """Whether equal captions have equal embeddings, which dropout would prevent."""
+    packs_captions: bool = False
 
 
 def stored_embeddings(store: EmbeddingStore, side: str, batch: Batch, device: torch.device) -> Tensor:
@@ -58,15 +59,14 @@ def tower_pass(step: "Step", side: str, batch: Batch) -> TowerPass:
         embeddings = stored_embeddings(store, side, batch, comm.device)
         return TowerPass(lambda rows: rows, ReadyChunks(embeddings, chunking.image_chunk))
 
-    encode = partial(step.engine.encode, side)
     if side == "image":
         # A chunk of small images takes the tokens, and so the memory, that a chunk of full ones does.
         factor = 1 if step.mode.pairs_chunks else step.towers.image.images_in_place_of_one(batch.pixels.size)
-        return TowerPass(encode, PixelChunks(batch.pixels, factor * chunking.image_chunk, comm.device))
+        chunks = PixelChunks(batch.pixels, factor * chunking.image_chunk, comm.device)
+        return TowerPass(partial(step.engine.encode, side), chunks)
     merges = step.shortcuts.merges_captions and "text" in step.mode.cached_sides
     tokens, copy_of = _distinct_captions(batch, comm) if merges else (batch.tokens, None)
-    chunks = step.mode.text_chunks(tokens, step.towers.text.lengths(tokens), chunking, comm)
-    return TowerPass(encode, chunks, copy_of=copy_of)
+    return text_pass(step, tokens, copy_of)
 
 
 def padded_negatives(batch: Batch, comm: Comm) -> Negatives | None:
@@ -81,7 +81,8 @@ def padded_negatives(batch: Batch, comm: Comm) -> Negatives | None:
     return Negatives(tokens, ids, torch.cat([own.owners, first])) if count else None
 
 
-def negatives_pass(step: "Step", tokens: Tensor) -> TowerPass:
-    """Cut hard negatives into the text tower's chunks."""
+def text_pass(step: "Step", tokens: Tensor, copy_of: Tensor | None = None) -> TowerPass:
+    """Cut captions or hard negatives into the text tower's chunks."""
     chunks = step.mode.text_chunks(tokens, step.towers.text.lengths(tokens), step.chunking, step.comm)
-    return TowerPass(partial(step.engine.encode, "text"), chunks)
+    chunks = replace(chunks, packs=step.shortcuts.packs_captions)
+    return TowerPass(partial(step.engine.encode, "text"), chunks, copy_of=copy_of)

@@ -20,7 +20,7 @@ from dsclip.step.chunks import Chunking
 from dsclip.step.gradcache import TowerPass, replay, unchanged
 from dsclip.step.memory import Agreement, OutOfMemory
 from dsclip.step.modes import Mode
-from dsclip.step.passes import Shortcuts, negatives_pass, padded_negatives, stored_similarity, tower_pass
+from dsclip.step.passes import Shortcuts, padded_negatives, stored_similarity, text_pass, tower_pass
 from dsclip.step.phases import Phases
 from dsclip.step.statistics import BatchNormStatistics
 from dsclip.step.terms.term import Term
@@ -106,7 +106,7 @@ class Step:
         """How often a pair goes through this tower in one step, if no graph is kept."""
         if side not in self.towers.trained_sides:
             return int(side not in self.shortcuts.stored)
-        return self.mode.forward_passes(side) + sum(term.forward_passes for term in self.terms)
+        return self.mode.forward_passes(side) + sum(side in term.embedded_sides for term in self.terms)
 
     def work(self, batch: Batch, number: int) -> Work:
         """Cut the local batch into each tower's chunks."""
@@ -116,7 +116,7 @@ class Step:
             towers[side].on_chunk = partial(self.on_chunk, side)
         work.negatives = padded_negatives(batch, self.comm) if self.config.data.negatives_per_pair else None
         if work.negatives:
-            towers[NEGATIVES] = negatives_pass(self, work.negatives.tokens)
+            towers[NEGATIVES] = text_pass(self, work.negatives.tokens)
         for side, tower in towers.items():
             tower.seed = derive_seed(self.config.seed, "dropout", number, self.comm.rank, side)
             tower.around_embed = self.around_forward
@@ -153,10 +153,6 @@ class Step:
     def prepare(self, work: Work) -> None:
         """Do all that comes before the first graph: embed with the locked towers, and let the terms begin."""
         work.locked_embeddings = {side: tower.embed() for side, tower in work.locked.items()}
-        self.prepare_terms(work)
-
-    def prepare_terms(self, work: Work) -> None:
-        """Let each term begin the step."""
         for term in self.terms:
             term.prepare(work)
 

@@ -43,6 +43,8 @@ class Pairs:
     """The chunk's rows of the local batch."""
     weight: float = 1.0
     """The fraction of the step's loss that falls to these pairs, where they meet no others."""
+    is_micro_batch: bool = False
+    """Whether they are a batch of their own. Then `relevant` covers only them, and not the local batch."""
 
 
 @dataclass(frozen=True)

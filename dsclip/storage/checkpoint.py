@@ -4,8 +4,8 @@ A checkpoint is a folder. Each rank writes the pieces that it holds to KIND.RANK
 key NAME@START: elements of the flattened tensor NAME, from START on. manifest.json lists the files
 with their checksums, and holds everything that is not a tensor.
 
-Format 2 leaves out the weights that its manifest calls frozen, and reads them from start/ beside it. A checkpoint
-that has none is written as format 1.
+Format 2 leaves out the weights that its manifest calls frozen, and reads them from start/ beside it. Format 3 has
+a queue and an EMA only for its manifest's queue_sides. A checkpoint is written in the lowest format that holds it.
 """
 
 import json
@@ -26,9 +26,9 @@ from dsclip.engine.masters import Reader
 from dsclip.errors import require
 from dsclip.storage import round_robin
 from dsclip.utils.console import notice
-from dsclip.utils.files import flush_to_disk
+from dsclip.utils.files import flush_to_disk, with_usual_mode
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 START = "start"
 START_WEIGHTS = f"{START}/open_clip_model.safetensors"
@@ -51,14 +51,15 @@ def checksum(path: Path) -> int:
 def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str, int]:
     """Write one rank's pieces of one kind, and return the file's name and checksum."""
     path = folder / f"{kind}.{rank}.safetensors"
-    save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
+    with with_usual_mode(path):
+        save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
     flush_to_disk(path)
     return {path.name: checksum(path)}
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Write the manifest, with the format's version and a checksum of its own."""
-    version = FORMAT if "frozen" in content else 1
+    version = 3 if "queue_sides" in content else 2 if "frozen" in content else 1
     sealed = {"format": version, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
     (folder / MANIFEST).write_text(json.dumps(sealed, indent=1))
 
@@ -139,12 +140,13 @@ class Checkpoint:
         return self.scrambling.repaired(read) if self.scrambling else read
 
     def tensors(self, kind: str) -> dict[str, Tensor]:
-        """The model's whole state dict, with its trained parameters taken from `kind`."""
-        trained, rest = self.reader(kind), self.reader("weights")
+        """The model's whole state dict, from `kind` as far as that goes, and otherwise from the weights."""
+        of_kind, rest = self.reader(kind), self.reader("weights")
+        held = {name for name, *_ in self._pieces(kind)}
         frozen = set(self.manifest.get("frozen", ()))
         start = load_file(self.folder.absolute().parent / START_WEIGHTS) if frozen else {}
         return {name: start[name] for name in frozen} | {
-            name: (trained if name in self.manifest["trained"] else rest)(name, 0, math.prod(shape)).view(shape)
+            name: (of_kind if name in held else rest)(name, 0, math.prod(shape)).view(shape)
             for name, shape in self.manifest["shapes"].items()
             if name not in frozen
         }

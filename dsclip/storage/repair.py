@@ -11,7 +11,7 @@ from dsclip.storage import round_robin, run_folder
 from dsclip.storage.checkpoint import Checkpoint, Damaged
 from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice
-from dsclip.utils.files import drafted
+from dsclip.utils.files import drafted, with_usual_mode
 
 Weights = dict[str, Tensor]
 
@@ -42,7 +42,7 @@ def repair_run(run: Path, comm: Comm) -> None:
     )
     for path in sorted(run.glob("*/*.safetensors")) if comm.rank == 0 else []:
         if _is_a_runs_model(path) and (repaired := _repaired(load_file(path), checkpoint)):
-            with drafted(path) as draft:
+            with drafted(path) as draft, with_usual_mode(draft):
                 save_file(repaired, draft)
             notice(f"{round_robin.KEY} had scrambled {path.parent} too. It is repaired; replace any copies of it.")
 

@@ -102,7 +102,7 @@ class RunFolder:
         token = uuid.uuid4().hex
         if self._writes:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT)
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 # This kind of lock dies with its process, and forked workers do not inherit it.
                 fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -70,11 +70,12 @@ def _terms(
     if mode.has_in_batch_term:
         in_batch = SigmoidTerm if config.loss.kind == "sigmoid" else SoftmaxTerm
         terms.append(in_batch(config.loss, temperature, weight, comm))
-    if config.queue.size:
-        queue = Queue(config.queue.size, model.embed_dim, comm)
-        ema = EmaEncoders(engine.masters, config.queue) if config.queue.momentum else None
-        key_passes = mode.key_passes(config.queue)
-        terms.append(QueueTerm(config.queue, queue, ema, towers, temperature, weight, config.seed, key_passes))
+    if mode.queued_sides:
+        queue = Queue(config.queue.size, model.embed_dim, mode.queued_sides, comm)
+        keyed = [side for side in towers.trained_sides if mode.key_passes(side, config.queue)]
+        averaged = {name for name in engine.masters.shapes if model.side_of(name) in keyed}
+        ema = EmaEncoders(engine.masters, averaged, config.queue) if averaged and config.queue.momentum else None
+        terms.append(QueueTerm(config.queue, queue, ema, towers, temperature, weight, config.seed, comm, keyed))
     return terms
 
 
@@ -119,8 +120,8 @@ def assemble(
 ) -> tuple[Step, RunState]:
     """Move the model to the device under DeepSpeed, and return its step and what saves the step's state."""
     merges_captions = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
-    shortcuts = Shortcuts(stores or {}, merges_captions)
     towers = _towers(config, model, settings, chunking)
+    shortcuts = Shortcuts(stores or {}, merges_captions, config.step.shortcuts and towers.text.takes_ragged)
     if config.queue.size and not config.queue.momentum:
         notice(
             "With --queue.momentum 0 the queue holds the towers' own stale embeddings, which is known to "

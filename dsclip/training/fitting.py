@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from torch import Tensor
 from dsclip.engine.settings import MICRO
 from dsclip.errors import UserError
 from dsclip.models.model import Model
-from dsclip.planner.estimate import bytes_for_terms
+from dsclip.planner.estimate import CUDA_CONTEXT_BYTES, bytes_for_terms
 from dsclip.step.chunks import Chunking
 from dsclip.step.memory import LESS_STATE, OutOfMemory
+from dsclip.step.staging import finish_gathering
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
 from dsclip.training.rehearsal import Peaks, rehearse
@@ -37,13 +38,24 @@ def attempt(action: Callable[[], Result]) -> Result | OutOfMemory:
 
 def release_memory() -> None:
     """Give back what an abandoned step held."""
+    finish_gathering()
     gc.collect()
     torch.cuda.empty_cache()
 
 
+def _room(device: torch.device) -> int:
+    """The bytes of the GPU that other programs leave to this process."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def _has_more_room(shortage: dict[str, Any], rooms: list[int]) -> bool:
+    """Whether the rank that ran out has more now. A process's context grows as it works, so a little more is none."""
+    return "room" in shortage and rooms[shortage["rank"]] > shortage["room"] + CUDA_CONTEXT_BYTES
+
+
 class Fitting:
     def __init__(self, step: Step, model: Model, folder: run_folder.RunFolder) -> None:
-        """Takes up the chunks that an earlier process of this run fell back to."""
+        """Takes up the chunks that an earlier process left, unless the GPU has more room than it had then."""
         self._step, self._model, self._file = step, model, folder.path / run_folder.CHUNKING
         self._peaks: Peaks | None = None
         self._evaluation_chunking = step.chunking
@@ -53,15 +65,18 @@ class Fitting:
             settings.written, settings.world, model.architecture, config.memory, config.step, step.comm.device.type
         )
         stored = step.comm.exchange("chunking", run_folder.read_json(self._file))[0]
-        if stored.get("settings") == self._settings:
+        rooms = step.comm.exchange("room", _room(step.comm.device))
+        is_short = stored.get("settings") == self._settings and not _has_more_room(stored, rooms)
+        self._forgets_after_a_step = not (is_short and stored.get("in_rehearsal"))
+        if is_short:
             step.use(Chunking(**stored["chunking"]))
-            notice(f"This run once ran out of memory, so it uses {step.chunking.describe()}. To undo: rm {self._file}")
+            notice(f"This run ran out of memory, so this start uses {step.chunking.describe()}.")
 
     def rehearse(self) -> None:
         """On a GPU, find chunks that fit before the first step. Every rank must call it."""
         device = self._step.comm.device
         if device.type == "cuda":
-            self._peaks = self.step(lambda: rehearse(self._step, self._model))
+            self._peaks = self._fitted(lambda: rehearse(self._step, self._model), in_rehearsal=True)
             total = torch.cuda.mem_get_info(device)[1]
             say(f"{'rehearsal':10} the worst step takes {format_size(self._peaks.step)} of {format_size(total)}")
 
@@ -78,7 +93,16 @@ class Fitting:
                 torch.empty(max(for_optimizer, for_terms), dtype=torch.uint8, device=step.comm.device)
 
     def step(self, action: Callable[[], Result]) -> Result:
-        """Call `action`, which takes a step, until its chunks fit."""
+        """Call `action`, which takes a step, until its chunks fit. After that, a later start tries the plan again."""
+        outcome = self._fitted(action, in_rehearsal=False)
+        if self._forgets_after_a_step:
+            self._forgets_after_a_step = False
+            if self._step.comm.rank == 0:
+                self._file.unlink(missing_ok=True)
+            self._step.comm.exchange("chunking")  # before any rank can write it anew
+        return outcome
+
+    def _fitted(self, action: Callable[[], Result], in_rehearsal: bool) -> Result:
         update_failures = 0
         while isinstance(outcome := attempt(action), OutOfMemory):
             update_failures += outcome.phase == "update"
@@ -90,7 +114,8 @@ class Fitting:
             leaner = self._step.chunking.leaner(may_shrink=not self._why_chunks_matter())
             if leaner is None:
                 self._end_at_the_leanest(outcome)
-            self._go_on_with(leaner, outcome)
+            if self._obstacle(outcome):
+                self._leave_to_the_next_start(leaner, outcome, in_rehearsal)
             self._step.abandon()
             self._step.use(leaner)
             release_memory()
@@ -138,16 +163,17 @@ class Fitting:
             return "The other ranks have gone on, so it cannot be done again."
         return None
 
-    def _go_on_with(self, leaner: Chunking, failure: OutOfMemory) -> None:
-        """Note these chunks for a resumed run, and end this process if it cannot use them itself."""
-        obstacle = self._obstacle(failure)
-        if obstacle or self._step.comm.rank == 0:  # after an obstacle, rank 0 may know nothing of the failure
-            run_folder.write_json(self._file, {"settings": self._settings, "chunking": dataclasses.asdict(leaner)})
-        if obstacle:
-            raise UserError(
-                f"{failure.headline} {obstacle}\nThe same command goes on in {leaner.describe()}.\n"
-                f"Or choose smaller chunks yourself: {self._smaller_micro_batch()}"
-            )
+    def _leave_to_the_next_start(self, leaner: Chunking, failure: OutOfMemory, in_rehearsal: bool) -> NoReturn:
+        """Note these chunks, and end. What failed in the rehearsal would fail at every start with this much room."""
+        comm = self._step.comm
+        shortage = {"rank": comm.rank, "room": _room(comm.device), "in_rehearsal": in_rehearsal}
+        # This rank writes, since rank 0 may know nothing of the failure.
+        record = {"settings": self._settings, "chunking": dataclasses.asdict(leaner)} | shortage
+        run_folder.write_json(self._file, record)
+        raise UserError(
+            f"{failure.headline} {self._obstacle(failure)}\nThe same command goes on in {leaner.describe()}.\n"
+            f"Or choose smaller chunks yourself: {self._smaller_micro_batch()}"
+        )
 
     def _end_before_smaller_chunks(self, failure: OutOfMemory) -> NoReturn:
         raise UserError(f"{failure.headline} {self._obstacle(failure)}\nTo go on, {self._smaller_micro_batch()}")

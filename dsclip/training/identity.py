@@ -12,8 +12,9 @@ from dsclip.utils.comm import Comm
 from dsclip.utils.console import notice
 from dsclip.version import __version__
 
+QUEUE_SIDES = "--queue.sides"
 FIXED_FLAGS = (
-    *("--seed", "--queue.size", "--loss.kind", "--model.lock", "--model.unlocked"),
+    *("--seed", "--queue.size", QUEUE_SIDES, "--loss.kind", "--model.lock", "--model.unlocked"),
     *("--data.window", "--data.val_fraction", "--lora.rank", "--lora.alpha"),
 )
 """A flag that starts with one of these cannot change when a run resumes."""
@@ -31,6 +32,17 @@ def _differences(old: dict[str, Any], new: dict[str, Any], keys: Any) -> list[st
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in sorted(keys) if old.get(key) != new.get(key)]
 
 
+def _had_no_choice_of_sides(began_as: dict[str, Any] | None) -> bool:
+    return began_as is not None and QUEUE_SIDES not in began_as["essential"]
+
+
+def with_its_own_queue(config: TrainConfig, began_as: dict[str, Any] | None) -> TrainConfig:
+    """A run that recorded no --queue.sides has queued both, and goes on so whatever its recipe says by now."""
+    if not _had_no_choice_of_sides(began_as):
+        return config
+    return dataclasses.replace(config, queue=dataclasses.replace(config.queue, sides="both"))
+
+
 @dataclass(frozen=True)
 class Identity:
     """A run's settings. Checkpoints and run.json store them."""
@@ -41,10 +53,14 @@ class Identity:
     """A change in one of these is only pointed out."""
 
     @classmethod
-    def of(cls, config: TrainConfig, essential: dict[str, Any], adjustable: dict[str, Any]) -> "Identity":
+    def of(
+        cls, config: TrainConfig, essential: dict[str, Any], adjustable: dict[str, Any], began_as: dict[str, Any] | None
+    ) -> "Identity":
         """Add the flags and the libraries' versions to what the caller has found out."""
         flags = flattened(dataclasses.asdict(config), "--")
         del flags["--out"]
+        if not config.queue.size or _had_no_choice_of_sides(began_as):
+            del flags[QUEUE_SIDES]
         versions = {
             f"{name} version": version(name).split("+")[0] for name in ("torch", "deepspeed", "open_clip_torch")
         }
@@ -75,6 +91,10 @@ class Identity:
                 + "\n  ".join(refused[:8])
                 + "\nUndo them, or choose another --out. `dsclip export` gives the old run's weights to start from."
             )
-        keys = old.adjustable.keys() | {key for key in self.adjustable if key.startswith("ds_config.")}
-        if changed := _differences(old.adjustable, self.adjustable, keys):
+        if changed := _differences(old.adjustable, self.adjustable, self.adjusted_since(old.adjustable)):
             notice("Resuming with changes:\n  " + "\n  ".join(changed))
+
+    def adjusted_since(self, old: dict[str, Any]) -> list[str]:
+        """The adjustable settings that differ from these. A flag that they did not record has not changed."""
+        keys = old.keys() | {key for key in self.adjustable if key.startswith("ds_config.")}
+        return [key for key in keys if old.get(key) != self.adjustable.get(key)]

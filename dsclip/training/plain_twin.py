@@ -39,6 +39,7 @@ class PlainTwin:
         self._config, self._micro, self._device = config, micro, device
         self._model = StockCopy(model, device)
         self._ema = StockCopy(model, device) if config.queue.size and config.queue.momentum else None
+        self._queued_sides = config.queue.queued_sides(bool(model.trained_parameters("image")))
         self._log_scale = self._model.parameters["logit_scale"]
         self._max_log_scale = model.max_log_scale
         self._queue: dict[str, Tensor] = {}
@@ -48,7 +49,7 @@ class PlainTwin:
         """The loss of a batch at the present weights, and its gradient."""
         images, texts = self._model.embed(batch.pixels.whole(), batch.tokens)
         terms = []
-        if self._config.step.cache or not self._config.queue.size:
+        if self._config.step.cache or "image" not in self._queued_sides:
             terms.append(self._in_batch_loss(images, texts, batch))
         if self._config.queue.size:
             terms.append(self._queue_loss(images, texts, batch))
@@ -93,7 +94,8 @@ class PlainTwin:
         false_negatives = (same_sample | same_caption).fill_diagonal_(False)
         targets = torch.arange(len(images), device=self._device)
         losses = []
-        for queries, side in ((images, "text"), (texts, "image")):
+        for side in self._queued_sides:
+            queries = images if side == "text" else texts
             logits = self._log_scale.exp() * queries @ candidates[side].T
             losses.append(F.cross_entropy(logits.masked_fill(false_negatives, -torch.inf), targets))
         return torch.stack(losses).mean()

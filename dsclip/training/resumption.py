@@ -107,8 +107,8 @@ class Resumption:
         if self.vitals.trouble is Trouble.NOT_FINITE:
             return True
         is_failing = self.vitals.collapsed_steps >= MIN_STEPS and not record.get("finished")
-        old, new = record.get("identity", {}).get("adjustable", {}), self._identity.adjustable
-        tries_a_remedy = any(old.get(key) != new.get(key) for key in old | new if _REMEDIES.match(key))
+        adjusted = self._identity.adjusted_since(record.get("identity", {}).get("adjustable", {}))
+        tries_a_remedy = any(map(_REMEDIES.match, adjusted))
         return bool(self.vitals.trouble or is_failing) and tries_a_remedy
 
     def _go_back(self) -> None:

@@ -44,7 +44,7 @@ class SelfCheck:
                 with _marked(masters, masters.weights):
                     masters.compute_with(masters.weights)
                     self._compare(masters.weights, "the weights")
-                masters.compute_with(masters.weights)
+            masters.compute_with(masters.weights)  # without their marks
 
     def after_step(self, writes_weights: bool) -> None:
         """Call it on every rank after each update. It checks if a checkpoint or a model is about to be written.

@@ -17,6 +17,8 @@ class RunState:
     def __init__(self, step: Step, model: Model, untrained: dict[str, Tensor]) -> None:
         """`untrained` is the part of the model's state dict that the engine does not train, in fp32."""
         self.masters, self._comm, self._untrained = step.engine.masters, step.comm, untrained
+        # The allocator keeps a pool of memory for each stream, so all saves share one.
+        self._stream = torch.cuda.Stream(step.comm.device) if step.comm.device.type == "cuda" else None
         self._parts: list[OptimizerState | Term] = [
             OptimizerState(step.engine, step.temperature.parameters()),
             *step.terms,
@@ -38,11 +40,10 @@ class RunState:
 
     def copying(self) -> AbstractContextManager[Any]:
         """A stream of its own for the copies, which must not queue behind a collective of the next step."""
-        device = self._comm.device
-        if device.type != "cuda":
+        if self._stream is None:
             return nullcontext()
-        torch.cuda.set_device(device)  # a thread starts on GPU 0, and would open a context there
-        return torch.cuda.stream(torch.cuda.Stream(device))
+        torch.cuda.set_device(self._comm.device)  # a thread starts on GPU 0, and would open a context there
+        return torch.cuda.stream(self._stream)
 
     def state_dict(self) -> StateDict:
         """This rank's part of the run's state."""

@@ -25,7 +25,7 @@ def step_summary(step: Step, rule: UpdateRule) -> dict[str, str]:
     )
     contrast = f"each pair meets {step.mode.meets}"
     if queue_size:
-        contrast += f" and a queue of {queue_size:,}"
+        contrast += f" and a queue of {counted(queue_size, 'pair' if 'image' in step.mode.queued_sides else 'caption')}"
     if negatives := step.config.data.negatives_per_pair:
         contrast += f", with up to {counted(negatives, 'hard negative')} from each pair"
     precision = settings.describe()

@@ -84,7 +84,7 @@ class _Probe:
 
     def _batch(self, pairs: int, own_pixels: bool, size: Size) -> Batch:
         shape = (pairs if own_pixels else 1, *size, 3)
-        pixels = torch.full(shape, 128, dtype=torch.uint8, pin_memory=self._step.comm.device.type == "cuda")
+        pixels = torch.full(shape, 128, dtype=torch.uint8)
         tokens = self._tokens[torch.arange(pairs) % len(self._tokens)]
         return Batch.made_up(pixels.expand(pairs, -1, -1, -1), tokens, self._negatives_per_pair)
 

@@ -30,7 +30,7 @@ from dsclip.training.data import TrainingData, with_default_model
 from dsclip.training.evaluation import Evaluation
 from dsclip.training.fitting import Fitting
 from dsclip.training.health import Health, can_embed
-from dsclip.training.identity import Identity
+from dsclip.training.identity import Identity, with_its_own_queue
 from dsclip.training.model_writer import ModelWriter
 from dsclip.training.profiling import Profile, peak_memory
 from dsclip.training.progress import Progress
@@ -66,18 +66,19 @@ class Run:
         self.settings = settings = resolve(read_json(config.ds_config), comm.world, comm.device, config.step.batch)
         self.folder = run_folder.RunFolder(config.out, comm)
         began_as = stored_identity(self.folder, comm)
+        config = with_its_own_queue(config, began_as)
         self.data = TrainingData(config, settings.batch, comm, str(self.folder.path.absolute()), began_as)
         self.config, self.model = starting_model(with_default_model(config), began_as)
         self.steps = run_length(config, len(self.data), settings.batch)
         schedule = Schedule.choose(config.optim, settings.batch, self.steps, self.model.origin, bool(self.model.lora))
         self.rule = UpdateRule.read(settings, schedule, config.optim)
-        self.identity = self._identity()
+        self.identity = self._identity(began_as)
         self.identity.agree(comm)
         self.resumption = Resumption(self.folder, self.identity, self.steps, comm)
         self.done = self.resumption.step
         repair_run(self.folder.path, comm)
 
-    def _identity(self) -> Identity:
+    def _identity(self, began_as: dict[str, Any] | None) -> Identity:
         essential = model_identity(self.config, self.model) | self.data.identity()
         essential |= {"batch": self.settings.batch, "optimizer": self.rule.kind.__name__}
         adjustable = {
@@ -85,7 +86,7 @@ class Run:
             "schedule": dataclasses.asdict(self.rule.schedule),
             "ranks": self.comm.world,
         }
-        return Identity.of(self.config, essential, adjustable | self.data.contents())
+        return Identity.of(self.config, essential, adjustable | self.data.contents(), began_as)
 
     def start(self) -> None:
         """Build the loader and the step, and load the checkpoint if there is one."""

@@ -20,6 +20,7 @@ from dsclip.utils.machine import (
     cores_per_rank,
     local_device,
     ranks_on_node,
+    use_expandable_segments,
 )
 
 # Long enough for one rank to index data or write a large checkpoint while the others wait.
@@ -134,6 +135,7 @@ def join() -> Comm:
     rank, world = int(os.environ.setdefault("RANK", "0")), int(os.environ.setdefault("WORLD_SIZE", "1"))
     os.environ.setdefault("LOCAL_RANK", "0")
     device = local_device()
+    use_expandable_segments(device)
     avoid_cudnn_attention()
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     if ranks_on_node() > 1 and "OMP_NUM_THREADS" not in os.environ:

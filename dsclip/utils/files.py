@@ -20,6 +20,15 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def with_usual_mode(path: Path) -> Iterator[None]:
+    """For safetensors, which makes its files private: the file gets the mode that the umask gives a new one."""
+    path.touch()
+    mode = path.stat().st_mode
+    yield
+    path.chmod(mode)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)

@@ -1,5 +1,6 @@
 """What this rank has of the machine: its GPU, its cores and the host's free memory."""
 
+import math
 import os
 import warnings
 from contextlib import suppress
@@ -15,13 +16,15 @@ _NO_GPU = ("no NVIDIA driver", "No CUDA GPUs", "not compiled with CUDA", "stub l
 _OTHER_BUILD = (
     "For a driver before 580, or a GPU before Turing, install torch's CUDA 12.6 build:\n"
     "  pip install --force-reinstall 'torch<2.15' torchvision --index-url https://download.pytorch.org/whl/cu126\n"
-    "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+    "To run on the CPU instead, set DS_ACCELERATOR=cpu."
 )
 # A container's limit, its statistics, and the name in those of the memory that cannot be reclaimed.
 _CGROUPS = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
 )
+_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def ranks_on_node() -> int:
@@ -35,15 +38,31 @@ def _is_srun_task() -> bool:
     return tasks != "1" and os.environ.get("WORLD_SIZE", tasks) == tasks
 
 
+def _cpu_quota() -> float:
+    """The cores' worth of time that this process's cgroup and those above it allow. Affinity does not show it."""
+    quotas = [math.inf]
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, or 2
+        for level in (Path(group), *Path(group).parents):
+            folder = _CGROUP_ROOT / controllers / level.relative_to("/")
+            with suppress(OSError, ValueError):  # without a limit, the quota is "max" or -1
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    quotas.append(quota / period)
+    return min(quotas)
+
+
 def cores_per_rank() -> int:
     """The cores that this rank and its loader workers may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    by_quota = _cpu_quota() / ranks_on_node()
     if not _is_srun_task():
-        return max(1, allowed // ranks_on_node())
+        return max(1, int(min(allowed / ranks_on_node(), by_quota)))
     # srun may have bound the task to its own cores already, so those must not be divided again.
     on_node = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed))
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", on_node // ranks_on_node()))
-    return max(1, min(allowed, granted))
+    return max(1, int(min(allowed, granted, by_quota)))
 
 
 def free_host_memory() -> int:
@@ -76,13 +95,15 @@ def _has_cuda() -> bool:
         return False
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        if torch.cuda.is_available():
-            return True
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        is_available = torch.cuda.is_available()
+    if not is_available and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     reasons = [str(warning.message) for warning in warned if "CUDA" in str(warning.message)]
     try:
-        torch.cuda.init()  # torch warns only once, but this raises every time
+        # torch warns only once. And under DeepSpeed's launcher it asks NVML, which counts a GPU whatever its driver.
+        torch.cuda.init()
+        if is_available:
+            return True
     except (RuntimeError, AssertionError) as error:
         reasons.append(first_line(error))
     for reason in reasons:
@@ -103,6 +124,21 @@ def _require_kernels(index: int) -> None:
 def avoid_cudnn_attention() -> None:
     """cuDNN builds a plan for each new shape, and nearly every chunk of captions has one. Flash attention does not."""
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Let the allocator's segments grow, unless the user has configured it.
+
+    Chunks of captions vary in shape, which leaves segments of a fixed size full of holes.
+    """
+    if device.type != "cuda" or any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        return
+    # The variable would come too late: the allocator read it when CUDA started.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError:  # some drivers cannot map such segments, as under WSL 2
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def local_device() -> torch.device:

@@ -77,7 +77,8 @@ def _stored(row: Row, holds_images: bool, listed_splits: dict[str, str]) -> tupl
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+    # Without workers, the thread that stages pixels reads too.
+    database = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
     try:
         pages, page_bytes = (database.execute(f"PRAGMA page_{name}").fetchone()[0] for name in ("count", "size"))
         database.execute("SELECT json FROM survey").fetchone()

@@ -19,7 +19,7 @@ from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
 from dsclip.utils.console import silenced
-from dsclip.utils.files import drafted
+from dsclip.utils.files import drafted, with_usual_mode
 
 FORMAT = 1
 EXPORT_MARK = "dsclip_format"
@@ -57,13 +57,11 @@ def _write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, str]:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """Add a safetensors file to a model's folder."""
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes its file private, whatever the user's umask
     try:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+        with with_usual_mode(path):
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"The model could not be written to {path.parent.parent}: {first_line(error)}") from error
-    path.chmod(mode)
 
 
 def write(

@@ -9,6 +9,8 @@ from open_clip.transformer import ResidualAttentionBlock
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dsclip.models.towers.packing import PADDED, Padded
+
 
 class Block(nn.Module):
     """A module of its own, not a function, so that ZeRO 3 gathers its parameters when it is called."""
@@ -21,26 +23,26 @@ class Block(nn.Module):
         self.qkv_adapter = getattr(block.attn, "in_proj_lora", None)
         self.out_proj, self.mlp = block.attn.out_proj, block.mlp
 
-    def forward(self, x: Tensor, pooled_at: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, pooled_at: Tensor | None = None, layout: Padded = PADDED) -> Tensor:
         """With `pooled_at`, only that position of each row comes out, and the others only lend keys."""
-        rows, length, width = x.shape
+        width = x.shape[-1]
         normed = self.ln_1(x)
         adapted = self.qkv_adapter(normed) if self.qkv_adapter else None
         if pooled_at is None:
             qkv = F.linear(normed, self.qkv_weight, self.qkv_bias)
-            q, k, v = self._split_heads(qkv if adapted is None else qkv + adapted, 3)
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+            q, k, v = self._split_heads(layout.pad(qkv if adapted is None else qkv + adapted), 3)
+            mixed = layout.unpad(_join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)))
         else:
             q_weight, kv_weight = self.qkv_weight.split([width, 2 * width])
             q_bias, kv_bias = self.qkv_bias.split([width, 2 * width])
-            q, kv = F.linear(pick(normed, pooled_at), q_weight, q_bias), F.linear(normed, kv_weight, kv_bias)
+            q, kv = F.linear(layout.pick(normed, pooled_at), q_weight, q_bias), F.linear(normed, kv_weight, kv_bias)
             if adapted is not None:
-                q, kv = q + pick(adapted[..., :width], pooled_at), kv + adapted[..., width:]
-            (q,), (k, v) = self._split_heads(q, 1), self._split_heads(kv, 2)
-            visible = torch.arange(length, device=x.device) <= pooled_at.view(rows, 1, 1, 1)
-            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible if self.causal else None)
-            x = pick(x, pooled_at)
-        x = x + self.ls_1(self.out_proj(mixed.transpose(1, 2).flatten(2)))
+                q, kv = q + layout.pick(adapted[..., :width], pooled_at), kv + adapted[..., width:]
+            (q,), (k, v) = self._split_heads(q, 1), self._split_heads(layout.pad(kv), 2)
+            visible = torch.arange(k.shape[2], device=x.device) <= pooled_at.view(-1, 1, 1, 1)
+            mixed = _join_heads(F.scaled_dot_product_attention(q, k, v, attn_mask=visible if self.causal else None))
+            x = layout.pick(x, pooled_at)
+        x = x + self.ls_1(self.out_proj(mixed))
         return x + self.ls_2(self.mlp(self.ln_2(x)))
 
     def _split_heads(self, projected: Tensor, parts: int) -> list[Tensor]:
@@ -49,9 +51,8 @@ class Block(nn.Module):
         return [part.transpose(1, 2) for part in by_head.unbind(2)]
 
 
-def pick(x: Tensor, positions: Tensor) -> Tensor:
-    """One position of each row, as a sequence of length 1."""
-    return x[torch.arange(len(x), device=x.device), positions].unsqueeze(1)
+def _join_heads(by_head: Tensor) -> Tensor:
+    return by_head.transpose(1, 2).flatten(2)
 
 
 def has_plain_blocks(transformer: Any) -> bool:
@@ -72,13 +73,13 @@ class Stack(nn.Module):
         # The first blocks, since they are recomputed when the later ones have freed their activations.
         self.checkpointed = math.ceil(fraction * len(self.blocks) - 1e-9)
 
-    def forward(self, x: Tensor, pooled_at: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, pooled_at: Tensor | None, layout: Padded = PADDED) -> Tensor:
         for index, block in enumerate(self.blocks):
             is_last = index == len(self.blocks) - 1
             positions = pooled_at if is_last else None
             if index < self.checkpointed and torch.is_grad_enabled():
                 has_dropout = bool(block.qkv_adapter and block.qkv_adapter.dropout)
-                x = checkpoint(block, x, positions, use_reentrant=False, preserve_rng_state=has_dropout)
+                x = checkpoint(block, x, positions, layout, use_reentrant=False, preserve_rng_state=has_dropout)
             else:
-                x = block(x, positions)
+                x = block(x, positions, layout)
         return x

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dsclip.errors import UserError, require
 from dsclip.models.towers.blocks import Block
 from dsclip.models.towers.image import image_tower
+from dsclip.models.towers.packing import Ragged
 from dsclip.models.towers.text import text_tower
 from dsclip.utils.console import notice
 
@@ -44,7 +45,7 @@ class Towers(nn.Module):
         self._always_evaluating += [getattr(self, side) for side in SIDES if side not in self.trained_sides]
         self.train()
 
-    def forward(self, side: str, inputs: Tensor) -> Tensor:
+    def forward(self, side: str, inputs: Tensor | Ragged) -> Tensor:
         """Unit-length embeddings in fp32."""
         return F.normalize(getattr(self, side)(inputs).float(), dim=-1)
 
@@ -119,7 +120,7 @@ class Towers(nn.Module):
 
     def compile_blocks(self, **options: Any) -> None:
         """Compile each tower's repeated blocks with torch.compile, and name a tower that has none."""
-        # With or without a graph, causal or not, last or not: each is one program, for any length.
+        # With or without a graph, causal or not, last or not, packed or not: each is one program, for any length.
         torch._dynamo.config.recompile_limit = 64
         for side in SIDES:
             blocks = getattr(self, side).blocks()

@@ -8,12 +8,15 @@ from open_clip.hf_model import ClsLastHiddenStatePooler, ClsPooler, HFTextEncode
 from open_clip.transformer import ModernTextTransformer, TextTransformer
 from torch import Tensor, nn
 
-from dsclip.models.towers.blocks import Stack, has_plain_blocks, pick
+from dsclip.models.towers.blocks import Stack, has_plain_blocks
+from dsclip.models.towers.packing import PADDED, Packed, Ragged
 from dsclip.models.towers.tower import ConstantBuffers, Tower
 
 
 class TextTower(Tower):
     """A text encoder. It takes rows of token ids, padded at the end."""
+
+    takes_ragged = False
 
     def lengths(self, tokens: Tensor) -> Tensor:
         """How many leading tokens of each caption decide its embedding."""
@@ -44,8 +47,8 @@ class CausalText(TextTower):
         super().__init__()
         self._adopt_parts(source)
         self.pooling, self.end_token = pooling, end_token
-        plain = has_plain_blocks(source.transformer)
-        self.stack = Stack(source.transformer, causal=True) if plain else source.transformer
+        self.takes_ragged = has_plain_blocks(source.transformer)
+        self.stack = Stack(source.transformer, causal=True) if self.takes_ragged else source.transformer
 
     def lengths(self, tokens: Tensor) -> Tensor:
         return _end_position(tokens, self.pooling, self.end_token) + 1
@@ -56,15 +59,17 @@ class CausalText(TextTower):
         else:
             self.stack.set_grad_checkpointing(fraction > 0)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, chunk: Tensor | Ragged) -> Tensor:
+        tokens = chunk.tokens if isinstance(chunk, Ragged) else chunk
         length = tokens.shape[1]
         end = _end_position(tokens, self.pooling, self.end_token)
         x = self.token_embedding(tokens) + self.positional_embedding[:length]
         if isinstance(self.stack, Stack):
-            x = self.stack(x, end)
+            layout = Packed(chunk, end + 1) if isinstance(chunk, Ragged) else PADDED
+            x = self.stack(layout.unpad(x), end, layout)
         else:
             causal_mask = x.new_full((length, length), -torch.inf).triu(1)
-            x = pick(self.stack(x, attn_mask=causal_mask), end)
+            x = PADDED.pick(self.stack(x, attn_mask=causal_mask), end)
         return self._project(x[:, 0])
 
 

@@ -1,25 +1,28 @@
 """The queue of negatives with its EMA (momentum) encoders, as one term of the loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from dsclip.config import QueueConfig
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.queue import Keys, Queue
-from dsclip.objective.queue_loss import QueueLoss
+from dsclip.objective.queue_loss import OPPOSITE, QueueLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import Contrast
 from dsclip.step.ema import EmaEncoders
 from dsclip.step.terms.term import Term
 from dsclip.step.work import Pairs, Pending, Work
+from dsclip.utils.comm import Comm
 from dsclip.utils.seeds import derive_seed
 from dsclip.utils.state import StateDict, Stored
 
 
 @dataclass
 class QueueTerm(Term):
-    """InfoNCE of each embedding against keys: those of the batch, its positive among them, and those of the queue."""
+    """InfoNCE against each queued side's keys: those of the batch, the positive among them, and those of the queue."""
 
     config: QueueConfig
     queue: Queue
@@ -28,39 +31,53 @@ class QueueTerm(Term):
     temperature: Temperature
     weight: float
     seed: int
-    forward_passes: int = 1
-    """With 0, the step's own embeddings serve as the keys."""
+    comm: Comm
+    embedded_sides: Sequence[str] = ()
+    """For any other side, the step's own embeddings serve as the keys."""
 
     def prepare(self, work: Work) -> None:
         self._loss: QueueLoss | None = None
-        if self.forward_passes:
+        work.keys = dict(work.locked_embeddings)
+        if self.embedded_sides:
             # Without dropout and batch statistics, a key does not depend on its chunk or its rank.
             with self.towers.evaluating(), self.ema.in_towers() if self.ema else nullcontext():
-                trained = {side: work.trained[side].embed() for side in self.towers.trained_sides}
-                work.keys = work.locked_embeddings | trained
+                work.keys |= {side: work.trained[side].embed() for side in self.embedded_sides}
         self._number, self._batch, self._key_embeddings = work.number, work.batch, work.keys
+        self._drift = 0.0
 
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
         if self._loss is None:
             self._loss = self._loss_of_this_step(pairs)
-            self._drift = self.queue.drift(self._loss.batch)
         for side in SIDES:
-            if side in pairs.embeddings:
-                yield self._loss(side, pairs.embeddings[side], pairs.rows)
+            if side in pairs.embeddings and OPPOSITE[side] in self.queue.sides:
+                part = self._loss(side, pairs.embeddings[side], self._weights(pairs, side), pairs.rows)
+                yield part.summed_over(pairs.comm)
 
     def _loss_of_this_step(self, pairs: Pairs) -> QueueLoss:
-        embeddings = self._key_embeddings or pairs.embeddings
-        sample_ids = self._batch.sample_ids.to(pairs.comm.device)
-        caption_ids = self._batch.meaning_ids.to(pairs.comm.device)
-        keys = Keys(embeddings["image"], embeddings["text"], sample_ids, caption_ids)
+        embeddings, device = pairs.embeddings | self._key_embeddings, self.comm.device
+        queued = {side: embeddings[side] for side in self.queue.sides}
+        keys = Keys(queued, self._batch.sample_ids.to(device), self._batch.meaning_ids.to(device))
         negatives = self.queue.negatives(self.config.sample, derive_seed(self.seed, "queue", self._number))
-        return QueueLoss(keys, negatives, self.temperature.scale, pairs.comm, pairs.relevant, self.weight)
+        # The filter judges a micro batch only when its turn comes, so there every key of the batch is a negative.
+        relevant = None if pairs.is_micro_batch else pairs.relevant
+        return QueueLoss(keys, negatives, self.temperature.scale, self.comm, relevant)
+
+    def _weights(self, pairs: Pairs, side: str) -> Tensor:
+        """Each query's factor in a mean over the directions, and over the pairs that the filter lets through."""
+        judged = len(pairs.embeddings[side] if pairs.is_micro_batch else self._batch.tokens)
+        counted = self.temperature.scale.new_ones(judged) if pairs.relevant is None else pairs.relevant.float()
+        count = pairs.comm.sum_(counted.sum()).clamp(min=1)
+        weights = counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
+        return weights if pairs.is_micro_batch else weights[pairs.rows]
 
     def commit(self, pending: Pending, updates: int) -> None:
         assert self._loss
+        keys = self._loss.batch
+        embeddings = pending.embeddings | keys.embeddings
+        self._drift = self.queue.drift(embeddings["image"], embeddings["text"])
         if self.ema:
             self.ema.follow(updates)
-        self.queue.push(self._loss.batch, pending.relevant, pending.number)
+        self.queue.push(keys, pending.relevant, pending.number)
         self._loss, self._key_embeddings = None, {}
 
     def metrics(self, pending: Pending) -> dict[str, float]:
@@ -86,6 +103,8 @@ class QueueTerm(Term):
     def state_dict(self) -> StateDict:
         columns = {(name, 0): values for name, values in self.queue.columns.items()}
         state = StateDict({"queue": columns}, {"queue_pushed": self.queue.pushed})
+        if len(self.queue.sides) < len(SIDES):
+            state.values["queue_sides"] = list(self.queue.sides)
         return self.ema.state_dict() | state if self.ema else state
 
     def load_state_dict(self, stored: Stored) -> None:

@@ -95,14 +95,14 @@ def compare(case: Case) -> Comparison:
 
 
 def layouts(model: str, chunk: int) -> list[Case]:
-    """Every precision, stage and offload. Stage 0 has neither offload nor 16-bit weights."""
-    zero = itertools.product(("fp32", "bf16", "fp16"), (1, 2, 3), (False, True))
-    return [Case(model, chunk, "fp32", 0), *(Case(model, chunk, *layout) for layout in zero)]
+    """Every precision, stage and offload. On one rank, stage 1 with fp32 weights and no offload is stage 0."""
+    zero = itertools.product(("fp32", "autocast", "bf16", "fp16"), (1, 2, 3), (False, True))
+    return [Case(model, chunk, *layout) for layout in zero]
 
 
 def main_cases(small: bool) -> list[Case]:
     """The main recipe, and the settings in which DeepSpeed's own buffers weigh most."""
-    precision, queue = mixed_precision(), {"queue.size": 64 if small else 65536}
+    precision, queue = mixed_precision(), {"queue.size": 64 if small else 65536, "queue.sides": "text"}
     if small:
         return [Case(TINY_MODEL, 16, precision, options=queue)]
     few, many = (2, 16) if SIMULATED else (64, 512)

@@ -117,6 +117,19 @@ def full_queue() -> None:
     Queue.filled = property(lambda queue: queue.size)
 
 
+def after_each_update(action: Callable[[], object]) -> None:
+    """From now on, call this when DeepSpeed ends a step. Its optimizer steps once for each group of parameters."""
+    import deepspeed
+
+    stock = deepspeed.DeepSpeedEngine.step
+
+    def step(engine: Any) -> None:
+        stock(engine)
+        action()
+
+    deepspeed.DeepSpeedEngine.step = step
+
+
 def machine() -> str:
     import torch
 

@@ -4,12 +4,10 @@ The long runs see each scene once. The short ones take at most a third of the op
 the teacher's pass counted and its training not. A run without a teacher first tries three learning rates on seed 0.
 """
 
-import statistics
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from arms import Arm, run_all
 from common import ROOT, flags, in_own_process, table
 from scenes import Scenes, parser, top1
 
@@ -17,20 +15,6 @@ BATCH, TEACHERS_WIDTH = 32, 96
 QUEUE = {"queue.size": 1024}
 # The best of three with the teacher, on another seed. The others were 28 px for 80% of the steps, and 42 px for 60%.
 SMALL = {"small_images.size": 28, "small_images.fraction": 0.4}
-
-
-@dataclass
-class Arm:
-    name: str
-    options: dict[str, Any]
-    learning_rates: tuple[float, ...]
-    scores: dict[float, list[float]] = field(default_factory=dict)
-    """For each learning rate, seed by seed."""
-    operations: float = 0.0
-
-    @property
-    def best_rate(self) -> float:
-        return max(self.scores, key=lambda rate: self.scores[rate][0])
 
 
 def _cost(words: list[str]) -> tuple[float, float]:
@@ -55,21 +39,6 @@ def arm(name: str, options: dict[str, Any], rates: tuple[float, ...], taught: in
     return Arm(name, options | {"steps": steps}, rates, operations=steps * per_step + taught * teachers)
 
 
-def run_all(scenes: Scenes, arms: list[Arm], seeds: int, jobs: int) -> None:
-    def score(arm: Arm, rate: float, seed: int) -> float:
-        return top1(scenes.train(f"{arm.name}, at {rate:g}", arm.options | {"optim.lr": rate}, seed))
-
-    with ThreadPoolExecutor(jobs) as pool:
-        trials = [(arm, rate, pool.submit(score, arm, rate, 0)) for arm in arms for rate in arm.learning_rates]
-        later = []
-        for each, rate, trial in trials:
-            each.scores[rate] = [trial.result()]
-            if rate == each.learning_rates[-1]:
-                later += [(each, pool.submit(score, each, each.best_rate, seed)) for seed in range(1, seeds)]
-        for each, run in later:
-            each.scores[each.best_rate].append(run.result())
-
-
 def plot(arms: list[Arm], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -77,7 +46,7 @@ def plot(arms: list[Arm], path: Path) -> None:
     axes = figure.subplots()
     for each, marker in zip(arms, "osD^v<>P*X", strict=False):
         scores, operations = each.scores[each.best_rate], each.operations / 1e12
-        (mean,) = axes.plot(operations, statistics.mean(scores), marker, markersize=9, label=each.name)
+        (mean,) = axes.plot(operations, each.mean, marker, markersize=9, label=each.name)
         axes.plot([operations] * len(scores), scores, "_", color=mean.get_color())
     axes.set(xlabel="Operations (TFLOP, traced)", ylabel="Top-1 (%): the mean, and each seed", xlim=0, ylim=0)
     axes.grid(alpha=0.3)
@@ -116,12 +85,10 @@ def main() -> None:
 
     rows = []
     for each in arms:
-        scores = each.scores[each.best_rate]
-        tried = ", ".join(f"{values[0]:.1f} at {rate:g}" for rate, values in each.scores.items())
         sizes = f"{each.options['steps']:,}", f"{each.operations / plain.operations:.2f}"
-        rows.append((each.name, *sizes, ", ".join(f"{x:.1f}" for x in scores), f"{statistics.mean(scores):.1f}", tried))
+        rows.append((each.name, *sizes, *each.cells()))
     print(f"The teacher scores {top1(teacher):.1f}. Plain CLIP takes {plain.operations / 1e12:.2f} TFLOP.\n")
-    print(table(["Run", "Steps", "Operations", "Top-1 by seed", "Mean", "Seed 0 by learning rate"], rows))
+    print(table(["Run", "Steps", "Operations", *Arm.HEADER], rows))
     plot(arms, given.plot)
 
 

@@ -18,15 +18,15 @@ ROOT = HERE.parents[1]
 DEFAULT_SECTIONS = ("verify", "speed", "planner", "recovery")
 TITLES = {
     "verify": "The gradient, against plain PyTorch",
-    "speed": "The main recipe beside open_clip",
+    "speed": "The main recipe beside its peers",
     "planner": "The planner's error",
     "recovery": "Running out of memory",
     "layouts": "The planner's error at every precision, stage and offload",
     "steps": "Steps at batch 32,768 through the launcher",
     "tests": "The tests that run on a GPU",
     "memory": "The memory tables",
-    "benchmark": "Every mode beside open_clip",
-    "headline": "Accumulation, mixed precision and a queue against plain training",
+    "benchmark": "Every mode beside the peers",
+    "targets": "The project's targets for memory and time",
     "savings": "What each saving gives",
 }
 PRINT_PLAIN_TEXT = ("verify", "tests", "memory")
@@ -41,7 +41,14 @@ def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
 
         precision = mixed_precision()
         configs = [f"24gb-{precision}", *["24gb-large"] * (precision == "bf16" and not given.simulate)]
-        model = ["--model.name", TINY_MODEL if given.simulate else "ViT-B-32", "--queue.size", 64]
+        model = [
+            "--model.name",
+            TINY_MODEL if given.simulate else "ViT-B-32",
+            "--queue.size",
+            64,
+            "--queue.sides",
+            "text",
+        ]
         return [[*dsclip_command(), "verify", "--ds_config", config, *model] for config in configs]
     jobs = ["--jobs", given.jobs]
     return [
@@ -54,7 +61,7 @@ def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
             "tests": ["-m", "pytest", "--quiet", "--numprocesses", given.jobs, "-m", "cuda"],
             "memory": [HERE / "memory_table.py", "--out", given.out.parent, *jobs],
             "benchmark": [HERE / "speed.py", *small],
-            "headline": [HERE / "speed.py", "--headline", *small],
+            "targets": [HERE / "targets.py", "--only", "memory", "time", *small],
             "savings": [HERE / "savings.py", "--compile"],
         }[section]
     ]

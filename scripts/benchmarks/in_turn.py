@@ -1,156 +1,80 @@
-"""Steps of dsclip beside those of open_clip's trainer or of another checkout, on a noisy machine.
-
-Every trainer stays alive in a process of its own, and they take one step each in turn. So a round's ratio compares
-steps that met nearly the same noise. A first step warms up, and counts the operations. All use fp32 and ZeRO 1.
-"""
+"""Steps of dsclip beside those of its peers or of another checkout, in fp32 on a CPU. turns.py has the method."""
 
 import argparse
-import importlib
-import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import tempfile
-import time
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import peer
-from common import GIB, ROOT, ds_config, measured_on, table, write_json
+import sentence_transformers_peer
+import turns
+from common import GIB, measured_on, metrics, table
 from shards import write_shards
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from turns import Trainer
+
+OPEN_CLIP, SENTENCE_TRANSFORMERS = PEERS = ("open_clip", "sentence-transformers")
+SAME_STEP = {"loss": 1e-3, "grad_norm": 1e-2}
+"""The relative differences that pass. The two libraries round pixels otherwise, and clean captions otherwise."""
+Comparisons = list[tuple[Trainer, Trainer]]
+"""Each a run of this checkout, and the one that it is set against."""
 
 
-@dataclass
-class Trainer:
-    name: str
-    model: str
-    checkout: Path | None
-    """None stands for open_clip."""
-    loss: str = "softmax"
-    locks_image: bool = False
-    teacher: str | None = None
-    against: "Trainer | None" = None
-    seconds: list[float] = field(default_factory=list)
-    peak_bytes: int = 0
-    operations: int = 0
-
-
-class Operations(TorchDispatchMode):
-    """Counts those of matrix products."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func._overloadpacket):
-            self.count += formula(*args, **(kwargs or {}), out_val=output)
-        return output
-
-
-class Turns:
-    """Pauses the trainer after each update of the towers."""
-
-    def __init__(self, pipe: Any) -> None:
-        self._pipe, self._began, self._operations = pipe, time.perf_counter(), Operations()
-        self._has_counted = False
-
-    def count_from(self, owner: Any, name: str) -> None:
-        """Count operations from when this function is called, which begins the first step."""
-        stock = getattr(owner, name)
-
-        def counting(*arguments: Any, **options: Any) -> Any:
-            self._operations.__enter__()
-            return stock(*arguments, **options)
-
-        setattr(owner, name, counting)
-
-    def end_after(self, owner: Any, name: str) -> None:
-        """End a turn whenever this function, which updates the towers, returns."""
-        stock = getattr(owner, name)
-
-        def updating(*arguments: Any, **options: Any) -> None:
-            stock(*arguments, **options)
-            self.end_turn()
-
-        setattr(owner, name, updating)
-
-    def end_turn(self, *_: object) -> None:
-        seconds = time.perf_counter() - self._began
-        if not self._has_counted:
-            self._operations.__exit__(None, None, None)
-            self._has_counted = True
-        self._pipe.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, self._operations.count))
-        self._pipe.recv()
-        self._began = time.perf_counter()
-
-
-def train(trainer: Trainer, shards: str, given: argparse.Namespace, folder: Path, pipe: Any) -> None:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    turns = Turns(pipe)
-    if trainer.checkout is None:
-        peer.enter()
-        from open_clip_train import main
-
-        turns.count_from(main, "train_one_epoch")
-        register_optimizer_step_post_hook(turns.end_turn)
-        words = [*peer.arguments(shards, given.micro, 0, trainer.model), "--accum-freq", str(given.chunks)]
-        words += ["--precision", "fp32", "--device", "cpu", "--logs", str(folder)]
-        return main.main(words + ["--siglip"] * (trainer.loss == "sigmoid"))
-    sys.path.insert(0, str(trainer.checkout))
-    import deepspeed
-
-    import dsclip
-
-    has_training_package = (trainer.checkout / "dsclip/training").is_dir()  # the first release has none
-    turns.count_from(importlib.import_module(f"dsclip.{'training.' * has_training_package}trainer").Run, "loop")
-    turns.end_after(deepspeed.DeepSpeedEngine, "step")  # which steps its optimizer once for each group
-    config = dsclip.TrainConfig(
-        ds_config=str(write_json(folder / "ds.json", ds_config(given.micro * given.chunks, given.micro, "fp32"))),
-        out=str(folder / "run"),
-        steps=1000,
-        model=dsclip.ModelConfig(trainer.model, lock_image=trainer.locks_image),
-        data=dsclip.DataConfig(shards, workers=0, augment=not trainer.locks_image, cache_dir=str(folder / "cache")),
-        loss=dsclip.LossConfig(trainer.loss),
-        save=dsclip.SaveConfig(keep=0),
-    )
-    if trainer.teacher:
-        config.distill = dsclip.DistillConfig(trainer.teacher)
-    dsclip.fit(config)
-
-
-def trainers(given: argparse.Namespace) -> list[Trainer]:
-    pairs = []
+def comparisons(given: argparse.Namespace, folder: Path) -> Comparisons:
+    trainer, model = partial(Trainer, micro=given.micro, chunks=given.chunks), given.model[0]
     if given.teacher:
-        plain = Trainer("Without a teacher", given.model[0], ROOT)
-        return [plain, Trainer("With one", given.model[0], ROOT, teacher=given.teacher, against=plain)]
+        taught = trainer("With a teacher", turns.dsclip, model, options={"distill.teacher": given.teacher})
+        return [(taught, trainer("Without one", turns.dsclip, model))]
     if given.locked:
-        for model in given.model:
-            old = Trainer(f"{model}, image tower locked, the other checkout", model, given.other, locks_image=True)
-            pairs += [old, Trainer(f"{model}, image tower locked", model, ROOT, locks_image=True, against=old)]
-        return pairs
+        locked = partial(trainer, train=turns.dsclip, options={"model.lock_image": True, "data.augment": False})
+        names = {model: f"{model}, image tower locked" for model in given.model}
+        return [
+            (locked(name, model=model), locked(f"{name}, the other checkout", model=model, checkout=given.other))
+            for model, name in names.items()
+        ]
+
+    pairs, peers = [], []
+    if SENTENCE_TRANSFORMERS in given.peers:
+        exported = sentence_transformers_peer.export(model, folder)
+        peers.append(trainer(SENTENCE_TRANSFORMERS, turns.sentence_transformers, str(exported)))
+    if OPEN_CLIP in given.peers:  # with --siglip, its step takes the same operations
+        peers.append(trainer(f"open_clip, `--accum-freq {given.chunks}`", turns.open_clip, model))
     for loss in given.loss:
-        flags = f"`{'--siglip ' * (loss == 'sigmoid')}--accum-freq {given.chunks}`"
-        name = f"The other checkout, {loss}" if given.other else f"open_clip, {flags}"
-        baseline = Trainer(name, given.model[0], given.other, loss)
-        pairs += [baseline, Trainer(f"dsclip, {loss}", given.model[0], ROOT, loss, against=baseline)]
+        options = {"loss.kind": loss} | (sentence_transformers_peer.SAME_LOSS if loss == "softmax" else {})
+        own = trainer(f"dsclip, {loss}", turns.dsclip, model, options=options)
+        pairs += [(own, peer) for peer in peers]
+        if given.other and loss == given.loss[0]:
+            pairs.append(
+                (own, trainer("The other checkout", turns.dsclip, model, options=options, checkout=given.other))
+            )
     return pairs
 
 
-def report(chosen: list[Trainer], batch: int) -> str:
-    rows = []
-    for trainer in chosen:
-        seconds, ratios = trainer.seconds[1:], ["", ""]
-        if trainer.against:
-            by_round = [theirs / ours for theirs, ours in zip(trainer.against.seconds[1:], seconds, strict=True)]
-            ratios = [f"**{statistics.median(by_round):.2f}x**", ", ".join(f"{ratio:.2f}" for ratio in by_round)]
-        figures = f"{trainer.operations / batch / 1e9:.1f}", f"{batch / statistics.median(seconds):.2f}"
-        rows.append([trainer.name, *figures, *ratios, f"{trainer.peak_bytes / GIB:.1f}"])
-    return table(["Run", "GFLOP a pair", "Pairs/s", "Median ratio", "By round", "Peak GiB"], rows)
+def same_step(own: Trainer, peer: Trainer) -> str:
+    """Both began with the same weights and the same batch, so their first steps must agree."""
+    ours, theirs = (metrics(trainer.folder / "run")[0] for trainer in (own, peer))
+    figures = "; ".join(f"{name} {ours[name]:.4f} and {theirs[name]:.4f}" for name in SAME_STEP)
+    if any(abs(ours[name] / theirs[name] - 1) > bound for name, bound in SAME_STEP.items()):
+        sys.exit(f"dsclip and {peer.name} took different first steps: {figures}.")
+    return f"dsclip and {peer.name} took the same first step: {figures}."
+
+
+def report(trainers: list[Trainer], pairs: Comparisons) -> str:
+    runs = [
+        [each.name, f"{each.gflop_a_pair:.1f}", f"{each.pairs_per_second:.2f}", f"{each.peak_bytes / GIB:.1f}"]
+        for each in trainers
+    ]
+    ratios = []
+    for own, other in pairs:
+        by_round = own.speedups(other)
+        figures = f"{other.operations / own.operations:.2f}x", f"**{statistics.median(by_round):.2f}x**"
+        ratios.append([own.name, other.name, *figures, ", ".join(f"{ratio:.2f}" for ratio in by_round)])
+    tables = (
+        table(["Run", "GFLOP a pair", "Pairs/s", "Peak GiB"], runs),
+        table(["Run", "Against", "By operations", "By time, median", "By round"], ratios),
+    )
+    return "\n".join(tables)
 
 
 def main() -> None:
@@ -158,35 +82,30 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--model", nargs="+", default=["ViT-B-32"], help="Several only with --locked.")
     parser.add_argument("--loss", nargs="+", default=["softmax", "sigmoid"])
-    parser.add_argument("--micro", type=int, default=4)
-    parser.add_argument("--chunks", type=int, default=16)
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--micro", type=int, default=8)
+    parser.add_argument("--chunks", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--other", type=Path, help="Another checkout of dsclip, to take open_clip's place.")
+    parser.add_argument("--other", type=Path, help="Another checkout of dsclip, which runs with the first --loss.")
     parser.add_argument("--locked", action="store_true", help="Later epochs with a locked image tower. Needs --other.")
     parser.add_argument("--teacher", help="Steps with this teacher's embeddings stored, beside steps without.")
     given = parser.parse_args()
-    chosen, batch, context = trainers(given), given.micro * given.chunks, multiprocessing.get_context("spawn")
-    peer.environment()
-    with tempfile.TemporaryDirectory() as folder:
-        is_stored = given.locked or given.teacher  # then each step is an epoch, which keeps the first pass short
-        shards = write_shards(Path(folder, "shards"), given.data, 2, batch // 2 if is_stored else 4 * batch)
-        pipes = []
-        for turn in range(given.rounds + 1):
-            for index, trainer in enumerate(chosen):
-                if turn:
-                    pipes[index].send("go")
-                else:
-                    ours, theirs = context.Pipe()
-                    arguments = (trainer, shards, given, Path(folder, str(index)), theirs)
-                    context.Process(target=train, args=arguments, daemon=True).start()
-                    theirs.close()
-                    pipes.append(ours)
-                seconds, trainer.peak_bytes, trainer.operations = pipes[index].recv()
-                trainer.seconds.append(seconds)
-                print(f"\n{trainer.name}: {seconds:.1f} s", file=sys.stderr)
-        for process in multiprocessing.active_children():
-            process.kill()
-    print(f"{measured_on()}, {given.chunks} chunks of {given.micro}.\n\n{report(chosen, batch)}")
+    batch, is_stored = given.micro * given.chunks, given.locked or given.teacher
+    if SENTENCE_TRANSFORMERS in given.peers and not is_stored and not sentence_transformers_peer.is_installed():
+        sys.exit(sentence_transformers_peer.MISSING)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        pairs = comparisons(given, folder)
+        trainers = list({each.name: each for own, other in pairs for each in (other, own)}.values())
+        # Where embeddings are stored, each step is an epoch, which keeps the first pass short.
+        shards = write_shards(folder / "shards", given.data, 2, batch // 2 if is_stored else 4 * batch)
+        turns.take_turns(trainers, shards, given.rounds, folder)
+        huge_pages = "with" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else "without"
+        print(f"{measured_on()}, {given.chunks} chunks of {given.micro}, {huge_pages} huge pages.\n")
+        print(report(trainers, pairs))
+        for own, other in pairs:
+            if other.name == SENTENCE_TRANSFORMERS and own.options["loss.kind"] == "softmax":
+                print(same_step(own, other))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-import peer
+import open_clip_peer
 from common import in_own_process, machine, table
 from shards import write_shards
 
@@ -31,12 +31,12 @@ def rate(batches: Iterable[Any], batch: int, workers: int) -> float:
 
 
 def theirs(shards: str, batch: int, workers: int) -> float:
-    peer.enter()
+    open_clip_peer.enter()
     from open_clip.model_traits import CLIP_TRAITS
     from open_clip_train.data import get_wds_dataset
     from open_clip_train.params import parse_args
 
-    arguments = parse_args(peer.arguments(shards, batch, workers))
+    arguments = parse_args(open_clip_peer.arguments(shards, batch, workers))
     arguments.world_size, arguments.rank = 1, 0
     transform, tokenizer = open_clip.image_transform(224, is_train=True), open_clip.get_tokenizer("ViT-B-32")
     data = get_wds_dataset(arguments, transform, True, tokenizer=tokenizer, model_traits=CLIP_TRAITS)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--workers", type=int, default=1)
     given, rows = parser.parse_args(), []
-    peer.environment()
+    open_clip_peer.environment()
     for name, (size, batch) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             shards = write_shards(Path(folder, "shards"), given.data, 2 * given.workers, 8 * batch, size)

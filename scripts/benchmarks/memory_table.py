@@ -27,7 +27,6 @@ from dsclip.utils.console import GIB, quieten_libraries
 
 MODEL, BATCHES, QUEUE, GPU = "ViT-B-32", (256, 1024, 4096, 16384, 32768), 65536, torch.device("cuda")
 GPU_GIBS = (8, 12, 16, 24)
-HEADLINE_BATCH = 768  # at which plain training in fp32 needs about 48 GB
 MODELS = ("ViT-B-32", "ViT-B-16", "ViT-L-14", "ViT-H-14", "ViT-g-14", "ViT-bigG-14")
 # Stock open_clip in a plain loop, and then dsclip's trainer with its queue and offload.
 ROWS: dict[str, Means | tuple[int, bool]] = {
@@ -37,7 +36,7 @@ ROWS: dict[str, Means | tuple[int, bool]] = {
     "+ gradient cache": Means(True, True, True),
     "+ tiled loss": Means(True, True, True, True),
     "+ pixels on the host (dsclip)": (0, False),
-    "+ queue of 65,536": (QUEUE, False),
+    "+ queue of 65,536 captions": (QUEUE, False),
     "+ ZeRO with offload": (QUEUE, True),
 }
 Cell = tuple[str, int]
@@ -46,7 +45,7 @@ Peaks = tuple[int, int] | None
 
 @functools.cache
 def estimator(model: str, queue: int) -> Estimator:
-    return Estimator(TrainConfig(model=ModelConfig(name=model), queue=QueueConfig(size=queue)), GPU)
+    return Estimator(TrainConfig(model=ModelConfig(name=model), queue=QueueConfig(size=queue, sides="text")), GPU)
 
 
 def dsclip_config(batch: int, offload: bool) -> dict[str, Any]:
@@ -74,7 +73,8 @@ def run_cells(cells: list[Cell], cap: int) -> dict[Cell, Peaks]:
             if isinstance(means := ROWS[row], Means):
                 plain_step.run_on_cuda(MODEL, means, batch)
             else:
-                options = {"model.name": MODEL, "queue.size": means[0], "steps": 2, "data.workers": 4}
+                options = {"model.name": MODEL, "queue.size": means[0], "queue.sides": "text", "steps": 2}
+                options["data.workers"] = 4
                 fit(dsclip_config(batch, means[1]), options)
             found[row, batch] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         except (torch.OutOfMemoryError, UserError):
@@ -113,9 +113,9 @@ def gpu_table() -> str:
         low, high = (plain_step.traced(MODEL, means, size) for size in (256, 1024))
         return with_margin(low + (high - low) * (batch - 256) / 768)
 
-    def accumulating(batch: int) -> float:
-        """--accum-freq keeps the batch's images on the GPU, and its logits are dense. Small chunks are its best."""
-        return with_margin(plain_step.traced(MODEL, Means(True, True, True, chunk=32), batch))
+    def caching(tiles: bool, batch: int) -> float:
+        """Both peers keep the batch's images on the GPU, and open_clip's logits are dense. Small chunks suit them."""
+        return with_margin(plain_step.traced(MODEL, Means(True, True, True, tiles, chunk=32), batch))
 
     rows = []
     for gib in GPU_GIBS:
@@ -124,7 +124,8 @@ def gpu_table() -> str:
             largest(range(16, 2**14, 16), lambda b, m=m, s=size: plain(m, b) <= s)
             for m in (Means(True), Means(True, True))
         ]
-        batches.append(largest(range(2048, 2**16, 2048), lambda b, s=size: accumulating(b) <= s))
+        for tiles in (False, True):
+            batches.append(largest(range(2048, 2**16, 2048), lambda b, t=tiles, s=size: caching(t, b) <= s))
         batches.append(largest((2**n for n in range(15, 24)), lambda b, s=size: least(MODEL, b) <= s))
         stock = largest(MODELS, lambda m, s=size: with_margin(plain_step.traced(m, Means(True, True), 256)) <= s)
         rows.append(
@@ -135,19 +136,10 @@ def gpu_table() -> str:
         "Batch: open_clip",
         "with checkpointing",
         "and `--accum-freq`",
+        "sentence-transformers",
         "dsclip",
     ]
     return table([*header, "Model: open_clip at batch 256, checkpointing", "dsclip at batch 32,768"], rows)
-
-
-def headline_table() -> str:
-    """Nothing is checkpointed, as in the runs that the benchmark times for the headline."""
-    settings, sizing = resolve(ds_config(HEADLINE_BATCH, CHUNK, "bf16"), 1, GPU), estimator(MODEL, QUEUE)
-    own = sizing.estimate(settings, default_chunking(settings, CHUNK, 77)).tensors
-    plain = {kind: plain_step.traced(MODEL, Means(kind == "bf16"), HEADLINE_BATCH) for kind in ("fp32", "bf16")}
-    rows = [[f"Plain open_clip, {kind}", f"{size / 1e9:.1f}", f"{own / size:.2f}"] for kind, size in plain.items()]
-    rows.append([f"dsclip, bf16, chunks of {CHUNK}, queue of {QUEUE:,}", f"{own / 1e9:.1f}", ""])
-    return table([f"Batch {HEADLINE_BATCH} (traced)", "GB", "dsclip as a fraction of it"], rows)
 
 
 def plan_table() -> str:
@@ -158,7 +150,9 @@ def plan_table() -> str:
         layout = plan.settings.describe().rpartition(",")[0]
         sizes = (f"{size / GIB:.1f}" for size in (plan.device.peak, sum(plan.host.values())))
         rows.append([model, gib, f"{layout}; {plan.chunking.describe()}", *sizes])
-    return table(["Plan (traced), batch 32,768, queue 65,536", "GPU GB", "Settings", "Device GiB", "Host GiB"], rows)
+    return table(
+        ["Plan (traced), batch 32,768, 65,536 captions queued", "GPU GB", "Settings", "Device GiB", "Host GiB"], rows
+    )
 
 
 def plot(path: Path, predictions: dict[Cell, int], peaks: dict[Cell, Peaks]) -> None:
@@ -197,7 +191,7 @@ def main() -> None:
     given, cells = parser.parse_args(), list(itertools.product(ROWS, BATCHES))
     quieten_libraries()
     with ThreadPoolExecutor() as pool:
-        others = [pool.submit(in_own_process, make) for make in (gpu_table, plan_table, headline_table)]
+        others = [pool.submit(in_own_process, make) for make in (gpu_table, plan_table)]
         running = pool.submit(measured, int(given.cap * GIB), given.jobs) if torch.cuda.is_available() else None
         predictions = {cell: traced(*cell) for cell in cells}
     peaks = running.result() if running else {}
@@ -211,8 +205,9 @@ def main() -> None:
         f"{table(['Batch', *(f'{batch:,}' for batch in BATCHES)], rows)}\n![The table as a plot](memory-table.png)\n\n"
         f"## The largest batch of ViT-B/32, and the largest model\n\n{others[0].result()}\n"
         "`--accum-freq` is traced as a gradient cache with chunks of 32, the batch's images on the GPU and dense "
-        "logits, in steps of 2,048. dsclip's batch goes in powers of two, with the queue.\n\n"
-        f"## Plans\n\n{others[1].result()}\n## Against plain training\n\n{others[2].result()}"
+        "logits, in steps of 2,048. sentence-transformers' cached loss is traced as the same with a tiled loss. "
+        "dsclip's batch goes in powers of two, with the queue.\n\n"
+        f"## Plans\n\n{others[1].result()}"
     )
     print(f"Wrote {given.out / 'memory-table.md'}")
 

@@ -12,7 +12,7 @@ from dsclip.config import ModelConfig
 from dsclip.models.load import load_model
 from dsclip.models.model import Model
 from dsclip.objective.tiles import spans
-from dsclip.planner.trace import faked, trace_peak
+from dsclip.planner.trace import autocast_as_on_cuda, faked, trace_peak
 
 CHUNK = 256
 
@@ -63,7 +63,7 @@ def traced(name: str, means: Means, batch: int) -> int:
     """Bytes of tensors at the peak. Chunks are alike, so two stand for all."""
     model = _model(name, weights=False)
     weights = 4 * sum(parameter.numel() for parameter in model.clip.parameters())
-    with faked(model.clip):
+    with faked(model.clip), autocast_as_on_cuda():
         return 3 * weights + trace_peak(lambda: _gradient(model, means, batch, "cpu", most_chunks=2))
 
 

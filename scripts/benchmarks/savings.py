@@ -31,7 +31,8 @@ from dsclip.data.transform import Transform
 from dsclip.engine.optimizers import UpdateRule
 from dsclip.engine.schedule import Schedule
 from dsclip.engine.settings import resolve
-from dsclip.models.towers.blocks import Stack, pick
+from dsclip.models.towers.blocks import Stack
+from dsclip.models.towers.packing import PADDED
 from dsclip.models.towers.text import CausalText, TextTower
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import spans
@@ -66,15 +67,17 @@ def operations(action: Callable[[], object]) -> float:
 def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
     """Each row's changes to the chunking, and the patches that undo the savings of later rows."""
     forward = Stack.forward
-    every_token = patch.object(Stack, "forward", lambda stack, x, at: pick(forward(stack, x, None), at))
+    padded = patch.object(step, "shortcuts", dataclasses.replace(step.shortcuts, packs_captions=False))
+    every_token = patch.object(Stack, "forward", lambda stack, x, at, _=None: PADDED.pick(forward(stack, x, None), at))
     unsorted = patch.object(TokenChunks, "by_length", lambda t, n, _, comm: TokenChunks.in_order(t, n, MICRO, comm))
     untrimmed = patch.object(CausalText, "lengths", TextTower.lengths)
     all_kept = {"kept_image_chunks": 8, "kept_text_chunks": 8}
     return {
-        "A plain gradient cache": ({}, [every_token, unsorted, untrimmed]),
-        "+ padding cut in each chunk": ({}, [every_token, unsorted]),
-        "+ captions sorted, chunks sized by tokens": ({}, [every_token]),
-        "+ last block for the pooled token only": ({}, []),
+        "A plain gradient cache": ({}, [padded, every_token, unsorted, untrimmed]),
+        "+ padding cut in each chunk": ({}, [padded, every_token, unsorted]),
+        "+ captions sorted, chunks sized by tokens": ({}, [padded, every_token]),
+        "+ last block for the pooled token only": ({}, [padded]),
+        "+ captions of mixed lengths packed": ({}, []),
         "+ last chunk's graph kept (the default)": ({"kept_image_chunks": 1}, []),
         "+ all graphs kept (`--memory`)": (all_kept, []),
         "+ patch dropout 0.5 (changes the input)": (all_kept, [patch.object(step.towers.image, "dropout", 0.5)]),

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 from common import flags, in_own_process, metrics, write_json
 from PIL import Image
-from webdataset import TarWriter
 
 TEST_IMAGES, PATCH = 5000, 14
 
@@ -92,6 +91,8 @@ class Scenes:
 
     def shard(self, name: str, count: int, split: str = "train", shuffled: float = 0.0, swapped: bool = False) -> Path:
         """A shard in which a fraction of the captions may be shuffled, and each may come with two items swapped."""
+        from webdataset import TarWriter  # not earlier, since open_clip's trainer needs another version
+
         path = self.folder / f"{name}.tar"
         if path.exists():
             return path

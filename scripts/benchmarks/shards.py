@@ -1,27 +1,44 @@
-"""The shards that the benchmarks read: real photographs under real web captions, or else synthetic images."""
+"""The shards that the benchmarks read: real photographs under real web captions, or else made-up ones like them.
+
+No two captions are equal, since a step would encode those once.
+"""
 
 import io
 import itertools
 import json
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
 
+# The mean and the deviation of the logarithm of a caption's tokens, in a sample of 25,647 from the web. With the start
+# and the end token, their mean length is 13.7.
+LOG_LENGTH = (2.31, 0.52)
+WORDS = ("a", "the", "of", "in", "on", "with", "and", "red", "old", "new", "dog", "tree", "house", "river", "photo")
 
-def _sources(data: Path | None) -> tuple[list[bytes], list[str]]:
+
+def _images(data: Path | None) -> list[bytes]:
     from dsclip.config import DataConfig
     from dsclip.data.dataset import Dataset
     from dsclip.data.sources.discovery import open_dataset
     from dsclip.data.sources.synthetic import Synthetic
 
     dataset = open_dataset(str(data / "flickr8k/train"), DataConfig(workers=0)) if data else Dataset([Synthetic()])
-    samples = [dataset.read(number) for number in range(min(500, len(dataset)))]
-    captions = [sample.captions[0] for sample in samples]
-    if data:
-        texts = (path.read_text(encoding="utf-8") for path in sorted(data.glob("captions/*.txt")))
-        captions = [line for text in texts for line in text.split("\n") if line.strip()]
-    return [sample.image for sample in samples], random.Random(0).sample(captions, len(captions))
+    return [dataset.read(number).image for number in range(min(500, len(dataset)))]
+
+
+def captions(data: Path | None) -> Iterator[str]:
+    """The real captions and then, without end, random words of a token each in captions of the same lengths."""
+    rng, seen = random.Random(0), set()
+    texts = [path.read_text(encoding="utf-8") for path in sorted(data.glob("captions/*.txt"))] if data else []
+    real = [line for text in texts for line in text.split("\n") if line.strip()]
+    lengths = (max(3, round(rng.lognormvariate(*LOG_LENGTH))) for _ in itertools.count())
+    made_up = (" ".join(rng.choices(WORDS, k=length)) for length in lengths)
+    for caption in itertools.chain(rng.sample(real, len(real)), made_up):
+        if (as_tokenized := "".join(caption.lower().split())) not in seen:
+            seen.add(as_tokenized)
+            yield caption
 
 
 def _stored(images: list[bytes], size: tuple[int, int]) -> bytes:
@@ -42,10 +59,9 @@ def write_shards(
     """Returns the shards' pattern. With `long`, every caption fills CLIP's context."""
     from webdataset import TarWriter
 
-    images, captions = _sources(data)
+    images, texts = _images(data), captions(data)
     distinct = min(len(images), max(4, 2**25 // (size[0] * size[1])))
     stored = itertools.cycle([_stored(images[first : first + 50], size) for first in range(distinct)])
-    texts = itertools.cycle(captions)
     folder.mkdir(parents=True)
     for shard in range(shards):
         with TarWriter(str(folder / f"{shard:05d}.tar"), encoder=False) as writer:

@@ -1,7 +1,7 @@
-"""dsclip beside open_clip's own trainer: ViT-B/32 on the same machine, data, precision and threads.
+"""dsclip beside its peers: ViT-B/32 on the same machine, data, precision and threads.
 
 Runs alternate, each in a fresh process, and one clock times them all: from one optimizer step to the next.
-On CUDA a run goes on with batches that are already loaded, which shows the step without its loader.
+On CUDA a run goes on with a batch that is already decoded, which shows the step without its loader.
 On a CPU, where steps are slow and noisy, in_turn.py gives steadier ratios.
 """
 
@@ -9,24 +9,27 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import peer
+import open_clip_peer
 import psutil
+import sentence_transformers_peer
 import torch
 from common import (
     GIB,
     SIMULATED,
     TINY_MODEL,
+    after_each_update,
     ds_config,
     fit,
     full_queue,
@@ -39,16 +42,21 @@ from common import (
 from shards import write_shards
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from dsclip.data.workers import default_workers
+
 CHUNKS = 16
+SHARDS = 32
+"""open_clip gives each loader worker shards of its own."""
 PLAIN_FLOPS = 3 * 14.78e9  # of one pair through ViT-B/32, forward and backward
 PLAIN_GIB_PER_PAIR = 0.07  # in fp32, with the allocator's waste
 CUDA = torch.cuda.is_available()
 # On a CPU: what malloc keeps of freed tensors, and the queue with its EMA encoders, which the peer lacks.
 HEAP_WASTE_BYTES, QUEUE_BYTES = GIB // 8, GIB
-QUEUE = {"queue.size": 65536}
+QUEUE = {"queue.size": 65536, "queue.sides": "text"}
 SIGMOID = {"loss.kind": "sigmoid"}
-KEYS_ONLY = QUEUE | {"step.cache": False}
-WORKERS = min(32, len(os.sched_getaffinity(0)) - 1)
+ACCUMULATED = QUEUE | {"step.cache": False}
+WORKERS = default_workers()
+Results = dict[str, list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -67,16 +75,17 @@ class Case:
     precision: str
     model: str
     steps: Steps
+    trainer: str = "open_clip"
     against: "Case | None" = None
-    """The run of open_clip that this one is compared with. Without one, this is a run of open_clip."""
+    """The run of open_clip that this one is compared with."""
     options: dict[str, Any] = field(default_factory=dict)
     memory_fraction: float | None = 1.0
     """dsclip's budget, as a fraction of that run's peak. None leaves the chunks as a recipe has them."""
     long_captions: bool = False
 
     def versus(self, name: str, **changes: Any) -> "Case":
-        """A run of dsclip to compare with this one."""
-        return dataclasses.replace(self, name=name, against=self, **changes)
+        """A run to compare with this one, by default of dsclip."""
+        return dataclasses.replace(self, **{"name": name, "trainer": "dsclip", "against": self} | changes)
 
 
 def baselines(small: bool) -> tuple[Case, Case]:
@@ -95,16 +104,22 @@ def baselines(small: bool) -> tuple[Case, Case]:
     )
 
 
+def with_sentence_transformers(accumulating: Case) -> list[Case]:
+    """That run, and the other peer at the same batch and chunks."""
+    other = accumulating.versus("sentence-transformers, cached loss", trainer="sentence-transformers")
+    return [accumulating, other] if sentence_transformers_peer.is_installed() else [accumulating]
+
+
 def cases(small: bool) -> list[Case]:
     accumulating, plain = baselines(small)
     sigmoid = dataclasses.replace(accumulating, name=f"{accumulating.name} `--siglip`", options=SIGMOID)
     autocast = [accumulating.versus("dsclip, autocast", precision="autocast")]
     return [
-        accumulating,
+        *with_sentence_transformers(accumulating),
         accumulating.versus("dsclip"),
         *(autocast if accumulating.precision == "bf16" else []),
-        accumulating.versus("dsclip, queue, no cache", options=KEYS_ONLY),
-        accumulating.versus("dsclip, queue and cache", options=QUEUE),
+        accumulating.versus("dsclip, caption queue, no cache", options=ACCUMULATED),
+        accumulating.versus("dsclip, caption queue and cache", options=QUEUE),
         accumulating.versus("dsclip, full-length captions", long_captions=True),
         sigmoid,
         sigmoid.versus("dsclip, sigmoid"),
@@ -118,24 +133,12 @@ def main_cases(small: bool) -> list[Case]:
     accumulating, _ = baselines(small)
     recipe: dict[str, Any] = {"batch": 32768, "micro": 512, "options": QUEUE, "steps": Steps(1, 2, 0)}
     if small or not CUDA:
-        recipe = {"options": {"queue.size": 64} if small else QUEUE}
+        recipe = {"options": QUEUE | {"queue.size": 64} if small else QUEUE}
     return [
-        accumulating,
+        *with_sentence_transformers(accumulating),
         accumulating.versus("dsclip, the same gradient", memory_fraction=None),
         accumulating.versus("dsclip, the main recipe", memory_fraction=None, **recipe),
     ]
-
-
-def headline_cases(small: bool) -> list[Case]:
-    """Accumulation with mixed precision and a queue, against plain training in both precisions."""
-    _, plain = baselines(small)
-    fp32, mixed = (
-        dataclasses.replace(plain, name=f"open_clip, plain, {precision}", precision=precision)
-        for precision in ("fp32", mixed_precision())
-    )
-    fraction = 0.5 if CUDA else 1.0  # at a CPU's batch, the weights and their state alone are half of the peak
-    name = f"dsclip, queue, no cache, {mixed.precision}"
-    return [fp32, mixed, mixed.versus(name, micro=0, options=KEYS_ONLY, memory_fraction=fraction)]
 
 
 class Finished(Exception):
@@ -156,7 +159,9 @@ class Clock:
         if len(self.times) == sum(dataclasses.astuple(self._steps)):
             raise Finished
 
-    def then_repeated(self, batches: Iterable[Any], a_step: int) -> Iterator[Any]:
+    def then_repeated(
+        self, batches: Iterable[Any], a_step: int = 1, hold: Callable[[Any], Any] = lambda batch: batch
+    ) -> Iterator[Any]:
         """The loader's batches, and when those have been timed, the last step's again and again."""
         batches = iter(batches)
         for _ in range(self._steps.warm_up + self._steps.loaded):
@@ -164,11 +169,11 @@ class Clock:
             for batch in itertools.islice(batches, a_step):
                 last.append(batch)
                 yield batch
-        yield from itertools.cycle(last)
+        yield from itertools.cycle([hold(batch) for batch in last])
 
 
-def train_peer(case: Case, shards: str, clock: Clock) -> None:
-    peer.enter()
+def train_open_clip(case: Case, shards: str, clock: Clock) -> None:
+    open_clip_peer.enter()
     from open_clip_train import main
 
     class Batches:
@@ -184,33 +189,39 @@ def train_peer(case: Case, shards: str, clock: Clock) -> None:
 
     register_optimizer_step_post_hook(clock.tick)
     stock, main.train_one_epoch = main.train_one_epoch, train_one_epoch
-    words = [*peer.arguments(shards, case.micro, WORKERS, case.model), "--accum-freq", str(case.batch // case.micro)]
-    precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[case.precision]
-    words += ["--precision", precision, "--device", "cuda" if CUDA else "cpu"]
-    words += ["--siglip"] * (case.options == SIGMOID)
+    words = open_clip_peer.arguments(shards, case.micro, WORKERS, case.model)
+    words += open_clip_peer.step_arguments(case.batch // case.micro, case.precision, case.options == SIGMOID)
+    words += ["--device", "cuda" if CUDA else "cpu"]
     with tempfile.TemporaryDirectory() as logs:
         main.main([*words, "--logs", logs])
 
 
+def train_sentence_transformers(case: Case, shards: str, clock: Clock) -> None:
+    """Its `model` is an exported folder."""
+    peer = sentence_transformers_peer.Peer(Path(case.model), case.micro, case.precision)
+    for _ in peer.steps(clock.then_repeated(peer.batches(shards, case.batch, WORKERS))):
+        clock.tick()
+
+
+def decoded(batch: Any) -> Any:
+    """A batch that holds its images. The loader's own gives them up in its step, and would decode them again."""
+    from dsclip.data.batch import HeldPixels
+
+    return dataclasses.replace(batch, pixels=HeldPixels(batch.pixels.whole()))
+
+
 def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None:
     from dsclip.data.loader import Loader
-    from dsclip.engine.runtime import Engine
     from dsclip.engine.startup import deepspeed
     from dsclip.planner.estimate import CUDA_CONTEXT_BYTES
     from dsclip.training.fitting import Fitting
 
-    def step(engine: Engine) -> Any:
-        update = stock_step(engine)
-        clock.tick()
-        return update
-
-    # Not at the optimizer's step, which ZeRO takes once for each group of parameters.
-    stock_step, Engine.step = Engine.step, step
+    deepspeed()
+    after_each_update(clock.tick)
     Fitting.rehearse = lambda fitting: None  # it would take time, and is not timed
     full_queue()
     batches = Loader.batches
-    Loader.batches = lambda loader, positions, _: clock.then_repeated(batches(loader, positions), 1)
-    deepspeed()
+    Loader.batches = lambda loader, positions, _: clock.then_repeated(batches(loader, positions), hold=decoded)
     options = {"model.name": case.model, "data.train": shards, "data.workers": WORKERS, "steps": 1000}
     if case.memory_fraction:
         # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
@@ -226,7 +237,12 @@ def measure(case: Case, shards: str, peer_bytes: int) -> dict[str, Any]:
 
     clock, steps = Clock(case.steps), case.steps
     with contextlib.suppress(Finished):
-        train_dsclip(case, shards, clock, peer_bytes) if case.against else train_peer(case, shards, clock)
+        if case.trainer == "dsclip":
+            train_dsclip(case, shards, clock, peer_bytes)
+        elif case.trainer == "open_clip":
+            train_open_clip(case, shards, clock)
+        else:
+            train_sentence_transformers(case, shards, clock)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
         "bytes": torch.cuda.max_memory_allocated() if CUDA else resident,
@@ -248,7 +264,29 @@ def matrix_peak(mixed: bool) -> float:
     return 2 * side**3 / min(seconds)
 
 
-def report(chosen: list[Case], results: dict[str, list[dict[str, Any]]], peak: float) -> str:
+def run_cases(chosen: list[Case], data: Path | None, rounds: int) -> Results:
+    """Each case's figures, round by round."""
+    open_clip_peer.environment()
+    results: Results = {case.name: [] for case in chosen}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        # An epoch is whole batches, or a step could meet a sample twice, and would encode its caption once.
+        epoch = math.lcm(SHARDS, *(case.batch for case in chosen if case.trainer == "dsclip"))
+        lengths = {case.long_captions for case in chosen}
+        shards = {long: write_shards(folder / str(long), data, SHARDS, epoch // SHARDS, long=long) for long in lengths}
+        ready = list(chosen)
+        for index, case in enumerate(chosen):
+            if case.trainer == "sentence-transformers":
+                exported = sentence_transformers_peer.export(case.model, folder)
+                ready[index] = dataclasses.replace(case, model=str(exported))
+        for _, case in itertools.product(range(rounds), ready):
+            peer_bytes = results[case.against.name][-1]["bytes"] if case.against else 0
+            results[case.name].append(in_own_process(measure, case, shards[case.long_captions], peer_bytes))
+            print(f"\n{case.name}: {results[case.name][-1]}", file=sys.stderr, flush=True)
+    return results
+
+
+def report(chosen: list[Case], results: Results, peak: float) -> str:
     def figures(case: Case, kind: str) -> list[float]:
         return [result[kind] for result in results[case.name] if result[kind]]
 
@@ -274,24 +312,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--headline", action="store_true", help="The headline's runs. A CPU needs bf16 instructions.")
     parser.add_argument("--main", action="store_true", help="Only the main recipe and its baseline.")
     parser.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
     given = parser.parse_args()
-    chosen = (headline_cases if given.headline else main_cases if given.main else cases)(given.small)
-    peer.environment()
-    results: dict[str, list[dict[str, Any]]] = {case.name: [] for case in chosen}
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = (2, 16) if given.small else (max(2, 2 * WORKERS), 256) if CUDA else (2, 256)
-        data = None if given.small else given.data
-        lengths = {case.long_captions for case in chosen}
-        shards = {long: write_shards(Path(folder, str(long)), data, *sizes, long=long) for long in lengths}
-        for _, case in itertools.product(range(given.rounds), chosen):
-            peer_bytes = results[case.against.name][-1]["bytes"] if case.against else 0
-            results[case.name].append(in_own_process(measure, case, shards[case.long_captions], peer_bytes))
-            print(f"\n{case.name}: {results[case.name][-1]}", file=sys.stderr, flush=True)
-    print(report(chosen, results, in_own_process(matrix_peak, CUDA or given.headline)))
-    print("Real photographs and web captions." if data else "Synthetic images and their short captions.")
+    chosen, data = (main_cases if given.main else cases)(given.small), None if given.small else given.data
+    results = run_cases(chosen, data, given.rounds)
+    print(report(chosen, results, in_own_process(matrix_peak, CUDA)))
+    print(
+        "Real photographs and web captions." if data else "Synthetic images, and random words as long as web captions."
+    )
+    if not sentence_transformers_peer.is_installed():
+        print(sentence_transformers_peer.MISSING)
 
 
 if __name__ == "__main__":

@@ -33,3 +33,9 @@ def arguments(shards: str, batch: int, workers: int, model: str = "ViT-B-32") ->
     data = f"--dataset-type webdataset --dataset-resampled --train-num-samples {10**8} --workers {workers}"
     rest = f"--model {model} --batch-size {batch} --epochs 1 --warmup 100 --grad-clip-norm 1 --opt-kwargs fused=True"
     return ["--train-data", shards, *f"{data} {rest}".split(), "--name", f"peer-{os.getpid()}"]
+
+
+def step_arguments(chunks: int, precision: str, is_sigmoid: bool) -> list[str]:
+    """The further flags of a trainer that takes steps."""
+    precision = {"fp32": "fp32", "bf16": "amp_bf16", "fp16": "amp"}[precision]
+    return ["--accum-freq", str(chunks), "--precision", precision, *["--siglip"] * is_sigmoid]

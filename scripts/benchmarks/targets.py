@@ -1,0 +1,153 @@
+"""The project's targets: memory, time and accuracy against plain training at the same precision.
+
+One configuration is held to all three: four micro batches a step, mixed precision, a queue of captions, and no cache.
+The main recipe is the same with the cache. Memory and time are those of ViT-B/32 beside open_clip's trainer: measured
+on a GPU if there is one, and otherwise traced and measured on the CPU. Accuracy is on the scenes of queue_sides.py.
+"""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import queue_sides
+import speed
+import torch
+import turns
+from arms import Arm, run_all
+from common import GIB, TINY_MODEL, ds_config, gpu_gib, measured_on, mixed_precision, table, write_json
+from scenes import parser
+from shards import write_shards
+
+MICRO_BATCHES = queue_sides.MICRO_BATCHES
+BATCH = 768
+"""At which plain training in fp32 needs about 48 GB."""
+CPU_BATCH = 64
+PLAIN_MIXED_GIB_PER_PAIR = 0.04
+PLAIN, TARGETED, MAIN = "Plain training", "Accumulation and a caption queue", "The main recipe: the same with the cache"
+OPTIONS = {TARGETED: speed.ACCUMULATED, MAIN: speed.QUEUE}
+Column = dict[str, float]
+"""A figure for each row."""
+
+
+def traced_memory(model: str) -> tuple[Column, str]:
+    # These import webdataset, of which the process that runs open_clip's trainer needs another version.
+    import plain_step
+
+    from dsclip.config import ModelConfig, QueueConfig, StepConfig, TrainConfig
+    from dsclip.engine.settings import resolve
+    from dsclip.planner.estimate import Estimator
+    from dsclip.planner.search import default_chunking
+
+    device, micro = torch.device("cuda"), BATCH // MICRO_BATCHES
+    settings = resolve(ds_config(BATCH, micro, "bf16"), 1, device)
+    peaks = {PLAIN: plain_step.traced(model, plain_step.Means(mixed=True), BATCH)}
+    for name, options in OPTIONS.items():
+        queue = QueueConfig(options["queue.size"], sides=options["queue.sides"])
+        config = TrainConfig(model=ModelConfig(model), queue=queue, step=StepConfig(options.get("step.cache", True)))
+        estimator = Estimator(config, device)
+        chunking = default_chunking(settings, micro, estimator.model.context_length)
+        peaks[name] = estimator.estimate(settings, chunking).tensors
+    return peaks, f"Memory is traced at batch {BATCH} in bf16, with captions of full length."
+
+
+def steps_in_turn(model: str, batch: int, precision: str, data: Path | None, rounds: int) -> list[turns.Trainer]:
+    trainers = [turns.Trainer(PLAIN, turns.open_clip, model, batch, 1, precision=precision)]
+    for name, options in OPTIONS.items():
+        trainers.append(
+            turns.Trainer(name, turns.dsclip, model, batch // MICRO_BATCHES, MICRO_BATCHES, options, precision)
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        shards = write_shards(Path(scratch, "shards"), data, 2, 4 * batch)
+        turns.take_turns(trainers, shards, rounds, Path(scratch))
+    return trainers
+
+
+def on_the_cpu(model: str, data: Path | None, rounds: int) -> tuple[Column, Column, str]:
+    """Time, and operations for each pair."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    precision = "bf16" if {"avx512_bf16", "amx_bf16", "bf16"} & set(features) else "fp32"
+    plain, *others = trainers = steps_in_turn(model, CPU_BATCH, precision, data, rounds)
+    by_round = {each.name: plain.speedups(each) for each in others}
+    times = {PLAIN: 1.0} | {name: statistics.median(ratios) for name, ratios in by_round.items()}
+    listed = "; ".join(", ".join(f"{ratio:.2f}" for ratio in ratios) for ratios in by_round.values())
+    how = f"Time: {measured_on()}, at batch {CPU_BATCH} in {precision}. By round: {listed}."
+    return times, {each.name: each.gflop_a_pair for each in trainers}, how
+
+
+def on_the_gpu(model: str, data: Path | None, rounds: int, small: bool) -> tuple[Column, Column, str]:
+    """Memory, and time without the loaders."""
+    batch = 16 if small else min(BATCH, int((gpu_gib() - 4) / PLAIN_MIXED_GIB_PER_PAIR) // 32 * 32)
+    plain = dataclasses.replace(speed.baselines(small)[1], name=PLAIN, model=model, batch=batch, micro=batch)
+    versus = partial(plain.versus, micro=batch // MICRO_BATCHES, memory_fraction=None)
+    results = speed.run_cases([plain, *(versus(name, options=flags) for name, flags in OPTIONS.items())], data, rounds)
+    peaks = {name: max(each["bytes"] for each in found) for name, found in results.items()}
+    times = {name: 1 / statistics.median(each["preloaded"] for each in found) for name, found in results.items()}
+    return peaks, times, f"Memory and time: {measured_on()}, at batch {batch} in {mixed_precision()}."
+
+
+def accuracy(given: argparse.Namespace) -> tuple[Column, str]:
+    """Each arm tunes its learning rate in fp32, which a CPU runs three times as fast, and is then run in bf16."""
+    scenes = queue_sides.open_scenes(given.source, given.out, given.pairs)
+    arms = queue_sides.arms(scenes, given.pairs)
+    tuned = {PLAIN: arms[queue_sides.PLAIN], TARGETED: arms[queue_sides.ACCUMULATED], MAIN: arms[queue_sides.CACHED]}
+    run_all(scenes, list(tuned.values()), seeds=1, jobs=given.jobs)
+
+    def in_mixed_precision(name: str, arm: Arm) -> Arm:
+        batch = queue_sides.BATCH
+        # As in the memory and the time: open_clip's mixed precision is autocast, and dsclip's has 16-bit weights.
+        precision = "autocast" if name == PLAIN else "bf16"
+        config = ds_config(batch, batch // MICRO_BATCHES if name == TARGETED else batch, precision)
+        path = write_json(scenes.folder / f"{arm.name}, mixed.json", config)
+        return Arm(f"{arm.name}, mixed", arm.options | {"ds_config": path}, (arm.best_rate,))
+
+    mixed = {name: in_mixed_precision(name, arm) for name, arm in tuned.items()}
+    run_all(scenes, list(mixed.values()), given.seeds, given.jobs)
+    by_seed = "; ".join(arm.cells()[0] for arm in mixed.values())
+    how = f"Accuracy is the top-1 on the scenes at batch {queue_sides.BATCH} in bf16. By seed: {by_seed}."
+    return {name: arm.mean for name, arm in mixed.items()}, how
+
+
+def report(columns: dict[str, Column]) -> str:
+    def cell(kind: str, name: str) -> str:
+        own, plain = columns[kind][name], columns[kind][PLAIN]
+        if kind == "Top-1 (%)":
+            return f"{own:.1f}" if name == PLAIN else f"**{own - plain:+.1f}** ({own:.1f})"
+        ratio = "1" if name == PLAIN else f"**{own / plain:.2f}**"
+        amounts = {"Memory": f" ({own / GIB:.1f} GiB)", "Operations": f" ({own:.1f} GFLOP a pair)"}
+        return ratio + amounts.get(kind, "")
+
+    targets = {"Memory": "0.5", "Time": "0.67", "Top-1 (%)": "-0.5"}
+    rows: list[list[Any]] = [[name, *(cell(kind, name) for kind in columns)] for name in (PLAIN, TARGETED, MAIN)]
+    return table(["Run", *columns], [["The target", *(targets.get(kind, "") for kind in columns)], *rows])
+
+
+def main() -> None:
+    parts = ("memory", "time", "accuracy")
+    arguments = parser(__doc__, queue_sides.OUT)
+    arguments.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/, captions/.")
+    arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments.add_argument("--rounds", type=int, help="Default: 5 on a CPU, and 2 on a GPU.")
+    arguments.add_argument("--pairs", type=int, default=queue_sides.PAIRS)
+    arguments.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
+    given = arguments.parse_args()
+    model, data = (TINY_MODEL, None) if given.small else ("ViT-B-32", given.data)
+    columns: dict[str, Column] = {}
+    methods = {}
+    if speed.CUDA and {"memory", "time"} & set(given.only):
+        columns["Memory"], columns["Time"], methods["gpu"] = on_the_gpu(model, data, given.rounds or 2, given.small)
+    if not speed.CUDA and "memory" in given.only:
+        columns["Memory"], methods["memory"] = traced_memory(model)
+    if not speed.CUDA and "time" in given.only:
+        columns["Time"], columns["Operations"], methods["time"] = on_the_cpu(model, data, given.rounds or 5)
+    if "accuracy" in given.only:
+        columns["Top-1 (%)"], methods["accuracy"] = accuracy(given)
+    print(report(columns), *methods.values(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

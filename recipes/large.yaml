@@ -5,3 +5,4 @@ model:
   name: ViT-L-14
 queue:
   size: 65536
+  sides: text

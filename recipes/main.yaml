@@ -1,7 +1,8 @@
-# ViT-B/32 at CLIP's batch of 32,768, with a queue of 65,536. Add --data.train and --out.
+# ViT-B/32 at CLIP's batch of 32,768, with a queue of 65,536 captions. Add --data.train and --out.
 ds_config: 24gb-bf16
 epochs: 32
 model:
   name: ViT-B-32
 queue:
   size: 65536
+  sides: text

@@ -1,4 +1,4 @@
-# NOT YET RUN at this scale. ViT-B/32 from scratch on one GPU, with a teacher, in a third of main.yaml's operations.
+# NOT YET RUN at this scale. ViT-B/32 from scratch on one GPU, with a teacher, in 35% of main.yaml's operations.
 # docs/teaching.md says what that is worth on a small task. Add --data.train and --out.
 ds_config: 24gb-bf16
 epochs: 11

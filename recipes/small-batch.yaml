@@ -7,3 +7,4 @@ step:
   batch: 2048
 queue:
   size: 65536
+  sides: text

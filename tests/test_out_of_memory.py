@@ -172,7 +172,7 @@ def test_the_rehearsal_finds_the_fit_and_a_later_start_tries_the_plan_again(job)
 
 def _starts(job, when):
     """At ZeRO 3, where a shortage ends the process. Returns a function that starts the run and gives what it said."""
-    flags = job.flags(ds_config(BATCH, 8, 3))
+    flags = job.flags(ds_config(BATCH, 8, 3, activation_checkpointing={}))
     start("train", flags | {"steps": 2}, before=partial(_chunks_fail_above, 4, when)).refused("same command goes on")
     assert json.loads((flags["out"] / "chunking.json").read_text())["chunking"]["image_chunk"] == 4
     return lambda steps, before: dsclip("train", flags | {"steps": steps}, before=before).text

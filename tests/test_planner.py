@@ -64,6 +64,15 @@ def test_shipped_configs_fit_a_24_gb_gpu_with_their_recipes(tmp_path, recipe, co
     assert "--memory 23.5GiB" in found["command"] and found["ds_config"]["train_batch_size"] == 32768
 
 
+def test_the_main_recipes_queue_adds_little_to_its_operations(tmp_path):
+    recipe = ["--config", ROOT / "recipes/main.yaml"]
+    main, without = planned(tmp_path, *recipe), planned(tmp_path, *recipe, "--queue.size", 0)
+    assert 1 < main["flops_per_pair"] / without["flops_per_pair"] <= 1.07
+    # open_clip counts 63.4 million parameters in this text tower.
+    assert main["device_parts"]["EMA encoders"] == pytest.approx(4 * 63.43e6, rel=1e-3)
+    assert main["device_parts"]["queue"] == 65536 * 512 * 4
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -142,3 +142,4 @@ def test_a_locked_tower_runs_once_and_has_no_average(job):
 def test_the_main_recipe_is_the_headline():
     config, _ = parse("train", ["--config", str(ROOT / "recipes/main.yaml")])
     assert (config.model.name, config.ds_config, config.queue.size) == ("ViT-B-32", "24gb-bf16", 65536)
+    assert config.queue.sides == "text"

@@ -213,7 +213,8 @@ class ExportConfig:
     format: Literal["open_clip", "transformers", "peft"] | None = None
     """The library that will load it. PEFT takes only LoRA's adapters. Default: the one that the model came from."""
     momentum: bool = False
-    """Export the EMA (momentum) encoders of a run with a queue, in place of the trained weights."""
+    """Export the EMA (momentum) encoders of a run with a queue, in place of the trained weights. With a queue of
+    captions, only the text tower has them."""
     blend: float = 1.0
     """Fraction of the trained weights. The rest is the weights that the run started from (WiSE-FT)."""
 

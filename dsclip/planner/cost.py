@@ -12,7 +12,9 @@ from dsclip.step.chunks import Chunking
 from dsclip.step.modes import BACKWARD_PASS
 from dsclip.utils.console import format_epochs
 
-MAIN_RECIPE = TrainConfig("24gb-bf16", epochs=32, model=ModelConfig(DEFAULT_MODEL), queue=QueueConfig(65536))
+MAIN_RECIPE = TrainConfig(
+    "24gb-bf16", epochs=32, model=ModelConfig(DEFAULT_MODEL), queue=QueueConfig(65536, sides="text")
+)
 """What recipes/main.yaml says."""
 
 

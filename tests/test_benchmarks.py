@@ -19,7 +19,7 @@ from dsclip.models.load import load_model
 
 def _one_sgd_step_of_sentence_transformers(exported, shard, lr):
     peer = Peer(exported, chunk=8)
-    peer.gradient(next(iter(peer.batches(str(shard), 16, workers=0))))
+    peer.gradient(itertools.islice(peer.pieces(str(shard), workers=0), 2))
     torch.optim.SGD(peer.model.parameters(), lr).step()
     peer.model[0].auto_model.save_pretrained(exported)
 

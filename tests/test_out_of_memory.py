@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
 from functools import partial
 
 import pytest
 import reference
+import torch
 from harness import SLOW, dsclip, simulate_gpu, start
 from reference import assert_same_update
 from samples import OFFLOAD, RESNET, ds_config, pairs, rows, steps, weights, write_model
 
-from dsclip.step.memory import is_out_of_memory
+from dsclip.step.memory import OutOfMemory
+from dsclip.step.phases import Phases
 
 BATCH, LR = 8, 0.05
 # A point that ends the run costs a new launch, so those cases take fewer. This variable gives all cases so many.
@@ -119,8 +122,6 @@ def test_other_runs_recover_together_or_end_saved(job, world, stage, points):
 
 def _fail_halfway_through_the_second_update():
     simulate_gpu()
-    import torch
-
     from dsclip.engine.runtime import Engine
 
     step = Engine.step
@@ -144,8 +145,6 @@ def test_half_an_update_is_never_saved(job):
 def _chunks_fail_above(images, when):
     """Memory runs out in any chunk of more images: "always", "from step 2" or "in evaluation"."""
     simulate_gpu()
-    import torch
-
     from dsclip.engine.runtime import Engine
     from dsclip.training.fitting import Fitting
 
@@ -171,24 +170,39 @@ def test_the_rehearsal_finds_the_fit_and_a_later_start_tries_the_plan_again(job)
 
 
 def _starts(job, when):
-    """At ZeRO 3, where a shortage ends the process. Returns a function that starts the run and gives what it said."""
+    """At ZeRO 3, where a shortage ends the process. Returns the flags, and what starts the run again."""
     flags = job.flags(ds_config(BATCH, 8, 3, activation_checkpointing={}))
     start("train", flags | {"steps": 2}, before=partial(_chunks_fail_above, 4, when)).refused("same command goes on")
     assert json.loads((flags["out"] / "chunking.json").read_text())["chunking"]["image_chunk"] == 4
-    return lambda steps, before: dsclip("train", flags | {"steps": steps}, before=before).text
+    return flags, lambda steps, before: dsclip("train", flags | {"steps": steps}, before=before).text
 
 
 def test_a_passing_shortage_that_ends_the_process_costs_one_start_in_leaner_chunks(job):
-    again = _starts(job, "from step 2")
+    _, again = _starts(job, "from step 2")
     assert "this start uses chunks of 4 images" in again(2, partial(_chunks_fail_above, 4, "always"))
     assert "out of memory" not in again(3, simulate_gpu)
 
 
+def _runs_out_in_the_step():
+    simulate_gpu()
+    from dsclip.step.step import Step
+
+    def failing(step, *_):
+        with step.phase("embed"):
+            raise torch.OutOfMemoryError
+
+    Step.gradient = failing
+
+
 def test_what_failed_in_the_rehearsal_is_tried_again_only_with_more_room(job):
-    again = _starts(job, "always")
+    flags, again = _starts(job, "always")
     for length in (1, 2):
         assert "this start uses chunks of 4 images" in again(length, partial(_chunks_fail_above, 4, "always"))
-    assert "out of memory" not in again(3, partial(simulate_gpu, 26))
+    # A passing shortage on top of it is forgotten, and the lasting one is not.
+    start("train", flags | {"steps": 3}, before=_runs_out_in_the_step).refused("goes on in chunks of 2 images")
+    assert "this start uses chunks of 2 images" in again(3, simulate_gpu)
+    assert "this start uses chunks of 4 images" in again(4, simulate_gpu)
+    assert "out of memory" not in again(5, partial(simulate_gpu, 25))
 
 
 @pytest.mark.quick
@@ -214,7 +228,10 @@ def test_what_failed_in_the_rehearsal_is_tried_again_only_with_more_room(job):
     ],
 )
 def test_each_librarys_words_for_it_are_known(message, is_memory):
-    assert is_out_of_memory(RuntimeError(message)) == is_memory
+    """The library's own words stay in sight, since some of them may have another cause."""
+    phase, words = Phases(torch.device("cpu")), re.escape(message.splitlines()[0][:60])
+    with pytest.raises(OutOfMemory if is_memory else RuntimeError, match=words), phase("embed"):
+        raise RuntimeError(message)
 
 
 def test_what_cannot_fit_is_refused_before_the_first_step(job):

@@ -43,7 +43,10 @@ class HeldPixels(Pixels):
     def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
         for span in spans:
             images = self._images[span]
-            yield torch.empty(images.shape, dtype=images.dtype, pin_memory=True).copy_(images) if pinned else images
+            if pinned:  # as the loader does it, so that a timing with these images holds for a run
+                chunk = torch.empty(images.shape, dtype=images.dtype, pin_memory=True)
+                chunk.numpy()[:] = images.numpy()
+            yield chunk if pinned else images
 
 
 @dataclass(frozen=True)

@@ -42,13 +42,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class OutOfMemory(UserError):
-    def __init__(self, phase: str, on_all_ranks: bool = False) -> None:
+    def __init__(self, phase: str, on_all_ranks: bool = False, report: str = "") -> None:
+        """`report` is what a library said, where that may also have another cause."""
         self.phase = phase
         self.on_all_ranks = on_all_ranks
         """Whether every rank raises it at this same point, so that they can go on together."""
         self.changed_nothing = phase != "saving"
         """Whether the state is still that of the last whole step."""
-        self.headline = f"The GPU ran out of memory in the {phase} phase."
+        self.headline = f"The GPU ran out of memory in the {phase} phase{f' ({report})' if report else ''}."
         super().__init__(
             f"{self.headline}\n{_ADVICE.get(phase, _SMALLER_CHUNKS)}\n`dsclip plan` finds settings that fit."
         )

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from dsclip.errors import first_line
 from dsclip.step.memory import OutOfMemory, SomeRankRanOut, is_out_of_memory
 
 
@@ -26,7 +27,8 @@ class Phases:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise OutOfMemory(name, on_all_ranks=isinstance(error, SomeRankRanOut)) from None
+            report = "" if isinstance(error, torch.OutOfMemoryError) else first_line(error)
+            raise OutOfMemory(name, isinstance(error, SomeRankRanOut), report) from None
         if self._waits:
             torch.cuda.synchronize()
         self.seconds[name] += time.perf_counter() - start

@@ -1,9 +1,8 @@
 """A run finds its own fit: when memory runs out, it takes leaner chunks and does the same work again."""
 
-import dataclasses
 import gc
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,13 +10,14 @@ from torch import Tensor
 from dsclip.engine.settings import MICRO
 from dsclip.errors import UserError
 from dsclip.models.model import Model
-from dsclip.planner.estimate import CUDA_CONTEXT_BYTES, bytes_for_terms
+from dsclip.planner.estimate import bytes_for_terms
 from dsclip.step.chunks import Chunking
 from dsclip.step.memory import LESS_STATE, OutOfMemory
 from dsclip.step.staging import finish_gathering
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
 from dsclip.training.rehearsal import Peaks, rehearse
+from dsclip.training.shortage import Shortage
 from dsclip.utils.console import format_size, notice, say
 from dsclip.utils.seeds import derive_seed
 
@@ -43,34 +43,24 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _room(device: torch.device) -> int:
-    """The bytes of the GPU that other programs leave to this process."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
-
-
-def _has_more_room(shortage: dict[str, Any], rooms: list[int]) -> bool:
-    """Whether the rank that ran out has more now. A process's context grows as it works, so a little more is none."""
-    return "room" in shortage and rooms[shortage["rank"]] > shortage["room"] + CUDA_CONTEXT_BYTES
-
-
 class Fitting:
     def __init__(self, step: Step, model: Model, folder: run_folder.RunFolder) -> None:
-        """Takes up the chunks that an earlier process left, unless the GPU has more room than it had then."""
-        self._step, self._model, self._file = step, model, folder.path / run_folder.CHUNKING
+        """Takes up the chunks that an earlier process of this run has left."""
+        self._step, self._model = step, model
         self._peaks: Peaks | None = None
         self._evaluation_chunking = step.chunking
         settings, config = step.engine.settings, step.config
-        # What worked holds for these settings. Whoever changes one gets a fresh plan.
-        self._settings = derive_seed(
+        # Whoever changes one of these gets a fresh plan.
+        key = derive_seed(
             settings.written, settings.world, model.architecture, config.memory, config.step, step.comm.device.type
         )
-        stored = step.comm.exchange("chunking", run_folder.read_json(self._file))[0]
-        rooms = step.comm.exchange("room", _room(step.comm.device))
-        is_short = stored.get("settings") == self._settings and not _has_more_room(stored, rooms)
-        self._forgets_after_a_step = not (is_short and stored.get("in_rehearsal"))
-        if is_short:
-            step.use(Chunking(**stored["chunking"]))
-            notice(f"This run ran out of memory, so this start uses {step.chunking.describe()}.")
+        self._shortage = Shortage(folder.path / run_folder.CHUNKING, key, step.comm)
+        if self._shortage.chunking:
+            step.use(self._shortage.chunking)
+            notice(
+                f"This run ran out of memory, so this start uses {step.chunking.describe()}. "
+                f"To undo: rm {self._shortage.file}"
+            )
 
     def rehearse(self) -> None:
         """On a GPU, find chunks that fit before the first step. Every rank must call it."""
@@ -93,13 +83,9 @@ class Fitting:
                 torch.empty(max(for_optimizer, for_terms), dtype=torch.uint8, device=step.comm.device)
 
     def step(self, action: Callable[[], Result]) -> Result:
-        """Call `action`, which takes a step, until its chunks fit. After that, a later start tries the plan again."""
+        """Call `action`, which takes a step, until its chunks fit."""
         outcome = self._fitted(action, in_rehearsal=False)
-        if self._forgets_after_a_step:
-            self._forgets_after_a_step = False
-            if self._step.comm.rank == 0:
-                self._file.unlink(missing_ok=True)
-            self._step.comm.exchange("chunking")  # before any rank can write it anew
+        self._shortage.after_step()
         return outcome
 
     def _fitted(self, action: Callable[[], Result], in_rehearsal: bool) -> Result:
@@ -164,12 +150,7 @@ class Fitting:
         return None
 
     def _leave_to_the_next_start(self, leaner: Chunking, failure: OutOfMemory, in_rehearsal: bool) -> NoReturn:
-        """Note these chunks, and end. What failed in the rehearsal would fail at every start with this much room."""
-        comm = self._step.comm
-        shortage = {"rank": comm.rank, "room": _room(comm.device), "in_rehearsal": in_rehearsal}
-        # This rank writes, since rank 0 may know nothing of the failure.
-        record = {"settings": self._settings, "chunking": dataclasses.asdict(leaner)} | shortage
-        run_folder.write_json(self._file, record)
+        self._shortage.record(leaner, in_rehearsal)
         raise UserError(
             f"{failure.headline} {self._obstacle(failure)}\nThe same command goes on in {leaner.describe()}.\n"
             f"Or choose smaller chunks yourself: {self._smaller_micro_batch()}"

@@ -150,6 +150,10 @@ def mixed_precision() -> str:
     return "fp16" if lacks_bf16 else "bf16"
 
 
+def cpu_has_bf16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
+
+
 def gpu_gib() -> float:
     """The GPU's memory."""
     import torch

@@ -13,11 +13,12 @@ import math
 import os
 import random
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import flags, in_own_process, metrics, write_json
+from common import cpu_has_bf16, flags, in_own_process, metrics, write_json
 from PIL import Image
 
 TEST_IMAGES, PATCH = 5000, 14
@@ -47,12 +48,28 @@ def caption(four: np.ndarray) -> str:
     return " ".join(map(str, four))
 
 
+def _bf16_products_through_fp32() -> Any:
+    """While the result lives, a product of bf16 matrices is added up in fp32 and then rounded, as on a GPU."""
+    import torch
+
+    def product(operation: Any, *matrices: torch.Tensor, **factors: float) -> torch.Tensor:
+        return operation(*(matrix.float() for matrix in matrices), **factors, out=torch.empty(0)).to(matrices[0].dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    for operation in (torch.ops.aten.mm, torch.ops.aten.addmm):
+        library.impl(operation.default, partial(product, operation.out), "CPU")
+    return library
+
+
 def _fit(words: list[str]) -> None:
     from dsclip import UserError, fit
     from dsclip.commands.main import parse
 
+    config = parse("train", words)[0]
+    is_mixed = bool({"bf16", "torch_autocast"} & json.loads(Path(config.ds_config).read_text()).keys())
+    _kept_alive = _bf16_products_through_fp32() if is_mixed and not cpu_has_bf16() else None  # it halves the time
     try:
-        fit(parse("train", words)[0])
+        fit(config)
     except UserError as failure:
         if "No model was written" not in str(failure):  # a run that collapses has been scored, and is a result too
             raise

@@ -5,6 +5,7 @@ The loop does what its Trainer does in a step, and nothing else.
 
 import importlib.util
 import io
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ SCALE = 14.29
 SAME_LOSS = {"temperature.mode": "fixed", "temperature.start": 1 / SCALE, "data.augment": False}
 """The flags under which dsclip takes the same step."""
 MISSING = "sentence-transformers is not installed. In dsclip's folder, run: pip install '.[benchmarks]'"
-Features = list[dict[str, Any]]
+Piece = tuple[dict[str, Any], list[str]]
+"""A chunk's images as the model takes them, and their captions."""
 
 
 def is_installed() -> bool:
@@ -60,37 +62,39 @@ class Peer:
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
         self._scaler = torch.amp.GradScaler(self._device, init_scale=2**8, enabled=precision == "fp16")
 
-    def batches(self, shards: str, batch: int, workers: int) -> Iterable[Features]:
-        """The samples of dsclip's steps, through the model's own processor."""
+    def pieces(self, shards: str, workers: int) -> Iterable[Piece]:
+        """The samples of dsclip's steps, a chunk at a time, so that all workers share in a batch as open_clip's do."""
         from dsclip.config import DataConfig
         from dsclip.data.sources.discovery import open_dataset
 
         dataset = open_dataset(shards, DataConfig(workers=0))
         order = dataset.order(seed=0)
 
-        def read(positions: list[int]) -> Features:
+        def read(positions: list[int]) -> Piece:
             samples = [dataset.read(next(order.candidates(position))) for position in positions]
-            images = [Image.open(io.BytesIO(sample.image)) for sample in samples]
-            return [self.model.preprocess(images), self.model.preprocess([sample.captions[0] for sample in samples])]
+            images = self.model.preprocess([Image.open(io.BytesIO(sample.image)) for sample in samples])
+            return dict(images), [sample.captions[0] for sample in samples]
 
-        # A whole batch of fp32 pixels waits for each worker, so a large batch gets few of them.
-        workers = min(workers, max(1, 16384 // batch))
-        options = {"num_workers": workers, "prefetch_factor": 1 if workers else None, "collate_fn": read}
-        return torch.utils.data.DataLoader(range(10**9), batch, pin_memory=self._device == "cuda", **options)
+        options = {"num_workers": workers, "collate_fn": read, "pin_memory": self._device == "cuda"}
+        return torch.utils.data.DataLoader(range(10**9), self._loss.mini_batch_size, **options)
 
-    def gradient(self, features: Features) -> torch.Tensor:
-        """Leave the batch's gradient in the model, and return its loss."""
+    def gradient(self, pieces: Iterable[Piece]) -> torch.Tensor:
+        """Leave the gradient of the batch of these pieces in the model, and return its loss."""
         from sentence_transformers.util import batch_to_device
 
-        loss = self._loss([batch_to_device(dict(column), self._device) for column in features], labels=None)
+        images, captions = zip(*pieces, strict=True)
+        pixels = torch.cat([each["pixel_values"].to(self._device, non_blocking=True) for each in images])
+        texts = batch_to_device(dict(self.model.preprocess(list(itertools.chain(*captions)))), self._device)
+        loss = self._loss([images[0] | {"pixel_values": pixels}, texts], labels=None)
         self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._optimizer)
         return loss.detach()
 
-    def steps(self, batches: Iterable[Features]) -> Iterator[dict[str, torch.Tensor]]:
-        """Train, and yield each step's metrics."""
-        for features in batches:
-            loss = self.gradient(features)
+    def steps(self, pieces: Iterable[Piece], chunks: int) -> Iterator[dict[str, torch.Tensor]]:
+        """Train on batches of so many chunks, and yield each step's metrics."""
+        pieces = iter(pieces)
+        while True:
+            loss = self.gradient(itertools.islice(pieces, chunks))
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             self._scaler.step(self._optimizer)
             self._scaler.update()

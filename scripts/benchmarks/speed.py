@@ -199,7 +199,8 @@ def train_open_clip(case: Case, shards: str, clock: Clock) -> None:
 def train_sentence_transformers(case: Case, shards: str, clock: Clock) -> None:
     """Its `model` is an exported folder."""
     peer = sentence_transformers_peer.Peer(Path(case.model), case.micro, case.precision)
-    for _ in peer.steps(clock.then_repeated(peer.batches(shards, case.batch, WORKERS))):
+    chunks = case.batch // case.micro
+    for _ in peer.steps(clock.then_repeated(peer.pieces(shards, WORKERS), chunks), chunks):
         clock.tick()
 
 

@@ -19,7 +19,7 @@ import speed
 import torch
 import turns
 from arms import Arm, run_all
-from common import GIB, TINY_MODEL, ds_config, gpu_gib, measured_on, mixed_precision, table, write_json
+from common import GIB, TINY_MODEL, cpu_has_bf16, ds_config, gpu_gib, measured_on, mixed_precision, table, write_json
 from scenes import parser
 from shards import write_shards
 
@@ -69,8 +69,7 @@ def steps_in_turn(model: str, batch: int, precision: str, data: Path | None, rou
 
 def on_the_cpu(model: str, data: Path | None, rounds: int) -> tuple[Column, Column, str]:
     """Time, and operations for each pair."""
-    features = Path("/proc/cpuinfo").read_text().split()
-    precision = "bf16" if {"avx512_bf16", "amx_bf16", "bf16"} & set(features) else "fp32"
+    precision = "bf16" if cpu_has_bf16() else "fp32"
     plain, *others = trainers = steps_in_turn(model, CPU_BATCH, precision, data, rounds)
     by_round = {each.name: plain.speedups(each) for each in others}
     times = {PLAIN: 1.0} | {name: statistics.median(ratios) for name, ratios in by_round.items()}
@@ -91,7 +90,7 @@ def on_the_gpu(model: str, data: Path | None, rounds: int, small: bool) -> tuple
 
 
 def accuracy(given: argparse.Namespace) -> tuple[Column, str]:
-    """Each arm tunes its learning rate in fp32, which a CPU runs three times as fast, and is then run in bf16."""
+    """Each arm tunes its learning rate in fp32, which a CPU runs faster, and is then run in bf16."""
     scenes = queue_sides.open_scenes(given.source, given.out, given.pairs)
     arms = queue_sides.arms(scenes, given.pairs)
     tuned = {PLAIN: arms[queue_sides.PLAIN], TARGETED: arms[queue_sides.ACCUMULATED], MAIN: arms[queue_sides.CACHED]}
@@ -108,7 +107,8 @@ def accuracy(given: argparse.Namespace) -> tuple[Column, str]:
     mixed = {name: in_mixed_precision(name, arm) for name, arm in tuned.items()}
     run_all(scenes, list(mixed.values()), given.seeds, given.jobs)
     by_seed = "; ".join(arm.cells()[0] for arm in mixed.values())
-    how = f"Accuracy is the top-1 on the scenes at batch {queue_sides.BATCH} in bf16. By seed: {by_seed}."
+    sizes = f"at batch {queue_sides.BATCH} with a queue of {tuned[MAIN].options['queue.size']:,}"
+    how = f"Accuracy is the top-1 on the scenes, {sizes}, in bf16. By seed: {by_seed}."
     return {name: arm.mean for name, arm in mixed.items()}, how
 
 

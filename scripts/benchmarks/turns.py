@@ -1,7 +1,8 @@
 """Times trainers side by side on a noisy machine.
 
 Every trainer stays alive in a process of its own, and they take one step each in turn. So a round's ratio compares
-steps that met nearly the same noise. A first step warms up, and counts the operations. dsclip runs at ZeRO 1.
+steps that met nearly the same noise. A first step warms up, and counts the operations.
+dsclip's JSON says ZeRO 1, which in fp32 on one rank runs as ZeRO 0.
 """
 
 import functools
@@ -118,9 +119,9 @@ def sentence_transformers(trainer: Trainer, shards: str, turns: Turns) -> None:
     from dsclip.storage.run_folder import METRICS, write_rows
 
     peer, rows = sentence_transformers_peer.Peer(Path(trainer.model), trainer.micro, trainer.precision), []
-    batches = peer.batches(shards, trainer.batch, workers=0)
+    pieces = peer.pieces(shards, workers=0)
     turns.begin_counting()
-    for metrics in peer.steps(batches):
+    for metrics in peer.steps(pieces, trainer.chunks):
         rows.append({name: float(value) for name, value in metrics.items()})
         write_rows(trainer.folder / "run" / METRICS, rows)
         turns.end_turn()

@@ -18,13 +18,14 @@ def open_scenes(source: Path, out: Path, pairs: int) -> Scenes:
 
 
 def arms(scenes: Scenes, pairs: int) -> dict[str, Arm]:
-    """With the cache, the size of a chunk changes nothing, so those runs take their batch in one."""
+    """Where the size of a chunk changes nothing, a run takes its batch in one."""
     plain = scenes.options(BATCH, {"data.train": scenes.shard("train", pairs), "steps": pairs // BATCH})
     sizes = {"train_batch_size": BATCH, "train_micro_batch_size_per_gpu": BATCH // MICRO_BATCHES}
     accumulating = {"ds_config": write_json(scenes.folder / "accumulating.json", sizes), "step.cache": False}
     both_sides = plain | {"queue.size": 1024}
     captions = both_sides | {"queue.sides": "text"}
     options = {PLAIN: plain, BOTH_SIDES: both_sides, CACHED: captions, ACCUMULATED: captions | accumulating}
+    options["Both sides, no cache"] = both_sides | {"step.cache": False}
     return {name: Arm(name, flags, RATES) for name, flags in options.items()}
 
 

@@ -29,6 +29,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import DefaultDeviceType
 
 aten, Base = torch.ops.aten, torch._C.TensorBase
 GPU = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -284,6 +285,7 @@ def pretend_torch_cuda():
     torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = given(False)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = given(0)
     torch.accelerator.is_available = given(False)
+    DefaultDeviceType.set_device_type("cuda")  # which torch would have asked torch.accelerator for
     torch.Tensor.device = property(lambda t: GPU if on_gpu(t) else Base.device.__get__(t))
     torch.Tensor.is_cuda = property(lambda t: t.device.type == "cuda")
     torch.Tensor.is_cpu = property(lambda t: t.device.type == "cpu")

@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT, dsclip, on_ranks, shell, simulate_gpu, start, words
 from many_runs import fit_all
 from reference import assert_same_update
-from samples import ds_config, rows, steps, weights
+from samples import BERT, ds_config, needs_hub, rows, steps, weights
 
 SHIPPED = sorted((ROOT / "ds_configs").glob("*.json"))
 
@@ -157,3 +157,21 @@ def test_saves_share_a_stream_and_their_files_follow_the_umask(job):
     assert len(counts) == 3 and len(set(counts)) == 1
     modes = {path.stat().st_mode & 0o777 for path in flags["out"].rglob("*") if path.is_file()}
     assert modes == {0o664}
+
+
+def _kernel_swaps_on_a_gpu():
+    simulate_gpu()
+    from dsclip.config import ModelConfig
+    from dsclip.models.load import load_model
+
+    towers = load_model(ModelConfig(image_tower="timm/resnet18.a1_in1k", text_tower=BERT)).towers().cuda()
+    swaps = []
+    towers.text.text.transformer.set_use_kernels = lambda *arguments, **_: swaps.append(str(arguments))
+    with towers.evaluating():
+        pass
+    return swaps
+
+
+def test_a_tower_from_transformers_downloads_no_kernels_when_it_changes_mode():
+    needs_hub("timm/resnet18.a1_in1k", BERT)
+    assert on_ranks(1, _kernel_swaps_on_a_gpu) == [[]]

@@ -128,6 +128,7 @@ def _build(
     if is_timm:  # it is resized once it holds its weights
         architecture["vision_cfg"]["image_size"] = blueprint.architecture["vision_cfg"].get("image_size", 224)
     clip = _create(blueprint, architecture, config, real)
+    _keep_torchs_kernels(clip)
     resizes_timm = is_timm and not config.image_tower  # a tower that the flag names is built at its size
     if resizes_timm:
         resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
@@ -181,6 +182,13 @@ def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelCon
             pretrained_text=real and blueprint.origin != "pretrained",
             device="cpu" if real else "meta",
         )
+
+
+def _keep_torchs_kernels(clip: Any) -> None:
+    """On a GPU, a transformers model would download kernels and run them, at each switch to or from evaluation."""
+    for module in clip.modules():
+        if getattr(module, "use_kernels", False):
+            module.use_kernels = False
 
 
 def _changed_inputs(blueprint: Blueprint, config: ModelConfig) -> list[str]:

@@ -48,7 +48,9 @@ class Peer:
         from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.model = SentenceTransformer(str(exported), device=self._device).train()
+        # On a GPU, transformers would download kernels. All trainers are timed with torch's own.
+        options = {"device": self._device, "model_kwargs": {"use_kernels": False}}
+        self.model = SentenceTransformer(str(exported), **options).train()
         if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision):
             # Around the model, as its Trainer has it, since the replay runs inside the backward pass.
             self.model.forward = torch.autocast(self._device, dtype)(self.model.forward)

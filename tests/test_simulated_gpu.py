@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 import threading
 from functools import partial
 
 import pytest
-from harness import ROOT, dsclip, on_ranks, shell, simulate_gpu, start, words
+from harness import ROOT, dsclip, launcher, on_ranks, shell, simulate_gpu, start, wait_until, words
 from many_runs import fit_all
-from reference import assert_same_update
+from reference import assert_same_update, load
 from samples import BERT, ds_config, needs_hub, rows, steps, weights
 
 SHIPPED = sorted((ROOT / "ds_configs").glob("*.json"))
@@ -105,6 +106,23 @@ def test_the_gpu_check_runs_to_its_end(tmp_path):
     shell(ROOT / "scripts/gpu_check.sh", "--simulate", "--out", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()
     assert report.count("\n## ") == 4 and "Failed" not in report and "Simulated" in report
+
+
+@pytest.mark.slow
+def test_the_main_recipe_trains_on_real_photographs_is_killed_and_resumes(tmp_path, real_data):
+    flags = {"config": "recipes/main.yaml", "data.train": real_data / "flickr8k", "out": tmp_path}
+    flags |= {"step.batch": 4, "epochs": 0.002, "save.every": 1}
+    program = [ROOT / "tests/pretend_cuda.py", "-m", "dsclip.train", *words(flags)]
+    first = subprocess.Popen(list(map(str, [*launcher(1), *program])), cwd=ROOT, start_new_session=True)
+    try:
+        wait_until(lambda: any(tmp_path.glob("checkpoints/step-*")), "a checkpoint")
+    finally:
+        os.killpg(first.pid, signal.SIGKILL)
+        first.wait()
+    text = shell(*launcher(1), *program)
+    assert "resuming after step 1" in text and "a queue of 65,536 captions" in text and "on cuda" in text
+    assert [row["step"] for row in steps(tmp_path)] == [1, 2, 3]
+    assert load(tmp_path / "model")[0].visual.proj.isfinite().all()
 
 
 def _stop_while_gpu_calls_are_noted(log):

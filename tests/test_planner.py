@@ -106,7 +106,7 @@ def test_a_planned_json_and_command_train_unchanged(job):
 def test_auto_under_two_budgets_gives_the_same_step(job):
     config, plans = ds_config(256, "auto", stage=1, activation_checkpointing={}), set()
     expected = reference.train(job, 256)[0]
-    for memory in ("30MiB", "1GiB"):
+    for memory in ("20MiB", "1GiB"):
         assert_same_update(job, job.train(config, memory=memory), expected)
         plans.add(job.last.text.partition("chunks of")[2].partition(";")[0])
     assert len(plans) == 2

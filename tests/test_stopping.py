@@ -172,15 +172,15 @@ def test_a_signal_to_the_launcher_saves(job, name, world, number, send):
 
 def _note_each_threads_gpu():
     simulate_gpu()
-    chosen, stream = threading.local(), torch.cuda.Stream
+    chosen, stream = threading.local(), torch.cuda.stream
     torch.cuda.set_device = lambda device: setattr(chosen, "device", device)
 
-    def new_stream(*arguments, **options):
+    def use_stream(*arguments, **options):
         if threading.current_thread() is not threading.main_thread():
             print(f"A side thread works on {getattr(chosen, 'device', 'the default GPU')}.", flush=True)
         return stream(*arguments, **options)
 
-    torch.cuda.Stream = new_stream
+    torch.cuda.stream = use_stream
 
 
 @pytest.mark.skipif(ON_CUDA, reason="it simulates a GPU")

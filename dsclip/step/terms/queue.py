@@ -48,10 +48,15 @@ class QueueTerm(Term):
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
         if self._loss is None:
             self._loss = self._loss_of_this_step(pairs)
+            if not pairs.is_micro_batch:
+                self._batch_weights = self._weights(pairs, len(self._batch.tokens))
         for side in SIDES:
             if side in pairs.embeddings and OPPOSITE[side] in self.queue.sides:
-                part = self._loss(side, pairs.embeddings[side], self._weights(pairs, side), pairs.rows)
-                yield part.summed_over(pairs.comm)
+                queries = pairs.embeddings[side]
+                weights = (
+                    self._weights(pairs, len(queries)) if pairs.is_micro_batch else self._batch_weights[pairs.rows]
+                )
+                yield self._loss(side, queries, weights, pairs.rows).summed_over(pairs.comm)
 
     def _loss_of_this_step(self, pairs: Pairs) -> QueueLoss:
         embeddings, device = pairs.embeddings | self._key_embeddings, self.comm.device
@@ -62,13 +67,11 @@ class QueueTerm(Term):
         relevant = None if pairs.is_micro_batch else pairs.relevant
         return QueueLoss(keys, negatives, self.temperature.scale, self.comm, relevant)
 
-    def _weights(self, pairs: Pairs, side: str) -> Tensor:
+    def _weights(self, pairs: Pairs, judged: int) -> Tensor:
         """Each query's factor in a mean over the directions, and over the pairs that the filter lets through."""
-        judged = len(pairs.embeddings[side] if pairs.is_micro_batch else self._batch.tokens)
         counted = self.temperature.scale.new_ones(judged) if pairs.relevant is None else pairs.relevant.float()
         count = pairs.comm.sum_(counted.sum()).clamp(min=1)
-        weights = counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
-        return weights if pairs.is_micro_batch else weights[pairs.rows]
+        return counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
 
     def commit(self, pending: Pending, updates: int) -> None:
         assert self._loss

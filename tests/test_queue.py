@@ -143,3 +143,8 @@ def test_the_main_recipe_is_the_headline():
     config, _ = parse("train", ["--config", str(ROOT / "recipes/main.yaml")])
     assert (config.model.name, config.ds_config, config.queue.size) == ("ViT-B-32", "24gb-bf16", 65536)
     assert config.queue.sides == "text"
+
+
+def test_two_locked_towers_are_refused_with_a_queue_too(job):
+    flags = job.flags(queue__size=8, model__lock_image=True, model__lock_text=True)
+    start("train", flags).refused("Both towers are locked")

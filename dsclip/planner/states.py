@@ -169,8 +169,9 @@ def states(sizes: Sizes, settings: Settings, config: TrainConfig, averages: int)
     with_optimizer["optimizer state"] = averages * shard
     queued_sides = config.queue.queued_sides(image_trains=sizes.trained_by_side["image"] > 0)
     if queued_sides and config.queue.momentum:
-        averaged = sum(sizes.trained_by_side[side] for side in queued_sides)
-        (host if config.queue.momentum_on_host else with_optimizer)["EMA encoders"] = shard * averaged // sizes.trained
+        averaged = FP32 * sum(sizes.trained_by_side[side] for side in queued_sides)
+        own_part = averaged // settings.world if settings.stage else averaged
+        (host if config.queue.momentum_on_host else with_optimizer)["EMA encoders"] = own_part
     if settings.offload_optimizer:
         copies = 1 if settings.stage == 1 else 2
         host["gradients"] = copies * _pinned(sizes, settings, FP32) + _pinned(sizes, settings, formulas.weight_bytes)

@@ -11,9 +11,14 @@ Values = list[str] | str | None
 Default = TypeVar("Default")
 
 
-def fixed(default: Default) -> Default:
-    """The default of a flag that cannot change when a run resumes."""
-    return dataclasses.field(default=default, metadata={"fixed": True})
+def fixed(default: Default, earlier: Any = dataclasses.MISSING) -> Default:
+    """The default of a flag that cannot change when a run resumes.
+
+    `earlier` is the value that gives the behaviour from before the flag existed, if the default does not.
+    A run that did not record the flag goes on with that value.
+    """
+    earlier = default if earlier is dataclasses.MISSING else earlier
+    return dataclasses.field(default=default, metadata={"fixed": True, "earlier": earlier})
 
 
 def flag_fields(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:

@@ -8,7 +8,8 @@ and --data.picture. It could lack flags that came later. The tensors' files have
 from pathlib import Path
 from typing import Any
 
-from dsclip.config.values import listed
+from dsclip.config import TrainConfig
+from dsclip.config.values import flag_fields, listed
 from dsclip.data.find.dataset import Dataset
 from dsclip.errors import require
 from dsclip.migrate import repair
@@ -34,9 +35,27 @@ def repair_for_resuming(run: Path) -> None:
 
 def upgraded_identity(identity: dict[str, Any], model_folder: Path) -> dict[str, Any]:
     """A recorded identity in today's format. `model_folder` is the checkpoint or the model that goes with it."""
-    if "kept" in identity:
-        return identity
-    essential = {"--lora.rank": 0, "--data.val_fraction": 0.0} | identity["essential"]
+    if "kept" not in identity:
+        identity = _with_kept_settings(identity, model_folder)
+    return with_every_fixed_flag(identity)
+
+
+def with_every_fixed_flag(identity: dict[str, Any], flags: type = TrainConfig) -> dict[str, Any]:
+    """Give each fixed flag that a run did not record the value that it behaved as, so that a resume compares it.
+
+    Where that is no longer the default, the run keeps it, so that its old command still resumes it.
+    """
+    essential, pinned = dict(identity["essential"]), dict(identity["kept"].get("flags", {}))
+    for name, flag in flag_fields(flags):
+        if flag.metadata.get("fixed") and f"--{name}" not in essential:
+            essential[f"--{name}"] = flag.metadata["earlier"]
+            if flag.metadata["earlier"] != flag.default:
+                pinned[name] = flag.metadata["earlier"]
+    return identity | {"essential": essential, "kept": identity["kept"] | ({"flags": pinned} if pinned else {})}
+
+
+def _with_kept_settings(identity: dict[str, Any], model_folder: Path) -> dict[str, Any]:
+    essential = dict(identity["essential"])
     adjustable = with_image_flag(identity["adjustable"], "--data.")
     kept: dict[str, Any] = {"flags": {"optim.kind": "adamw"}}  # its recipe may take Muon by now
     if essential["--queue.size"] and "--queue.sides" not in essential:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dsclip.config import TrainConfig
+from dsclip.config import QueueConfig, TrainConfig
 from dsclip.config.values import flag_fields, flattened
 from dsclip.data.find.dataset import Dataset
 from dsclip.dist.comm import Comm
@@ -57,7 +57,7 @@ class Identity:
         flags = flattened(dataclasses.asdict(config), "--")
         del flags["--out"]
         if not config.queue.size:
-            del flags["--queue.sides"]
+            flags["--queue.sides"] = QueueConfig.sides  # without a queue it means nothing, so it may change
         fixed_flags = {name for name, flag in flag_fields(config, "--") if flag.metadata.get("fixed")}
         essential = {
             "model": model.requested,

@@ -128,6 +128,7 @@ class Part(ABC):
     """The unit that is shuffled first. Its samples are read by number."""
 
     name: str
+    """Its path or, if it is remote, its public name. It holds no credential."""
     reading: Any
     """Its source's `Reading`."""
     kind = "files"
@@ -140,6 +141,11 @@ class Part(ABC):
     """The keys of `surveyed.samples` that are read, unless all are."""
     _row_splits: np.ndarray | None = None
     _taken_rows: np.ndarray | None = None
+
+    @property
+    def address(self) -> str:
+        """What it is read from. It may hold a credential, so it is never written or printed."""
+        return self.name
 
     @property
     def first_count(self) -> int:
@@ -213,6 +219,10 @@ class View(Part):
     def __init__(self, whole: Part) -> None:
         self._whole = whole
         self.name, self.kind, self.surveyed, self.count = whole.name, whole.kind, whole.surveyed, whole.count
+
+    @property
+    def address(self) -> str:
+        return self._whole.address
 
     def _in_whole(self, index: int) -> int:
         return index

@@ -7,12 +7,12 @@ from typing import Any
 
 from dsclip.config.values import listed
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.read import remote
 from dsclip.data.read.reading import split_options
 from dsclip.migrate.embeddings import tokenizer_as_stored
 from dsclip.models.formats.key import model_key
 from dsclip.models.model import Model
 from dsclip.storage.index_folder import IndexFolder
+from dsclip.utils.redaction import is_remote
 
 
 def is_same_model(model: Model, manifest: dict[str, Any]) -> bool:
@@ -40,7 +40,7 @@ def places(out: Path) -> dict[str, Any]:
 
 
 def _place(name: str, start: str) -> str:
-    if remote.is_remote(name):
+    if is_remote(name):
         return name.partition("?")[0]  # a signature changes from day to day
     return os.path.realpath(os.path.join(start, os.path.expanduser(name)))
 
@@ -65,4 +65,4 @@ def is_same_collection(index: IndexFolder, values: list[str], dataset: Dataset) 
         return True
     read_then = {_place(name, then) for name in {row["source"] for row in index.rows()}}
     unread = read_then - {_place(part.name, now) for part in dataset.parts}
-    return unread != read_then and not any(remote.is_remote(name) or os.path.exists(name) for name in unread)
+    return unread != read_then and not any(is_remote(name) or os.path.exists(name) for name in unread)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dsclip.utils.console import print_above_bars
+from dsclip.utils.redaction import without_secrets
 
 # What libraries say that no user of dsclip can act on, by a phrase of the message. All else is shown.
 NOISE = re.compile(
@@ -43,7 +44,7 @@ def _show_warning(source: str, message: str) -> None:
     """Show a library's warning unless it is known noise. Nodes differ, so the first rank of each one speaks."""
     first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
     if first_on_node and not NOISE.search(message):
-        print_above_bars(f"warning: {source}: {message.strip()}", sys.stderr)
+        print_above_bars(f"warning: {source}: {without_secrets(message.strip())}", sys.stderr)
 
 
 class _Handler(logging.Handler):
@@ -51,7 +52,7 @@ class _Handler(logging.Handler):
         if record.levelno == logging.WARNING:
             _show_warning(record.name.partition(".")[0], record.getMessage())
         else:
-            print_above_bars(self.format(record), sys.stderr)
+            print_above_bars(without_secrets(self.format(record)), sys.stderr)
 
 
 def _hand_to_root(record: logging.LogRecord) -> bool:

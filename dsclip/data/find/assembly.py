@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +23,21 @@ from dsclip.data.read.tables import Table
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.dist.comm import Comm
 from dsclip.utils.console import notice
+from dsclip.utils.redaction import public_name
 from dsclip.utils.seeds import derive_seed
 
 SMALL_FILE_BYTES = 2**14
 TRIED_SHARDS = 4
 _OTHER_IMAGE_COLUMNS = [{"image": name} for name in ("image_name", "file_name", "image_id")]
+
+
+def _number_equal_names(shards: list[Shard]) -> None:
+    """Tell URLs that differ only in their hidden queries apart, by their order."""
+    seen: Counter[str] = Counter()
+    for shard in shards:
+        if shard.name != shard.address:
+            seen[shard.name] += 1
+            shard.name += f" ({seen[shard.name]})" if seen[shard.name] > 1 else ""
 
 
 class Assembly:
@@ -63,11 +73,12 @@ class Assembly:
         names = []
         for name, split in self._listing.shards.items():
             if split in self.unopened_splits:
-                self.leftovers.leave_out(1, "file", other_split(split), name)
+                self.leftovers.leave_out(1, "file", other_split(split), public_name(name))
             else:
                 names.append(name)
         names = names if self._may_hold_data(names) else []
         shards = [Shard(name, self._reading, self._listing.shards[name]) for name in names]
+        _number_equal_names(shards)
         return [*self._surveyed(shards, parts), *tables]
 
     def strays(self) -> list[str]:
@@ -97,9 +108,9 @@ class Assembly:
             if not tried.surveyed.refusal:
                 return True
         self.refusals[tried.name] = refusal = NotData(*tried.surveyed.refusal)
-        if tried.name in self._listing.named:
+        if tried.address in self._listing.named:
             raise refusal
-        self.leftovers.leave_out(len(shards) - 1, "file", refusal.reason, tried.name)
+        self.leftovers.leave_out(len(shards), "file", refusal.reason, tried.name)
         return False
 
     def _surveyed(self, shards: list[Shard], others: list[Part]) -> list[Part]:
@@ -116,14 +127,15 @@ class Assembly:
         survey([*shards, *others], config, comm)
         check_declared_counts(shards, config, comm)
         kept = [part for part in [*shards, *others] if self._holds_data(part)]
-        for name in self.refusals.keys() & self._listing.shards.keys():
-            self.leftovers.leave_out(1, "file", self.refusals[name].reason, name)
+        for shard in shards:
+            if shard.surveyed.refusal:
+                self.leftovers.leave_out(1, "file", self.refusals[shard.name].reason, shard.name)
         return kept
 
     def _holds_data(self, part: Part) -> bool:
         if part.surveyed.refusal:
             self.refusals[part.name] = NotData(*part.surveyed.refusal)
-            if part.name in self._listing.named:
+            if part.address in self._listing.named:
                 raise self.refusals[part.name]
         return not part.surveyed.refusal
 

@@ -252,7 +252,7 @@ class Naming:
     def _lines(self, path: str | None, flag: str, usual_name: str) -> tuple[list[str], str]:
         """Those of the flag's file or, without the flag, of the file that CLIP_benchmark puts beside its shards."""
         content = (
-            _content(path, f"{self.group}.{flag}") if path else self.reading.beside(self.parts[0].name, usual_name)
+            _content(path, f"{self.group}.{flag}") if path else self.reading.beside(self.parts[0].address, usual_name)
         )
         name = path or usual_name
         return ([], "") if content is None else (_lines(content, name, self.reading.config.encoding), name)

@@ -18,6 +18,7 @@ from dsclip.data.order import Mix, Stream
 from dsclip.data.part import Leftovers, Options, Part
 from dsclip.data.read import remote
 from dsclip.data.sample import BadSample, Sample
+from dsclip.utils.redaction import PIPE, shard_file
 from dsclip.utils.seeds import derive_seed
 
 SHOWN_CLASSES = 10
@@ -33,6 +34,7 @@ class SourceSpec:
     weight: float | None = None
     leftovers: Leftovers = field(default_factory=Leftovers)
     location: str = ""
+    """The public name of the value, without its options."""
     options: Options = field(default_factory=dict)
     """Those that spell out the reading."""
     splits: dict[str, int | None] = field(default_factory=dict)
@@ -79,6 +81,8 @@ class SourceSpec:
         """Whether it has changed since `files` and `content` gave these. None stands for what is not known."""
         old_place, _, old_digest = (content or "").rpartition(" ")
         place, _, digest = self.content().rpartition(" ")
+        if place == old_place == "pipe":  # each command's output is in the digest, and its words may be renewed
+            return digest != old_digest
         return files not in (None, self.files()) or (place == old_place and digest != old_digest)
 
 
@@ -91,7 +95,8 @@ def _files_digest(parts: Sequence[Part]) -> str:
     files = []
     for part in parts:
         size = "" if part.surveyed.size == 0 else str(part.surveyed.size)
-        files.append((Path(part.name.split("?")[0]).name, part.first_count, size))
+        name = shard_file(part.name) if part.name.startswith(PIPE) else Path(part.name.split("?")[0]).name
+        files.append((name, part.first_count, size))
     return f"{derive_seed(files):016x}"
 
 

@@ -22,6 +22,7 @@ from dsclip.data.read.shards import SHARD_ENDINGS
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.errors import UserError, require
 from dsclip.storage import embedding_store, run_folder
+from dsclip.utils.redaction import PIPE, is_redacted, is_remote, public_name, without_secrets
 
 MOST_NAMES = 1_000_000
 PACKED_FROM = ".dsclip_packed_from"
@@ -50,34 +51,40 @@ def _base(pattern: str) -> str:
 def expand(value: str, timeout: float) -> list[Match]:
     """Expand a value's braces, variables and wildcards."""
     value = value.removeprefix("file://")
+    shown = public_name(value)
+    require(
+        not is_redacted(value),
+        f"{value} is only a public name. Give the source with its hidden part.",
+    )
     ranges = re.findall(r"\{(\d+)\.\.(\d+)(?:\.\.\d+)?\}", value)
     named = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
-    require(named <= MOST_NAMES, f"The pattern {value} names {named:,} files, above the limit of {MOST_NAMES:,}.")
+    require(named <= MOST_NAMES, f"The pattern {shown} names {named:,} files, above the limit of {MOST_NAMES:,}.")
     try:
         patterns = [value] if os.path.exists(value) else expand_urls(value)
     except (ValueError, AssertionError) as error:
-        raise UserError(f"The pattern {value} cannot be expanded: {error}") from None
+        cause = "its braces or variables are wrong" if value.startswith(PIPE) else without_secrets(str(error), [value])
+        raise UserError(f"The pattern {shown} cannot be expanded: {cause}") from None
     matches = []
     for pattern in map(os.path.expanduser, patterns):
         address = pattern.split("?")[0]
-        if pattern.startswith(remote.PIPE):
+        if pattern.startswith(PIPE):
             found = [Match(pattern)]
-        elif remote.is_remote(pattern) and ("*" in address or pattern.endswith("/")):
+        elif is_remote(pattern) and ("*" in address or pattern.endswith("/")):
             pattern = f"{pattern}*" if pattern.endswith("/") else pattern
             listed = remote.matching(pattern, timeout)
             found = [Match(name, _base(pattern)) for name in listed if name.lower().endswith(SHARD_ENDINGS)]
-        elif not remote.is_remote(pattern) and glob.has_magic(pattern) and not os.path.exists(pattern):  # type: ignore[attr-defined]
+        elif not is_remote(pattern) and glob.has_magic(pattern) and not os.path.exists(pattern):  # type: ignore[attr-defined]
             found = [Match(as_path(name), _base(pattern)) for name in sorted(glob.glob(pattern, recursive=True))]
         else:
             found = [Match(pattern)]
-        require(found, f"No data matches {pattern}.")
+        require(found, f"No data matches {public_name(pattern)}.")
         matches += found
     return matches
 
 
 def as_path(name: str) -> str:
     """Only the user's own words are commands, never a file that is named like one."""
-    return f"./{name}" if name.startswith(remote.PIPE) else name
+    return f"./{name}" if name.startswith(PIPE) else name
 
 
 def describing_shards(names: Iterable[str]) -> set[str]:
@@ -89,18 +96,21 @@ def describing_shards(names: Iterable[str]) -> set[str]:
 
 def require_present(names: Iterable[str]) -> None:
     """Refuse local files that do not exist, naming the first few."""
-    missing = [name for name in names if not remote.is_remote(name) and not os.path.exists(name)]
+    missing = [name for name in names if not is_remote(name) and not os.path.exists(name)]
     more = f" and {len(missing) - 5:,} more" if len(missing) > 5 else ""
     require(not missing, f"Data is missing: {', '.join(missing[:5])}{more}\nRestore it, or correct the path.")
 
 
 def is_table(name: str) -> bool:
     """Whether a file that the user named is a table. Any other is taken for a shard."""
-    if name.startswith(remote.PIPE):
+    if name.startswith(PIPE):
         return False
-    if remote.is_remote(name):
+    if is_remote(name):
         address = name.split("?")[0]
-        require(not address.lower().endswith(TABLE_ENDINGS), f"{address} is a table, and only shards can be remote.")
+        require(
+            not address.lower().endswith(TABLE_ENDINGS),
+            f"{public_name(name)} is a table, and only shards can be remote.",
+        )
         return False
     if fault := pairing.OTHER_FORMATS.get(pairing.extension(name)):
         raise UserError(f"{name} {fault}.")
@@ -179,7 +189,7 @@ class Listing:
             elif match.base is None:
                 (listing.tables if is_table(match.name) else listing.shards)[match.name] = ""
                 listing.named.add(match.name)
-            elif remote.is_remote(match.name) or _is_archive(match.name):
+            elif is_remote(match.name) or _is_archive(match.name):
                 listing.shards[match.name] = splits.named_by_path(inside)
             else:
                 globbed.setdefault(match.base, Tree(match.base or ".", "", [])).paths.append(inside)

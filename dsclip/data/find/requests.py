@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from dsclip.config.values import Values, listed
 from dsclip.data.find import listing
 from dsclip.data.find.listing import Match
-from dsclip.data.read import remote
 from dsclip.data.read.python_data import PythonData
 from dsclip.data.read.reading import split_options
 from dsclip.errors import require
 from dsclip.utils.console import notice
+from dsclip.utils.redaction import PIPE, is_remote, public_name, shard_file
 
 MOST_SOURCES = 16
 """Each source keeps a window of files open. More values than this come from a shell's wildcard, and are one source."""
@@ -27,8 +27,10 @@ class Request:
     """A source as the user wrote it."""
 
     value: str
+    """Its public name, without its options."""
     options: dict[str, str]
-    matches: list[Match]
+    matches: list[Match] = field(repr=False)
+    """These may hold credentials."""
     weight: float | None
     values: int = 1
     """How many values were joined to make it."""
@@ -42,7 +44,7 @@ class Request:
 
 
 def absolute(name: str) -> str:
-    return name if remote.is_remote(name) else os.path.abspath(name)
+    return name if is_remote(name) else os.path.abspath(name)
 
 
 def requests_for(values: Values, weights: Sequence[float] | None, timeout: float) -> list[Request]:
@@ -52,7 +54,8 @@ def requests_for(values: Values, weights: Sequence[float] | None, timeout: float
     requests = []
     for position, written in enumerate(listed(values)):
         value, options = split_options(written)
-        requests.append(Request(value, options, listing.expand(value, timeout), weights[position] if weights else None))
+        matches = listing.expand(value, timeout)
+        requests.append(Request(public_name(value), options, matches, weights[position] if weights else None))
     names = [match.name for request in requests for match in request.matches]
     listing.require_present(names)
     companions = listing.describing_shards(names)
@@ -82,7 +85,8 @@ def _pooled(requests: list[Request]) -> list[Request]:
         if len(request.matches) > 1 or os.path.isdir(request.value):
             return request.value
         is_table = request.value.lower().endswith(_UNPOOLED_ENDINGS)
-        folder, _, name = request.value.split("?")[0].rpartition("/")
+        address = request.matches[0].name if request.value.startswith(PIPE) else request.value
+        folder, _, name = address.split("?")[0].rpartition("/")
         return request.value if is_table else f"{folder}/{_SERIAL_NUMBER.sub('*', name)}"
 
     is_expansion = len(set(map(series, requests))) > MOST_SOURCES
@@ -99,7 +103,9 @@ def short_names(requests: list[Request]) -> list[str]:
     """The last words of each source's path, with as many of the folders above as tell the sources apart."""
     paths = []
     for request in requests:
-        steps = [step.split(".")[0] for step in absolute(request.value).split("?")[0].split("/")]
+        # A command's digest would rename its metrics when a token is renewed.
+        path = (shard_file(request.value) or "pipe") if request.value.startswith(PIPE) else absolute(request.value)
+        steps = [step.split(".")[0] for step in path.split("?")[0].split("/")]
         paths.append([word for step in steps if (word := re.sub(r"\{.*|[^\w-]+", "", step).strip("-_"))] or ["data"])
     for depth in range(1, max(map(len, paths)) + 1):
         names = [r.options.get("name") or "-".join(path[-depth:]) for r, path in zip(requests, paths, strict=True)]

@@ -221,7 +221,11 @@ class Resolver:
         if reading.config.caption:
             return source
         have_lines, listed = probing.caption_files(source.parts, reading.config.encoding)
-        if have_lines and self.purpose is not Purpose.INDEX and reading.caption_lines(source.parts[0].name) == "auto":
+        if (
+            have_lines
+            and self.purpose is not Purpose.INDEX
+            and reading.caption_lines(source.parts[0].address) == "auto"
+        ):
             raise Unsettled(
                 f"The caption files in {source.location} have several lines, which may be one caption or one each.",
                 [{"caption_lines": "separate"}, {"caption_lines": "joined"}],
@@ -325,7 +329,7 @@ def _no_samples(request: Request, assembly: Assembly, present: set[str]) -> Unse
 def _without_repeats(source: SourceSpec, request: Request, taken: set[str]) -> list[Part]:
     """Its parts that no earlier source has, as one may where both a folder and a file in it are named."""
     options = sorted(request.options.items())
-    parts = {f"{absolute(part.name)} {part.count} {options}": part for part in source.parts}
+    parts = {f"{absolute(part.address)} {part.count} {options}": part for part in source.parts}
     repeats = {part for key, part in parts.items() if key in taken and part.kind != Folder.kind}
     taken.update(parts)
     if repeats:

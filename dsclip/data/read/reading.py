@@ -13,6 +13,7 @@ from dsclip.config import DataConfig
 from dsclip.data.read import remote, splits
 from dsclip.data.read.cache import Cache
 from dsclip.errors import require, suggestion
+from dsclip.utils.redaction import PIPE, is_remote, public_name
 
 _CHOICES = {
     "quotes": ("auto", "quoted", "raw"),
@@ -31,16 +32,17 @@ def split_options(value: str) -> tuple[str, dict[str, str]]:
     options = {}
     while not os.path.exists(value) and (match := re.fullmatch(r"(.+)::(\w+)=(.*)", value, re.DOTALL)):
         value, name, setting = match.groups()
+        shown = public_name(value)
         require(
             name in OPTIONS,
-            f"{value} has the unknown option {name}.{suggestion(name, OPTIONS)} A source takes {', '.join(OPTIONS)}.",
+            f"{shown} has the unknown option {name}.{suggestion(name, OPTIONS)} A source takes {', '.join(OPTIONS)}.",
         )
         if name == "labels":
             setting = setting.lower()
         if name == "split":
             setting = splits.named_by_word(setting) or setting
         choices = _CHOICES.get(name)
-        require(not choices or setting in choices, f"In {value}, {name} must be one of {', '.join(choices or ())}.")
+        require(not choices or setting in choices, f"In {shown}, {name} must be one of {', '.join(choices or ())}.")
         options[name] = setting
     return value, options
 
@@ -117,9 +119,9 @@ class Reading:
         return {}
 
     def _read_companion(self, location: str) -> bytes | None:
-        if location.startswith(remote.PIPE) or (remote.is_remote(location) and "?" in location):
+        if location.startswith(PIPE) or (is_remote(location) and "?" in location):
             return None  # a command has no neighbours, and a signature is good for one URL only
-        if remote.is_remote(location):
+        if is_remote(location):
             return remote.read_if_present(location, self.config.timeout)
         return Path(location).read_bytes() if os.path.isfile(location) else None
 
@@ -130,9 +132,9 @@ class Reading:
 
     def beside(self, part: str, name: str) -> bytes | None:
         """The file `name` in a part's folder or in the one above, where CLIP_benchmark describes its sets."""
-        if "?" in part and remote.is_remote(part):
+        if "?" in part and is_remote(part):
             return None
-        if not remote.is_remote(part):
+        if not is_remote(part):
             part = os.path.join(os.path.abspath(part), "") if os.path.isdir(part) else os.path.abspath(part)
         for _ in range(2):
             part = part.rpartition("/")[0]

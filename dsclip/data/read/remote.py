@@ -1,6 +1,7 @@
 """Fetches what is not on a local disk: URLs through fsspec, and the output of pipe: commands."""
 
 import email.utils
+import errno
 import glob
 import itertools
 import os
@@ -14,6 +15,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +24,10 @@ import fsspec
 from dsclip.data.read.cache import DISK_FULL
 from dsclip.errors import UserError, first_line, import_extra
 from dsclip.utils.console import notice
+from dsclip.utils.redaction import PIPE as PIPE
+from dsclip.utils.redaction import public_name, without_secrets
 
 Result = TypeVar("Result")
-PIPE = "pipe:"
 ATTEMPTS = 6
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15.0
 PATIENCE = 600.0
@@ -36,11 +39,6 @@ _URL_PUNCTUATION = "%/:?#[]@!$&'()*+,;=~"
 
 class NotFound(UserError):
     """The server says that there is no such file for us, so that waiting would not help."""
-
-
-def is_remote(source: str) -> bool:
-    """Whether a source is a URL or a pipe: command."""
-    return source.startswith(PIPE) or "://" in source
 
 
 def place(source: str) -> str:
@@ -73,7 +71,12 @@ def _filesystem(url: str, timeout: float) -> Any:
     try:
         return fsspec.filesystem(scheme, **options)
     except (ImportError, ValueError) as error:
-        raise UserError(f"{url} cannot be read: {first_line(error)}") from error
+        raise UserError(f"{public_name(url)} cannot be read: {_public_cause(error, url)}") from None
+
+
+def _public_cause(error: BaseException, source: str) -> str:
+    """A library's error in one line. It is redacted before it is cut, since a part of a secret would not be found."""
+    return first_line(Exception(without_secrets(str(error) or type(error).__name__, [source])))
 
 
 def _requested_pause(error: BaseException) -> float:
@@ -97,7 +100,10 @@ def _with_retries(source: str, action: Callable[[], Result], needed_since: float
 
     It is one if the server says that it is overloaded, or if the source has worked before, which the caller says
     by giving the time since which it has been waiting.
+
+    No library's error is chained to ours, since a traceback would show the URL in it.
     """
+    name = public_name(source)
     started = time.monotonic() if needed_since is None else needed_since
     is_outage = needed_since is not None
     pause = FIRST_PAUSE
@@ -113,14 +119,14 @@ def _with_retries(source: str, action: Callable[[], Result], needed_since: float
             cause = error.__cause__ if _is_http(source) and error.__cause__ else error
             status = _status(cause)
             if isinstance(cause, FileNotFoundError | PermissionError) or status in _DENIED:
-                raise NotFound(f"{source} is missing, or access to it is denied.") from error
+                raise NotFound(f"{name} is missing, or access to it is denied.") from None
             is_outage |= status in _OVERLOADED
             waited = time.monotonic() - started
             if attempt >= ATTEMPTS and not (is_outage and waited < PATIENCE):
-                message = f"{source} could not be read in {attempt} attempts over {waited:.0f} s: {first_line(cause)}"
-                raise UserError(message) from error
+                failure = f"{name} could not be read in {attempt} attempts over {waited:.0f} s"
+                raise UserError(f"{failure}: {_public_cause(cause, source)}") from None
             if attempt == ATTEMPTS:
-                notice(f"Waiting up to {PATIENCE / 60:.0f} minutes for {source}: {first_line(cause)}")
+                notice(f"Waiting up to {PATIENCE / 60:.0f} minutes for {name}: {_public_cause(cause, source)}")
             time.sleep(max(pause, min(_requested_pause(cause), PATIENCE - waited)))
             pause = min(2 * pause, LONGEST_PAUSE)
     raise AssertionError("The loop ends by a return or an error.")
@@ -200,4 +206,13 @@ def _run(command: str, target: Path, timeout: float) -> None:
                 os.killpg(process.pid, signal.SIGKILL)
         if status:
             complaints.seek(0)
-            raise OSError(f"it exited with {status}: {complaints.read(300).decode(errors='replace')}")
+            cause = _known_cause(complaints.read(2**16).decode(errors="replace"))
+            raise OSError(f"it exited with {status}{cause}. Run it yourself to see all that it says.")
+
+
+def _known_cause(complaint: str) -> str:
+    """A standard error's name that a command printed, in brackets. Its other words may repeat a token in any form."""
+    phrases = [*map(os.strerror, errno.errorcode), "command not found"]
+    phrases += [status.phrase for status in HTTPStatus if status >= HTTPStatus.BAD_REQUEST]
+    found = [phrase for phrase in phrases if phrase.lower() in complaint.lower()]
+    return f" ({max(found, key=len)})" if found else ""

@@ -15,6 +15,7 @@ from dsclip.data.read.cache import Damaged
 from dsclip.data.read.reading import Reading
 from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, check_size
 from dsclip.errors import UserError
+from dsclip.utils.redaction import PIPE, is_remote, public_name
 from dsclip.utils.seeds import derive_seed
 
 SHARD_ENDINGS = (".tar", ".tgz", ".tar.gz")
@@ -34,17 +35,22 @@ class Shard(Part):
     is_spot_checked = True
     """Whether to look closely for changes at the start. In a large set, only some shards are."""
 
-    def __init__(self, name: str, reading: Reading, split: str = "") -> None:
-        self.name, self.reading, self.split = name, reading, split
-        self.is_remote = remote.is_remote(name)
-        self._stamp = None if self.is_remote else changes.stamp(name)
-        self._lines = reading.caption_lines(name)
+    def __init__(self, address: str, reading: Reading, split: str = "") -> None:
+        self.name, self._address = public_name(address), address
+        self.reading, self.split = reading, split
+        self.is_remote = is_remote(address)
+        self._stamp = None if self.is_remote else changes.stamp(address)
+        self._lines = reading.caption_lines(address)
         self._file: BinaryIO | None = None
         self._rows: np.ndarray | None = None
 
+    @property
+    def address(self) -> str:
+        return self._address
+
     def declared_count(self) -> int | None:
         """The number of samples that a count file gives."""
-        return self.reading.declared_count(self.name)
+        return self.reading.declared_count(self.address)
 
     def survey(self) -> Survey:
         self.surveyed = survey = self._survey_file()
@@ -62,18 +68,18 @@ class Shard(Part):
         if self.was_miscounted:
             survey.details["first_count"] = declared
         survey.samples = index.samples if self.has_split_folders else {"": sum(index.samples.values())}
-        if self.name.startswith(remote.PIPE):
+        if self.name.startswith(PIPE):
             survey.content, survey.cached_bytes = index.content, index.size
         return survey
 
     def _survey_file(self) -> Survey:
-        if self.name.startswith(remote.PIPE):
+        if self.name.startswith(PIPE):
             if self.is_spot_checked:  # only running the command again shows whether its output has changed
                 self.reading.cache.forget(self._identity(), bulky=True)
                 self.reading.cache.forget(self._index_identity(), bulky=False)
             return Survey(details={"copied": True})
         if self.is_remote:
-            size, tag = remote.version(self.name, self.reading.config.timeout)
+            size, tag = remote.version(self.address, self.reading.config.timeout)
             return Survey(
                 size=size, content=derive_seed(tag), cached_bytes=size or 0, details={"copied": True, "tag": tag}
             )
@@ -89,18 +95,21 @@ class Shard(Part):
         return survey
 
     def version(self) -> tuple[object, ...]:
-        return super().version(), self.reading.choices()
+        version = (super().version(), self.reading.choices())
+        # URLs that differ only in their queries have one public name, and may be different files.
+        return version if self.name == self.address else (*version, derive_seed(self.address))
 
     def miscount(self) -> tuple[object, ...]:
         """What the cache marks once the count file has turned out too low."""
         return self.name if self.is_remote else os.path.abspath(self.name), self.declared_count()
 
     def _identity(self) -> tuple[object, ...]:
-        if self.name.startswith(remote.PIPE):
+        """The cache names its files by a digest of this."""
+        if self.name.startswith(PIPE):
             # Nothing tells whether a command's output has changed, so its copy serves one run only.
-            return self.name, self.reading.scope
+            return self.address, self.reading.scope
         if self.is_remote:
-            return self.name, self.surveyed.size, self.surveyed.details["tag"]
+            return self.address, self.surveyed.size, self.surveyed.details["tag"]
         return os.path.abspath(self.name), self._stamp
 
     def _index_identity(self) -> tuple[object, ...]:
@@ -127,7 +136,7 @@ class Shard(Part):
 
     def _copy(self, target: Path, needed_since: float | None) -> None:
         if self.is_remote:
-            remote.download(self.name, target, self.reading.config.timeout, needed_since)
+            remote.download(self.address, target, self.reading.config.timeout, needed_since)
             self._require_same_remote_file(needed_since)
         with target.open("rb") if self.is_remote else self._open_source() as source:
             if tarindex.is_gzipped(source):
@@ -139,10 +148,10 @@ class Shard(Part):
         self._require_same_local_file()
 
     def _require_same_remote_file(self, needed_since: float | None) -> None:
-        if not self.count or self.name.startswith(remote.PIPE):
+        if not self.count or self.name.startswith(PIPE):
             return
         config = self.reading.config
-        size, tag = remote.version(self.name, config.timeout, needed_since)
+        size, tag = remote.version(self.address, config.timeout, needed_since)
         if size != self.surveyed.size:
             raise changes.changed(f"The shard {self.name}", can_go_on=False)
         if tag != self.surveyed.details["tag"] and not config.accept_changes:

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 from support import layouts, reference
 from support.harness import ROOT, dsclip, start
-from support.samples import contents, pairs, steps, weights, write_shard
+from support.samples import contents, pairs, rows, steps, weights, write_shard
 from support.sources import lay_out
 
 from dsclip import load
@@ -29,13 +29,14 @@ DATA_MODIFIED = 10**9
 
 def restored(name, folder):
     stored = shutil.copytree(ROOT / "tests/stored" / name, folder / name)
-    os.utime(stored / "data.tgz", (DATA_MODIFIED, DATA_MODIFIED))
+    for shard in stored.glob("*.tgz"):
+        os.utime(shard, (DATA_MODIFIED, DATA_MODIFIED))
     return stored
 
 
-def assert_ends_as_unbroken(stored, run):
+def assert_ends_as_unbroken(stored, run, start="start"):
     """Adam turns the rounding in a gradient of zero, as that of the keys' bias, into whole steps."""
-    first, expected = weights(stored / "start"), load_file(stored / f"unbroken/{run}.safetensors")
+    first, expected = weights(stored / start), load_file(stored / f"unbroken/{run}.safetensors")
     compared = {name: tensor for name, tensor in first.items() if not name.endswith("in_proj_bias")}
     errors = reference.update_errors(compared, weights(stored / run / "model"), expected)
     assert max(errors.values()) < 1e-3, errors
@@ -139,3 +140,29 @@ def test_a_run_of_7e8674d_that_read_its_data_wrongly_says_how(tmp_path):
     with pytest.raises(UserError, match=r"(?s)put the label n01443537 into prompts.*goldfish.*accept_changes"):
         check_old_reading({}, {"--data.accept_changes": False}, dataset)
     check_old_reading({}, {"--data.accept_changes": True}, dataset)
+
+
+@pytest.mark.parametrize("run", ["copies", "heads"])
+def test_a_run_of_c94e544_exports_reports_and_resumes_with_its_scores(tmp_path, run):
+    """Its training data has two images twice, and two of the 14 validation images, which overlap.jsonl lists."""
+    stored = restored("c94e544", tmp_path)
+    before = contents(stored / run)
+    assert dsclip(f"export {run} --json", {"out": "exported"}, cwd=stored).json["step"] == 3
+    dsclip(f"report {run}", {"out": "report.html"}, cwd=stored)
+    assert contents(stored / run) == before
+    text = dsclip("train", {"config": f"{run}.yaml"}, cwd=stored).text
+    assert "resuming after step 3" in text
+    # The image tower's store serves again. The key of the text tower's held that tower's folder, which has moved.
+    assert "running the locked image" not in text
+    assert_ends_as_unbroken(stored, run, start=f"{run}/checkpoints/start")
+    score, expected = rows(stored / run)[-1], rows(stored / "unbroken", f"{run}.jsonl")[-1]
+    recalls = [name for name in expected if "R@" in name]
+    assert recalls and [score[name] for name in recalls] == pytest.approx([expected[name] for name in recalls])
+
+
+def test_the_index_of_c94e544_answers_as_it_did_also_through_its_onnx_export(tmp_path):
+    stored = restored("c94e544", tmp_path)
+    expected = json.loads((stored / "unbroken/hits.json").read_text())["results"]
+    hits = dsclip("search index dog --json", {"top": 5}, cwd=stored).json["results"]
+    assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5)} for hit in expected]
+    assert "Encoded 0 images" in dsclip("embed data.tgz", {"model.name": "start", "out": "index"}, cwd=stored).text

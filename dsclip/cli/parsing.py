@@ -9,9 +9,12 @@ import os
 import textwrap
 import typing
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import jsonargparse
+import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from dsclip.cli import options, overruling
@@ -69,12 +72,23 @@ def _recipe(value: str) -> str:
     return str(shipped[name]) if name in shipped and not os.path.isfile(value) else value
 
 
+def _require_flags_in(recipe: str) -> None:
+    """Refuse a file that is empty, or is YAML of another shape. The parser's versions differ on those."""
+    file = Path(recipe).expanduser()
+    if file.is_file():  # a pipe can be read only once
+        with suppress(yaml.YAMLError):  # the parser names the line
+            content = yaml.safe_load(file.read_bytes())
+            require(isinstance(content, dict), f"--config needs lines of `flag: value`, and {recipe} has none.")
+
+
 def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -> list[str]:
     """Let a flag take several values or be repeated, a switch stand alone, and - stand for _."""
     given = _grouped(words, bare)
     lists: dict[str, list[str]] = {}
     # A recipe comes first wherever it is written, so that flags overrule it.
     recipes = [_recipe(value) for name, values in given if name == "config" for value in values]
+    for recipe in recipes:
+        _require_flags_in(recipe)
     flags = [f"--config={upgrade_recipe(recipe)}" for recipe in recipes]
     for name, values in given:
         if name in ("json", "print_config"):
@@ -132,13 +146,21 @@ def _parsed(command: str, flags: list[str], earlier: Namespace | None = None) ->
         return _parser(command).parse_args(flags, earlier and earlier.clone())
     except argparse.ArgumentError as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        cause = " ".join(lines[:3])[:400].replace("Unexpected config:", "--config needs lines of `flag: value`.")
+        cause = " ".join(lines[:3])[:400]
         raise UserError(f"{cause}\n`dsclip {command} --help` lists the flags.") from None
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
     def _split_lines(self, text: str, width: int) -> list[str]:
         return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)  # 24gb-bf16 stays whole
+
+
+def _inherited_help(config: type) -> dict[str, str | None]:
+    """The help of the flags that a command takes over from `train`, which jsonargparse 4.40 does not find."""
+    if TrainConfig not in config.__bases__:
+        return {}
+    own = inspect.get_annotations(config)
+    return {action.dest: action.help for action in _new_parser("train")._actions if action.dest not in own}
 
 
 def command_help(command: str) -> str:
@@ -148,10 +170,12 @@ def command_help(command: str) -> str:
     parser.description = inspect.cleandoc(COMMANDS[command][0].__doc__ or "")
     parser.formatter_class = _HelpFormatter
     parser._action_groups[2].title = f"Flags of {parser.prog}"  # it would repeat the description
+    inherited = _inherited_help(COMMANDS[command][0])
     for action in parser._actions:
         if action.dest not in types:  # jsonargparse adds a flag for each group, which dsclip does not take
             action.help = _OWN_FLAGS.get(action.dest, argparse.SUPPRESS)
             continue
+        action.help = inherited.get(action.dest, action.help)
         action.option_strings, action.metavar = [f"--{action.dest}"], _placeholder(types[action.dest])
         if action.default is not None:
             default = json.dumps(action.default).strip('"')

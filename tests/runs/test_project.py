@@ -152,3 +152,11 @@ def test_a_small_model_learns_from_real_photographs(tmp_path, real_data, world):
     print(scores)
     assert min(scores["text_to_image_R@10"], scores["image_to_text_R@10"]) >= 2 * 10 / scores["val_pictures"]
     assert open_clip.create_model_from_pretrained(f"local-dir:{tmp_path}/model")[0].visual.proj.isfinite().all()
+
+
+@pytest.mark.slow
+def test_the_command_line_works_with_the_oldest_jsonargparse(tmp_path):
+    (oldest,) = re.findall(r"jsonargparse\[signatures\]>=([\d.]+)", (ROOT / "pyproject.toml").read_text())
+    shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, f"jsonargparse=={oldest}")
+    tests = [f"tests/unit/test_{name}.py" for name in ("command_line", "settings", "recipes")]
+    assert "passed" in shell(sys.executable, "-m", "pytest", "--quiet", *tests, PYTHONPATH=tmp_path)

@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support.harness import ROOT
 from support.manual import meanings
 
@@ -118,3 +119,12 @@ def test_links_in_the_docs_lead_somewhere():
     for page, name, anchor in links:
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, name, anchor)
+
+
+def test_the_constraints_pin_every_requirement_within_its_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "constraints.txt").read_text().splitlines()[1:]
+    pinned = {canonicalize_name(name): number for name, number in (line.split("==") for line in lines)}
+    extras = (line for name, lines in project["optional-dependencies"].items() if name != "wandb" for line in lines)
+    for required in map(Requirement, [*project["dependencies"], *extras]):
+        assert required.name == "dsclip" or pinned[canonicalize_name(required.name)] in required.specifier

@@ -88,9 +88,10 @@ def test_flags_as_people_type_them(tmp_path):
     assert parse("train", ["--out", "2024"])[0].out == "2024"
 
 
-def test_an_empty_recipe_is_named(tmp_path):
-    (tmp_path / "recipe.yaml").touch()
-    with pytest.raises(UserError, match="--config needs lines"):
+@pytest.mark.parametrize("content", ["", "# steps: 3\n", "--steps 3\n", "- steps\n"])
+def test_an_empty_recipe_is_named(tmp_path, content):
+    (tmp_path / "recipe.yaml").write_text(content)
+    with pytest.raises(UserError, match=r"--config needs lines .*recipe\.yaml"):
         parse("train", ["--config", str(tmp_path / "recipe.yaml")])
 
 

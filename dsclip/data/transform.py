@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from dsclip.config import DataConfig, ModelConfig
 from dsclip.data.images import decode, open_image
+from dsclip.data.pixel_range import PixelRange
 
 CROP_SCALE, CROP_RATIO = 0.9, (3 / 4, 4 / 3)  # open_clip's
 Box = tuple[int, int, int, int]
@@ -28,10 +29,7 @@ class _Choices:
 
 @dataclass(frozen=True)
 class Transform:
-    """open_clip's or transformers' transforms, up to but without normalisation.
-
-    Its repr is part of the key of stored embeddings, so a new field takes `repr=False` or a migration.
-    """
+    """open_clip's or transformers' transforms, up to but without normalisation."""
 
     height: int
     width: int
@@ -42,6 +40,8 @@ class Transform:
     crop_scale: float = CROP_SCALE
     flip: bool = False
     color_jitter: float = 0.0
+    pixel_range: PixelRange | None = field(default=None, repr=False)
+    """Without one, an image deeper than 8 bits is scaled by its own values."""
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Transform":
@@ -50,7 +50,13 @@ class Transform:
         bilinear = preprocess["interpolation"] == "bilinear"
         resample = Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC
         library = preprocess.get("library", "open_clip")
-        return cls(height, width, resample, preprocess["resize_mode"], preprocess["fill_color"], library)
+        mode, fill, levels = preprocess["resize_mode"], preprocess["fill_color"], PixelRange.recorded_in(preprocess)
+        return cls(height, width, resample, mode, fill, library, pixel_range=levels)
+
+    def resizing(self) -> dict[str, Any]:
+        """How it brings an image to the model's size, as plain values. They are part of a tower's fingerprint."""
+        settings = {name: getattr(self, name) for name in ("height", "width", "resize_mode", "fill", "library")}
+        return settings | {"interpolation": self.resample.name.lower()}
 
     def augmenting(self, data: DataConfig, model: ModelConfig) -> "Transform":
         """The same, with the augmentation that the flags ask for."""
@@ -80,10 +86,10 @@ class Transform:
         What is switched off draws nothing, so that a stored run goes on with the captions that it would have.
         """
         if rng is None:
-            return decode(open_image(data)), _Choices(None, False, [])
+            return decode(open_image(data), levels=self.pixel_range), _Choices(None, False, [])
         # No crop's side is less than this fraction of the image's shorter side.
         least = math.sqrt(self.crop_scale * CROP_RATIO[0])
-        image = decode(open_image(data), math.ceil(max(self.height, self.width) / least))
+        image = decode(open_image(data), math.ceil(max(self.height, self.width) / least), self.pixel_range)
         box = _random_box(*image.size, self.crop_scale, rng) if self.crop_scale < 1 else None
         enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.color_jitter else ()
         enhancements = [(enhancer, 1 + self.color_jitter * rng.uniform(-1, 1)) for enhancer in enhancers]

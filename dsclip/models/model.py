@@ -8,6 +8,8 @@ from open_clip.transformer import _text_layer_groups
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dsclip.data.pixel_range import PixelRange
+from dsclip.models.checksums import Computed
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.temperature import MAX_LOG_SCALE
 
@@ -40,6 +42,8 @@ class Model:
     """Prefixes of the untrained projections on top of pretrained towers."""
     requested: dict[str, Any] = field(default_factory=dict)
     """The model config as the flags give it, without what loading adds. A run is known by it."""
+    computed: Computed = field(default_factory=dict)
+    """The tensors that loading resized or merged. A fingerprint is that of the weights as they were read."""
     changes: list[str] = field(default_factory=list)
     """Each way in which the model differs, or may differ, from how its weights were made."""
     loss: LossKind | None = None
@@ -74,6 +78,16 @@ class Model:
         """Height and width of the input."""
         size = self.preprocess["size"]
         return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """Black and white in images deeper than 8 bits, if it was trained on any."""
+        return PixelRange.recorded_in(self.preprocess)
+
+    def keep_pixel_range(self, levels: PixelRange | None) -> None:
+        """Take the range of the images that it is about to be trained on. Without one, it keeps its own."""
+        if levels:
+            self.preprocess = self.preprocess | levels.record()
 
     @property
     def embed_dim(self) -> int:

@@ -6,6 +6,7 @@ pip install onnxruntime 'tokenizers<1' pillow ftfy
 
 import html
 import json
+import math
 import os
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -14,6 +15,17 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What makes an image upright, by its EXIF orientation."""
 
 
 class Encoder:
@@ -53,13 +65,60 @@ class Encoder:
         return np.array([encoding.ids for encoding in self._tokenizer.encode_batch(texts)], np.int64)
 
     def pixels(self, image: str | os.PathLike | Image.Image) -> np.ndarray:
-        """One input of image.onnx: upright, with transparent parts on white, and at the model's size."""
-        upright = ImageOps.exif_transpose(image if isinstance(image, Image.Image) else Image.open(image))
-        if upright.mode.startswith(("I", "F")):
-            raise ValueError("The image is deeper than 8 bits. Scale it to 8 bits first.")
+        """One input of image.onnx: upright, in 8 bits, with transparent parts on white, and at the model's size."""
+        is_file = not isinstance(image, Image.Image)
+        upright = _upright(Image.open(image) if is_file else image)  # type: ignore[arg-type]
+        values = np.nan_to_num(np.asarray(upright), posinf=0, neginf=0) if upright.mode.startswith(("I", "F")) else None
+        if is_file and (low_bytes := _low_bytes(Image.open(image))):  # type: ignore[arg-type]
+            values = (256 * np.asarray(upright, np.int32) + np.asarray(_upright(low_bytes)))[..., :3]
+        if values is not None:
+            shown = Image.fromarray(_in_eight_bits(values, **self.settings.get("pixel_range") or _own_range(values)))
+            if upright.mode == "RGBA":
+                shown.putalpha(upright.getchannel("A"))
+            upright = shown
         if upright.has_transparency_data:
             upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
         return np.asarray(_fitted(upright.convert("RGB"), **self.settings["image"]))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # which turns a TIFF itself
+    try:
+        turn = _TURNS.get(image.getexif().get(0x0112))  # type: ignore[arg-type]
+    except Exception:  # a damaged EXIF block raises errors of many kinds, and the pixels are sound
+        turn = None
+    return image if turn is None else image.transpose(turn)
+
+
+def _low_bytes(file: Any) -> Image.Image | None:
+    """Of 16-bit RGB, Pillow keeps each value's high byte. Read with the other byte order, it gives the low one."""
+    if file.format not in ("PNG", "TIFF") or not file.mode.startswith("RGB") or ";16" not in str(file.tile):
+        file.close()
+        return None
+    for number, tile in enumerate(file.tile):
+        raw_mode, *others = [tile.args] if isinstance(tile.args, str) else tile.args
+        swapped = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
+        file.tile[number] = tile._replace(args=(swapped, *others) if others else swapped)
+    return file
+
+
+def _own_range(values: np.ndarray) -> dict[str, Any]:
+    """For a model that was trained on no deep image: the first of 8, 10, 12 bits and so on that holds the values."""
+    lowest, highest = float(values.min()), float(values.max())
+    white = 4 ** math.ceil(math.log2(max(highest, 255) + 1) / 2) - 1
+    if values.dtype.kind == "f" and highest < 1.5:
+        white = 1
+    black = -(2 ** math.ceil(math.log2(-lowest))) if lowest < -white / 20 else 0
+    return {"black": black, "white": white, "is_window": True}
+
+
+def _in_eight_bits(values: np.ndarray, black: float, white: float, is_window: bool) -> np.ndarray:
+    """Only a window may clip much. Otherwise the image is of another depth, and would come out white or black."""
+    is_clipped = (abs(values - (black + white) / 2) > 0.6 * (white - black)).mean() > 0.05
+    is_too_dark = values.dtype.kind == "f" and 0 < values.max() < 1.5 and white >= 255
+    if (is_clipped or is_too_dark) and not is_window:
+        raise ValueError(f"The image's values do not fit the model's range, {black:g} to {white:g}. Scale it first.")
+    return ((values.astype(np.float32) - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
 
 
 def _fitted(

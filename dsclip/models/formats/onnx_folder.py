@@ -16,12 +16,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dsclip.data.transform import Transform
 from dsclip.errors import import_extra, library_call, require
 from dsclip.models.formats import model_card, onnx_encoder, probe, tokenizer_file
-from dsclip.models.formats.key import model_key
+from dsclip.models.formats.fingerprint import model_record
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import Towers
 from dsclip.utils.console import silenced
 
-FORMAT = 1
+FORMAT = 2
 TOLERANCE = 1e-4
 INPUTS = {"image": "pixels", "text": "input_ids"}
 _CAPTIONS = [
@@ -83,12 +83,12 @@ def write(folder: Path, model: Model) -> float:
     pads_to_context = bool(towers.text.lengths(model.tokenizer([""])) == model.context_length)
     folder.mkdir(exist_ok=True)
     tokenizer_file.convert(model.tokenizer, pads_to_context).save(str(folder / "tokenizer.json"))
-    image = {name: getattr(transform, name) for name in ("height", "width", "resize_mode", "fill", "library")}
     settings = {
         "dsclip_format": FORMAT,
-        "model_key": model_key(model),
+        **model_record(model),
         "embedding_width": model.embed_dim,
-        "image": image | {"interpolation": transform.resample.name.lower()},
+        "image": transform.resizing(),
+        **(model.pixel_range.record() if model.pixel_range else {}),
         "text": {"context_length": model.context_length, "repairs_text": tokenizer_file.repairs_text(model.tokenizer)},
     }
     (folder / "preprocess.json").write_text(json.dumps(settings, indent=2))

@@ -26,6 +26,7 @@ EXPORT_MARK = "dsclip_format"
 LOSS_KEY = "dsclip_loss"
 WEIGHTS_FILE = "open_clip_model.safetensors"
 LORA_KEY, LORA_FILE = "dsclip_lora", "dsclip_lora.safetensors"
+COMPUTED_KEY = "dsclip_computed"
 PROBE_FILE = "dsclip_probe.json"
 
 
@@ -38,6 +39,8 @@ def describe(folder: Path, model: Model) -> None:
         config[LOSS_KEY] = model.loss
     if model.lora:
         config[LORA_KEY] = model.lora
+    if model.computed:
+        config[COMPUTED_KEY] = model.computed
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
 
 

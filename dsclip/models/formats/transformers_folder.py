@@ -126,6 +126,7 @@ def _processor(transformers: Any, model: Model) -> Any:
         image_mean=list(model.preprocess["mean"]),
         image_std=list(model.preprocess["std"]),
         **resizing,
+        **(model.pixel_range.record() if model.pixel_range else {}),
     )
     processor = transformers.SiglipProcessor if is_siglip else transformers.CLIPProcessor
     return processor(image_processor=images, tokenizer=_tokenizer(transformers, model))

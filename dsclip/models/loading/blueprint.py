@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
+from dsclip.data.pixel_range import PixelRange
+from dsclip.models.checksums import Computed
 from dsclip.models.model import LossKind, Origin
 
 
@@ -38,6 +40,17 @@ class Blueprint:
     """Prefixes of the untrained projections on top of pretrained towers."""
     changes: list[str] = field(default_factory=list)
     """Each way in which the model differs, or may differ, from how its weights were made."""
+    computed: Computed = field(default_factory=dict)
+    """Those of the stored tensors that an earlier loading computed, where their folder records that."""
+    trunk_shapes: dict[str, Size] = field(default_factory=dict)
+    """The shapes of a pretrained image tower's tensors, before its library resizes them."""
+    merged_from: dict[str, list[int]] = field(default_factory=dict)
+    """Filled by `read_weights`: for each weight that it merges an adapter into, the checksums of both before that."""
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """Black and white in images deeper than 8 bits, if the model was trained on any."""
+        return PixelRange.recorded_in(self.preprocess)
 
     def keep(self, architecture: dict[str, Any], preprocess: dict[str, Any]) -> None:
         """Take these settings in place of its own. In `architecture`, keys are dotted and None removes one."""

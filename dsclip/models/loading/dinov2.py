@@ -55,6 +55,8 @@ def use(model: Blueprint, name: str, image_size: int | None) -> None:
     }
     vision = {"timm_model_name": "vit_small_patch14_dinov2", "timm_pool": "token", "timm_model_kwargs": trunk}
     model.architecture = model.architecture | {"vision_cfg": vision | {"image_size": size}}
+    positions = 1 + (config.image_size // config.patch_size) ** 2
+    model.trunk_shapes = {"pos_embed": torch.Size([1, positions, config.hidden_size])}
     model.read_image_trunk = partial(_read_weights, transformers, name, size // config.patch_size)
     normalisation = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     model.preprocess = model.preprocess | normalisation | {"interpolation": "bicubic", "resize_mode": "shortest"}

@@ -13,24 +13,31 @@ from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH, HFTokenizer
 from open_clip.transformer import VisionTransformer
 
 from dsclip.config import ModelConfig
+from dsclip.data import pixel_range
 from dsclip.errors import import_extra, library_call, require
+from dsclip.models import checksums
+from dsclip.models.formats.transformers_names import their_names
 from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.weights import in_layout_of, read_weights, require_fit
 from dsclip.models.model import Model, Weights
 from dsclip.objective.sigmoid import START_BIAS
 from dsclip.utils.console import notice, silenced
+from dsclip.utils.keys import stored_key
 from dsclip.utils.logs import without_noise
-from dsclip.utils.seeds import derive_seed, seeded
+from dsclip.utils.seeds import seeded
 
 _BIG_VISION_SUFFIXES = (".npz", ".npy")
 _RESIZE_MODES = {"crop": "shortest", "squash": "squash", "pad": "longest"}
 
 
-def load_model(config: ModelConfig, weights: bool = True) -> Model:
-    """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory."""
+def load_model(config: ModelConfig, weights: bool = True, blueprint: Blueprint | None = None) -> Model:
+    """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory.
+
+    Give the `blueprint` if `describe_model` has made it already.
+    """
     with seeded(0, torch.device("cpu")):
-        return build_model(describe_model(config), config, weights)
+        return build_model(blueprint or describe_model(config), config, weights)
 
 
 def build_model(blueprint: Blueprint, config: ModelConfig, weights: bool, logit_bias: float | None = None) -> Model:
@@ -40,9 +47,9 @@ def build_model(blueprint: Blueprint, config: ModelConfig, weights: bool, logit_
         return _build(blueprint, config, weights, logit_bias)
 
 
-def load_trained_model(config: ModelConfig) -> Model:
+def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None) -> Model:
     """A model to use as it is, with a notice for each way in which the flags change it."""
-    model = load_model(config)
+    model = load_model(config, blueprint=blueprint)
     require(
         model.origin == "pretrained",
         f"{model.name} has no trained weights. Give {config.pretrained_flag}, or a run's model/ as {config.name_flag}.",
@@ -82,7 +89,7 @@ def _require_dual_encoder(blueprint: Blueprint) -> None:
 
 def _register(architecture: dict[str, Any]) -> str:
     """open_clip builds models and tokenizers only by name, so give this config one."""
-    name = f"dsclip-{derive_seed(architecture):x}"
+    name = f"dsclip-{stored_key(architecture)}"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{name}.json")
         path.write_text(json.dumps(architecture))
@@ -121,8 +128,10 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
         resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
 
     changes = blueprint.changes + _changed_inputs(blueprint, config)
+    as_read = {}
     if path or stored:
-        changes += _load_weights(clip, blueprint.name, path or blueprint.name, stored, config)
+        as_read, changed = _load_weights(clip, blueprint.name, path or blueprint.name, stored, config)
+        changes += changed
     if resizes_timm and config.image_size:
         resizing.resize_timm_tower(clip, architecture, config.image_size)
     changes += _limit_context(clip, architecture, config)
@@ -137,6 +146,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
         origin=blueprint.origin,
         new_layers=blueprint.new_layers,
         requested=requested,
+        computed=_computed(blueprint, as_read, clip.state_dict()) if real else {},
         changes=changes,
         published_as=blueprint.published_as,
     )
@@ -197,20 +207,37 @@ def _changed_inputs(blueprint: Blueprint, config: ModelConfig) -> list[str]:
     return changes
 
 
-def _load_weights(clip: Any, name: str, path: Path | str, stored: Weights | None, config: ModelConfig) -> list[str]:
-    """Put the weights into the model, and return what had to be changed for that."""
+def _load_weights(
+    clip: Any, name: str, path: Path | str, stored: Weights | None, config: ModelConfig
+) -> tuple[Weights, list[str]]:
+    """Put the weights into the model. Returns them before any resizing, and what had to be changed."""
     if stored is None:  # big_vision's arrays, which only open_clip can map to its modules
         with library_call(f"The weights in {path} could not be loaded into {name}"):
             open_clip.load_checkpoint(clip, str(path))
-        return []
+        return clip.state_dict(), []
     weights, own = in_layout_of(clip, stored), clip.state_dict()
     if "logit_bias" in own:
         weights.setdefault("logit_bias", own["logit_bias"])
+    as_read = dict(weights)
     changes = resizing.fit_image_positions(clip, weights)
     changes += resizing.fit_text_positions(clip, weights)
     require_fit(weights, own, path, name, config.name_flag)
     clip.load_state_dict(weights)
-    return changes
+    return as_read, changes
+
+
+def _computed(blueprint: Blueprint, as_read: Weights, weights: Weights) -> checksums.Computed:
+    """Those of the model's `weights` that loading resized, or merged an adapter into."""
+    computed = blueprint.computed | checksums.resized(as_read, weights)
+    for name, shape in blueprint.trunk_shapes.items():
+        name = f"visual.trunk.{name}"
+        if name in weights and weights[name].shape != shape:
+            # Its library hands it over resized, so only its old shape and the other tensors can stand for it.
+            computed[name] = checksums.checksum(weights[name]), list(shape)
+    for name, tensor in weights.items() if blueprint.merged_from else ():
+        if sources := [blueprint.merged_from[part] for part in their_names(name) if part in blueprint.merged_from]:
+            computed[name] = checksums.checksum(tensor), sources
+    return computed
 
 
 def _limit_context(clip: Any, architecture: dict[str, Any], config: ModelConfig) -> list[str]:
@@ -261,8 +288,7 @@ def _preprocess(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, A
     preprocess["size"] = clip.visual.image_size
     if fit:
         preprocess["resize_mode"] = _RESIZE_MODES[fit]
-    if "library" in blueprint.preprocess:
-        preprocess["library"] = blueprint.preprocess["library"]
+    preprocess |= {key: value for key, value in blueprint.preprocess.items() if key in ("library", pixel_range.KEY)}
     open_clip.set_model_preprocess_cfg(clip, preprocess)
     return preprocess
 

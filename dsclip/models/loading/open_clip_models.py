@@ -13,7 +13,7 @@ from open_clip.transform import PreprocessCfg
 from dsclip.config import ModelConfig
 from dsclip.config.model import DEFAULT_MODEL
 from dsclip.errors import UserError, library_call, require, suggestion
-from dsclip.models.formats.open_clip_folder import EXPORT_MARK, LOSS_KEY, WEIGHTS_FILE
+from dsclip.models.formats.open_clip_folder import COMPUTED_KEY, EXPORT_MARK, LOSS_KEY, WEIGHTS_FILE
 from dsclip.models.loading import transformers_models
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.names import CONFIG_FILE, WRAPPER_FILES, locate, require_weights_file
@@ -60,6 +60,7 @@ def _described_by(name: str, written: dict[str, Any]) -> Blueprint:
     require(
         model.loss in (None, "softmax", "sigmoid"), f"{LOSS_KEY} in the config of {name} must be softmax or sigmoid."
     )
+    model.computed = written.get(COMPUTED_KEY, {})
     return model
 
 

@@ -45,10 +45,12 @@ def _use_timm_model(model: Blueprint, flag: str, image_size: int | None) -> None
     name = flag.removeprefix("timm/")
     try:
         with library_call("timm says"), torch.device("meta"):
-            native = timm.create_model(name).pretrained_cfg
+            trunk = timm.create_model(name)
     except UserError as error:
         raise UserError(f"--model.image_tower {flag} is not a timm model.{_timm_names_like(name)}\n{error}") from error
 
+    model.trunk_shapes = {key: tensor.shape for key, tensor in trunk.state_dict().items()}
+    native = trunk.pretrained_cfg
     native_size = native["input_size"][-1]
     size = image_size or native_size
     vision = {"timm_model_name": name, "timm_pool": "", "image_size": size}

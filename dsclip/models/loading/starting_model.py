@@ -12,6 +12,7 @@ from dsclip.config import ModelConfig, OptimConfig, TrainConfig
 from dsclip.engine.optim.schedule import Schedule, default_warmup
 from dsclip.errors import library_call
 from dsclip.models import lora
+from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.load import build_model, describe_model
 from dsclip.models.model import Model
 from dsclip.objective import sigmoid
@@ -27,9 +28,14 @@ MUON_LR_TIMES_WIDTH = 0.02 * 64
 _ROUNDING = 1e-3
 
 
-def starting_model(config: TrainConfig, weights: bool = True, kept: dict[str, Any] | None = None) -> Model:
-    """The model as the run trains it. `kept` holds the arguments of `Blueprint.keep`, for a run that resumes."""
-    blueprint = describe_model(config.model)
+def starting_model(
+    config: TrainConfig, weights: bool = True, kept: dict[str, Any] | None = None, blueprint: Blueprint | None = None
+) -> Model:
+    """The model as the run trains it. `kept` holds the arguments of `Blueprint.keep`, for a run that resumes.
+
+    Give the `blueprint` if `describe_model` has made it already.
+    """
+    blueprint = blueprint or describe_model(config.model)
     if kept:
         blueprint.keep(**kept)
     bias = sigmoid.START_BIAS if config.loss.kind == "sigmoid" else None

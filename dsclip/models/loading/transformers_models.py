@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from dsclip.data import pixel_range
 from dsclip.errors import UserError, import_extra, library_call, require
 from dsclip.models.loading import wrappers
 from dsclip.models.loading.blueprint import Blueprint
@@ -38,6 +39,7 @@ def blueprint(name: str, address: str) -> Blueprint:
     if not parts.adapter:
         model.published_as = os.path.abspath(parts.model) if os.path.isdir(parts.model) else parts.model
     model.read_weights = partial(_read_weights, transformers, name, parts)
+    model.merged_from = parts.merged_from
     if parts.text_options is not None:
         model.changes += _changed_padding(name, parts.text_options, config)
     _take_preprocessing(model, processor, config.vision_config.image_size)
@@ -165,3 +167,5 @@ def _take_preprocessing(model: Blueprint, processor: Any, side: int) -> None:
         "resize_mode": "shortest" if shortest else "squash",
         "library": "transformers",
     }
+    if recorded := getattr(processor, pixel_range.KEY, None):
+        model.preprocess[pixel_range.KEY] = recorded

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from dsclip.errors import import_extra, library_call, require
+from dsclip.models.checksums import checksum
 from dsclip.models.formats import peft_folder
 from dsclip.models.formats.sentence_transformers_files import MODULES, SETTINGS
 from dsclip.models.model import Weights
@@ -44,6 +45,8 @@ class Parts:
     """What dsclip keeps beside an adapter of its own."""
     text_options: dict[str, Any] | None = None
     """In a folder of sentence-transformers: what that gives the tokenizer."""
+    merged_from: dict[str, list[int]] = field(default_factory=dict)
+    """Filled by `merged_weights`: for each adapted weight, the checksums of its layer's tensors before merging."""
 
     def with_file(self, *names: str) -> str:
         """The adapter's address if it has one of these files, else the model's."""
@@ -120,5 +123,13 @@ def merged_weights(name: str, loaded: Any, parts: Parts) -> Weights:
         report = adapted.load_adapter(parts.adapter, "default", torch_device="cpu")
         strays = [*report.unexpected_keys, *report.missing_keys]
         require(not strays, f"The adapter {name} does not fit {parts.model}, as {''.join(strays[:1])} shows.")
+        for layer_name, layer in adapted.get_base_model().named_modules():
+            if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
+                tensors = layer.state_dict()
+                scaling = round(1e6 * getattr(layer, "scaling", {}).get("default", 1))
+                parts.merged_from[f"{layer_name}.weight"] = [
+                    *(checksum(tensors[key]) for key in sorted(tensors)),
+                    scaling,
+                ]
         weights = adapted.merge_and_unload().state_dict()
     return weights | {key: torch.tensor(value) for key, value in parts.record.get("scalars", {}).items()}

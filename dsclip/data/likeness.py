@@ -1,12 +1,8 @@
 """Finds an image's copies: exact ones by an id, and resized or re-encoded ones by a thumbnail of 16 x 16 pixels."""
 
-import mmap
-import zlib
 
 import numpy as np
 from PIL import Image
-
-from dsclip.utils.seeds import digest
 
 SIDE, COARSE_SIDE = 16, 4
 THUMBNAIL_BYTES = 3 * SIDE**2
@@ -18,12 +14,6 @@ GAUGED_IMAGES, COMPARED_AT_ONCE = 256, 64
 LEAST_CONTRAST = 4
 ROUNDING = 0.05
 """More than fp32 loses of a squared distance that is taken from inner products."""
-
-
-def image_id(encoded: bytes) -> int:
-    """Equal for images with the same bytes. A digest of all of them would cost a tenth of decoding a large one."""
-    middle = len(encoded) // 2
-    return digest(b"%d %d " % (len(encoded), zlib.crc32(encoded)) + encoded[middle : middle + 4096])
 
 
 def thumbnail(image: Image.Image) -> np.ndarray:
@@ -65,14 +55,6 @@ class Lookalikes:
         self._coarse_squares = np.square(self._coarse).sum(1)
         self._limits = np.square(_reach(thumbnails) * _contrasts(thumbnails))
 
-    def like(self, wanted: np.ndarray) -> list[int]:
-        """The places of those that look like this thumbnail."""
-        (coarse,) = _coarse(wanted)
-        # Averaging only shortens a distance, so this misses nothing.
-        at_least = (self._coarse_squares - 2 * (self._coarse @ coarse) + coarse @ coarse) / len(coarse)
-        near = np.flatnonzero(at_least <= self._limits + ROUNDING)
-        return near[_squared_distances(self._thumbnails[near], wanted) <= self._limits[near]].tolist()
-
     def groups(self) -> list[list[int]]:
         """The places of those that look alike among themselves. Each group is an image and its later copies."""
         coarse, squares, width = self._coarse, self._coarse_squares, self._coarse.shape[1]
@@ -91,22 +73,3 @@ class Lookalikes:
                 if len(near):
                     groups.append([place, *near.tolist()])
         return groups
-
-
-class Watch:
-    """Compares training images with `watched` ones as they are loaded. Make it before the workers are forked."""
-
-    def __init__(self, watched: Lookalikes, samples: int) -> None:
-        self._watched = watched
-        self._is_cleared = np.frombuffer(mmap.mmap(-1, samples // 8 + 1), np.uint8)
-        """A bit for each training sample, shared among the workers. One that a race loses only costs another look."""
-
-    def has_to_see(self, number: int) -> bool:
-        return not self._is_cleared[number >> 3] >> (number & 7) & 1
-
-    def see(self, number: int, seen: np.ndarray) -> list[int]:
-        """The places of the watched images that look like this sample's thumbnail."""
-        found = self._watched.like(seen)
-        if not found:
-            self._is_cleared[number >> 3] |= 1 << (number & 7)
-        return found

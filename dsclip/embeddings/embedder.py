@@ -1,8 +1,7 @@
 """Embeds a data set or a list of captions. Every rank runs the same number of chunks, as ZeRO 3 needs."""
 
-import hashlib
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -63,22 +62,15 @@ class Embedded:
 
     images: Tensor
     """An embedding for each sample's number. That of a bad sample means nothing."""
-    image_digests: Tensor
-    """Equal for images that the model cannot tell apart, since their pixels are the same."""
     owners: Tensor
     """For each caption, the number of its sample."""
-    is_counted: Tensor
-    """For each caption, whether its image may count in a score."""
+    image_ids: Tensor
+    """For each caption, the digest of its image's bytes."""
     tokens: Tensor
     caption_digests: Tensor
     """Equal for captions that differ in no more than letter case and spacing."""
     own_captions: list[str]
     """This rank's captions as text. The first rank's come first among all."""
-
-
-def _pixel_digest(pixels: Tensor) -> int:
-    # SHA-1 is the fastest digest in the standard library, and an image has 150 kB.
-    return digest(hashlib.sha1(pixels.numpy().data, usedforsecurity=False).digest())
 
 
 def _caption_digest(caption: str) -> int:
@@ -118,33 +110,27 @@ class Embedder:
         chunks = ReadyChunks(features.to(self.comm.device), self.chunking.image_chunk)
         return TowerPass(partial(self.encode, side), chunks).embed()
 
-    def dataset(self, sweep: Sweep, trained_on: Collection[int] = ()) -> Embedded:
-        """Embed every image, and collect the captions. `trained_on` has the ids of images that do not count."""
-        images, tokens, owners, captions, bad = [], [], [], [], []
-        image_digests: list[int] = []
-        counts: list[bool] = []
+    def dataset(self, sweep: Sweep) -> Embedded:
+        """Embed every image, and collect the captions."""
+        images, tokens, owners, image_ids, captions, bad = [], [], [], [], [], []
         with progress_bar(len(sweep.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in sweep:
                 if store := sweep.features.get("image"):
                     inputs = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
                     images.append(self._through_head("image", inputs))
-                    inputs = inputs.half()  # copies in different chunks may round differently
                 else:
-                    inputs = batch.pixels.whole()
-                    images.append(self.images(HeldPixels(inputs)))
-                image_digests += map(_pixel_digest, inputs)
+                    images.append(self.images(HeldPixels(batch.pixels.whole())))
                 tokens.append(batch.tokens)
                 owners.append(batch.sample_ids)
-                counts += [image not in trained_on for image in batch.image_ids.tolist()]
+                image_ids.append(batch.image_ids)
                 captions += batch.captions
                 bad += batch.bad
                 bar.update(len(positions))
         self._report(bad, len(sweep.dataset))
         return Embedded(
             self.comm.gather(torch.cat(images)),
-            self._from_all(torch.tensor(image_digests, dtype=torch.long)),
             self._from_all(torch.cat(owners)),
-            self._from_all(torch.tensor(counts, dtype=torch.long)).bool(),
+            self._from_all(torch.cat(image_ids)),
             self._from_all(torch.cat(tokens)),
             self._from_all(torch.tensor(list(map(_caption_digest, captions)), dtype=torch.long)),
             captions,

@@ -14,10 +14,10 @@ from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.survey import shared_among_ranks
 from dsclip.data.images import decode, open_image
-from dsclip.data.likeness import THUMBNAIL_BYTES
 from dsclip.data.load.buffer import BufferPlan
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import EvaluationReader
+from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
 from dsclip.data.transform import Transform
 from dsclip.data.workers import worker_count

@@ -1,6 +1,6 @@
 """Scores a model on the validation and zero-shot sources."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find.sides import Sides
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import Embedder, Sweep
+from dsclip.errors import require
 from dsclip.evaluate.retrieval import Retrieval
 from dsclip.evaluate.scores import Scores
 from dsclip.evaluate.zero_shot import ZeroShot
@@ -34,17 +35,24 @@ class Evaluator:
         config: EvalConfig,
         comm: Comm,
         features: Sequence[dict[str, EmbeddingStore]] = ({}, {}),
+        revision: int | None = None,
     ) -> None:
-        """`features` are the `Sweep`'s, for the validation data and for the data to classify."""
+        """`features` are the `Sweep`'s, for the validation data and for the data to classify.
+
+        `revision` stands for edits to the data that its files' names, sizes and sampled content do not show.
+        """
+        self._first_bad_counts: Scores | None = None
         self._comm = comm
         self._retrieval = self._zero_shot = None
         if sides.validation:
             self._retrieval = Retrieval(
-                Sweep(sides.validation, model, data.workers, comm, features[0]), config.equal_captions
+                Sweep(sides.validation, model, data.workers, comm, features[0]),
+                config.equal_captions,
+                data.max_bad_share,
             )
         if sides.classification:
             self._zero_shot = ZeroShot(
-                Sweep(sides.classification, model, data.workers, comm, features[1]), model.tokenizer
+                Sweep(sides.classification, model, data.workers, comm, features[1]), model.tokenizer, data.max_bad_share
             )
         tasks = (self._retrieval, self._zero_shot)
         self._sweeps = [task.sweep for task in tasks if task]
@@ -57,6 +65,7 @@ class Evaluator:
         details: list[Any] = [contents, config.equal_captions, data.caption, data.caption_lines]
         sources = [source for sweep in self._sweeps for source in sweep.dataset.sources]
         details += [source.meaning() for source in sources if source.listed_captions > 1 or "pixels" in source.options]
+        details += [] if revision is None else [revision]
         self.fingerprint = derive_seed(files, *prompts, *details) % 2**32
         """Scores can be compared only where this is the same."""
 
@@ -66,19 +75,29 @@ class Evaluator:
         encode: Callable[[str, Tensor], Tensor],
         chunking: Chunking,
         temperature: Temperature,
-        trained_on: Collection[int] = (),
     ) -> tuple[Scores, Details]:
-        """The scores, and what lies behind them. `trained_on` has the ids of images that do not count."""
+        """The scores, and what lies behind them."""
         embedder = Embedder(towers, encode, chunking, self._comm)
         scores: Scores = {}
         details: Details = {"examples": []}
         with towers.evaluating():
             if self._retrieval:
-                scores, details["examples"] = self._retrieval(embedder, temperature, trained_on)
+                scores, details["examples"] = self._retrieval(embedder, temperature)
             if self._zero_shot:
-                accuracies, by_class = self._zero_shot(embedder, temperature, trained_on)
+                accuracies, by_class = self._zero_shot(embedder, temperature)
                 scores, details = scores | accuracies, details | by_class
+        self._require_same_images(scores)
         return scores, details
+
+    def _require_same_images(self, scores: Scores) -> None:
+        """Stop if images have gone bad since the first evaluation. Fewer images would give a higher score."""
+        counts = {name: value for name, value in scores.items() if name.endswith("_bad_samples")}
+        self._first_bad_counts = self._first_bad_counts or counts
+        require(
+            counts == self._first_bad_counts,
+            "The images that can be scored have changed while the run was reading them.\n"
+            "Restore them to go on with comparable scores. Otherwise best/ starts again when the run resumes.",
+        )
 
     def close(self) -> None:
         """End the loader workers."""

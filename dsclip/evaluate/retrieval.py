@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from dsclip.data.find.dataset import SourceSpec
+from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import Embedded, Embedder, Sweep
-from dsclip.errors import require
 from dsclip.evaluate.ranking import chance_of_hit, hit_rates
 from dsclip.evaluate.scores import CHANCE, DEPTHS, RECALLS, Scores, of_sources
 from dsclip.objective.infonce import infonce
@@ -37,18 +36,17 @@ class _Pool:
     caption_ids: Tensor
     links: Tensor
     """A caption's id and an image's id, for each right answer."""
-    counted: int
-    """The samples that can be read and are not trained on."""
     readable: int
+    """The samples that can be read."""
 
     @classmethod
     def of(cls, found: Embedded, numbers: range, merges_equals: bool) -> "_Pool":
         """With `merges_equals`, copies of an image are one image, and equal captions have one id."""
         is_own = (found.owners >= numbers.start) & (found.owners < numbers.stop)
-        (rows,) = (is_own & found.is_counted).nonzero(as_tuple=True)
+        (rows,) = is_own.nonzero(as_tuple=True)
         owners = found.owners[rows]
         if merges_equals:
-            distinct, image_of = found.image_digests[owners].unique(return_inverse=True)
+            distinct, image_of = found.image_ids[rows].unique(return_inverse=True)
             first_owners = owners.new_zeros(len(distinct)).scatter_reduce(
                 0, image_of, owners, "amin", include_self=False
             )
@@ -57,14 +55,7 @@ class _Pool:
         else:
             samples, image_ids = owners.unique(return_inverse=True)
             caption_ids = torch.arange(len(rows))
-        return cls(
-            samples,
-            rows,
-            caption_ids,
-            torch.stack([caption_ids, image_ids], 1),
-            len(owners.unique()),
-            len(found.owners[is_own].unique()),
-        )
+        return cls(samples, rows, caption_ids, torch.stack([caption_ids, image_ids], 1), len(owners.unique()))
 
     def recalls(self, all_images: Tensor, all_texts: Tensor, comm: Comm) -> list[float]:
         """In the order of `RECALLS`."""
@@ -106,23 +97,19 @@ class _Pool:
 class Retrieval:
     """Scores the sources of one validation set."""
 
-    def __init__(self, sweep: Sweep, merges_equals: bool) -> None:
-        self.sweep, self._merges_equals = sweep, merges_equals
+    def __init__(self, sweep: Sweep, merges_equals: bool, max_bad_share: float) -> None:
+        self.sweep, self._merges_equals, self._max_bad_share = sweep, merges_equals, max_bad_share
         self._has_remarked = False
 
-    def __call__(
-        self, embedder: Embedder, temperature: Temperature, trained_on: Collection[int]
-    ) -> tuple[Scores, list[Any]]:
+    def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, list[Any]]:
         """The scores, and the images that a few captions retrieve."""
         dataset = self.sweep.dataset
-        found = embedder.dataset(self.sweep, trained_on)
+        found = embedder.dataset(self.sweep)
         texts = embedder.captions_of(self.sweep, found)
         pools, by_source = [], {}
         for source, first in zip(dataset.sources, dataset.source_starts.tolist(), strict=False):
             pool = _Pool.of(found, range(first, first + len(source)), self._merges_equals)
-            require(pool.readable, f"None of the {source.describe()} can be read. `dsclip check` says why.")
-            if not pool.counted:
-                continue
+            require_scorable(source, len(source) - pool.readable, self._max_bad_share)
             recalls = dict(zip(RECALLS, pool.recalls(found.images, texts, embedder.comm), strict=True))
             recalls |= {name + CHANCE: chance for name, chance in zip(RECALLS, pool.chances(), strict=True)}
             counts = {"val_pictures": len(pool.samples), "val_bad_samples": len(source) - pool.readable}
@@ -137,7 +124,7 @@ class Retrieval:
     def _examples(self, found: Embedded, texts: Tensor, pools: list[_Pool]) -> list[Any]:
         examples: list[dict[str, Any]] = []
         captions = found.own_captions
-        rows = found.is_counted[: len(captions)].nonzero()[:, 0].tolist()
+        rows = range(len(captions))
         for row in rows[:: max(1, len(rows) // EXAMPLES)][:EXAMPLES]:
             pool = next(pool for pool in pools if row <= pool.caption_rows[-1])
             caption_id = pool.caption_ids[pool.caption_rows == row]
@@ -162,7 +149,7 @@ def _remark_on_equals(source: SourceSpec, pool: _Pool) -> None:
     found = []
     if shared := pool.shared_captions():
         found.append(f"several images share {counted(shared, 'caption')}, and any of those images is a hit")
-    if copies := pool.counted - len(pool.samples):
-        found.append(f"{copies:,} of {pool.counted:,} images are copies, which are scored with their originals")
+    if copies := pool.readable - len(pool.samples):
+        found.append(f"{copies:,} of {pool.readable:,} images are copies, which are scored with their originals")
     if found:
         notice(f"In {source.name}, {'; '.join(found)}. For the published protocol, add --eval.equal_captions false.")

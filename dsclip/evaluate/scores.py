@@ -78,9 +78,7 @@ def describe_scores(scores: Scores) -> str:
     retrieving, classifying = prefixes("val_pictures"), prefixes("zero_shot_classes")
     parts = [_describe_recalls(scores, prefix) for prefix in retrieving]
     parts += [_describe_zero_shot(scores, prefix) for prefix in classifying]
-    return ("\n  " if any(retrieving + classifying) else "; ").join(
-        parts
-    ) or "no score, since every image has been trained on"
+    return ("\n  " if any(retrieving + classifying) else "; ").join(parts)
 
 
 def _describe_zero_shot(scores: Scores, prefix: str) -> str:

@@ -2,7 +2,6 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsclip.data.find.classes import Classes
+from dsclip.data.load.bad_samples import require_scorable
 from dsclip.embeddings.embedder import Embedder, Sweep
-from dsclip.errors import require
 from dsclip.evaluate.ranking import TILE_ELEMENTS, hit_rates
 from dsclip.evaluate.scores import CHANCE, Scores, of_sources
 from dsclip.objective.temperature import Temperature
@@ -59,26 +58,21 @@ def _chances(targets: Tensor) -> Scores:
 class ZeroShot:
     """Scores each source of --eval.zero_shot among its own classes."""
 
-    def __init__(self, sweep: Sweep, tokenizer: Any) -> None:
-        self.sweep, self._tokenizer = sweep, tokenizer
+    def __init__(self, sweep: Sweep, tokenizer: Any, max_bad_share: float) -> None:
+        self.sweep, self._tokenizer, self._max_bad_share = sweep, tokenizer, max_bad_share
         self.classes = [source.classes for source in sweep.dataset.sources if source.classes]
 
-    def __call__(
-        self, embedder: Embedder, temperature: Temperature, trained_on: Collection[int]
-    ) -> tuple[Scores, dict[str, Any]]:
+    def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, dict[str, Any]]:
         """The accuracies with the numbers of classes and of bad samples, and how each class fares."""
-        dataset, found, comm = self.sweep.dataset, embedder.dataset(self.sweep, trained_on), embedder.comm
+        dataset, found, comm = self.sweep.dataset, embedder.dataset(self.sweep), embedder.comm
         indexes = torch.tensor([int(index) for own in comm.exchange("evaluation", found.own_captions) for index in own])
         source_of = torch.from_numpy(dataset.sources_of(found.owners.numpy()))
         by_source: dict[str, Scores] = {}
         details: dict[str, Any] = {"classes": {}, "confusions": []}
         for number, (source, classes) in enumerate(zip(dataset.sources, self.classes, strict=True)):
             is_own = source_of == number
-            require(is_own.any(), f"None of the {source.describe()} can be read. `dsclip check` says why.")
             bad_samples = len(source) - int(is_own.sum())
-            is_own &= found.is_counted
-            if not is_own.any():
-                continue
+            require_scorable(source, bad_samples, self._max_bad_share)
             weights = self._classifier(embedder, classes)
             images, targets = found.images[found.owners[is_own].to(weights.device)], indexes[is_own].to(weights.device)
             class_ids = torch.arange(len(weights), device=weights.device)

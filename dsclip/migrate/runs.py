@@ -2,7 +2,8 @@
 once the run goes on. Each file is replaced whole, or not at all.
 
 Up to checkpoint 3 and run.json 1, an identity could hold the versions of the data order and of the rules for models,
-and --data.picture. It could lack flags that came later. The tensors' files have never changed.
+and --data.picture. It could lack flags that came later. Up to checkpoint 4 and run.json 2, it could hold a
+source's credentials. The tensors' files are never rewritten.
 """
 
 from pathlib import Path
@@ -14,8 +15,10 @@ from dsclip.data.find.dataset import Dataset
 from dsclip.errors import require
 from dsclip.migrate import repair
 from dsclip.migrate.flags import with_image_flag
+from dsclip.migrate.image_ids import HAS_OLD_IDS, LAST_FORMAT_WITH_OLD_IDS
 from dsclip.migrate.readings import read_otherwise
 from dsclip.migrate.round_robin import KEY
+from dsclip.migrate.secrets import redacted
 from dsclip.storage import checkpoint, run_folder
 from dsclip.utils.console import notice
 
@@ -37,7 +40,7 @@ def upgraded_identity(identity: dict[str, Any], model_folder: Path) -> dict[str,
     """A recorded identity in today's format. `model_folder` is the checkpoint or the model that goes with it."""
     if "kept" not in identity:
         identity = _with_kept_settings(identity, model_folder)
-    return with_every_fixed_flag(identity)
+    return with_every_fixed_flag(identity | {"adjustable": redacted(identity["adjustable"])})
 
 
 def with_every_fixed_flag(identity: dict[str, Any], flags: type = TrainConfig) -> dict[str, Any]:
@@ -102,7 +105,8 @@ def upgrade_checkpoints(run: Path) -> None:
         # One that is too damaged to repair must still be known as scrambled if its files are restored.
         if saved.format < checkpoint.FORMAT and not repair.harm_to(saved):
             identity = upgraded_identity(saved.manifest["identity"], saved.folder)
-            checkpoint.write_manifest(saved.folder, saved.manifest | {"identity": identity})
+            marks = {HAS_OLD_IDS: True} if saved.format <= LAST_FORMAT_WITH_OLD_IDS and saved.has("queue") else {}
+            checkpoint.write_manifest(saved.folder, saved.manifest | {"identity": identity} | marks)
 
 
 def _keep_model(essential: dict[str, Any], model_folder: Path, kept: dict[str, Any]) -> None:

@@ -2,8 +2,10 @@
 
 import dataclasses
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
+from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.dist.comm import Comm
@@ -11,10 +13,12 @@ from dsclip.dist.supervisor import Supervisor
 from dsclip.evaluate.evaluator import Evaluator
 from dsclip.memory.budget import plan_loading, plan_training
 from dsclip.memory.fitting import Fitting
+from dsclip.migrate.image_ids import with_upgraded_queue
 from dsclip.run.data_watch import DataWatch
 from dsclip.run.health import Health
 from dsclip.run.loop import Run
 from dsclip.run.model_writer import ModelWriter, set_earlier_models_aside
+from dsclip.run.overlap_record import revision
 from dsclip.run.precomputed import precompute
 from dsclip.run.records import Listener, Records
 from dsclip.run.resumption import Resumption
@@ -44,15 +48,16 @@ def build(
     checkpoint, done = resumption.checkpoint, resumption.step
     chunking = plan_training(config, workload, settings, spec.rule, comm)
     if checkpoint:
+        checkpoint = with_upgraded_queue(checkpoint, spec.training, config.seed, settings.batch, config.data, comm)
         model.load_state_dict(checkpoint.tensors("weights"))
     host = plan_loading(config, workload, settings, spec.rule, chunking, comm.device)
     precomputed = precompute(spec, folder.path, checkpoint, chunking.image_chunk, comm)
 
     # Workers are forked before the engine's memory is there to inherit.
-    data = DataWatch(spec, folder, checkpoint, comm)
-    loader = Loader(_reader(spec, data, precomputed), settings.local_batch, config.data.workers, host.buffer)
+    loader = Loader(_reader(spec, precomputed), settings.local_batch, config.data.workers, host.buffer)
     resources.callback(loader.close)
-    evaluator = Evaluator(model, spec.sides, config.data, config.eval, comm, precomputed.for_scores)
+    revised = revision(spec.identity.kept, spec.sides)
+    evaluator = Evaluator(model, spec.sides, config.data, config.eval, comm, precomputed.for_scores, revised)
     resources.callback(evaluator.close)
 
     if not checkpoint:
@@ -70,7 +75,9 @@ def build(
     record: dict[str, Any] = {"summary": summary, "identity": dataclasses.asdict(spec.identity)}
     for side, dataset in (("train", spec.training), ("val", spec.sides.validation)):
         record[side] = [source.record() for source in dataset.sources] if dataset else []
+    record["working_folder"] = str(Path.cwd())
     folder.write(run_folder.SUMMARY, record)
+    comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.sides, done))
 
     fitting.rehearse()  # which leaves the optimizer as new, so its state is loaded afterwards
     if checkpoint:
@@ -82,7 +89,8 @@ def build(
     models = ModelWriter(spec, step, snapshot, folder.path)
     records = Records(folder, settings, done, comm, on_metrics)
     resources.callback(records.close)
-    data.begin(done)
+    data = DataWatch(spec, folder, comm)
+    data.begin()
     saver = Saver(spec, snapshot, folder, resumption, comm)
     return Run(
         spec=spec,
@@ -98,15 +106,16 @@ def build(
         records=records,
         saver=saver,
         health=Health(spec, resumption.vitals, saver),
-        scoring=Scoring(spec, evaluator, step, fitting, records, models, data),
+        scoring=Scoring(spec, evaluator, step, fitting, records, models),
         models=models,
     )
 
 
-def _reader(spec: RunSpec, data: DataWatch, precomputed: Precomputed) -> TrainingReader:
+def _reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
+    scored = spec.sides.images
     return dataclasses.replace(
         TrainingReader.of(spec.config, spec.training, spec.model.preprocess, spec.model.tokenizer),
-        watch=data.watch,
+        copies=CopyFilter(scored.originals, len(spec.training)) if scored else None,
         stores=list(precomputed.stores.values()),
         size_at=lambda position: spec.workload.image_size_at(1 + position // spec.settings.batch),
     )

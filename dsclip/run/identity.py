@@ -19,6 +19,7 @@ from dsclip.errors import UserError, require
 from dsclip.migrate.runs import check_old_reading
 from dsclip.models.model import Model
 from dsclip.utils.console import notice
+from dsclip.utils.redaction import public_flags
 from dsclip.version import __version__
 
 _LIBRARIES = ("torch", "deepspeed", "open_clip_torch")
@@ -48,13 +49,16 @@ class Identity:
     adjustable: dict[str, Any] = field(default_factory=dict)
     """A change in one of these is only pointed out."""
     kept: dict[str, Any] = field(default_factory=dict)
-    """The `flags`, and the settings of the `model`, that it goes on with whatever is typed; and `Sides.to_keep`."""
+    """The `flags`, and the settings of the `model`, that it goes on with whatever is typed.
+
+    overlap_record.py keeps here what the run held out and scored on.
+    """
 
     @classmethod
     def of(
         cls, config: TrainConfig, settings: Settings, model: Model, dataset: Dataset, rule: UpdateRule
     ) -> "Identity":
-        flags = flattened(dataclasses.asdict(config), "--")
+        flags = public_flags(flattened(dataclasses.asdict(config), "--"))
         del flags["--out"]
         if not config.queue.size:
             flags["--queue.sides"] = QueueConfig.sides  # without a queue it means nothing, so it may change

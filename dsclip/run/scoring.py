@@ -7,7 +7,6 @@ from typing import Any
 from dsclip.evaluate.evaluator import Evaluator
 from dsclip.evaluate.scores import best_of, describe_scores, merit
 from dsclip.memory.fitting import Fitting
-from dsclip.run.data_watch import DataWatch
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.records import Records
 from dsclip.run.spec import RunSpec
@@ -24,7 +23,6 @@ class Scoring:
     fitting: Fitting
     records: Records
     models: ModelWriter
-    data: DataWatch
 
     def is_due(self, step: int) -> bool:
         """Whether to evaluate now that this many steps are done."""
@@ -47,11 +45,9 @@ class Scoring:
         if not self.is_due(step):
             return
         towers, temperature = self.step.towers, self.step.temperature
-        score = partial(self.evaluator, towers, temperature=temperature, trained_on=self.data.trained_on)
+        score = partial(self.evaluator, towers, temperature=temperature)
         scores, details = self.fitting.evaluation(score)
         say(f"step {step:,}: {describe_scores(scores)}")
-        if not scores:
-            return
         row, best = {"scored_on": self.evaluator.fingerprint} | scores, self.best()
         if best and best.get("scored_on") != row["scored_on"]:
             last_step = max(each["step"] for each in [best, *self.records.evaluations])

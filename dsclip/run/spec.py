@@ -8,8 +8,8 @@ from pathlib import Path
 from dsclip.config import TrainConfig, sizing
 from dsclip.config.values import flattened, listed, with_flags
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.sides import HELD_OUT, WATCHED, Sides, open_for_training
-from dsclip.data.read.remote import PIPE
+from dsclip.data.find.sides import Sides, after_training, before_training, find_sides, or_synthetic
+from dsclip.data.load.bad_samples import require_scorable
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.batch_sizes import leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
@@ -22,8 +22,10 @@ from dsclip.models.loading.starting_model import (
 )
 from dsclip.models.model import Model
 from dsclip.run.identity import Identity
+from dsclip.run.overlap_record import OverlapRecord, with_sides
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice
+from dsclip.utils.redaction import PIPE
 
 _COPIES = "data copies"
 
@@ -37,6 +39,8 @@ class RunSpec:
     training: Dataset
     sides: Sides
     """The training data again, with the data to score on."""
+    overlap: OverlapRecord
+    """As the run had it before this start."""
     steps: int
     rule: UpdateRule
     workload: Workload
@@ -49,8 +53,7 @@ class RunSpec:
         written = read_ds_config(config.ds_config)
         copies = earlier.adjustable.get(_COPIES, "") if earlier.essential else _name_for_copies(config, comm)
         scope = f"{out.absolute()}{copies}"
-        held_out = earlier.kept.get(HELD_OUT, []) if earlier.essential else None
-        sides = open_for_training(config.data, config.eval, comm, scope, held_out)
+        sides, overlap = _open_data(config, out, earlier, scope, comm)
         training = sides.training
         assert training
         model = starting_model(config, kept=earlier.kept.get("model"))
@@ -72,10 +75,10 @@ class RunSpec:
         workload = Workload.of(config, model, steps, epochs=steps * settings.batch / len(training))
 
         own = Identity.of(config, settings, model, training, rule)
-        kept = {name: value for name, value in earlier.kept.items() if name != WATCHED} | sides.to_keep()
+        kept = with_sides(earlier.kept, sides)
         identity = Identity(own.essential, own.adjustable | ({_COPIES: copies} if copies else {}), kept)
         identity.agree(comm)
-        return cls(config, settings, model, training, sides, steps, rule, workload, identity)
+        return cls(config, settings, model, training, sides, overlap, steps, rule, workload, identity)
 
     def going_on_from(self, saved: Identity, updates: int) -> "RunSpec":
         """The same, with the schedule that joins on to that of a checkpoint."""
@@ -83,6 +86,25 @@ class RunSpec:
         recorded = self.identity.adjustable | flattened(dataclasses.asdict(schedule), "schedule.")
         rule = dataclasses.replace(self.rule, schedule=schedule)
         return dataclasses.replace(self, rule=rule, identity=dataclasses.replace(self.identity, adjustable=recorded))
+
+
+def _open_data(
+    config: TrainConfig, out: Path, earlier: Identity, scope: str, comm: Comm
+) -> tuple[Sides, OverlapRecord]:
+    """The data, with the images that every score of the run will be on."""
+    data, overlap = config.data, OverlapRecord()
+    sides = find_sides(data, config.eval, comm, scope)
+    if not sides.training:
+        return or_synthetic(sides), overlap
+    if earlier.essential:
+        overlap = OverlapRecord.read(out, earlier.kept, sides, data, comm)
+        sides = after_training(sides, overlap.history, data, comm)
+    else:
+        sides = before_training(sides, data, comm)
+    sides = sides.with_images(data, comm)
+    for source, bad in zip(sides.scored_sources(), sides.images.bad_counts() if sides.images else [], strict=True):
+        require_scorable(source, bad, data.max_bad_share)
+    return sides, overlap
 
 
 def _going_on_from(earlier: Identity, config: TrainConfig) -> TrainConfig:

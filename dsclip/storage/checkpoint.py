@@ -24,7 +24,7 @@ from dsclip.errors import require
 from dsclip.utils.files import drafted, flush_to_disk, with_usual_mode
 from dsclip.utils.state import Pieces, Reader
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "manifest.json"
 START = "start"
 START_WEIGHTS = f"{START}/open_clip_model.safetensors"

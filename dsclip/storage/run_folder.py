@@ -18,10 +18,13 @@ if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.dist.comm import Comm
 
 LAST, BEST = "model", "best"
-METRICS, BAD_SAMPLES, OVERLAP = _LOGS = "metrics.jsonl", "bad_samples.jsonl", "overlap.jsonl"
+METRICS, BAD_SAMPLES = _LOGS = "metrics.jsonl", "bad_samples.jsonl"
+OVERLAP, OVERLAP_FORMAT = "overlap.jsonl", 2
+DISCARDED_METRICS = "discarded_metrics.jsonl"
+"""The rows of the steps that a run went back from."""
 SUMMARY, EXAMPLES, TRACE = "run.json", "examples.json", "trace.json"
 CHUNKING, HEALTH, WANDB = "chunking.json", "health.json", "wandb.json"
-FORMATS = {SUMMARY: 2}
+FORMATS = {SUMMARY: 3}
 """The version of each JSON record that is past its first."""
 SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
 
@@ -47,19 +50,19 @@ def stream_rows(path: Path) -> Iterator[dict[str, Any]]:
     return (row for row, _ in _rows_and_ends(path))
 
 
-def trained_images(run: Path) -> list[int]:
-    """The ids of the images to score on that the run has found in its training data."""
-    return [row["image"] for row in stream_rows(run / OVERLAP)]
-
-
 def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
-    """Drop a JSONL file's rows after this step. Returns the evaluation rows that remain."""
+    """Drop a JSONL file's rows after this step. Metrics move to another file. Returns the remaining evaluations."""
     evaluations, length = [], 0
     for row, end in takewhile(lambda found: found[0]["step"] <= step, _rows_and_ends(path)):
         length = end
         if path.name == METRICS and "loss" not in row:
             evaluations.append(row)
     with path.open("r+b") as file:
+        file.seek(length)
+        if path.name == METRICS and file.peek(1).strip():
+            with path.with_name(DISCARDED_METRICS).open("ab") as discarded:
+                discarded.writelines(line.rstrip(b"\n") + b"\n" for line in file)
+            flush_to_disk(path.with_name(DISCARDED_METRICS))
         file.truncate(length)
         file.seek(max(0, length - 1))
         if file.read() not in (b"", b"\n"):  # a kill came between a row and its line's end
@@ -140,7 +143,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """For a folder with no run in it: what has one of a run's names there is somebody else's."""
-        names = (LAST, BEST, *_LOGS, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH, WANDB)
+        names = (LAST, BEST, *_LOGS, OVERLAP, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH, WANDB)
         taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
         require(
             not taken,
@@ -168,8 +171,6 @@ class RunFolder:
         for name in _LOGS:
             if self._writes and (self.path / name).exists():
                 evaluations += _cut_after(self.path / name, step)
-        if self._writes and not step:  # it may be another run's
-            (self.path / OVERLAP).unlink(missing_ok=True)
         return self._comm.exchange("rewind", evaluations)[0]
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:

@@ -58,10 +58,8 @@ def test_a_step_on_stored_features_equals_one_through_the_towers(job, towers, wo
 
 def _forbid_decoding_and_the_towers():
     from dsclip.data import transform
-    from dsclip.data.find import overlap
     from dsclip.embeddings import inference
 
-    overlap.COMPARED_AT_START = 0  # so that training is searched for the scored images as it is loaded
     transform.Transform.decode = lambda _, data, rng=None: _only_for_the_report(data)
     inference.Inference.embed = None
 

@@ -6,28 +6,17 @@ import math
 import random
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support.harness import dsclip, start
-from support.samples import ds_config, encoded, image, pairs, rows, write_shard
+from support.samples import ds_config, encoded, image, pairs, rows, steps, write_shard
 from support.sources import delimited, lay_out
 
-from dsclip.config import DataConfig, EvalConfig
-from dsclip.data.find.resolver import open_dataset
-from dsclip.data.find.sides import open_sides
-from dsclip.dist.comm import Comm
 from dsclip.evaluate.ranking import chance_of_hit
 from dsclip.evaluate.scores import best_of
 
 NAMES = ("dog", "cats", "boat", "snow")
-
-
-def _every_set_is_large():
-    from dsclip.data.find import overlap
-
-    overlap.COMPARED_AT_START = 0
 
 
 def altered(data, turn=0):
@@ -59,44 +48,37 @@ def test_with_arbitrary_labels_every_way_to_validate_stays_at_chance(job):
     )
     runs = [job.flags(config, eval__every=0, **options, **way) for way in ways]
     job.train_many(runs)
-    runs.append({"out": job.train(config, 2, _every_set_is_large, eval__every=0, **options, **ways[-1])})
+    runs.append({"out": job.train(config, 2, eval__every=0, **options, **ways[-1])})
     for flags in runs:
         scores = rows(flags["out"])[-1]
         for name, count in (("zero_shot_top1", "zero_shot_images"), ("image_to_text_R@1", "val_pictures")):
             if name in scores:
                 noise = 3 * math.sqrt(0.25 * 0.75 / scores[count])
                 assert scores[name] <= 0.25 + noise < 0.7, flags
-    assert [rows(flags["out"])[-1]["zero_shot_images"] for flags in runs[-2:]] == [80, 60]
+    assert [rows(flags["out"])[-1]["zero_shot_images"] for flags in runs[-2:]] == [80, 80]
 
     out = runs[-1]["out"]
-    assert len(rows(out, "overlap.jsonl")) == 100
-    assert dsclip(f"evaluate {out}/model --json", {"eval.zero_shot": copies}).json["zero_shot_images"] == 60
+    assert len(rows(out, "overlap.jsonl")) == 80
+    assert dsclip(f"evaluate {out}/model --json", {"eval.zero_shot": copies}).json["zero_shot_images"] == 80
     unaware = shutil.copytree(out / "model", job.folder / "unaware")
     assert dsclip(f"evaluate {unaware} --json", {"eval.zero_shot": train}).json["zero_shot_top1"] > 0.7
 
 
-def test_of_real_photographs_the_copies_leave_the_score_and_no_others(real_data, tmp_path):
-    photographs = open_dataset(str(real_data / "flickr8k/train"), DataConfig(workers=0))
-    originals = [photographs.read(number).image for number in range(900)]
-    trained = write_shard(tmp_path / "a.tar", [(data, "a photograph") for data in originals[:700]])
-    scored = write_shard(tmp_path / "b.tar", [(altered(data, n), "a copy") for n, data in enumerate(originals[600:])])
-    sides = open_sides(DataConfig(str(trained), str(scored), workers=0), EvalConfig(), Comm())
-    assert [int(row["key"]) for row in sides.left_out] == list(range(100)) and len(sides.training) == 700
-
-
-@pytest.mark.parametrize("before", [None, _every_set_is_large])
-def test_a_set_for_both_is_split_once_and_for_all(job, before):
+def test_a_set_for_both_is_split_once_and_for_all(job):
     job.use(pairs(40))
-    out = job.train(before=before, data__val=job.shard)
+    out = job.train(data__val=job.shard)
     record = json.loads((out / "run.json").read_text())
     assert record["summary"]["data"].startswith("32 samples") and rows(out)[-1]["val_pictures"] == 8
     both = {"data.train": job.shard, "data.val": job.shard}
-    assert dsclip(f"evaluate {out}/model --json", both, before=before).json["val_pictures"] == 8
-    job.train(before=before, out=out, steps=2, data__val=job.val)
+    assert dsclip(f"evaluate {out}/model --json", both).json["val_pictures"] == 8
+    (out / "overlap.jsonl").unlink()  # the scores do not rest on this list
+    job.train(out=out, steps=2, data__val=job.shard)
+    assert len({(row["scored_on"], row["val_pictures"]) for row in rows(out) if "scored_on" in row}) == 1
+    job.train(out=out, steps=3, data__val=job.val)
     assert "32 samples" in job.last.text and "resuming" in job.last.text
 
-    on_all = job.train(before=before)
-    job.train(before=before, out=on_all, steps=2, data__val=job.shard)
+    on_all = job.train()
+    job.train(out=on_all, steps=2, data__val=job.shard)
     assert "gets no score" in job.last.text and all("loss" in row for row in rows(on_all))
 
 
@@ -113,24 +95,39 @@ def test_a_set_of_altered_copies_is_split_too(job):
     ).refused("Every image of")
 
 
-def test_images_from_a_fixed_camera_are_no_copies_of_each_other(tmp_path):
-    scene = np.asarray(image(0, (64, 64))) // 2
-    shots = [scene + np.asarray(image(n, (64, 64), cells=8)) // 64 for n in range(1, 61)]
-    shots = [(encoded(Image.fromarray(shot)), "a part") for shot in shots]
-    trained, scored = write_shard(tmp_path / "a.tar", shots[:40]), write_shard(tmp_path / "b.tar", shots[37:])
-    sides = open_sides(DataConfig(str(trained), str(scored), workers=0), EvalConfig(), Comm())
-    assert [int(row["key"]) for row in sides.left_out] == [0, 1, 2] and len(sides.training) == 40
-
-
 def test_images_that_were_trained_on_before_anything_was_scored_do_not_count_later(job):
-    out = job.train(before=_every_set_is_large)
-    data = {"data.train": job.shard, "data.workers": 0}
-    start(f"evaluate {out}/model", data | {"data.val": job.shard}).refused("trained on every one")
-    mixed = write_shard(job.folder / "mixed.tar", job.pairs[:30] + pairs(40, 500))
-    scores = dsclip(f"evaluate {out}/model --json", data | {"data.val": mixed}, before=_every_set_is_large).json
-    assert scores["val_pictures"] == 40
-    job.train(before=_every_set_is_large, out=out, steps=2, data__val=mixed)
+    out = job.train()
+    start(f"evaluate {out}/model", {"data.val": job.shard}).refused("trained on every one")
+    copies = [(altered(png), caption) for png, caption in job.pairs[:30]]
+    mixed = write_shard(job.folder / "mixed.tar", copies + pairs(40, 500))
+    assert dsclip(f"evaluate {out}/model --json", {"data.val": mixed}).json["val_pictures"] == 40
+    foreign = {"data.train": job.shard, "data.val": mixed}
+    assert dsclip(f"evaluate {job.model} --json", foreign).json["val_pictures"] == 40
+    job.train(out=out, steps=2, data__val=mixed)
     assert [row["step"] for row in rows(out, "overlap.jsonl")] == [1] * 30
+    assert rows(out)[-1]["val_pictures"] == 40 and steps(out)[-1]["skipped_copies"] == 0
+
+
+def test_a_run_knows_its_own_sources_from_any_folder(job):
+    """Scored on the table that it was trained on, it takes the images that it held out."""
+    lay_out(job.folder, {f"{n}.png": png for n, (png, _) in enumerate(job.pairs)})
+    table = job.folder / "table.csv"
+    table.write_text(delimited([(f"{n}.png", caption) for n, (_, caption) in enumerate(job.pairs)]))
+    flags = job.flags(data__train="table.csv", data__val_fraction=0.3)
+    dsclip("train", flags, cwd=job.folder)
+    found, own = dsclip(f"evaluate {flags['out']}/model --json", {"data.val": table}).json, rows(flags["out"])[-1]
+    assert found == {name: own[name] for name in found} and 3 < found["val_pictures"] < 16
+
+
+def test_the_limit_on_bad_samples_holds_for_what_is_scored(job):
+    cut_off = [(png[:-60] if n >= 5 else png, caption) for n, (png, caption) in enumerate(pairs(40, 500))]
+    val = write_shard(job.folder / "cut.tar", cut_off)
+    flags = job.flags(data__val=val)
+    start("train", flags).refused("35 of the 40 samples", "--data.max_bad_share")
+    assert not flags["out"].exists()
+    start(f"evaluate {job.model}", {"data.val": val}).refused("35 of the 40 samples")
+    allowed = {"data.val": val, "data.max_bad_share": 0.9}
+    assert dsclip(f"evaluate {job.model} --json", allowed).json["val_pictures"] == 5
 
 
 def test_a_score_stands_beside_its_chance_and_its_count(job):

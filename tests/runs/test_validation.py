@@ -63,10 +63,10 @@ def test_a_run_holds_out_names_overlap_and_scores_each_source(job):
     training, held_out = sides(job.shard, fraction=0.3)
     shared = len(set(training) & {png for png, _ in pairs(8)})
     said = dsclip("train", flags, world=2).text
-    assert said.count(f"The scores leave out {shared} images") == 1
+    assert said.count("Training skips its copies") == bool(shared) == 1
 
     row, name = rows(flags["out"])[-1], f"{job.shard.stem}-held-out"
-    assert (row["other/val_pictures"], row[f"{name}/val_pictures"]) == (38 - shared, len(held_out))
+    assert (row["other/val_pictures"], row[f"{name}/val_pictures"]) == (38, len(held_out))
     alone = dsclip(f"evaluate {flags['out']}/model --json", {"data.train": job.shard, "data.val_fraction": 0.3}).json
     for recall in RECALLS:
         assert row[f"{name}/{recall}"] == alone[recall]
@@ -147,7 +147,7 @@ def test_check_reads_the_validation_data_too(job):
     found = dsclip(
         f"check {job.shard} --json", {"model.name": job.model, "data.val": validation, "out": job.folder / "c"}
     )
-    assert (found.json["samples"], found.json["shared_images"]) == (32, 1) and "leave out 1 image" in found.text
+    assert (found.json["samples"], found.json["shared_images"]) == (32, 1)
     checked = found.json["validation"]
-    assert (checked["samples"], checked["bad_samples"], checked["left_out"][0]["count"]) == (2, 1, 1)
+    assert (checked["samples"], checked["bad_samples"], checked["left_out"][0]["count"]) == (3, 1, 1)
     assert [fault["key"] for fault in rows(job.folder / "c", "bad_samples.jsonl")] == ["1.png"]

@@ -58,7 +58,7 @@ def _digests_in(part: Part, indices: range, config: DataConfig) -> np.ndarray:
         np.array([_digest_of(part, index) for index in indices], np.int64).tofile(target)
 
     def load(path: Path) -> np.ndarray:
-        digests = np.fromfile(path, np.uint64)
+        digests = np.fromfile(path, np.int64)
         if len(digests) != len(indices):
             raise Damaged(f"{path} is cut off")
         return digests
@@ -88,8 +88,8 @@ def _by_piece(
 
 
 def image_digests(dataset: Dataset, config: DataConfig, comm: Comm) -> np.ndarray:
-    """One for each sample. Each image is read once for this, and never decoded."""
-    return np.array(_by_piece(dataset, lambda _, digests: digests, config, comm), np.uint64)
+    """The `digest` of each sample's image. Each is read once for this, and never decoded."""
+    return np.array(_by_piece(dataset, lambda _, digests: digests, config, comm), np.int64)
 
 
 def sources_apart(dataset: Dataset, numbers: Sequence[int], only_these: bool) -> list[SourceSpec]:
@@ -113,7 +113,8 @@ def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple
     """
 
     def lowest(first: int, digests: np.ndarray) -> np.ndarray:
-        return first + np.flatnonzero((digests != UNREADABLE) & (digests / 2.0**64 < config.val_fraction))
+        fractions = digests.view(np.uint64) / 2.0**64
+        return first + np.flatnonzero((digests != UNREADABLE) & (fractions < config.val_fraction))
 
     held_out = _by_piece(dataset, lowest, config, comm)
     training = sources_apart(dataset, held_out, only_these=False)

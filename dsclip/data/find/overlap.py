@@ -1,180 +1,167 @@
-"""Finds the images that are both trained on and scored, as far as that can be done before the first step."""
+"""Finds the images that are both in the training data and in the data to score on."""
 
 import base64
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dsclip.config import DataConfig
-from dsclip.data import images, likeness
 from dsclip.data.find.dataset import Dataset, SourceSpec
-from dsclip.data.find.holdout import HELD_OUT, UNREADABLE, image_digests
+from dsclip.data.find.holdout import UNREADABLE, image_digests
+from dsclip.data.find.originals import Originals, Preview
 from dsclip.data.find.requests import absolute
 from dsclip.data.find.survey import shared_among_ranks
 from dsclip.data.read import splits
+from dsclip.data.read.changes import evenly_spaced
+from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
 from dsclip.dist.comm import Comm
 from dsclip.errors import require
-from dsclip.utils.console import notice
+from dsclip.utils.seeds import digest
 
-COMPARED_AT_START = 5_000
-"""A larger training set is compared as it is loaded."""
-MOST_SPLIT = MOST_SEARCHED = 1_000_000
-HELD_OUT_FRACTION, MOST_HELD_OUT = 0.2, 2_000
+MOST_COMPARED_BY_BYTES = 1_000_000
 PIECE = 256
+
+Copies = dict[int, set[int]]
+"""For the digest of each scored image that training has too, the numbers of its copies there."""
 
 
 def is_read_from(source: SourceSpec, training: Dataset) -> bool:
     """Whether training seems to read the same samples, going by their files' names and the splits that are read."""
     same_split = (each for each in training.sources if not _reads_other_splits(source, each))
-    names = {absolute(part.name) for each in same_split for part in each.parts}
-    return any(absolute(part.name) in names for part in source.parts)
+    addresses = {absolute(part.address) for each in same_split for part in each.parts}
+    return any(absolute(part.address) in addresses for part in source.parts)
 
 
 def _reads_other_splits(scored: SourceSpec, trained: SourceSpec) -> bool:
-    return scored.options.get("split") in ("val", "test") and trained.options.get("split") not in (
-        splits.ALL,
-        scored.options["split"],
-    )
+    split = scored.options.get("split")
+    return split in ("val", "test") and trained.options.get("split") not in (splits.ALL, split)
 
 
-def _thumbnails(dataset: Dataset, piece: int) -> Iterator[tuple[int, bytes, np.ndarray]]:
-    """Each readable sample's number, image and thumbnail. A JPEG is decoded at a reduced size."""
-    for number in range(len(dataset))[piece * PIECE : (piece + 1) * PIECE]:
-        with suppress(BadSample):
-            encoded = dataset.read(number).image
-            yield number, encoded, likeness.thumbnail(images.decode(images.open_image(encoded), 8 * likeness.SIDE))
+def for_each_sample(
+    job: Callable[[int], Any], numbers: Sequence[int], read_from: Sequence[Dataset], config: DataConfig, comm: Comm
+) -> list[Any]:
+    """The JSON results of `job` for these samples' numbers, without None and without the samples that are bad.
+
+    The ranks and their workers share the work. `read_from` has the data sets that the job reads.
+    """
+
+    def do_piece(piece: int) -> list[Any]:
+        results = []
+        for number in numbers[piece * PIECE : (piece + 1) * PIECE]:
+            with suppress(BadSample):
+                results.append(job(number))
+        return [result for result in results if result is not None]
+
+    def close_all() -> None:
+        for dataset in read_from:
+            dataset.close()  # a database handle must not cross a fork
+
+    close_all()
+    pieces = shared_among_ranks(do_piece, math.ceil(len(numbers) / PIECE), "comparing images", config, comm)
+    close_all()
+    return [result for piece in pieces for result in piece]
 
 
-def _from_each_piece(job: Callable[[int], list[Any]], dataset: Dataset, config: DataConfig, comm: Comm) -> list[Any]:
-    dataset.close()  # a database handle must not cross a fork
-    pieces = shared_among_ranks(job, math.ceil(len(dataset) / PIECE), "comparing images", config, comm)
-    dataset.close()
-    return [row for piece in pieces for row in piece]
+def spread_over(dataset: Dataset, count: int, most_parts: int) -> list[int]:
+    """The numbers of up to `count` samples from all over a data set, in so few parts that little is fetched."""
+    parts = evenly_spaced(len(dataset.parts), most_parts)
+    total = sum(dataset.parts[part].count for part in parts)
+    numbers = []
+    for part in parts:
+        size, first = dataset.parts[part].count, int(dataset.starts[part])
+        numbers += [first + index for index in evenly_spaced(size, math.ceil(count * size / total))]
+    return numbers
+
+
+def fingerprint(digests: np.ndarray) -> int:
+    """Stands for a set of images, in whatever order and however often each is there."""
+    return digest(np.setdiff1d(digests, [UNREADABLE]).astype("<i8").tobytes())
 
 
 @dataclass(frozen=True)
-class Seen:
-    """The images of a data set that can be read."""
+class ScoredImages:
+    """What one pass over the data to score on has found."""
 
-    numbers: list[int]
-    image_ids: list[int]
-    thumbnails: np.ndarray
+    dataset: Dataset
+    digests: np.ndarray
+    """Of each sample's image, or `UNREADABLE`."""
+    originals: Originals
+    """The images that decode."""
+    checksum: int
+    """Changes with any image or caption."""
 
     @classmethod
-    def of(cls, dataset: Dataset, config: DataConfig, comm: Comm) -> "Seen":
-        """Decode each image. The ranks share the work."""
+    def of(cls, dataset: Dataset, config: DataConfig, comm: Comm) -> "ScoredImages":
+        """Read and decode each image, a JPEG at a reduced size. Every rank must call it."""
 
-        def see(piece: int) -> list[tuple[int, int, str]]:
-            return [
-                (number, likeness.image_id(encoded), base64.b64encode(thumbnail.data).decode())
-                for number, encoded, thumbnail in _thumbnails(dataset, piece)
-            ]
+        def look_at(number: int) -> list[Any]:
+            sample = dataset.read(number)
+            row: list[Any] = [number, digest(sample.image), sample.checksum()]
+            with suppress(BadSample):
+                preview = Preview.of_file(sample.image)
+                row += [preview.size, base64.b64encode(preview.thumbnail.data).decode()]
+            return row
 
-        rows = _from_each_piece(see, dataset, config, comm)
-        thumbnails = np.frombuffer(b"".join(base64.b64decode(row[2]) for row in rows), np.uint8)
-        return cls([row[0] for row in rows], [row[1] for row in rows], thumbnails.reshape(-1, likeness.THUMBNAIL_BYTES))
+        rows = for_each_sample(look_at, range(len(dataset)), [dataset], config, comm)
+        digests = np.full(len(dataset), UNREADABLE, np.int64)
+        digests[[row[0] for row in rows]] = [row[1] for row in rows]
+        checksum = digest(np.array([row[2] for row in rows], "<i8").tobytes())
 
-    def copied_in(self, training: Dataset, config: DataConfig, comm: Comm) -> list[int]:
-        """The places of those that have a copy there. It is for a large set that training has loaded unwatched."""
-        if len(training) > MOST_SEARCHED:
-            notice(
-                f"Beyond {MOST_SEARCHED:,} samples, what was trained on earlier is not searched for copies of the "
-                "images that are scored now. Any such copy counts."
-            )
-            return []
-        if not self.numbers:
-            return []
-        lookalikes = likeness.Lookalikes(self.thumbnails)
+        decoded = [row for row in rows if len(row) > 3]
+        numbers = np.array([row[0] for row in decoded], np.int64)
+        sizes = np.array([row[3] for row in decoded], np.int32).reshape(-1, 2)
+        thumbnails = np.frombuffer(b"".join(base64.b64decode(row[4]) for row in decoded), np.uint8)
+        originals = Originals(dataset, numbers, digests[numbers], sizes, thumbnails.reshape(-1, THUMBNAIL_BYTES))
+        return cls(dataset, digests, originals, checksum)
 
-        def search(piece: int) -> list[int]:
-            return list({place for _, _, seen in _thumbnails(training, piece) for place in lookalikes.like(seen)})
+    def fingerprints(self) -> list[int]:
+        """That of each source's images."""
+        return list(map(fingerprint, np.split(self.digests, self.dataset.source_starts[1:-1])))
 
-        return sorted(set(_from_each_piece(search, training, config, comm)))
+    def bad_counts(self) -> list[int]:
+        """For each source, the samples that cannot be read or decoded."""
+        good = np.bincount(self.dataset.sources_of(self.originals.numbers), minlength=len(self.dataset.sources))
+        return (np.diff(self.dataset.source_starts) - good).tolist()
+
+    def copies_in(
+        self, training: Dataset, config: DataConfig, comm: Comm, numbers: Sequence[int] | None = None
+    ) -> Copies:
+        """Search these training samples, or all, for copies of any kind. Every rank must call it."""
+
+        def search(number: int) -> tuple[int, list[int]] | None:
+            found = list(self.originals.of(training.read(number).image))
+            return (number, found) if found else None
+
+        searched = range(len(training)) if numbers is None else numbers
+        copies = defaultdict(set)
+        for number, found in for_each_sample(search, searched, [training, self.dataset], config, comm):
+            for image in found:
+                copies[image].add(number)
+        return dict(copies)
 
 
-class Twin(NamedTuple):
-    """An image to score on that training has too."""
-
-    image_id: int
-    in_training: set[int]
-    """The numbers of its copies there."""
+def digests_of(source: SourceSpec, config: DataConfig, comm: Comm) -> np.ndarray:
+    """Those of a source's images, from the cache where it has them."""
+    with closing(Dataset([source])) as dataset:
+        return image_digests(dataset, config, comm)
 
 
-@dataclass
-class Comparison:
-    """Every rank must call its methods."""
-
-    training: Dataset
-    config: DataConfig
-    comm: Comm
-
-    @property
-    def is_complete(self) -> bool:
-        """If not, it finds only the exact copies in a source that is given for both sides."""
-        return len(self.training) <= COMPARED_AT_START
-
-    @functools.cached_property
-    def digests(self) -> np.ndarray:
-        """Those of the training images."""
-        return image_digests(self.training, self.config, self.comm)
-
-    @functools.cached_property
-    def _seen(self) -> Seen:
-        return Seen.of(self.training, self.config, self.comm)
-
-    def twins(self, source: SourceSpec) -> dict[int, Twin]:
-        """By their numbers in the source."""
-        with closing(Dataset([source])) as scored:
-            if self.is_complete:
-                return self._by_likeness(scored)
-            is_fraction = self.config.val_fraction and source.name.endswith(HELD_OUT)
-            return self._by_bytes(scored) if is_read_from(source, self.training) and not is_fraction else {}
-
-    def _by_likeness(self, scored: Dataset) -> dict[int, Twin]:
-        seen = Seen.of(scored, self.config, self.comm)
-        twins: dict[int, Twin] = {}
-        if seen.numbers:
-            lookalikes = likeness.Lookalikes(seen.thumbnails)
-            for number, thumbnail in zip(self._seen.numbers, self._seen.thumbnails, strict=True):
-                for place in lookalikes.like(thumbnail):
-                    twins.setdefault(seen.numbers[place], Twin(seen.image_ids[place], set())).in_training.add(number)
-        return twins
-
-    def _by_bytes(self, scored: Dataset) -> dict[int, Twin]:
-        require(
-            len(self.training) <= MOST_SPLIT,
-            f"{scored.sources[0].location} is given for training and for scores, and has too many images to split.\n"
-            "Score on another source, or hold images out with --data.val_fraction.",
-        )
-        copies, twins = defaultdict(set), {}
-        for number, digest in enumerate(self.digests.tolist()):
-            copies[digest].add(number)
-        for number, digest in enumerate(image_digests(scored, self.config, self.comm).tolist()):
-            if digest in copies and digest != UNREADABLE:
-                twins[number] = Twin(likeness.image_id(scored.read(number).image), copies[digest])
-        return twins
-
-    def to_hold_out(self, sources: list[tuple[int, dict[int, Twin]]]) -> list[int]:
-        """The digests of the training images to give up, so that a source which is mostly trained on has some left.
-
-        Each source comes as its size and its twins.
-        """
-        wanted = min(MOST_HELD_OUT, math.ceil(HELD_OUT_FRACTION * len(self.training)))
-        held_out: set[int] = set()
-        for size, twins in sources:
-            trained = [twin for twin in twins.values() if not twin.in_training <= held_out]
-            if 2 * len(trained) <= size:
-                continue
-            for twin in sorted(trained, key=lambda twin: twin.image_id):
-                if len(held_out | twin.in_training) <= wanted:
-                    held_out |= twin.in_training
-                if len(held_out) == wanted:
-                    break
-        return sorted({int(self.digests[number]) for number in held_out})
+def exact_copies(source: SourceSpec, training: Dataset, config: DataConfig, comm: Comm) -> Copies:
+    """The copies that have the same bytes. Nothing is decoded. Every rank must call it."""
+    require(
+        len(training) <= MOST_COMPARED_BY_BYTES,
+        f"{source.location} is given for training and for scores, and has too many images to split.\n"
+        "Score on another source, or hold images out with --data.val_fraction.",
+    )
+    scored = set(digests_of(source, config, comm).tolist()) - {UNREADABLE}
+    copies = defaultdict(set)
+    for number, image in enumerate(image_digests(training, config, comm).tolist()):
+        if image in scored:
+            copies[image].add(number)
+    return dict(copies)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dsclip.data.find.dataset import Dataset
+from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.order import Order
+from dsclip.errors import require
 
 MIN_BAD_SAMPLES = 10
 RECENT_SAMPLES = 20_000
@@ -26,6 +27,16 @@ FORESEEN_EPOCHS = 8
 def too_many_bad(bad: int, samples: int, limit: float) -> bool:
     """Whether this many different bad samples are too many for a data set of this size."""
     return bad >= MIN_BAD_SAMPLES and bad > limit * samples
+
+
+def require_scorable(source: SourceSpec, bad: int, limit: float) -> None:
+    """Refuse to score on a source with so many bad samples, since a smaller pool gives higher scores."""
+    require(bad < len(source), f"None of the {source.describe()} can be read. `dsclip check` says why.")
+    require(
+        not too_many_bad(bad, len(source), limit),
+        f"{bad:,} of the {source.describe()} are bad, above --data.max_bad_share {limit:g}, so they get no score.\n"
+        "`dsclip check` lists them. Repair or remove them, or raise the limit to score on the rest.",
+    )
 
 
 def _margin(drawn: float, limit: float) -> float:

@@ -86,7 +86,7 @@ class Batch:
     bad: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
     negatives: Negatives | None = None
-    lookalikes: list[int] = field(default_factory=list)
+    skipped_copies: int = 0
     thumbnails: list[np.ndarray] = field(default_factory=list)
     rows: list[Any] = field(default_factory=list)
 
@@ -113,7 +113,7 @@ class Batch:
             tokens=torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
             captions=joined("captions"),
             bad=joined("bad"),
-            lookalikes=joined("lookalikes"),
+            skipped_copies=sum(piece.skipped_copies for piece in pieces),
             thumbnails=joined("thumbnails"),
             rows=joined("rows"),
             truncated=sum(piece.truncated for piece in pieces),

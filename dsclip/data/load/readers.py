@@ -3,25 +3,29 @@
 import functools
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from dsclip.config import TrainConfig
-from dsclip.data import likeness
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.likeness import Watch, thumbnail
+from dsclip.data.find.originals import Preview
+from dsclip.data.images import open_image
+from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.prefetch import Prefetcher
-from dsclip.data.sample import BadSample, describe_fault
+from dsclip.data.same_picture import thumbnail
+from dsclip.data.sample import BadSample, Sample, describe_fault
 from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
 from dsclip.utils.seeds import derive_seed, digest
 
 MAX_SUBSTITUTES = 200
+SCORE_ON_OTHERS = "Score on other images, or hold some out with --data.val_fraction."
 
 
 @dataclass
@@ -32,7 +36,7 @@ class Piece:
     sample_ids: list[int] = field(default_factory=list)
     """One for each caption."""
     image_ids: list[int] = field(default_factory=list)
-    """One for each caption. Equal for copies of an image."""
+    """One for each caption: the digest of its image's bytes."""
     caption_ids: list[int] = field(default_factory=list)
     """Equal for captions with equal tokens."""
     caption_numbers: list[int] = field(default_factory=list)
@@ -43,8 +47,8 @@ class Piece:
     """One for each position."""
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
     bad: list[dict[str, str]] = field(default_factory=list)
-    lookalikes: list[int] = field(default_factory=list)
-    """The places of the watched images that look like one of these."""
+    skipped_copies: int = 0
+    """The positions whose own sample was a copy of a scored image."""
     thumbnails: list[np.ndarray] = field(default_factory=list)
     """If they are asked for, one for each sample that can be read."""
     rows: list[Any] = field(default_factory=list)
@@ -74,14 +78,17 @@ def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
 
 @dataclass
 class TrainingReader:
-    """Samples in training's order, each with one caption and one crop. A substitute takes a bad one's place."""
+    """Samples in training's order, each with one caption and one crop.
+
+    A substitute takes the place of a bad sample, and of a copy of a scored image.
+    """
 
     dataset: Dataset
     transform: Transform
     tokenizer: Any
     seed: int
     augment: bool
-    watch: Watch | None = None
+    copies: CopyFilter | None = None
     stores: Sequence[EmbeddingStore] = ()
     """The step takes embeddings from these, so each sample must be what it was when they were made."""
     max_negatives: int = 0
@@ -120,37 +127,73 @@ class TrainingReader:
         return random.Random(derive_seed(self.seed, "sample", position))
 
     def _fill(self, position: int, pixels: np.ndarray | None, piece: Piece) -> None:
-        faults, transform = [], self.transform_at(position)
-        for number in itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES):
-            rng, is_watched = self._rng(position), self.watch and self.watch.has_to_see(number)
+        """Add the position's own sample or else its first usable substitute. Only its own is counted if it fails."""
+        transform, first_fault = self.transform_at(position), None
+        for attempt, number in enumerate(self._candidates(position)):
+            rng = self._rng(position)
             try:
-                sample = self.dataset.read(number)
-                is_stored = not self.augment and any(store.has_image(number) for store in self.stores)
-                if pixels is not None or (is_watched and self._thumbnails is None) or not is_stored:
-                    decoded = transform.decode(sample.image, rng if self.augment else None)
-                if pixels is not None:
-                    pixels[:] = transform.apply(*decoded)
+                usable = self._read(number, transform, rng, pixels)
             except BadSample as cause:
-                faults.append(self.dataset.fault(number, cause))
+                fault = self.dataset.fault(number, cause)
+                first_fault = first_fault or fault
+                piece.bad += [] if attempt else [fault]
                 continue
-            piece.caption_numbers.append(int(rng.random() * len(sample.captions)))
-            piece.captions.append(sample.captions[piece.caption_numbers[-1]])
-            wrong = [text for text in dict.fromkeys(sample.negatives) if text not in sample.captions]
-            piece.negative_counts.append(min(len(wrong), self.max_negatives))
-            piece.negatives += rng.sample(wrong, piece.negative_counts[-1])
-            piece.sample_ids.append(number)
-            piece.image_ids.append(likeness.image_id(sample.image))
-            piece.label_ids.append(digest(sample.label.casefold().encode()) if sample.label else 0)
-            piece.checksums.append(sample.checksum())
-            for store in self.stores:
-                if store.checksums[number] != piece.checksums[-1]:
-                    raise self._changed(number, f"since its embeddings were stored. Delete {store.folder}")
-            if self.watch and is_watched:
-                seen = thumbnail(decoded[0]) if self._thumbnails is None else self._thumbnails[number]
-                piece.lookalikes += self.watch.see(number, seen)
-            piece.bad += faults[:1]  # a bad substitute is counted when its own turn comes
-            return
-        raise UserError(f"Hardly any sample can be read. {describe_fault(faults[0])}")
+            if usable:
+                self._add(number, *usable, rng, piece)
+                return
+            piece.skipped_copies += not attempt
+        if first_fault:
+            raise UserError(f"Hardly any sample can be read. {describe_fault(first_fault)}")
+        raise UserError(f"Nearly every training sample is a copy of an image that is scored. {SCORE_ON_OTHERS}")
+
+    def _candidates(self, position: int) -> Iterator[int]:
+        """The position's sample and its substitutes. The last are from anywhere, in case a window has only copies."""
+        yield from itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES)
+        for attempt in range(MAX_SUBSTITUTES if self.copies else 0):
+            yield derive_seed(self.seed, "distant substitute", position, attempt) % len(self.dataset)
+
+    def _read(
+        self, number: int, transform: Transform, rng: random.Random, pixels: np.ndarray | None
+    ) -> tuple[Sample, int] | None:
+        """A sample and its image's digest, with its pixels put into `pixels`. None for a copy of a scored image."""
+        is_copy = self.copies.verdict(number) if self.copies else False
+        if is_copy:
+            return None
+        sample = self.dataset.read(number)
+        image_digest = digest(sample.image)
+        is_stored = not self.augment and any(store.has_image(number) for store in self.stores)
+        decoded = None
+        if pixels is not None or not is_stored:
+            decoded = transform.decode(sample.image, rng if self.augment else None)
+        if self.copies and is_copy is None:
+            preview = self._preview(number, sample, decoded[0] if decoded else None)
+            if self.copies.judge(number, sample.image, preview, image_digest):
+                return None
+        if decoded and pixels is not None:
+            pixels[:] = transform.apply(*decoded)
+        return sample, image_digest
+
+    def _preview(self, number: int, sample: Sample, decoded: Image.Image | None) -> Preview:
+        """From what is at hand, so that an image is decoded for this alone only if nothing is."""
+        if decoded:
+            return Preview.of(decoded)
+        if self._thumbnails is not None:
+            return Preview(self._thumbnails[number], open_image(sample.image).size)
+        return Preview.of_file(sample.image)
+
+    def _add(self, number: int, sample: Sample, image_digest: int, rng: random.Random, piece: Piece) -> None:
+        piece.caption_numbers.append(int(rng.random() * len(sample.captions)))
+        piece.captions.append(sample.captions[piece.caption_numbers[-1]])
+        wrong = [text for text in dict.fromkeys(sample.negatives) if text not in sample.captions]
+        piece.negative_counts.append(min(len(wrong), self.max_negatives))
+        piece.negatives += rng.sample(wrong, piece.negative_counts[-1])
+        piece.sample_ids.append(number)
+        piece.image_ids.append(image_digest)
+        piece.label_ids.append(digest(sample.label.casefold().encode()) if sample.label else 0)
+        piece.checksums.append(sample.checksum())
+        for store in self.stores:
+            if store.checksums[number] != piece.checksums[-1]:
+                raise self._changed(number, f"since its embeddings were stored. Delete {store.folder}")
 
     def decode_again(self, positions: range, pixels: np.ndarray, numbers: list[int], checksums: list[int]) -> None:
         """Put into `pixels` what the call gave that found these samples at these positions."""
@@ -200,7 +243,7 @@ class EvaluationReader:
                 continue
             piece.captions += sample.captions
             piece.sample_ids += [number] * len(sample.captions)
-            piece.image_ids += [likeness.image_id(sample.image)] * len(sample.captions)
+            piece.image_ids += [digest(sample.image)] * len(sample.captions)
             piece.checksums.append(sample.checksum())
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         piece.caption_ids = [digest(row.tobytes()) for row in piece.tokens]

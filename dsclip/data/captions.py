@@ -55,8 +55,8 @@ def _unwrapped(value: Any, path: Sequence[str]) -> list[Any]:
         value = _parsed(value)
     if isinstance(value, str):
         return [value.replace("\N{NO-BREAK SPACE}", " ")]
-    if isinstance(value, list):
-        return [text for item in _answer_only(value) for text in _unwrapped(item, path)]
+    if isinstance(value, list | tuple):
+        return [text for item in _answer_only(list(value)) for text in _unwrapped(item, path)]
     if isinstance(value, dict) and value:
         return _unwrapped(_text_field(value, path[:1]), path[1:])
     return [value]

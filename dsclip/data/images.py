@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, JpegImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
 from dsclip.data.sample import BadSample
 from dsclip.errors import first_line, import_extra
@@ -19,6 +19,15 @@ MAX_PIXELS = 100_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 JPEG_SIGNATURE = b"\xff\xd8\xff"
 _TIFF_SIGNATURES, _HEIC_BRANDS = (b"II*\0", b"MM\0*"), (b"heic", b"heix", b"hevc")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 Range = tuple[float, float]
 """The values that are black and white."""
 
@@ -89,16 +98,41 @@ def _low_bytes(image: Image.Image) -> Image.Image | None:
     return twin
 
 
-def load(image: Image.Image) -> np.ndarray | None:
-    """Decode an image in place, upright. If it is deeper than 8 bits, return its values."""
+def orientation(image: Image.Image) -> Image.Transpose | None:
+    """How an image's EXIF says to turn it. A block that cannot be read says nothing, and spoils no pixel."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Pillow's parser raises errors of many kinds
+        return None
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Decode an image, and return it or a turned copy. Pillow's `exif_transpose` fails on any damaged tag."""
     with _decoding():
-        low = _low_bytes(image)
-        for each in (image, low) if low else (image,):
-            each.load()
-            ImageOps.exif_transpose(each, in_place=True)
+        image.load()  # which turns a TIFF, and drops its tag
+        if (turn := orientation(image)) is None:
+            return image
+        turned = image.transpose(turn)
+    turned.info = {key: value for key, value in turned.info.items() if key == "transparency"}  # so it turns only once
+    return turned
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether its mode holds more than 8 bits a channel."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _upright_with_values(image: Image.Image) -> tuple[Image.Image, np.ndarray | None]:
+    with _decoding():
+        low, image = _low_bytes(image), upright(image)
         if low:
-            return (256 * np.asarray(image, np.int32) + np.asarray(low))[..., :3]
-        return np.nan_to_num(np.asarray(image), posinf=0, neginf=0) if image.mode.startswith(("I", "F")) else None
+            return image, (256 * np.asarray(image, np.int32) + np.asarray(upright(low)))[..., :3]
+        return image, np.nan_to_num(np.asarray(image), posinf=0, neginf=0) if is_deep(image) else None
+
+
+def load(image: Image.Image) -> np.ndarray | None:
+    """Decode an image. If it is deeper than 8 bits, return its values, upright."""
+    return _upright_with_values(image)[1]
 
 
 def range_of(images: Sequence[np.ndarray]) -> Range:
@@ -128,7 +162,8 @@ def decode(image: Image.Image, shortest_side: int | None = None, levels: Range |
     with _decoding():
         if shortest_side:
             image.draft(None, (shortest_side, shortest_side))
-        if (values := load(image)) is not None:  # Pillow's own conversion would clip them to white
+        image, values = _upright_with_values(image)
+        if values is not None:  # Pillow's own conversion would clip them to white
             image = _in_eight_bits(image, values, levels or range_of([values]))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

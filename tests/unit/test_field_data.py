@@ -9,15 +9,16 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support.layouts import CLASSES, TRAIN, images, lines, outcome, prompted, samples
-from support.samples import encoded, image, pairs, write_shard
+from support.samples import encoded, image, pairs, write_shard, write_tar
 from support.sources import counted_shards, lay_out, parquet, read
 
 from dsclip.config import DataConfig
-from dsclip.data.find.resolver import open_dataset
+from dsclip.data.find.resolver import Purpose, open_dataset
 from dsclip.data.images import decode, open_image
 from dsclip.data.sample import BadSample
+from dsclip.data.tools.packing import reduced
 from dsclip.errors import UserError
 
 
@@ -140,3 +141,47 @@ def test_what_cannot_be_shown_as_rgb_is_refused_by_name():
     samples_per_pixel = struct.pack("<HHIH", 277, 3, 1, 3)
     with pytest.raises(BadSample, match="13 bands"):
         open_image(encoded(image(0), "TIFF").replace(samples_per_pixel, samples_per_pixel[:-2] + struct.pack("<H", 13)))
+
+
+def _exif_with_a_tag_of_the_wrong_type(orientation):
+    tags = struct.pack("<HHIHH", 274, 3, 1, orientation, 0) + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_spoils_no_image(kind):
+    stored = np.asarray(decode(open_image(encoded(image(0), kind))))
+    for exif, turns in ((b"Exif\0\0" + bytes(16), 0), (_exif_with_a_tag_of_the_wrong_type(6), -1)):
+        data = encoded(image(0), kind, exif=exif)
+        assert np.array_equal(decode(open_image(data)), np.rot90(stored, turns))
+        assert open_image(reduced(data, 100, 90)).size == np.rot90(stored, turns).shape[1::-1]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_an_image_is_turned_as_pillow_turns_it_and_only_once(kind, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = encoded(image(0), kind, exif=exif)
+    assert np.array_equal(decode(decode(open_image(data))), ImageOps.exif_transpose(open_image(data)))
+
+
+@pytest.mark.parametrize("system_folder", ["$RECYCLE.BIN/S-1-5", "#recycle", "photos/@Recycle", ".Trash-1000/files"])
+def test_a_recycle_bin_is_left_out_and_counted(tmp_path, system_folder):
+    kept, deleted = pairs(2)
+    files = {"photos/0.png": kept[0], "photos/0.txt": kept[1]}
+    files |= {f"{system_folder}/1.png": deleted[0], f"{system_folder}/1.txt": deleted[1]}
+    folder = lay_out(tmp_path / "set", files)
+    archive = write_tar(tmp_path / "a.tar", [(f".cache/{name}", content) for name, content in files.items()])
+    for source in (folder, archive):
+        assert open_dataset(str(source), DataConfig(workers=0)).leftovers().companions
+    assert read(folder) == read(archive) == read(folder / "**/*.*") == [kept]
+
+
+def test_many_images_in_a_format_that_cannot_be_decoded_stop_the_command(tmp_path):
+    lay_out(tmp_path, images(lambda p: f"{p.n}.jpg", TRAIN) | images(lambda p: f"{p.n}.dng", TRAIN))
+    assert len(samples(tmp_path, Purpose.INDEX)) == 12
+    lay_out(tmp_path, images(lambda photo: f"IMG_{photo.n}.HEIC", TRAIN))
+    with pytest.raises(UserError, match=r"12 images that cannot be decoded, such as .*IMG_0.HEIC"):
+        samples(tmp_path, Purpose.INDEX)
+    assert len(samples(tmp_path, Purpose.INDEX, max_bad_share=0.6)) == 12

@@ -266,12 +266,12 @@ def test_each_output_of_img2dataset(tmp_path, form):
 
 def test_the_lines_of_a_caption_file(tmp_path):
     members = images("s{:02d}.jpg") | {f"s{n:02d}.txt": "\n".join(FIVE[n]) for n in range(12)}
-    shard = write_tar(tmp_path / "test/0.tar", members.items())
+    shard = write_tar(tmp_path / "train/0.tar", members.items())
     with pytest.raises(UserError, match=r"(?s)caption_lines=separate.*5 captions.*caption_lines=joined.*1 caption"):
         read(shard)
     assert read(shard, caption_lines="joined")[0] == (IMAGES[0], "\n".join(FIVE[0]))
     assert read(shard, caption_lines="separate") == WITH_FIVE
-    lay_out(tmp_path, {"dataset_type.txt": "retrieval\n", "test/nshards.txt": "1\n"})
+    lay_out(tmp_path, {"dataset_type.txt": "retrieval\n", "train/nshards.txt": "1\n"})
     assert read(tmp_path) == read(shard) == WITH_FIVE and left_out(tmp_path) == {}
 
 

@@ -216,30 +216,6 @@ def test_imagenets_names_and_templates_are_built_in(tmp_path):
     assert (classes.names[1], len(classes.names), len(classes.templates)) == ("goldfish", 1000, 80)
 
 
-@pytest.mark.parametrize(
-    ("labels", "names", "message"),
-    [
-        ("134", "a\nb", "count from 0"),
-        ("xyz", "a\nb", "3 labels and 2"),
-        ("012", "0,a\nNaN,b\n2,c", "no name for the label 1"),
-        ("012", '{"0": "a", "1": null, "2": "c"}', "no name for the label 1"),
-        ("012", '{"0": "a",\n"1": "b",\n"2": "c",}', "not valid JSON"),
-        ("abc", "b\nc\nd", "would pair"),
-    ],
-)
-def test_class_names_that_do_not_fit_are_refused(tmp_path, labels, names, message):
-    lay_out(tmp_path, in_classes("set/", labels=labels) | {"names.txt": names})
-    with pytest.raises(UserError, match=message):
-        samples(tmp_path / "set", class_names=str(tmp_path / "names.txt"))
-
-
-@pytest.mark.parametrize("line", ['"{0}","{1}"', "{0}.0,{1}", "{0};{1};", "{1}\t{0}", "{0}: {1}", '"{1}",'])
-def test_class_names_as_people_save_them(tmp_path, line):
-    names = "".join(line.format(*pair) + "\r\n" for pair in enumerate(CLASSES))
-    lay_out(tmp_path, in_classes("set/", labels="012") | {"names.csv": names})
-    assert samples(tmp_path / "set", class_names=str(tmp_path / "names.csv")) == prompted(TRAIN)
-
-
 def test_a_class_name_stays_text_in_its_prompt(tmp_path):
     lay_out(tmp_path, in_classes("set/", labels=(r"\1 {c}", "b", "c")) | {"templates.txt": "a {c}, or {}"})
     assert (TRAIN[0].png, r"a \1 {c}, or \1 {c}") in samples(
@@ -290,30 +266,10 @@ def test_of_two_readings_neither_is_taken_and_the_right_one_is_offered(tmp_path,
     assert outcome(lay_out(tmp_path, DOUBTFUL[case]), prompted(TRAIN))[0] == "advised"
 
 
-def test_a_sorted_table_keeps_its_split_column(tmp_path):
-    rows = "0.jpg,a photo of a goldfish.,train\n" * 250 + "1.jpg,a photo of a orange.,test\n"
-    source = lay_out(tmp_path, FLAT | {"a.csv": "image,caption,fold\n" + rows}) / "a.csv"
-    assert {sample[0] for sample in samples(source)} == {PHOTOS[0].png}
-
-
 def test_a_list_beside_a_named_table_is_used(tmp_path):
     files = {"all.csv": table("path,label", lambda p: f"/content/drive/set/photos/{p.n}.jpg,{p.name}")}
     files |= images(lambda p: f"photos/{p.n}.jpg") | {"test.csv": table("image", lambda p: f"{p.n}.jpg", TEST)}
     assert samples(lay_out(tmp_path, files) / "all.csv") == prompted(TRAIN)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", "class_name\n" + "\n".join(CLASSES)),
-        ("a.csv", table("id,name,count", lambda p: f"{p.cls},{p.name},400", PHOTOS[:3])),
-        ("a.json", json.dumps([{"id": p.cls, "name": p.name} for p in PHOTOS[2::-1]])),
-        ("data.yaml", "train: ../train\nnames:\n" + lines(lambda p: f"  {p.cls}: {p.name}", PHOTOS[:3])),
-    ],
-)
-def test_class_names_as_other_programs_write_them(tmp_path, name, content):
-    lay_out(tmp_path, in_classes("set/", labels="012") | {name: content})
-    assert samples(tmp_path / "set", class_names=str(tmp_path / name)) == prompted(TRAIN)
 
 
 @pytest.mark.parametrize("labels", ["012", ("True", "False", "True"), ("cat", "dog", "cat|dog")])

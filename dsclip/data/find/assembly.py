@@ -48,21 +48,30 @@ class Assembly:
         self._comm, self._trust_counts = comm, trust_counts
         self._strict = replace(reading, captions_optional=False)
         """A file that is only found must have captions to count as a table, or any list of images would."""
-        self._uses_splits = not reading.captions_optional or options.get("split", splits.ALL) != splits.ALL
+        self._uses_splits = not (reading.captions_optional and reading.reads_every_split)
         self.leftovers = copy.deepcopy(listing.leftovers)
         self.refusals: dict[str, NotData] = {}
         """Why files that looked like data were not."""
         self.lists = Lists()
         self.unopened_splits: set[str] = set()
+        self.stated_splits: set[str] = set()
+        """Those that folders and columns name."""
+        self.unsplit_folders: list[str] = []
+        """The folders of the loose, captioned samples that are in no split."""
         self.folder_level = 0
         """The level of the folders that label some images, if any do."""
         self.has_lost_captions = False
         """Whether it holds captions that no image was found for."""
+        self._table_names: list[str] = []
         self._pairings = [pairing.pair(tree.paths, reading) for tree in listing.trees]
 
     def parts(self, wanted: Callable[[set[str]], set[str]]) -> list[Part]:
         """Every part, counted. `wanted` chooses among splits, and shards of the others are not even opened."""
         tables = self._tables()
+        self.stated_splits = {split for table in tables for split in table.surveyed.samples}
+        self.stated_splits |= {split for tree in self._listing.trees for split in tree.stated_splits()}
+        self.stated_splits &= {"train", *splits.HELD_OUT}
+        self._table_names = [table.name for table in tables if table.split and "" in table.surveyed.samples]
         described = self._described_images(tables)
         self._read_lists(tables, described)
         parts: list[Part] = []
@@ -80,6 +89,11 @@ class Assembly:
         shards = [Shard(name, self._reading, self._listing.shards[name]) for name in names]
         _number_equal_names(shards)
         return [*self._surveyed(shards, parts), *tables]
+
+    def split_files(self) -> list[str]:
+        """The names of the shards, tables and lists that may have given their samples a split."""
+        shards = [name for name, split in self._listing.shards.items() if split]
+        return [name.rpartition("/")[2] for name in [*shards, *self._table_names, *self.lists.used]]
 
     def strays(self) -> list[str]:
         """The files that are in no part, but for images."""
@@ -116,11 +130,12 @@ class Assembly:
     def _surveyed(self, shards: list[Shard], others: list[Part]) -> list[Part]:
         config, comm = self._reading.config, self._comm
         marks = set().union(*comm.exchange("marks", list(self._reading.cache.marks()))) if shards else set()
+        # Among many shards, a folder's name may only say where a sample came from. So the user must ask for a split.
+        reads_folders = len(self._listing.shards) == 1 or self._options.get("split") in ("train", *splits.HELD_OUT)
         for shard in shards:
-            shard.trusts_count_file = self._trust_counts
+            shard.has_split_folders = reads_folders and not shard.split
+            shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
             shard.was_miscounted = bool(marks) and derive_seed(shard.miscount()) in marks
-            # Among many shards, a folder's name says where a sample came from, and no more.
-            shard.has_split_folders = len(self._listing.shards) == 1 and not shard.split
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")
         choose_spot_checks(shards)
@@ -222,7 +237,8 @@ class Assembly:
 
         by_folder = self._reading.labelled and not described and not any(paired.samples for paired in self._pairings)
         self.lists = Lists.among(files + beside, images, self._reading.config.encoding, by_folder)
-        self.lists.unused = [name for name in self.lists.unused if name not in beside]
+        passed_over = set(beside) - set(self.lists.ambiguous)
+        self.lists.unused = [name for name in self.lists.unused if name not in passed_over]
         texts = [os.path.splitext(name)[0] for name in files if pairing.extension(name) in pairing.TEXT_EXTENSIONS]
         self.has_lost_captions |= bool(texts) and images().are_many(sum(bool(images().named(text)) for text in texts))
         present = set().union(*(table.splits() for table in tables))
@@ -252,7 +268,7 @@ class Assembly:
         top = os.path.commonpath(folders)
         inside = {folder: folder.removeprefix(top).lstrip("/") for folder in folders} | {"": ""}
         by_folder = splits.of_folders(inside.values())
-        if "train" not in by_folder.values():
+        if self._reading.labelled and "train" not in by_folder.values():  # a class may be called dev
             return rows
         return [(path, by_folder[inside[os.path.dirname(path)]]) for path, _ in rows]
 
@@ -295,6 +311,8 @@ class Assembly:
             by_folder = places[folder].split if len(roles) == 1 and folder in places else tree.folder_splits[folder]
             split = listed.get(root + image) or by_folder or tree.split
             of_split[split].append(tuple(paths[roles[role]] if role in roles else "" for role in in_order))
+        if not self._reading.labelled:
+            self.unsplit_folders += {image.rpartition("/")[0] for image, *_ in of_split.get("", ())}
         return [Folder(tree.root, each, self._reading, split, label_of) for split, each in sorted(of_split.items())]
 
     def _labels(self, tree: Tree, places: dict[str, class_folders.Place]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """A labelled source's classes: a name in words for each label, and the prompts that are made from it."""
 
 import functools
-import json
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -10,28 +9,26 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import NamedTuple, cast
 
-import yaml
-
+from dsclip.data.find.class_names import NAMES_FILE, NO_LABEL, Names, canonical, names_in
 from dsclip.data.part import NotData, Part, Unsettled, View
 from dsclip.data.read import columns, splits
 from dsclip.data.read.reading import Reading
 from dsclip.data.sample import MAX_TEXT_BYTES, BadSample, Sample, decode_text, read_file
-from dsclip.errors import UserError, first_line, require
+from dsclip.errors import UserError, require
 
 IMAGENET = "imagenet"
-NAMES_FILE, TEMPLATES_FILE = "classnames.txt", "zeroshot_classification_templates.txt"
-NO_LABEL = "-1"
-"""What the datasets library writes where a label is withheld."""
-_MISSING = ("NA", "N/A", "#N/A", "nan", "NaN", "null", "NULL")
+TEMPLATES_FILE = "zeroshot_classification_templates.txt"
 MOST_TRIED_FILES = 50
-Names = list[str] | dict[str, str]
 _CLASS_PLACE = re.compile(r"\{c?\}", re.IGNORECASE)
 _SYNSET = re.compile(r"n\d{8}")
 _NUMBER_BEFORE = re.compile(r"^((n\d{8}|\d+)[\s._-]+|/\w/)(?=.*[^\W\d_])")  # or an index letter, as in /a/abbey
 # A synset, an answer to a question that is not given, several labels in one, or a camera's folder.
 _NO_NAME = re.compile(r"n\d{8}|(?i:true|false|yes|no)|.*\|.*|\d{3}[A-Z_]{5}")
-_HEADER = re.compile(r"(class|label|category)?[ _]?names?|class(es)?|labels?|category", re.IGNORECASE)
 _NAMES_A_LIST = re.compile("class|label|name|categor", re.IGNORECASE)
+
+
+class UnnamedLabels(Unsettled):
+    """The labels are no words, and nothing gives their names."""
 
 
 class Classes(NamedTuple):
@@ -46,9 +43,9 @@ class Classes(NamedTuple):
     """The names that a flag or classnames.txt gave."""
 
     def number(self, label: str) -> int:
-        if _canonical(label) == NO_LABEL:
+        if canonical(label) == NO_LABEL:
             raise BadSample("it has no label")
-        if (index := self.index_of.get(_canonical(label))) is None:
+        if (index := self.index_of.get(canonical(label))) is None:
             raise UserError(f"The label {label} has no name among the {len(self.names):,} in {self.origin}.")
         return index
 
@@ -74,14 +71,6 @@ class Labelled(View):
 
     def version(self) -> tuple[object, ...]:
         return super().version(), self._classes
-
-
-def _canonical(label: str) -> str:
-    """007, and the 7.0 that pandas may write, are 7."""
-    if label in _MISSING:
-        return NO_LABEL
-    whole = label.removesuffix(".0")
-    return str(int(whole)) if whole.isdecimal() else label
 
 
 def _plain(name: str) -> str:
@@ -135,46 +124,6 @@ def _content(path: str, flag: str) -> bytes:
         raise UserError(f"{flag} takes a text file or imagenet, and {cause}.") from None
 
 
-def _names_in(lines: list[str], labels: list[str], file: str) -> Names:
-    """A list, or a name for each label: from JSON or from lines of a label and its name, either way round."""
-    if file.lower().endswith((".json", ".yaml", ".yml")) or lines[0].startswith(("{", '["', "[{")):
-        return _structured_names("\n".join(lines), file)
-    separator = r"\t|[,;](?! )" if _are_words(labels) else r"[\s,;:]+"
-    between = rf'"?(?:{separator})"?'
-    for pattern in (rf"(?P<label>.+?){between}(?P<name>.+)", rf"(?P<name>.+?){between}(?P<label>\d+)"):
-        pairs = filter(None, (re.fullmatch(pattern, line.strip(' ,;"')) for line in lines))
-        by_label = {_canonical(pair["label"]): _first_words(pair["name"]) for pair in pairs}
-        if 2 * len(by_label.keys() & set(labels)) > len(labels):
-            return by_label
-    names = [line.strip(' ,;"') for line in lines]
-    return names[1:] if _HEADER.fullmatch(names[0]) else names
-
-
-def _first_words(cells: str) -> str:
-    """Of a name and further columns, the name."""
-    return next((cell.strip(' "') for cell in re.split(r"\t|[,;](?! )", cells) if any(map(str.isalpha, cell))), cells)
-
-
-def _structured_names(text: str, file: str) -> Names:
-    is_yaml = file.lower().endswith((".yaml", ".yml"))
-    try:
-        content = yaml.safe_load(text) if is_yaml else json.loads(text)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UserError(f"{file} is not valid {'YAML' if is_yaml else 'JSON'}: {first_line(error)}") from None
-    if isinstance(content, dict):  # as YOLO's, COCO's and transformers' files hold them
-        content = next((content[key] for key in ("names", "categories", "id2label") if key in content), content)
-    if isinstance(content, list) and all(isinstance(each, dict) and "id" in each for each in content):
-        content = {each["id"]: each.get("name") for each in content}
-    if isinstance(content, dict) and all(isinstance(value, int) for value in content.values()):
-        content = {number: name for name, number in content.items()}
-    if isinstance(content, dict):  # ImageNet's class index gives a synset and then a name
-        last = {key: name[-1] if isinstance(name, list) else name for key, name in content.items() if name}
-        return {_canonical(str(key)): name for key, name in last.items() if isinstance(name, str)}
-    is_list = isinstance(content, list) and all(isinstance(name, str) for name in content)
-    require(is_list, f"{file} must hold a list of names, or a name for each label.")
-    return content
-
-
 def _matched(labels: list[str], names: Names, origin: str) -> tuple[list[str], dict[str, int]]:
     """The classes' names, and the class of each label: by its entry, its number, its name or its sorted place."""
     if isinstance(names, dict):
@@ -183,7 +132,7 @@ def _matched(labels: list[str], names: Names, origin: str) -> tuple[list[str], d
         own = _from_labels([names[label] for label in labels])
         return [own[names[label]] for label in labels], {label: index for index, label in enumerate(labels)}
     if all(label.isdecimal() for label in labels):
-        first = int(labels == [str(number) for number in range(1, len(names) + 1)])
+        first = int("0" not in labels and labels[-1:] == [str(len(names))])
         require(
             max(map(int, labels), default=0) < first + len(names),
             f"Labels count from 0 and reach {''.join(labels[-1:])}, but {origin} has {len(names)} class names.",
@@ -195,6 +144,11 @@ def _matched(labels: list[str], names: Names, origin: str) -> tuple[list[str], d
         for label, own in _from_labels(labels).items()
     }
     if None not in found.values():
+        is_above_all = min(cast(dict[str, int], found).values(), default=0) == len(names) - len(labels) > 0
+        require(
+            not is_above_all or origin in (NAMES_FILE, IMAGENET),
+            f"In {origin}, {names[0]!r} is no label. Delete it if it is a header, or move it down.",
+        )
         return names, cast(dict[str, int], found)
     require(
         len(labels) == len(names),
@@ -223,7 +177,7 @@ class Naming:
     """--data or --eval, for messages."""
 
     def classes(self) -> Classes:
-        seen = {_canonical(label) for part in self.parts for label in part.surveyed.labels} - {NO_LABEL}
+        seen = {canonical(label) for part in self.parts for label in part.surveyed.labels} - {NO_LABEL}
         labels = sorted(seen, key=int if all(label.isdecimal() for label in seen) else str)
         given, origin = self._given(labels)
         names, origin = (given, origin) if given else self._found(labels)
@@ -247,7 +201,7 @@ class Naming:
                 import_module("open_clip").IMAGENET_CLASSNAMES
             ), IMAGENET
         lines, origin = self._lines(config.class_names, "class_names", NAMES_FILE)
-        return (_names_in(lines, labels, origin) if lines else None), origin
+        return (names_in(lines, labels, origin) if lines else None), origin
 
     def _lines(self, path: str | None, flag: str, usual_name: str) -> tuple[list[str], str]:
         """Those of the flag's file or, without the flag, of the file that CLIP_benchmark puts beside its shards."""
@@ -277,16 +231,16 @@ class Naming:
     def _offered(self, file: str, labels: list[str]) -> Names | None:
         """The names in a file that nobody pointed to, if they can only be these labels'."""
         with suppress(UserError):
-            names = _names_in(_lines(_content(file, ""), file, self.reading.config.encoding), labels, file)
+            names = names_in(_lines(_content(file, ""), file, self.reading.config.encoding), labels, file)
             is_own_list = _NAMES_A_LIST.search(os.path.basename(file)) and len(names) == len(labels)
             is_sure = isinstance(names, dict) or (is_own_list and all(map(str.isdecimal, labels)))
             words = _matched(labels, names, file)[0]
             return names if is_sure and _are_words(words) and not any(map(columns.is_image_name, words)) else None
         return None
 
-    def _not_words(self, labels: list[str], files: Sequence[str] = ()) -> Unsettled:
+    def _not_words(self, labels: list[str], files: Sequence[str] = ()) -> UnnamedLabels:
         example = next((label for label in labels if not _is_words(label)), "".join(labels[:1]))
-        return Unsettled(
+        return UnnamedLabels(
             f"A label such as {example} is no class name in words, and would make a meaningless prompt.\n"
             f"If the labels are classes, give their names in a file, with {self.group}.class_names.",
             [{"class_names": file} for file in files],

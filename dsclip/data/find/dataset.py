@@ -58,6 +58,8 @@ class SourceSpec:
         """What decides its samples' captions and pixels, wherever its files lie. A resumed run must have the same."""
         deciding = ("split", "held_out", "image", "caption", "caption_lines", "encoding", "label", "pixels")
         words = [f"{name}={self.options[name]}" for name in deciding if name in self.options]
+        if "split_column" in self.options:
+            words.append(f"split_column={self.options['split_column']}")
         if classes := self.classes:
             digest = derive_seed(classes.names, classes.index_of, classes.templates)
             words.append(f"{len(classes.names)} classes such as {classes.prompts(0)[0]!r} ({digest:016x})")

@@ -22,7 +22,7 @@ from dsclip.data.read.shards import SHARD_ENDINGS
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.errors import UserError, require
 from dsclip.storage import embedding_store, run_folder
-from dsclip.utils.redaction import PIPE, is_redacted, is_remote, public_name, without_secrets
+from dsclip.utils.redaction import PIPE, describe_missing, is_redacted, is_remote, public_name, without_secrets
 
 MOST_NAMES = 1_000_000
 PACKED_FROM = ".dsclip_packed_from"
@@ -94,11 +94,10 @@ def describing_shards(names: Iterable[str]) -> set[str]:
     return sizes | {stem + ending for stem in stems for ending in (".parquet", "_stats.json")}
 
 
-def require_present(names: Iterable[str]) -> None:
+def require_present(names: list[str]) -> None:
     """Refuse local files that do not exist, naming the first few."""
-    missing = [name for name in names if not is_remote(name) and not os.path.exists(name)]
-    more = f" and {len(missing) - 5:,} more" if len(missing) > 5 else ""
-    require(not missing, f"Data is missing: {', '.join(missing[:5])}{more}\nRestore it, or correct the path.")
+    if missing := [name for name in names if not is_remote(name) and not os.path.exists(name)]:
+        raise UserError(describe_missing(missing, names))
 
 
 def is_table(name: str) -> bool:
@@ -147,6 +146,10 @@ class Tree:
         """The split of each folder that holds a file."""
         return splits.of_folders({path.rpartition("/")[0] for path in self.paths})
 
+    def stated_splits(self) -> set[str]:
+        """The splits that its folders name."""
+        return {self.split, *self.folder_splits.values()}
+
     def split_of(self, path: str) -> str:
         """The split of a shard or a table."""
         folder, _, name = path.rpartition("/")
@@ -183,7 +186,9 @@ class Listing:
             inside = match.inside_base()
             if match.base is not None and _lies_in(match.name.rstrip("/"), folders):
                 continue  # ** matches a folder, and also all that it holds
-            if match.name.rstrip("/") in folders:
+            if pairing.lies_hidden(inside):
+                listing.leftovers.companions += 1
+            elif match.name.rstrip("/") in folders:
                 paths = listing._walk(match.name)
                 listing._sort(Tree(match.name, splits.named_by_folders(inside), paths))
             elif match.base is None:

@@ -3,6 +3,7 @@
 Whatever its format, such a file is someone's captions, labels or split. Passing over it would train on the wrong thing.
 """
 
+import functools
 import json
 import os
 import posixpath
@@ -12,10 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsclip.data.part import Options, Unsettled
-from dsclip.data.read import pairing, rows, splits
+from dsclip.data.read import columns, pairing, rows, splits
 from dsclip.data.read.reading import FOLDER
 from dsclip.data.sample import IMAGE_EXTENSIONS, decode_stream
 from dsclip.utils.units import counted
@@ -34,6 +36,13 @@ class Mention(NamedTuple):
     """Several, if the name fits several."""
     split: str
     rest: tuple[str, ...]
+    name: str
+    """The image's path, as the row gives it."""
+
+
+def _without_ending(name: str) -> str:
+    name = name.replace("\\", "/").partition("?")[0]
+    return posixpath.splitext(name)[0] if pairing.extension(name) in IMAGE_EXTENSIONS else name
 
 
 class Images:
@@ -49,9 +58,7 @@ class Images:
 
     def named(self, name: str) -> list[str]:
         """Those whose paths end most like this name, which may lack its ending."""
-        name = name.replace("\\", "/").partition("?")[0]
-        name = posixpath.splitext(name)[0] if pairing.extension(name) in IMAGE_EXTENSIONS else name
-        *folders, stem = name.split("/")
+        *folders, stem = _without_ending(name).split("/")
         found, ending = self._by_stem.get(stem, []), f"/{stem}"
         while len(found) > 1 and folders:
             if ending not in self._by_ending:
@@ -107,8 +114,48 @@ def _mentions(file: str, images: Images, encoding: str, most_bytes: int = -1) ->
         if name := max(filter(images.named, names), key=len, default=None):
             split = own_split or next(filter(None, map(splits.named_by_word, words)), "")
             rest = tuple(word for word in words if word != name and not splits.named_by_word(word))
-            found.append(Mention(images.named(name), split, rest))
-    return found
+            found.append(Mention(images.named(name), split, rest, _without_ending(name)))
+    return _of_these_files(found, file)
+
+
+def _of_these_files(mentions: list[Mention], file: str) -> list[Mention]:
+    """Drop the rows that name other files than the source's, with the same base names.
+
+    A row names a file by its path. Its base name alone counts only where nothing shows it to be another file's.
+    """
+    here = Path(os.path.abspath(file)).parent
+    starts = [here, here.parent] if splits.is_for_tables(here.name) else [here]
+    if mentions and _own_split(file):  # val.txt may list the files in val/
+        for start in list(starts):
+            named = splits.among_siblings(folder.name for folder in start.glob("*/"))
+            starts += [start / name for name, split in named.items() if split == _own_split(file)]
+
+    @functools.cache
+    def files_in(folder: str) -> list[tuple[str, set[str]]]:
+        """Each folder that this one in a row's path may be, with the names of its images."""
+        places = filter(os.path.isdir, (os.path.normpath(start / folder) for start in starts))
+        images = {place: [name for name in os.listdir(place) if columns.is_image_name(name)] for place in places}
+        return [(place, set(map(_without_ending, names))) for place, names in images.items()]
+
+    def folder_names(mention: Mention) -> tuple[str, str]:
+        """The name of the image's folder in the row, if that gives one, and in the source."""
+        listed, found = (posixpath.basename(posixpath.dirname(path)) for path in (mention.name, mention.images[0]))
+        return listed.strip("."), found
+
+    gives_true_folders = any(listed == found for listed, found in map(folder_names, mentions))
+
+    def is_another_file(mention: Mention) -> bool:
+        listed, found = folder_names(mention)
+        if listed == found:
+            return False
+        are_two_splits = len({splits.named_by_folders(listed), splits.named_by_folders(found)} - {""}) == 2
+        if listed and (gives_true_folders or are_two_splits):
+            return True
+        folder, stem = posixpath.split(mention.name)
+        on_disk = {place for place, stems in files_in(folder) if stem in stems}
+        return bool(on_disk) and on_disk.isdisjoint(map(posixpath.dirname, mention.images))
+
+    return [mention for mention in mentions if not is_another_file(mention)]
 
 
 def _says_more_than_folders(mentions: list[Mention]) -> bool:
@@ -134,6 +181,8 @@ class Lists:
     used: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     """Those that name many images, or a split, and are no plain list of a split's images."""
+    ambiguous: list[str] = field(default_factory=list)
+    """Those of the unused that list a held-out split by names which fit several images."""
 
     @classmethod
     def among(cls, files: list[str], images: Callable[[], Images], encoding: str, by_folder: bool) -> "Lists":
@@ -147,6 +196,8 @@ class Lists:
             is_list = all(mention.split and len(mention.images) == 1 for mention in mentions)
             if mentions and is_list and not (by_folder and _says_more_than_folders(mentions)):
                 of_file[file] = _mentions(file, images(), encoding) if os.path.getsize(file) > FIRST_BYTES else mentions
+            elif _own_split(file) in splits.HELD_OUT and any(len(mention.images) > 1 for mention in mentions):
+                lists.ambiguous.append(file)
             elif len(mentions) > 1:
                 named += len({mention.images[0] for mention in mentions})
                 lists.unused.append(file)
@@ -154,7 +205,7 @@ class Lists:
                 by_number.append(file)
         if texts and not images().are_many(named):
             lists.unused = [file for file in lists.unused if file not in texts]
-        lists.unused += by_number
+        lists.unused += by_number + lists.ambiguous
         lists._assign(of_file)
         return lists
 
@@ -173,6 +224,11 @@ class Lists:
 
     def require_all_used(self, tries: list[Options]) -> None:
         """`tries` are the options under which one of the files might be a table."""
+        if self.ambiguous:
+            raise Unsettled(
+                f"{self.ambiguous[0]} lists images by names that fit several files. Give their paths there.",
+                [*tries, {"ignore": _pattern_for(self.unused)}, {"lists": ""}],
+            )
         if self.unused:
             others = f" and {counted(len(self.unused) - 1, 'more file')}" if self.unused[1:] else ""
             raise Unsettled(

@@ -5,7 +5,6 @@ that it has tried.
 """
 
 import itertools
-import os
 import re
 import shlex
 import uuid
@@ -18,9 +17,9 @@ from pathlib import Path
 
 from dsclip.config import DataConfig
 from dsclip.config.values import Values, listed
-from dsclip.data.find import probing
+from dsclip.data.find import probing, split_checks
 from dsclip.data.find.assembly import Assembly
-from dsclip.data.find.classes import Classes, Labelled, Naming
+from dsclip.data.find.classes import Classes, Labelled, Naming, UnnamedLabels
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.listing import Listing
 from dsclip.data.find.lists import FEWEST_IMAGES
@@ -39,11 +38,11 @@ from dsclip.utils.console import notice
 from dsclip.utils.units import counted
 
 SHOWN_REASONS = 8
-MOST_UNSPLIT = 0.05
-"""So few samples in no split, beside a training split, are trained on without asking."""
+FEWEST_UNDECODABLE = 10
 _NUMBER = re.compile(r"[\W\d_]+(e-?\d+)?")
 MOST_TRIES, MOST_OFFERS = 24, 6
 _AS_A_TABLE = "Any layout can be given as a table with the columns image, caption or label, and perhaps split."
+_AS_ROWS = "Give only the rows and columns that you mean. data.image, data.caption and data.label can name the columns."
 
 
 class Purpose(Enum):
@@ -69,6 +68,8 @@ class Resolver:
     """If not, every shard is indexed now."""
     inherited: dict[str, str] = field(default_factory=dict)
     """Names for labels that have none of their own."""
+    only_copies: bool = False
+    """Whether what training would read is only written again, as by `dsclip pack`. A test split alone may be."""
 
     def dataset(self, values: Values, weights: Sequence[float] | None = None) -> Dataset:
         """Find and count the samples of some sources."""
@@ -120,16 +121,25 @@ class Resolver:
         if is_doubtful and next(self._offers(request, both[:2]), None):
             raise Unsettled(f"{request.value} can be read by its class labels or by its captions.", both)
 
+    def _chosen_split(self, options: Options) -> str | None:
+        return options.get("split", splits.ALL if self.purpose is Purpose.INDEX else None)
+
     def _wanted(self, present: set[str], options: Options) -> set[str]:
-        chosen = options.get("split", splits.ALL if self.purpose is Purpose.INDEX else None)
+        chosen = self._chosen_split(options)
         return splits.wanted(present - {ALSO_TRAINED_ON}, self.purpose is not Purpose.TRAINING, chosen)
 
     def _read(self, request: Request, listing: Listing, labelled: bool) -> SourceSpec:
         config = self.config if self.purpose is Purpose.TRAINING else replace(self.config, negatives=None)
         is_index = self.purpose is Purpose.INDEX
         is_optional = is_index and not labelled
-        held_out = "" if is_optional else None
-        reading = Reading(config, labelled, self.scope, is_optional, held_out=held_out, keeps_columns=is_index)
+        reading = Reading(
+            config,
+            labelled,
+            self.scope,
+            captions_optional=is_optional,
+            keeps_columns=is_index,
+            reads_every_split=self._chosen_split(request.options) == splits.ALL,
+        )
         reading = reading.with_options(request.options)
         assembly = Assembly(listing, reading, request.options, self.comm, self.trust_counts)
         every: list[Part] = assembly.parts(partial(self._wanted, options=request.options))
@@ -148,6 +158,7 @@ class Resolver:
         parts = sorted((part for part in every if part.count), key=lambda part: part.kind)
         if not parts:
             raise _no_samples(request, assembly, set(sizes) - {"", ALSO_TRAINED_ON})
+        _require_few_undecodable(request, assembly.leftovers, counts.total(), config.max_bad_share)
         classes = None
         try:
             if labelled:
@@ -155,7 +166,8 @@ class Resolver:
                 classes = self._classes(request, reading, assembly, named)
         finally:  # a file that goes unread is the likelier cause of labels that make no sense
             if self.purpose is not Purpose.INDEX:
-                self._require_own_split(request, assembly, {split: counts[split] for split in wanted})
+                read = {split: counts[split] for split in wanted}
+                self._require_own_split(request, assembly, parts, set(sizes) - {ALSO_TRAINED_ON}, read)
                 assembly.require_lists_used(classes.origin if classes else "")
 
         options = self._options(reading, parts, wanted) | request.options
@@ -172,17 +184,23 @@ class Resolver:
             source = self._with_all_captions(source, reading)
         return self._in_eight_bits(source)
 
-    def _require_own_split(self, request: Request, assembly: Assembly, read: dict[str, int]) -> None:
+    def _require_own_split(
+        self, request: Request, assembly: Assembly, parts: list[Part], present: set[str], read: dict[str, int]
+    ) -> None:
         """Stop where the other side's samples may be among those that are `read`, which are counted by split."""
         if "split" in request.options:
             return
-        others = {"val", "test"} if self.purpose is Purpose.TRAINING else {"train"}
+        is_training = self.purpose is Purpose.TRAINING
+        others = set(splits.HELD_OUT) if is_training else {"train"}
         if read.keys() <= others and _without_text(assembly.leftovers) >= FEWEST_IMAGES:
             message = f"In {request.value}, only the {min(read)} split has captions or labels that can be read."
             raise NotData(message, [{"split": min(read)}])
-        if read.get("train") and read.get("", 0) > MOST_UNSPLIT * read["train"]:
-            message = f"Beside its training split, {request.value} has {counted(read[''], 'sample')} in no split."
-            raise Unsettled(message, [{"split": "train"}, {"split": splits.TRAIN_AND_NONE}])
+        if len(present) > 1:
+            by_names = {"split": splits.TRAIN_AND_NONE if "" in read else min(read)}
+            split_checks.require_confirmed_names(request, assembly.split_files(), assembly.stated_splits, [by_names])
+        split_checks.require_few_unsplit(request, read, has_lists=bool(assembly.lists.split_of))
+        if is_training and not self.only_copies:
+            split_checks.require_nothing_held_out(request, parts, present, assembly.unsplit_folders)
 
     def _options(self, reading: Reading, parts: list[Part], wanted: set[str]) -> Options:
         """Those that spell out what was chosen, as far as one option can say it for all the parts."""
@@ -245,8 +263,12 @@ class Resolver:
         parts: list[Part] = [probing.EightBits(part, levels, bool(chosen)) for part in source.parts]
         return replace(source, parts=parts, options=source.options | {"pixels": f"{levels[0]:g}..{levels[1]:g}"})
 
-    def _offers(self, request: Request, tries: Sequence[Options]) -> Iterator[str]:
-        """A line for each of these, or for what it leads to, that gives samples. This rank tries them on its own."""
+    def _offers(self, request: Request, tries: Sequence[Options], with_unnamed: bool = False) -> Iterator[str]:
+        """A line for each of these, or for what it leads to, that gives samples. This rank tries them on its own.
+
+        `with_unnamed` adds the readings by a column of labels that lack only a file of their names.
+        """
+        unnamed = []
         alone, waiting = replace(self, comm=Comm()), [_combined(request.options, more) for more in reversed(tries)]
         seen, outcomes = [request.options], set()
         while waiting and len(seen) <= MOST_TRIES:
@@ -256,6 +278,8 @@ class Resolver:
             try:
                 source = alone._settled(replace(request, options=options))
             except UserError as error:
+                if with_unnamed and isinstance(error, UnnamedLabels) and options.get("label") and not error.tries:
+                    unnamed.append(options | {"class_names": "FILE"})
                 further = error.tries if isinstance(error, Unsettled) else []
                 fitting = (more for more in reversed(further) if options.keys().isdisjoint(more.keys() - {"ignore"}))
                 waiting += [_combined(options, more) for more in fitting]
@@ -266,9 +290,14 @@ class Resolver:
                 outcomes.add(outcome)
                 spelled = shlex.quote(replace(source, options=options).spelled())
                 yield f"  {spelled}   ({counted(len(source), 'sample')}, {_example(source, probed[0])})"
+        for options in unnamed:
+            spelled = shlex.quote(SourceSpec("", [], location=request.value, options=options).spelled())
+            yield f"  {spelled}   (its labels are no words, so FILE must give their names)"
 
     def _advice(self, request: Request, tries: Sequence[Options]) -> str:
-        offers = list(itertools.islice(self._offers(request, tries), MOST_OFFERS))
+        if isinstance(request.value, PythonData):  # which takes no options
+            return _AS_ROWS
+        offers = list(itertools.islice(self._offers(request, tries, with_unnamed=True), MOST_OFFERS))
         if not offers:
             return _AS_A_TABLE
         others = ", and end its other values alike" if request.values > 1 else ""
@@ -290,19 +319,27 @@ class Resolver:
         if len(kinds := probing.first_of_each_kind(source.parts)) > 1:
             examples = ", ".join(f"{part.kind} form ({part.name})" for part in kinds)
             notice(f"{request.value} holds samples of several kinds, and all are read: {examples}.")
-        file_name = os.path.basename(request.value.split("?")[0].rstrip("/"))
-        named = splits.named_by_folders(file_name) if os.path.isdir(request.value) else splits.named_by_file(file_name)
-        only_split = (min(source.splits) or named) if len(source.splits) == 1 else ""
-        if only_split in ("val", "test") and self.purpose is Purpose.TRAINING and "split" not in request.options:
-            notice(f"{request.value} seems to be a {only_split} split, and is read as training data.")
 
 
 def _without_text(leftovers: Leftovers) -> int:
     return sum(each["count"] for each in leftovers.left_out if each["reason"] in (pairing.NO_CAPTION, pairing.NO_LABEL))
 
 
+def _require_few_undecodable(request: Request, leftovers: Leftovers, samples: int, limit: float) -> None:
+    """Images in a format such as HEIC are lost as bad samples are, so they have the same limit."""
+    entries = [each for each in leftovers.left_out if each["reason"].endswith(pairing.CANNOT_BE_DECODED)]
+    count = sum(each["count"] for each in entries)
+    if count >= FEWEST_UNDECODABLE and count > limit * (samples + count):
+        raise UserError(
+            f"{request.value} has {count:,} images that cannot be decoded, such as {entries[0]['example']}, "
+            f"beside {counted(samples, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
+            "--data.max_bad_share."
+        )
+
+
 def _combined(options: Options, more: Options) -> Options:
-    ignored = ",".join(each["ignore"] for each in (options, more) if "ignore" in each)
+    patterns = (pattern for each in (options, more) if "ignore" in each for pattern in each["ignore"].split(","))
+    ignored = ",".join(dict.fromkeys(patterns))
     return options | more | ({"ignore": ignored} if ignored else {})
 
 

@@ -16,7 +16,7 @@ from dsclip.utils.seeds import derive_seed
 from dsclip.utils.units import parse_size
 
 Opened = TypeVar("Opened")
-FORMAT = 5
+FORMAT = 6
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A full cache is emptied to this fraction, so that its folder is not listed again for each new copy.
 KEPT_FRACTION = 0.9

@@ -1,7 +1,13 @@
-"""A row's other cells, as the values that strict JSON can hold."""
+"""A row's other cells, as the values that strict JSON can hold, and its columns' names."""
 
 import math
+import re
 from typing import Any
+
+
+def plain_name(name: str) -> str:
+    """A column's name without what people vary in it: letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\-]", "", name).lower()
 
 
 def plain_cells(cells: dict[str, Any]) -> dict[str, Any]:

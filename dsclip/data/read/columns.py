@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from dsclip.data.captions import as_captions, as_negatives
 from dsclip.data.part import NotData, Options, Unsettled
-from dsclip.data.read import splits
-from dsclip.data.read.cells import plain_cells
+from dsclip.data.read import split_columns, splits
+from dsclip.data.read.cells import plain_cells, plain_name
 from dsclip.data.read.reading import Reading
+from dsclip.data.read.split_columns import SplitColumn
 from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
-from dsclip.errors import UserError, require, suggestion
+from dsclip.errors import UserError, suggestion
 
 EXAMPLE_ROWS = 100
 WITHOUT_NEGATIVES = "To read a source without hard negatives, end it in ::negatives="
@@ -33,7 +34,6 @@ _NAMES = {
     "label": ("label labels class classname classid category",),
     "id": ("imageid imgid photoid", "id"),
 }
-_NAMES_A_SPLIT = re.compile(r"(data|eval)?(split|partition)|(is)?(train|val|valid|test)(ing|ation)?(image|set)?")
 # Flickr8k writes a.jpg#0 for the first caption of a.jpg.
 _IMAGE_NAME = re.compile(rf"(.*\.(?:{'|'.join(IMAGE_EXTENSIONS)}))(?:#\d+)?", re.IGNORECASE)
 
@@ -61,6 +61,8 @@ class Row(NamedTuple):
     """Those of its `Columns`."""
     others: dict[str, Any] | None = None
     """Its other cells by their columns' names, if they are kept."""
+    watched: dict[str, Any] | None = None
+    """Its cells in the columns that may put the splits in doubt."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,12 @@ class Columns:
     """The fields to follow inside a caption's cell."""
     folder: int | None = None
     """A column that holds the image's folder, as Karpathy's filepath does."""
-    split: int | None = None
+    split: SplitColumn = field(default_factory=SplitColumn)
     status: int | None = None
     """img2dataset's record of whether the download succeeded."""
     captions_optional: bool = False
     negatives: Sequence[int] = ()
     negatives_fields: Sequence[str] = ()
-    held_out: str | None = None
-    """The value in the split's column that marks a row for validation, where that column holds no names."""
     options: Options | None = None
     """The options that name these columns."""
     others: dict[str, int] = field(default_factory=dict)
@@ -88,19 +88,19 @@ class Columns:
 
     def used(self) -> list[int]:
         """All the positions."""
-        single = {self.image, self.folder, self.split, self.status}
-        return sorted(
-            {*self.captions, *self.negatives, *self.others.values(), *(at for at in single if at is not None)}
-        )
+        folder = [] if self.folder is None else [self.folder]
+        return sorted({self.image, *folder, *self.captions, *self.negatives, *self.others.values(), *self.placing()})
+
+    def placing(self) -> list[int]:
+        """The positions that `placed` reads."""
+        positions = {self.split.position, self.status, *self.split.watched.values()}
+        return sorted(position for position in positions if position is not None)
 
     def placed(self, place: str, cells: Any) -> Row:
         """A row with only what decides whether it is read: its split, and whether it is left out."""
-        split = "" if self.split is None else splits.named_by_field(cells[self.split])
-        if self.held_out is not None:
-            split = "val" if _as_number(cells[self.split]) in self.held_out.split("+") else "train"
         status = "" if self.status is None else str(cells[self.status])
         left_out = f"its status is {status}" if status.startswith("failed_to_") else ""
-        return Row(place, split=split, left_out=left_out)
+        return Row(place, split=self.split.split_of(cells), left_out=left_out, watched=self.split.watched_cells(cells))
 
     def row(self, place: str, cells: Any) -> Row:
         """A whole row, from its cells by position."""
@@ -119,24 +119,20 @@ class Columns:
         except BadSample as cause:
             return row._replace(image=image, fault="" if self.captions_optional else str(cause), others=others)
         negatives = [text for at in self.negatives for text in as_negatives(cells[at], self.negatives_fields)]
-        return Row(place, image, captions, row.split, "", row.left_out, negatives, self.options, others)
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_\-]", "", name).lower()
+        return Row(place, image, captions, row.split, "", row.left_out, negatives, self.options, others, row.watched)
 
 
 def _named(names: Sequence[str], role: str, flag: str | None) -> list[int]:
     """The columns with the flag's name or, without a flag, with the usual names of the best rank."""
-    for usual in [[_plain(flag)]] if flag else map(str.split, _NAMES[role]):
-        if found := [position for position, name in enumerate(names) if _plain(name) in usual]:
+    for usual in [[plain_name(flag)]] if flag else map(str.split, _NAMES[role]):
+        if found := [position for position, name in enumerate(names) if plain_name(name) in usual]:
             return [position for position in found if names[position] == flag] or found
     return []
 
 
 def _numbered(names: Sequence[str], stems: Sequence[str]) -> list[int]:
     """Columns such as caption_0 to caption_4, in the order of their numbers."""
-    matches = (re.fullmatch(r"(.*?)([0-9]+)", _plain(name)) for name in names)
+    matches = (re.fullmatch(r"(.*?)([0-9]+)", plain_name(name)) for name in names)
     numbers = {position: int(match[2]) for position, match in enumerate(matches) if match and match[1] in stems}
     return sorted(numbers, key=numbers.__getitem__)
 
@@ -158,9 +154,9 @@ def _caption_columns(names: Sequence[str], reading: Reading) -> tuple[list[int],
         return found, [], []
     if flag:
         column, *fields = flag.split(".")
-        return _named(names, "caption", column), _numbered(names, [_plain(column)]), fields
+        return _named(names, "caption", column), _numbered(names, [plain_name(column)]), fields
     for usual in map(str.split, _NAMES["caption"]):
-        found, siblings = [at for at, name in enumerate(names) if _plain(name) in usual], _numbered(names, usual)
+        found, siblings = [at for at, name in enumerate(names) if plain_name(name) in usual], _numbered(names, usual)
         if found or siblings:
             return found, siblings, []
     return [at for at, name in enumerate(names) if splits.words(name)[-1:] in (["caption"], ["captions"])], [], []
@@ -171,7 +167,7 @@ def _negatives_columns(names: Sequence[str], table: str, flag: str | None) -> tu
     if not flag:
         return [], []
     column, *fields = [flag] if _named(names, "", flag) else flag.split(".")
-    found = _named(names, "", column) + _numbered(names, [_plain(column)])
+    found = _named(names, "", column) + _numbered(names, [plain_name(column)])
     if not found:
         raise UserError(f"{_refusal(names, [], table, 'negatives', flag)} {WITHOUT_NEGATIVES}")
     return found, fields
@@ -193,7 +189,7 @@ def _image_columns(
     with_images = [position for position in found or range(len(names)) if _holds_images(position, examples)]
     if len(with_images) != 1:
         return found or with_images, None
-    folders = [at for at in found if at not in with_images and _plain(names[at]).endswith("path")]
+    folders = [at for at in found if at not in with_images and plain_name(names[at]).endswith("path")]
     return with_images, folders[0] if folders else None
 
 
@@ -202,35 +198,6 @@ def _id_columns(names: Sequence[str], examples: Sequence[Sequence[Any]]) -> list
     if any("://" in str(cell) for cells in examples for cell in cells):
         return []
     return _named(names, "id", None)[:1]
-
-
-def _as_number(value: Any) -> str:
-    text = str(value).strip().lower().removesuffix(".0")
-    return {"true": "1", "false": "0"}.get(text, text)
-
-
-def _split_column(
-    names: Sequence[str], examples: Sequence[Sequence[Any]], taken: list[int], table: str, held_out: str | None
-) -> tuple[int | None, str | None]:
-    """The column that gives the splits and, unless it names them, the value that marks a row as held out."""
-    if held_out:
-        name, _, value = held_out.rpartition(":")
-        require(_named(names, "", name), f"{table} has no column {name!r}. Write held_out=COLUMN:VALUE.")
-        return _named(names, "", name)[0], value
-    found = _named(names, "", "split")
-    for at in sorted(set(range(len(names))) - set(taken)):
-        cells = (row[at] for row in examples if at < len(row))
-        values = {_as_number(cell) for cell in cells if isinstance(cell, str | int | float)} - {""}
-        is_about_splits = _NAMES_A_SPLIT.fullmatch(_plain(names[at]))
-        if values and all(map(splits.named_by_word, values)):
-            found.append(at)
-        elif values and values <= {"0", "1", "2"} and is_about_splits and held_out is None:
-            tries = [{"held_out": f"{names[at]}:{value}"} for value in ("1+2" if "2" in values else "1", "0")]
-            message = (
-                f"In {table}, the column {names[at]!r} may mark a split, and does not say which rows are held out."
-            )
-            raise Unsettled(message, [*tries, {"held_out": ""}])
-    return next(iter(found), None), None
 
 
 def _option_for(name: str, values: list[Any], role: str) -> Options | None:
@@ -264,15 +231,15 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
     config = reading.config
     images, folder = _image_columns(names, examples, config.image)
     images = images if images or config.image else _id_columns(names, examples)
-    negatives_name = _plain(reading.negatives or "")
-    others = ["" if _plain(name) == negatives_name else name for name in names]  # neg_caption is not the caption
+    negatives_name = plain_name(reading.negatives or "")
+    others = ["" if plain_name(name) == negatives_name else name for name in names]  # neg_caption is not the caption
     captions, siblings, fields = _caption_columns(others, reading)
     if not images:
         raise _refusal(names, examples, table, "image", config.image)
     role, flag = ("label", reading.label_field) if reading.labelled else ("caption", config.caption)
     if not captions and not siblings and (flag or not reading.captions_optional):
         raise _refusal(names, examples, table, role, flag)
-    negatives = _negatives_columns(names, table, reading.negatives)
+    negatives, negatives_fields = _negatives_columns(names, table, reading.negatives)
     options = {}
     for option, found in (("image", images), (role, captions)):
         if len(found) > 1:
@@ -282,19 +249,29 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
         if found and (option == "image" or not siblings):
             options[option] = ".".join([names[found[0]], *(fields if option == role else [])])
     captions += siblings
-    split, held_out = _split_column(names, examples, captions, table, reading.held_out)
     status = next(iter(_named(names, "", "status")), None)
     # A column such as `comment` was only guessed to be the caption, so it stays one that a page shows only by name.
     is_guess = (
         role == "caption" and not flag and not siblings and any(_is_no_caption_name(names[at]) for at in captions)
     )
     kept = _other_columns(names, [images[0], *([] if is_guess else captions)]) if reading.keeps_columns else {}
-    is_optional = reading.captions_optional
-    return Columns(images[0], captions, fields, folder, split, status, is_optional, *negatives, held_out, options, kept)
+    return Columns(
+        image=images[0],
+        captions=captions,
+        fields=fields,
+        folder=folder,
+        split=split_columns.choose(names, examples, [images[0], *captions], table, reading),
+        status=status,
+        captions_optional=reading.captions_optional,
+        negatives=negatives,
+        negatives_fields=negatives_fields,
+        options=options,
+        others=kept,
+    )
 
 
 def _is_no_caption_name(name: str) -> bool:
-    return _plain(name) in " ".join(_NAMES["caption"][2:]).split()
+    return plain_name(name) in " ".join(_NAMES["caption"][2:]).split()
 
 
 def _other_columns(names: Sequence[str], taken: list[int]) -> dict[str, int]:
@@ -313,12 +290,14 @@ def without_header(examples: Sequence[Sequence[str]], width: int, table: str, re
         return [cells[position] for cells in examples if position < len(cells)]
 
     images = [position for position in range(width) if _holds_images(position, examples)]
-    split = [position for position in range(width) if all(map(splits.named_by_word, values(position)))]
-    texts = [position for position in range(width) if position not in images + split]
+    like_splits = [position for position in range(width) if all(map(splits.named_by_word, values(position)))]
+    texts = [position for position in range(width) if position not in images + like_splits]
     if len(texts) > 1 or not reading.labelled:
         texts = [position for position in texts if any(map(str.isalpha, "".join(values(position))))]
     if len(images) != 1 or len(texts) not in (1, int(not reading.captions_optional)):
         raise NotData.about(
             table, "has no header row, and its columns are not just images and captions. Add a header row"
         )
-    return Columns(images[0], texts, split=split[0] if split else None, captions_optional=reading.captions_optional)
+    numbers = [str(position + 1) for position in range(width)]  # which stand for the columns' names
+    split = split_columns.choose(numbers, examples, images + texts, table, reading)
+    return Columns(images[0], texts, split=split, captions_optional=reading.captions_optional)

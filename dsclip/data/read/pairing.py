@@ -27,6 +27,14 @@ OTHER_FORMATS = {
     **dict.fromkeys(("xlsx", "xls", "ods"), "is a spreadsheet; save it as CSV"),
     "arrow": "belongs to the datasets library; give load_from_disk(FOLDER) to dsclip.fit, or write it with to_parquet",
 }
+# Recycle bins, snapshots and thumbnails: of Windows, of macOS, and of Synology's, QNAP's and NetApp's file servers.
+_SYSTEM_FOLDERS = {
+    *("$RECYCLE.BIN", "$Recycle.Bin", "RECYCLER", "System Volume Information", "__MACOSX", "Network Trash Folder"),
+    *("#recycle", "#snapshot", "@eaDir", "@Recycle", "@Recently-Snapshot", "~snapshot", "lost+found"),
+}
+UNDECODABLE = ("heic", "heif", "jxl", "jp2", "dng", "cr2", "cr3", "nef", "arw", "dcm", "exr", "psd")
+CANNOT_BE_DECODED = "images cannot be decoded"
+"""Ends the reason for leaving out a file that would otherwise be a sample."""
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|citation)([._-].*)?|.*\.(md|md5|sha256)|(md5|sha\d+)sums?(\.txt)?|.*_stats\.json|thumbs\.db|desktop\.ini"
     r"|(sizes|_info|dataset_infos?|dataset_dict|state)\.json|__len__|(bad_samples|scores|near_duplicates)\.jsonl|histogram\.svg"
@@ -37,7 +45,12 @@ _COMPANION = re.compile(
 
 def is_hidden(name: str) -> bool:
     """Whether a file or folder is a system's own, such as the ._NAME that macOS adds beside each file."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def lies_hidden(path: str) -> bool:
+    """Whether any step of a relative path is a system's own, as a recycle bin is."""
+    return any(is_hidden(step) for step in path.split("/") if step not in (".", ".."))
 
 
 def is_companion(path: str) -> bool:
@@ -138,7 +151,10 @@ def _why_stray(ending: str, group: dict[str, int], has_sample: bool, reading: Re
     if ending in caption_endings:
         return "it is no table, and no image that dsclip can decode has its name"
     if _caption_files(group, reading):
-        return f"it has a caption, but .{ending} images cannot be decoded"
+        return f"it has a caption, but .{ending} {CANNOT_BE_DECODED}"
+    needs_no_caption = reading.captions_optional or reading.labelled
+    if ending in UNDECODABLE and needs_no_caption and group.keys().isdisjoint(IMAGE_EXTENSIONS):
+        return f".{ending} {CANNOT_BE_DECODED}"
     if ending in OTHER_FORMATS:
         return f"it {OTHER_FORMATS[ending]}"
     return f".{ending} is not a kind of file that dsclip reads" if ending else "it has no extension"

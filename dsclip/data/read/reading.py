@@ -22,7 +22,7 @@ _CHOICES = {
     "split": ("train", "val", "test", splits.OTHER, splits.ALL, splits.TRAIN_AND_NONE),
 }
 _AS_FLAGS = ("caption", "label", "negatives", "image", "image_root", "encoding", "class_names", "templates")
-OPTIONS = (*_AS_FLAGS, *_CHOICES, "held_out", "lists", "ignore", "pixels", "name")
+OPTIONS = (*_AS_FLAGS, *_CHOICES, "split_column", "held_out", "lists", "ignore", "pixels", "name")
 FOLDER, CLS = "folder", "cls"
 """The values of --data.label that name no column: the image's folder, and a .cls file beside it."""
 
@@ -60,6 +60,8 @@ class Choices(NamedTuple):
     label: str | None
     prefers_list: bool
     held_out: str | None
+    split_column: str | None
+    reads_every_split: bool
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,18 @@ class Reading:
     """COLUMN:VALUE for the rows to validate on, or the empty string where no such column is to be heeded."""
     keeps_columns: bool = False
     """Whether a sample brings what else its row holds, such as a price."""
+    reads_every_split: bool = False
+    """If so, a column that may mark a split is no reason to stop."""
+    split_column: str | None = None
+    """The column that the user names for the splits, or the empty string where none gives them."""
 
     def with_options(self, options: dict[str, str]) -> "Reading":
         """The reading for a source that has options of its own."""
         flags: dict[str, Any] = {name: value for name, value in options.items() if hasattr(self.config, name)}
-        held_out = options.get("held_out", "" if options.get("split") == splits.ALL else self.held_out)
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, **flags), held_out=held_out)
+        held_out = options.get("held_out", self.held_out)
+        config = dataclasses.replace(self.config, **flags)
+        split_column = options.get("split_column", self.split_column)
+        return dataclasses.replace(self, config=config, held_out=held_out, split_column=split_column)
 
     @property
     def folder_level(self) -> int | None:
@@ -104,9 +112,19 @@ class Reading:
 
     def choices(self) -> Choices:
         config = self.config
-        flags = config.image, config.caption, config.encoding, config.quotes, config.caption_lines
         return Choices(
-            *flags, self.labelled, self.captions_optional, self.label_field, self.prefers_list, self.held_out
+            image=config.image,
+            caption=config.caption,
+            encoding=config.encoding,
+            quotes=config.quotes,
+            caption_lines=config.caption_lines,
+            labelled=self.labelled,
+            captions_optional=self.captions_optional,
+            label=self.label_field,
+            prefers_list=self.prefers_list,
+            held_out=self.held_out,
+            split_column=self.split_column,
+            reads_every_split=self.reads_every_split,
         )
 
     @functools.cached_property

@@ -6,11 +6,13 @@ import posixpath
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from dsclip.data.part import NotData
 from dsclip.data.read import columns, delimited
+from dsclip.data.read.cells import plain_name
 from dsclip.data.read.columns import Row
 from dsclip.data.read.reading import Reading
 from dsclip.data.sample import decode_stream, undecodable
@@ -68,8 +70,11 @@ def _object_rows(objects: Iterable[tuple[str, Any]], name: str, reading: Reading
             {"image": "", "caption": "", "label": "caption" if reading.labelled else ""}
         )  # the names are ours
 
-    def choose() -> columns.Columns:
-        return columns.choose(list(names), [list(map(fields.get, names)) for fields in examples], name, reading)
+    def choose(has_ended: bool = False) -> columns.Columns:
+        # The field that the user names for the splits may first appear late.
+        is_to_come = reading.split_column and plain_name(reading.split_column) not in map(plain_name, names)
+        so_far = replace(reading, split_column="") if is_to_come and not has_ended else reading
+        return columns.choose(list(names), [list(map(fields.get, names)) for fields in examples], name, so_far)
 
     chosen = choose()
     for place, fields in itertools.chain(first, objects):
@@ -81,6 +86,7 @@ def _object_rows(objects: Iterable[tuple[str, Any]], name: str, reading: Reading
             chosen = choose()
         row = chosen.row(place, list(map(fields.get, names)))
         yield row._replace(options=None) if isinstance(fields, _Pair) else row
+    choose(has_ended=True)
 
 
 class _Pair(dict):
@@ -207,7 +213,7 @@ class Parquet:
         """Every row's split and label, and whether it is left out, without reading gigabytes of images."""
         chosen = self._columns
         labels = chosen.captions if self._labelled else []
-        deciding = [position for position in (chosen.split, chosen.status, *labels) if position is not None]
+        deciding = sorted({*chosen.placing(), *labels})
         if not deciding:
             return itertools.repeat(Row(""), self._file.metadata.num_rows)
         numbered = enumerate(self._cells(deciding, 4096), 1)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dsclip.data.part import Part, Survey
-from dsclip.data.read import changes, pairing, remote, tarindex
+from dsclip.data.read import changes, pairing, remote, splits, tarindex
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.reading import Reading
 from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, check_size
@@ -68,6 +68,8 @@ class Shard(Part):
         if self.was_miscounted:
             survey.details["first_count"] = declared
         survey.samples = index.samples if self.has_split_folders else {"": sum(index.samples.values())}
+        if not self.has_split_folders and not self.split and index.samples.keys() & splits.HELD_OUT:
+            survey.details["held_out_folders"] = True
         if self.name.startswith(PIPE):
             survey.content, survey.cached_bytes = index.content, index.size
         return survey

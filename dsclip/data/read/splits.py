@@ -16,6 +16,8 @@ _SPLIT_OF_WORD = (
     | dict.fromkeys(("test", "testing"), "test")
 )
 _FILLERS = {"image", "images", "img", "imgs", "data", "set", "split", "shards", "seg"}
+HELD_OUT = ("val", "test")
+_DIGITS, _HASH = re.compile(r"\d+"), re.compile(r"[0-9a-f]{16,}")
 _TABLE_FOLDER_WORD = re.compile("(annotation|caption|text|label|split|list)s?|meta(data)?")
 
 
@@ -46,11 +48,42 @@ def named_by_field(value: Any) -> str:
     return named_by_file(unicodedata.normalize("NFKC", value)) or OTHER
 
 
-@functools.lru_cache(1024)
 def named_by_file(name: str) -> str:
-    """The split in the name of a shard or a table, such as captions_val2017.json."""
+    """The split in the name of a shard, a table or a list, such as captions_val2017.json."""
+    return _named_by_any_word(_DIGITS.sub("0", name))  # so that a series of shards is one entry of the cache
+
+
+@functools.lru_cache(1024)
+def _named_by_any_word(name: str) -> str:
     found = {_SPLIT_OF_WORD.get(word) for word in words(name)}
     return next((split for split in ("train", "test", "val") if split in found), "")
+
+
+def _other_words(file: str) -> frozenset[str]:
+    """What a file's name says besides its split, its number and its kind: tubes, for test_tubes.csv."""
+    stem = posixpath.splitext(_HASH.sub("", file).removesuffix(".gz"))[0]
+    usual = {*_SPLIT_OF_WORD, *_FILLERS, "of", "part", "shard"}
+    return frozenset(word for word in words(stem) if word not in usual and not is_for_tables(word))
+
+
+def unconfirmed(files: Iterable[str], stated: set[str]) -> list[str]:
+    """The files whose longer names hold a split's word, while nothing beside them names another split.
+
+    test_tubes.csv is one, unless it lies beside train.csv or train_tubes.csv. `stated` are the splits that folders
+    and columns name. Of a numbered series, one file is returned.
+    """
+    series = {_DIGITS.sub("0", file): file for file in files}.values()
+    named = {file: (split, _other_words(file)) for file in series if (split := named_by_file(file))}
+    plain = stated | {split for split, rest in named.values() if not rest}
+    splits_with: defaultdict[str, set[str]] = defaultdict(set)
+    for split, rest in named.values():
+        for word in rest:
+            splits_with[word].add(split)
+    return [
+        file
+        for file, (split, rest) in named.items()
+        if rest and plain.union(*(splits_with[word] for word in rest)) <= {split}
+    ]
 
 
 @functools.lru_cache(1024)
@@ -66,7 +99,7 @@ def named_by_folders(path: str) -> str:
 @functools.lru_cache(1024)
 def suggests_held_out(path: str) -> bool:
     """Whether any word of a path is one for validation or test data."""
-    return any(_SPLIT_OF_WORD.get(word) in ("val", "test") for word in words(path))
+    return any(_SPLIT_OF_WORD.get(word) in HELD_OUT for word in words(path))
 
 
 def among_siblings(names: Iterable[str]) -> dict[str, str]:
@@ -113,4 +146,4 @@ def wanted(present: set[str], validation: bool, chosen: str | None) -> set[str]:
         return present
     if not validation:
         return {"train", ""}
-    return next(({split} for split in ("val", "test") if split in present), present)
+    return next(({split} for split in HELD_OUT if split in present), present)

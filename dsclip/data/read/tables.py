@@ -21,6 +21,7 @@ from dsclip.data.read import changes, pairing, roots, rows, splits
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.columns import URL_ADVICE, Row
 from dsclip.data.read.reading import Reading
+from dsclip.data.read.split_columns import SplitCheck
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES, BadSample, Sample, check_size, read_file
 from dsclip.errors import UserError, require
 
@@ -157,7 +158,10 @@ class Table(changes.LooseFiles):
     def _kept(self, all_rows: Iterable[Row], survey: Survey) -> Iterator[Row]:
         """The rows that are samples. The survey gets their labels and columns, and the other rows."""
         labels: set[str] = set()
+        check = SplitCheck(self.name)
         for row in all_rows:
+            if row.watched:
+                check.add(row.watched)
             if row.left_out:
                 survey.leftovers.leave_out(1, "row", row.left_out, f"{row.place} in {self.name}")
                 continue
@@ -167,6 +171,7 @@ class Table(changes.LooseFiles):
                 survey.details["held_out_folders"] = True
             survey.options = row.options or survey.options
             yield row
+        check.finish()
         survey.labels = sorted(labels)
 
     def _find_roots(self, count: int) -> list[str]:
@@ -244,7 +249,9 @@ class Table(changes.LooseFiles):
     def _splits_of_rows(self) -> np.ndarray:
         if self._row_splits is not None:
             return self._row_splits
-        return np.fromiter((split for (split,) in self._open().execute("SELECT split FROM samples")), "U5")
+        # Without the order, SQLite would answer from its index, which is sorted by the splits.
+        in_order = self._open().execute("SELECT split FROM samples ORDER BY rowid")
+        return np.fromiter((split for (split,) in in_order), "U5")
 
     def _record(self, row: int) -> Any:
         """The place, path, captions, fault, image, negatives and other cells of a row."""
@@ -272,7 +279,7 @@ class Table(changes.LooseFiles):
         """For each row of any split: the absolute path of its image file, or the empty string, and its own split."""
         if not self.holds_images:
             with closing(self._connect()) as database:
-                for path, split in database.execute("SELECT coalesce(path, image), split FROM samples"):
+                for path, split in database.execute("SELECT coalesce(path, image), split FROM samples ORDER BY rowid"):
                     yield os.path.abspath(self._located(path)) if path else "", split
 
     def key(self, index: int) -> str:

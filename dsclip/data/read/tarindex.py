@@ -144,10 +144,19 @@ class Index:
             raise Damaged(error) from None
 
 
+def _visible(members: list[tuple[str, tuple[int, int]]]) -> list[tuple[str, tuple[int, int]]]:
+    """The members that are not hidden. The folder that holds them all may be, as one under .cache/ is."""
+    steps = [(member, *member[0].rpartition("/")[::2]) for member in members]
+    folders = {folder for _, folder, name in steps if not pairing.is_hidden(name)}
+    depth = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
+    shown = {folder for folder in folders if not any(map(pairing.lies_hidden, folder.split("/")[depth:]))}
+    return [member for member, folder, name in steps if folder in shown and not pairing.is_hidden(name)]
+
+
 def index_archive(file: BinaryIO, name: str, reading: Reading) -> Index:
     """Find the samples in a plain archive, and account for its other members."""
     members = [(path.removeprefix("./"), place) for path, place in _members(file, name)]
-    visible = [member for member in members if not pairing.is_hidden(posixpath.basename(member[0]))]
+    visible = _visible(members)
     paths = [path for path, _ in visible]
     paired = pairing.pair(paths, reading)
     leftovers = paired.leftovers(paths, lambda path: f"{path} in {name}")

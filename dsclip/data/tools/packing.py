@@ -10,11 +10,12 @@ from typing import Any
 
 from PIL import Image
 
-from dsclip.data.find.classes import NAMES_FILE
+from dsclip.data.find.class_names import NAMES_FILE
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.listing import PACKED_FROM
 from dsclip.data.find.requests import absolute
-from dsclip.data.images import decode, open_image
+from dsclip.data.images import decode, open_image, orientation
+from dsclip.data.load.bad_samples import too_many_bad
 from dsclip.data.sample import BadSample, Sample, describe_fault
 from dsclip.data.workers import Workers
 from dsclip.errors import UserError, require
@@ -29,7 +30,8 @@ Members = dict[str, Any]
 def reduced(image: bytes, side: int, quality: int) -> bytes:
     """An upright RGB JPEG whose shorter side is at most `side`. One that is so already stays as it is."""
     opened = open_image(image)
-    fits = opened.format == "JPEG" and opened.mode == "RGB" and min(opened.size) <= side and not opened.getexif()
+    is_plain = opened.format == "JPEG" and opened.mode == "RGB" and "exif" not in opened.info
+    fits = is_plain and min(opened.size) <= side and orientation(opened) is None
     decoded = decode(opened, side)
     if fits:
         return image
@@ -38,6 +40,15 @@ def reduced(image: bytes, side: int, quality: int) -> bytes:
     encoded = io.BytesIO()
     decoded.resize((width, height), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=quality)
     return encoded.getvalue()
+
+
+def require_few_bad(bad: int, samples: int, limit: float, example: str) -> None:
+    """Refuse to write what would hide a loss that training would stop on."""
+    require(
+        not too_many_bad(bad, samples, limit),
+        f"{bad:,} of the {samples:,} samples cannot be read, above --data.max_bad_share {limit:g}. {example.strip()}\n"
+        "`dsclip check` lists them. To do without them, raise that flag.",
+    )
 
 
 def _members(sample: Sample, origin: dict[str, str], class_of: dict[str, int]) -> Members:
@@ -88,6 +99,7 @@ class ShardFolder:
         change: Callable[[int, Sample], Sample],
         shard_samples: int,
         workers: int | None,
+        max_bad_share: float,
     ) -> dict[str, Any]:
         """Write the samples at `count` positions, each through `change`, and show the folder."""
         labelled = [source.classes.names for source in dataset.sources if source.classes]
@@ -125,9 +137,9 @@ class ShardFolder:
                         bar.update(len(samples) + len(bad))
                 self._shards[name] = record
                 run_folder.write_json(self._progress, {"job": self._job, "shards": self._shards})
-        return self._show()
+        return self._show(max_bad_share)
 
-    def _show(self) -> dict[str, Any]:
+    def _show(self, max_bad_share: float) -> dict[str, Any]:
         sizes = {name: record["samples"] for name, record in self._shards.items()}
         bad = [fault for record in self._shards.values() for fault in record["bad"]]
         if not any(sizes.values()):
@@ -135,6 +147,7 @@ class ShardFolder:
             raise UserError(f"No sample can be read. {describe_fault(bad[0])}")
         (self.work / "sizes.json").write_text(json.dumps(sizes, indent=1))
         if bad:
+            require_few_bad(len(bad), sum(sizes.values()) + len(bad), max_bad_share, describe_fault(bad[0]))
             run_folder.write_rows(self.work / run_folder.BAD_SAMPLES, bad)
         for path in sorted(self.work.glob("[!.]*")):
             path.replace(self.path / path.name)

@@ -12,6 +12,7 @@ from dsclip.config.values import listed
 from dsclip.engine.json.file import read_ds_config
 from dsclip.errors import require
 from dsclip.models.names import check_model_flags
+from dsclip.utils.redaction import describe_missing
 
 # A pattern, a variable, a URL, a command, or a source with options of its own.
 _MORE_THAN_A_PATH = re.compile(r"[{*?\[$:]")
@@ -21,7 +22,7 @@ _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NU
 def _require_data(values: list[str]) -> None:
     paths = (os.path.expanduser(value) for value in values if not _MORE_THAN_A_PATH.search(value))
     missing = [path for path in paths if not os.path.exists(path)]
-    require(not missing, f"Data is missing: {', '.join(missing[:5])}\nRestore it, or correct the path.")
+    require(not missing, describe_missing(missing, values))
 
 
 def check_before_imports(command: str, config: Any) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,20 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from dsclip.cli.options import EmbedConfig
+from dsclip.cli.options import EmbedConfig, column_names
 from dsclip.config.values import listed
 from dsclip.data.find.dataset import Dataset
+from dsclip.data.find.probing import some_samples
 from dsclip.data.find.resolver import Purpose, Resolver
+from dsclip.data.load.bad_samples import too_many_bad
 from dsclip.data.sample import describe_fault
+from dsclip.data.tools.packing import require_few_bad
 from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import supervised
 from dsclip.embeddings import indexing, origin
-from dsclip.errors import UserError, require
-from dsclip.migrate.embeddings import upgrade_index
+from dsclip.errors import UserError, require, suggestion
+from dsclip.migrate.embeddings import upgrade_index, upgraded_manifest
+from dsclip.migrate.secrets import redacted_row
 from dsclip.models.formats.key import model_key
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.model import Model
@@ -28,12 +33,12 @@ from dsclip.storage.embedding_store import UNREADABLE, require_disk_space, write
 from dsclip.storage.index_folder import SAMPLES, IndexFolder
 from dsclip.storage.index_writer import NO_IMAGE, IndexWriter
 from dsclip.utils.console import notice, say
+from dsclip.utils.redaction import public_flags, public_name
 from dsclip.utils.units import counted
 
 LOCK_SECONDS = 3
 """A killed process's workers hold its lock a moment longer."""
-HARMLESS_LOSS = 10
-"""A tiny index may lose this many images, though they are most of it."""
+PROBED_FOR_COLUMNS = 1000
 _IF_MEANT = "The index is unchanged. If that is what you mean, add --data.accept_changes."
 
 
@@ -60,30 +65,61 @@ def _present_state(config: EmbedConfig, out: Path, model: Model, dataset: Datase
     )
     if not stored["finished"]:
         return None
-    index, values = IndexFolder(out), listed(config.data.train)
+    index, values = IndexFolder(out), list(map(public_name, listed(config.data.train)))
+    values_then = listed(upgraded_manifest(stored)["data"]["train"])
     require(
         config.data.accept_changes or origin.is_same_collection(index, values, dataset),
-        f"{out} is the index of {' '.join(listed(stored['data']['train'])[:3])} in {origin.working_folder(index)}, "
+        f"{out} is the index of {' '.join(values_then[:3])} in {origin.working_folder(index)}, "
         f"and {' '.join(values[:3])} is another source.\n{_IF_MEANT}",
     )
     return index
 
 
-def _replace(config: EmbedConfig, writer: IndexWriter, old: IndexFolder | None, manifest: dict[str, Any]) -> None:
-    """Unless the collection seems to be out of reach, as on a disk that is not mounted."""
-    images = int((writer.image_ids() != NO_IMAGE).sum())
-    before = int((old.checksums != UNREADABLE).sum()) if old else 0
-    fault = writer.first_fault()
+def _columns_to_store(config: EmbedConfig, stored: dict[str, Any], dataset: Dataset) -> list[str] | None:
+    """Their names in lower case, or None for all. An update stores no more than before, unless it is told to."""
+    typed = column_names(config.columns)
+    if not typed:
+        return upgraded_manifest(stored)["columns"] if "data" in stored else None
+    if typed in (["all"], ["none"]):
+        return None if typed == ["all"] else []
+    samples = (sample for source in dataset.sources for sample in some_samples(source.parts, PROBED_FOR_COLUMNS))
+    known = {name.casefold(): name for sample in samples for cells in sample.columns for name in cells}
+    for name in typed:
+        require(name.casefold() in known, f"The data has no column {name!r}.{suggestion(name, known.values())}")
+    return [name.casefold() for name in typed]
+
+
+def _lost_images(writer: IndexWriter, old: IndexFolder, old_ids: np.ndarray) -> int:
+    """How many of the old images are neither there under any name, nor replaced by another under their own."""
+    (gone,) = np.isin(old_ids, writer.image_ids(), invert=True).nonzero()
+    rows = map(redacted_row, map(old.row, np.flatnonzero(old.checksums != UNREADABLE)[gone]))
+    names = Counter((row["source"], row["key"]) for row in rows)
+    for row in writer.rows() if names else ():
+        if "cause" not in row:
+            names.pop((row["source"], row["key"]), None)
+    return names.total()
+
+
+def _replace(
+    config: EmbedConfig, writer: IndexWriter, old: IndexFolder | None, old_ids: np.ndarray, manifest: dict[str, Any]
+) -> None:
+    """Write the new state, unless a part of the collection seems to be out of reach, as on a disk not mounted."""
+    images, limit = int((writer.image_ids() != NO_IMAGE).sum()), config.data.max_bad_share
+    bad, fault = manifest["samples"] - images, writer.first_fault()
     example = f" {describe_fault(fault)}" if fault else ""
     require(images, f"No image can be read.{example}")
-    require(
-        config.data.accept_changes or before - images <= max(before / 2, HARMLESS_LOSS),
-        f"The index would shrink from {before:,} images to {images:,}.{example}\n{_IF_MEANT}",
-    )
+    if old and not config.data.accept_changes:
+        lost, before = _lost_images(writer, old, old_ids), len(old_ids)
+        require(
+            not too_many_bad(lost, before, limit) and 2 * lost < before,
+            f"The index would lose {lost:,} of its {counted(before, 'image')}.{example}\n{_IF_MEANT}",
+        )
+    if not (old and config.data.accept_changes):
+        allowed_before = old.manifest["bad_samples"] if old else 0
+        require_few_bad(bad - allowed_before, manifest["samples"], limit, example)
     writer.finish(manifest)
     if fault:
-        bad = counted(manifest["samples"] - images, "bad sample")
-        notice(f"Left out {bad}, which {SAMPLES} lists with a cause.{example}")
+        notice(f"Left out {counted(bad, 'bad sample')}, which {SAMPLES} lists with a cause.{example}")
 
 
 def _report(out: Path, old_ids: np.ndarray, encoded: dict[str, int]) -> dict[str, int]:
@@ -112,7 +148,8 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
         model = load_trained_model(config.model)
         sizes = {"samples": len(dataset), "width": model.embed_dim, "sides": list(SIDES)}
         # A search loads the model, and reads the images that it draws, as this command did.
-        flags = {"model": dataclasses.asdict(config.model), "data": dataclasses.asdict(config.data)}
+        flags = public_flags({"model": dataclasses.asdict(config.model), "data": dataclasses.asdict(config.data)})
+        flags["columns"] = _columns_to_store(config, index_folder.read_manifest(out), dataset)
         manifest: dict[str, Any] = {"model_key": model_key(model)} | sizes | flags | origin.places(out)
 
         comm.on_first_rank("index", lambda: _claim(out, manifest, held))
@@ -125,8 +162,10 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
         comm.on_first_rank("index", writer.begin)
         require_disk_space(out, 4 * model.embed_dim * len(dataset) * (1 if old else 2))
 
-        encoded = indexing.list_and_encode(writer, model, dataset, config.chunk, config.data.workers, comm)
-        comm.on_first_rank("index", lambda: _replace(config, writer, old, manifest))
+        encoded = indexing.list_and_encode(
+            writer, model, dataset, flags["columns"], config.chunk, config.data.workers, comm
+        )
+        comm.on_first_rank("index", lambda: _replace(config, writer, old, old_ids, manifest))
         return {"out": out} | comm.on_first_rank("index", lambda: _report(out, old_ids, encoded))
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from dsclip.cli.options import FilterDataConfig
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.resolver import open_dataset
+from dsclip.data.find.resolver import Resolver
 from dsclip.data.sample import Sample, describe_fault
-from dsclip.data.tools.packing import ShardFolder
+from dsclip.data.tools.packing import ShardFolder, require_few_bad
 from dsclip.embeddings.pair_scores import pair_scores
 from dsclip.errors import require
 from dsclip.models.formats.key import model_key
@@ -43,6 +43,7 @@ def _score(
     if bad:
         example = describe_fault(bad[0])
         require(scores, f"No sample can be read. {example}")
+        require_few_bad(len(bad), len(dataset), config.data.max_bad_share, example)
         run_folder.write_rows(folder / run_folder.BAD_SAMPLES, bad)
         notice(f"Left out {counted(len(bad), 'bad sample')}, which {run_folder.BAD_SAMPLES} lists. {example}")
     return np.concatenate(owners), np.concatenate(scores), len(bad)
@@ -50,7 +51,7 @@ def _score(
 
 def run(config: FilterDataConfig) -> dict[str, Any]:
     """Score the pairs, print their histogram, and write those that pass."""
-    dataset = open_dataset(config.data.train, config.data)
+    dataset = Resolver(config.data, only_copies=True).dataset(config.data.train)
     model = load_trained_model(config.model)
     job = {name: getattr(config, name) for name in ("threshold", "top", "shard_samples")}
     job |= {"model": model_key(model), "source": derive_seed(dataset.version())}
@@ -74,7 +75,13 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
 
     chosen = np.unique(owners[passes])
     result = folder.write(
-        dataset, len(chosen), lambda at: int(chosen[at]), with_kept_captions, config.shard_samples, config.data.workers
+        dataset,
+        len(chosen),
+        lambda at: int(chosen[at]),
+        with_kept_captions,
+        config.shard_samples,
+        config.data.workers,
+        config.data.max_bad_share,
     )
     say(f"Kept {passes.sum():,} of {counted(len(scores), 'pair')}, scoring {lowest:.3f} or more, in {result['out']}.")
     return result | {

@@ -12,6 +12,7 @@ from dsclip.cli.parsing import COMMANDS, command_help, parse
 from dsclip.errors import UserError, require, suggestion
 from dsclip.utils.console import deliver, fill_closed_streams, flush_output, stdout_sent_to
 from dsclip.utils.logs import quieten_libraries
+from dsclip.utils.redaction import redacted_text, with_public_names
 from dsclip.version import __version__
 
 
@@ -45,10 +46,13 @@ def run(words: Sequence[str]) -> None:
 
 def main(words: Sequence[str] | None = None) -> None:
     """The entry point. A user's mistake ends it with one message and a non-zero status."""
+    words = sys.argv[1:] if words is None else words
+    sources = [word.partition("=")[2] if word.startswith("--") else word for word in words]
+    sys.argv = list(map(redacted_text, sys.argv))  # W&B and Comet upload it
     try:
-        run(sys.argv[1:] if words is None else words)
+        run(words)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {with_public_names(str(error), sources)}")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

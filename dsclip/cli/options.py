@@ -11,6 +11,11 @@ from dsclip.config.values import Values, listed
 from dsclip.errors import require
 
 
+def column_names(values: Values) -> list[str]:
+    """Those of a flag --columns, which commas may separate too."""
+    return [name.strip() for names in listed(values) for name in names.split(",") if name.strip()]
+
+
 @dataclass
 class VerifyConfig(TrainConfig):
     """Check two small training steps against plain PyTorch.
@@ -173,6 +178,9 @@ class EmbedConfig:
     """Folder for the index. The same command again brings it up to date, or goes on after an interruption."""
     chunk: int = 128
     """Images on the GPU at a time."""
+    columns: Values = None
+    """The columns or JSON fields to store with each image, or all, or none. Default: those that the index was
+    made with, and all for a new one."""
 
     def __post_init__(self) -> None:
         require(self.data.train and self.out, "Give the images and a folder: dsclip embed SOURCE --out FOLDER")
@@ -202,6 +210,8 @@ class SearchConfig:
     """A file with a text or an image's path on each line. All share one load of the model."""
     columns: Values = None
     """The columns to show with each hit, such as a price. A page shows no others."""
+    source: Values = None
+    """For --sheet: the collection, if it has moved, or is a command or a URL with a secret that the index lacks."""
 
     def __post_init__(self) -> None:
         has_text = any(word.strip() for word in listed(self.query)[1:])
@@ -210,6 +220,7 @@ class SearchConfig:
             "Give the folder and one query, or --queries with a file of them: dsclip search FOLDER TEXT",
         )
         require(self.top > 0, "--top must be 1 or more.")
+        require(self.sheet or not self.source, "--source is read only to draw the hits. Add --sheet.")
         require(not self.sheet or self.sheet.lower().endswith((".html", ".htm")), "--sheet must name an .html file.")
 
 

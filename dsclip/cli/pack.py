@@ -4,18 +4,22 @@ import dataclasses
 from typing import Any
 
 from dsclip.cli.options import PackConfig
-from dsclip.data.find.resolver import open_dataset
+from dsclip.config import DataConfig
+from dsclip.data.find.resolver import Resolver
 from dsclip.data.tools.packing import ShardFolder, reduced
 from dsclip.dist.machine import cores_per_rank
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
+from dsclip.utils.redaction import public_flags
 from dsclip.utils.units import counted
 
 
 def run(config: PackConfig) -> dict[str, Any]:
     """Write the shards, or go on with an interrupted job."""
-    dataset = open_dataset(config.data.train, config.data)
-    job = dataclasses.asdict(dataclasses.replace(config, out=".", data=dataclasses.replace(config.data, workers=0)))
+    dataset = Resolver(config.data, only_copies=True).dataset(config.data.train)
+    # These flags change nothing in a shard, so an interrupted job goes on under other values.
+    data = dataclasses.replace(config.data, workers=0, max_bad_share=DataConfig.max_bad_share)
+    job = public_flags(dataclasses.asdict(dataclasses.replace(config, out=".", data=data)))
     order = dataset.order(config.seed)
     result = ShardFolder(str(config.out), job | {"source": [dataset.fingerprint(), dataset.content()]}).write(
         dataset,
@@ -24,6 +28,7 @@ def run(config: PackConfig) -> dict[str, Any]:
         lambda _, sample: dataclasses.replace(sample, image=reduced(sample.image, config.size, config.quality)),
         config.shard_samples,
         cores_per_rank() if config.data.workers is None else config.data.workers,
+        config.data.max_bad_share,
     )
     if result["bad_samples"]:
         notice(

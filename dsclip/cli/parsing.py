@@ -19,11 +19,13 @@ from jsonargparse import ArgumentParser, Namespace
 
 from dsclip.cli import options, overruling
 from dsclip.cli.other_trainers import pointer
+from dsclip.cli.recipes import without_training_flags
 from dsclip.config import TrainConfig
 from dsclip.config.values import Values, flag_fields
 from dsclip.errors import UserError, require, suggestion
 from dsclip.migrate.flags import upgrade_recipe
 from dsclip.utils.files import shipped_files
+from dsclip.utils.redaction import public_flags, redacted_text
 
 # Each command's flags, and the flag that its bare arguments go to.
 COMMANDS: dict[str, tuple[type, str | None]] = {
@@ -61,7 +63,7 @@ def _grouped(words: Sequence[str], bare: str | None) -> list[tuple[str, list[str
             given.append((flag.replace("-", "_"), [value] if equals else []))
         else:
             (given[-1][1] if given else leading).append(word)
-    require(bare or not leading, f"{' '.join(leading)} is not a flag. Flags start with --.")
+    require(bare or not leading, f"{redacted_text(' '.join(leading))} is not a flag. Flags start with --.")
     return [(str(bare), leading), *given] if leading else given
 
 
@@ -130,14 +132,19 @@ def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
     """The command's config, and whether --json was given."""
     config, bare = COMMANDS[command]
     flags = _normalised(words, flag_types(command), bare)
+    prints_config = "--print_config" in flags
+    flags = [flag for flag in flags if flag != "--print_config"]
     recipes = [flag for flag in flags if flag.startswith("--config=")]
     typed = dict(flag[2:].partition("=")[::2] for flag in flags[len(recipes) :])
     # Recipes are read once, since a pipe cannot be read again.
-    from_recipes = _parsed(command, recipes)
+    own = (without_training_flags(flag.removeprefix("--config="), command, flag_types(command)) for flag in recipes)
+    from_recipes = _parsed(command, [f"--config={recipe}" for recipe in own])
     recipe = dict(from_recipes.items())
     taken_back = [f"--{flag}=null" for flag in overruling.replaced(recipe, typed)]
     values = _parsed(command, taken_back + flags[len(recipes) :], from_recipes)
     overruling.require_still_pretrained(recipe, dict(values.items()), typed)
+    if prints_config:
+        _parsed(command, ["--print_config"], Namespace(public_flags(dict(values.items()))))  # which exits
     return _instantiate(config, values.as_dict()), values["json"]
 
 
@@ -145,7 +152,8 @@ def _parsed(command: str, flags: list[str], earlier: Namespace | None = None) ->
     try:
         return _parser(command).parse_args(flags, earlier and earlier.clone())
     except argparse.ArgumentError as error:
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        # It quotes a value or a recipe's line, which may be a source.
+        lines = [redacted_text(line.strip()) for line in str(error).splitlines() if line.strip()]
         cause = " ".join(lines[:3])[:400]
         raise UserError(f"{cause}\n`dsclip {command} --help` lists the flags.") from None
 

@@ -1,13 +1,13 @@
 """`dsclip search`: ranks an index's images by texts or images."""
 
 import contextlib
+import dataclasses
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from dsclip.cli.options import SearchConfig
+from dsclip.cli.options import SearchConfig, column_names
 from dsclip.config import DataConfig
 from dsclip.config.values import listed
 from dsclip.data.find.dataset import Dataset
@@ -22,6 +22,7 @@ from dsclip.report import sheet
 from dsclip.storage.index_folder import IndexFolder
 from dsclip.utils.console import say
 from dsclip.utils.files import drafted, require_replaceable
+from dsclip.utils.redaction import is_redacted
 
 _IMAGE_ENDINGS = (*IMAGE_EXTENSIONS, "heic", "heif")
 SHOWN_CHARACTERS, SHOWN_COLUMNS = 80, 6
@@ -58,16 +59,15 @@ def _cells(hit: Hit) -> list[dict[str, Any]]:
     return [hit.get("columns", {}), *hit.get("other_rows", ())]
 
 
-def _known_columns(stored: IndexFolder, typed: list[str]) -> list[str]:
+def _known_columns(stored: IndexFolder, wanted: list[str]) -> list[str]:
     """The typed columns as the index spells them."""
-    wanted = [name.strip() for names in typed for name in names.split(",") if name.strip()]
     known: dict[str, None] = {}
     for row in stored.rows() if wanted else ():
         known |= dict.fromkeys(name for cells in _cells(row) for name in cells)
         if known.keys() >= set(wanted):
             break
     spelled = {name.casefold(): name for name in known} | {name: name for name in known}
-    listing = f"Beside its captions it has: {', '.join(known) or 'none; `dsclip embed` stores those of a table'}."
+    listing = f"Beside its captions it has: {', '.join(known) or 'none; `dsclip embed --columns` stores more'}."
     for name in wanted:
         is_known = name in spelled or name.casefold() in spelled
         require(is_known, f"The index has no column {name!r}.{suggestion(name, known)} {listing}")
@@ -95,37 +95,54 @@ def _line(hit: Hit, columns: list[str]) -> str:
     return f"{hit['score']:7.3f}  {'  '.join(parts)}"
 
 
-def _image_of(hit: Hit, dataset: Dataset, stored: IndexFolder) -> Image.Image:
+def _sample_of(hit: Hit, dataset: Dataset, stored: IndexFolder) -> Sample:
     with contextlib.suppress(BadSample):
         if hit["row"] < len(dataset):
-            image = dataset.read(hit["row"]).image
-            if Sample(image, hit["captions"]).checksum() == stored.checksums[hit["row"]]:
-                return sheet.whole(image)
+            sample = dataset.read(hit["row"])
+            if Sample(sample.image, hit["captions"]).checksum() == stored.checksums[hit["row"]]:
+                return sample
     raise UserError("The collection has changed, so its hits cannot be drawn. Run `dsclip embed` again.")
 
 
-def _draw(stored: IndexFolder, answers: list[tuple[str | Path, list[Hit]]], columns: list[str], page: Path) -> None:
+def _collection(stored: IndexFolder, given: list[str]) -> DataConfig:
+    """The flags by which to read the images again. An index holds no secret, so such a source must be `given`."""
+    data = DataConfig(**upgraded_manifest(stored.manifest)["data"])
+    if given:
+        return dataclasses.replace(data, train=given)
+    require(
+        not any(map(is_redacted, listed(data.train))),
+        f"To draw the hits, give the collection again with --source. The index knows it only as "
+        f"{shlex.join(listed(data.train)[:3])}.",
+    )
+    return data
+
+
+def _sections(
+    stored: IndexFolder, data: DataConfig, answers: list[tuple[str | Path, list[Hit]]], columns: list[str]
+) -> sheet.Sections:
+    dataset = open_dataset(data.train, data, Purpose.INDEX)
+    caption_columns = {source.options.get("caption") for source in dataset.sources}
     sections = []
-    with contextlib.chdir(origin.working_folder(stored)):
-        data = DataConfig(**upgraded_manifest(stored.manifest)["data"])
-        dataset = open_dataset(data.train, data, Purpose.INDEX)
-        caption_columns = {source.options.get("caption") for source in dataset.sources}
-        for query, hits in answers:
-            cells = []
-            for hit in hits:
-                captions = hit["captions"][:1] if caption_columns.isdisjoint(hit["columns"]) else []
-                lines = [f"{hit['score']:.3f}  {hit['key']}", *captions, *_described(hit, columns)]
-                cells.append((_image_of(hit, dataset, stored), "\n".join(lines)))
-            sections.append((query if isinstance(query, str) else query.name, cells))
-    with drafted(page) as draft:
-        draft.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
+    for query, hits in answers:
+        cells = []
+        for hit in hits:
+            sample = _sample_of(hit, dataset, stored)
+            # A column such as `comment`, which was only guessed to be the caption, is among the other columns too.
+            is_guessed = any(not caption_columns.isdisjoint(row) for row in sample.columns)
+            captions = [] if is_guessed else hit["captions"][:1]
+            lines = [f"{hit['score']:.3f}  {hit['key']}", *captions, *_described(hit, columns)]
+            cells.append((sheet.whole(sample.image), "\n".join(lines)))
+        sections.append((query if isinstance(query, str) else query.name, cells))
+    return sections
 
 
 def run(config: SearchConfig) -> dict[str, Any]:
     """Print the best hits, and return them."""
     folder, page = Path(listed(config.query)[0]).expanduser(), Path(config.sheet or "").expanduser()
-    columns, queries = _known_columns(IndexFolder(folder), listed(config.columns)), _queries(config)
+    stored = IndexFolder(folder)
+    columns, queries = _known_columns(stored, column_names(config.columns)), _queries(config)
     if config.sheet:
+        _collection(stored, listed(config.source))  # which may refuse, before the model is loaded
         require_replaceable(page, sheet.TITLE, "a contact sheet")
     index = Index(folder, config.model, local_device())
     answers = list(zip(queries, index.search_many(queries, config.top), strict=True))
@@ -133,7 +150,11 @@ def run(config: SearchConfig) -> dict[str, Any]:
         heading = [_printable(str(query))] if config.queries else []
         say("\n".join([*heading, *(_line(hit, columns) for hit in hits)]))
     if config.sheet:
-        _draw(index.stored, answers, columns, page)
+        data = _collection(index.stored, listed(config.source))
+        with contextlib.chdir(os.getcwd() if config.source else origin.working_folder(index.stored)):
+            sections = _sections(index.stored, data, answers, columns)
+        with drafted(page) as draft:
+            draft.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
         say(f"Drew them in {config.sheet}")
     if config.queries:
         return {"queries": [{"query": query, "results": hits} for query, hits in answers]}

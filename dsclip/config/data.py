@@ -53,7 +53,7 @@ class DataConfig:
     """Whether the lines of a caption file are one caption (joined) or a caption each (separate)."""
     accept_changes: bool = False
     """Go on with a run although its data has been edited, or is now read otherwise. The number of samples must be
-    the same. With `dsclip embed`: let the index follow another source, or lose most of its images."""
+    the same. With `dsclip embed`: let the index follow another source, or lose many of its images."""
     embeddings_dir: str | None = None
     """Folder for the embeddings that a run stores. All nodes must share it. Default: embeddings in --data.cache_dir,
     or in --out on several nodes."""

@@ -12,6 +12,7 @@ from dsclip.config import ModelConfig
 from dsclip.embeddings import origin
 from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
 from dsclip.errors import UserError, require
+from dsclip.migrate.secrets import redacted_row
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.model import Model
 from dsclip.storage.embedding_store import UNREADABLE
@@ -45,7 +46,7 @@ def _best(scores: np.ndarray, top: int) -> list[int]:
 
 
 def _hit(stored: IndexFolder, row: int, scores: np.ndarray) -> Hit:
-    return {"columns": {}} | stored.row(row) | {"row": row, "score": float(scores[row])}
+    return {"columns": {}} | redacted_row(stored.row(row)) | {"row": row, "score": float(scores[row])}
 
 
 class Index:

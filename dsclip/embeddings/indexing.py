@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from dsclip.data.sample import BadSample, Sample
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.inference import Inference
+from dsclip.migrate.secrets import redacted_columns
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
 from dsclip.storage.index_folder import IMAGE_IDS, IndexFolder
@@ -40,10 +42,15 @@ def stored_embeddings(index: IndexFolder, with_captions: bool) -> list[tuple[np.
     return [(index.array(IMAGE_IDS), index.images), *texts]
 
 
-def _row(name: dict[str, str], sample: Sample) -> dict[str, Any]:
-    distinct = list({json.dumps(cells): cells for cells in sample.columns}.values())
+def _row(name: dict[str, str], sample: Sample, kept: Collection[str] | None) -> dict[str, Any]:
+    """A sample's line of samples.jsonl. `kept` are the columns to store, in lower case, unless all are."""
+    rows = sample.columns
+    if kept is not None:
+        rows = [{column: cell for column, cell in cells.items() if column.casefold() in kept} for cells in rows]
+    distinct = list({json.dumps(cells): cells for cells in rows if cells}.values())
     columns = {"columns": distinct[0]} if distinct else {}
-    return name | {"captions": sample.captions} | columns | ({"other_rows": distinct[1:]} if distinct[1:] else {})
+    other_rows = {"other_rows": distinct[1:]} if distinct[1:] else {}
+    return redacted_columns(name | {"captions": sample.captions} | columns | other_rows)
 
 
 @dataclass
@@ -51,6 +58,7 @@ class _Reader(EvaluationReader):
     """A piece's `rows` are entries. Its captions and its ids are only those to encode."""
 
     known: Known | tuple[()] = ()
+    columns: Collection[str] | None = None
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
         assert pixels is not None
@@ -68,7 +76,8 @@ class _Reader(EvaluationReader):
                 piece.rows.append(Entry(self.dataset.fault(number, cause)))
                 continue
             caption_ids = list(map(_caption_id, sample.captions))
-            piece.rows.append(Entry(_row(self.dataset.name(number), sample), sample.checksum(), image_id, caption_ids))
+            line = _row(self.dataset.name(number), sample, self.columns)
+            piece.rows.append(Entry(line, sample.checksum(), image_id, caption_ids))
             for caption, caption_id in zip(sample.captions, caption_ids, strict=True):
                 if caption_id not in self.known:
                     new_captions[caption_id] = caption
@@ -87,12 +96,18 @@ def _with_only_new_images(batch: Batch, span: range) -> Batch:
 
 
 def list_and_encode(
-    writer: IndexWriter, model: Model, dataset: Dataset, chunk: int, workers: int | None, comm: Comm
+    writer: IndexWriter,
+    model: Model,
+    dataset: Dataset,
+    columns: Collection[str] | None,
+    chunk: int,
+    workers: int | None,
+    comm: Comm,
 ) -> Counter[str]:
     """Give the writer every piece, and return how many images and captions were encoded. The ranks share the work."""
     everything = range(len(dataset))
     spans = [everything[first : first + PIECE] for first in everything[::PIECE]][comm.rank :: comm.world]
-    reader = _Reader(dataset, Transform.of(model.preprocess), model.tokenizer, known=writer.known())
+    reader = _Reader(dataset, Transform.of(model.preprocess), model.tokenizer, known=writer.known(), columns=columns)
     encoded: Counter[str] = Counter()
     with (
         closing(Loader(reader, min(PIECE, len(dataset)), workers)) as loader,

@@ -12,7 +12,7 @@ from dsclip.migrate.embeddings import tokenizer_as_stored
 from dsclip.models.formats.key import model_key
 from dsclip.models.model import Model
 from dsclip.storage.index_folder import IndexFolder
-from dsclip.utils.redaction import is_remote
+from dsclip.utils.redaction import PIPE, is_remote, public_name
 
 
 def is_same_model(model: Model, manifest: dict[str, Any]) -> bool:
@@ -40,8 +40,10 @@ def places(out: Path) -> dict[str, Any]:
 
 
 def _place(name: str, start: str) -> str:
+    if name.startswith(PIPE):
+        return PIPE  # its token may be renewed, so only what it gives can tell one command from another
     if is_remote(name):
-        return name.partition("?")[0]  # a signature changes from day to day
+        return public_name(name).partition("?")[0]
     return os.path.realpath(os.path.join(start, os.path.expanduser(name)))
 
 

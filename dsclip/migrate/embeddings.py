@@ -19,12 +19,16 @@ from dsclip.migrate.flags import with_image_flag
 from dsclip.migrate.readings import read_otherwise
 from dsclip.storage import embedding_store, index_folder
 from dsclip.utils.files import drafted, remove
+from dsclip.utils.redaction import public_flags, public_name
 from dsclip.utils.seeds import derive_seed, digest
 
 
 def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """For a reader, which may have no right to write."""
-    return manifest | {"data": with_image_flag(manifest["data"])} if "data" in manifest else manifest
+    if "data" not in manifest:
+        return manifest
+    columns = {"columns": [] if manifest["format"] == 1 else None}  # it stored none, and later all
+    return columns | manifest | public_flags({"data": with_image_flag(manifest["data"])})
 
 
 def tokenizer_as_stored(tokenizer: Any, manifest: dict[str, Any]) -> Any:
@@ -44,7 +48,7 @@ def upgrade_index(folder: Path, dataset: Dataset) -> None:
         return
     index = index_folder.IndexFolder(folder)
     stored = {
-        (Path(row["source"]).name, row["key"]): (number, row["captions"])
+        (Path(public_name(row["source"])).name, row["key"]): (number, row["captions"])
         for number, row in enumerate(index.rows())
         if "captions" in row
     }

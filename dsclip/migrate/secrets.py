@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsclip.utils.redaction import PIPE, is_remote, public_name, without_secrets
+from dsclip.utils.redaction import public_name, redacted_text
 
 
 def redacted(record: Any) -> Any:
@@ -13,17 +13,18 @@ def redacted(record: Any) -> Any:
         return list(map(redacted, record))
     if not isinstance(record, str):
         return record
-    before, pipe, command = record.partition(PIPE)
-    if pipe and "://" not in before:  # nothing marks a command's end, so all that follows is hidden
-        return before + public_name(pipe + command)
-    is_one_url = is_remote(record) and " " not in record.partition("://")[0]
-    return public_name(record) if is_one_url else without_secrets(record)
+    is_one_url = "://" in record and " " not in record.partition("://")[0]
+    return public_name(record) if is_one_url else redacted_text(record)
 
 
 def redacted_row(row: dict[str, Any]) -> dict[str, Any]:
-    """A line of an index's samples.jsonl. Its columns name a source too, if it came from packed shards."""
-    public = row | {name: redacted(row[name]) for name in ("source", "cause", "detail") if name in row}
+    """A line of an index's samples.jsonl, with the public name of its source."""
+    return redacted_columns(row | {name: redacted(row[name]) for name in ("source", "cause", "detail") if name in row})
+
+
+def redacted_columns(row: dict[str, Any]) -> dict[str, Any]:
+    """The same for its columns, in which a sample of `dsclip pack` names the source that it was packed from."""
     columns = row.get("columns", {})
-    if columns.keys() >= {"source", "key"}:
-        public["columns"] = columns | {"source": redacted(columns["source"])}
-    return public
+    if not columns.keys() >= {"source", "key"}:
+        return row
+    return row | {"columns": columns | {"source": redacted(columns["source"])}}

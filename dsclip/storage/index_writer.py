@@ -109,6 +109,10 @@ class IndexWriter:
         """Those of all the samples that are listed."""
         return np.concatenate(list(self._parts("image_ids")))
 
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The line of samples.jsonl of each sample that is listed."""
+        return (json.loads(line) for lines in self._parts("lines") for line in lines.tobytes().splitlines())
+
     def first_fault(self) -> dict[str, str] | None:
         """The row of the first bad sample that is listed."""
         for ids, lines in zip(self._parts("image_ids"), self._parts("lines"), strict=True):

@@ -6,7 +6,7 @@ fetches a source sees those.
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -60,6 +60,14 @@ def shard_file(command: str) -> str:
     return found[0] if found else ""
 
 
+def describe_missing(missing: Sequence[str], values: Sequence[str]) -> str:
+    """The error for local files that do not exist, among the `values` of one flag."""
+    if any(value.startswith(PIPE) and len(value.split()) == 1 for value in values):  # the others may be its words
+        return "Data is missing. If it is a part of a pipe: command, put the whole command in quotation marks."
+    more = f" and {len(missing) - 5:,} more" if len(missing) > 5 else ""
+    return f"Data is missing: {', '.join(missing[:5])}{more}\nRestore it, or correct the path."
+
+
 def is_redacted(source: str) -> bool:
     """Whether this is a public name that lacks a part of its source, so that nothing can be read from it."""
     return is_remote(source) and "<hidden" in source
@@ -76,19 +84,30 @@ def public_flags(flags: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return public
 
 
-def without_secrets(text: str, sources: Iterable[str] = ()) -> str:
+def with_public_names(text: str, sources: Sequence[str]) -> str:
+    """A message with the public name in the place of each of these sources."""
+    for source in sorted(sources, key=len, reverse=True):
+        text = text.replace(source, public_name(source))
+    return text
+
+
+def without_secrets(text: str, sources: Sequence[str] = ()) -> str:
     """A message without the user, password and query of any URL in it, and without the secrets of these sources.
 
     A library may quote a piece of a URL on its own, so each piece of the `sources` is searched for.
     """
-    private = [source for source in sources if public_name(source) != source]
-    for source in sorted(private, key=len, reverse=True):
-        text = text.replace(source, public_name(source))
-    text = _QUERY_IN_TEXT.sub(rf"\1{HIDDEN}", _USER.sub(f"{HIDDEN}@", text))
-    pieces = {piece for source in private if not source.startswith(PIPE) for piece in _secret_pieces(source)}
+    text = _USER.sub(f"{HIDDEN}@", with_public_names(text, sources))
+    text = _QUERY_IN_TEXT.sub(rf"\1{HIDDEN}", text)
+    pieces = {piece for source in sources if not source.startswith(PIPE) for piece in _secret_pieces(source)}
     for piece in sorted(pieces, key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(piece)}(?![^\W_])", HIDDEN, text)
     return text
+
+
+def redacted_text(text: str) -> str:
+    """Text that may quote a source which is not known. Nothing marks a command's end, so all after it is hidden."""
+    before, pipe, command = text.partition(PIPE)
+    return without_secrets(before) + public_name(pipe + command)
 
 
 def _secret_pieces(url: str) -> set[str]:

@@ -126,7 +126,7 @@ def test_a_mistake_empties_no_index(tmp_path, model):
     refused("another model", table, write_model(shutil.copytree(model, tmp_path / "model")), index)
     refused("is not empty", table, model, tmp_path / "other")
     write_shop(tmp_path / "shop", range(5))
-    refused("would shrink from 30 images to 5", table, model, index)
+    refused("would lose 25 of its 30 images", table, model, index)
     assert embed(other, model, index, accept_changes=True)["dropped_images"] == 30
 
 

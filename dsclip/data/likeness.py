@@ -1,6 +1,5 @@
 """Finds an image's copies: exact ones by an id, and resized or re-encoded ones by a thumbnail of 16 x 16 pixels."""
 
-
 import numpy as np
 from PIL import Image
 

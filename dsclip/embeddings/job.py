@@ -52,8 +52,11 @@ class EmbeddingJob:
         self._made_from = (self._model_key, self.dataset.version(), list(self.sides), self.autocast)
         self.key = self.comm.exchange("store", f"{derive_seed(*self._made_from):016x}")[0]
 
-    def on_shelf(self, shelf: Shelf, run: Path, label: str) -> EmbeddingStore:
-        """The store, in a folder that is named for the model and the data's content. Every rank must call it."""
+    def on_shelf(self, shelf: Shelf, run: Path, label: str, compares_samples: bool = False) -> EmbeddingStore:
+        """The store, in a folder that is named for the model and the data's content. Every rank must call it.
+
+        With `compares_samples`, a store is reused only if every sample is the same, even where the data seems to be.
+        """
         contents = [
             (source.meaning(), [(part.count, part.surveyed.content) for part in source.parts])
             for source in self.dataset.sources
@@ -61,15 +64,15 @@ class EmbeddingJob:
         name = f"{derive_seed(self._model_key, contents, list(self.sides), self.autocast):016x}"
         folder = shelf.folder / self.comm.exchange("store", name)[0]
         self.comm.on_first_rank("store", lambda: upgrade_store(folder, self.key, self._made_from, self.dataset))
-        if self.comm.on_first_rank("store", lambda: read_manifest(folder).get("key", self.key)) != self.key:
-            self._adopt_or_remove(folder)
+        manifest = self.comm.on_first_rank("store", lambda: read_manifest(folder))
+        if manifest and (manifest["key"] != self.key or (compares_samples and manifest["finished"])):
+            self._adopt_or_remove(folder, manifest)
         store = self._fill(folder, label)
         self.comm.on_first_rank("store", lambda: shelf.use(folder, run))
         return store
 
-    def _adopt_or_remove(self, folder: Path) -> None:
-        """The data has been moved or touched. Reading it, without decoding, tells whether it is still the same."""
-        manifest = self.comm.on_first_rank("store", lambda: read_manifest(folder))
+    def _adopt_or_remove(self, folder: Path, manifest: dict[str, Any]) -> None:
+        """Read the data, without decoding it, and remove the store unless every sample is still the same."""
         checksums = EmbeddingStore(folder).checksums if manifest["finished"] else None
 
         def is_same(piece: int) -> bool:

@@ -61,7 +61,7 @@ def build(
     resources.callback(evaluator.close)
 
     if not checkpoint:
-        set_earlier_models_aside(folder, comm)
+        set_earlier_models_aside(folder, comm, resumption.is_unchanged)
         save_start(spec, folder, comm)
     step, snapshot = assemble(config, model, workload, settings, chunking, spec.rule, comm, precomputed)
     fitting = Fitting(step, config, model, folder)

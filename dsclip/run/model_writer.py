@@ -6,6 +6,7 @@ from typing import Any
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
 from dsclip.models.formats import model_card, open_clip_folder, probe, transformers_folder
+from dsclip.run.before_decay import BEST_BEFORE_DECAY
 from dsclip.run.spec import RunSpec
 from dsclip.step.assemble import arithmetic
 from dsclip.step.snapshot import Snapshot
@@ -20,17 +21,17 @@ from dsclip.verify.saved_model import check_folder
 PROBE_FORMAT = 1
 
 
-def set_earlier_models_aside(folder: RunFolder, comm: Comm) -> None:
-    """For a run that starts from its beginning: what an abandoned run left in its folder is not its own."""
-    for name in (run_folder.BEST, run_folder.LAST) if comm.rank == 0 else ():
-        probe_record = run_folder.read_json(folder.path / name / open_clip_folder.PROBE_FILE)
-        if probe_record.get("scores", {}).get("step") == 0:  # only a copy of what that run started from
-            remove(folder.path / name)
-        elif (folder.path / name).is_dir():
+def set_earlier_models_aside(folder: RunFolder, comm: Comm, is_same_run: bool) -> None:
+    """For a run that starts from its beginning. best/ stays its own only if the earlier start was of the same run."""
+    if comm.rank:
+        return
+    for name in [run_folder.LAST] if is_same_run else [run_folder.BEST, run_folder.LAST]:
+        if (folder.path / name).is_dir():
             notice(f"The {name}/ of an earlier start is now {folder.set_aside(name, 'abandoned')}.")
-    if comm.rank == 0:
+    if not is_same_run:
         remove(folder.path / run_folder.EXAMPLES)
-        remove(folder.path / "checkpoints" / START)
+        remove(folder.path / BEST_BEFORE_DECAY)
+    remove(folder.path / "checkpoints" / START)
 
 
 class ModelWriter:

@@ -8,6 +8,7 @@ import torch
 
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.read.cache import Cache
+from dsclip.data.read.python_data import PythonRows
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import ranks_on_node
 from dsclip.embeddings.job import EmbeddingJob
@@ -34,7 +35,9 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk: i
 
     def stored(model: Model, sides: Sequence[str], what: str, dataset: Dataset = spec.training) -> EmbeddingStore:
         job = EmbeddingJob(model, dataset, sides, chunk, config.data.workers, comm, autocast)
-        return job.on_shelf(shelf, out, f"running the {what}")
+        # Training checks each sample against its store, and scoring does not. A program's data has no time to go by.
+        compares_samples = dataset is not spec.training or dataset.parts[0].kind == PythonRows.kind
+        return job.on_shelf(shelf, out, f"running the {what}", compares_samples)
 
     def locked(side: str, dataset: Dataset) -> EmbeddingStore:
         has_head = side in spec.workload.trained_sides

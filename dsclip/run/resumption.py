@@ -13,6 +13,7 @@ from dsclip.dist.comm import Comm
 from dsclip.errors import require
 from dsclip.migrate.runs import upgraded_identity
 from dsclip.models.loading.starting_model import has_weights_of
+from dsclip.run.before_decay import restore_best
 from dsclip.run.identity import Identity
 from dsclip.run.spec import RunSpec
 from dsclip.run.vitals import MIN_STEPS, Trouble, Vitals
@@ -37,6 +38,8 @@ class Resumption:
     vitals: Vitals
     """As they were after `step`."""
     is_finished: bool
+    is_unchanged: bool
+    """Whether the folder's record is of this same command, and the run has not diverged."""
 
     def continued(self, spec: RunSpec) -> RunSpec:
         """The spec, as it goes on from the checkpoint."""
@@ -89,6 +92,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
         if is_extended and held and held < step and held in saved_steps and not goes_back:
             checkpoint, step = checkpoints.newest(at_most=held), held
             require(checkpoint and checkpoint.manifest["step"] == held, f"The checkpoint of step {held:,} is damaged.")
+            comm.on_first_rank("best", partial(restore_best, folder, held))
             checkpoints.set_aside_after(held, DECAYED)
             notice(f"The run is now longer, so it goes on from step {held:,}, the last before its decay.")
     elif record.get("finished") and not goes_back:
@@ -97,7 +101,10 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
         step = record["finished"]
         require(step >= steps, f"{folder.path} kept no checkpoint to go on from. Choose another --out.")
     elif recorded.essential and not goes_back:
-        notice(f"The run in {folder.path} has no checkpoint to go on from, so it starts again.")
+        notice(
+            f"The run in {folder.path} has no checkpoint to go on from, so it starts again. "
+            f"Any metrics that it has move to {run_folder.DISCARDED_METRICS}."
+        )
     if goes_back:
         checkpoints.set_aside_after(step)
         where = f"goes back to step {step:,}, its last healthy checkpoint"
@@ -111,6 +118,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
         healthy_step=max((each for each in saved_steps if each <= min(healthy_step, step)), default=0),
         vitals=vitals_after(step) if vitals.last_step > step else vitals,
         is_finished=has_model and not goes_back and record.get("finished", 0) >= max(steps, step),
+        is_unchanged=recorded.essential == spec.identity.essential and not adjusted and not goes_back,
     )
 
 

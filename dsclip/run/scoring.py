@@ -7,6 +7,7 @@ from typing import Any
 from dsclip.evaluate.evaluator import Evaluator
 from dsclip.evaluate.scores import best_of, describe_scores, merit
 from dsclip.memory.fitting import Fitting
+from dsclip.run.before_decay import keep_best
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.records import Records
 from dsclip.run.spec import RunSpec
@@ -56,11 +57,16 @@ class Scoring:
             best = None
         if not best or merit(row) > merit(best) or (best["step"], merit(best)) == (step, merit(row)):
             with self.step.phase("saving"):
+                held = self.spec.rule.schedule.last_held_step
+                if best and held and best["step"] <= held < step and self.spec.config.save.keep:
+                    self.step.comm.on_first_rank("best", partial(keep_best, self.records.folder.path))
                 self.models.write(run_folder.BEST, {"step": step} | row)
             self.records.folder.write(run_folder.EXAMPLES, {"step": step} | details)
         self.records.add_evaluation(step, row)
 
     def best(self) -> dict[str, Any] | None:
         """The evaluation of what best/ holds. That may be later than the checkpoint that the run has resumed from."""
-        rows = self.records.evaluations
+        rows, path = self.records.evaluations, self.records.folder.path / run_folder.BEST
+        if not self.step.comm.on_first_rank("best", path.is_dir):
+            return None
         return self.models.scores_of(run_folder.BEST) or (rows[best_of(rows)] if rows else None)

@@ -10,11 +10,14 @@ from dsclip.config.values import flattened, listed, with_flags
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.sides import Sides, after_training, before_training, find_sides, or_synthetic
 from dsclip.data.load.bad_samples import require_scorable
+from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.batch_sizes import leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import Settings, resolve
 from dsclip.engine.optim.optimizers import UpdateRule
+from dsclip.errors import require
+from dsclip.models.loading.load import describe_model
 from dsclip.models.loading.starting_model import (
     counts_equal_captions,
     default_schedule,
@@ -53,6 +56,10 @@ class RunSpec:
         written = read_ds_config(config.ds_config)
         copies = earlier.adjustable.get(_COPIES, "") if earlier.essential else _name_for_copies(config, comm)
         scope = f"{out.absolute()}{copies}"
+        require(
+            config.data.train or earlier.essential or describe_model(config.model).origin == "scratch",
+            "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
+        )
         sides, overlap = _open_data(config, out, earlier, scope, comm)
         training = sides.training
         assert training
@@ -73,6 +80,9 @@ class RunSpec:
             schedule = dataclasses.replace(schedule, warmup=earlier.adjustable.get("schedule.warmup", schedule.warmup))
         rule = UpdateRule.read(settings, schedule, config.optim)
         workload = Workload.of(config, model, steps, epochs=steps * settings.batch / len(training))
+
+        if not earlier.essential:
+            comm.on_first_rank("learnable", lambda: _require_learnable(config, settings, model, training))
 
         own = Identity.of(config, settings, model, training, rule)
         kept = with_sides(earlier.kept, sides)
@@ -105,6 +115,19 @@ def _open_data(
     for source, bad in zip(sides.scored_sources(), sides.images.bad_counts() if sides.images else [], strict=True):
         require_scorable(source, bad, data.max_bad_share)
     return sides, overlap
+
+
+def _require_learnable(config: TrainConfig, settings: Settings, model: Model, training: Dataset) -> None:
+    """Refuse a new run that cannot learn. A teacher teaches without negatives."""
+    needs_negatives = not (config.distill.teacher and config.distill.weight)
+    contrasted = settings.batch if config.step.cache else settings.micro
+    require(
+        not needs_negatives or contrasted != 1 or config.queue.size or config.data.negatives_per_pair,
+        f"The model cannot learn: no pair has a negative in a {'batch' if config.step.cache else 'micro batch'} of 1.\n"
+        "Make that larger, or add a --queue.size.",
+    )
+    cause = why_nothing_is_learnt(training, model.tokenizer, config.seed, needs_negatives)
+    require(not cause, cause)
 
 
 def _going_on_from(earlier: Identity, config: TrainConfig) -> TrainConfig:

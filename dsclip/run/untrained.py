@@ -7,9 +7,10 @@ from typing import Any
 
 from dsclip.config import DataConfig, EvalConfig, ModelConfig
 from dsclip.config.values import listed
-from dsclip.data.find.dataset import Dataset
+from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.overlap import is_read_from
 from dsclip.data.find.sides import QUICKLY_SEARCHED, Sides, after_training, find_sides, unprotected
+from dsclip.data.read.reading import split_options
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, first_line, require
 from dsclip.migrate.runs import upgraded_identity
@@ -43,12 +44,24 @@ def untrained_sides(model: ModelConfig, data: DataConfig, scoring: EvalConfig, c
         is_shared = any(is_read_from(source, training) for source in unknown.values())
         require(is_shared or len(training) <= QUICKLY_SEARCHED, f"it has {len(training):,} samples.")
     except UserError as obstacle:
+        _require_other_sources(list(unknown.values()), listed(identity["adjustable"]["--data.train"]))
         notice(
             f"The run's training data was not searched for these images: {first_line(obstacle)}\n"
             "If it may hold any of them, give it as --data.train."
         )
         return sides
     return after_training(dataclasses.replace(sides, training=training), history, data, comm)
+
+
+def _require_other_sources(scored: list[SourceSpec], trained: list[str]) -> None:
+    """Refuse a source that has the name of one that the run trained on, and no split of its own."""
+    locations = {split_options(value)[0] for value in trained}
+    for source in scored:
+        require(
+            source.location not in locations or source.options.get("split") in ("val", "test"),
+            f"The run was trained on {source.location}.\n"
+            "Give its --data.train and any --data.val_fraction too, so that only its other images are scored.",
+        )
 
 
 def _recorded_training(flags: dict[str, Any], working_folder: str, data: DataConfig, comm: Comm) -> Dataset:

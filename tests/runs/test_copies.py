@@ -58,7 +58,7 @@ def test_steps_with_copies_equal_the_dense_twin(job, world):
 
 def test_from_scratch_only_copies_of_an_image_are_positives(job):
     made, scratch = pairs(32), {"model__name": job.model / "open_clip_config.json"}
-    job.use([(png, "a dog") for png, _ in made])
+    job.use([(png, ("a dog", "two cats")[n % 2]) for n, (png, _) in enumerate(made)])
     assert "positives_per_pair" not in steps(job.train(**scratch))[0]
     job.use([(made[n // 2][0], caption) for n, (_, caption) in enumerate(made)])
     assert steps(job.train(**scratch))[0]["positives_per_pair"] == 2

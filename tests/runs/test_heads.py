@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 from support import reference
-from support.harness import ROOT, dsclip
+from support.harness import ROOT, dsclip, on_ranks, words
 from support.published import write_towers
-from support.samples import ds_config, image, rows, steps, weights
+from support.samples import VAL_PAIRS, ds_config, image, rows, steps, weights
 
 from dsclip import ModelConfig, load
 from dsclip.models.loading.load import load_model
@@ -86,3 +86,22 @@ def test_a_second_run_decodes_nothing_and_its_model_is_whole(job, towers):
     torch.testing.assert_close(load(folder, device="cpu").encode_images(image(0)), theirs, rtol=0, atol=1e-5)
     dsclip(f"embed {job.shard}", {"model.name": folder, "out": job.folder / "index"})
     assert np.load(job.folder / "index/images.npy")[0] == pytest.approx(theirs[0].tolist(), abs=1e-5)
+
+
+def _scores_after_a_correction(runs):
+    from dsclip import fit
+    from dsclip.cli.parsing import parse
+    from dsclip.data.read import changes
+
+    changes.SPOT_CHECKS = 2  # so that they miss the corrections, as they do in a long list
+    corrected = [(png, "two cats sleep" if n % 10 == 5 else text) for n, (png, text) in enumerate(VAL_PAIRS)]
+    lists = (VAL_PAIRS, corrected, corrected)
+    return [
+        rows(fit(parse("train", flags)[0], val=val))[-1]["val_loss"] for flags, val in zip(runs, lists, strict=True)
+    ]
+
+
+def test_corrected_captions_are_scored_and_not_their_stored_features(job, towers):
+    runs = [heads(job, towers), heads(job, towers), heads(job, towers, data__embeddings_dir=job.folder / "empty")]
+    ((first, again, fresh),) = on_ranks(1, _scores_after_a_correction, list(map(words, runs)))
+    assert again == fresh != first

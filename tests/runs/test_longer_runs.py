@@ -7,7 +7,9 @@ import pytest
 import torch
 from support.harness import start
 from support.reference import CONSTANT
-from support.samples import ds_config, steps, weights
+from support.samples import ds_config, rows, steps, weights
+
+from dsclip.evaluate.scores import best_of
 
 
 def rates(out):
@@ -52,11 +54,49 @@ def test_a_shortened_run_gets_a_shorter_warm_up(job):
     assert max(rates) == max(row["lr"] for row in steps(flags["out"])) == rates[1] > rates[-1]
 
 
-def test_a_step_that_is_taken_again_replaces_best_only_if_it_is_better(job):
-    options = {"optim__schedule": "wsd", "data__val": job.val, "eval__every": 10, "optim__lr": 1e-3}
-    out = job.train(ds_config(optimizer=None), steps=10, **options)
+def _with_scores(out, **scores):
     probe = json.loads((out / "best/dsclip_probe.json").read_text())
-    probe["scores"] |= {"step": 10, "text_to_image_R@1": 10.0}  # out of any later step's reach
+    probe["scores"] |= scores
     (out / "best/dsclip_probe.json").write_text(json.dumps(probe))
-    job.train(ds_config(optimizer=None), out=out, steps=20, **options)
+    return probe
+
+
+def test_a_step_that_is_taken_again_replaces_best_only_if_it_is_better(job):
+    options = {"data__val": job.val, "steps": 3, "save__every": 1, "save__keep": 3}
+    out = job.copy_up_to(job.train(**options), 1)
+    probe = _with_scores(out, step=3, **{"text_to_image_R@1": 10.0})  # out of any later step's reach
+    job.train(out=out, **options)
     assert json.loads((out / "best/dsclip_probe.json").read_text()) == probe
+
+
+def _favour_step_10_of_10():
+    from dsclip.run.scoring import Scoring
+
+    score = Scoring.score_if_due
+
+    def scoring(scoring, step):
+        from dsclip.evaluate import retrieval
+
+        recall = {10: 0.9 if scoring.spec.steps == 10 else 0.2, 4: 0.5}.get(step, 0.1)
+        retrieval.hit_rates = lambda *_: [recall] * 3
+        score(scoring, step)
+
+    Scoring.score_if_due = scoring
+
+
+def test_an_extended_wsd_run_has_the_best_of_the_steps_that_it_keeps(job):
+    options = {"optim__schedule": "wsd", "data__val": job.val, "eval__every": 2, "optim__lr": 1e-3}
+    options |= {"before": _favour_step_10_of_10, "config": ds_config(optimizer=None)}
+    out = job.train(steps=10, **options)
+    (out / "best/notes.txt").write_text("mine")
+    decayed = weights(out / "best")
+    job.train(out=out, steps=12, **options)
+    whole = job.train(steps=12, **options)
+
+    evaluations = [row for row in rows(out) if "scored_on" in row]
+    assert _with_scores(out)["scores"]["step"] == evaluations[best_of(evaluations)]["step"] == 4
+    assert (out / "examples.json").read_text() == (whole / "examples.json").read_text()
+    torch.testing.assert_close(weights(out / "best"), weights(whole / "best"), rtol=0, atol=0)
+    torch.testing.assert_close(weights(out / "best-decayed"), decayed, rtol=0, atol=0)
+    assert (out / "best/notes.txt").read_text() == "mine"
+    assert [row["step"] for row in rows(out, "discarded_metrics.jsonl")] == [9, 10, 10]

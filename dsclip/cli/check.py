@@ -11,7 +11,7 @@ from dsclip.cli import suspects
 from dsclip.cli.options import CheckConfig
 from dsclip.config import EvalConfig
 from dsclip.data.find.dataset import Dataset, describe_reading
-from dsclip.data.find.sides import open_sides
+from dsclip.data.find.sides import count_copies, open_sides
 from dsclip.data.load.bad_samples import crowding, too_many_bad
 from dsclip.data.sample import by_cause
 from dsclip.data.tools.inspection import Findings, inspect
@@ -115,7 +115,7 @@ def _objection(dataset: Dataset, found: Findings, limit: float, is_training: boo
     if not is_training and len(readable_sources) < len(dataset.sources):
         return "Evaluation would stop, because a validation source has no sample that can be read."
     if not len(found.images) or too_many_bad(len(found.bad), len(dataset), limit):
-        return "Training would stop on so many." if is_training else "The scores would leave out too many."
+        return "Training would stop on so many." if is_training else "Evaluation would stop on so many."
     if is_training and (crowded := crowding(dataset, list(found.bad), limit)):
         fraction, part = crowded
         return (
@@ -123,15 +123,6 @@ def _objection(dataset: Dataset, found: Findings, limit: float, is_training: boo
             f"above --data.max_bad_share {limit:g}."
         )
     return ""
-
-
-def _met_later(in_training: Findings, validation: Dataset, in_validation: Findings) -> int:
-    """Print and return how many more images are on both sides, which a run finds only as it loads a large set."""
-    shared = in_validation.images["number"][np.isin(in_validation.images["digest"], in_training.images["digest"])]
-    if len(shared):
-        example = validation.name(int(shared[0]))["key"]
-        say(f"The scores will leave out {counted(len(shared), 'image')} that training has too, such as {example}.")
-    return len(shared)
 
 
 def _contact_sheet(
@@ -184,10 +175,9 @@ def run(config: CheckConfig) -> dict[str, Any]:
         objections.append(_objection(dataset, found, data.max_bad_share, dataset is training))
     result: dict[str, Any] = {"passed": not any(objections)} | results[0]
     if len(checked) == 2:
-        result |= {
-            "validation": results[1],
-            "shared_images": len(sides.left_out) + _met_later(checked[0][1], *checked[1]),
-        }
+        if skipped := count_copies(sides, data, Comm()):
+            say(f"Training will skip {counted(skipped, 'sample')}, as copies of images that are scored.")
+        result |= {"validation": results[1], "shared_images": len(sides.left_out) + skipped}
 
     faults = [fault for _, found in checked for fault in found.bad.values()]
     run_folder.write_rows(out / run_folder.BAD_SAMPLES, faults)

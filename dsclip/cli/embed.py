@@ -24,8 +24,8 @@ from dsclip.embeddings import indexing, origin
 from dsclip.errors import UserError, require, suggestion
 from dsclip.migrate.embeddings import upgrade_index, upgraded_manifest
 from dsclip.migrate.secrets import redacted_row
-from dsclip.models.formats.key import model_key
-from dsclip.models.loading.load import load_trained_model
+from dsclip.models.formats.fingerprint import model_record
+from dsclip.models.loading.load import describe_model, load_trained_model
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
 from dsclip.storage import index_folder
@@ -56,13 +56,22 @@ def _claim(out: Path, manifest: dict[str, Any], held: ExitStack) -> None:
         write_manifest(out, manifest | {"finished": False})
 
 
-def _present_state(config: EmbedConfig, out: Path, model: Model, dataset: Dataset) -> IndexFolder | None:
-    """The index that the folder holds, if any. It must be of this model and this collection."""
+def _require_own_model(out: Path, model: Model, manifest: dict[str, Any]) -> set[str]:
+    """Refuse a folder of another model's embeddings. Returns the towers whose stored embeddings serve again."""
     stored = index_folder.read_manifest(out)
+    towers = origin.same_towers(model, stored, manifest["fingerprints"]) if "model" in stored else set()
     require(
-        "model" in stored and origin.is_same_model(model, stored),
+        origin.is_same_model(towers, stored),
         f"{out} holds the embeddings of another model. Delete it, or choose another folder.",
     )
+    if "text" in towers:
+        manifest["model_key"] = stored["model_key"]  # which ONNX exports of the same age are compared with
+    return towers
+
+
+def _present_state(config: EmbedConfig, out: Path, dataset: Dataset) -> IndexFolder | None:
+    """The index that the folder holds, if any. It must be of this collection."""
+    stored = index_folder.read_manifest(out)
     if not stored["finished"]:
         return None
     index, values = IndexFolder(out), list(map(public_name, listed(config.data.train)))
@@ -144,18 +153,24 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
     out = Path(str(config.out)).expanduser()
     require(not out.is_file(), f"{out} is a file. Give --out the name of a folder.")
     with ExitStack() as held:
-        dataset = Resolver(config.data, Purpose.INDEX, comm).dataset(config.data.train)
-        model = load_trained_model(config.model)
+        blueprint = describe_model(config.model)
+        dataset = Resolver(config.data, Purpose.INDEX, comm, pixel_range=blueprint.pixel_range).dataset(
+            config.data.train
+        )
+        model = load_trained_model(config.model, blueprint)
         sizes = {"samples": len(dataset), "width": model.embed_dim, "sides": list(SIDES)}
         # A search loads the model, and reads the images that it draws, as this command did.
         flags = public_flags({"model": dataclasses.asdict(config.model), "data": dataclasses.asdict(config.data)})
         flags["columns"] = _columns_to_store(config, index_folder.read_manifest(out), dataset)
-        manifest: dict[str, Any] = {"model_key": model_key(model)} | sizes | flags | origin.places(out)
+        manifest: dict[str, Any] = model_record(model) | sizes | flags | origin.places(out)
+        if levels := dataset.pixel_range():
+            manifest |= levels.record()
 
         comm.on_first_rank("index", lambda: _claim(out, manifest, held))
-        old = _present_state(config, out, model, dataset)
+        towers = _require_own_model(out, model, manifest)
+        old = _present_state(config, out, dataset)
         comm.on_first_rank("index", lambda: upgrade_index(out, dataset))
-        stored = indexing.stored_embeddings(old, old.manifest["model_key"] == manifest["model_key"]) if old else []
+        stored = indexing.stored_embeddings(old, with_captions="text" in towers) if old else []
         old_ids = stored[0][0][old.checksums != UNREADABLE] if old else np.zeros(0, np.int64)
         pieces = math.ceil(len(dataset) / indexing.PIECE)
         writer = IndexWriter(out, manifest["model_key"], model.embed_dim, pieces, stored)

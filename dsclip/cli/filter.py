@@ -15,13 +15,13 @@ from dsclip.data.sample import Sample, describe_fault
 from dsclip.data.tools.packing import ShardFolder, require_few_bad
 from dsclip.embeddings.pair_scores import pair_scores
 from dsclip.errors import require
-from dsclip.models.formats.key import model_key
-from dsclip.models.loading.load import load_trained_model
+from dsclip.models.formats.fingerprint import fingerprints
+from dsclip.models.loading.load import describe_model, load_trained_model
 from dsclip.models.model import Model
 from dsclip.report.charts import histogram
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
-from dsclip.utils.seeds import derive_seed
+from dsclip.utils.keys import stored_key
 from dsclip.utils.units import counted
 
 BINS, BAR_WIDTH = 20, 40
@@ -51,10 +51,11 @@ def _score(
 
 def run(config: FilterDataConfig) -> dict[str, Any]:
     """Score the pairs, print their histogram, and write those that pass."""
-    dataset = Resolver(config.data, only_copies=True).dataset(config.data.train)
-    model = load_trained_model(config.model)
+    blueprint = describe_model(config.model)
+    dataset = Resolver(config.data, only_copies=True, pixel_range=blueprint.pixel_range).dataset(config.data.train)
+    model = load_trained_model(config.model, blueprint)
     job = {name: getattr(config, name) for name in ("threshold", "top", "shard_samples")}
-    job |= {"model": model_key(model), "source": derive_seed(dataset.version())}
+    job |= {"model": fingerprints(model), "source": stored_key(dataset.version())}
     folder = ShardFolder(str(config.out), job)
     owners, scores, bad = _score(config, model, dataset, folder.work)
     counts, edges = np.histogram(scores, BINS)

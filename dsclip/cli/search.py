@@ -118,15 +118,15 @@ def _collection(stored: IndexFolder, given: list[str]) -> DataConfig:
 
 
 def _sections(
-    stored: IndexFolder, data: DataConfig, answers: list[tuple[str | Path, list[Hit]]], columns: list[str]
+    index: Index, data: DataConfig, answers: list[tuple[str | Path, list[Hit]]], columns: list[str]
 ) -> sheet.Sections:
-    dataset = open_dataset(data.train, data, Purpose.INDEX)
+    dataset = open_dataset(data.train, data, Purpose.INDEX, index.model_range)
     caption_columns = {source.options.get("caption") for source in dataset.sources}
     sections = []
     for query, hits in answers:
         cells = []
         for hit in hits:
-            sample = _sample_of(hit, dataset, stored)
+            sample = _sample_of(hit, dataset, index.stored)
             # A column such as `comment`, which was only guessed to be the caption, is among the other columns too.
             is_guessed = any(not caption_columns.isdisjoint(row) for row in sample.columns)
             captions = [] if is_guessed else hit["captions"][:1]
@@ -152,7 +152,7 @@ def run(config: SearchConfig) -> dict[str, Any]:
     if config.sheet:
         data = _collection(index.stored, listed(config.source))
         with contextlib.chdir(os.getcwd() if config.source else origin.working_folder(index.stored)):
-            sections = _sections(index.stored, data, answers, columns)
+            sections = _sections(index, data, answers, columns)
         with drafted(page) as draft:
             draft.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
         say(f"Drew them in {config.sheet}")

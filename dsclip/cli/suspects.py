@@ -27,7 +27,7 @@ class Suspects:
 
 def near_duplicates(dataset: Dataset, found: Findings) -> tuple[int, Suspects]:
     """How many images look like an earlier one and have other bytes, and the groups of all that look alike."""
-    groups = found.lookalike_groups()
+    groups = found.lookalike_groups(dataset)
     count = sum(len(np.unique(group["digest"])) - 1 for group in groups)
     rows = [{"samples": [dataset.name(number) for number in group["number"].tolist()]} for group in groups]
     among = f", among the first {MOST_COMPARED:,} samples" if len(dataset) > MOST_COMPARED else ""

@@ -1,14 +1,14 @@
 """Decodes an image's bytes, upright and in RGB, and refuses what is too large."""
 
 import io
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
+from dsclip.data.pixel_range import PixelRange
 from dsclip.data.sample import BadSample
 from dsclip.errors import first_line, import_extra
 
@@ -28,8 +28,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-Range = tuple[float, float]
-"""The values that are black and white."""
 
 
 @contextmanager
@@ -135,26 +133,16 @@ def load(image: Image.Image) -> np.ndarray | None:
     return _upright_with_values(image)[1]
 
 
-def range_of(images: Sequence[np.ndarray]) -> Range:
-    """Black and white for these deep images. Their files do not say, so 8, 10, 12 bits and so on are tried."""
-    lowest, highest = float(min(each.min() for each in images)), float(max(each.max() for each in images))
-    is_float = any(each.dtype.kind == "f" for each in images)
-    white = 4 ** math.ceil(math.log2(max(highest, 255) + 1) / 2) - 1
-    if is_float and highest < 1.5:  # resampling overshoots 1 a little
-        white = 1
-    return -(2 ** math.ceil(math.log2(-lowest))) if lowest < -white / 20 else 0, white
-
-
-def _in_eight_bits(image: Image.Image, values: np.ndarray, levels: Range) -> Image.Image:
-    black, white = levels
-    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
-    shown = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+def _in_eight_bits(image: Image.Image, values: np.ndarray, levels: PixelRange | None) -> Image.Image:
+    if levels:
+        levels.require_fit(values)
+    shown = Image.fromarray((levels or PixelRange.of([values])).to_eight_bits(values))
     if image.mode == "RGBA":
         shown.putalpha(image.getchannel("A"))
     return shown
 
 
-def decode(image: Image.Image, shortest_side: int | None = None, levels: Range | None = None) -> Image.Image:
+def decode(image: Image.Image, shortest_side: int | None = None, levels: PixelRange | None = None) -> Image.Image:
     """Decode an image, upright and in RGB. Given a `shortest_side`, a JPEG may be decoded smaller, down to that.
 
     A deep image is scaled by `levels`, or else by its own values.
@@ -164,7 +152,7 @@ def decode(image: Image.Image, shortest_side: int | None = None, levels: Range |
             image.draft(None, (shortest_side, shortest_side))
         image, values = _upright_with_values(image)
         if values is not None:  # Pillow's own conversion would clip them to white
-            image = _in_eight_bits(image, values, levels or range_of([values]))
+            image = _in_eight_bits(image, values, levels)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

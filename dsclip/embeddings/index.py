@@ -1,5 +1,6 @@
 """An index with its model, for any number of searches."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from dsclip.config import ModelConfig
+from dsclip.data.pixel_range import PixelRange
 from dsclip.embeddings import origin
 from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
 from dsclip.errors import UserError, require
@@ -56,11 +58,15 @@ class Index:
         self.stored = IndexFolder(folder.expanduser().absolute())
         self._model = _model_of(self.stored, model)
         self._require_own_model(self.stored)
-        self.encoder = Encoder(self._model, device)
+        self.model_range = self._model.pixel_range
+        """The model's own pixel range, with which `dsclip embed` opened the collection."""
+        as_indexed = dataclasses.replace(self._model)
+        as_indexed.keep_pixel_range(PixelRange.recorded_in(self.stored.manifest))
+        self.encoder = Encoder(as_indexed, device)  # so that a deep image as a query is scaled as the collection was
 
     def _require_own_model(self, stored: IndexFolder) -> None:
         require(
-            origin.is_same_model(self._model, stored.manifest),
+            origin.is_same_model(origin.same_towers(self._model, stored.manifest), stored.manifest),
             f"{self._model.name} is not the model that made the embeddings in {stored.folder}.\n{_ADVICE}",
         )
 

@@ -1,6 +1,5 @@
 """What an index was made from, and whether a model and a collection are still those."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -8,16 +7,23 @@ from typing import Any
 from dsclip.config.values import listed
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.read.reading import split_options
-from dsclip.migrate.embeddings import tokenizer_as_stored
-from dsclip.models.formats.key import model_key
+from dsclip.migrate.models import towers_of_old_index
+from dsclip.models.formats.fingerprint import fingerprints
 from dsclip.models.model import Model
 from dsclip.storage.index_folder import IndexFolder
 from dsclip.utils.redaction import PIPE, is_remote, public_name
 
 
-def is_same_model(model: Model, manifest: dict[str, Any]) -> bool:
-    as_stored = dataclasses.replace(model, tokenizer=tokenizer_as_stored(model.tokenizer, manifest))
-    return model_key(as_stored) == manifest["model_key"]
+def same_towers(model: Model, manifest: dict[str, Any], own: dict[str, str] | None = None) -> set[str]:
+    """Those of the model's towers, image and text, that made the index. `own` are its fingerprints, if known."""
+    if "fingerprints" not in manifest:
+        return towers_of_old_index(model, manifest)
+    return {side for side, key in (own or fingerprints(model)).items() if manifest["fingerprints"][side] == key}
+
+
+def is_same_model(towers: set[str], manifest: dict[str, Any]) -> bool:
+    """Whether a model with these `same_towers` is the index's own."""
+    return towers == {"image", "text"} if "fingerprints" in manifest else bool(towers)
 
 
 def working_folder(index: IndexFolder) -> str:

@@ -3,9 +3,7 @@
 A store's key took in one more choice of reading. An index recorded --data.picture, and had no ids for its images.
 """
 
-import copy
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +27,6 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     columns = {"columns": [] if manifest["format"] == 1 else None}  # it stored none, and later all
     return columns | manifest | public_flags({"data": with_image_flag(manifest["data"])})
-
-
-def tokenizer_as_stored(tokenizer: Any, manifest: dict[str, Any]) -> Any:
-    """The tokenizer that went into a store's key of its model. In format 1, SigLIP 2's kept capitals."""
-    if manifest["format"] > 1 or type(getattr(tokenizer, "tokenizer", None)).__name__ != "Siglip2Tokenizer":
-        return tokenizer
-    cased = copy.copy(tokenizer)
-    cased.tokenizer = import_module("transformers").GemmaTokenizer.from_pretrained(tokenizer.tokenizer.name_or_path)
-    cased.tokenizer.padding_side = "right"
-    return cased
 
 
 def upgrade_index(folder: Path, dataset: Dataset) -> None:

@@ -23,8 +23,8 @@ from dsclip.data.read.tables import Table
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.dist.comm import Comm
 from dsclip.utils.console import notice
+from dsclip.utils.keys import stored_key
 from dsclip.utils.redaction import public_name
-from dsclip.utils.seeds import derive_seed
 
 SMALL_FILE_BYTES = 2**14
 TRIED_SHARDS = 4
@@ -135,7 +135,7 @@ class Assembly:
         for shard in shards:
             shard.has_split_folders = reads_folders and not shard.split
             shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
-            shard.was_miscounted = bool(marks) and derive_seed(shard.miscount()) in marks
+            shard.was_miscounted = bool(marks) and stored_key(shard.miscount()) in marks
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")
         choose_spot_checks(shards)

@@ -16,6 +16,7 @@ import numpy as np
 from dsclip.data.find.classes import Classes
 from dsclip.data.order import Mix, Stream
 from dsclip.data.part import Leftovers, Options, Part
+from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import remote
 from dsclip.data.sample import BadSample, Sample
 from dsclip.utils.redaction import PIPE, shard_file
@@ -42,6 +43,8 @@ class SourceSpec:
     classes: Classes | None = None
     listed_captions: int = 0
     """The most captions seen in a sample's JSON, where that is read in place of its .txt."""
+    pixel_range: PixelRange | None = None
+    """Black and white in its images that are deeper than 8 bits, if it has any."""
 
     def __len__(self) -> int:
         return sum(part.count for part in self.parts)
@@ -185,6 +188,10 @@ class Dataset:
     def describe(self) -> str:
         """The number of samples, and where they are."""
         return _describe(self.parts)
+
+    def pixel_range(self) -> PixelRange | None:
+        """That of the first source with images deeper than 8 bits."""
+        return next(filter(None, (source.pixel_range for source in self.sources)), None)
 
     def leftovers(self) -> Leftovers:
         """What all the sources hold besides their samples."""

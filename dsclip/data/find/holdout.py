@@ -63,7 +63,7 @@ def _digests_in(part: Part, indices: range, config: DataConfig) -> np.ndarray:
             raise Damaged(f"{path} is cut off")
         return digests
 
-    digests = Cache(config).open(("digests", part.version(), indices), make, load, bulky=False)
+    digests = Cache(config).open(("digests", part.version(), indices.start, indices.stop), make, load, bulky=False)
     part.close()
     return digests
 

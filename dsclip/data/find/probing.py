@@ -1,7 +1,6 @@
 """What a few of a source's samples show about all: where its captions are, and which values are black and white."""
 
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 
 from dsclip.data import images
 from dsclip.data.part import Part, View
+from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import pairing
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.columns import WITHOUT_NEGATIVES
@@ -17,8 +17,6 @@ from dsclip.data.sample import BadSample, Sample, decode_text
 from dsclip.errors import require
 
 PROBED_SAMPLES, PROBED_FOR_NEGATIVES = 32, 1000
-MOST_CLIPPED = 0.05
-"""The fraction of an image's values that may lie well outside its source's range."""
 
 
 def first_of_each_kind(parts: Sequence[Part]) -> list[Part]:
@@ -55,30 +53,23 @@ def _deep_values(sample: Sample) -> np.ndarray | None:
     return None
 
 
-def pixel_range(samples: Iterable[Sample], option: str | None) -> images.Range | None:
-    """Black and white for a source's images that are deeper than 8 bits, if it has any."""
-    if option:
-        match = re.fullmatch(r"(-?[\d.]*\d)\.\.(-?[\d.]*\d)", option)
-        require(match and float(match[1]) < float(match[2]), f"pixels={option} must be BLACK..WHITE, such as 0..4095.")
-        return float(option.split("..")[0]), float(option.split("..")[1])
+def pixel_range(samples: Iterable[Sample]) -> PixelRange | None:
+    """Black and white for those of these images that are deeper than 8 bits, if there are any."""
     extremes = [np.array([values.min(), values.max()]) for values in map(_deep_values, samples) if values is not None]
-    return images.range_of(extremes) if extremes else None
+    return PixelRange.of(extremes) if extremes else None
 
 
 class EightBits(View):
     """A part whose deep images are scaled by one range, so that a dark image stays darker than a bright one."""
 
-    def __init__(self, whole: Part, levels: images.Range, is_chosen: bool) -> None:
-        """A range that the user has chosen may clip, as a window on a CT scan does."""
+    def __init__(self, whole: Part, levels: PixelRange) -> None:
         super().__init__(whole)
-        self._levels, self._is_chosen = levels, is_chosen
+        self._levels = levels
 
     def read(self, index: int) -> Sample:
-        sample, (black, white) = super().read(index), self._levels
-        if (values := _deep_values(sample)) is None:
+        sample = super().read(index)
+        if _deep_values(sample) is None:
             return sample
-        if not self._is_chosen and (abs(values - (black + white) / 2) > 0.6 * (white - black)).mean() > MOST_CLIPPED:
-            raise BadSample("its values lie outside the source's range; widen that with ::pixels=", f"{values.max():g}")
         encoded = io.BytesIO()
         images.decode(images.open_image(sample.image), levels=self._levels).save(encoded, "PNG", compress_level=1)
         return replace(sample, image=encoded.getvalue())

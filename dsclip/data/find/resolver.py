@@ -25,6 +25,7 @@ from dsclip.data.find.listing import Listing
 from dsclip.data.find.lists import FEWEST_IMAGES
 from dsclip.data.find.requests import Request, absolute, requests_for, short_names
 from dsclip.data.part import ALSO_TRAINED_ON, Leftovers, NotData, Options, Part, Unsettled
+from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import pairing, splits
 from dsclip.data.read.cache import Cache
 from dsclip.data.read.folders import Folder
@@ -68,6 +69,8 @@ class Resolver:
     """If not, every shard is indexed now."""
     inherited: dict[str, str] = field(default_factory=dict)
     """Names for labels that have none of their own."""
+    pixel_range: PixelRange | None = None
+    """The model's or the training data's, for deep images in a source that states none."""
     only_copies: bool = False
     """Whether what training would read is only written again, as by `dsclip pack`. A test split alone may be."""
 
@@ -84,6 +87,8 @@ class Resolver:
             if parts := _without_repeats(source, request, taken) if len(requests) > 1 else source.parts:
                 sources.append(replace(source, name=name, parts=parts))
                 self._remark_on(sources[-1], request)
+        if self.purpose is Purpose.TRAINING:
+            _require_one_pixel_range(sources)
         return Dataset(sources, self.config.window, Cache(self.config).kept_bytes)
 
     def _settled(self, request: Request) -> SourceSpec:
@@ -256,12 +261,15 @@ class Resolver:
         return source
 
     def _in_eight_bits(self, source: SourceSpec) -> SourceSpec:
-        chosen = source.options.get("pixels")
-        levels = probing.pixel_range(probing.some_samples(source.parts), chosen)
-        if not levels:
+        """Deep images take the range that the source states, else the model's, else one that holds a few of them."""
+        if stated := source.options.get("pixels"):
+            levels = PixelRange.parse(stated)
+        elif probed := probing.pixel_range(probing.some_samples(source.parts)):
+            levels = self.pixel_range or probed
+        else:
             return source
-        parts: list[Part] = [probing.EightBits(part, levels, bool(chosen)) for part in source.parts]
-        return replace(source, parts=parts, options=source.options | {"pixels": f"{levels[0]:g}..{levels[1]:g}"})
+        parts: list[Part] = [probing.EightBits(part, levels) for part in source.parts]
+        return replace(source, parts=parts, options=source.options | {"pixels": str(levels)}, pixel_range=levels)
 
     def _offers(self, request: Request, tries: Sequence[Options], with_unnamed: bool = False) -> Iterator[str]:
         """A line for each of these, or for what it leads to, that gives samples. This rank tries them on its own.
@@ -321,6 +329,17 @@ class Resolver:
             notice(f"{request.value} holds samples of several kinds, and all are read: {examples}.")
 
 
+def _require_one_pixel_range(sources: list[SourceSpec]) -> None:
+    """Two cameras have two ranges, and one camera's dark and bright images have one. Only the user knows which."""
+    deep = [(source, source.pixel_range) for source in sources if source.pixel_range]
+    require(
+        len({str(levels) for _, levels in deep}) < 2 or all(levels.is_window for _, levels in deep),
+        "These sources' images are deeper than 8 bits, and their values suggest different ranges:\n"
+        + "".join(f"  {source.location}::pixels={levels}\n" for source, levels in deep)
+        + "End each source in ::pixels=BLACK..WHITE, with one range for the images of one device.",
+    )
+
+
 def _without_text(leftovers: Leftovers) -> int:
     return sum(each["count"] for each in leftovers.left_out if each["reason"] in (pairing.NO_CAPTION, pairing.NO_LABEL))
 
@@ -376,6 +395,8 @@ def _without_repeats(source: SourceSpec, request: Request, taken: set[str]) -> l
     return [part for part in source.parts if part not in repeats]
 
 
-def open_dataset(values: Values, config: DataConfig, purpose: Purpose = Purpose.TRAINING) -> Dataset:
+def open_dataset(
+    values: Values, config: DataConfig, purpose: Purpose = Purpose.TRAINING, pixel_range: PixelRange | None = None
+) -> Dataset:
     """For a process on its own."""
-    return Resolver(config, purpose).dataset(values)
+    return Resolver(config, purpose, pixel_range=pixel_range).dataset(values)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from dsclip.config import DataConfig
 from dsclip.errors import UserError
 from dsclip.utils.files import PARTIAL, publish
-from dsclip.utils.seeds import derive_seed
+from dsclip.utils.keys import stored_key
 from dsclip.utils.units import parse_size
 
 Opened = TypeVar("Opened")
@@ -42,16 +42,16 @@ class Cache:
 
     def path(self, identity: object, bulky: bool) -> Path:
         """Where the file for `identity` is kept."""
-        return self.folder / ("copies" if bulky else "indexes") / f"{derive_seed(FORMAT, identity):016x}"
+        return self.folder / ("copies" if bulky else "indexes") / stored_key(FORMAT, identity)
 
     def mark(self, identity: object) -> None:
         """Remember a fact for later starts."""
         (self.folder / "marks").mkdir(parents=True, exist_ok=True)
-        (self.folder / "marks" / f"{derive_seed(identity):016x}").touch()
+        (self.folder / "marks" / stored_key(identity)).touch()
 
-    def marks(self) -> set[int]:
-        """The `derive_seed` of every identity that has been marked."""
-        return {int(path.name, 16) for path in self.folder.glob("marks/[0-9a-f]*")}
+    def marks(self) -> set[str]:
+        """The `stored_key` of every identity that has been marked."""
+        return {path.name for path in self.folder.glob("marks/[0-9a-f]*")}
 
     def forget(self, identity: object, bulky: bool) -> None:
         """Remove the file for `identity`, so that the next `open` makes it again."""

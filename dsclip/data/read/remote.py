@@ -24,8 +24,7 @@ import fsspec
 from dsclip.data.read.cache import DISK_FULL
 from dsclip.errors import UserError, first_line, import_extra
 from dsclip.utils.console import notice
-from dsclip.utils.redaction import PIPE as PIPE
-from dsclip.utils.redaction import public_name, without_secrets
+from dsclip.utils.redaction import PIPE, public_name, without_secrets
 
 Result = TypeVar("Result")
 ATTEMPTS = 6

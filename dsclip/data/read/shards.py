@@ -15,6 +15,7 @@ from dsclip.data.read.cache import Damaged
 from dsclip.data.read.reading import Reading
 from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, check_size
 from dsclip.errors import UserError
+from dsclip.utils.keys import stored_key
 from dsclip.utils.redaction import PIPE, is_remote, public_name
 from dsclip.utils.seeds import derive_seed
 
@@ -99,7 +100,7 @@ class Shard(Part):
     def version(self) -> tuple[object, ...]:
         version = (super().version(), self.reading.choices())
         # URLs that differ only in their queries have one public name, and may be different files.
-        return version if self.name == self.address else (*version, derive_seed(self.address))
+        return version if self.name == self.address else (*version, stored_key(self.address))
 
     def miscount(self) -> tuple[object, ...]:
         """What the cache marks once the count file has turned out too low."""

@@ -4,7 +4,6 @@ It is read once, into an SQLite file in the cache, which gives any row by number
 """
 
 import errno
-import hashlib
 import json
 import os
 import sqlite3
@@ -24,6 +23,7 @@ from dsclip.data.read.reading import Reading
 from dsclip.data.read.split_columns import SplitCheck
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES, BadSample, Sample, check_size, read_file
 from dsclip.errors import UserError, require
+from dsclip.utils.seeds import digest
 
 PROBED_PATHS = 200
 # Rows that name the same image file are one sample with several captions. Others have no path, and stay apart.
@@ -67,7 +67,7 @@ def _stored(row: Row, holds_images: bool, joins: bool) -> tuple[Any, ...]:
         others = json.dumps(row.others) if row.others else ""
         if isinstance(row.image, bytes):
             check_size(len(row.image), MAX_IMAGE_BYTES, "image")
-            same = hashlib.sha1(row.image, usedforsecurity=False).digest() if joins else None
+            same = digest(row.image).to_bytes(8, signed=True) if joins else None
             return row.split, row.place, same, captions, None, row.image, negatives, others
         path = _image_path(row.image)
         if holds_images and not joins:  # its rows were counted unread

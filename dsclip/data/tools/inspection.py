@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dsclip.data import likeness
 from dsclip.data.find.dataset import Dataset
+from dsclip.data.find.originals import PREVIEW_SIDE, Originals, Preview
 from dsclip.data.images import decode, open_image
+from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
 from dsclip.data.workers import Workers
 from dsclip.utils.console import progress_bar
@@ -29,10 +30,13 @@ class Findings:
     bad: dict[int, dict[str, str]]
     thumbnails: np.ndarray
     """Those of the first readable images."""
+    sizes: np.ndarray
+    """The width and the height of each of those."""
 
-    def lookalike_groups(self) -> list[np.ndarray]:
+    def lookalike_groups(self, dataset: Dataset) -> list[np.ndarray]:
         """The rows of `images` that show one picture, the largest group first."""
-        groups = likeness.Lookalikes(self.thumbnails).groups() if len(self.thumbnails) else []
+        first = self.images[: len(self.thumbnails)]
+        groups = Originals(dataset, first["number"], first["digest"], self.sizes, self.thumbnails).groups()
         return [self.images[group] for group in sorted(groups, key=len, reverse=True)]
 
 
@@ -50,24 +54,25 @@ def token_counts(tokenizer: Any, captions: list[str], context_length: int | None
 
 
 def _inspect_piece(dataset: Dataset, numbers: range, tokenizer: Any, side: int) -> Findings:
-    images, captions, bad, thumbnails = [], [], {}, []
+    images, captions, bad, previews = [], [], {}, []
     for number in numbers:
         try:
             sample = dataset.read(number)
             image = open_image(sample.image)
             shorter_side = min(image.size)
-            decoded = decode(image, max(side, 8 * likeness.SIDE))
+            decoded = decode(image, max(side, PREVIEW_SIDE))
         except BadSample as cause:
             bad[number] = dataset.fault(number, cause)
             continue
         images.append((number, digest(sample.image), shorter_side, len(sample.negatives)))
         captions += sample.captions
         if number < MOST_COMPARED:
-            thumbnails.append(likeness.thumbnail(decoded))
+            previews.append(Preview.of(decoded))
     digests = (digest(caption.encode()) for caption in captions)
     caption_rows = list(zip(digests, token_counts(tokenizer, captions), strict=True))
-    seen = np.array(thumbnails, np.uint8).reshape(-1, likeness.THUMBNAIL_BYTES)
-    return Findings(np.array(images, _IMAGE), np.array(caption_rows, _CAPTION), bad, seen)
+    thumbnails = np.array([preview.thumbnail for preview in previews], np.uint8).reshape(-1, THUMBNAIL_BYTES)
+    sizes = np.array([preview.size for preview in previews], np.int64).reshape(-1, 2)
+    return Findings(np.array(images, _IMAGE), np.array(caption_rows, _CAPTION), bad, thumbnails, sizes)
 
 
 def inspect(dataset: Dataset, tokenizer: Any, side: int, workers: int) -> Findings:
@@ -86,4 +91,5 @@ def inspect(dataset: Dataset, tokenizer: Any, side: int, workers: int) -> Findin
         np.concatenate([piece.captions for piece in pieces]),
         {number: fault for piece in pieces for number, fault in piece.bad.items()},
         np.concatenate([piece.thumbnails for piece in pieces]),
+        np.concatenate([piece.sizes for piece in pieces]),
     )

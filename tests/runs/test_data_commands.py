@@ -8,11 +8,15 @@ import torch
 import webdataset
 from PIL import Image
 from support import reference
-from support.harness import dsclip, start, wait_until
+from support.harness import dsclip, start, wait_until, words
 from support.samples import encoded, image, pairs, rows, write_shard
 from support.sources import read
 
+from dsclip.cli import filter as filter_command
+from dsclip.cli import pack
+from dsclip.cli.parsing import parse
 from dsclip.data.images import open_image
+from dsclip.errors import UserError
 
 
 def test_check_reports_what_training_would_meet(job):
@@ -102,3 +106,14 @@ def test_check_groups_missing_images_and_shows_where_it_looked(job):
     start(f"check {table}", {"model.name": job.model}).refused("no image that was found, such as 0.jpg")
     (job.folder / "8.jpg").write_bytes(job.pairs[0][0])
     start(f"check {table}", {"model.name": job.model}).refused("11 x the image is missing", str(job.folder / "0.jpg"))
+
+
+def test_pack_and_filter_hide_no_loss_that_training_would_stop_on(tmp_path, model):
+    shard = write_shard(tmp_path / "val.tar", pairs(12) + [(b"broken", "a dog")] * 12)
+    for command, flags in ((pack, {}), (filter_command, {"model.name": model, "top": 1})):
+        name = command.__name__.rpartition(".")[2]
+        given = [str(shard), *words(flags | {"out": tmp_path / name, "data.workers": 0})]
+        with pytest.raises(UserError, match="12 of the 24 samples cannot be read"):
+            command.run(parse(name, given)[0])
+        assert not list((tmp_path / name).glob("*.tar"))
+        assert command.run(parse(name, [*given, "--data.max_bad_share", "0.6"])[0])["samples"] == 12

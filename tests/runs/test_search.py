@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 from support import reference
 from support.harness import dsclip, simulate_gpu, start
-from support.samples import WORDS, contents, image, write_model
+from support.samples import WORDS, contents, image, rows, write_model
 from support.shop import assert_same_index, embed, killed_after_pieces, write_shop
 
 from dsclip import UserError, open_index
+from dsclip.storage import embedding_store
 
 
 def test_a_collection_is_stored_after_an_interruption_and_searched(job):
@@ -56,7 +57,7 @@ def test_a_collection_is_stored_after_an_interruption_and_searched(job):
     start(f"search {index} dog", {}).refused("is not the model that made")
     start("embed photos", flags, cwd=job.folder).refused("another model")
     dsclip(f"search {index} dog", {"model": job.model})
-    assert json.loads((index / "embeddings.json").read_text())["format"] == 2
+    assert json.loads((index / "embeddings.json").read_text())["format"] == embedding_store.FORMAT
 
 
 def test_embedding_on_the_gpu_takes_smaller_chunks_when_memory_runs_out(job):
@@ -147,3 +148,37 @@ def test_many_queries_share_a_load_and_a_page_shows_only_the_named_columns(tmp_p
     start(f"search {tmp_path / 'index'} dog", {"columns": "prize"}).refused(
         "no column 'prize'", "sku, title, price, cost"
     )
+
+
+def test_an_update_that_loses_a_part_of_the_images_stops(tmp_path, model):
+    table, index = write_shop(tmp_path, range(40)), tmp_path / "index"
+    embed(table, model, index)
+    write_shop(tmp_path, range(40), photo_of={number: 100 + number for number in range(30)})
+    assert embed(table, model, index)["dropped_images"] == 30  # each has a new photograph, so none is lost
+    write_shop(tmp_path, range(12, 52), photo_of={number: 100 + number for number in range(30)})
+    with pytest.raises(UserError, match="would lose 12 of its 40 images"):
+        embed(table, model, index)
+    for number in range(12, 24):
+        (tmp_path / f"photos/{number}.png").unlink()
+    with pytest.raises(UserError, match="12 of the 40 samples cannot be read"):
+        embed(table, model, tmp_path / "new")
+    assert embed(table, model, tmp_path / "new", max_bad_share=0.5)["encoded_images"] == 0
+    assert embed(table, model, tmp_path / "new")["images"] == 28
+
+
+def test_an_update_stores_no_more_columns_than_the_index_had(tmp_path, model):
+    table, index = write_shop(tmp_path, range(4)), tmp_path / "index"
+
+    def stored(columns=None):
+        embed(table, model, index, columns)
+        return set(rows(index, "samples.jsonl")[0].get("columns", ()))
+
+    assert stored("none") == set()
+    manifest = json.loads((index / "embeddings.json").read_text())
+    del manifest["columns"]
+    (index / "embeddings.json").write_text(json.dumps(manifest | {"format": 1}))  # as 7e8674d wrote it
+    assert stored() == stored() == set()
+    assert stored(["Price", "sku"]) == stored() == {"price", "sku"}
+    assert stored("all") == stored() == {"sku", "title", "price", "cost"}
+    with pytest.raises(UserError, match="Did you mean price"):
+        stored("prize")

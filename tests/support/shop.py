@@ -31,9 +31,10 @@ def write_shop(folder, numbers, photo_of=None):
     return folder / "products.csv"
 
 
-def embed(source, model, out, **data):
+def embed(source, model, out, columns=None, **data):
     """`dsclip embed`, in this process."""
-    config = EmbedConfig(DataConfig(train=str(source), workers=0, **data), ModelConfig(name=str(model)), str(out))
+    flags = DataConfig(train=str(source), workers=0, **data)
+    config = EmbedConfig(flags, ModelConfig(name=str(model)), str(out), columns=columns)
     return update(config, Comm())
 
 

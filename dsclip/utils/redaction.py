@@ -19,7 +19,7 @@ _OPTIONS = re.compile(r"::\w+=")
 # A password may hold an unescaped / or @. A port's number is no password, and a path may hold an @.
 _USER = re.compile(r"(?<=://)(?:[^/:@\[\s]*:(?!\d+[/?])[^@\n]*@(?:[^/?\s]*@)?|[^/?\s]*@)")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
-_QUERY_IN_TEXT = re.compile(rf"(://[^\s?]*\?)(?!{HIDDEN}(?:$|[\s'\".,:)]))\S*[^\s'\".,:)]")
+_QUERY_IN_TEXT = re.compile(rf"(://[^\n?]*\?)(?!{HIDDEN}(?:$|[\s'\".,:)]))\S*[^\s'\".,:)]")
 _PROGRAM = re.compile(r"\s*(?:\S*/)?([\w.+-]+)\s")
 _SHARD_FILE = re.compile(r"(?<=[/\s])[\w.{},-]+\.(?:tar\.gz|tar|tgz)(?![\w.])(?: -$)?")
 _PUBLIC_COMMAND = re.compile(r"pipe:(?:[\w.+-]+ )?<hidden [0-9a-f]{12}>")

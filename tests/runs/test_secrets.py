@@ -19,17 +19,22 @@ from dsclip.storage.checkpoint import Checkpoint, write_manifest
 MARK = "s3cr3t"
 
 
-def run_all(folder, commands):
-    """Each command in turn, with what it must end in: None, or a phrase of its error."""
+def as_typed(folder, command):
     os.chdir(folder)
+    sys.argv = ["dsclip", *command]
+    try:
+        main()
+    finally:
+        print(sys.argv)  # which W&B uploads
+
+
+def run_all(folder, commands):
+    """All that the commands print. Each comes with None, or with a phrase of the error that it must end in."""
+    texts = []
     for command, phrase in commands:
-        sys.argv, error = ["dsclip", *command], None
-        try:
-            main()
-        except SystemExit as stop:
-            error = stop.code or None
-        print(error, "is how this ended:", sys.argv, flush=True)  # W&B uploads sys.argv
-        assert phrase in error if phrase else error is None, error
+        started = Ranks(1, as_typed, folder, command)
+        texts.append((started.refused(phrase) if phrase else started.succeeded()).text)
+    return "\n".join(texts)
 
 
 def assert_no_secret(folder, text):
@@ -80,7 +85,7 @@ def test_no_command_writes_or_prints_a_secret(tmp_path, model):
             (["report", sources(1)[0]], "is not a run's folder"),
             (["check", "pipe:curl", "--data.train", f"{MARK}-token"], "in quotation marks"),
         ]
-        text = Ranks(1, run_all, work, commands).succeeded().text
+        text = run_all(work, commands)
     assert_no_secret(work, text)
     assert "resuming after step 1" in text and [row["step"] for row in steps(work / "run")] == [1, 2]
     assert "Encoded 0 images" in text and (work / "hits.html").read_text().count("<img") == 10
@@ -118,6 +123,6 @@ def test_an_older_run_with_a_secret_is_reported_and_resumed_without_it(tmp_path)
         write_manifest(saved.folder, with_secret(saved.manifest), saved.format)
     assert MARK in (run / "run.json").read_text()
     commands = [["report", "copies"], ["export", "copies", "--out", "exported"], ["train", "--config", "copies.yaml"]]
-    text = Ranks(1, run_all, stored, [(command, None) for command in commands]).succeeded().text
+    text = run_all(stored, [(command, None) for command in commands])
     assert "resuming after step 3" in text
     assert_no_secret(stored, text)

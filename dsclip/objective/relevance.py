@@ -7,13 +7,6 @@ from dsclip.config import FilterConfig
 from dsclip.dist.comm import Comm
 
 
-def relevant_pairs(images: Tensor, texts: Tensor, config: FilterConfig, step: int, comm: Comm) -> Tensor | None:
-    """Which of this rank's pairs stay in the loss at this step (from 1). None while the filter is off."""
-    if step <= config.after or not config.is_on:
-        return None
-    return most_similar((images.detach() * texts.detach()).sum(1), config, comm)
-
-
 def most_similar(own_similarity: Tensor, config: FilterConfig, comm: Comm) -> Tensor:
     """Which of this rank's pairs stay, from each one's cosine similarity."""
     similarity = comm.gather(own_similarity)

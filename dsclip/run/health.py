@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from typing import Any, NoReturn
 
+from dsclip.config import QueueConfig
 from dsclip.engine.json.file import AUTO
 from dsclip.engine.json.settings import Settings
 from dsclip.errors import UserError
@@ -24,9 +25,12 @@ MANY_SKIPS, RECENT_STEPS = 8, 50
 # In the ablation, healthy runs stay below 0.03, and a queue of the towers' own embeddings reaches 0.5.
 STALE_DRIFT, STALE_STEPS = 0.1, 50
 STARVED_FRACTION, STARVED_STEPS = 0.2, 5
-SLOWER_EMA = "Set --queue.momentum 0.99."
+USUAL_MOMENTUM = QueueConfig.momentum
+SLOWER_EMA = f"Set --queue.momentum {USUAL_MOMENTUM}."
 CHECK_DATA = "See with `dsclip check` whether images and captions match. If so, try more steps or another --optim.lr."
-FILTER_LESS = "Lower --filter.threshold, or raise --filter.after."
+FILTER_LESS = "Lower --filter.threshold, or give a --filter.share in its place, which means the same for any model."
+LEAST_UNFILTERED_FRACTION, MAX_OVERFILTERED_STEPS = 0.05, 10
+"""Filters of web data keep a tenth or more."""
 
 
 def can_embed(step: Step, model: Model) -> bool:
@@ -53,12 +57,17 @@ class Health:
         self._streaks: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=RECENT_STEPS)
         self._told: set[str] = set()
+        self._last_row: dict[str, Any] = {}
 
     def check_step(self, row: dict[str, Any]) -> None:
         """Judge a step before its checkpoint is written. If it raises, the state is not one to save."""
         vitals = self._vitals
         vitals.observe(row)
-        self._saver.judge(row["step"] - 1, is_healthy=not vitals.unhealthy_steps)
+        overfiltered_steps = self._streak("overfiltered", self._is_overfiltered(row))
+        # The first such step began with weights that the filter had not harmed.
+        self._saver.judge(row["step"] - 1, is_healthy=not vitals.unhealthy_steps and overfiltered_steps <= 1)
+        if overfiltered_steps >= MAX_OVERFILTERED_STEPS:
+            self._go_back(self._filter_diagnosis(row), FILTER_LESS)
         is_back_at_chance = vitals.has_learnt and vitals.margin < CHANCE_MARGIN
         is_beyond_recovery = is_back_at_chance and vitals.unhealthy_steps >= MAX_STEPS_BACK_AT_CHANCE
         if is_beyond_recovery or vitals.not_finite_steps >= MAX_NOT_FINITE_STEPS:
@@ -67,8 +76,7 @@ class Health:
         self._notice_skips(row)
         self._notice_stale_queue(row)
         self._notice_starvation(row)
-        if self._streak("emptied", row["filtered_pairs"] == self._settings.batch) == 1:
-            notice(f"The filter dropped every pair of a batch. {FILTER_LESS}")
+        self._last_row = row
 
     def check_end(self, can_embed: bool) -> None:
         """Raise unless the run has made a model to use. `can_embed` tells what the last update did."""
@@ -80,8 +88,8 @@ class Health:
         if vitals.steps and vitals.skipped == vitals.steps:
             remedy = self._lower_loss_scale() if self._is_fp16 else self._remedy()
             self._go_back("The run learnt nothing: the gradient of every step was not finite.", remedy, to_start=True)
-        if vitals.emptied and vitals.emptied + vitals.skipped == vitals.steps:
-            self._go_back("The run learnt nothing: the filter dropped every pair.", FILTER_LESS, to_start=True)
+        if self._streaks["overfiltered"] >= min(MIN_STEPS, vitals.steps) > 0:
+            self._go_back(self._filter_diagnosis(self._last_row), FILTER_LESS)
         if vitals.trouble or vitals.collapsed_steps >= STEPS_TO_END_COLLAPSED:
             raise UserError(
                 f"{self._diagnosis()} model/ has its last weights all the same.\n"
@@ -121,6 +129,19 @@ class Health:
         else:
             symptom = f"its loss has risen from {vitals.best_loss:.3g}, and it has lost most of what it had learnt"
         return f"The run diverged at step {vitals.first_unhealthy_step:,}: {symptom}."
+
+    def _is_overfiltered(self, row: dict[str, Any]) -> bool:
+        """Whether --filter.threshold has left almost no pair in this step."""
+        unfiltered = 1 - row["filtered_pairs"] / self._settings.batch
+        return self._config.filter.threshold is not None and unfiltered < LEAST_UNFILTERED_FRACTION
+
+    def _filter_diagnosis(self, row: dict[str, Any]) -> str:
+        median, highest = row["filter_median_similarity"], row["filter_highest_similarity"]
+        return (
+            f"The filter has dropped almost every pair for {counted(self._streaks['overfiltered'], 'step')}, so the "
+            f"run cannot learn. --filter.threshold is {self._config.filter.threshold:g}, and at step {row['step']:,} "
+            f"the pairs' median similarity was {median:.2f} and the highest {highest:.2f}."
+        )
 
     def _remedy(self) -> str:
         lower_learning_rate = _lower_learning_rate(self._settings)
@@ -169,11 +190,16 @@ class Health:
         self._notice_once("skips", message)
 
     def _notice_stale_queue(self, row: dict[str, Any]) -> None:
-        if self._streak("stale", row.get("queue_drift", 0) > STALE_DRIFT) == STALE_STEPS:
+        """Drift alone is no harm: a healthy run has it too, while the queue holds keys from its first steps."""
+        momentum = self._config.queue.momentum
+        oldest_key_step = row["step"] - 2 * row.get("queue_age", 0)
+        has_settled = oldest_key_step > 1 / (1 - momentum)  # until then, the EMA is a plain mean of all steps
+        is_stale = has_settled and row.get("queue_drift", 0) > STALE_DRIFT and self._vitals.margin < CHANCE_MARGIN
+        if self._streak("stale", is_stale) == STALE_STEPS:
+            advice = SLOWER_EMA if momentum < USUAL_MOMENTUM else "Lower --queue.size or --optim.lr."
             notice(
                 f"Training is collapsing: for {STALE_STEPS} steps, the towers have told the queue's keys apart by "
-                "their age, not their content. Raise --queue.momentum to 0.99 or more, or lower --queue.size or "
-                "--optim.lr."
+                f"their age, not their content. {advice}"
             )
 
     def _notice_starvation(self, row: dict[str, Any]) -> None:

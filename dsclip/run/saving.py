@@ -49,7 +49,11 @@ class Saver:
     def is_due(self, step: int, overdue: bool) -> bool:
         """Whether to save after this step. `overdue` must be the same on all ranks."""
         by_count = self._config.every > 0 and step % self._config.every == 0
-        return self._config.keep > 0 and (overdue or by_count or step in (self._spec.steps, self._last_held_step))
+        relevance = self._spec.config.filter
+        # A threshold may turn out to drop every pair. The run then goes back to here.
+        is_last_unfiltered = relevance.threshold is not None and not relevance.teacher and step == relevance.after
+        is_milestone = is_last_unfiltered or step in (self._spec.steps, self._last_held_step)
+        return self._config.keep > 0 and (overdue or by_count or is_milestone)
 
     def save(self, step: int) -> None:
         """Write a checkpoint of the state after this step, unless there is one."""

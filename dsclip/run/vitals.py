@@ -42,8 +42,6 @@ class Vitals:
     """Whether the loss grows with the number of a pair's positives, as the sigmoid loss does."""
     steps: int = 0
     skipped: int = 0
-    emptied: int = 0
-    """Steps that were applied, but whose every pair the filter had dropped."""
     last_step: int = 0
     unhealthy_steps: int = 0
     """In a row, up to the last step. The same holds for the next three."""
@@ -72,7 +70,6 @@ class Vitals:
         """Take in one step's metrics."""
         self.steps += 1
         self.skipped += row["skipped"]
-        self.emptied += not row["skipped"] and row["filtered_pairs"] * row["step"] == row["samples"]
         self.last_step = row["step"]
         if row.get("image_size") != self.image_size:  # the setback that another size brings is no divergence
             self.image_size, self.loss, self.best_loss = row.get("image_size"), None, math.inf

@@ -12,7 +12,7 @@ from dsclip.config import FilterConfig
 from dsclip.dist.comm import Comm
 from dsclip.engine.zero.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
-from dsclip.objective.relevance import most_similar, relevant_pairs
+from dsclip.objective.relevance import most_similar
 from dsclip.objective.tiles import Contrast, total
 from dsclip.step.out_of_memory import agreement
 from dsclip.step.passes.gradcache import TowerPass, replay, unchanged
@@ -50,9 +50,12 @@ class Ops:
             samples, captions = work.batch.sample_ids[pairs.rows], work.batch.caption_numbers[pairs.rows]
             stored = (self._judge.look_up(side, samples.numpy(), captions.numpy()) for side in SIDES)
             similarity = torch.from_numpy(np.einsum("ij,ij->i", *stored)).to(pairs.comm.device)
-            return most_similar(similarity, self._filter, pairs.comm)
-        images, texts = (pairs.embeddings[side] for side in SIDES)
-        return relevant_pairs(images, texts, self._filter, work.number, pairs.comm)
+        elif self._filter.is_on and work.number > self._filter.after:
+            similarity = (pairs.embeddings["image"].detach() * pairs.embeddings["text"].detach()).sum(1)
+        else:
+            return None
+        work.filter_similarities.append(similarity)
+        return most_similar(similarity, self._filter, pairs.comm)
 
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
         """The parts of the loss of these pairs, term after term."""

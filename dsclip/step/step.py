@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+import torch
+
 from dsclip.data.load.batch import Batch
 from dsclip.engine.zero.gradients import Gradients
 from dsclip.engine.zero.runtime import Engine
@@ -44,7 +46,8 @@ class Step:
         """Compute the gradient of step `number`. Nothing that a checkpoint holds changes until `update`."""
         with self.phase("embed"):
             work = self.cutter.cut(batch, number, self.chunking, self.on_chunk)
-        return replace(self.workload.mode.gradient(self.ops, work), groups=work.groups)
+        pending = self.workload.mode.gradient(self.ops, work)
+        return replace(pending, groups=work.groups, filter_similarities=work.filter_similarities)
 
     def update(self, pending: Pending) -> dict[str, float]:
         """Apply the gradient, unless it overflowed, and return the step's metrics."""
@@ -79,6 +82,10 @@ class Step:
             "embedding_spread": cosines.spread,
             "filtered_pairs": 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum())),
         }
+        if pending.filter_similarities:
+            judged = self.comm.gather(torch.cat(pending.filter_similarities))
+            metrics["filter_median_similarity"] = float(judged.median())
+            metrics["filter_highest_similarity"] = float(judged.max())
         if pending.groups is not None:
             metrics["positives_per_pair"] = cosines.positives_per_pair
         for term in self.terms:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ from support.harness import allow_fp16, dsclip, on_ranks, start, words
 from support.resuming import assert_identical, checkpoints
 from support.samples import ds_config, steps, weights
 
+from dsclip import QueueConfig, TrainConfig
+from dsclip.run.health import Health
 from dsclip.run.resumption import newest_healthy
+from dsclip.run.vitals import Vitals
 
 ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
 GOOD = {"optim.lr": 3e-3}
@@ -130,7 +134,7 @@ def test_a_run_that_learnt_nothing_fails_with_its_cause(job):
         'Lower "optimizer.params.lr"': job.flags(ds_config(lr=1e30), steps=5, save__keep=0),
         "the same command with --out runs/": job.flags(ds_config(lr=1e30), steps=5, out=None),
         '"fp16.initial_scale_power" to at most 28': job.flags(fp16(32), steps=5),
-        "the filter dropped every pair": job.flags(steps=2, filter__threshold=2, filter__after=0),
+        "dropped almost every pair for 2 steps": job.flags(steps=2, filter__threshold=2, filter__after=0),
     }
     job.use([(job.pairs[0][0] + bytes(n), caption) for n, (_, caption) in enumerate(job.pairs)])  # alike, no copies
     runs["the embeddings have collapsed"] = job.flags(ds_config(8, lr=0.0), steps=20)
@@ -160,3 +164,33 @@ def test_an_export_of_a_failed_run_without_checkpoints_takes_its_best(job):
     del record["finished"]
     (flags["out"] / "run.json").write_text(json.dumps(record))
     assert newest_healthy(flags["out"], needs_checkpoint=False).name == "best"
+
+
+def test_a_filter_that_keeps_almost_nothing_stops_the_run_where_it_began(job):
+    flags = job.flags(ds_config(lr=0.01), steps=100, filter__threshold=0.99, filter__after=3, save__every=5)
+    stopped = start("train", flags, world=2).refused("almost every pair for 10 steps", "from step 3, the last healthy")
+    last = steps(flags["out"])[-1]
+    assert last["step"] == 13 and f"the highest {last['filter_highest_similarity']:.2f}" in stopped.text
+    assert last["positive_similarity"] < last["filter_highest_similarity"] < 0.99
+    text = dsclip("train", flags | {"filter.threshold": None, "filter.share": 0.25, "steps": 6}).text
+    assert "resuming after step 3" in text
+    assert [row["filtered_pairs"] for row in steps(flags["out"])] == [0, 0, 0, 8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("momentum", "age", "margin", "advice"),
+    [
+        (0.99, None, 0.05, None),  # the queue still holds the first steps' keys
+        (0.99, 32, 0.3, None),
+        (0.99, 32, 0.02, "Lower --queue.size"),
+        (0.0, 32, 0.02, "Set --queue.momentum 0.99"),
+    ],
+)
+def test_a_drifting_queue_is_an_alarm_only_if_nothing_is_learnt(capsys, momentum, age, margin, advice):
+    """The figures are those of dsclip-small on Flickr8k, with queues of 65,536 and 4,096."""
+    spec = SimpleNamespace(config=TrainConfig(queue=QueueConfig(4096, momentum)), settings=None)
+    health = Health(spec, Vitals(1.0, margin=margin), saver=None)
+    for step in range(150, 400):
+        health._notice_stale_queue({"step": step, "queue_drift": 0.4, "queue_age": age or step / 2})
+    said = capsys.readouterr().err
+    assert advice in said if advice else not said

@@ -13,7 +13,7 @@ from dsclip.models.towers.pair import SIDES
 from dsclip.objective.infonce import infonce
 from dsclip.objective.queue import Keys, Queue
 from dsclip.objective.queue_loss import QueueLoss
-from dsclip.objective.relevance import relevant_pairs
+from dsclip.objective.relevance import most_similar
 
 pytestmark = pytest.mark.cuda
 
@@ -33,7 +33,7 @@ def _losses_on_this_rank():
             image_keys, text_keys, *ids = (comm.own(column).to(comm.device) for column in columns)
             keys = Keys({"image": image_keys, "text": text_keys}, *ids)
             queries = [comm.own(side.detach()).to(comm.device) for side in (images, texts)]
-            kept = relevant_pairs(*queries, FilterConfig(share=share, after=0), step, comm)
+            kept = most_similar((queries[0] * queries[1]).sum(1), FilterConfig(share=share), comm) if share else None
             loss = QueueLoss(
                 keys, queue.negatives(draw, step), torch.tensor(3.0).exp().to(comm.device), comm, kept, tile=5
             )

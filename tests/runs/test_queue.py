@@ -76,7 +76,7 @@ def test_the_filter_may_drop_every_pair(job, cache):
     flags = {"filter__threshold": 2, "filter__after": 1, "queue__size": 64, "step__cache": cache}
     rows = steps(job.train(ds_config(stage=2), world=2, steps=3, **flags))
     assert [(row["filtered_pairs"], row["queue_fill"]) for row in rows] == [(0, 0.5), (32, 0.5), (32, 0.5)]
-    assert rows[-1]["loss"] == 0 and "dropped every pair" in job.last.text
+    assert rows[-1]["loss"] == 0
 
 
 def test_keys_that_show_their_age_are_noticed_and_momentum_keys_do_not(job):

@@ -29,6 +29,8 @@ class Work:
     """Embeddings of the whole local batch that a chunk is scored against, where the mode or a term has made them."""
     negatives: Negatives | None = None
     """The batch's hard negatives, padded so that every rank has equally many."""
+    filter_similarities: list[Tensor] = field(default_factory=list)
+    """The cosine similarities by which the relevance filter has judged this rank's pairs."""
 
     @property
     def trained(self) -> dict[str, TowerPass]:
@@ -62,4 +64,5 @@ class Pending:
     embeddings: Sides
     relevant: Tensor | None
     groups: Tensor | None = None
-    """As in `Work`."""
+    """As in `Work`, and so is the next."""
+    filter_similarities: list[Tensor] = field(default_factory=list)

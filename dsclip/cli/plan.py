@@ -1,6 +1,7 @@
 """`dsclip plan`: the fastest DeepSpeed JSON that fits, the command that uses it, and the run's length."""
 
 import dataclasses
+import hashlib
 import json
 import math
 import re
@@ -21,20 +22,26 @@ from dsclip.dist.machine import local_device
 from dsclip.engine.json.batch_sizes import MICRO, leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import Settings, resolve
+from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError, require
 from dsclip.memory.budget import free_budget, refuse_auto_if_it_matters
-from dsclip.memory.cost import show_costs
+from dsclip.memory.cost import run_cost, show_costs
 from dsclip.memory.estimate import Estimator
-from dsclip.memory.forecast import measure
+from dsclip.memory.forecast import estimate, measure
 from dsclip.memory.layouts import Plan, layouts, ranked_plans
-from dsclip.models.model import Origin
+from dsclip.models.loading.starting_model import default_schedule, starting_model
+from dsclip.models.model import Model, Origin
+from dsclip.step.workload import Workload
 from dsclip.utils.console import notice, say
 from dsclip.utils.files import require_replaceable
+from dsclip.utils.redaction import is_redacted, public_flags
 from dsclip.utils.units import GIB, counted, format_size, parse_size
 
 DEFAULT_BATCH = 32768
 DEFAULT_MEMORY = "23.5GiB"
 """What a GPU that is sold as 24 GB offers."""
+LONG_RUN_STEPS = 100_000
+"""For the schedule, where the length is not known."""
 # Rules of thumb. What a model learns follows the number of updates, however many pairs each one has.
 FEWEST_STEPS = {"scratch": 2000, "towers": 200, "pretrained": 50}
 
@@ -53,39 +60,43 @@ def _budget(config: PlanConfig, here: torch.device) -> str:
     return rounded_down if config.measure else str(config.memory)
 
 
-def _choices(config: PlanConfig, estimator: Estimator, here: torch.device, sized: int | None) -> list[Settings]:
+def _choices(config: PlanConfig, device: torch.device, here: torch.device, sized: int | None) -> list[Settings]:
     """The JSON that was given, or else every layout. `sized` is the batch that training would choose."""
     batch = config.batch or config.step.batch
     if config.ds_config:
         written = read_ds_config(config.ds_config)
         batch = batch or (sized if leaves_batch_open(written) else None)
-        return [resolve(written, config.ranks, estimator.device, batch)]
+        return [resolve(written, config.ranks, device, batch)]
     batch = batch or sized or DEFAULT_BATCH
     require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")
     lacks_bf16 = here.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    best_precision = "fp32" if estimator.device.type == "cpu" else "fp16" if lacks_bf16 else "bf16"
-    return list(layouts(estimator, batch, config.ranks, config.precision or best_precision))
+    best_precision = "fp32" if device.type == "cpu" else "fp16" if lacks_bf16 else "bf16"
+    return list(layouts(device, batch, config.ranks, config.precision or best_precision))
 
 
-def _json_path(config: PlanConfig, model_name: str, batch: int, budget: str) -> Path:
-    name = f"{Path(model_name).stem}-batch{batch}-queue{config.queue.size}-{config.ranks}x{budget}"
-    path = Path(config.out or f"runs/plans/{re.sub(r'[^A-Za-z0-9.-]', '_', name)}.json")
+def _name(model: Model, batch: int, content: object) -> str:
+    """A file's name that differs wherever the content does."""
+    stem = re.sub(r"[^A-Za-z0-9.-]", "_", Path(model.name).stem)
+    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return f"{stem}-batch{batch}-{checksum[:8]}"
+
+
+def _require_own_file(config: PlanConfig, path: Path) -> None:
     require_replaceable(path, f'"{MICRO}"', "a DeepSpeed JSON")
     is_input = path.resolve() == Path(config.ds_config or "").resolve()
     require(not is_input, f"{path} is also --ds_config. Choose another --out.")
-    return path
 
 
-def _data(config: PlanConfig, is_pretrained: bool) -> Dataset | None:
+def _data(config: PlanConfig) -> Dataset | None:
     """The training data, where the plan needs it. A plan may be for a machine whose data is not here."""
     if config.measure:
         return open_for_training(config.data, config.eval, Comm()).training
-    if not config.data.train or (config.steps and not is_pretrained):
+    if not config.data.train:
         return None
     try:
         return open_for_training(config.data, config.eval, Comm()).training
     except (UserError, OSError) as error:
-        notice(f"The steps are not counted, since the data cannot be read here. {error}")
+        notice(f"The samples are not counted, since the data cannot be read here. {error}")
         return None
 
 
@@ -98,16 +109,20 @@ def _launcher(config: PlanConfig) -> list[str]:
     return ["torchrun", "--standalone", "--nproc_per_node", str(config.ranks), "--module"]
 
 
-def _command(config: PlanConfig, changes: dict[str, Any]) -> str:
-    """The training command, with the flags that the plan was asked about."""
+def _training_flags(config: PlanConfig, changes: dict[str, Any]) -> dict[str, Any]:
+    """The flags that the plan was asked about, with these changes, where they differ from training's defaults."""
     defaults = flattened(dataclasses.asdict(TrainConfig()))
-    given = flattened(dataclasses.asdict(config)) | {"out": None, "model.name": config.model.name or DEFAULT_MODEL}
+    given = public_flags(flattened(dataclasses.asdict(config)))
+    given |= {"out": None, "model.name": config.model.name or DEFAULT_MODEL} | changes
+    return {flag: value for flag, value in given.items() if flag in defaults and value != defaults[flag]}
+
+
+def _command(config: PlanConfig, flags: dict[str, Any]) -> list[str]:
     words = [*_launcher(config), "dsclip.train"]
-    for flag, value in (given | changes).items():
-        if flag in defaults and value != defaults[flag]:
-            values = value if isinstance(value, list) else [value]
-            words += [f"--{flag}", *(json.dumps(each) if isinstance(each, bool) else str(each) for each in values)]
-    return shlex.join(words)
+    for flag, value in flags.items():
+        values = value if isinstance(value, list) else [value]
+        words += [f"--{flag}", *(json.dumps(each) if isinstance(each, bool) else str(each) for each in values)]
+    return words
 
 
 def _show(plan: Plan, memory: int) -> None:
@@ -146,39 +161,53 @@ def run(config: PlanConfig) -> dict[str, Any]:
         here = torch.device("cpu")
     budget = _budget(config, here)
     memory = parse_size(budget, "--memory")
-    estimator = Estimator(config, here if config.measure else torch.device("cuda"))
-    is_pretrained = estimator.model.is_pretrained
-    data = _data(config, is_pretrained)
-    samples = len(data) if data and config.data.train else 0
-    sized = (
-        sizing.batch_for(samples, config.ranks, config.model.trains_only_heads) if samples and is_pretrained else None
-    )
-    choices = _choices(config, estimator, here, sized)
-    if not choices[0].micro:
-        refuse_auto_if_it_matters(estimator.workload)
-    batch = choices[0].batch
-    path = _json_path(config, estimator.model.name, batch, budget)
-    steps = config.length(samples, batch, is_pretrained) if samples else config.steps
+    device = here if config.measure else torch.device("cuda")
+    if config.out:
+        _require_own_file(config, Path(config.out))
 
+    model, data = starting_model(config, weights=False), _data(config)
+    samples = len(data) if data and config.data.train else 0
+    is_sized_by_data = samples and model.is_pretrained
+    sized = sizing.batch_for(samples, config.ranks, config.model.trains_only_heads) if is_sized_by_data else None
+    choices = _choices(config, device, here, sized)
+    batch = choices[0].batch
+    steps = config.length(samples, batch, model.is_pretrained) if samples else config.steps
+    epochs = steps * batch / samples if steps and samples else config.epochs
+    schedule = default_schedule(config.optim, model, batch, steps or LONG_RUN_STEPS)
+    rule = UpdateRule.read(choices[0], schedule, config.optim)
+    workload = Workload.of(config, model, schedule.steps, epochs or 1)
+    if not choices[0].micro:
+        refuse_auto_if_it_matters(workload)
+
+    estimator = Estimator(config, model, workload, device, rule.averages())
     host_limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else None
     plans = ranked_plans(estimator, choices, memory, host_limit, config.nodes)
-    forecast = measure(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
-    plan = forecast.plan if forecast else plans[0]
+    measured = measure(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
+    plan = measured.plan if measured else plans[0]
+    cost = run_cost(estimator, plan.settings, plan.chunking)
+    forecast = measured or estimate(estimator, plan, cost)
+
+    # Both names follow from what they hold, so a later plan changes neither, and the same command resumes.
+    path = Path(config.out or f"runs/plans/{_name(model, batch, plan.ds_config())}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(plan.ds_config(), indent=2) + "\n")
-    compiles = forecast.compiled if forecast else config.step.compile
-    command = _command(config, {"ds_config": path, "memory": budget, "step.batch": None, "step.compile": compiles})
+    compiles = measured.compiled if measured else config.step.compile
+    changes = {"ds_config": str(path), "memory": budget, "step.batch": None, "step.compile": compiles}
+    flags = _training_flags(config, changes)
+    words = _command(config, flags | {"out": f"runs/{_name(model, batch, [flags, plan.ds_config()])}"})
+    command = shlex.join(words)
 
     _show(plan, memory)
+    say(f"Optimizer: {rule.describe()}{'' if steps else f', in a run of {LONG_RUN_STEPS:,} steps'}")
     if steps:
         say(f"Length: {steps:,} steps of {batch:,} pairs")
         if config.steps or config.epochs or batch != sized:
-            _warn_if_too_short(steps, batch, estimator.model.origin)
-    epochs = steps * batch / samples if steps and samples else config.epochs
-    costs = show_costs(estimator, plan.settings, plan.chunking, epochs)
-    if forecast:
-        say(forecast.describe(steps))
+            _warn_if_too_short(steps, batch, model.origin)
+    costs = show_costs(estimator, cost, epochs)
+    say(forecast.describe(steps, samples))
     say(f"\nWrote {path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}")
+    if any(map(is_redacted, words)):
+        say("Where a source shows <hidden>, give it in full.")
     return {
         "peak_memory_bytes": plan.device.peak,
         "tensor_bytes": plan.device.tensors,
@@ -193,5 +222,6 @@ def run(config: PlanConfig) -> dict[str, Any]:
         "command": command,
         **costs,
         **({"steps": steps} if steps else {}),
-        **(forecast.figures(steps) if forecast else {}),
+        "learning_rate": rule.schedule.peak,
+        **forecast.figures(steps, samples),
     }

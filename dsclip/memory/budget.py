@@ -15,10 +15,15 @@ from dsclip.memory.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.host import HostPlan, plan_host
 from dsclip.memory.search import default_chunking, leanest_chunking, least_memory, ranked_chunkings
 from dsclip.memory.zero import states
+from dsclip.models.loading.starting_model import starting_model
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice, say
 from dsclip.utils.units import format_size, parse_size
+
+
+def _estimator(config: TrainConfig, workload: Workload, rule: UpdateRule, device: torch.device) -> Estimator:
+    return Estimator(config, starting_model(config, weights=False), workload, device, rule.averages())
 
 
 def _host_limit(config: TrainConfig) -> tuple[int, str]:
@@ -49,7 +54,7 @@ def plan_loading(
     needed = ranks * (plan.total - plan.parts["pixels"])
     if device.type == "cpu" and ranks * plan.total > limit / 2 and needed <= limit:
         # Tracing takes seconds, so the activations are counted only where they can matter.
-        plan = plan_with(Estimator(config, device, rule.averages()).estimate(settings, chunking).peak)
+        plan = plan_with(_estimator(config, workload, rule, device).estimate(settings, chunking).peak)
     largest = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
     listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest)
     require(
@@ -99,7 +104,7 @@ def plan_training(
     if not settings.micro:
         refuse_auto_if_it_matters(workload)
     budget, is_users_limit = _budget(config, comm)
-    estimator = Estimator(config, comm.device, rule.averages())
+    estimator = _estimator(config, workload, rule, comm.device)
     if fitting := ranked_chunkings(estimator, settings, budget):
         chunking = fitting[0]
     elif comm.device.type == "cuda" and not is_users_limit:

@@ -32,10 +32,17 @@ class Cost:
     """In a step, as the mean over the run's image sizes."""
     teacher_per_sample: float
     """For an image with one caption, once."""
+    stored_per_sample: float
+    """The same, of the locked towers whose embeddings are stored."""
+
+    @property
+    def once_per_sample(self) -> float:
+        """Of the passes over the data before the first step."""
+        return self.teacher_per_sample + self.stored_per_sample
 
     def per_sample(self, epochs: float) -> float:
         """Of the whole run, for each sample of its data."""
-        return epochs * self.per_pair + self.teacher_per_sample
+        return epochs * self.per_pair + self.once_per_sample
 
     def describe(self, epochs: float | None) -> str:
         """In one line."""
@@ -44,6 +51,8 @@ class Cost:
             text += f" for {format_epochs(epochs)}"
         if self.teacher_per_sample:
             text += f", and {self.teacher_per_sample / 1e9:,.3g} for the teacher's one pass"
+        if self.stored_per_sample:
+            text += f", and {self.stored_per_sample / 1e9:,.3g} for the locked towers' one pass"
         return text + (f": {self.per_sample(epochs) / 1e12:,.3g} TFLOP for each sample of the data" if epochs else "")
 
 
@@ -62,12 +71,20 @@ def _passes(estimator: Estimator, side: str, settings: Settings, chunking: Chunk
     """What a pair takes of this tower in one step, in forward passes."""
     workload = estimator.workload
     extra = workload.extra_captions if side == "text" else 0
-    if side not in workload.trained_sides or estimator.model.trains_only_its_head(side):
-        return 1 + extra
+    if side in workload.stored_sides or side not in workload.trained_sides:
+        return workload.passes(side) + extra
     with_graph = 1 + BACKWARD_PASS + estimator.checkpointed_fraction(side, chunking.checkpointing(side))
+    if estimator.model.trains_only_its_head(side):
+        with_graph = 1
     kept = min(1, chunking.kept_chunks(side) * chunking.image_chunk / settings.local_batch)
     first_pass = (1 - kept) * (side in workload.mode.cached_sides)
     return first_pass + with_graph + (side in workload.keyed_sides) + extra * (1 + with_graph)
+
+
+def _heads(workload: Workload) -> float:
+    """A pair's operations in the heads on stored features. A head is embedded, replayed and taken backward."""
+    weights = sum(workload.parameters.trained_by_side[side] for side in workload.stored_sides)
+    return 2 * weights * (2 + BACKWARD_PASS)
 
 
 def _loss(workload: Workload, settings: Settings, chunking: Chunking) -> float:
@@ -85,19 +102,21 @@ def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Co
     towers = sum(_passes(estimator, side, settings, chunking) * _forward(estimator, side, settings) for side in SIDES)
     teachers = 0.0
     if estimator.workload.teacher:
-        teacher = Estimator(TrainConfig(model=estimator.workload.teacher), estimator.device)
+        teacher = Estimator.of(TrainConfig(model=estimator.workload.teacher), estimator.device)
         teachers = sum(_forward(teacher, side, settings) for side in SIDES)
     update = sum(map(muon.operations, estimator.workload.parameters.matrices)) / settings.batch
-    return Cost(towers + _loss(estimator.workload, settings, chunking) + update, teachers)
+    stored = sum(_forward(estimator, side, settings) for side in estimator.workload.stored_sides)
+    per_pair = towers + _heads(estimator.workload) + _loss(estimator.workload, settings, chunking) + update
+    return Cost(per_pair, teachers, stored)
 
 
-def show_costs(estimator: Estimator, settings: Settings, chunking: Chunking, epochs: float | None) -> dict[str, float]:
+def show_costs(estimator: Estimator, cost: Cost, epochs: float | None) -> dict[str, float]:
     """Print and return the run's operations. A run that is meant to be cheaper is set beside the main recipe."""
-    cost = run_cost(estimator, settings, chunking)
     say(f"Cost: {cost.describe(epochs)} (traced)")
     figures = {"flops_per_pair": cost.per_pair, "teacher_flops_per_sample": cost.teacher_per_sample}
+    figures["stored_flops_per_sample"] = cost.stored_per_sample
     if cost.teacher_per_sample or len(estimator.workload.images) > 1:
-        main = Estimator(MAIN_RECIPE, torch.device("cuda"))
+        main = Estimator.of(MAIN_RECIPE, torch.device("cuda"))
         settings = resolve(read_ds_config(MAIN_RECIPE.ds_config), 1, main.device)
         assert settings.micro and MAIN_RECIPE.epochs
         main_cost = run_cost(main, settings, default_chunking(settings, settings.micro, main.workload))

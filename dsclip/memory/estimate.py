@@ -13,6 +13,7 @@ from dsclip.engine.json.settings import Settings
 from dsclip.memory.trace import ATTENTION_TILE, ROWS, Footprint, autocast_as_on_cuda, faked, trace_chunk, trace_peak
 from dsclip.memory.zero import States, states
 from dsclip.models.loading.starting_model import starting_model
+from dsclip.models.model import Model
 from dsclip.models.towers.blocks import Stack
 from dsclip.models.towers.positions import Size
 from dsclip.objective.infonce import infonce
@@ -59,16 +60,23 @@ class ChunkBytes:
 class Estimator:
     """Traces a model that has no weights, once for each tower, precision and end of the checkpointing range."""
 
-    def __init__(self, config: TrainConfig, device: torch.device, averages: int = 2) -> None:
-        """`averages` is how many vectors the optimizer keeps: 2 for Adam."""
+    def __init__(
+        self, config: TrainConfig, model: Model, workload: Workload, device: torch.device, averages: int = 2
+    ) -> None:
+        """`model` has no weights. `averages` is how many vectors the optimizer keeps: 2 for Adam."""
         self.config, self.device, self._averages = config, device, averages
-        self.model = starting_model(config, weights=False)
-        self.workload = Workload.of(config, self.model)
-        self.mode, self.towers = self.workload.mode, self.model.towers()
+        self.model, self.workload = model, workload
+        self.mode, self.towers = workload.mode, model.towers()
         if len(self.workload.images) > 1:
             self.towers.image.allow_other_sizes()
         self._trace = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)
+
+    @classmethod
+    def of(cls, config: TrainConfig, device: torch.device) -> "Estimator":
+        """The estimator for flags that stand for no particular run, as a teacher's or a recipe's do."""
+        model = starting_model(config, weights=False)
+        return cls(config, model, Workload.of(config, model, epochs=config.epochs or 1), device)
 
     def _trace_tower(
         self, side: str, checkpointed: bool, dtype: torch.dtype, autocast: torch.dtype | None, size: Size

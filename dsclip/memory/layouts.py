@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from dsclip.config import TrainConfig
 from dsclip.engine.json.batch_sizes import BATCH, MICRO
 from dsclip.engine.json.file import AUTO
 from dsclip.engine.json.settings import Settings, resolve
@@ -17,7 +20,7 @@ from dsclip.utils.units import format_size
 
 ASSUMED_WORKERS = 8
 DECODES_PER_SECOND = 700
-"""By one worker, from shards of 256 px. It only ranks the plans."""
+"""By one worker, from shards of 256 px. It ranks the plans, and gives the cores where nothing is measured."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,12 @@ class Plan:
         return written
 
 
-def layouts(estimator: Estimator, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
+def assumed_workers(config: TrainConfig) -> int:
+    """A rank's loader workers, on a machine that may not be this one."""
+    return ASSUMED_WORKERS if config.data.workers is None else config.data.workers
+
+
+def layouts(device: torch.device, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
     """The ZeRO stages and offloads worth trying, from the most memory to the least."""
     offload = {"device": "cpu", "pin_memory": True}
     base: dict[str, Any] = {BATCH: batch, MICRO: AUTO, "gradient_clipping": 1.0, "activation_checkpointing": {}}
@@ -60,7 +68,7 @@ def layouts(estimator: Estimator, batch: int, ranks: int, precision: str) -> Ite
         lean | {"offload_optimizer": offload},
         lean | {"offload_optimizer": offload, "offload_param": offload},
     ):
-        yield resolve(base | {"zero_optimization": zero}, ranks, estimator.device)
+        yield resolve(base | {"zero_optimization": zero}, ranks, device)
 
 
 def ranked_plans(
@@ -68,7 +76,7 @@ def ranked_plans(
 ) -> list[Plan]:
     """The plans that fit, the fastest first. If none does, the error says what would."""
     config = estimator.config
-    workers = ASSUMED_WORKERS if config.data.workers is None else config.data.workers
+    workers = assumed_workers(config)
 
     def plan(settings: Settings, chunking: Chunking) -> Plan:
         ranks, held = settings.world // nodes, estimator.states(settings).host

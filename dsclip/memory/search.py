@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 
 from dsclip.engine.json.settings import Settings
 from dsclip.memory.estimate import Estimator
-from dsclip.models.towers.pair import SIDES
 from dsclip.step.modes import BACKWARD_PASS
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
 
-# A 24 GB GPU, roughly. These only rank the candidates; they predict no time.
+# A 24 GB GPU in 16 bits, roughly. These rank the candidates, and give the hours where nothing is measured.
 FLOPS, CHUNK_SECONDS = 60e12, 0.008
 DEVICE_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND, HOST_UPDATES_PER_SECOND = 900e9, 10e9, 0.25e9
+FP32_SLOWDOWN = 3
 TYPICAL_CAPTION_TOKENS = 18
 OFFLOAD_PENALTY = 1.05
 """Offload takes host memory and cores from the loader, so it has to gain more than this."""
@@ -46,22 +46,37 @@ def _seconds_per_parameter(settings: Settings) -> float:
     return 12 / DEVICE_BYTES_PER_SECOND + 4 * crossings / LINK_BYTES_PER_SECOND
 
 
-def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
-    """A step's seconds on a notional GPU, to rank candidates by."""
-    sizes, context, local_batch = estimator.workload.parameters, estimator.model.context_length, settings.local_batch
-    untrimmed = {"image": 1.0, "text": min(1, TYPICAL_CAPTION_TOKENS / context)}
-    chunks = {
-        "image": local_batch // chunking.image_chunk,
-        "text": math.ceil(local_batch * context * untrimmed["text"] / chunking.text_tokens),
-    }
+def seconds_per_operation(settings: Settings) -> float:
+    """On the notional GPU."""
+    return (FP32_SLOWDOWN if settings.precision == "fp32" else 1) / FLOPS
+
+
+def _chunk_counts(estimator: Estimator, settings: Settings, chunking: Chunking) -> dict[str, int]:
+    tokens = settings.local_batch * min(TYPICAL_CAPTION_TOKENS, estimator.model.context_length)
+    return {"image": settings.local_batch // chunking.image_chunk, "text": math.ceil(tokens / chunking.text_tokens)}
+
+
+def overhead_seconds(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
+    """What a step takes on the notional GPU beside its products: starting chunks, moving gradients, and offload."""
+    sizes = estimator.workload.parameters
     seconds = sizes.trained / settings.world / HOST_UPDATES_PER_SECOND if settings.offload_optimizer else 0.0
-    for side in SIDES:
-        replayed = max(0, 1 - chunking.kept_chunks(side) / chunks[side]) * (side in estimator.mode.cached_sides)
+    for side, chunks in _chunk_counts(estimator, settings, chunking).items():
+        seconds += chunks * (CHUNK_SECONDS + sizes.trained_by_side[side] * _seconds_per_parameter(settings))
+    return seconds
+
+
+def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
+    """The part of a step's seconds on the notional GPU that differs between candidates, to rank them by."""
+    untrimmed = {"image": 1.0, "text": min(1, TYPICAL_CAPTION_TOKENS / estimator.model.context_length)}
+    seconds = overhead_seconds(estimator, settings, chunking)
+    for side, chunks in _chunk_counts(estimator, settings, chunking).items():
+        if side in estimator.workload.stored_sides:
+            continue
+        replayed = max(0, 1 - chunking.kept_chunks(side) / chunks) * (side in estimator.mode.cached_sides)
         recomputed = estimator.checkpointed_fraction(side, chunking.checkpointing(side))
         forward_passes = 1 + BACKWARD_PASS + replayed + recomputed
-        forward_flops = untrimmed[side] * local_batch * estimator.footprint(side, settings).flops_per_row
+        forward_flops = untrimmed[side] * settings.local_batch * estimator.footprint(side, settings).flops_per_row
         seconds += forward_passes * forward_flops / FLOPS
-        seconds += chunks[side] * (CHUNK_SECONDS + sizes.trained_by_side[side] * _seconds_per_parameter(settings))
     return seconds * (OFFLOAD_PENALTY if settings.offload_optimizer else 1)
 
 

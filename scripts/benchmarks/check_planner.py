@@ -68,6 +68,7 @@ class Comparison:
 def compare(case: Case) -> Comparison:
     """Train for two steps, since the optimizer makes its state in the first. The peak covers the start-up too."""
     from dsclip.memory.estimate import Estimator
+    from dsclip.models.loading.starting_model import starting_model
     from dsclip.run import build
 
     estimates, peaks = [], []
@@ -75,7 +76,8 @@ def compare(case: Case) -> Comparison:
 
     def planning(config: Any, workload: Any, settings: Any, rule: Any, comm: Any) -> Any:
         chunking = plan(config, workload, settings, rule, comm)
-        estimates.append(Estimator(config, comm.device, rule.averages()).estimate(settings, chunking))
+        estimator = Estimator(config, starting_model(config, weights=False), workload, comm.device, rule.averages())
+        estimates.append(estimator.estimate(settings, chunking))
         return chunking
 
     def note_peaks(*device: object) -> None:

@@ -28,7 +28,7 @@ def _cost(words: list[str]) -> tuple[float, float]:
     from dsclip.memory.search import default_chunking
 
     config, device = parse("train", words)[0], torch.device("cpu")
-    estimator, settings = Estimator(config, device), resolve(read_ds_config(config.ds_config), 1, device)
+    estimator, settings = Estimator.of(config, device), resolve(read_ds_config(config.ds_config), 1, device)
     cost = run_cost(estimator, settings, default_chunking(settings, settings.batch, estimator.workload))
     return cost.per_pair * settings.batch, cost.teacher_per_sample
 

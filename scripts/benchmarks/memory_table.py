@@ -7,6 +7,7 @@ import argparse
 import functools
 import gc
 import itertools
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,11 +47,16 @@ Peaks = tuple[int, int] | None
 
 @functools.cache
 def estimator(model: str, queue: int) -> Estimator:
-    return Estimator(TrainConfig(model=ModelConfig(name=model), queue=QueueConfig(size=queue, sides="text")), GPU)
+    return Estimator.of(TrainConfig(model=ModelConfig(name=model), queue=QueueConfig(size=queue, sides="text")), GPU)
 
 
 def dsclip_config(batch: int, offload: bool) -> dict[str, Any]:
     return ds_config(batch, CHUNK, "bf16", 1, offload) | {"activation_checkpointing": {}}
+
+
+def show(*figures: object) -> None:
+    """The tables take minutes, so each figure is printed as it comes."""
+    print(*figures, sep=" | ", file=sys.stderr, flush=True)
 
 
 def traced(row: str, batch: int) -> int:
@@ -79,8 +85,9 @@ def run_cells(cells: list[Cell], cap: int) -> dict[Cell, Peaks]:
                 options["data.workers"] = 4
                 fit(dsclip_config(batch, means[1]), options)
             found[row, batch] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+            show(row, f"batch {batch:,}", f"{torch.cuda.max_memory_allocated() / GIB:.1f} GiB on the GPU")
         except (torch.OutOfMemoryError, UserError):
-            pass
+            show(row, f"batch {batch:,}", "over the cap")
     return found
 
 
@@ -109,7 +116,7 @@ def gpu_table() -> str:
     @functools.cache
     def least(model: str, batch: int) -> int:
         sizing = estimator(model, QUEUE)
-        return min(least_memory(sizing, settings) for settings in layouts(sizing, batch, 1, "bf16"))
+        return min(least_memory(sizing, settings) for settings in layouts(GPU, batch, 1, "bf16"))
 
     def plain(means: Means, batch: int) -> float:
         low, high = (plain_step.traced(MODEL, means, size) for size in (256, 1024))
@@ -133,6 +140,7 @@ def gpu_table() -> str:
         rows.append(
             [f"{gib} GB", *(f"{b:,}" for b in batches), stock, largest(MODELS, lambda m, s=size: least(m, 32768) <= s)]
         )
+        show(*rows[-1])
     header = [
         "GPU (all traced, with the margin)",
         "Batch: open_clip",
@@ -148,10 +156,11 @@ def plan_table() -> str:
     rows = []
     for model, gib in (("ViT-B-32", 6), ("ViT-B-32", 24), ("ViT-B-16", 24), ("ViT-L-14", 24), ("ViT-bigG-14", 24)):
         sizing = estimator(model, QUEUE)
-        plan = ranked_plans(sizing, list(layouts(sizing, 32768, 1, "bf16")), usable(gib))[0]
+        plan = ranked_plans(sizing, list(layouts(GPU, 32768, 1, "bf16")), usable(gib))[0]
         layout = plan.settings.describe().rpartition(",")[0]
         sizes = (f"{size / GIB:.1f}" for size in (plan.device.peak, sum(plan.host.values())))
         rows.append([model, gib, f"{layout}; {plan.chunking.describe()}", *sizes])
+        show(*rows[-1])
     return table(
         ["Plan (traced), batch 32,768, 65,536 captions queued", "GPU GB", "Settings", "Device GiB", "Host GiB"], rows
     )
@@ -195,7 +204,10 @@ def main() -> None:
     with ThreadPoolExecutor() as pool:
         others = [pool.submit(in_own_process, make) for make in (gpu_table, plan_table)]
         running = pool.submit(measured, int(given.cap * GIB), given.jobs) if torch.cuda.is_available() else None
-        predictions = {cell: traced(*cell) for cell in cells}
+        predictions = {}
+        for row, batch in cells:
+            predictions[row, batch] = traced(row, batch)
+            show(row, f"batch {batch:,}", f"{predictions[row, batch] / GIB:,.1f} GiB traced")
     peaks = running.result() if running else {}
     rows = [[row, *(cell_text(predictions[row, b], peaks, (row, b)) for b in BATCHES)] for row in ROWS]
     how = f"GPU figures are **allocated** / reserved, under a cap of {given.cap:g} GiB on {machine()}.\n" * bool(peaks)

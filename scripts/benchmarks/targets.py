@@ -49,7 +49,7 @@ def traced_memory(model: str) -> tuple[Column, str]:
     for name, options in OPTIONS.items():
         queue = QueueConfig(options["queue.size"], sides=options["queue.sides"])
         config = TrainConfig(model=ModelConfig(model), queue=queue, step=StepConfig(options.get("step.cache", True)))
-        estimator = Estimator(config, device)
+        estimator = Estimator.of(config, device)
         chunking = default_chunking(settings, micro, estimator.workload)
         peaks[name] = estimator.estimate(settings, chunking).tensors
     return peaks, f"Memory is traced at batch {BATCH} in bf16, with captions of full length."

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import math
 import re
 import shlex
 from contextlib import closing
@@ -12,12 +13,15 @@ import pytest
 import torch
 from check_planner import Case, compare, layouts
 from support import reference
-from support.harness import ROOT, SLOW, dsclip, on_ranks, simulate_gpu, start, words
+from support.harness import ROOT, SLOW, Ranks, dsclip, on_ranks, run_command, simulate_gpu, start, words
 from support.many_runs import fit_all
 from support.planning import planned
+from support.published import write_towers
 from support.reference import assert_same_update
 from support.samples import OFFLOAD, RESNET, ds_config, steps, write_model
 
+from dsclip.cli import plan as plan_command
+from dsclip.cli.parsing import parse
 from dsclip.config import DataConfig, ModelConfig, TrainConfig
 from dsclip.data.find.resolver import open_dataset
 from dsclip.data.load.buffer import SCAN_COST
@@ -25,13 +29,15 @@ from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
+from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import resolve
 from dsclip.errors import UserError
 from dsclip.memory import forecast
 from dsclip.memory.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.host import plan_host
-from dsclip.memory.layouts import ranked_plans
-from dsclip.memory.timing import LoaderTiming
+from dsclip.memory.layouts import DECODES_PER_SECOND, ranked_plans
+from dsclip.memory.search import FLOPS
+from dsclip.memory.timing import LoaderTiming, StepTiming
 from dsclip.memory.trace import ROWS, LiveBytes, faked
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.objective.queue import Queue
@@ -110,9 +116,55 @@ def test_a_planned_json_and_command_train_unchanged(job):
     found = dsclip("plan --json", flags | {"data.train": job.shard, "steps": 2}).json
     assert json.loads(flags["out"].read_text()) == found["ds_config"]
     command = shlex.split(found["command"])
-    flags = [*command[command.index("dsclip.train") + 1 :], "--out", str(job.folder / "run")]
-    on_ranks(1, fit_all, [flags])
-    assert steps(job.folder / "run")[-1]["samples"] == 64
+    typed = ["train", *command[command.index("dsclip.train") + 1 :]]
+    said = [Ranks(1, run_command, typed, None, job.folder).succeeded().text for _ in range(2)]
+    (out,) = job.folder.glob("runs/*")
+    assert steps(out)[-1]["samples"] == 64 and "is finished: it has done 2 steps" in said[1]
+
+
+def test_each_printed_command_keeps_its_meaning(job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+
+    def command(precision, *more):
+        flags = ["--model.name", str(job.model), "--batch", "32", "--precision", precision, *more]
+        typed = shlex.split(plan_command.run(parse("plan", flags)[0])["command"])
+        return parse("train", typed[typed.index("dsclip.train") + 1 :])[0]
+
+    bf16, fp16, again, seeded = command("bf16"), command("fp16"), command("bf16"), command("bf16", "--seed", "1")
+    assert "bf16" in read_ds_config(bf16.ds_config) and "fp16" in read_ds_config(fp16.ds_config)
+    assert again == bf16 and len({bf16.out, fp16.out, seeded.out}) == 3
+
+
+def test_the_plan_says_of_the_schedule_what_training_would(job, capsys):
+    scratch = write_model(job.folder / "scratch", weights=False)
+    found = planned(job.folder, "--model.name", scratch, "--batch", 512, "--steps", 93, "--optim.warmup", 5000)
+    said = capsys.readouterr()
+    assert found["learning_rate"] == 2.5e-4 and "learning rate 0.00025, 5,000 steps of warm-up" in said.out
+    assert "ends before its warm-up does" in said.err
+
+
+def test_without_a_gpu_the_hours_and_the_cores_are_estimated(tmp_path, capsys):
+    found = planned(tmp_path, "--config", "dynamic", "--steps", 10_000)
+    assert found["ds_config"]["train_batch_size"] == 2048 and found["ds_config"]["fp16"]["enabled"]
+    by_operations = 10_000 * 2048 * found["flops_per_pair"] / FLOPS / 3600
+    assert by_operations < found["hours"] < 1.2 * by_operations and not found["times_are_measured"]
+    assert found["cores_needed"] == math.ceil(found["model_pairs_per_second"] / DECODES_PER_SECOND) + 1
+    assert re.search(r"Time: [\d.]+ hours.*\(estimated\)", capsys.readouterr().out)
+
+
+def test_frozen_towers_under_heads_count_once_and_are_timed_once(job):
+    image_tower, text_tower = write_towers(job.folder)
+    flags = {"config": "heads", "model.image_tower": image_tower, "model.text_tower": text_tower}
+    flags |= {"model.image_size": 56, "data.train": job.shard, "data.workers": 0}
+    stored, live = (planned(job.folder, *words(flags), "--step.shortcuts", on) for on in ("true", "false"))
+    assert stored["stored_flops_per_sample"] > 10 * stored["flops_per_pair"] and not live["stored_flops_per_sample"]
+    together = stored["stored_flops_per_sample"] + stored["flops_per_pair"]
+    assert live["flops_per_pair"] == pytest.approx(together, rel=0.1) and stored["decodes_per_image"] == 0
+
+    options = {"before": _measure_briefly, "environment": {"TORCHDYNAMO_DISABLE": 1}}
+    found = dsclip("plan --measure --json", flags | {"out": job.folder / "plan.json"}, **options).json
+    steps_alone = found["steps"] * found["ds_config"]["train_batch_size"] / found["pairs_per_second"] / 3600
+    assert found["times_are_measured"] and found["hours"] > steps_alone
 
 
 def test_auto_under_two_budgets_gives_the_same_step(job):
@@ -203,7 +255,7 @@ def _bytes_between_steps(runs):
 def test_the_state_that_two_ranks_hold_is_as_planned(job):
     zero = {"reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
     configs = [ds_config(4, 2, stage, zero, optimizer=None) for stage in (0, 1, 3)]
-    estimator = Estimator(TrainConfig(model=ModelConfig(name=str(job.model))), torch.device("cuda"))
+    estimator = Estimator.of(TrainConfig(model=ModelConfig(name=str(job.model))), torch.device("cuda"))
     planned = [estimator.states(resolve(config, 2, estimator.device)) for config in configs]
     held = on_ranks(2, _bytes_between_steps, [words(job.flags(config, save__keep=0)) for config in configs])[0]
     assert held == pytest.approx([sum(each.resident.values()) for each in planned], rel=0.1)
@@ -213,7 +265,7 @@ def _graphs_under_autocast():
     """The planner's figure, and that under torch's own rules for CUDA, which apply to fake tensors that lie there."""
     # Without a real GPU, torch would choose no fused attention.
     torch.nn.functional.scaled_dot_product_attention = lambda q, k, v, **_: q * k[:, :, :1] * v[:, :, :1]
-    estimator = Estimator(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
+    estimator = Estimator.of(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
     config = ds_config(torch_autocast={"enabled": True, "dtype": "bfloat16"})
     planned = estimator.footprint("image", resolve(config, 1, estimator.device)).kept(ROWS)
 
@@ -233,7 +285,7 @@ def test_autocast_is_traced_as_torch_does_it_on_cuda():
 
 
 def test_short_captions_and_pinned_blocks_are_counted():
-    estimator = Estimator(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
+    estimator = Estimator.of(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
     config = ds_config(32768, 8, 1, OFFLOAD, bf16={"enabled": True})
     estimate = estimator.estimate(resolve(config, 1, estimator.device), Chunking(8, 1024 * 77))
     # Flash attention's backward pass allocates this for a chunk's 4,096 short captions, and no trace shows it.
@@ -263,6 +315,7 @@ def test_measuring_gives_speeds_hours_and_the_fastest_json(job):
     flags = {"model.name": job.model, "data.train": job.shard, "data.workers": 0, "batch": 4, "steps": 3000}
     flags |= {"queue.size": 8, "out": job.folder / "plan.json"}
     ranks = dsclip("plan --measure --json", flags, before=_measure_briefly, environment={"TORCHDYNAMO_DISABLE": 1})
+    assert ranks.text.index("pairs/s in chunks") < ranks.text.index("compiling")  # each figure is shown as it comes
     found, timed = ranks.json, re.findall(r"([\d,.]+) pairs/s in chunks of (\d+) images(.*)", ranks.text)
     assert [line.endswith("compiled") for *_, line in timed] == [False, False, False, True]
     eager = {int(chunk): float(speed.replace(",", "")) for speed, chunk, _ in timed[:3]}
@@ -275,9 +328,10 @@ def test_measuring_gives_speeds_hours_and_the_fastest_json(job):
 def test_a_forecast_worked_by_hand(monkeypatch, workers, seconds_a_step, cores):
     """600 pairs take the model 3 s and the loader 2 s. Workers with cores of their own load meanwhile."""
     monkeypatch.setattr(forecast, "cores_per_rank", lambda: 8)
-    estimator = Estimator(TrainConfig().with_default_model(), torch.device("cuda"))
+    estimator = Estimator.of(TrainConfig().with_default_model(), torch.device("cuda"))
     (chosen, *_) = ranked_plans(estimator, [resolve(ds_config(600, 600), 1, estimator.device)], 20 * GIB)
-    found = forecast.Forecast(chosen, False, 3.0, LoaderTiming(300, workers, [], 0), estimator.device).figures(3600)
+    timings = StepTiming(chosen.chunking, False, 3.0, 0.0), LoaderTiming(300, workers, [], 0)
+    found = forecast._measured(chosen, *timings, estimator.device).figures(3600)
     assert (found["hours"], found["cores_needed"]) == (pytest.approx(seconds_a_step), cores)
 
 

@@ -47,7 +47,7 @@ def test_the_planner_covers_both_sizes():
     device, chunking = torch.device("cuda"), Chunking(256, 256 * 77)
     settings = resolve(read_ds_config("24gb-bf16"), 1, device)
     full, small = (
-        Estimator(TrainConfig(model=ModelConfig("ViT-S-16"), small_images=SmallImagesConfig(size, 0.75)), device)
+        Estimator.of(TrainConfig(model=ModelConfig("ViT-S-16"), small_images=SmallImagesConfig(size, 0.75)), device)
         for size in (None, 112)
     )
     assert small.workload.images_per_chunk((112, 112), chunking) == 256 * 3  # of 50 tokens, where a full one has 197

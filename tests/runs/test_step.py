@@ -1,11 +1,12 @@
 """A step through real DeepSpeed equals open_clip's loss on the whole batch."""
 
 import json
+import os
 
 import pytest
 import torch
 from support import reference
-from support.harness import ROOT, SLOW, launcher, on_ranks, shell, words
+from support.harness import ROOT, SLOW, launcher, on_ranks, shell, start, words
 from support.reference import assert_same_update
 from support.samples import OFFLOAD, RESNET, ds_config, pairs, steps, weights, write_model
 
@@ -175,3 +176,16 @@ def test_ranks_with_unlike_captions_agree_on_their_chunks(job, stage):
     on_first = {next(order.candidates(position)) for position in range(16)}
     job.use([(png, f"{n} dog " * (6 if n in on_first else 1)) for n, (png, _) in enumerate(job.pairs)])
     assert_same_update(job, job.train(ds_config(micro=2, stage=stage), world=2), reference.train(job)[0])
+
+
+def test_compiling_without_a_compiler_is_a_short_error(job):
+    environment = {"CXX": job.folder / "none", "TORCHINDUCTOR_CACHE_DIR": job.folder / "programs"}
+    start("train", job.flags(step__compile=True), before=_forget_the_compiler, environment=environment).refused(
+        "--step.compile failed", "C++ compiler"
+    )
+
+
+def _forget_the_compiler():
+    from torch._inductor import config
+
+    config.cpp.cxx = (os.environ["CXX"],)

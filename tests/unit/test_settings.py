@@ -140,6 +140,9 @@ def test_a_config_for_a_gpu_gets_a_notice_on_a_cpu(capsys):
     for name, device, is_noticed in (("24gb-bf16", "cpu", True), ("24gb-bf16", "cuda", False), ("cpu", "cpu", False)):
         resolve(read_ds_config(name), 1, torch.device(device), 64)
         assert ("made for a 24 GB GPU" in capsys.readouterr().err) == is_noticed
+    own = read_ds_config("24gb-bf16") | {"train_batch_size": 128, "train_micro_batch_size_per_gpu": 32}
+    resolve(own, 1, torch.device("cpu"))
+    assert "24 GB" not in capsys.readouterr().err
 
 
 def test_a_loss_scale_that_starts_too_high_is_named_at_the_start(capsys):

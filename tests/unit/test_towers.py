@@ -275,3 +275,19 @@ def test_text_chunks_hold_every_caption_whole_within_the_budget(lengths, budget)
 def test_a_chunk_of_short_captions_stays_within_what_flash_attention_can_index(width):
     rows = most_captions(budget=10**7, length=3, context_length=77, device=torch.device("cuda"))
     assert rows > 1000 and rows * 128 * width < 2**31
+
+
+def test_compiled_and_checkpointed_blocks_go_backward_after_another_chunk_has_been_compiled(tmp_path):
+    """Two kept graphs: the second chunk brings a more general program before the first is recomputed."""
+    _, towers, _, tokens = build(tmp_path, {})
+    chunks = [tokens[:16, :16].contiguous(), tokens[:5, :7].contiguous()]
+    towers.checkpoint(1, 1)
+
+    def gradient():
+        outputs = [towers("text", chunk) for chunk in chunks]
+        return torch.autograd.grad(sum(each[:, 0].sum() for each in outputs), towers.text.positional_embedding)
+
+    expected = gradient()
+    torch.compiler.reset()
+    towers.compile_blocks(backend="aot_eager")
+    torch.testing.assert_close(gradient(), expected)

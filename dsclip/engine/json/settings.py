@@ -154,10 +154,9 @@ def _offloads(written: dict[str, Any], key: str, stage: int, lowest_stage: int) 
 
 
 def _is_made_for_a_gpu(written: dict[str, Any]) -> bool:
-    """Whether this is one of the shipped 24 GB configs, or a copy of one with other batch sizes."""
-    any_batch = dict.fromkeys((BATCH, MICRO, ACCUMULATION))
+    """Whether this is one of the shipped 24 GB configs."""
     paths = [path for name, path in shipped_configs().items() if name.startswith("24gb")]
-    return any(read_ds_config(str(path)) | any_batch == written | any_batch for path in paths)
+    return any(read_ds_config(str(path)) == written for path in paths)
 
 
 def resolve(written: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dsclip.errors import UserError, first_line
 from dsclip.models.towers.blocks import Block
 from dsclip.models.towers.image import image_tower
 from dsclip.models.towers.packing import Ragged
@@ -16,6 +17,19 @@ from dsclip.models.towers.text import text_tower
 from dsclip.utils.console import notice
 
 SIDES = ("image", "text")
+
+
+class CannotCompile(UserError):
+    """torch.compile has failed, most often for lack of a C++ compiler."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"--step.compile failed: {cause}\nIt needs a C++ compiler. Install one, or leave the flag out."
+        )
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.cause,)
 
 
 def _trains(module: nn.Module) -> bool:
@@ -52,7 +66,10 @@ class Towers(nn.Module):
 
     def forward(self, side: str, inputs: Tensor | Ragged) -> Tensor:
         """Unit-length embeddings in fp32, from pixels, tokens, or the stored features that a head takes."""
-        output = getattr(self, side)(inputs).float()
+        try:
+            output = getattr(self, side)(inputs).float()
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise CannotCompile(first_line(error.inner_exception)) from None
         return F.normalize(output, dim=-1) if self._normalises else output
 
     def train(self, mode: bool = True) -> "Towers":
@@ -116,6 +133,9 @@ class Towers(nn.Module):
         """Compile each tower's repeated blocks with torch.compile, and name a tower that has none."""
         # With or without a graph, causal or not, last or not, packed or not: each is one program, for any length.
         torch._dynamo.config.recompile_limit = 64
+        # A checkpointed block must be recomputed by the program that first ran it. By default, a program that was
+        # compiled in between, for another chunk, would be tried first.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)
         for side in SIDES:
             blocks = getattr(self, side).blocks()
             if not blocks:

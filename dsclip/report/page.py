@@ -1,13 +1,14 @@
 """The page. Every piece of text from a run's records passes through `tag`, which keeps it text."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from dsclip.evaluate.scores import CHANCE, RECALLS, best_of
 from dsclip.report.charts import COLOURS, DASHES, GREY, Line, line_chart
 from dsclip.report.markup import head, jpeg_tag, tag
 from dsclip.report.record import Record
+from dsclip.report.settings import differing_settings
 from dsclip.utils.units import GIB, counted
 
 # A chart's title, its metrics with their labels in the legend, and the factor on them.
@@ -58,56 +59,84 @@ img.missed { border: 4px dashed #009e73 } th { text-align: left; padding-right: 
 </style>"""
 
 
-def _table(rows: Iterable[Iterable[object]], header: Sequence[object] = (), marked: int | None = None) -> str:
-    """`marked` is a column to set in bold."""
+def _table(rows: Iterable[Iterable[object]], header: Sequence[object] = (), marked: Collection[int] = ()) -> str:
+    """`marked` are the columns to set in bold."""
 
     def line(kind: str, cells: Iterable[object]) -> str:
-        tags = (tag(kind, cell, class_="best") if at == marked else tag(kind, cell) for at, cell in enumerate(cells))
+        tags = (tag(kind, cell, class_="best") if at in marked else tag(kind, cell) for at, cell in enumerate(cells))
         return f"<tr>{''.join(tags)}</tr>"
 
     return "<table>" + (line("th", header) if header else "") + "".join(line("td", row) for row in rows) + "</table>"
 
 
-def _answer(run: Record, colour: str) -> Iterable[str]:
-    """Each score before training, at the step that best/ holds, and at the end."""
-    if not run.evaluations:
-        return
+def _score_columns(run: Record) -> dict[str, dict[str, str]]:
+    """By heading, the cells of one run: each score before training, at the step that best/ holds, and at the last."""
     first, best, last = run.evaluations[0], run.evaluations[best_of(run.evaluations)], run.evaluations[-1]
     is_comparable = first["step"] == 0 and first.get("scored_on") == last.get("scored_on")
-    before = first if is_comparable else {}
-    rows = []
+    evaluations = {"Before": first} if is_comparable else {}
+    evaluations[f"Best, step {best['step']:,}"] = best
+    evaluations[f"{'End' if run.is_finished else 'Latest'}, step {last['step']:,}"] = last
+    columns: dict[str, dict[str, str]] = {heading: {} for heading in (*evaluations, "Chance", "Images")}
     for name in last:
         source, _, score = name.rpartition("/")
-        if score in _SCORES:
-            style = "{:.3f}" if score == "val_loss" else "{:.1%}"
-            values = ("" if row.get(name) is None else style.format(row[name]) for row in (before, best, last))
-            chance = f"{last[name + CHANCE]:.1%}" if name + CHANCE in last else ""
-            count = last.get(
-                name.removesuffix(score) + ("zero_shot_images" if "zero_shot" in score else "val_pictures"), ""
-            )
-            rows.append([f"{source}: {_SCORES[score]}" if source else _SCORES[score], *values, chance, count])
-    yield tag("h2", f"Scores of {run.name}", style=f"color: {colour}")
-    yield _table(
-        rows,
-        ["", "Before", f"Best, step {best['step']:,}", f"End, step {last['step']:,}", "Chance", "Images"],
-        marked=2,
-    )
+        if score not in _SCORES:
+            continue
+        label = f"{source}: {_SCORES[score]}" if source else _SCORES[score]
+        for heading, row in evaluations.items():
+            if row.get(name) is not None:
+                columns[heading][label] = f"{row[name]:.3f}" if score == "val_loss" else f"{row[name]:.1%}"
+        if name + CHANCE in last:
+            columns["Chance"][label] = f"{last[name + CHANCE]:.1%}"
+        count = name.removesuffix(score) + ("zero_shot_images" if "zero_shot" in score else "val_pictures")
+        if count in last:
+            columns["Images"][label] = str(last[count])
+    return {heading: cells for heading, cells in columns.items() if cells}
+
+
+def _scores(runs: Sequence[Record]) -> Iterable[str]:
+    """One table for all runs. A column that is the same in each, as chance may be, stands once, at the end."""
+    of_each_run = [(run, _score_columns(run)) for run in runs if run.evaluations]
+    if not of_each_run:
+        return
+    first = of_each_run[0][1]
+    shared = {
+        heading: first[heading]
+        for heading in ("Chance", "Images")
+        if heading in first and all(own.get(heading) == first[heading] for _, own in of_each_run)
+    }
+    columns = [
+        (f"{run.name}: {heading}" if len(runs) > 1 else heading, cells)
+        for run, own in of_each_run
+        for heading, cells in own.items()
+        if heading not in shared
+    ]
+    best = [at for at, (heading, _) in enumerate(columns, 1) if heading.rpartition(": ")[2].startswith("Best")]
+    columns += shared.items()
+    labels = dict.fromkeys(label for _, cells in columns for label in cells)
+    rows = ([label, *(cells.get(label, "") for _, cells in columns)] for label in labels)
+    yield tag("h2", "Scores")
+    yield _table(rows, ["", *(heading for heading, _ in columns)], marked=best)
+
+
+def _progress(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
+    for run, colour in runs:
+        yield f"<p>{tag('b', run.name, style=f'color: {colour}')}: {tag('span', run.progress())}</p>"
+
+
+def _notices(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
+    for run, colour in runs:
+        if run.notices:
+            yield tag("h2", f"Notices of {run.name}", style=f"color: {colour}")
+            yield _table((f"step {step:,}" if step else "at the start", text) for text, step in run.notices.items())
 
 
 def _differences(runs: Sequence[Record]) -> Iterable[str]:
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    # A flag that a run has no record of is no difference.
-    differing = [
-        name
-        for name in names
-        if len({repr(run.settings.get(name)) for run in runs if name in run.settings or name[0] != "-"}) > 1
-    ]
-    if differing:
+    if differing := differing_settings([run.settings for run in runs]):
+        rows = []
+        for name in differing:
+            values = (run.settings.get(name) for run in runs)
+            rows.append([name, *("the default" if value is None else value for value in values)])
         yield tag("h2", "Settings that differ")
-        rows = (
-            [name, *("" if run.settings.get(name) is None else run.settings[name] for run in runs)]
-            for name in differing
-        )
         yield _table(rows, ["", *(run.name for run in runs)])
 
 
@@ -165,7 +194,7 @@ def page(folders: Sequence[Path]) -> str:
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
     legend = " · ".join(tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
     parts = [head(TITLE), _STYLE, "<h1>dsclip report</h1>"]
-    parts += [part for run, colour in runs for part in _answer(run, colour)]
+    parts += [*_progress(runs), *_scores(records), *_notices(runs)]
     parts += [*_differences(records), "<h2>Curves</h2>", f"<p>{legend}</p>"]
     parts += ["<p>A vertical line marks the best step.</p>"]
     parts += ['<div class="charts">', *_charts(runs), "</div>"]

@@ -11,7 +11,9 @@ import numpy as np
 from dsclip.data.sample import by_cause
 from dsclip.errors import require
 from dsclip.migrate.faults import upgraded_fault
+from dsclip.migrate.secrets import redacted
 from dsclip.report.charts import thinned
+from dsclip.report.settings import effective_settings
 from dsclip.storage import run_folder
 
 BLOCK_ROWS = 10_000
@@ -40,12 +42,27 @@ class Record:
             f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.",
         )
         faults = run_folder.stream_rows(folder / run_folder.BAD_SAMPLES)
-        self.causes = list(by_cause(map(upgraded_fault, faults), MAX_CAUSES))
-        record = run_folder.read_json(folder / run_folder.SUMMARY)
+        self.causes = list(by_cause(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
+        record = redacted(run_folder.read_json(folder / run_folder.SUMMARY))
         self.summary: dict[str, str] = record.get("summary", {})
-        settings = record.get("identity", {}).get("adjustable", {})
-        self.settings = {name: value for name, value in settings.items() if name.startswith(("--", "ds_config."))}
+        self.is_finished = bool(record.get("finished"))
+        identity = record.get("identity", {})
+        self.planned_steps: int | None = identity.get("adjustable", {}).get("schedule.steps")
+        scales = self.curve("logit_scale", "step")[:, 1] if "logit_scale" in self.curves else []
+        self.settings = effective_settings(identity, first_logit_scale=next(iter(scales), None))
         self.examples = run_folder.read_json(folder / run_folder.EXAMPLES)
+        self.notices: dict[str, int] = {}
+        """Each of the run's notices, with the step after which it was first given."""
+        for row in run_folder.stream_rows(folder / run_folder.NOTICES):
+            self.notices.setdefault(row["notice"], row["step"])
+
+    def progress(self) -> str:
+        """How far the run has come, in words."""
+        if self.is_finished:
+            return f"finished at step {self.last_step:,}"
+        if not self.planned_steps:
+            return f"not finished, at step {self.last_step:,}"
+        return f"not finished, at step {self.last_step:,} of {self.planned_steps:,}"
 
     def _extend_curves(self, rows: list[dict[str, Any]], names: Sequence[str]) -> None:
         for name in names:

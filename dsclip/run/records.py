@@ -11,8 +11,8 @@ from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.monitor import Monitors, enabled_monitors
 from dsclip.errors import first_line
-from dsclip.storage.run_folder import METRICS, WANDB, RunFolder, as_written, read_json
-from dsclip.utils.console import notice
+from dsclip.storage.run_folder import METRICS, NOTICES, WANDB, RunFolder, as_written, read_json
+from dsclip.utils.console import notice, unrecorded_notices
 
 Listener = Callable[[dict[str, Any]], None]
 UPLOAD_SECONDS = 10
@@ -38,6 +38,8 @@ class Records:
         if (blocks := enabled_monitors(settings)) and comm.rank == 0:
             self._monitors = Monitors(blocks, _wandb_id(folder, resumes=done > 0) if "wandb" in blocks else "")
         self.evaluations = folder.rewind(done)
+        self._step = done
+        self._add_notices()
 
     def add_step(self, step: int, metrics: dict[str, Any]) -> dict[str, Any]:
         """Record a step, and return its row."""
@@ -48,6 +50,8 @@ class Records:
         self.evaluations.append(self._add("Eval", step, scores))
 
     def _add(self, section: str, step: int, metrics: dict[str, Any]) -> dict[str, Any]:
+        self._add_notices()
+        self._step = step
         samples = step * self._global_batch
         row = {"step": step, "samples": samples} | metrics
         self.folder.append(METRICS, [row])
@@ -62,8 +66,14 @@ class Records:
                 notice(f"The monitors failed, so from step {step:,} on only {METRICS} is written: {first_line(error)}")
         return row
 
+    def _add_notices(self) -> None:
+        """Record what the user has been told since the last row, for the report."""
+        while unrecorded_notices:
+            self.folder.append(NOTICES, [{"step": self._step, "notice": unrecorded_notices.popleft()}])
+
     def close(self, has_finished: bool = False) -> None:
         """End the monitors' logs. Unless the run has finished, it does not wait long for a network that is down."""
+        self._add_notices()
         monitors, self._monitors = self._monitors, None
         if monitors is None:
             return

@@ -13,11 +13,12 @@ from dsclip.run.records import Listener
 from dsclip.run.resumption import earlier_identity, find_resumption
 from dsclip.run.spec import RunSpec
 from dsclip.storage.run_folder import RunFolder
-from dsclip.utils.console import say
+from dsclip.utils.console import say, unrecorded_notices
 
 
 def train(config: TrainConfig, comm: Comm, supervisor: Supervisor, on_metrics: Listener | None = None) -> Path:
     """Run or resume training, and return the run's folder."""
+    unrecorded_notices.clear()  # an earlier call in this process may have left some
     folder = RunFolder(config.out, comm)
     is_new = not folder.holds_a_run()
     if not is_new:

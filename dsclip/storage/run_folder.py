@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.dist.comm import Comm
 
 LAST, BEST = "model", "best"
-METRICS, BAD_SAMPLES = _LOGS = "metrics.jsonl", "bad_samples.jsonl"
+METRICS, BAD_SAMPLES, NOTICES = _LOGS = "metrics.jsonl", "bad_samples.jsonl", "notices.jsonl"
 OVERLAP, OVERLAP_FORMAT = "overlap.jsonl", 2
 DISCARDED_METRICS = "discarded_metrics.jsonl"
 """The rows of the steps that a run went back from."""

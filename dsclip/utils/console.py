@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -9,6 +10,9 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from dsclip.errors import UserError
+
+unrecorded_notices: deque[str] = deque(maxlen=1000)
+"""Those that have been printed. A run moves them to its folder."""
 
 
 def _speaks() -> bool:
@@ -88,6 +92,7 @@ def notice(message: str) -> None:
     """Print something that the user should know, on standard error."""
     if _speaks():
         print_above_bars(f"note: {message}", sys.stderr)
+        unrecorded_notices.append(message)
 
 
 def progress_bar(total: float | None, label: str, **options: Any) -> tqdm:

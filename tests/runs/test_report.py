@@ -10,10 +10,11 @@ from html.parser import HTMLParser
 import pytest
 from PIL import Image, ImageColor
 from support.harness import ROOT, dsclip, shell, start
-from support.samples import VAL_PAIRS, ds_config, rows, write_shard
+from support.samples import VAL_PAIRS, ds_config, rows, write_model, write_shard
 
 from dsclip.evaluate.scores import merit
 from dsclip.report.charts import COLOURS, GREY
+from dsclip.report.page import page as report_page
 
 HOSTILE = '<script>document.title="run"</script><img src=x onerror="document.title=1"> & "more"'
 
@@ -57,15 +58,49 @@ def test_the_page_is_self_contained_and_captions_stay_text(report, tmp_path):
     before, end = (row for row in rows(tmp_path / "a") if "loss" not in row)
     best = end if merit(end) > merit(before) else before
     answer = [text for text in page.texts if text.strip()]
-    answer = answer[answer.index("Before") :]
+    answer = answer[answer.index(f"{tmp_path / 'a'}: Before") :]
     recalls = [f"{row['text_to_image_R@1']:.1%}" for row in (before, best, end)]
-    assert answer[:5] == ["Before", f"Best, step {best['step']}", "End, step 3", "Chance", "Images"]
-    assert answer[5:11] == ["text to image, recall at 1", *recalls, "3.1%", "32"]
+    headings = [text.rpartition(": ")[2] for text in answer[:8]]
+    assert headings[:3] == ["Before", f"Best, step {best['step']}", "End, step 3"] and headings[6:] == [
+        "Chance",
+        "Images",
+    ]
+    assert answer[8:12] == ["text to image, recall at 1", *recalls] and answer[15:17] == ["3.1%", "32"]
     assert answer[answer.index("--seed") :][:3] == ["--seed", "0", "1"] and "--steps" not in answer
     assert any(attributes.get("class") == "missed" for _, attributes in page.tags)
     assert {"at 1", "at 10", "chance", "positives", "negatives", "The queue: how full it is (%)"} <= set(page.texts)
     assert any(name == "polyline" and attributes["stroke"] == GREY for name, attributes in page.tags)
     start(f"report {tmp_path}", {}).refused("has no metrics.jsonl")
+
+
+def test_a_run_under_way_shows_its_progress_and_its_notices_beside_another(job):
+    """The two spell the same batch, rate, length and data in other ways, and differ only in their seeds."""
+    job.model = write_model(job.folder / "scratch", weights=False)
+    job.use([*job.pairs, (b"broken", "a")])
+    options = {"data__val": job.val, "eval__every": 2, "save__every": 1, "save__keep": 9}
+    optimizer = {"optimizer": {"type": "SGD", "params": {"lr": "auto"}}}
+    first = job.flags(ds_config(32, **optimizer), steps=4, **options)
+    spelled = {
+        "step__batch": 32,
+        "optim__lr": 6.25e-5,
+        "temperature__start": 0.07,
+        "data__train": f"{job.folder}/./{job.shard.name}",
+    }
+    second = job.flags(
+        ds_config(64, **optimizer, fp16={"enabled": False}), steps=None, epochs=4, seed=1, **options | spelled
+    )
+    job.train_many([first, second])
+    under_way = job.copy_up_to(second["out"], 2)
+    kept = [json.dumps(row) for row in rows(under_way) if row["step"] <= 3]
+    (under_way / "metrics.jsonl").write_text("\n".join(kept))
+
+    page = Page(report_page([first["out"], under_way]))
+    texts = [text for text in page.texts if text.strip()]
+    assert "finished at step 4" in texts and "not finished, at step 3 of 4" in texts
+    headings = [text.rpartition(": ")[2] for text in texts[texts.index("Scores") + 1 :][:6]]
+    assert [text.partition(",")[0] for text in headings] == ["Best", "End", "Best", "Latest", "Chance", "Images"]
+    assert sum(text.startswith("A bad sample was replaced") for text in texts) == 2
+    assert texts[texts.index("Settings that differ") + 3 : texts.index("Curves")] == ["--seed", "0", "1"]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")

@@ -9,6 +9,7 @@ from support.harness import SLOW, dsclip, start
 from support.reference import assert_same_update
 from support.samples import OFFLOAD, ds_config, pairs, steps, weights
 
+from dsclip import load_recipe
 from dsclip.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.cuda
@@ -99,3 +100,27 @@ def test_verify_covers_it(job, cache):
     flags = job.flags(ds_config(stage=1), step__cache=cache, pairs=8, **CAPTIONS)
     verdict = dsclip("verify --json", flags).json
     assert verdict["passed"] and "ema" in verdict["errors"]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_the_dynamic_recipe_equals_the_twin(job, world):
+    """The recipe's own settings at a tiny size. The queue wraps, and the filter starts after the second step."""
+    recipe = load_recipe("dynamic")
+    micro = round(1 / recipe.filter.share)
+    sizes = {"step__batch": 2 * micro, "queue__size": 29, "queue__sample": 11, "filter__after": 2, "steps": STEPS}
+    flags = job.flags(ds_config(2 * micro, micro, 1, lr=LR), **sizes) | {"config": "dynamic"}
+    job.train_many([flags], world)
+    out = flags["out"]
+    twin = reference.train(
+        job,
+        *(2 * micro, STEPS, LR, micro),
+        queue=29,
+        cache=False,
+        drop=recipe.filter.share,
+        sides="text",
+        sample=11,
+        filter_after=2,
+        adaptive=True,
+    )
+    assert_as_the_twin(job, out, twin)
+    assert [row["filtered_pairs"] for row in steps(out)] == [0, 0, 2, 2, 2]

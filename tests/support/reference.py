@@ -13,6 +13,7 @@ from open_clip.loss import ClipLoss, SigLipLoss
 from PIL import Image
 
 from dsclip.data.order import Order
+from dsclip.utils.seeds import derive_seed
 from support.samples import weights
 
 TEXT = ("transformer.", "token_embedding.", "positional_embedding", "ln_final.", "text_projection")
@@ -88,13 +89,22 @@ def embed_small_images(clip, pixels):
     return F.normalize(torch.func.functional_call(clip.visual, {name: small}, pixels), dim=-1)
 
 
+def sampled(past, pushed, size, count, step):
+    """The entries of the queue that a step draws. The n-th entry ever pushed lies in slot n % size."""
+    if count is None or count >= len(past):
+        return past
+    by_slot = {number % size: entry for number, entry in enumerate(past, pushed - len(past))}
+    generator = torch.Generator().manual_seed(derive_seed(0, "queue", step))
+    return [by_slot[slot] for slot in torch.randperm(len(past), generator=generator)[:count].tolist()]
+
+
 def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, cache=True, drop=0.0, **options):
     """The weights after some SGD steps with cosine decay, and each step's loss."""
     clip, transform, tokenizer = load(job.model)
     for name, parameter in clip.named_parameters():
         parameter.requires_grad = not name.startswith(options.get("locked", "nothing"))
     slow, past, losses = copy.deepcopy(clip).eval(), [], []
-    sides = options.get("sides", "both")
+    sides, pushed = options.get("sides", "both"), 0
     in_micro_batches = not cache and (not queue or sides == "text")
     order = Order(np.array([0, len(job.pairs)]), 1, 0)
     for step in range(steps):
@@ -122,9 +132,13 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
         judged = options["scores"][numbers] if "scores" in options else judged
         judged = judged.view(-1, micro if in_micro_batches else batch)
         ranks = judged.argsort().argsort().flatten()
-        (kept,) = (ranks >= int(drop * judged.shape[1])).nonzero(as_tuple=True)
-        size = (micro or batch) - int(drop * (micro or batch))
+        share = drop if step >= options.get("filter_after", 0) else 0
+        (kept,) = (ranks >= int(share * judged.shape[1])).nonzero(as_tuple=True)
+        size = (micro or batch) - int(share * (micro or batch))
+        negative_similarities = (images @ texts.T).detach()[~torch.eye(batch, dtype=torch.bool)]
         images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
+        scale = scale.detach() if options.get("adaptive") else scale
+        drawn = sampled(past, pushed, queue, options.get("sample"), step + 1)
         if cache or in_micro_batches:
             chunks = list(zip(images.split(size), texts.split(size), strict=True))
             bias = clip.logit_bias if options.get("sigmoid") else None
@@ -148,7 +162,8 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
             others = [
                 (keyed[0][row], keyed[1][row], job.pairs[numbers[row]][0], tokens[row].tolist()) for row in dropped
             ]
-            terms.append(keyed_loss(images, texts, scale, keys, others + past, sides)[0])
+            terms.append(keyed_loss(images, texts, scale, keys, others + drawn, sides)[0])
+            pushed += len(keys)
             past = (past + keys)[-queue:]
         loss = sum(terms) / len(terms)
         (loss + distilled).backward()
@@ -161,6 +176,10 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
                 if parameter.grad is not None:
                     parameter -= lr * decay * parameter.grad
                 average.lerp_(parameter, max(1 - momentum, 1 / (step + 2)))
+            if options.get("adaptive"):
+                candidates = (micro if in_micro_batches else batch) + len(drawn)
+                target = math.sqrt(2 * math.log(candidates)) / negative_similarities.std(correction=0)
+                clip.logit_scale.lerp_(target.clamp(max=100).log(), 0.01)
             clip.logit_scale.clamp_(0, math.log(100))
         clip.zero_grad()
     options.get("averages", {}).update(slow.state_dict())

@@ -23,14 +23,14 @@ from dsclip.data.transform import Transform
 from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.inference import Inference
-from dsclip.migrate.embeddings import upgrade_store
-from dsclip.models.formats.key import model_key
+from dsclip.migrate.stores import upgrade_store
+from dsclip.models.formats.fingerprint import model_record
 from dsclip.models.model import Model
 from dsclip.storage.embedding_store import PIECE, UNREADABLE, EmbeddingStore, StoreWriter, read_manifest, write_manifest
 from dsclip.storage.shelf import Shelf
 from dsclip.utils.console import progress_bar
 from dsclip.utils.files import remove
-from dsclip.utils.seeds import derive_seed
+from dsclip.utils.keys import stored_key
 
 
 @dataclass
@@ -48,9 +48,10 @@ class EmbeddingJob:
     def __post_init__(self) -> None:
         # A step that decodes no image must still find the copies of those that are scored.
         self._keeps_thumbnails = list(self.sides) == ["image"]
-        self._model_key = model_key(self.model, self.sides)
-        self._made_from = (self._model_key, self.dataset.version(), list(self.sides), self.autocast)
-        self.key = self.comm.exchange("store", f"{derive_seed(*self._made_from):016x}")[0]
+        record = model_record(self.model, self.sides)
+        self._made_by = (record["fingerprints"], self.autocast and torch.finfo(self.autocast).dtype)
+        self.key = self.comm.exchange("store", stored_key(self._made_by, self.dataset.version()))[0]
+        self._keys = record | {"key": self.key}
 
     def on_shelf(self, shelf: Shelf, run: Path, label: str, compares_samples: bool = False) -> EmbeddingStore:
         """The store, in a folder that is named for the model and the data's content. Every rank must call it.
@@ -61,9 +62,10 @@ class EmbeddingJob:
             (source.meaning(), [(part.count, part.surveyed.content) for part in source.parts])
             for source in self.dataset.sources
         ]
-        name = f"{derive_seed(self._model_key, contents, list(self.sides), self.autocast):016x}"
-        folder = shelf.folder / self.comm.exchange("store", name)[0]
-        self.comm.on_first_rank("store", lambda: upgrade_store(folder, self.key, self._made_from, self.dataset))
+        folder = shelf.folder / self.comm.exchange("store", stored_key(self._made_by, contents))[0]
+        self.comm.on_first_rank(
+            "store", lambda: upgrade_store(folder, self._keys, self.model, self.dataset, self.sides, self.autocast)
+        )
         manifest = self.comm.on_first_rank("store", lambda: read_manifest(folder))
         if manifest and (manifest["key"] != self.key or (compares_samples and manifest["finished"])):
             self._adopt_or_remove(folder, manifest)
@@ -106,7 +108,7 @@ class EmbeddingJob:
             sizes["merges_captions"] = True
         if self._keeps_thumbnails:
             sizes["thumbnail_bytes"] = THUMBNAIL_BYTES
-        writer = StoreWriter(folder, {"key": self.key, "model_key": self._model_key} | sizes)
+        writer = StoreWriter(folder, self._keys | sizes)
         missing = comm.on_first_rank("store", writer.begin)
         if own := missing[comm.rank :: comm.world]:
             writer.require_disk_space(len(missing))

@@ -17,6 +17,7 @@ from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError, require
 from dsclip.migrate.runs import check_old_reading
+from dsclip.models.formats.fingerprint import starting_fingerprints
 from dsclip.models.model import Model
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import public_flags
@@ -64,7 +65,7 @@ class Identity:
             flags["--queue.sides"] = QueueConfig.sides  # without a queue it means nothing, so it may change
         fixed_flags = {name for name, flag in flag_fields(config, "--") if flag.metadata.get("fixed")}
         essential = {
-            "model": model.requested,
+            "model": starting_fingerprints(model),
             "data": dataset.layout(),
             "data fractions": [str(fraction) for fraction in dataset.fractions(as_first_counted=True)],
             "batch": settings.batch,

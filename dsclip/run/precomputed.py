@@ -12,6 +12,7 @@ from dsclip.data.read.python_data import PythonRows
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import ranks_on_node
 from dsclip.embeddings.job import EmbeddingJob
+from dsclip.migrate.models import upgrade_teacher
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
@@ -54,7 +55,11 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk: i
     if not spec.workload.teacher:
         return Precomputed(stores, summary={"stored": "; ".join(places)} if places else {}, for_scores=for_scores)
 
-    teacher = stored(load_trained_model(spec.workload.teacher), SIDES, "teacher")
+    teacher_model = load_trained_model(spec.workload.teacher)
+    teacher = stored(teacher_model, SIDES, "teacher")
+    if checkpoint:
+        upgrade_teacher(checkpoint.manifest, teacher_model, teacher.manifest["model_key"])
+    del teacher_model
     gc.collect()  # before the loader's workers inherit its weights
     alignment = AlignmentFit(spec, teacher, chunk, comm).alignment(checkpoint)
     distill, judge = config.distill, teacher if config.filter.teacher else None

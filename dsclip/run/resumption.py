@@ -12,13 +12,13 @@ from typing import Any
 from dsclip.dist.comm import Comm
 from dsclip.errors import require
 from dsclip.migrate.runs import upgraded_identity
-from dsclip.models.loading.starting_model import has_weights_of
 from dsclip.run.before_decay import restore_best
 from dsclip.run.identity import Identity
+from dsclip.run.same_model import require_same_model
 from dsclip.run.spec import RunSpec
 from dsclip.run.vitals import MIN_STEPS, Trouble, Vitals
 from dsclip.storage import run_folder
-from dsclip.storage.checkpoint import START_WEIGHTS, Checkpoint, Damaged
+from dsclip.storage.checkpoint import Checkpoint, Damaged
 from dsclip.storage.history import DECAYED, CheckpointFolder
 from dsclip.storage.run_folder import RunFolder
 from dsclip.utils.console import notice
@@ -85,8 +85,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
     checkpoint, step = checkpoints.newest(at_most=healthy_step if goes_back else sys.maxsize), 0
     if checkpoint:
         saved = Identity(**upgraded_identity(checkpoint.manifest["identity"], checkpoint.folder))
-        spec.identity.compare_with_saved(saved, spec.training, folder.path)
-        comm.on_first_rank("start", lambda: _require_same_start(spec, saved, folder.path))
+        _require_same_run(spec, saved, folder.path, comm)
         step, held = checkpoint.manifest["step"], saved.schedule().last_held_step
         is_extended = spec.rule.schedule.shape == "wsd" and steps > saved.schedule().steps
         if is_extended and held and held < step and held in saved_steps and not goes_back:
@@ -96,8 +95,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
             checkpoints.set_aside_after(held, DECAYED)
             notice(f"The run is now longer, so it goes on from step {held:,}, the last before its decay.")
     elif record.get("finished") and not goes_back:
-        spec.identity.compare_with_saved(recorded, spec.training, folder.path)
-        comm.on_first_rank("start", lambda: _require_same_start(spec, recorded, folder.path))
+        _require_same_run(spec, recorded, folder.path, comm)
         step = record["finished"]
         require(step >= steps, f"{folder.path} kept no checkpoint to go on from. Choose another --out.")
     elif recorded.essential and not goes_back:
@@ -122,20 +120,10 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
     )
 
 
-def _require_same_start(spec: RunSpec, saved: Identity, out: Path) -> None:
-    """Refuse a model that has the run's shape, but not the weights that the run began from."""
-    model, start = spec.model, out / "checkpoints" / START_WEIGHTS
-    if start.is_file():
-        is_same = model.is_pretrained and has_weights_of(model, start)
-    else:
-        flags = ("--model.name", "--model.image_tower", "--model.text_tower")
-        is_same = not model.is_pretrained or set(flags).isdisjoint(spec.identity.adjusted_since(saved))
-    require(
-        is_same,
-        f"{out} holds a run that began from other weights than {model.name} has.\n"
-        "Name the model that it began from, or choose another --out."
-        + (f" {start.parent} is a copy of that model." if start.is_file() else ""),
-    )
+def _require_same_run(spec: RunSpec, saved: Identity, out: Path, comm: Comm) -> None:
+    upgrade = partial(require_same_model, saved, spec.identity, spec.model, out)
+    comparable = Identity(**comm.on_first_rank("start", lambda: dataclasses.asdict(upgrade())))
+    spec.identity.compare_with_saved(comparable, spec.training, out)
 
 
 def _has_to_go_back(vitals: Vitals, has_finished: bool, adjusted: list[str]) -> bool:

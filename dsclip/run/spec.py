@@ -56,14 +56,15 @@ class RunSpec:
         written = read_ds_config(config.ds_config)
         copies = earlier.adjustable.get(_COPIES, "") if earlier.essential else _name_for_copies(config, comm)
         scope = f"{out.absolute()}{copies}"
+        blueprint = describe_model(config.model)
         require(
-            config.data.train or earlier.essential or describe_model(config.model).origin == "scratch",
+            config.data.train or earlier.essential or blueprint.origin == "scratch",
             "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
         )
         sides, overlap = _open_data(config, out, earlier, scope, comm)
         training = sides.training
         assert training
-        model = starting_model(config, kept=earlier.kept.get("model"))
+        model = starting_model(config, kept=earlier.kept.get("model"), blueprint=blueprint)
 
         batch = config.step.batch
         if not batch and leaves_batch_open(written):

@@ -16,7 +16,7 @@ from dsclip.errors import library_call, require
 from dsclip.utils.files import drafted, remove
 from dsclip.utils.units import format_size
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "embeddings.json"
 PIECE = 512
 """Samples in a piece."""

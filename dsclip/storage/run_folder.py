@@ -168,6 +168,7 @@ class RunFolder:
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forget what was recorded after this step. Returns the evaluation rows that remain."""
         evaluations = []
+        step = step or -1  # an earlier start's score at step 0 may be another model's
         for name in _LOGS:
             if self._writes and (self.path / name).exists():
                 evaluations += _cut_after(self.path / name, step)

@@ -8,7 +8,7 @@ from pathlib import Path
 from dsclip.errors import UserError
 from dsclip.storage import run_folder
 from dsclip.utils.files import remove
-from dsclip.utils.seeds import derive_seed
+from dsclip.utils.keys import stored_key
 
 USERS = ".runs"
 """In a store: a file for each run that has used it, with the run's path. A store without it is never removed."""
@@ -23,7 +23,7 @@ class Shelf:
     def use(self, store: Path, run: Path) -> None:
         """Note that a run needs this store, and remove the least recently used that no run needs any more."""
         (store / USERS).mkdir(exist_ok=True)
-        (store / USERS / f"{derive_seed(str(run.absolute())):016x}").write_bytes(bytes(run.absolute()))
+        (store / USERS / stored_key(str(run.absolute()))).write_bytes(bytes(run.absolute()))
         (store / USERS).touch()
         total = 0
         with suppress(FileNotFoundError):  # another run is removing stores too

@@ -20,7 +20,7 @@ from dsclip.config import DataConfig
 from dsclip.data.find.resolver import open_dataset
 from dsclip.errors import UserError
 from dsclip.migrate.runs import check_old_reading
-from dsclip.storage import checkpoint
+from dsclip.storage import checkpoint, embedding_store
 from dsclip.storage.checkpoint import Checkpoint
 
 DATA_MODIFIED = 10**9
@@ -74,7 +74,7 @@ def test_the_index_of_7e8674d_answers_as_it_did(tmp_path):
     # It records the folder in which it was made, and looks there for its model and its images.
     (stored / "index/embeddings.json").write_text(json.dumps(manifest | {"working_folder": str(stored)}))
     expected = json.loads((stored / "unbroken/hits.json").read_text())["results"]
-    for version in (1, 2):
+    for version in (1, embedding_store.FORMAT):
         hits = dsclip("search index dog --json", {"top": 5, "sheet": "hits.html"}, cwd=stored).json["results"]
         assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5), "columns": {}} for hit in expected]
         assert json.loads((stored / "index/embeddings.json").read_text())["format"] == version

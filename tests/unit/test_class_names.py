@@ -53,7 +53,9 @@ def test_class_names_as_other_programs_write_them(tmp_path, file, content):
     assert with_names(tmp_path, "012", content, file) == prompted(TRAIN)
 
 
-@pytest.mark.parametrize("content", ["0,a, b\n1,c\n2,d\n", '0,"a, b"\n1,c\n2,d\n', "a, b\nc\nd\n", "0 a, b\n1 c\n2 d"])
+@pytest.mark.parametrize(
+    "content", ["0,a, b\n1,c\n2,d\n", '0,"a, b"\n1,c\n2,d\n', "a, b\nc\nd\n", "0 a, b\n1 c\n2 d", "a,\xa0b\nc\nd"]
+)
 def test_a_name_may_hold_a_comma(tmp_path, content):
     assert (TRAIN[0].png, "a photo of a a, b.") in with_names(tmp_path, "012", content)
 
@@ -70,6 +72,10 @@ def test_a_name_may_hold_a_comma(tmp_path, content):
         ("012", "0,2,a\n1,0,b\n2,1,c\n", "several columns could hold the labels"),
         ("012", rows("{0},{1}", first=7), "none holds the data's labels"),
         ("012", rows("{0},{1}") + "1,wren\n", "calls the label 1 orange and wren"),
+        ("012", "name\n", "no class names in words"),
+        ("012", "0,\n1,\n2,\n", "no class names in words"),
+        ("012", rows("{0},thing,", "id,supercategory,name\n"), "empty class name"),
+        ("012", rows("{0},thing", "id,supercategory\n"), "calls every class thing"),
         ("134", "a\nb", "count from 0"),
         ("xyz", "a\nb", "3 labels and 2"),
         ("012", "0,a\nNaN,b\n2,c", "no name for the label 1"),

@@ -99,9 +99,10 @@ def _paired_names(choices: list[_Table], labels: list[str], file: str) -> dict[s
     rows = [row for row in rows[first:] if canonical(row[columns[0]]) in known]
 
     texts = [at for at in range(width) if at not in columns and any(_has_letters(row[at]) for row in rows)]
+    if called_name := [at for at in range(width) if at not in columns and _NAME_HEADER.fullmatch(header[at])]:
+        texts = called_name
     if len(texts) > 1:
-        named = ([at for at in texts if usual.fullmatch(header[at])] for usual in (_NAME_HEADER, _CLASS_HEADER))
-        texts = next(filter(None, named), texts)
+        texts = [at for at in texts if _CLASS_HEADER.fullmatch(header[at])]
         require(len(texts) == 1, f"In {file}, several columns could hold the names. Call theirs name in a header.")
     require(texts or all(map(_has_letters, labels)), f"{file} holds no class names in words.")
 
@@ -131,6 +132,7 @@ def _listed_names(lines: list[str], labels: list[str], file: str) -> list[str]:
         return names
     if _is_header(names[0]):
         names = names[1:]
+    require(any(map(_has_letters, names)), f"{file} holds no class names in words.")
     # CLIP_benchmark's file counts from 0 and has no header, so it may name more classes than the data has.
     if are_numbers and file != NAMES_FILE:
         require(

@@ -182,6 +182,7 @@ class Naming:
         given, origin = self._given(labels)
         names, origin = (given, origin) if given else self._found(labels)
         matched, index_of = _matched(labels, names, origin)
+        matched = [" ".join(name.split()) for name in matched]
         if len(matched) < 2:
             raise NotData(
                 f"The only class would be {''.join(labels)}. Name the folder that holds one folder for each class."
@@ -189,6 +190,7 @@ class Naming:
         require(
             all(any(map(str.isalnum, name)) for name in matched), f"{origin or 'The data'} has an empty class name."
         )
+        require(not given or len(set(matched)) > 1, f"{origin} calls every class {matched[0]}.")
         if origin in ("", self.parts[0].name) and not _are_words(matched):
             raise self._not_words(labels)
         return Classes(matched, index_of, self._templates(), origin, given)

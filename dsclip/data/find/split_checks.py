@@ -11,7 +11,7 @@ from dsclip.utils.redaction import PIPE, is_remote, public_name, shard_file
 from dsclip.utils.units import counted
 
 MOST_UNLISTED = 0.05
-"""Lists may miss a few images, as Flickr8k's do. So few beside the training split are trained on without asking."""
+"""Lists may miss a few images, as Flickr8k's do, and a split column a few rows. So few are trained on unasked."""
 _EVERY_SPLIT = {"split": splits.ALL}
 
 
@@ -23,10 +23,13 @@ def require_confirmed_names(request: Request, files: Sequence[str], stated: set[
         raise Unsettled(message, [_EVERY_SPLIT, *tries])
 
 
-def require_few_unsplit(request: Request, read: Mapping[str, int], has_lists: bool) -> None:
+def require_few_unsplit(request: Request, parts: Sequence[Part], read: Mapping[str, int], has_lists: bool) -> None:
     """Stop if samples in no split would join a training split. They may be a test set under another name."""
-    allowed = MOST_UNLISTED * read.get("train", 0) if has_lists else 0
-    if read.get("train") and read.get("", 0) > allowed:
+    if not (read.get("train") and read.get("")):
+        return
+    has_own_part = not has_lists and any("" in part.splits() and "train" not in part.splits() for part in parts)
+    allowed = 0 if has_own_part else MOST_UNLISTED * read["train"]
+    if read[""] > allowed:
         message = f"Beside its training split, {request.value} has {counted(read[''], 'sample')} in no split."
         raise Unsettled(message, [{"split": "train"}, {"split": splits.TRAIN_AND_NONE}])
 

@@ -22,7 +22,7 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
         chunking = Chunking(config.chunk, config.chunk * model.context_length)
-        sides = untrained_sides(config.model, config.data, config.eval, comm)
+        sides = untrained_sides(model, str(config.model.name), config.data, config.eval, comm)
         require(sides.scored_sources(), f"{model.name} was trained on every one of these images. Score it on others.")
         evaluator = Evaluator(model, sides, config.data, config.eval, comm)
         with closing(evaluator), Phases(comm.device)("scoring"):

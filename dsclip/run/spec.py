@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsclip.config import TrainConfig, sizing
+from dsclip.config import DataConfig, TrainConfig, sizing
 from dsclip.config.values import flattened, listed, with_flags
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.sides import Sides, after_training, before_training, find_sides, or_synthetic
@@ -61,10 +61,12 @@ class RunSpec:
             config.data.train or earlier.essential or blueprint.origin == "scratch",
             "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
         )
-        sides, overlap = _open_data(config, out, earlier, scope, comm)
+        sides = find_sides(config.data, config.eval, comm, scope, pixel_range=blueprint.pixel_range)
+        sides, overlap = _with_scored_images(sides, config.data, out, earlier, comm)
         training = sides.training
         assert training
         model = starting_model(config, kept=earlier.kept.get("model"), blueprint=blueprint)
+        model.keep_pixel_range(training.pixel_range())
 
         batch = config.step.batch
         if not batch and leaves_batch_open(written):
@@ -99,12 +101,11 @@ class RunSpec:
         return dataclasses.replace(self, rule=rule, identity=dataclasses.replace(self.identity, adjustable=recorded))
 
 
-def _open_data(
-    config: TrainConfig, out: Path, earlier: Identity, scope: str, comm: Comm
+def _with_scored_images(
+    sides: Sides, data: DataConfig, out: Path, earlier: Identity, comm: Comm
 ) -> tuple[Sides, OverlapRecord]:
     """The data, with the images that every score of the run will be on."""
-    data, overlap = config.data, OverlapRecord()
-    sides = find_sides(data, config.eval, comm, scope)
+    overlap = OverlapRecord()
     if not sides.training:
         return or_synthetic(sides), overlap
     if earlier.essential:

@@ -5,15 +5,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dsclip.config import DataConfig, EvalConfig, ModelConfig
+from dsclip.config import DataConfig, EvalConfig
 from dsclip.config.values import listed
-from dsclip.data.find.dataset import Dataset, SourceSpec
+from dsclip.data.find.dataset import SourceSpec
 from dsclip.data.find.overlap import is_read_from
 from dsclip.data.find.sides import QUICKLY_SEARCHED, Sides, after_training, find_sides, unprotected
 from dsclip.data.read.reading import split_options
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, first_line, require
 from dsclip.migrate.runs import upgraded_identity
+from dsclip.models.model import Model
 from dsclip.run.overlap_record import OverlapRecord
 from dsclip.storage.run_folder import METRICS, SUMMARY, read_json
 from dsclip.utils.console import notice
@@ -23,10 +24,13 @@ _READING_FLAGS = ("caption", "image", "encoding", "quotes", "caption_lines", "la
 _PATH_FLAGS = ("image_root", "class_names")
 
 
-def untrained_sides(model: ModelConfig, data: DataConfig, scoring: EvalConfig, comm: Comm) -> Sides:
-    """The data to score on, without what --data.train or else the model's own run has. Every rank must call it."""
-    sides = find_sides(data, scoring, comm)
-    folder = Path(str(model.name).removeprefix("local-dir:")).expanduser().resolve()
+def untrained_sides(model: Model, name: str, data: DataConfig, scoring: EvalConfig, comm: Comm) -> Sides:
+    """The data to score on, without what --data.train or else the model's own run has. Every rank must call it.
+
+    `name` is the value of --model.name.
+    """
+    sides = find_sides(data, scoring, comm, pixel_range=model.pixel_range)
+    folder = Path(name.removeprefix("local-dir:")).expanduser().resolve()
     record = read_json(folder.parent / SUMMARY) if (folder.parent / METRICS).exists() else {}
     if "identity" not in record:
         return after_training(sides, OverlapRecord().history, data, comm)
@@ -40,7 +44,9 @@ def untrained_sides(model: ModelConfig, data: DataConfig, scoring: EvalConfig, c
     if not (unknown := unprotected(sides, history, data, comm)):
         return sides
     try:
-        training = _recorded_training(identity["adjustable"], record.get("working_folder", ""), data, comm)
+        recorded = _recorded_flags(identity["adjustable"], record.get("working_folder", ""), data)
+        training = find_sides(recorded, EvalConfig(), comm, pixel_range=model.pixel_range).training
+        assert training
         is_shared = any(is_read_from(source, training) for source in unknown.values())
         require(is_shared or len(training) <= QUICKLY_SEARCHED, f"it has {len(training):,} samples.")
     except UserError as obstacle:
@@ -64,8 +70,8 @@ def _require_other_sources(scored: list[SourceSpec], trained: list[str]) -> None
         )
 
 
-def _recorded_training(flags: dict[str, Any], working_folder: str, data: DataConfig, comm: Comm) -> Dataset:
-    """The training data that a run recorded. A folder may be a stranger's, so nothing that it names is fetched."""
+def _recorded_flags(flags: dict[str, Any], working_folder: str, data: DataConfig) -> DataConfig:
+    """Those that open a run's training data. A folder may be a stranger's, so nothing that it names is fetched."""
 
     def located(path: str) -> str:
         return os.path.join(working_folder, os.path.expanduser(path))
@@ -76,7 +82,4 @@ def _recorded_training(flags: dict[str, Any], working_folder: str, data: DataCon
     for name in _PATH_FLAGS:
         value = flags.get(f"--data.{name}")
         recorded[name] = located(value) if value and os.path.exists(located(value)) else value
-    config = DataConfig(list(map(located, sources)), workers=data.workers, cache_dir=data.cache_dir, **recorded)
-    training = find_sides(config, EvalConfig(), comm).training
-    assert training
-    return training
+    return DataConfig(list(map(located, sources)), workers=data.workers, cache_dir=data.cache_dir, **recorded)

@@ -41,5 +41,5 @@ def test_a_kill_before_the_first_checkpoint_costs_no_file_and_no_metric(job):
 
     dsclip("train", flags | {"seed": 1})
     assert (out / "best-abandoned/notes.txt").read_text() == "mine"
-    assert [row["step"] for row in rows(out, "discarded_metrics.jsonl")] == [0, 1, 2] * 2
+    assert [row["step"] for row in rows(out, "discarded_metrics.jsonl")] == [row["step"] for row in first] * 2
     assert [row["step"] for row in steps(out)] == [1, 2, 3, 4]

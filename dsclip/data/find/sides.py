@@ -21,6 +21,7 @@ from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.holdout import HELD_OUT, hold_out_fraction, image_digests, sources_apart
 from dsclip.data.find.overlap import Copies, ScoredImages
 from dsclip.data.find.resolver import Purpose, Resolver
+from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read.synthetic import Synthetic
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
@@ -79,12 +80,23 @@ def _joined(sources: list[SourceSpec]) -> Dataset | None:
 
 
 def find_sides(
-    config: DataConfig, scoring: EvalConfig, comm: Comm, scope: str | None = None, trust_counts: bool = True
+    config: DataConfig,
+    scoring: EvalConfig,
+    comm: Comm,
+    scope: str | None = None,
+    trust_counts: bool = True,
+    pixel_range: PixelRange | None = None,
 ) -> Sides:
-    """The data that the flags name, whatever is on both sides. Every rank must call it."""
+    """The data that the flags name, whatever is on both sides. Every rank must call it.
+
+    `pixel_range` is the model's, if it was trained on images deeper than 8 bits.
+    """
     require(config.train or not config.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
-    resolver = partial(Resolver, comm=comm, scope=scope or uuid.uuid4().hex, trust_counts=trust_counts)
+    scope = scope or uuid.uuid4().hex
+    resolver = partial(Resolver, comm=comm, scope=scope, trust_counts=trust_counts, pixel_range=pixel_range)
     training = resolver(config, Purpose.TRAINING).dataset(config.train, config.weights) if config.train else None
+    if training and training.pixel_range():
+        resolver = partial(resolver, pixel_range=training.pixel_range())  # what is scored is scaled as training is
     validation = resolver(config, Purpose.VALIDATION).dataset(config.val).sources if config.val else []
     classification = []
     if scoring.zero_shot:
@@ -100,15 +112,22 @@ def find_sides(
 
 
 def open_sides(
-    config: DataConfig, scoring: EvalConfig, comm: Comm, scope: str | None = None, trust_counts: bool = True
+    config: DataConfig,
+    scoring: EvalConfig,
+    comm: Comm,
+    trust_counts: bool = True,
+    pixel_range: PixelRange | None = None,
 ) -> Sides:
     """The data of a new run. Every rank must call it."""
-    return before_training(find_sides(config, scoring, comm, scope, trust_counts), config, comm)
+    sides = find_sides(config, scoring, comm, trust_counts=trust_counts, pixel_range=pixel_range)
+    return before_training(sides, config, comm)
 
 
-def open_for_training(config: DataConfig, scoring: EvalConfig, comm: Comm) -> Sides:
+def open_for_training(
+    config: DataConfig, scoring: EvalConfig, comm: Comm, pixel_range: PixelRange | None = None
+) -> Sides:
     """As `open_sides`, with built-in images where the flags give none to train on."""
-    return or_synthetic(open_sides(config, scoring, comm))
+    return or_synthetic(open_sides(config, scoring, comm, pixel_range=pixel_range))
 
 
 def or_synthetic(sides: Sides) -> Sides:

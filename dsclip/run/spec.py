@@ -128,7 +128,7 @@ def _require_learnable(config: TrainConfig, settings: Settings, model: Model, tr
         f"The model cannot learn: no pair has a negative in a {'batch' if config.step.cache else 'micro batch'} of 1.\n"
         "Make that larger, or add a --queue.size.",
     )
-    cause = why_nothing_is_learnt(training, model.tokenizer, config.seed, needs_negatives)
+    cause = why_nothing_is_learnt(training, model.tokenizer, needs_negatives)
     require(not cause, cause)
 
 

@@ -3,6 +3,7 @@
 A thumbnail nominates, and same_picture.py decides. So a verdict depends on nothing but the two files' bytes.
 """
 
+import functools
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ COARSE_SIDE = 4
 MOST_REFUSED = 8
 """The nominees are compared nearest first, until so many have turned out to be other pictures."""
 COMPARED_AT_ONCE = 64
+_BLOCK = THUMBNAIL_SIDE // COARSE_SIDE
+_STRIP_TO_BLOCKS = np.kron(np.eye(COARSE_SIDE).repeat(_BLOCK, axis=0), np.eye(3) / _BLOCK**2).astype(np.float32)
+"""From the column sums of four rows of a thumbnail to the mean colours of their blocks. numpy's own mean is slower."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +54,18 @@ def shared_zeros(rows: int, width: int = 1) -> np.ndarray:
 
 def _coarse(thumbnails: np.ndarray) -> np.ndarray:
     """Thumbnails at 4 x 4 pixels, around zero. Averaging only shortens a distance, so these miss no nominee."""
-    block = THUMBNAIL_SIDE // COARSE_SIDE
-    blocks = thumbnails.reshape(-1, COARSE_SIDE, block, COARSE_SIDE, block, 3)
-    sums = blocks.sum(2, dtype=np.uint16).sum(3, dtype=np.uint16).reshape(-1, 3 * COARSE_SIDE**2)
-    return sums / np.float32(block**2) - 128
+    strips = thumbnails.reshape(-1, _BLOCK, 3 * THUMBNAIL_SIDE).sum(1, dtype=np.uint16)
+    return (strips @ _STRIP_TO_BLOCKS).reshape(-1, 3 * COARSE_SIDE**2) - 128
 
 
 def _coarse_limit(shorter_side: np.ndarray | int) -> np.ndarray:
     """For the sum of the squared differences."""
     return (3 * COARSE_SIDE**2 * (same_picture.thumbnail_limit(shorter_side) + PREVIEW_SLACK) ** 2).astype(np.float32)
+
+
+@functools.lru_cache(1024)
+def _one_coarse_limit(shorter_side: int) -> np.ndarray:
+    return _coarse_limit(shorter_side)
 
 
 class Originals:
@@ -118,9 +125,10 @@ class Originals:
     def _nominees(self, preview: Preview, coarse_squares: np.ndarray, first: int = 0) -> np.ndarray:
         """The rows whose thumbnails are near. `coarse_squares` has the coarse distances of the rows from `first` on."""
         side = min(preview.size)
-        rows = first + np.flatnonzero(coarse_squares <= np.maximum(self._coarse_limits[first:], _coarse_limit(side)))
+        (rows,) = (coarse_squares <= np.maximum(self._coarse_limits[first:], _one_coarse_limit(side))).nonzero()
         if not len(rows):
             return rows
+        rows += first
         is_resized = (self._sizes[rows] != preview.size).any(1)
         limits = same_picture.thumbnail_limit(np.minimum(self._shorter_sides[rows], side), is_resized) + PREVIEW_SLACK
         return rows[same_picture.thumbnail_distances(self._thumbnails[rows], preview.thumbnail) <= limits]

@@ -31,7 +31,7 @@ from dsclip.utils.units import counted
 HELD_OUT_FRACTION, MOST_HELD_OUT = 0.2, 2_000
 MOST_ROWS_AN_IMAGE = 10
 """Training data that is more times the size of the scored data is not probed for being mostly copies of it."""
-PROBED_SAMPLES, PROBED_PARTS = 128, 8
+PROBED_SAMPLES, PROBED_PARTS = 64, 8
 SUSPICIOUS_FRACTION = 0.25
 """If so many of the probed samples are copies, all samples are compared."""
 QUICKLY_SEARCHED = 100_000

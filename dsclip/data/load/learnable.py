@@ -1,10 +1,10 @@
 """Finds data from which a model cannot learn, by the tokens and the images that it would be given.
 
-The first samples that training draws are tried. What they suggest counts only if samples from all over confirm it.
+A few samples are tried. What they suggest counts only if many more, from all over the data, confirm it.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -18,7 +18,8 @@ from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
 from dsclip.utils.seeds import digest
 
 FIRST_SAMPLES = 32
-CONFIRMING_SAMPLES, CONFIRMING_PARTS = 10_000, 64
+CONFIRMATIONS = ((256, 8), (10_000, 64))
+"""So many samples from so many parts, in turn. Sound data, such as shards sorted by class, passes an early one."""
 MOST_CAPTIONS_OF_A_SAMPLE = 2
 UNKNOWN_FRACTION = 1 / 3
 """A caption with so many unknown tokens counts as unreadable."""
@@ -39,10 +40,10 @@ class _Pair:
     tokens: np.ndarray
 
 
-def _read_pairs(dataset: Dataset, numbers: Iterable[int], tokenizer: Any) -> list[_Pair]:
+def _read_pairs(dataset: Dataset, numbers: list[int], tokenizer: Any) -> list[_Pair]:
     pairs = []
     with closing(dataset):
-        for number in sorted(set(numbers)):
+        for number in numbers:
             with suppress(BadSample):
                 sample = dataset.read(number)
                 captions = sample.captions[:MOST_CAPTIONS_OF_A_SAMPLE]
@@ -111,17 +112,15 @@ def _no_pair_has_a_negative(pairs: list[_Pair], _: Any) -> str:
     return ""
 
 
-def why_nothing_is_learnt(dataset: Dataset, tokenizer: Any, seed: int = 0, needs_negatives: bool = True) -> str:
+def why_nothing_is_learnt(dataset: Dataset, tokenizer: Any, needs_negatives: bool = True) -> str:
     """A message that says why a run on this data cannot learn, and what to change. Empty if it may learn."""
     checks: list[Callable[[list[_Pair], Any], str]] = [_captions_are_file_names, _captions_are_unreadable]
     checks += [_no_pair_has_a_negative] if needs_negatives else []
 
-    order = dataset.order(seed)
-    drawn = (next(order.candidates(position)) for position in range(min(len(dataset), FIRST_SAMPLES)))
-    first = _read_pairs(dataset, drawn, tokenizer)
-    suspicions = [check for check in checks if first and check(first, tokenizer)]
-    if not suspicions:
-        return ""
-    from_all_over = _read_pairs(dataset, spread_over(dataset, CONFIRMING_SAMPLES, CONFIRMING_PARTS), tokenizer) or first
-    cause = next(filter(None, (check(from_all_over, tokenizer) for check in suspicions)), "")
-    return cause and f"The model cannot learn from this data: {cause}"
+    for samples, parts in ((FIRST_SAMPLES, len(dataset.sources)), *CONFIRMATIONS):
+        pairs = _read_pairs(dataset, spread_over(dataset, samples, parts), tokenizer)
+        causes = {check: cause for check in checks if pairs and (cause := check(pairs, tokenizer))}
+        if not causes:
+            return ""
+        checks = list(causes)
+    return f"The model cannot learn from this data: {causes[checks[0]]}"

@@ -13,6 +13,7 @@ from dsclip.config import EvalConfig
 from dsclip.data.find.dataset import Dataset, describe_reading
 from dsclip.data.find.sides import count_copies, open_sides
 from dsclip.data.load.bad_samples import crowding, too_many_bad
+from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.data.sample import by_cause
 from dsclip.data.tools.inspection import Findings, inspect
 from dsclip.data.transform import Transform
@@ -159,9 +160,9 @@ def run(config: CheckConfig) -> dict[str, Any]:
     data, out = config.data, Path(config.out).expanduser()
     require(data.train or data.val, "No data was given. Name some: dsclip check SOURCE")
     require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
-    sides = open_sides(data, EvalConfig(), Comm(), trust_counts=False)
-    training, validation = sides.training, sides.validation
     model = load_model(config.model, weights=False)
+    sides = open_sides(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=model.pixel_range)
+    training, validation = sides.training, sides.validation
     out.mkdir(parents=True, exist_ok=True)
     workers = cores_per_rank() if data.workers is None else data.workers
 
@@ -173,7 +174,9 @@ def run(config: CheckConfig) -> dict[str, Any]:
             _counts(dataset, found, "" if dataset is training else "Validation: ") | _statistics(found, model)
         )
         objections.append(_objection(dataset, found, data.max_bad_share, dataset is training))
-    result: dict[str, Any] = {"passed": not any(objections)} | results[0]
+    if cause := training and why_nothing_is_learnt(training, model.tokenizer):
+        say(cause)
+    result: dict[str, Any] = {"passed": not (cause or any(objections))} | results[0]
     if len(checked) == 2:
         if skipped := count_copies(sides, data, Comm()):
             say(f"Training will skip {counted(skipped, 'sample')}, as copies of images that are scored.")

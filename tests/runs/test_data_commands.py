@@ -117,3 +117,9 @@ def test_pack_and_filter_hide_no_loss_that_training_would_stop_on(tmp_path, mode
             command.run(parse(name, given)[0])
         assert not list((tmp_path / name).glob("*.tar"))
         assert command.run(parse(name, [*given, "--data.max_bad_share", "0.6"])[0])["samples"] == 12
+
+
+def test_check_fails_data_from_which_nothing_can_be_learnt(job):
+    job.use([(png, "a product photo from the spring catalogue") for png, _ in pairs(16)])
+    flags = {"model.name": job.model, "out": job.folder / "check", "worst": 0, "data.workers": 0}
+    start(f"check {job.shard}", flags).refused("cannot learn from this data", "did not pass")

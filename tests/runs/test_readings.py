@@ -100,7 +100,7 @@ def test_what_dsclip_writes_keeps_every_caption_and_is_never_taken_for_data(job)
 
 
 def test_all_five_of_flickr8ks_captions_are_read(real_data):
-    assert {len(captions) for _, *captions in read(real_data / "flickr8k/val/00000.tar")} == {5}
+    assert {len(captions) for _, *captions in read(real_data / "flickr8k/train/00000.tar")} == {5}
 
 
 def _stall_after_one_shard():

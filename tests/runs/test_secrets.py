@@ -22,10 +22,8 @@ MARK = "s3cr3t"
 def as_typed(folder, command):
     os.chdir(folder)
     sys.argv = ["dsclip", *command]
-    try:
-        main()
-    finally:
-        print(sys.argv)  # which W&B uploads
+    main()
+    print(sys.argv)  # which W&B uploads
 
 
 def run_all(folder, commands):

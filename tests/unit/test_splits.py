@@ -87,8 +87,9 @@ def test_the_split_column_of_a_table_that_holds_its_images_or_has_no_header(tmp_
         samples(f"{held}::split_column=flod")
 
 
-def test_a_toy_shops_sets_lose_no_sample_unasked(tmp_path):
-    source = with_column(tmp_path, "csv", "set", lambda photo: "Cargo Train" if photo in TRAIN else "Castle")
+@pytest.mark.parametrize("other", ["Castle", "Test Pilot"])
+def test_a_toy_shops_sets_lose_no_sample_unasked(tmp_path, other):
+    source = with_column(tmp_path, "csv", "set", lambda photo: "Cargo Train" if photo in TRAIN else other)
     assert list(map(pictures, readings(source, "holds other values too"))) == [TRAINED, EVERY]
 
 

@@ -201,8 +201,8 @@ class Resolver:
             message = f"In {request.value}, only the {min(read)} split has captions or labels that can be read."
             raise NotData(message, [{"split": min(read)}])
         if len(present) > 1:
-            by_names = {"split": splits.TRAIN_AND_NONE if "" in read else min(read)}
-            split_checks.require_confirmed_names(request, assembly.split_files(), assembly.stated_splits, [by_names])
+            by_names = [{"split": splits.TRAIN_AND_NONE if "" in read else min(read)}, {"split": max(read)}]
+            split_checks.require_confirmed_names(request, assembly.split_files(), assembly.stated_splits, by_names)
         split_checks.require_few_unsplit(request, parts, read, has_lists=bool(assembly.lists.split_of))
         if is_training and not self.only_copies:
             split_checks.require_nothing_held_out(request, parts, present, assembly.unsplit_folders)

@@ -1,10 +1,12 @@
 """A row's other cells, as the values that strict JSON can hold, and its columns' names."""
 
+import functools
 import math
 import re
 from typing import Any
 
 
+@functools.lru_cache(1024)
 def plain_name(name: str) -> str:
     """A column's name without what people vary in it: letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\-]", "", name).lower()

@@ -96,15 +96,20 @@ class Columns:
         positions = {self.split.position, self.status, *self.split.watched.values()}
         return sorted(position for position in positions if position is not None)
 
-    def placed(self, place: str, cells: Any) -> Row:
-        """A row with only what decides whether it is read: its split, and whether it is left out."""
+    def _placement(self, cells: Any) -> tuple[str, str, dict[str, Any] | None]:
         status = "" if self.status is None else str(cells[self.status])
         left_out = f"its status is {status}" if status.startswith("failed_to_") else ""
-        return Row(place, split=self.split.split_of(cells), left_out=left_out, watched=self.split.watched_cells(cells))
+        return self.split.split_of(cells), left_out, self.split.watched_cells(cells)
+
+    def placed(self, place: str, cells: Any) -> Row:
+        """A row with only what decides whether it is read: its split, and whether it is left out."""
+        split, left_out, watched = self._placement(cells)
+        return Row(place, split=split, left_out=left_out, watched=watched)
 
     def row(self, place: str, cells: Any) -> Row:
         """A whole row, from its cells by position."""
-        row, image = self.placed(place, cells), cells[self.image]
+        split, left_out, watched = self._placement(cells)
+        image = cells[self.image]
         if isinstance(image, dict):  # as Hugging Face stores an image
             image = image.get("bytes") or image.get("path")
         if isinstance(image, str):
@@ -117,9 +122,10 @@ class Columns:
         try:
             captions = as_captions(values[0] if len(values) == 1 else values, self.fields)
         except BadSample as cause:
-            return row._replace(image=image, fault="" if self.captions_optional else str(cause), others=others)
+            fault = "" if self.captions_optional else str(cause)
+            return self.placed(place, cells)._replace(image=image, fault=fault, others=others)
         negatives = [text for at in self.negatives for text in as_negatives(cells[at], self.negatives_fields)]
-        return Row(place, image, captions, row.split, "", row.left_out, negatives, self.options, others, row.watched)
+        return Row(place, image, captions, split, "", left_out, negatives, self.options, others, watched)
 
 
 def _named(names: Sequence[str], role: str, flag: str | None) -> list[int]:

@@ -27,14 +27,6 @@ class Shard(Part):
     """Samples are read at their offsets in a plain local archive: the shard itself, or its copy in the cache."""
 
     kind = "shard"
-    trusts_count_file = True
-    """If so, a shard that has a declared count is not indexed until its window comes."""
-    was_miscounted = False
-    """Whether a run has met more samples in it than its count file gives."""
-    has_split_folders = False
-    """Whether folders inside the archive, such as train/ and val/, are splits."""
-    is_spot_checked = True
-    """Whether to look closely for changes at the start. In a large set, only some shards are."""
 
     def __init__(self, address: str, reading: Reading, split: str = "") -> None:
         self.name, self._address = public_name(address), address
@@ -44,6 +36,16 @@ class Shard(Part):
         self._lines = reading.caption_lines(address)
         self._file: BinaryIO | None = None
         self._rows: np.ndarray | None = None
+        # Every attribute is set here. One that came later would give each of a million shards a dict of its own.
+        self.trusts_count_file = True
+        """If so, a shard that has a declared count is not indexed until its window comes."""
+        self.was_miscounted = False
+        """Whether a run has met more samples in it than its count file gives."""
+        self.has_split_folders = False
+        """Whether folders inside the archive, such as train/ and val/, are splits."""
+        self.is_spot_checked = True
+        """Whether to look closely for changes at the start. In a large set, only some shards are."""
+        self.count, self.surveyed, self._taken = 0, Part.surveyed, None
 
     @property
     def address(self) -> str:

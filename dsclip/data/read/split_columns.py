@@ -116,7 +116,9 @@ class SplitCheck:
     def add(self, cells: Mapping[str, Any]) -> None:
         for name, cell in cells.items():
             self._splits[name].add(splits.named_by_field(cell))
-            if (text := _text(cell)) and not splits.named_by_word(text):
+            # In a column that is named like a split, train2017 is as plain as train.
+            names_a_split = splits.named_by_folders if plain_name(name) in _OTHER_NAMES else splits.named_by_word
+            if (text := _text(cell)) and not names_a_split(text):
                 self._with_other_values.add(name)
 
     def finish(self) -> None:
@@ -126,7 +128,7 @@ class SplitCheck:
                 is_doubtful = found != {""} and name not in self._with_other_values
                 fault = "holds only splits' names, but is not called split"
             else:  # a toy shop's sets may be "Cargo Train" and "Castle"
-                is_doubtful = splits.OTHER in found and len(found) > 1
+                is_doubtful = name in self._with_other_values and len(found) > 1
                 fault = "is named like a split, but holds other values too"
             if is_doubtful:
                 raise Unsettled(f"In {self._table}, the column {name!r} {fault}.", _tries([name]))

@@ -112,10 +112,9 @@ def build(
 
 
 def _reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
-    scored = spec.sides.images
     return dataclasses.replace(
         TrainingReader.of(spec.config, spec.training, spec.model.preprocess, spec.model.tokenizer),
-        copies=CopyFilter(scored.originals, len(spec.training)) if scored else None,
+        copies=CopyFilter.of(spec.sides),
         stores=list(precomputed.stores.values()),
         size_at=lambda position: spec.workload.image_size_at(1 + position // spec.settings.batch),
     )

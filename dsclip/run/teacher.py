@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
@@ -77,7 +78,8 @@ class AlignmentFit:
         """The teacher's and the student's embeddings of the run's first pairs, without augmentation."""
         student, positions = self.spec.model, range(min(pairs, len(self.spec.training)))
         transform = Transform.of(student.preprocess)
-        reader = TrainingReader(self.spec.training, transform, student.tokenizer, self.spec.config.seed, augment=False)
+        seed, copies = self.spec.config.seed, CopyFilter.of(self.spec.sides)
+        reader = TrainingReader(self.spec.training, transform, student.tokenizer, seed, augment=False, copies=copies)
         parts = [positions[first : first + LOADED_AT_ONCE] for first in positions[::LOADED_AT_ONCE]]
         teachers, students = [], []
         with (

@@ -61,3 +61,42 @@ def test_planted_copies_are_skipped_and_no_other_image_is(job, seed, size, world
     assert len({(row["scored_on"], row["text_to_image_R@5"], row["image_to_text_R@5"]) for row in scores}) == 1
     assert json.loads((out / "best/dsclip_probe.json").read_text())["scores"]["step"] == 0
     assert dsclip(f"evaluate {out}/model --json", {"data.val": val}).json["val_pictures"] == len(scored)
+
+
+def _probe_nothing():
+    from dsclip.data.find import sides
+
+    sides.MOST_ROWS_AN_IMAGE = 0
+
+
+def test_a_run_that_turns_out_to_draw_mostly_copies_stops(job):
+    val = write_shard(job.folder / "val.tar", job.pairs[:28])
+    flags = job.flags(ds_config(256, 256), data__val=val, steps=5)
+    start("train", flags, before=_probe_nothing).refused("672 of the last 768 training samples were copies")
+
+
+def _spoil_a_scored_image_at_step_1():
+    from dsclip.data.load.readers import EvaluationReader
+    from dsclip.data.sample import BadSample
+
+    call, calls = EvaluationReader.__call__, []
+
+    def spoiling(reader, positions, pixels):
+        read = reader.dataset.read
+
+        def failing(number):
+            if number == 3:
+                raise BadSample("the image is missing")
+            return read(number)
+
+        calls.append(positions)
+        reader.dataset.read = failing if len(calls) == 2 else read
+        return call(reader, positions, pixels)
+
+    EvaluationReader.__call__ = spoiling
+
+
+def test_a_pool_that_shrinks_in_mid_run_gets_no_score(job):
+    flags = job.flags(data__val=job.val)
+    start("train", flags, before=_spoil_a_scored_image_at_step_1).refused("images that can be scored have changed")
+    assert [row["step"] for row in rows(flags["out"]) if "scored_on" in row] == [0]

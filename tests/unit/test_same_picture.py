@@ -31,7 +31,7 @@ def sides_of(train, val, **flags):
 
 
 def one_epoch(sides, side=16, augment=True):
-    copies = CopyFilter(sides.images.originals, len(sides.training))
+    copies = CopyFilter.of(sides)
     reader = TrainingReader(sides.training, Transform(side, side), TOKENIZER, 0, augment, copies)
     return reader(range(len(sides.training)), None)
 

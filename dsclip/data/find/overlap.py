@@ -18,6 +18,7 @@ from dsclip.data.find.requests import absolute
 from dsclip.data.find.survey import shared_among_ranks
 from dsclip.data.read import splits
 from dsclip.data.read.changes import evenly_spaced
+from dsclip.data.read.python_data import PythonRows
 from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
 from dsclip.dist.comm import Comm
@@ -147,9 +148,14 @@ class ScoredImages:
 
 
 def digests_of(source: SourceSpec, config: DataConfig, comm: Comm) -> np.ndarray:
-    """Those of a source's images, from the cache where it has them."""
+    """Those of a source's images, from the cache where it has them. Every rank must call it."""
     with closing(Dataset([source])) as dataset:
-        return image_digests(dataset, config, comm)
+        if source.parts[0].kind != PythonRows.kind:
+            return image_digests(dataset, config, comm)
+        # A program's samples have no time of change, so an edit could hide behind the cache.
+        numbers = range(len(dataset))
+        found = dict(for_each_sample(lambda at: (at, digest(dataset.read(at).image)), numbers, [dataset], config, comm))
+        return np.array([found.get(number, UNREADABLE) for number in numbers], np.int64)
 
 
 def exact_copies(source: SourceSpec, training: Dataset, config: DataConfig, comm: Comm) -> Copies:

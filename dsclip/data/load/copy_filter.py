@@ -1,6 +1,7 @@
 """Tells the loader which training samples to skip, because they are copies of images that are scored."""
 
 from dsclip.data.find.originals import Originals, Preview, shared_zeros
+from dsclip.data.find.sides import Sides
 
 
 class CopyFilter:
@@ -10,6 +11,11 @@ class CopyFilter:
         self.scored = scored
         self._bits = shared_zeros(samples // 8 + 1, 2)
         """Two bits a sample: that it is no copy, and that it is one. One that a race loses only costs another look."""
+
+    @classmethod
+    def of(cls, sides: Sides) -> "CopyFilter | None":
+        """That for a run's data, if anything is scored."""
+        return cls(sides.images.originals, len(sides.training)) if sides.images and sides.training else None
 
     def verdict(self, number: int) -> bool | None:
         """Whether this sample is a copy, or None if it has yet to be judged."""

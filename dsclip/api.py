@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dsclip.config import ModelConfig, TrainConfig
-from dsclip.config.values import with_flags
+from dsclip.config.values import Precision, with_flags
 from dsclip.dist.comm import Comm, join
 from dsclip.dist.machine import local_device
 from dsclip.errors import require
@@ -84,27 +84,34 @@ def fit(
 
 
 def load(
-    model: str | os.PathLike, pretrained: str | None = None, device: str | torch.device | None = None
+    model: str | os.PathLike,
+    pretrained: str | None = None,
+    device: str | torch.device | None = None,
+    precision: Precision = "auto",
 ) -> "Encoder":
     """An encoder with `encode_images` and `encode_texts`. The arguments are --model.name and --model.pretrained.
 
-    By default it runs on the GPU, if there is one.
+    By default it runs on the GPU in fp16, if there is one, and else on the CPU in fp32. `precision` may also be
+    "fp32", "bf16" or "fp16". The embeddings are fp32 in any case.
     """
     from dsclip.embeddings.encoder import Encoder
     from dsclip.models.loading.load import load_trained_model
 
     loaded = load_trained_model(ModelConfig(name=os.fspath(model), pretrained=pretrained))
-    return Encoder(loaded, local_device() if device is None else torch.device(device))
+    return Encoder(loaded, local_device() if device is None else torch.device(device), precision)
 
 
 def open_index(
-    folder: str | os.PathLike, model: str | os.PathLike | None = None, device: str | torch.device | None = None
+    folder: str | os.PathLike,
+    model: str | os.PathLike | None = None,
+    device: str | torch.device | None = None,
+    precision: Precision = "auto",
 ) -> "Index":
     """What `dsclip embed` stored, with `search` and `search_many`. `model` is where its model is, if that has moved."""
     from dsclip.embeddings.index import Index
 
     moved_to = None if model is None else os.fspath(model)
-    return Index(Path(folder), moved_to, local_device() if device is None else torch.device(device))
+    return Index(Path(folder), moved_to, local_device() if device is None else torch.device(device), precision)
 
 
 class _TiledLoss(torch.autograd.Function):

@@ -136,7 +136,7 @@ def _contact_sheet(
     kinds = [alike]
     if config.worst and model.origin == "pretrained":
         trained = load_trained_model(config.model)
-        kinds.append(suspects.worst_pairs(trained, dataset, config.worst, config.chunk, config.data.workers))
+        kinds.append(suspects.worst_pairs(trained, dataset, config))
         result["worst_pairs"] = kinds[-1].rows
 
     transform = Transform.of(model.preprocess).augmenting(config.data, config.model)

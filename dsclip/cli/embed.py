@@ -21,6 +21,8 @@ from dsclip.data.tools.packing import require_few_bad
 from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import supervised
 from dsclip.embeddings import indexing, origin
+from dsclip.embeddings.embedder import Embedder
+from dsclip.embeddings.precision import autocast_dtype
 from dsclip.errors import UserError, require, suggestion
 from dsclip.migrate.embeddings import upgrade_index, upgraded_manifest
 from dsclip.migrate.secrets import redacted_row
@@ -177,8 +179,9 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
         comm.on_first_rank("index", writer.begin)
         require_disk_space(out, 4 * model.embed_dim * len(dataset) * (1 if old else 2))
 
+        embedder = Embedder.of(model, config.chunk, comm.alone(), autocast_dtype(config.precision, comm.device))
         encoded = indexing.list_and_encode(
-            writer, model, dataset, flags["columns"], config.chunk, config.data.workers, comm
+            writer, model, dataset, flags["columns"], embedder, config.data.workers, comm
         )
         comm.on_first_rank("index", lambda: _replace(config, writer, old, old_ids, manifest))
         return {"out": out} | comm.on_first_rank("index", lambda: _report(out, old_ids, encoded))

@@ -6,13 +6,14 @@ from typing import Any
 
 from dsclip.cli.options import EvaluateConfig
 from dsclip.dist.supervisor import supervised
+from dsclip.embeddings.embedder import Embedder
+from dsclip.embeddings.precision import autocast_dtype
 from dsclip.errors import require
 from dsclip.evaluate.evaluator import Evaluator
 from dsclip.evaluate.scores import describe_classes, describe_scores
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.loading.starting_model import starting_temperature
 from dsclip.run.untrained import untrained_sides
-from dsclip.step.passes.chunks import Chunking
 from dsclip.step.phases import Phases
 from dsclip.utils.console import say
 
@@ -21,15 +22,14 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     """Print the scores, and return them."""
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
-        chunking = Chunking(config.chunk, config.chunk * model.context_length)
         sides = untrained_sides(model, str(config.model.name), config.data, config.eval, comm)
         require(sides.scored_sources(), f"{model.name} was trained on every one of these images. Score it on others.")
         evaluator = Evaluator(model, sides, config.data, config.eval, comm)
-        with closing(evaluator), Phases(comm.device)("scoring"):
-            towers = model.towers().to(comm.device)
+        embedder = Embedder.of(model, config.chunk, comm, autocast_dtype(config.precision, comm.device))
+        with closing(evaluator), Phases(comm.device)("scoring"), embedder.on_device():
             model.max_log_scale = math.inf
             temperature = starting_temperature("fixed", model, comm.device)
-            scores, details = evaluator(towers, towers, chunking, temperature)
+            scores, details = evaluator(embedder, temperature)
         say(describe_scores(scores))
         if not details.get("classes"):
             return scores

@@ -33,7 +33,7 @@ def _score(
     """Each pair's sample and cosine similarity, and the count of bad samples. Both kinds are listed in `folder`."""
     owners, scores, bad = [], [], []
     with (folder / "scores.jsonl").open("w") as listing:
-        for batch, similarities in pair_scores(model, dataset, config.chunk, config.data.workers):
+        for batch, similarities in pair_scores(model, dataset, config.chunk, config.precision, config.data.workers):
             bad += batch.bad
             if batch.captions:
                 scores.append(similarities)

@@ -1,11 +1,13 @@
 """The `dsclip` command: parse, run, and turn a user's mistake into a few lines."""
 
+import gc
 import importlib
 import json
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from types import ModuleType
 
 from dsclip.cli.early_checks import check_before_imports
 from dsclip.cli.parsing import COMMANDS, command_help, parse
@@ -14,6 +16,16 @@ from dsclip.utils.console import deliver, fill_closed_streams, flush_output, std
 from dsclip.utils.logs import quieten_libraries
 from dsclip.utils.redaction import redacted_text, with_public_names
 from dsclip.version import __version__
+
+
+def _import_command(command: str) -> ModuleType:
+    """The libraries make a million objects that stay. Searching those for garbage would take a second."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"dsclip.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run(words: Sequence[str]) -> None:
@@ -36,7 +48,7 @@ def run(words: Sequence[str]) -> None:
     fill_closed_streams()
     quieten_libraries()
     with stdout_sent_to(sys.stderr.fileno()) if as_json else nullcontext():
-        module = importlib.import_module(f"dsclip.cli.{command}")
+        module = _import_command(command)
         quieten_libraries()
         result = module.run(config)
     if as_json:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dsclip.config import DataConfig, EvalConfig, ModelConfig, TrainConfig
-from dsclip.config.values import Values, listed
+from dsclip.config.values import Precision, Values, listed
 from dsclip.errors import require
 
 
@@ -83,6 +83,8 @@ class CheckConfig:
     """With a trained model, score every pair and show this many that fit worst. 0 scores none."""
     chunk: int = 128
     """Images on the GPU at a time."""
+    precision: Precision = "auto"
+    """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         require(self.worst >= 0 and self.chunk > 0, "--worst must be 0 or more, and --chunk 1 or more.")
@@ -135,6 +137,8 @@ class FilterDataConfig:
     """Images on the GPU at a time."""
     shard_samples: int = 10_000
     """Samples in a shard."""
+    precision: Precision = "auto"
+    """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
@@ -157,6 +161,8 @@ class EvaluateConfig:
     eval: EvalConfig = field(default_factory=EvalConfig)
     chunk: int = 128
     """Images on the GPU at a time."""
+    precision: Precision = "auto"
+    """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         has_data = self.data.val or self.data.val_fraction or self.eval.zero_shot
@@ -181,6 +187,8 @@ class EmbedConfig:
     columns: Values = None
     """The columns or JSON fields to store with each image, or all, or none. Default: those that the index was
     made with, and all for a new one."""
+    precision: Precision = "auto"
+    """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         require(self.data.train and self.out, "Give the images and a folder: dsclip embed SOURCE --out FOLDER")
@@ -212,6 +220,8 @@ class SearchConfig:
     """The columns to show with each hit, such as a price. A page shows no others."""
     source: Values = None
     """For --sheet: the collection, if it has moved, or is a command or a URL with a secret that the index lacks."""
+    precision: Precision = "auto"
+    """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         has_text = any(word.strip() for word in listed(self.query)[1:])

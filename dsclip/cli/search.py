@@ -144,7 +144,7 @@ def run(config: SearchConfig) -> dict[str, Any]:
     if config.sheet:
         _collection(stored, listed(config.source))  # which may refuse, before the model is loaded
         require_replaceable(page, sheet.TITLE, "a contact sheet")
-    index = Index(folder, config.model, local_device())
+    index = Index(folder, config.model, local_device(), config.precision)
     answers = list(zip(queries, index.search_many(queries, config.top), strict=True))
     for query, hits in answers:
         heading = [_printable(str(query))] if config.queries else []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dsclip.cli.options import CheckConfig
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.tools.inspection import MOST_COMPARED, Findings
 from dsclip.embeddings.pair_scores import pair_scores
@@ -46,13 +47,13 @@ def _unlike_first(group: np.ndarray) -> list[int]:
     return list(dict.fromkeys(group["number"][[*sorted(firsts), *range(len(group))]].tolist()))
 
 
-def worst_pairs(model: Model, dataset: Dataset, count: int, chunk: int, workers: int | None) -> Suspects:
+def worst_pairs(model: Model, dataset: Dataset, config: CheckConfig) -> Suspects:
     """The images whose caption fits them least, each with its worst one."""
     worst: list[tuple[float, int, str]] = []
-    for batch, scores in pair_scores(model, dataset, chunk, workers):
+    for batch, scores in pair_scores(model, dataset, config.chunk, config.precision, config.data.workers):
         pairs = zip(scores.tolist(), batch.sample_ids.tolist(), batch.captions, strict=True)
         of_each_image = [min(own) for _, own in itertools.groupby(pairs, lambda pair: pair[1])]
-        worst = heapq.nsmallest(count, worst + of_each_image)
+        worst = heapq.nsmallest(config.worst, worst + of_each_image)
     rows = [dataset.name(number) | {"caption": caption, "score": score} for score, number, caption in worst]
     least, _, its_caption = worst[0]
     say(f"  worst fit   {least:.3f}, of {rows[0]['key']} to {its_caption[:60]!r}")

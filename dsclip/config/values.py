@@ -3,11 +3,12 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from dsclip.errors import require
 
 Values = list[str] | str | None
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Default = TypeVar("Default")
 
 

@@ -69,12 +69,19 @@ class Transform:
 
     def apply(self, image: Image.Image, choices: _Choices) -> np.ndarray:
         """The second half of a call."""
-        image = image.resize((self.width, self.height), self.resample, choices.box) if choices.box else self._fit(image)
+        pixels = self._cropped(image, choices.box) if choices.box else self.fit(image)
         if choices.is_flipped:
-            image = ImageOps.mirror(image)
+            pixels = pixels[:, ::-1]
+        if not choices.enhancements:
+            return pixels
+        image = Image.fromarray(pixels)
         for enhancer, factor in choices.enhancements:
             image = enhancer(image).enhance(factor)
         return np.asarray(image)
+
+    def _cropped(self, image: Image.Image, box: Box) -> np.ndarray:
+        left, top, right, bottom = box
+        return resized_in_torch(np.array(image)[top:bottom, left:right], self.width, self.height, self.resample)
 
     def fit(self, image: Image.Image) -> np.ndarray:
         """The evaluation transform of a decoded image."""
@@ -96,12 +103,10 @@ class Transform:
         return image, _Choices(box, self.flip and rng.random() < 0.5, enhancements)
 
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        if self.library != "transformers":
-            return image.resize((width, height), self.resample)
-        # Its processors resize in torch, which rounds some pixels otherwise than Pillow.
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
-        resized = F.interpolate(pixels, (height, width), mode=self.resample.name.lower(), antialias=True)
-        return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
+        """As the model's own library does it."""
+        if self.library == "transformers":
+            return Image.fromarray(resized_in_torch(np.array(image), width, height, self.resample))
+        return image.resize((width, height), self.resample)
 
     def _fit(self, image: Image.Image) -> Image.Image:
         target = (self.width, self.height)
@@ -123,6 +128,13 @@ class Transform:
     def _centred(self, spare: int) -> int:
         """The offset that centres an image. torchvision crops at the nearest one, and all else rounds towards 0."""
         return round(spare / 2) if spare < 0 and self.library != "transformers" else int(spare / 2)
+
+
+def resized_in_torch(pixels: np.ndarray, width: int, height: int, resample: Image.Resampling) -> np.ndarray:
+    """RGB pixels at another size, by Pillow's filter in a quarter of its time. Some pixels round otherwise."""
+    channels_last = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    resized = F.interpolate(channels_last, (height, width), mode=resample.name.lower(), antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
 
 
 def _random_box(width: int, height: int, scale: float, rng: random.Random) -> Box:

@@ -1,7 +1,8 @@
-"""Embeds a data set or a list of captions. Every rank runs the same number of chunks, as ZeRO 3 needs."""
+"""Runs the towers without training them, for every command and for a run's scores."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.load.batch import Batch, HeldPixels, Pixels
+from dsclip.data.load.batch import Batch, Pixels
 from dsclip.data.load.buffer import BufferPlan
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import EvaluationReader
@@ -18,17 +19,21 @@ from dsclip.data.sample import describe_fault
 from dsclip.data.transform import Transform
 from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
+from dsclip.dist.machine import avoid_cudnn_attention
 from dsclip.errors import require
 from dsclip.models.model import Model
-from dsclip.models.towers.pair import Towers
-from dsclip.step.passes.chunks import Chunking, PixelChunks, ReadyChunks, TokenChunks
+from dsclip.models.towers.pair import SIDES, Towers
+from dsclip.step.out_of_memory import OutOfMemory, is_out_of_memory
+from dsclip.step.passes.chunks import Chunking, Chunks, PixelChunks, ReadyChunks, TokenChunks
 from dsclip.step.passes.gradcache import TowerPass
-from dsclip.storage.embedding_store import EmbeddingStore
+from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
 from dsclip.utils.console import notice, progress_bar
 from dsclip.utils.seeds import digest
 from dsclip.utils.units import counted
 
 LOADED_AT_ONCE = 512
+CPU_PIXELS, CPU_TOKENS = 8 * 224**2, 1024
+"""The most that a chunk has for each thread of a CPU. A larger one is slower, since it overflows the caches."""
 
 
 class Sweep:
@@ -79,24 +84,88 @@ def _caption_digest(caption: str) -> int:
 
 @dataclass
 class Embedder:
-    """Runs the towers in chunks, without gradients."""
+    """Runs the towers in chunks, without gradients. In a run, every rank takes as many chunks, as ZeRO 3 needs."""
 
     towers: Towers
     encode: Callable[[str, Tensor], Tensor]
     chunking: Chunking
     comm: Comm
+    model: Model | None = None
+    """Set outside a run. The embedder then retries by itself, where a run's ranks must agree on that."""
+    autocast: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, model: Model, chunk: int, comm: Comm, autocast: torch.dtype | None = None) -> "Embedder":
+        """The embedder of a model outside a run, for at most `chunk` images at a time."""
+        towers = model.towers().eval()
+        tokens = chunk * model.context_length
+        if comm.device.type == "cuda":
+            avoid_cudnn_attention()
+        else:
+            threads = torch.get_num_threads()
+            chunk = min(chunk, threads * max(1, CPU_PIXELS // math.prod(model.image_size)))
+            tokens = min(tokens, threads * CPU_TOKENS)
+        return cls(towers, towers, Chunking(chunk, tokens), comm, model, autocast)
+
+    @contextmanager
+    def on_device(self, sides: Sequence[str] = SIDES) -> Iterator["Embedder"]:
+        """Within the block, these towers are on the device."""
+        for side in sides:
+            getattr(self.towers, side).to(self.comm.device)
+        try:
+            yield self
+        finally:
+            self.towers.cpu()
+            torch.cuda.empty_cache()
+
+    def _run(self, side: str, cut: Callable[[Chunking], Chunks]) -> Tensor:
+        """Outside a run, it retries in smaller chunks if memory runs out, and in fp32 if fp16 overflows."""
+        if not self.model:
+            return TowerPass(partial(self.encode, side), cut(self.chunking)).embed()
+        while True:
+            try:
+                with torch.autocast(self.comm.device.type, self.autocast, enabled=self.autocast is not None):
+                    embeddings = TowerPass(partial(self.encode, side), cut(self.chunking)).embed()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.chunking.image_chunk == 1:
+                    raise OutOfMemory("embedding") from None
+                self.chunking = self.chunking.halved()
+                continue
+            if self.autocast != torch.float16 or embeddings.isfinite().all():
+                return embeddings
+            notice(f"{self.model.name} overflows fp16, so it runs in fp32.")
+            self.autocast = None
 
     def images(self, pixels: Pixels) -> Tensor:
         """The embeddings of this rank's images."""
-        chunks = PixelChunks(pixels, self.chunking.image_chunk, self.comm.device)
-        return TowerPass(partial(self.encode, "image"), chunks).embed()
+        return self._run("image", lambda chunking: PixelChunks(pixels, chunking.image_chunk, self.comm.device))
 
     def captions(self, tokens: Tensor) -> Tensor:
         """The embeddings of captions that every rank holds alike. Each rank computes a part."""
         padding = tokens[:1].expand(-len(tokens) % self.comm.world, -1)
         own = self.comm.own(torch.cat([tokens, padding]))
-        chunks = TokenChunks.by_length(own, self.towers.text.lengths(own), self.chunking.text_tokens, self.comm)
-        return self.comm.gather(TowerPass(partial(self.encode, "text"), chunks).embed())[: len(tokens)]
+        lengths = self.towers.text.lengths(own)
+        in_step = self.comm.alone() if self.model else self.comm
+        embeddings = self._run(
+            "text", lambda chunking: TokenChunks.by_length(own, lengths, chunking.text_tokens, in_step)
+        )
+        return self.comm.gather(embeddings)[: len(tokens)]
+
+    def batch(self, batch: Batch, sides: Sequence[str] = SIDES) -> dict[str, np.ndarray]:
+        """For one process outside a run: the embeddings of a batch's images and captions. A bad image's are zeros."""
+        assert self.model
+        found = {side: torch.zeros(0, self.model.embed_dim) for side in sides}
+        if "image" in sides and len(batch.pixels):
+            found["image"] = self.images(batch.pixels).cpu()
+            found["image"][batch.checksums == UNREADABLE] = 0
+        if "text" in sides and batch.captions:
+            distinct, copy_of = batch.tokens.unique(dim=0, return_inverse=True)
+            found["text"] = self.captions(distinct).cpu()[copy_of]
+        is_finite = all(embeddings.isfinite().all() for embeddings in found.values())
+        require(is_finite, f"{self.model.name} gives embeddings that are not finite.")
+        return {side: embeddings.numpy() for side, embeddings in found.items()}
 
     def captions_of(self, sweep: Sweep, found: Embedded) -> Tensor:
         """The embeddings of all the captions that the sweep has found."""
@@ -107,8 +176,7 @@ class Embedder:
         return self._through_head("text", torch.from_numpy(store.look_up("text", owners, numbers)))
 
     def _through_head(self, side: str, features: Tensor) -> Tensor:
-        chunks = ReadyChunks(features.to(self.comm.device), self.chunking.image_chunk)
-        return TowerPass(partial(self.encode, side), chunks).embed()
+        return self._run(side, lambda chunking: ReadyChunks(features.to(self.comm.device), chunking.image_chunk))
 
     def dataset(self, sweep: Sweep) -> Embedded:
         """Embed every image, and collect the captions."""
@@ -119,7 +187,7 @@ class Embedder:
                     inputs = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
                     images.append(self._through_head("image", inputs))
                 else:
-                    images.append(self.images(HeldPixels(batch.pixels.whole())))
+                    images.append(self.images(batch.pixels))
                 tokens.append(batch.tokens)
                 owners.append(batch.sample_ids)
                 image_ids.append(batch.image_ids)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,22 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dsclip.config.values import Precision
 from dsclip.data import arrays
 from dsclip.data.images import decode
+from dsclip.data.load.batch import HeldPixels
 from dsclip.data.sample import BadSample
 from dsclip.data.transform import Transform
+from dsclip.dist.comm import Comm
+from dsclip.dist.machine import cores_per_rank
+from dsclip.embeddings.embedder import Embedder
+from dsclip.embeddings.precision import autocast_dtype
 from dsclip.errors import UserError
 from dsclip.models.model import Model
 
 AnyImage = str | os.PathLike | bytes | Image.Image | np.ndarray | Tensor
+LARGEST_CHUNK = 1024
+"""Of a larger `batch_size`, so many go through a tower at once."""
 
 
 def is_one_input(given: Any) -> bool:
@@ -26,20 +35,36 @@ def is_one_input(given: Any) -> bool:
     return arrays.is_one_image(given) if arrays.is_array(given) else isinstance(given, AnyImage)  # type: ignore[arg-type]
 
 
+def _detached(image: AnyImage) -> AnyImage:
+    """A copy of an image in memory, since the caller may close or refill it before a thread gets to it."""
+    if isinstance(image, np.ndarray | Tensor):
+        return image.copy() if isinstance(image, np.ndarray) else image.clone()
+    return image.copy() if isinstance(image, Image.Image) else image
+
+
 class Encoder:
     """Embeds images and captions as training and evaluation did. An embedding has unit length, and is on the host."""
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self._model, self._device = model, device
-        self._towers = model.towers().to(device).eval()
-        self._transform = Transform.of(model.preprocess)
+    def __init__(self, model: Model, device: torch.device, precision: Precision = "auto") -> None:
+        self._model, self._transform = model, Transform.of(model.preprocess)
+        self._embedder = Embedder.of(model, LARGEST_CHUNK, Comm(device=device), autocast_dtype(precision, device))
+        self._embedder.towers.to(device)
 
     def encode_images(self, images: AnyImage | Iterable[AnyImage], batch_size: int = 64) -> Tensor:
         """A row for each image, which is a file's path, its bytes, a Pillow image, an array or a tensor."""
         remaining: Iterator[Any] = iter([images] if is_one_input(images) else images)  # type: ignore[arg-type]
         parts = []
-        while prepared := [self._prepare(image) for image in islice(remaining, batch_size)]:
-            parts.append(self._encode("image", torch.from_numpy(np.stack(prepared))))
+        # Pillow decodes and resizes without the GIL, so threads prepare the next batch while this one is embedded.
+        with ThreadPoolExecutor(cores_per_rank()) as threads:
+
+            def start_batch() -> list[Future[np.ndarray]]:
+                return [threads.submit(self._prepare, _detached(image)) for image in islice(remaining, batch_size)]
+
+            upcoming = start_batch()
+            while current := upcoming:
+                upcoming = start_batch()
+                pixels = torch.from_numpy(np.stack([image.result() for image in current]))
+                parts.append(self._embedder.images(HeldPixels(pixels)).cpu())
         return self._joined(parts)
 
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
@@ -47,25 +72,19 @@ class Encoder:
         remaining = iter([texts] if isinstance(texts, str) else texts)
         parts = []
         while captions := list(islice(remaining, batch_size)):
-            tokens = self._model.tokenizer(captions)
-            longest = int(self._towers.text.lengths(tokens).max())
-            parts.append(self._encode("text", tokens[:, :longest].contiguous()))
+            parts.append(self._embedder.captions(self._model.tokenizer(captions)).cpu())
         return self._joined(parts)
 
     def _prepare(self, image: AnyImage) -> np.ndarray:
         try:
             if isinstance(image, np.ndarray | Tensor):
-                return self._transform.fit(decode(arrays.as_image(image)))
+                image = arrays.as_image(image)
             if isinstance(image, Image.Image):
-                return self._transform.fit(decode(image.copy()))
+                return self._transform.fit(decode(image, levels=self._model.pixel_range))
             return self._transform(image if isinstance(image, bytes) else Path(image).read_bytes())
         except BadSample as cause:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the input"
             raise UserError(f"In {name}, {cause}.") from None
-
-    @torch.no_grad()
-    def _encode(self, side: str, inputs: Tensor) -> Tensor:
-        return self._towers(side, inputs.to(self._device)).cpu()
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
         return torch.cat([torch.empty(0, self._model.embed_dim), *parts])

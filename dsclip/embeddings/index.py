@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from dsclip.config import ModelConfig
+from dsclip.config.values import Precision
 from dsclip.data.pixel_range import PixelRange
 from dsclip.embeddings import origin
 from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
@@ -17,7 +18,6 @@ from dsclip.errors import UserError, require
 from dsclip.migrate.secrets import redacted_row
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.model import Model
-from dsclip.storage.embedding_store import UNREADABLE
 from dsclip.storage.index_folder import IndexFolder
 
 Hit = dict[str, Any]
@@ -54,15 +54,15 @@ def _hit(stored: IndexFolder, row: int, scores: np.ndarray) -> Hit:
 class Index:
     """What `dsclip embed` stored. Each search sees the newest whole state of it."""
 
-    def __init__(self, folder: Path, model: str | None, device: torch.device) -> None:
+    def __init__(self, folder: Path, model: str | None, device: torch.device, precision: Precision = "auto") -> None:
         self.stored = IndexFolder(folder.expanduser().absolute())
         self._model = _model_of(self.stored, model)
         self._require_own_model(self.stored)
         self.model_range = self._model.pixel_range
         """The model's own pixel range, with which `dsclip embed` opened the collection."""
-        as_indexed = dataclasses.replace(self._model)
+        as_indexed = dataclasses.replace(self._model)  # so that a deep query is scaled as the collection was
         as_indexed.keep_pixel_range(PixelRange.recorded_in(self.stored.manifest))
-        self.encoder = Encoder(as_indexed, device)  # so that a deep image as a query is scaled as the collection was
+        self.encoder = Encoder(as_indexed, device, precision)
 
     def _require_own_model(self, stored: IndexFolder) -> None:
         require(
@@ -90,7 +90,7 @@ class Index:
         at_once = min(QUERIES_AT_ONCE, SCORES_AT_ONCE // len(stored) + 1)
         while some := list(itertools.islice(remaining, at_once)):
             all_scores = self._encoded(some) @ stored.images.T
-            all_scores[:, stored.checksums == UNREADABLE] = -np.inf
+            all_scores[:, stored.bad_rows] = -np.inf
             hits += [[_hit(stored, row, scores) for row in _best(scores, top)] for scores in all_scores]
         return hits
 

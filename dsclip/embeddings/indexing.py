@@ -18,10 +18,9 @@ from dsclip.data.load.readers import EvaluationReader, Piece, tokenize
 from dsclip.data.sample import BadSample, Sample
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
-from dsclip.embeddings.inference import Inference
+from dsclip.embeddings.embedder import Embedder
 from dsclip.migrate.secrets import redacted_columns
 from dsclip.models.model import Model
-from dsclip.models.towers.pair import SIDES
 from dsclip.storage.index_folder import IMAGE_IDS, IndexFolder
 from dsclip.storage.index_writer import Entry, IndexWriter, Known
 from dsclip.utils.console import progress_bar
@@ -100,7 +99,7 @@ def list_and_encode(
     model: Model,
     dataset: Dataset,
     columns: Collection[str] | None,
-    chunk: int,
+    embedder: Embedder,
     workers: int | None,
     comm: Comm,
 ) -> Counter[str]:
@@ -112,11 +111,11 @@ def list_and_encode(
     with (
         closing(Loader(reader, min(PIECE, len(dataset)), workers)) as loader,
         progress_bar(sum(map(len, spans)), "embedding", unit="sample") as bar,
-        Inference(model, SIDES, chunk, comm.device) as inference,
+        embedder.on_device(),
     ):
         for span, batch in zip(spans, loader.batches(spans), strict=True):
             if ids := batch.image_ids.tolist() + batch.caption_ids.tolist():
-                embeddings = inference.embed(_with_only_new_images(batch, span))
+                embeddings = embedder.batch(_with_only_new_images(batch, span))
                 writer.add_embeddings(ids, np.concatenate([embeddings["image"], embeddings["text"]]))
                 encoded.update(images=len(batch.image_ids), captions=len(batch.caption_ids))
             writer.add_listing(span.start // PIECE, batch.rows)

@@ -22,7 +22,7 @@ from dsclip.data.sample import BadSample
 from dsclip.data.transform import Transform
 from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
-from dsclip.embeddings.inference import Inference
+from dsclip.embeddings.embedder import Embedder
 from dsclip.migrate.stores import upgrade_store
 from dsclip.models.formats.fingerprint import model_record
 from dsclip.models.model import Model
@@ -128,11 +128,11 @@ class EmbeddingJob:
         with (
             closing(Loader(reader, rows, self.workers, buffer)) as loader,
             progress_bar(sum(map(len, spans)), label, unit="sample") as bar,
-            Inference(model, self.sides, self.chunk, self.comm.device, self.autocast) as inference,
+            Embedder.of(model, self.chunk, self.comm.alone(), self.autocast).on_device(self.sides) as embedder,
         ):
             for index, span, batch in zip(indices, spans, loader.batches(spans), strict=True):
                 caption_counts = np.bincount(batch.sample_ids.numpy() - span.start, minlength=len(span))
-                arrays = inference.embed(batch)
+                arrays = embedder.batch(batch, self.sides)
                 if self._keeps_thumbnails:
                     arrays["thumbnail"] = np.zeros((len(span), THUMBNAIL_BYTES), np.uint8)
                     arrays["thumbnail"][batch.checksums.numpy() != UNREADABLE] = np.reshape(

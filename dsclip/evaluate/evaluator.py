@@ -1,9 +1,7 @@
 """Scores a model on the validation and zero-shot sources."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-from torch import Tensor
 
 from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find.sides import Sides
@@ -14,9 +12,7 @@ from dsclip.evaluate.retrieval import Retrieval
 from dsclip.evaluate.scores import Scores
 from dsclip.evaluate.zero_shot import ZeroShot
 from dsclip.models.model import Model
-from dsclip.models.towers.pair import Towers
 from dsclip.objective.temperature import Temperature
-from dsclip.step.passes.chunks import Chunking
 from dsclip.storage.embedding_store import EmbeddingStore
 from dsclip.utils.seeds import derive_seed
 
@@ -69,18 +65,11 @@ class Evaluator:
         self.fingerprint = derive_seed(files, *prompts, *details) % 2**32
         """Scores can be compared only where this is the same."""
 
-    def __call__(
-        self,
-        towers: Towers,
-        encode: Callable[[str, Tensor], Tensor],
-        chunking: Chunking,
-        temperature: Temperature,
-    ) -> tuple[Scores, Details]:
+    def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, Details]:
         """The scores, and what lies behind them."""
-        embedder = Embedder(towers, encode, chunking, self._comm)
         scores: Scores = {}
         details: Details = {"examples": []}
-        with towers.evaluating():
+        with embedder.towers.evaluating():
             if self._retrieval:
                 scores, details["examples"] = self._retrieval(embedder, temperature)
             if self._zero_shot:

@@ -1,5 +1,6 @@
 """A run finds its own fit: when memory runs out, it takes leaner chunks and does the same work again."""
 
+import dataclasses
 import gc
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
@@ -20,7 +21,7 @@ from dsclip.step.passes.staging import finish_gathering
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
-from dsclip.utils.seeds import derive_seed
+from dsclip.utils.keys import stored_key
 from dsclip.utils.units import format_size
 
 Result = TypeVar("Result")
@@ -53,9 +54,8 @@ class Fitting:
         self._evaluation_chunking = step.chunking
         settings = step.engine.settings
         # Whoever changes one of these gets a fresh plan.
-        key = derive_seed(
-            settings.written, settings.world, model.architecture, config.memory, config.step, step.comm.device.type
-        )
+        flags = [config.memory, dataclasses.asdict(config.step)]
+        key = stored_key(settings.written, settings.world, model.architecture, flags, step.comm.device.type)
         self._shortage = Shortage(folder.path / run_folder.CHUNKING, key, step.comm)
         if self._shortage.chunking:
             step.use(self._shortage.chunking)

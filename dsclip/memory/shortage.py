@@ -24,7 +24,7 @@ def _room(device: torch.device) -> int:
 
 
 class Shortage:
-    def __init__(self, file: Path, settings: int, comm: Comm) -> None:
+    def __init__(self, file: Path, settings: str, comm: Comm) -> None:
         """A record holds only for the `settings` that it was made with. Every rank must call it."""
         self.file, self._settings, self._comm = file, settings, comm
         self._rooms = comm.exchange("room", _room(comm.device))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from dsclip.evaluate.scores import CHANCE, RECALLS, best_of
+from dsclip.evaluate.scores import CHANCE, RECALLS
 from dsclip.report.charts import COLOURS, DASHES, GREY, Line, line_chart
 from dsclip.report.markup import head, jpeg_tag, tag
 from dsclip.report.record import Record
@@ -33,6 +33,7 @@ _CHARTS: list[tuple[str, dict[str, str], float]] = [
         {"bad_samples": "bad samples", "truncated_captions": "truncated captions", "filtered_pairs": "filtered pairs"},
         1,
     ),
+    ("Copies of scored images, skipped in each step", {"skipped_copies": ""}, 1),
 ]
 _TOTALS = {
     "skipped": "skipped step",
@@ -71,7 +72,7 @@ def _table(rows: Iterable[Iterable[object]], header: Sequence[object] = (), mark
 
 def _score_columns(run: Record) -> dict[str, dict[str, str]]:
     """By heading, the cells of one run: each score before training, at the step that best/ holds, and at the last."""
-    first, best, last = run.evaluations[0], run.evaluations[best_of(run.evaluations)], run.evaluations[-1]
+    first, best, last = run.evaluations[0], run.best(), run.evaluations[-1]
     is_comparable = first["step"] == 0 and first.get("scored_on") == last.get("scored_on")
     evaluations = {"Before": first} if is_comparable else {}
     evaluations[f"Best, step {best['step']:,}"] = best
@@ -157,7 +158,7 @@ def _charts(runs: Sequence[tuple[Record, str]]) -> Iterable[str]:
             if name + CHANCE in run.curves
         ]
         if lines:
-            best = (run.evaluations[best_of(run.evaluations)][along] for run, _ in runs if run.evaluations)
+            best = (run.position(run.best()["step"], along) for run, _ in runs if run.evaluations)
             yield line_chart(title, along, lines, marks_at=list(best) if names.keys() <= _SCORES.keys() else [])
 
 

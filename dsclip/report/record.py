@@ -10,6 +10,7 @@ import numpy as np
 
 from dsclip.data.sample import by_cause
 from dsclip.errors import require
+from dsclip.evaluate.scores import best_of
 from dsclip.migrate.faults import upgraded_fault
 from dsclip.migrate.secrets import redacted
 from dsclip.report.charts import thinned
@@ -51,10 +52,20 @@ class Record:
         scales = self.curve("logit_scale", "step")[:, 1] if "logit_scale" in self.curves else []
         self.settings = effective_settings(identity, first_logit_scale=next(iter(scales), None))
         self.examples = run_folder.read_json(folder / run_folder.EXAMPLES)
+        self._scores_in_best = run_folder.read_json(folder / run_folder.BEST / run_folder.PROBE_FILE).get("scores")
         self.notices: dict[str, int] = {}
         """Each of the run's notices, with the step after which it was first given."""
         for row in run_folder.stream_rows(folder / run_folder.NOTICES):
             self.notices.setdefault(row["notice"], row["step"])
+
+    def best(self) -> dict[str, Any]:
+        """The scores of best/, which may be of steps that the run has gone back from."""
+        return self._scores_in_best or self.evaluations[best_of(self.evaluations)]
+
+    def position(self, step: int, along: str) -> int:
+        """Where a step lies on the axis "step" or "samples"."""
+        last = self.evaluations[-1]
+        return step * last[along] // max(1, last["step"])
 
     def progress(self) -> str:
         """How far the run has come, in words."""

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dsclip.evaluate.evaluator import Evaluator
-from dsclip.evaluate.scores import best_of, describe_scores, merit
-from dsclip.memory.fitting import Fitting
+from dsclip.embeddings.embedder import Embedder
+from dsclip.evaluate.evaluator import Details, Evaluator
+from dsclip.evaluate.scores import Scores, best_of, describe_scores, merit
+from dsclip.memory.fitting import Encode, Fitting
 from dsclip.run.before_decay import keep_best
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.records import Records
 from dsclip.run.spec import RunSpec
+from dsclip.step.passes.chunks import Chunking
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
@@ -45,8 +47,11 @@ class Scoring:
         """Show and record the scores, and write best/ if they are the best so far."""
         if not self.is_due(step):
             return
-        towers, temperature = self.step.towers, self.step.temperature
-        score = partial(self.evaluator, towers, temperature=temperature)
+
+        def score(encode: Encode, chunking: Chunking) -> tuple[Scores, Details]:
+            embedder = Embedder(self.step.towers, encode, chunking, self.step.comm)
+            return self.evaluator(embedder, self.step.temperature)
+
         scores, details = self.fitting.evaluation(score)
         say(f"step {step:,}: {describe_scores(scores)}")
         row, best = {"scored_on": self.evaluator.fingerprint} | scores, self.best()

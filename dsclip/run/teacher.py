@@ -11,8 +11,7 @@ from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
-from dsclip.embeddings.embedder import LOADED_AT_ONCE
-from dsclip.embeddings.inference import Inference
+from dsclip.embeddings.embedder import LOADED_AT_ONCE, Embedder
 from dsclip.errors import require
 from dsclip.models.towers.pair import SIDES
 from dsclip.objective.alignment import Alignment, Sides
@@ -84,11 +83,11 @@ class AlignmentFit:
         teachers, students = [], []
         with (
             closing(Loader(reader, len(parts[0]), self.spec.config.data.workers)) as loader,
-            Inference(student, SIDES, self.chunk, self.comm.device) as inference,
+            Embedder.of(student, self.chunk, self.comm.alone()).on_device() as embedder,
         ):
             for batch in loader.batches(parts):
                 teachers.append(self._teachers(batch.sample_ids.numpy(), batch.caption_numbers.numpy()))
-                students.append({side: torch.from_numpy(rows) for side, rows in inference.embed(batch).items()})
+                students.append({side: torch.from_numpy(rows) for side, rows in embedder.batch(batch).items()})
         return _joined(teachers), _joined(students)
 
 

@@ -22,6 +22,7 @@ from dsclip.utils.files import drafted, flush_to_disk
 
 SAMPLES, IMAGE_IDS = "samples.jsonl", "image_ids.npy"
 _NEXT = ".next"
+_SCANNED_AT_ONCE = 2**20
 Opened = TypeVar("Opened")
 
 
@@ -74,11 +75,17 @@ class IndexFolder:
 
     @cached_property
     def _line_starts(self) -> np.ndarray:
-        starts = np.zeros(len(self) + 1, np.int64)
-        for number in range(len(self)):
-            starts[number + 1] = self._lines.find(b"\n", starts[number]) + 1
-        require(starts[1:].all(), f"{self.folder / SAMPLES} is cut off. Delete the folder, and embed again.")
+        text = np.frombuffer(self._lines, np.uint8)
+        blocks = range(0, len(text), _SCANNED_AT_ONCE)
+        ends = [first + np.flatnonzero(text[first : first + _SCANNED_AT_ONCE] == ord("\n")) for first in blocks]
+        starts = np.concatenate([[-1], *ends]) + 1
+        require(len(starts) > len(self), f"{self.folder / SAMPLES} is cut off. Delete the folder, and embed again.")
         return starts
+
+    @cached_property
+    def bad_rows(self) -> np.ndarray:
+        """The rows of the samples that could not be read."""
+        return np.flatnonzero(self.checksums == embedding_store.UNREADABLE)
 
     def row(self, number: int) -> dict[str, Any]:
         """A sample's line of samples.jsonl."""

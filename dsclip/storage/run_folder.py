@@ -23,6 +23,8 @@ OVERLAP, OVERLAP_FORMAT = "overlap.jsonl", 2
 DISCARDED_METRICS = "discarded_metrics.jsonl"
 """The rows of the steps that a run went back from."""
 SUMMARY, EXAMPLES, TRACE = "run.json", "examples.json", "trace.json"
+PROBE_FILE = "dsclip_probe.json"
+"""In a model's folder. That of best/ holds its scores."""
 CHUNKING, HEALTH, WANDB = "chunking.json", "health.json", "wandb.json"
 FORMATS = {SUMMARY: 3}
 """The version of each JSON record that is past its first."""

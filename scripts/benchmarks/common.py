@@ -31,10 +31,10 @@ def flags(values: dict[str, Any]) -> list[str]:
     return [word for name, value in values.items() for word in (f"--{name}", str(value))]
 
 
-def run(command: Sequence[object], **environment: object) -> str:
+def run(command: Sequence[object], checkout: Path = ROOT, **environment: object) -> str:
     """A command's standard output. If it fails, show all that it said and stop."""
     variables = os.environ | {name: str(value) for name, value in environment.items()}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), variables.get("PYTHONPATH")]))
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), variables.get("PYTHONPATH")]))
     words = list(map(str, command))
     done = subprocess.run(words, env=variables, capture_output=True, text=True)
     if done.returncode:

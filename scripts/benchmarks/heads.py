@@ -39,12 +39,12 @@ def large_steps(samples: int, folder: str) -> list[Any]:
 
     from dsclip import fit
     from dsclip.cli.parsing import parse
-    from dsclip.embeddings.inference import Inference
+    from dsclip.embeddings.embedder import Embedder
     from dsclip.run.loop import Run
 
-    def made_up(inference: Inference, batch: Any) -> dict[str, np.ndarray]:
-        shape = (len(batch.tokens), inference.model.embed_dim)
-        return {side: np.random.default_rng().standard_normal(shape, np.float32) for side in inference.sides}
+    def made_up(embedder: Any, batch: Any, sides: list[str]) -> dict[str, np.ndarray]:
+        shape = (len(batch.tokens), embedder.model.embed_dim)
+        return {side: np.random.default_rng().standard_normal(shape, np.float32) for side in sides}
 
     def two_steps(run: Run, batches: Any, number: int) -> Any:
         if number > 2:
@@ -57,7 +57,7 @@ def large_steps(samples: int, folder: str) -> list[Any]:
             time.sleep(0.01)
 
     take, peak = Run._take_step, [0]
-    Inference.embed, Run._take_step = made_up, two_steps
+    Embedder.batch, Run._take_step = made_up, two_steps
     threading.Thread(target=watch, daemon=True).start()
     options = {"config": RECIPE, "step.batch": 32768, "model.image_size": 14, "data.workers": 0, "save.keep": 0}
     options |= {"out": f"{folder}/run", "data.cache_dir": folder}

@@ -1,4 +1,4 @@
-"""Steps of dsclip beside those of its peers or of another checkout, in fp32 on a CPU. turns.py has the method."""
+"""Steps of dsclip beside those of its peers or of another checkout, on a CPU. turns.py has the method."""
 
 import argparse
 import os
@@ -15,14 +15,14 @@ from shards import write_shards
 from turns import Trainer
 
 OPEN_CLIP, SENTENCE_TRANSFORMERS = PEERS = ("open_clip", "sentence-transformers")
-SAME_STEP = {"loss": 1e-3, "grad_norm": 1e-2}
+SAME_STEP = {"fp32": {"loss": 1e-3, "grad_norm": 1e-2}, "bf16": {"loss": 1e-2, "grad_norm": 1e-1}}
 """The relative differences that pass. The two libraries round pixels otherwise, and clean captions otherwise."""
 Comparisons = list[tuple[Trainer, Trainer]]
 """Each a run of this checkout, and the one that it is set against."""
 
 
 def comparisons(given: argparse.Namespace, folder: Path) -> Comparisons:
-    trainer, model = partial(Trainer, micro=given.micro, chunks=given.chunks), given.model[0]
+    trainer, model = partial(Trainer, micro=given.micro, chunks=given.chunks, precision=given.precision), given.model[0]
     if given.teacher:
         taught = trainer("With a teacher", turns.dsclip, model, options={"distill.teacher": given.teacher})
         return [(taught, trainer("Without one", turns.dsclip, model))]
@@ -56,8 +56,9 @@ def comparisons(given: argparse.Namespace, folder: Path) -> Comparisons:
 def same_step(own: Trainer, peer: Trainer) -> str:
     """Both began with the same weights and the same batch, so their first steps must agree."""
     ours, theirs = (metrics(trainer.folder / "run")[0] for trainer in (own, peer))
-    figures = "; ".join(f"{name} {ours[name]:.4f} and {theirs[name]:.4f}" for name in SAME_STEP)
-    if any(abs(ours[name] / theirs[name] - 1) > bound for name, bound in SAME_STEP.items()):
+    bounds = SAME_STEP[own.precision]
+    figures = "; ".join(f"{name} {ours[name]:.4f} and {theirs[name]:.4f}" for name in bounds)
+    if any(abs(ours[name] / theirs[name] - 1) > bound for name, bound in bounds.items()):
         sys.exit(f"dsclip and {peer.name} took different first steps: {figures}.")
     return f"dsclip and {peer.name} took the same first step: {figures}."
 
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", default=["ViT-B-32"], help="Several only with --locked.")
     parser.add_argument("--loss", nargs="+", default=["softmax", "sigmoid"])
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"], help="The peers' bf16 is autocast.")
     parser.add_argument("--micro", type=int, default=8)
     parser.add_argument("--chunks", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=5)
@@ -103,7 +105,9 @@ def main() -> None:
         shards = write_shards(folder / "shards", given.data, 2, batch // 2 if is_stored else 4 * batch)
         turns.take_turns(trainers, shards, given.rounds, folder)
         huge_pages = "with" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else "without"
-        print(f"{measured_on()}, {given.chunks} chunks of {given.micro}, {huge_pages} huge pages.\n")
+        print(
+            f"{measured_on()}, {given.chunks} chunks of {given.micro} in {given.precision}, {huge_pages} huge pages.\n"
+        )
         print(report(trainers, pairs))
         for own, other in pairs:
             if other.name == SENTENCE_TRANSFORMERS and own.options["loss.kind"] == "softmax":

@@ -1,4 +1,7 @@
-"""dsclip's loader beside open_clip's, alone, with the same workers, on ViT-B/32's training crop."""
+"""dsclip's loader beside plain webdataset with open_clip's transform, on ViT-B/32's training crop.
+
+Both have the same workers, read the same shards, and tokenize the captions.
+"""
 
 import argparse
 import itertools
@@ -11,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-import open_clip_peer
 from common import in_own_process, machine, table
 from shards import write_shards
 
 # An image's size, and the batch, which keeps a run to some seconds.
 SIZES = {"256 px": ((256, 256), 128), "12 megapixels": ((4032, 3024), 4)}
-ROUNDS, BATCHES_A_WORKER = 3, 12
+ROUNDS, BATCHES_A_WORKER = 5, 12
 
 
 def rate(batches: Iterable[Any], batch: int, workers: int) -> float:
@@ -31,16 +33,13 @@ def rate(batches: Iterable[Any], batch: int, workers: int) -> float:
 
 
 def theirs(shards: str, batch: int, workers: int) -> float:
-    open_clip_peer.enter()
-    from open_clip.model_traits import CLIP_TRAITS
-    from open_clip_train.data import get_wds_dataset
-    from open_clip_train.params import parse_args
+    import torch
+    import webdataset
 
-    arguments = parse_args(open_clip_peer.arguments(shards, batch, workers))
-    arguments.world_size, arguments.rank = 1, 0
     transform, tokenizer = open_clip.image_transform(224, is_train=True), open_clip.get_tokenizer("ViT-B-32")
-    data = get_wds_dataset(arguments, transform, True, tokenizer=tokenizer, model_traits=CLIP_TRAITS)
-    return rate(data.dataloader, batch, workers)
+    samples = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(batch).decode("pilrgb")
+    pairs = samples.to_tuple("jpg", "txt").map_tuple(transform, lambda caption: tokenizer(caption)[0])
+    return rate(torch.utils.data.DataLoader(pairs.batched(batch), batch_size=None, num_workers=workers), batch, workers)
 
 
 def ours(shards: str, batch: int, workers: int) -> float:
@@ -62,14 +61,15 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
     parser.add_argument("--workers", type=int, default=1)
     given, rows = parser.parse_args(), []
-    open_clip_peer.environment()
     for name, (size, batch) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             shards = write_shards(Path(folder, "shards"), given.data, 2 * given.workers, 8 * batch, size)
             pairs = [[in_own_process(f, shards, batch, given.workers) for f in (theirs, ours)] for _ in range(ROUNDS)]
-        means = [f"{statistics.mean(rates):,.1f}" for rates in zip(*pairs, strict=True)]
-        rows.append([name, *means, ", ".join(f"{own / other:.2f}x" for other, own in pairs)])
-    header = ["Images", "open_clip, pairs/s", "dsclip, pairs/s", "Ratio, round by round"]
+        medians = [f"{statistics.median(rates):,.1f}" for rates in zip(*pairs, strict=True)]
+        ratios = [own / other for other, own in pairs]
+        by_round = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        rows.append([name, *medians, f"{statistics.median(ratios):.2f}x", by_round])
+    header = ["Images", "webdataset, pairs/s", "dsclip, pairs/s", "Median ratio", "By round"]
     print(f"Measured on {machine()}, with {given.workers} workers.\n\n{table(header, rows)}")
 
 

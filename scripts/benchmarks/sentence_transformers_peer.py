@@ -26,7 +26,7 @@ def is_installed() -> bool:
     return importlib.util.find_spec("sentence_transformers") is not None
 
 
-def _write_first_weights(model: str, folder: Path) -> None:
+def write_first_weights(model: str, folder: Path) -> None:
     from dsclip.config import ModelConfig
     from dsclip.models.formats import open_clip_folder
     from dsclip.models.loading.load import load_model
@@ -37,7 +37,7 @@ def _write_first_weights(model: str, folder: Path) -> None:
 
 def export(model: str, folder: Path) -> Path:
     """The weights that a run of this model starts from, through `dsclip export --format transformers`."""
-    in_own_process(_write_first_weights, model, folder / "first")
+    in_own_process(write_first_weights, model, folder / "first")
     dsclip("export", folder / "first", "--format", "transformers", "--out", folder / "exported")
     return folder / "exported"
 

@@ -6,6 +6,7 @@ No two captions are equal, since a step would encode those once.
 import io
 import itertools
 import json
+import math
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,15 +54,20 @@ def _stored(images: list[bytes], size: tuple[int, int]) -> bytes:
     return encoded.getvalue()
 
 
+def jpegs(data: Path | None, size: tuple[int, int], count: int) -> list[bytes]:
+    """So many different images of this size."""
+    images, rng = _images(data), random.Random(0)
+    tiles = min(50, math.ceil(size[0] / 192) * math.ceil(size[1] / 192))
+    return [_stored(rng.sample(images, tiles), size) for _ in range(count)]
+
+
 def write_shards(
     folder: Path, data: Path | None, shards: int, samples: int, size: tuple[int, int] = (256, 256), long: bool = False
 ) -> str:
     """Returns the shards' pattern. With `long`, every caption fills CLIP's context."""
     from webdataset import TarWriter
 
-    images, texts = _images(data), captions(data)
-    distinct = min(len(images), max(4, 2**25 // (size[0] * size[1])))
-    stored = itertools.cycle([_stored(images[first : first + 50], size) for first in range(distinct)])
+    texts, stored = captions(data), itertools.cycle(jpegs(data, size, max(4, 2**25 // (size[0] * size[1]))))
     folder.mkdir(parents=True)
     for shard in range(shards):
         with TarWriter(str(folder / f"{shard:05d}.tar"), encoder=False) as writer:

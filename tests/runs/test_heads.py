@@ -58,10 +58,10 @@ def test_a_step_on_stored_features_equals_one_through_the_towers(job, towers, wo
 
 def _forbid_decoding_and_the_towers():
     from dsclip.data import transform
-    from dsclip.embeddings import inference
+    from dsclip.embeddings.embedder import Embedder
 
     transform.Transform.decode = lambda _, data, rng=None: _only_for_the_report(data)
-    inference.Inference.embed = None
+    Embedder.batch = None
 
 
 def _only_for_the_report(data):

@@ -6,12 +6,14 @@ Each run there was killed after its third step of six. unbroken/ has what the sa
 import json
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from support import layouts, reference
-from support.harness import ROOT, dsclip, start
+from support import harness, layouts, reference
+from support.harness import ROOT, start
+from support.resuming import resize_with_pillow
 from support.samples import contents, pairs, rows, steps, weights, write_shard
 from support.sources import lay_out
 
@@ -23,6 +25,7 @@ from dsclip.migrate.runs import check_old_reading
 from dsclip.storage import checkpoint, embedding_store
 from dsclip.storage.checkpoint import Checkpoint
 
+dsclip = partial(harness.dsclip, before=resize_with_pillow)
 DATA_MODIFIED = 10**9
 """Git keeps no file's time, and that of the data is part of a store's key."""
 

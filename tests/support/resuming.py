@@ -23,3 +23,14 @@ def checkpoints(out):
 def assert_identical(out, unbroken):
     assert history(out) == history(unbroken)
     torch.testing.assert_close(weights(out / "model"), weights(unbroken / "model"), rtol=0, atol=0)
+
+
+def resize_with_pillow():
+    """For `before`: crops are resized as they were when the stored runs were written."""
+    import numpy as np
+
+    from dsclip.data.transform import Transform
+
+    Transform._cropped = lambda self, image, box: np.asarray(
+        image.resize((self.width, self.height), self.resample, box)
+    )

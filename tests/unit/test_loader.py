@@ -91,3 +91,12 @@ def test_a_phones_largest_jpeg_decodes_under_pillows_own_limit():
     assert Image.MAX_IMAGE_PIXELS == 1024**3 // 4 // 3  # as Pillow sets it
     jpeg = encoded(Image.new("L", (16320, 12240), 100), "JPEG")
     assert (Transform(8, 8)(jpeg, random.Random(0)) == 100).all()
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.BILINEAR])
+@pytest.mark.parametrize("size", [(256, 256), (500, 375), (40, 30)])
+def test_a_crop_is_within_two_levels_of_pillows(size, resample):
+    picture, box = image(0, size, cells=20), (3, 2, size[0] - 1, size[1] - 4)
+    expected = np.asarray(picture.crop(box).resize((224, 224), resample), int)
+    difference = np.abs(Transform(224, 224, resample)._cropped(picture, box) - expected)
+    assert difference.max() <= 2 and difference.mean() < 0.05

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from dsclip.data.find.class_names import NAMES_FILE
@@ -17,6 +18,7 @@ from dsclip.data.find.requests import absolute
 from dsclip.data.images import decode, open_image, orientation
 from dsclip.data.load.bad_samples import too_many_bad
 from dsclip.data.sample import BadSample, Sample, describe_fault
+from dsclip.data.transform import resized_in_torch
 from dsclip.data.workers import Workers
 from dsclip.errors import UserError, require
 from dsclip.storage import run_folder
@@ -38,7 +40,8 @@ def reduced(image: bytes, side: int, quality: int) -> bytes:
     shrink = min(1, side / min(decoded.size), 65_000 / max(decoded.size))  # JPEG's longest side
     width, height = (max(1, round(length * shrink)) for length in decoded.size)
     encoded = io.BytesIO()
-    decoded.resize((width, height), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=quality)
+    pixels = resized_in_torch(np.array(decoded), width, height, Image.Resampling.BICUBIC)
+    Image.fromarray(pixels).save(encoded, "JPEG", quality=quality)
     return encoded.getvalue()
 
 

@@ -18,6 +18,7 @@ from dsclip.models import lora
 from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
+from dsclip.storage.run_folder import PROBE_FILE
 from dsclip.utils.console import silenced
 from dsclip.utils.files import drafted, with_usual_mode
 
@@ -27,7 +28,6 @@ LOSS_KEY = "dsclip_loss"
 WEIGHTS_FILE = "open_clip_model.safetensors"
 LORA_KEY, LORA_FILE = "dsclip_lora", "dsclip_lora.safetensors"
 COMPUTED_KEY = "dsclip_computed"
-PROBE_FILE = "dsclip_probe.json"
 
 
 def describe(folder: Path, model: Model) -> None:

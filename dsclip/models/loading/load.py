@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from dsclip.models import checksums
 from dsclip.models.formats.transformers_names import their_names
 from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models
 from dsclip.models.loading.blueprint import Blueprint
-from dsclip.models.loading.weights import in_layout_of, read_weights, require_fit
+from dsclip.models.loading.weights import WithoutRandomWeights, in_layout_of, read_weights, require_fit
 from dsclip.models.model import Model, Weights
 from dsclip.objective.sigmoid import START_BIAS
 from dsclip.utils.console import notice, silenced
@@ -119,7 +120,8 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
     is_timm = bool(architecture["vision_cfg"].get("timm_model_name"))
     if is_timm:  # it is resized once it holds its weights
         architecture["vision_cfg"]["image_size"] = blueprint.architecture["vision_cfg"].get("image_size", 224)
-    clip = _create(blueprint, architecture, config, real)
+    with WithoutRandomWeights() if stored else nullcontext():
+        clip = _create(blueprint, architecture, config, real)
     if real and blueprint.read_image_trunk:
         clip.visual.trunk.load_state_dict(blueprint.read_image_trunk())
     _keep_torchs_kernels(clip)

@@ -1,0 +1,22 @@
+"""The precision in which a trained model embeds."""
+
+import typing
+
+import torch
+
+from dsclip.config.values import Precision
+from dsclip.errors import require
+
+_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | None:
+    """The type that the towers multiply in, or None for fp32.
+
+    On a GPU, "auto" takes fp16, which is as fast as bf16, rounds 8 times less, and runs on older GPUs too.
+    """
+    known = typing.get_args(Precision)
+    require(precision in known, f"precision must be one of {', '.join(known)}, not {precision!r}.")
+    if precision == "auto":
+        return torch.float16 if device.type == "cuda" else None
+    return _AUTOCAST[precision]

@@ -12,21 +12,26 @@ from dsclip import UserError, load
 CAPTIONS = ["a dog", "two red boats on a beach"]
 
 
-def _precisions_on_a_gpu(commands, model):
-    """For each command and for `load`, the types that the towers' products came in."""
+def _precisions_on_a_gpu(typed, model):
+    """The types that the towers' products come in, under a command or else under `load`."""
     simulate_gpu()
     from dsclip.cli.main import run
     from dsclip.models.towers.image import FastViT
     from dsclip.models.towers.text import CausalText
 
-    seen, found = set(), []
-    for tower in (FastViT, CausalText):
-        tower.forward = lambda *given, stock=tower.forward: (lambda out: seen.add(out.dtype) or out)(stock(*given))
-    for typed in commands:
-        run(typed.split()) if typed else load(model).encode_texts(CAPTIONS)
-        found.append(set(seen))
-        seen.clear()
-    return found
+    seen = set()
+
+    def noting(forward):
+        def noted(*arguments):
+            output = forward(*arguments)
+            seen.add(output.dtype)
+            return output
+
+        return noted
+
+    FastViT.forward, CausalText.forward = noting(FastViT.forward), noting(CausalText.forward)
+    run(typed.split()) if typed else load(model).encode_texts(CAPTIONS)
+    return seen
 
 
 def test_on_a_gpu_every_command_embeds_in_fp16_unless_told_otherwise(job):
@@ -42,7 +47,7 @@ def test_on_a_gpu_every_command_embeds_in_fp16_unless_told_otherwise(job):
         f"search {out}/fast dog --precision bf16",
     ]
     commands = [typed + " --data.workers 0" * (str(job.shard) in typed) for typed in commands]
-    (found,) = on_ranks(1, _precisions_on_a_gpu, commands, job.model)
+    found = [on_ranks(1, _precisions_on_a_gpu, typed, job.model)[0] for typed in commands]
     assert found == [{torch.float16}] * 6 + [{torch.float32}, {torch.bfloat16}]
     fast, exact = (np.load(out / name / "images.npy") for name in ("fast", "exact"))
     assert fast.dtype == np.float32 and 0 < np.linalg.norm(fast - exact, axis=1).max() < 5e-3

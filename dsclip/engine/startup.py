@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from dsclip.dist.comm import COLLECTIVE_TIMEOUT
 from dsclip.utils.console import silenced
+from dsclip.utils.precision import allow_tf32
 
 
 @functools.cache
@@ -36,5 +37,5 @@ def use_deterministic_kernels() -> None:
     """Do what the JSON's "deterministic_mode" asks for. DeepSpeed itself would refuse it on a CPU."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    allow_tf32(False)
     torch.backends.cudnn.benchmark = False

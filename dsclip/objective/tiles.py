@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dsclip.dist.comm import Comm
+from dsclip.utils.precision import allow_tf32, precision_restored
 
 # Stands for a logit that is left out. Unlike -inf, it gives no NaN when a whole row is left out.
 LEFT_OUT = -1e30
@@ -48,13 +49,9 @@ class HardNegatives:
 @contextmanager
 def strict_fp32(device: torch.device) -> Iterator[None]:
     """No graph, no autocast and no TF32: the scale multiplies a product's rounding by up to 100."""
-    allowed = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = False
-    try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = allowed
+    with precision_restored(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        allow_tf32(False)
+        yield
 
 
 @dataclass

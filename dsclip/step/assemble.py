@@ -31,6 +31,7 @@ from dsclip.step.terms.term import Term
 from dsclip.step.workload import Workload
 from dsclip.storage.embedding_store import EmbeddingStore
 from dsclip.utils.console import notice
+from dsclip.utils.precision import allow_tf32
 
 PRETRAINED_TOWER_LR_FACTOR = 0.1
 """A pretrained tower's learning rate, as a fraction of that of the new projections."""
@@ -124,8 +125,7 @@ def _towers(config: TrainConfig, model: Model, workload: Workload, settings: Set
 
 def choose_tf32(config: TrainConfig, settings: Settings) -> None:
     """Allow or forbid TF32 in the towers."""
-    allow_tf32 = config.step.tf32 or settings.precision != "fp32"
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32
+    allow_tf32(config.step.tf32 or settings.precision != "fp32")
 
 
 def arithmetic(config: TrainConfig, settings: Settings, device: torch.device) -> str:

@@ -13,6 +13,7 @@ from dsclip.engine.optim import muon
 from dsclip.models import lora
 from dsclip.models.model import Model
 from dsclip.step.workload import Workload
+from dsclip.utils.precision import allow_tf32
 
 BYTES_PER_PARAMETER = 20
 """Weights, their gradient and their EMA in fp32, and room for activations."""
@@ -67,7 +68,7 @@ class PlainTwin:
     """Takes whole global batches in one process. It shares no code with dsclip's step."""
 
     def __init__(self, config: TrainConfig, model: Model, micro: int, device: torch.device) -> None:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        allow_tf32(False)
         needed = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters().values())
         if device.type == "cuda" and needed > torch.cuda.mem_get_info(device)[0]:
             device = torch.device("cpu")  # the model would crowd the GPU

@@ -23,6 +23,7 @@ from dsclip.dist.machine import (
 )
 from dsclip.errors import UserError, first_line, require
 from dsclip.utils.console import silenced
+from dsclip.utils.files import explained
 
 # Long enough for one rank to index data or write a large checkpoint while the others wait.
 # A rank that has died is noticed far sooner, by the supervisor.
@@ -128,7 +129,7 @@ class Comm:
         try:
             result = action() if self.rank == 0 else None
         except (UserError, OSError) as error:
-            fault = str(error)
+            fault = explained(error)
         result, fault = self.exchange(topic, [result, fault])[0]
         require(fault is None, fault)
         return result

@@ -25,6 +25,7 @@ from dsclip.dist.comm import COLLECTIVE_TIMEOUT, Comm, join
 from dsclip.dist.stopping import STOP_SIGNALS, Countdown
 from dsclip.errors import UserError, first_line
 from dsclip.utils.console import notice
+from dsclip.utils.files import explained
 
 BEAT_SECONDS = 0.25
 _LAUNCHERS = ("deepspeed", "torchrun", "torch.distributed.run")
@@ -277,7 +278,7 @@ def supervised(timeout: float = 60) -> Iterator[tuple[Comm, Supervisor]]:
         yield comm, supervisor
         supervisor.finish()
     except (UserError, OSError) as error:
-        supervisor.give_up(str(error))
+        supervisor.give_up(explained(error))
     except Exception as error:
         if "Timed out waiting" in str(error):  # gloo's words. The other ranks live, or the supervisor would have said
             supervisor.give_up(

@@ -1,17 +1,89 @@
-"""Writes that are either whole or absent, even after a power cut, and the files that come with dsclip."""
+"""Writes that are either whole or absent, even after a power cut; locks; and the files that come with dsclip."""
 
 import ctypes
+import errno
+import fcntl
+import math
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dsclip.errors import require
+from dsclip.errors import UserError, require
 
 PARTIAL, _REPLACED = ".partial", ".replaced"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+"""How file systems such as FUSE's, SMB's and Lustre answer a call that they do not have."""
+WITHOUT_LOCKS = "DSCLIP_WITHOUT_LOCKS"
+"""The environment variable by which a user promises to run one command at a time in a folder that has no locks."""
+_ADVICE = {
+    errno.EROFS: "It is on a read-only file system. Name a folder that can be written to, or copy this one there.",
+    errno.EACCES: "You have no right to it. Change its permissions, or name another place.",
+    errno.ENOSPC: "The disk is full. Make room, and give the command again.",
+    errno.EDQUOT: "Your disk quota is used up. Make room, and give the command again.",
+    errno.EFBIG: "The file system takes no file this large. Name a folder on another one.",
+    errno.ESTALE: "The file server has replaced or lost it. Give the command again.",
+} | dict.fromkeys((errno.ENOSYS, errno.ENOTSUP), "The file system lacks this operation. Name a folder on another one.")
+
+
+class Locked(UserError):
+    """Another process holds a lock."""
+
+
+def explained(error: Exception) -> str:
+    """An error's message for the user. One of the file system says what it is about, and what to do."""
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
+    return f"{place}{error.strerror}. {_ADVICE.get(error.errno or 0, '')}".rstrip()
+
+
+def try_lock(
+    descriptor: int, folder: Path, lock: Callable[[int, int], object] = fcntl.flock, elsewhere: str | None = None
+) -> bool:
+    """Lock an open file in `folder`, and return False if another process has. The lock ends with its process.
+
+    Without locks two writers would spoil each other's files, so that is an error unless the user rules them out.
+    Where one command's own processes share the folder, nobody can: then give the flag that puts it `elsewhere`.
+    """
+    try:
+        lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
+            raise
+        promise = (
+            f"another folder. Or set {WITHOUT_LOCKS}=1, and see to it that only one command at a time writes there"
+        )
+        require(
+            os.environ.get(WITHOUT_LOCKS) == "1" and not elsewhere,
+            f"{folder} is on a file system without locks, so two processes could write over each other's files.\n"
+            "Mount it with locks (on Lustre, -o flock), or choose "
+            + (f"a folder on a local disk with {elsewhere}." if elsewhere else f"{promise}."),
+        )
+    return True
+
+
+@contextmanager
+def locked(path: Path, seconds: float = math.inf, elsewhere: str | None = None) -> Iterator[None]:
+    """Hold the lock of this file during the block, as `try_lock` takes it. Raises `Locked` after so many `seconds`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + seconds
+    with path.open("ab") as file:
+        while not try_lock(file.fileno(), path.parent, elsewhere=elsewhere):
+            if time.monotonic() >= deadline:
+                raise Locked(f"Another process is writing to {path.parent}. Wait for it.")
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # closing the file is not enough, since a forked worker may have it open too
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def shipped_files(pattern: str) -> dict[str, Path]:
@@ -22,9 +94,13 @@ def shipped_files(pattern: str) -> dict[str, Path]:
 
 
 def flush_to_disk(path: Path) -> None:
+    """Where the file system cannot, a power cut may cost the newest checkpoint, which its checksums then show."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
 
@@ -35,7 +111,8 @@ def with_usual_mode(path: Path) -> Iterator[None]:
     path.touch()
     mode = path.stat().st_mode
     yield
-    path.chmod(mode)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
 
 
 def remove(path: Path) -> None:
@@ -69,6 +146,18 @@ def publish(draft: Path, target: Path) -> None:
     remove(draft)
 
 
+def _copy(source: Path, target: Path) -> None:
+    """Copy a file, a link or a folder, with its mode and its times where the file system has them."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir()
+        for name in os.listdir(source):
+            _copy(source / name, target / name)
+    else:
+        shutil.copyfile(source, target, follow_symlinks=False)
+    with suppress(OSError):
+        shutil.copystat(source, target, follow_symlinks=False)
+
+
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
     """Yield a hidden path to write a file or folder at. It becomes `target` if the block succeeds.
@@ -81,10 +170,8 @@ def drafted(target: Path) -> Iterator[Path]:
     try:
         yield draft
         if draft.is_dir() and target.is_dir():
-            others = {path.name for path in draft.iterdir()}
-            shutil.copytree(
-                target, draft, True, lambda folder, _: others if Path(folder) == target else (), dirs_exist_ok=True
-            )
+            for name in set(os.listdir(target)) - set(os.listdir(draft)):
+                _copy(target / name, draft / name)
         publish(draft, target)
     finally:
         remove(draft)

@@ -16,7 +16,7 @@ TRIAL_STEPS = 10
 
 @dataclass
 class OptimConfig:
-    """The optimizer and its schedule. Values written in the DeepSpeed JSON come first."""
+    """The optimizer and its schedule. A flag that the DeepSpeed JSON contradicts is refused."""
 
     lr: float | None = None
     """Peak learning rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP, and 3e-4

@@ -66,6 +66,7 @@ def test_seven_steps_and_thirteen_equal_twenty(job, world, layout):
     job.use(pairs(50))
     options = {
         "steps": 20,
+        "optim__warmup": None if "scheduler" in layout else 0,
         "save__every": 7,
         "save__keep": 9,
         "data__workers": 2,

@@ -104,9 +104,9 @@ def test_bad_flags_are_user_errors(typed):
         run(typed.split())
 
 
-def _read(config, steps=10, **flags):
+def _read(config, steps=10, recorded=None, **flags):
     optim = OptimConfig(**flags)
-    return UpdateRule.read(resolve(config, 1, CPU), default_schedule(optim, FROM_SCRATCH, 32, steps), optim)
+    return UpdateRule.read(resolve(config, 1, CPU), default_schedule(optim, FROM_SCRATCH, 32, steps), optim, recorded)
 
 
 def _scheduler(kind, **params):
@@ -116,19 +116,66 @@ def _scheduler(kind, **params):
 @pytest.mark.parametrize(
     ("config", "phrase"),
     [
-        (_scheduler("WarmupDecayLR", total_num_steps=6, warmup_num_steps=2), "learning rate of 0 after step"),
-        (_scheduler("WarmupCosineLR", total_num_steps=6, warmup_num_steps=2), 'Write "auto" for "total_num_steps"'),
-        (_scheduler("CosineAnnealingLR", T_max=6), "ends at step 6 of 10"),
-        (_scheduler("PolynomialLR", total_iters=6), "learning rate of 0 after step 6 of 10"),
-        (_scheduler("WarmupLR", warmup_num_steps=50), "ends before its warm-up does"),
-        (_scheduler("WarmupDecayLR", total_num_steps="auto", warmup_num_steps=2), ""),
-        (_scheduler("OneCycleLR", max_lr=1e-3, total_steps="auto"), ""),
+        (_scheduler("WarmupDecayLR", total_num_steps=60, warmup_num_steps=2), "later steps learn nothing"),
+        (_scheduler("WarmupCosineLR", total_num_steps=60, warmup_num_steps=2), 'Write "auto" for "total_num_steps"'),
+        (_scheduler("CosineAnnealingLR", T_max=60), "ends at step 60 of 100"),
+        (_scheduler("PolynomialLR", total_iters=60), "about 0 after step 60 of 100"),
+        (_scheduler("StepLR", step_size=3, gamma=0.05), "(?s)after step 15 of 100.*not in epochs"),
     ],
 )
-def test_a_scheduler_that_does_not_fit_the_run_is_named_at_the_start(config, phrase, capsys):
-    _read(config)
+def test_a_schedule_that_ends_before_the_run_is_refused_unless_the_run_began_with_it(config, phrase, capsys):
+    for recorded in (None, {"schedule.steps": 60}):  # a new run, and one that is made longer
+        with pytest.raises(UserError, match=phrase):
+            _read(config, 100, recorded)
+    _read(config, 100, {"schedule.steps": 100})
+    assert "goes on as it began" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "phrase"),
+    [
+        (_scheduler("WarmupLR", warmup_num_steps=500), "ends before its warm-up does"),
+        (_scheduler("WarmupLR"), "ends before its warm-up does"),
+        (_scheduler("WarmupDecayLR", total_num_steps="auto", warmup_num_steps=2), ""),
+        (_scheduler("WarmupDecayLR", total_num_steps=99, warmup_num_steps=2), ""),
+        (_scheduler("OneCycleLR", max_lr=1e-3, total_steps="auto"), ""),
+        (_scheduler("PolynomialLR", total_iters=100, power=3), ""),
+        (_scheduler("StepLR", step_size=30, gamma=0.1), ""),
+        (_scheduler("CosineAnnealingWarmRestarts", T_0=25), ""),
+    ],
+)
+def test_a_schedule_that_learns_to_the_end_is_taken(config, phrase, capsys):
+    _read(config, 100)
     said = capsys.readouterr().err
     assert phrase in said if phrase else "note:" not in said, said
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "given", "in_json"),
+    [
+        (ds_config(lr=1e-3), "lr", 1e-6, 1e-3),
+        (ds_config(lr="auto", scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": 1e-3}}), "lr", 1e-6, 1e-3),
+        (ds_config(optimizer={"type": "AdamW", "params": {"weight_decay": 0.3}}), "weight_decay", 0, 0.3),
+        (_scheduler("WarmupLR", warmup_num_steps=5), "warmup", 2, 5),
+        (_scheduler("ConstantLR"), "warmup", 2, 0),
+    ],
+)
+def test_a_flag_that_the_json_contradicts_is_refused_unless_the_run_began_with_it(config, flag, given, in_json):
+    for recorded in (None, {f"--optim.{flag}": None}):  # a new run, and one whose user has just added the flag
+        with pytest.raises(UserError, match=f"--optim.{flag} is {given:g}, and the DeepSpeed JSON makes it {in_json}"):
+            _read(config, 10, recorded, **{flag: given})
+    kept, agreeing = _read(config, 10, {f"--optim.{flag}": given}, **{flag: given}), _read(config, **{flag: in_json})
+    assert kept.schedule.peak == agreeing.schedule.peak
+    assert kept.options.get("weight_decay") == agreeing.options.get("weight_decay")
+
+
+def test_a_schedulers_own_default_does_not_replace_the_optimizers_rate():
+    block = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_num_steps": 2}}
+    with pytest.raises(UserError, match=r"to 0\.001 by a default of its own, in place of 1e-05"):
+        _read(ds_config(lr=1e-5, scheduler=block))
+    assert _read(ds_config(lr=1e-5, scheduler=block), recorded={"schedule.steps": 10}).schedule.peak == 1e-3
+    block["params"]["warmup_max_lr"] = "auto"
+    assert _read(ds_config(lr=1e-5, scheduler=block)).schedule.peak == 1e-5
 
 
 def test_a_scheduler_that_would_fail_late_is_refused_at_the_start():

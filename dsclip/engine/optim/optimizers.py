@@ -1,7 +1,7 @@
 """The JSON's optimizer and scheduler blocks, built from torch so that nothing needs a compiler."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,8 @@ from timm.optim import Lion
 from torch.optim import Optimizer
 
 from dsclip.config import OptimConfig
-from dsclip.engine.json.file import AUTO, lookup
-from dsclip.engine.json.screening import as_number, parameters_of
+from dsclip.engine.json.file import AUTO
+from dsclip.engine.json.screening import parameters_of
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.optim import json_schedulers
 from dsclip.engine.optim.muon import Muon
@@ -66,8 +66,14 @@ class UpdateRule:
     """The run's learning rate is 0, and a tower has its own. The schedule then follows the fastest tower."""
 
     @classmethod
-    def read(cls, settings: Settings, schedule: Schedule, flags: OptimConfig) -> "UpdateRule":
-        """Combine the JSON's blocks with the flags and their defaults. A wrong block is refused here, at the start."""
+    def read(
+        cls, settings: Settings, schedule: Schedule, flags: OptimConfig, recorded: Mapping[str, Any] | None = None
+    ) -> "UpdateRule":
+        """Combine the JSON's blocks with the flags and their defaults. A wrong block is refused here, at the start.
+
+        `recorded` has the adjustable settings of a run that resumes. What it began with gets a notice, and no refusal.
+        """
+        recorded = recorded or {}
         kind, options = _kind_and_options(settings, schedule, flags)
         block = settings.written.get("scheduler") or None
         require(
@@ -76,9 +82,7 @@ class UpdateRule:
         scheduler_peak = json_schedulers.own_peak(block, schedule) if block else None
         peak = options["lr"] if scheduler_peak is None else scheduler_peak
         if block and peak != options["lr"]:
-            notice(f"The JSON's scheduler, {block.get('type')}, sets the peak learning rate to {peak:g}.")
-        if flags.lr not in (None, peak):
-            _say_overruled("lr")
+            _explain_schedulers_peak(block, peak, options["lr"], is_resumed=bool(recorded))
 
         fastest_tower = max(flags.image_lr or 0, flags.text_lr or 0)
         only_own_rates = peak == 0 and fastest_tower > 0
@@ -89,20 +93,21 @@ class UpdateRule:
         rule = cls(kind, options, dataclasses.replace(schedule, peak=peak), block, only_own_rates)
         spare = rule.optimizer([torch.zeros(1)])
         if block:
-            json_schedulers.rehearse(block, rule.schedule, spare)
-        if flags.weight_decay not in (None, options.get("weight_decay")):
-            _say_overruled("weight_decay")
-        rule._explain_warmup(flags)
-        return rule
-
-    def _explain_warmup(self, flags: OptimConfig) -> None:
-        block = self.scheduler_block
-        written = as_number(lookup(block, "params.warmup_num_steps", keep_auto=True)) if block else AUTO
-        if flags.warmup is not None and written not in (AUTO, flags.warmup):
-            _say_overruled("warmup")
-        warmup: Any = self.schedule.warmup if written == AUTO else written
-        if isinstance(warmup, int | float) and warmup > self.schedule.steps:
+            fault = json_schedulers.rehearse(block, rule.schedule, spare)
+            _refuse(fault, is_under_way=recorded.get("schedule.steps") == schedule.steps)
+        warmup = json_schedulers.warmup_steps(block, schedule) if block else schedule.warmup
+        in_effect = {
+            "lr": 0 if only_own_rates else peak,
+            "weight_decay": options.get("weight_decay", 0),
+            "warmup": warmup,
+        }
+        for name, value in in_effect.items():
+            given = getattr(flags, name)
+            if given not in (None, value):
+                _refuse(_contradiction(name, given, value), is_under_way=recorded.get(f"--optim.{name}") == given)
+        if warmup > schedule.steps:
             notice("The run ends before its warm-up does, so it never reaches the peak learning rate.")
+        return rule
 
     def lr_factor(self, own_lr: float | None, fraction: float = 1.0) -> float:
         """A group's learning rate over the schedule's. It peaks at `own_lr`, or else at this fraction of the run's."""
@@ -140,5 +145,26 @@ class UpdateRule:
         return torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule.fraction_of_peak)
 
 
-def _say_overruled(flag: str) -> None:
-    notice(f'The DeepSpeed JSON overrules --optim.{flag}. Write "auto" there to use the flag.')
+def _refuse(fault: str | None, is_under_way: bool) -> None:
+    """A run that began in this way goes on in it."""
+    if fault and is_under_way:
+        notice(f"This run goes on as it began, by the DeepSpeed JSON. {fault}")
+    elif fault:
+        raise UserError(fault)
+
+
+def _contradiction(flag: str, given: float, in_json: float) -> str:
+    return (
+        f"--optim.{flag} is {given:g}, and the DeepSpeed JSON makes it {in_json:g}.\n"
+        f'For the flag\'s value, write "{AUTO}" in the JSON, or remove that block. '
+        f"For the JSON's, leave the flag out, or give --optim.{flag} null where a recipe sets it."
+    )
+
+
+def _explain_schedulers_peak(block: dict[str, Any], peak: float, optimizers_rate: float, is_resumed: bool) -> None:
+    said = f"The JSON's scheduler, {block.get('type')}, sets the peak learning rate to {peak:g}"
+    if json_schedulers.states_peak(block):
+        notice(f"{said}.")
+    else:
+        advice = f'Add "warmup_max_lr": "{AUTO}" to its "params", or the rate that you mean.'
+        _refuse(f"{said} by a default of its own, in place of {optimizers_rate:g}. {advice}", is_resumed)

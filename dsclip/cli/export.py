@@ -114,6 +114,8 @@ def _write(folder: Path, exported: _Exported, library: str) -> float:
     else:
         open_clip_folder.write(folder, model, model.state_dict())
         found = open_clip_folder.StockModel(folder).embeddings()
+    if library != "open_clip":
+        transformers_folder.require_same_tokens(folder, model)
     return float((found - expected).abs().max())
 
 

@@ -48,6 +48,9 @@ class ModelConfig:
     """The new projection on top of --model.image_tower or --model.text_tower."""
     head_dropout: float = 0.0
     """Dropout on the features that a head takes from a locked tower."""
+    update_batch_norm: bool = fixed(False, earlier=True)
+    """Let a pretrained BatchNorm normalise each chunk by its own statistics, and move its running ones, as a new one
+    does. The micro batch then changes the result."""
 
     @property
     def trains_only_heads(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class Transform:
     crop_scale: float = CROP_SCALE
     flip: bool = False
     color_jitter: float = 0.0
-    pixel_range: PixelRange | None = field(default=None, repr=False)
+    pixel_range: PixelRange | None = None
     """Without one, an image deeper than 8 bits is scaled by its own values."""
 
     @classmethod

@@ -40,8 +40,6 @@ class Model:
     origin: Origin
     new_layers: tuple[str, ...]
     """Prefixes of the untrained projections on top of pretrained towers."""
-    requested: dict[str, Any] = field(default_factory=dict)
-    """The model config as the flags give it, without what loading adds. A run is known by it."""
     computed: Computed = field(default_factory=dict)
     """The tensors that loading resized or merged. A fingerprint is that of the weights as they were read."""
     changes: list[str] = field(default_factory=list)
@@ -55,6 +53,8 @@ class Model:
     published_as: str | None = None
     """The folder or repository from which transformers loads it."""
     head_dropout: float = 0.0
+    updates_pretrained_norms: bool = False
+    """Whether a pretrained BatchNorm takes each chunk's statistics in training, as a new one does."""
     gives_features: bool = False
     """If so, its towers end before their heads, and their output is not brought to unit length."""
 
@@ -112,7 +112,9 @@ class Model:
     def towers(self) -> Towers:
         """A module that computes embeddings with this model's own parameters."""
         heads = {side: self.head_dropout for side in SIDES if self.trains_only_its_head(side)}
-        return Towers(self.clip, self.preprocess, heads, normalises=not self.gives_features)
+        return Towers(
+            self.clip, self.preprocess, heads, normalises=not self.gives_features, moving_norms=self.moving_norms()
+        )
 
     @staticmethod
     def side_of(name: str) -> str | None:
@@ -194,10 +196,18 @@ class Model:
             self, clip=clip, architecture={"embed_dim": width, "text_cfg": {}, key: own}, gives_features=True
         )
 
-    def trains_batch_norm(self) -> bool:
-        """If so, the size of a chunk changes the gradient."""
-        norms = (module for module in self.clip.modules() if isinstance(module, _BatchNorm))
-        return any(p.requires_grad for norm in norms for p in norm.parameters())
+    def moving_norms(self) -> list[nn.Module]:
+        """The BatchNorms that take each chunk's statistics in training. With any, a chunk's size changes the gradient.
+
+        The others keep their running statistics. Their gains and biases still train, unless they are locked.
+        """
+        return [
+            norm
+            for name, norm in self.clip.named_modules()
+            if isinstance(norm, _BatchNorm)
+            and any(parameter.requires_grad for parameter in norm.parameters())
+            and (self.updates_pretrained_norms or not self.was_trained(f"{name}.weight"))
+        ]
 
     def state_dict(self) -> Weights:
         """Everything that a weights file holds, and any adapters."""

@@ -95,7 +95,7 @@ class Workload:
         mode = _mode(config, model, trained, queued)
         # Without EMA encoders, a first pass gives the keys for nothing.
         needs_key_pass = config.queue.momentum > 0 or not mode.cached_sides
-        dependence = "BatchNorm" if model.trains_batch_norm() else None
+        dependence = "BatchNorm" if model.moving_norms() else None
         return cls(
             mode=mode,
             loss=model.loss or "softmax",

@@ -21,7 +21,7 @@ def main() -> None:
     options = {"config": ROOT / "recipes/towers.yaml", "data.train": shards / "train", "data.val": shards / "val"}
     # The photographs are stored at 96 px, but the ResNet's filters suit larger ones.
     options |= {"model.image_size": 160, "epochs": 4, "eval.every": 125, "out": given.out}
-    options |= {"optim.lr": 2e-3, "optim.image_lr": 2e-4, "optim.text_lr": 5e-5}
+    options |= {"optim.lr": 2e-3, "optim.image_lr": 2e-4, "optim.text_lr": 5e-5, "model.update_batch_norm": True}
     precision = "autocast" if given.bf16 else "fp32"
     options["ds_config"] = write_json(given.out / "ds_config.json", ds_config(64, 64, precision, stage=0))
     dsclip("train", *flags(options | captions), *more)

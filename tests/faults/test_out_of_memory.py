@@ -213,7 +213,7 @@ def test_what_cannot_fit_is_refused_before_the_first_step(job):
 def test_where_chunks_change_the_result_the_run_ends_saved_with_the_change_to_make(job, cause):
     if cause == "BatchNorm":
         job.model = write_model(job.folder / "resnet", **RESNET)
-    flags = job.flags(ds_config(BATCH, 8), steps=2, step__cache=cause == "BatchNorm")
+    flags = job.flags(ds_config(BATCH, 8), steps=2, step__cache=cause == "BatchNorm", model__update_batch_norm=True)
     ranks = start("train", flags, before=partial(_chunks_fail_above, 4, "from step 2"))
     ranks.refused(cause, '"train_micro_batch_size_per_gpu" to 4', "Step 1 is saved")
     # Without the queue or a failure, each step moves the statistics once.

@@ -213,6 +213,12 @@ def test_a_weights_file_takes_its_ways_from_the_config_beside_it_or_names_the_do
     flags = ModelConfig("ViT-B-32", str(tmp_path / WEIGHTS))
     assert "ViT-B-32-quickgelu" in load.describe_model(flags).changes[0]
     assert "preprocessing" in load.describe_model(ModelConfig("ViT-B-16-SigLIP", flags.pretrained)).changes[0]
+    # No published SigLIP takes the default, so that is no more than a guess.
+    with pytest.raises(UserError, match=r"(?s)hf-hub:timm/ViT-B-16-SigLIP .*ViT-B-16-SigLIP\.json") as refused:
+        load.load_trained_model(ModelConfig("ViT-B-16-SigLIP", flags.pretrained))
+    offered = str(refused.value).splitlines()[-1].split()[0]
+    stated = load.describe_model(ModelConfig(offered, flags.pretrained))
+    assert not stated.ambiguity and stated.architecture == open_clip.get_model_config("ViT-B-16-SigLIP")
     made = {"model_cfg": open_clip.get_model_config("ViT-B-32-quickgelu"), "preprocess_cfg": {"mean": [0.5] * 3}}
     (tmp_path / CONFIG_FILE).write_text(json.dumps(made), encoding="utf-8-sig")
     found = load.describe_model(flags)

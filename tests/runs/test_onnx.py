@@ -2,8 +2,10 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import open_clip
 import pytest
 import transformers
@@ -13,14 +15,14 @@ from open_clip.tokenizer import HFTokenizer
 from PIL import Image
 from support import published
 from support.families import FAMILIES, write_family
-from support.harness import SLOW, dsclip, shell, start
-from support.samples import BERT, ds_config, image
+from support.harness import ROOT, SLOW, dsclip, shell, start
+from support.samples import BERT, ds_config, image, pairs, write_shard
 
 from dsclip import UserError, load
 from dsclip.cli.export import run as export
 from dsclip.cli.options import ExportConfig
 from dsclip.data.transform import Transform
-from dsclip.models.formats import onnx_encoder, tokenizer_file
+from dsclip.models.formats import onnx_encoder, onnx_folder, tokenizer_file
 
 CAPTIONS = ["dog", "a red dog runs on a beach", "", "two cats ! " * 40, "Big &amp; green", "snow 1 2 3", "a boat"]
 WITHOUT_TORCH = """
@@ -65,6 +67,24 @@ def test_a_trained_model_embeds_alike_without_torch(job, kind):
     done = dsclip(f"export {out} --json", {"format": "onnx", "out": job.folder / "onnx"})
     assert done.json["embedding_error"] < 1e-5 and len(done.said(streams=["err"]).splitlines()) == 1, done.text
     assert_equals_dsclip(job.folder, out / "model")
+    for path in (job.folder / "onnx").glob("*.*"):
+        assert not any(bytes(local) in path.read_bytes() for local in (job.folder, ROOT, Path(sys.prefix))), path
+    graphs = [onnx.load(job.folder / f"onnx/{side}.onnx") for side in ("image", "text")]
+    assert {each.version for graph in graphs for each in graph.opset_import if not each.domain} == {20}
+    assert not list((job.folder / "onnx").glob("*.data"))
+
+
+@pytest.mark.slow
+def test_a_large_tower_has_its_weights_beside_it_and_an_index_knows_the_export(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(onnx_folder, "MOST_INLINE_BYTES", 2**20)  # between the tiny model's two towers
+    export(ExportConfig(str(model), str(tmp_path / "onnx"), "onnx"))
+    assert [path.name for path in (tmp_path / "onnx").glob("*.data")] == ["text.onnx.data"]
+    assert_equals_dsclip(tmp_path, model)
+    dsclip(f"embed {write_shard(tmp_path / 'a.tar', pairs(2))}", {"model.name": model, "out": tmp_path / "index"})
+    exported, indexed = (
+        json.loads((tmp_path / name).read_text()) for name in ("onnx/preprocess.json", "index/embeddings.json")
+    )
+    assert all(exported[key] == indexed[key] for key in ("fingerprints", "model_key"))
 
 
 @pytest.mark.parametrize("family", list(map(SLOW, FAMILIES)))

@@ -180,7 +180,7 @@ def test_auto_under_two_budgets_gives_the_same_step(job):
 def test_auto_is_refused_where_it_would_change_the_gradient(job):
     start("train", job.flags(ds_config(micro="auto"), step__cache=False)).refused("plain accumulation")
     job.model = write_model(job.folder / "resnet", **RESNET)
-    start("train", job.flags(ds_config(micro="auto"))).refused("BatchNorm")
+    start("train", job.flags(ds_config(micro="auto"), model__update_batch_norm=True)).refused("BatchNorm")
 
 
 def test_a_run_that_would_overflow_the_host_is_refused(job):

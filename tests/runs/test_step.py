@@ -5,10 +5,13 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import reference
 from support.harness import ROOT, SLOW, launcher, on_ranks, shell, start, words
 from support.reference import assert_same_update
-from support.samples import OFFLOAD, RESNET, ds_config, pairs, steps, weights, write_model
+from support.samples import OFFLOAD, RESNET, WEIGHTS, ds_config, pairs, steps, weights, write_model
+
+from dsclip.storage.checkpoint import Checkpoint, write_manifest
 
 pytestmark = pytest.mark.cuda
 
@@ -146,10 +149,45 @@ def test_batchnorm_statistics_move_once_per_chunk(job):
         ds_config(stage=1, bf16={"enabled": True}),
         ds_config(stage=3, **CHECKPOINTING, **PRECISIONS["bf16"]),
     ):
-        trained = weights(job.train(config, queue__size=8) / "model")
+        trained = weights(job.train(config, queue__size=8, model__update_batch_norm=True) / "model")
         assert "BatchNorm" in job.last.text
         assert {int(count) for name, count in trained.items() if name.endswith("num_batches_tracked")} == {4}
-    assert_same_update(job, job.train(ds_config(micro=32)), reference.train(job)[0], 1e-3)
+    out = job.train(ds_config(micro=32), model__update_batch_norm=True)
+    assert_same_update(job, out, reference.train(job, update_batch_norm=True)[0], 1e-3)
+
+
+def test_a_pretrained_batchnorm_keeps_its_statistics_so_the_chunk_changes_nothing(job):
+    job.model = write_model(job.folder / "resnet", **RESNET)
+    first = {name: tensor.clone() for name, tensor in weights(job.model).items()}
+    statistics = [name for name in first if "running" in name or "num_batches" in name]
+    for name in statistics:
+        first[name] += torch.rand(first[name].shape) / 100 if "running" in name else 9
+    save_file(first, job.model / WEIGHTS)
+    expected, _ = reference.train(job, steps=2, queue=8)
+    configs = [ds_config(micro=1), ds_config(micro="auto", stage=1), ds_config(micro=8, stage=3, **CHECKPOINTING)]
+    runs = [job.flags(config, steps=2, queue__size=8) for config in configs]
+    rounded = job.flags(ds_config(stage=1, **PRECISIONS["bf16"]))
+    job.train_many([*runs, rounded], world=2)
+    for flags in [*runs, rounded]:
+        trained = weights(flags["out"] / "model")
+        assert all(torch.equal(trained[name], first[name]) for name in statistics)
+        assert not torch.equal(trained["visual.bn1.bias"], first["visual.bn1.bias"])
+        if flags is not rounded:
+            print(assert_same_update(job, flags["out"], expected))
+
+
+def test_a_new_batchnorm_moves_and_a_run_from_before_the_flag_goes_on_moving(job):
+    scratch = write_model(job.folder / "scratch", weights=False, **RESNET)
+    assert weights(job.train(model__name=scratch) / "model")["visual.bn1.num_batches_tracked"] == 4
+
+    job.model = write_model(job.folder / "resnet", **RESNET)
+    unbroken = job.train(steps=2, save__every=1, model__update_batch_norm=True)
+    earlier = job.copy_up_to(unbroken, 1)
+    saved = Checkpoint(earlier / "checkpoints/step-000000001")
+    for settings in ("essential", "adjustable"):
+        del saved.manifest["identity"][settings]["--model.update_batch_norm"]
+    write_manifest(saved.folder, saved.manifest)
+    torch.testing.assert_close(weights(job.train(steps=2, out=earlier) / "model"), weights(unbroken / "model"))
 
 
 def _count_reductions(flags):

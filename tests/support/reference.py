@@ -103,6 +103,9 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
     clip, transform, tokenizer = load(job.model)
     for name, parameter in clip.named_parameters():
         parameter.requires_grad = not name.startswith(options.get("locked", "nothing"))
+    for module in clip.modules():
+        if isinstance(module, torch.nn.BatchNorm2d) and not options.get("update_batch_norm"):
+            module.eval()
     slow, past, losses = copy.deepcopy(clip).eval(), [], []
     sides, pushed = options.get("sides", "both"), 0
     in_micro_batches = not cache and (not queue or sides == "text")

@@ -117,7 +117,7 @@ def test_joined_towers_are_the_same_in_any_folder_with_any_seed_and_rounding(tmp
     first = recorded(tmp_path / "here", 0)
     _round_otherwise(monkeypatch)
     assert recorded((tmp_path / "here").rename(tmp_path / "there"), 1) == first
-    assert all(tower["weights"] for tower in first.values())
+    assert first["image"]["weights"] and first["text"]["weights"]
 
 
 def test_an_adapter_is_known_by_its_tensors_before_merging(monkeypatch):

@@ -43,7 +43,7 @@ def starting_fingerprints(model: Model) -> dict[str, dict[str, Any]]:
     pretrained = {name: tensor for name, tensor in weights.items() if model.was_trained(name) and name not in adapters}
     towers = {side: _parts(model, side, pretrained) for side in SIDES}
     towers["image"]["preprocessing"].pop(pixel_range.KEY, None)
-    return towers
+    return towers | {"logits": {"has_bias": model.logit_bias is not None}}
 
 
 def _parts(model: Model, side: str, weights: Weights) -> dict[str, Any]:

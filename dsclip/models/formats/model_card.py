@@ -3,6 +3,8 @@
 from pathlib import Path
 from string import Template
 
+from dsclip.data.pixel_range import PixelRange
+
 FILE = "README.md"
 
 _PREPARE = '''from PIL import Image, ImageOps
@@ -54,8 +56,18 @@ image_embedding, text_embedding = encoder.encode_images([path]), encoder.encode_
 }
 
 
-def write(folder: Path, library: str, **details: str) -> None:
-    """Write the README for a folder that `library` loads."""
+def _on_deep_images(levels: PixelRange | None) -> str:
+    if not levels:
+        return ""
+    black, white = levels.black, levels.white
+    return f"""
+Images deeper than 8 bits went from black at {black:g} to white at {white:g}. Pillow's `convert` would clip them.
+Scale their values first, with `((values - {black:g}) * 255 / {white - black:g}).round().clip(0, 255).astype("uint8")`.
+"""
+
+
+def write(folder: Path, library: str, levels: PixelRange | None, **details: str) -> None:
+    """Write the README for a folder that `library` loads. `levels` is the model's pixel range."""
     (folder / FILE).write_text(
         f"""# An image and text model for {library}, trained with dsclip
 
@@ -64,7 +76,7 @@ In training, each image was turned upright by its EXIF orientation, and its tran
 
 ```python
 {_PREPARE}```
-
+{_on_deep_images(levels)}
 With `folder` as the path of this folder, and `path` as that of an image:
 
 ```python

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dsclip.data.transform import Transform
-from dsclip.errors import import_extra, library_call, require
+from dsclip.errors import import_extra, library_call
 from dsclip.models.formats import model_card, onnx_encoder, probe, tokenizer_file
 from dsclip.models.formats.fingerprint import model_record
 from dsclip.models.model import Model
@@ -24,14 +25,10 @@ from dsclip.utils.console import silenced
 FORMAT = 2
 TOLERANCE = 1e-4
 INPUTS = {"image": "pixels", "text": "input_ids"}
-_CAPTIONS = [
-    *probe.CAPTIONS,
-    "dog",
-    "Women's  T-Shirt (XL), 100% cotton_blend \u2013 $19.99",
-    "\u201cCaf\u00e9\u201d &amp; cr\u00e8me br\u00fbl\u00e9e\n",
-    "\u732b \U0001f408",
-    "",
-]
+OPSET = 20
+MOST_INLINE_BYTES = 3 * 2**29
+"""A tower with more has its weights in a file of their own, since an ONNX file cannot exceed 2 GB."""
+_CAPTIONS = [*probe.CAPTIONS, *probe.ODD_CAPTIONS]
 
 
 def require_libraries() -> None:
@@ -64,17 +61,20 @@ def _quietly() -> Iterator[None]:
 def _write_tower(folder: Path, towers: Towers, side: str, example: Tensor, open_axes: dict[int, str]) -> None:
     # With a position bias, the fused attention is traced with other strides than the exporter then gives it.
     with library_call(f"torch cannot write the {side} tower as ONNX"), _quietly(), sdpa_kernel(SDPBackend.MATH):
-        torch.onnx.export(
+        program: Any = torch.onnx.export(
             _OneTower(towers, side).eval(),
             (example,),
-            folder / f"{side}.onnx",
             input_names=[INPUTS[side]],
             output_names=["embeddings"],
             dynamic_shapes=[open_axes],
-            external_data=False,  # unless it is above ONNX's limit of 2 GB
+            opset_version=OPSET,
             dynamo=True,
             verbose=False,
         )
+        # Each node's metadata has the stack trace that made it, with this machine's paths and the user's name in them.
+        import_extra("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
+        weight_bytes = sum(weight.const_value.nbytes for weight in program.model.graph.initializers.values())
+        program.save(folder / f"{side}.onnx", external_data=weight_bytes > MOST_INLINE_BYTES)
 
 
 def write(folder: Path, model: Model) -> float:
@@ -93,7 +93,7 @@ def write(folder: Path, model: Model) -> float:
     }
     (folder / "preprocess.json").write_text(json.dumps(settings, indent=2))
     shutil.copy(onnx_encoder.__file__, folder)
-    model_card.write(folder, "ONNX")
+    model_card.write(folder, "ONNX", model.pixel_range)
     _write_tower(folder, towers, "image", probe.pixels(model), {0: "batch"})
     _write_tower(folder, towers, "text", tokens, {0: "batch"} | ({} if pads_to_context else {1: "tokens"}))
     return _error(folder, model, towers)
@@ -105,12 +105,7 @@ def _error(folder: Path, model: Model, towers: Towers) -> float:
     images, pixels, tokens = probe.images(), probe.pixels(model), model.tokenizer(_CAPTIONS)
     with library_call("onnxruntime cannot run the export"):
         encoder = onnx_encoder.Encoder(folder, providers=["CPUExecutionProvider"])
-        for caption, expected in zip(_CAPTIONS, tokens.numpy(), strict=True):
-            (found,) = encoder.tokens([caption])
-            require(
-                np.array_equal(found, expected[: len(found)]),
-                f"A tokenizer.json cannot do what this model's tokenizer does with {caption[:40]!r}.",
-            )
+        tokenizer_file.require_same_tokens(model.tokenizer, lambda caption: encoder.tokens([caption])[0])
         image_rows, text_rows = (towers("image", pixels).numpy(), towers("text", tokens).numpy())
         errors = [
             encoder.encode_images([*images, images[0]]) - image_rows[[0, 1, 0]],

@@ -92,7 +92,7 @@ def write(
         write_tensors(draft / WEIGHTS_FILE, merged)
         if adapters := lora.adapters_in(weights):
             write_tensors(draft / LORA_FILE, adapters)
-        model_card.write(draft, "open_clip")
+        model_card.write(draft, "open_clip", model.pixel_range)
         if add_format:
             add_format(draft, model, merged)
         if (folder / model_card.FILE).exists():  # the user may have written in it

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dsclip.data.pixel_range import PixelRange
 from dsclip.errors import import_extra, require
 from dsclip.models import lora
 from dsclip.models.formats import model_card, transformers_folder
@@ -29,7 +30,7 @@ def write(folder: Path, model: Model, adapters: Weights, settings: dict[str, Any
     base.mkdir(parents=True)
     transformers_folder.write(base, model, lora.merged(weights | adapters, settings, times=-1))
     scalars = {name: weights[name].item() for name in SCALARS if name in weights}
-    write_adapters(folder, adapters, settings, scalars)
+    write_adapters(folder, adapters, settings, scalars, model.pixel_range)
     transformers_folder.write_preprocessing(folder, model)
     (folder / RECORD).write_text(json.dumps({"format": FORMAT, "scalars": scalars, "loss": model.loss}, indent=2))
     with_adapters = partial(import_extra("peft", "peft").PeftModel.from_pretrained, model_id=folder)
@@ -39,7 +40,13 @@ def write(folder: Path, model: Model, adapters: Weights, settings: dict[str, Any
     return embeddings
 
 
-def write_adapters(folder: Path, adapters: Weights, settings: dict[str, Any], scalars: dict[str, float]) -> None:
+def write_adapters(
+    folder: Path,
+    adapters: Weights,
+    settings: dict[str, Any],
+    scalars: dict[str, float],
+    levels: PixelRange | None = None,
+) -> None:
     """`scalars` were trained too, and PEFT has no place for them."""
     tensors, modules = {}, []
     for weight, (down, up) in lora.by_weight(adapters).items():
@@ -61,4 +68,4 @@ def write_adapters(folder: Path, adapters: Weights, settings: dict[str, Any], sc
     write_tensors(folder / "adapter_model.safetensors", tensors)
     base = repr(settings["base"]) if settings["base"] else f'f"{{folder}}/{BASE}"'
     restore = "".join(f"model.{name}.data.fill_({value:.6f})\n" for name, value in scalars.items())
-    model_card.write(folder, "PEFT", base=base, restore=restore)
+    model_card.write(folder, "PEFT", levels, base=base, restore=restore)

@@ -14,6 +14,15 @@ from dsclip.utils.seeds import seeded
 
 # The second is longer than any context, so that every position and the cut are compared.
 CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
+ODD_CAPTIONS = [
+    "dog",
+    "Women's  T-Shirt (XL), 100% cotton_blend \u2013 $19.99",
+    "\u201cCaf\u00e9\u201d &amp; cr\u00e8me br\u00fbl\u00e9e\n",
+    "It\u2019s &quot;\ufb01ne&quot; &#38; \uff21\uff22\uff23\u3000\uff11\uff12\uff01",
+    "\u732b \U0001f408",
+    "",
+]
+"""Text that a tokenizer cleans in some way. An export's tokenizer must give the model's tokens for it."""
 
 
 def images() -> list[Image.Image]:

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
-_PACKAGE = "sentence_transformers.base.modules"
+_PACKAGE = "sentence_transformers.sentence_transformer.modules"
+"""It offers both modules from version 5.4 on, though the files that define them have moved since."""
 
 
 def write(folder: Path, context_length: int, attends_to_padding: bool) -> None:
@@ -22,8 +23,8 @@ def write(folder: Path, context_length: int, attends_to_padding: bool) -> None:
         "processing_kwargs": {"text": text},
     }
     modules = [
-        {"idx": 0, "name": "0", "path": "", "type": f"{_PACKAGE}.transformer.Transformer"},
-        {"idx": 1, "name": "1", "path": "1_Normalize", "type": f"{_PACKAGE}.normalize.Normalize"},
+        {"idx": 0, "name": "0", "path": "", "type": f"{_PACKAGE}.Transformer"},
+        {"idx": 1, "name": "1", "path": "1_Normalize", "type": f"{_PACKAGE}.Normalize"},
     ]
     (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
     (folder / MODULES).write_text(json.dumps(modules, indent=2))

@@ -1,14 +1,20 @@
 """A model's tokenizer as one tokenizer.json, with its cleaning, its cut and its padding, for any language."""
 
+import html.entities
 import json
 import string
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import open_clip
+from ftfy import chardata
 from open_clip.tokenizer import HFTokenizer, get_clean_fn
 
-from dsclip.errors import UserError, import_extra
+from dsclip.errors import UserError, import_extra, require
+from dsclip.models.formats import probe
 
+START, END = "<|startoftext|>", "<|endoftext|>"
 _WORD_START = "\u2581"
 _PUNCTUATION = "[" + "".join(f"\\x{ord(mark):02x}" for mark in string.punctuation) + "]"
 
@@ -34,6 +40,53 @@ def convert(tokenizer: Any, pads_to_context: bool) -> Any:
         pad_id=padding, pad_token=converted.id_to_token(padding), length=length if pads_to_context else None
     )
     return converted
+
+
+def for_transformers(tokenizer: Any) -> Any:
+    """CLIP's tokenizer under transformers' names for its special tokens, with the repairs that ftfy would make."""
+    library = import_extra("tokenizers", "transformers")
+    written = _of_clip(library, tokenizer).to_str()
+    for ours, theirs in zip(("<start_of_text>", "<end_of_text>"), (START, END), strict=True):
+        written = written.replace(json.dumps(ours), json.dumps(theirs))
+    converted = library.Tokenizer.from_str(written)
+    converted.normalizer = library.normalizers.Sequence([*_repairs(library), *_cleaning(library, tokenizer.clean_fn)])
+    decoders = library.decoders
+    converted.decoder = decoders.Sequence(
+        [decoders.ByteLevel(), decoders.Replace("</w>", " "), decoders.Strip(" ", 0, 1)]
+    )
+    return converted
+
+
+def _repairs(library: Any) -> list[Any]:
+    """ftfy's repairs as far as replacements can make them: not those of mojibake, nor of the rarer HTML entities."""
+    plain: dict[int, Any] = {**chardata.LIGATURES, **chardata.WIDTH_MAP, **dict.fromkeys(chardata.CONTROL_CHARS, "")}
+    sources = defaultdict(list)
+    for code, replacement in plain.items():
+        sources[replacement].append(rf"\x{{{code:x}}}")
+    steps = [_replace(library, rf"&(?:{_entity(ord('&'))};)+", "&")]  # first, since text is often escaped twice
+    for code in sorted({*html.entities.codepoint2name, *map(ord, string.punctuation)} - {ord("&")}):
+        steps.append(_replace(library, f"&{_entity(code)};", chr(code)))
+    steps += [_replace(library, f"[{''.join(codes)}]", replacement) for replacement, codes in sources.items()]
+    quotes = {chardata.SINGLE_QUOTE_RE: "'", chardata.DOUBLE_QUOTE_RE: '"'}
+    steps += [_replace(library, curly.pattern, straight) for curly, straight in quotes.items()]
+    return [*steps, library.normalizers.NFC()]
+
+
+def _entity(code: int) -> str:
+    """A pattern for what stands between & and ; in a character's HTML entities."""
+    name = {**html.entities.codepoint2name, ord("'"): "apos"}.get(code)
+    return f"(?:{f'{name}|' if name else ''}#0*{code}|#(?i:x0*{code:x}))"
+
+
+def require_same_tokens(tokenizer: Any, written: Callable[[str], Iterable[int]]) -> None:
+    """Refuse a `written` tokenizer that gives other tokens for one of the probe's captions. Padding may differ."""
+    captions = [*probe.CAPTIONS, *probe.ODD_CAPTIONS]
+    for caption, expected in zip(captions, tokenizer(captions).tolist(), strict=True):
+        found = list(written(caption))
+        require(
+            found == expected[: len(found)],
+            f"A tokenizer.json cannot do what this model's tokenizer does with {caption[:40]!r}.",
+        )
 
 
 def repairs_text(tokenizer: Any) -> bool:

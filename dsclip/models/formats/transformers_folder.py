@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dsclip.data.transform import Transform
 from dsclip.errors import import_extra, library_call, require
-from dsclip.models.formats import model_card, probe, sentence_transformers_files
+from dsclip.models.formats import model_card, probe, sentence_transformers_files, tokenizer_file
 from dsclip.models.formats.open_clip_folder import merged_names, write_tensors
 from dsclip.models.formats.transformers_names import their_names, to_transformers
 from dsclip.models.model import Model, Weights
@@ -107,11 +107,16 @@ def _tokenizer(transformers: Any, model: Model) -> Any:
     if model.library == "transformers":
         model.tokenizer.tokenizer.model_max_length = model.context_length
         return model.tokenizer.tokenizer
-    renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
-    return transformers.CLIPTokenizer(
-        vocab={renamed.get(token, token): number for token, number in model.tokenizer.encoder.items()},
-        merges=list(model.tokenizer.bpe_ranks),
+    # A CLIPTokenizer would put its own cleaning in place of the file's.
+    start, end = tokenizer_file.START, tokenizer_file.END
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer_file.for_transformers(model.tokenizer),
+        bos_token=start,
+        eos_token=end,
+        pad_token=end,
+        unk_token=end,
         model_max_length=model.context_length,
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 
@@ -148,7 +153,14 @@ def write(folder: Path, model: Model, weights: Weights) -> None:
         _config(transformers, model).save_pretrained(folder)
     write_preprocessing(folder, model)
     write_tensors(folder / WEIGHTS_FILE, to_transformers(weights))
-    model_card.write(folder, "transformers")
+    model_card.write(folder, "transformers", model.pixel_range)
+
+
+def require_same_tokens(folder: Path, model: Model) -> None:
+    """Refuse a written tokenizer that cleans text otherwise than the model's."""
+    with library_call(f"transformers cannot load {folder}"), silenced():
+        written = import_extra("transformers", "transformers").AutoProcessor.from_pretrained(folder).tokenizer
+    tokenizer_file.require_same_tokens(model.tokenizer, lambda caption: written(caption, truncation=True)["input_ids"])
 
 
 def probe_images(model: Model) -> list[Image.Image]:

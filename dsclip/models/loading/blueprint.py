@@ -8,6 +8,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from dsclip.data.pixel_range import PixelRange
+from dsclip.errors import require
 from dsclip.models.checksums import Computed
 from dsclip.models.model import LossKind, Origin
 
@@ -40,6 +41,8 @@ class Blueprint:
     """Prefixes of the untrained projections on top of pretrained towers."""
     changes: list[str] = field(default_factory=list)
     """Each way in which the model differs, or may differ, from how its weights were made."""
+    ambiguity: str | None = None
+    """Why it is likely to be read wrongly, with the ways for the user to say what it is."""
     computed: Computed = field(default_factory=dict)
     """Those of the stored tensors that an earlier loading computed, where their folder records that."""
     trunk_shapes: dict[str, Size] = field(default_factory=dict)
@@ -51,6 +54,10 @@ class Blueprint:
     def pixel_range(self) -> PixelRange | None:
         """Black and white in images deeper than 8 bits, if the model was trained on any."""
         return PixelRange.recorded_in(self.preprocess)
+
+    def require_unambiguous(self) -> None:
+        """Refuse a model that is likely to be read wrongly."""
+        require(not self.ambiguity, str(self.ambiguity))
 
     def keep(self, architecture: dict[str, Any], preprocess: dict[str, Any]) -> None:
         """Take these settings in place of its own. In `architecture`, keys are dotted and None removes one."""

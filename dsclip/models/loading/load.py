@@ -18,7 +18,7 @@ from dsclip.data import pixel_range
 from dsclip.errors import import_extra, library_call, require
 from dsclip.models import checksums
 from dsclip.models.formats.transformers_names import their_names
-from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models
+from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models, vocabulary
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.weights import WithoutRandomWeights, in_layout_of, read_weights, require_fit
 from dsclip.models.model import Model, Weights
@@ -48,8 +48,14 @@ def build_model(blueprint: Blueprint, config: ModelConfig, weights: bool, logit_
         return _build(blueprint, config, weights, logit_bias)
 
 
-def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None) -> Model:
-    """A model to use as it is, with a notice for each way in which the flags change it."""
+def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None, is_recorded: bool = False) -> Model:
+    """A model to use as it is, with a notice for each way in which the flags change it.
+
+    One that `is_recorded` in an index or a run is read as it was then, and so is not refused as ambiguous.
+    """
+    blueprint = blueprint or describe_model(config)
+    if not is_recorded:
+        blueprint.require_unambiguous()
     model = load_model(config, blueprint=blueprint)
     require(
         model.origin == "pretrained",
@@ -111,12 +117,11 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
     stored = read_weights(path) if path and path.suffix not in _BIG_VISION_SUFFIXES else None
     if real and blueprint.read_weights:
         stored = blueprint.read_weights()
-    requested = _with_overrides(blueprint.architecture, config)
-    has_own_bias = "logit_bias" in stored if stored else requested.get("init_logit_bias") is not None
-    if requested.get("init_logit_bias") is None and (has_own_bias or logit_bias is not None):
-        requested["init_logit_bias"] = START_BIAS if logit_bias is None else logit_bias
+    architecture = _with_overrides(blueprint.architecture, config)
+    has_own_bias = "logit_bias" in stored if stored else architecture.get("init_logit_bias") is not None
+    if architecture.get("init_logit_bias") is None and (has_own_bias or logit_bias is not None):
+        architecture["init_logit_bias"] = START_BIAS if logit_bias is None else logit_bias
 
-    architecture = copy.deepcopy(requested)
     is_timm = bool(architecture["vision_cfg"].get("timm_model_name"))
     if is_timm:  # it is resized once it holds its weights
         architecture["vision_cfg"]["image_size"] = blueprint.architecture["vision_cfg"].get("image_size", 224)
@@ -147,7 +152,6 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
         preprocess=_preprocess(blueprint, clip, config.fit),
         origin=blueprint.origin,
         new_layers=blueprint.new_layers,
-        requested=requested,
         computed=_computed(blueprint, as_read, clip.state_dict()) if real else {},
         changes=changes,
         published_as=blueprint.published_as,
@@ -158,7 +162,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
         not config.patch_dropout or is_timm or isinstance(clip.visual, VisionTransformer),
         f"{model.name} has no patches to drop. Remove --model.patch_dropout.",
     )
-    _require_vocabulary(model)
+    vocabulary.require_fit(model)
     if real and (config.image_size or config.image_tower):
         _require_image_size(model)
     return model
@@ -293,17 +297,6 @@ def _preprocess(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, A
     preprocess |= {key: value for key, value in blueprint.preprocess.items() if key in ("library", pixel_range.KEY)}
     open_clip.set_model_preprocess_cfg(clip, preprocess)
     return preprocess
-
-
-def _require_vocabulary(model: Model) -> None:
-    """A tokenizer's special tokens tend to be its last, so one caption shows a table that is too small."""
-    rows = getattr(model.clip, "text", model.clip).vocab_size
-    with torch.device("cpu"):
-        highest = int(model.tokenizer(["a photo of a zebra"]).max())
-    require(
-        not rows or highest < rows,
-        f"The tokenizer of {model.name} gives the token {highest:,}, and text_cfg.vocab_size is only {rows:,}.",
-    )
 
 
 def _require_image_size(model: Model) -> None:

@@ -135,7 +135,7 @@ def _registered(name: str, config: ModelConfig) -> Blueprint:
         model.preprocess, model.loss = made_as.preprocess, made_as.loss
         _take_activation(model, made_as.architecture)
     else:
-        model.changes += _what_a_file_does_not_say(model, tags)
+        _doubt_bare_file(model, path, tags)
     return model
 
 
@@ -154,23 +154,31 @@ def _take_activation(model: Blueprint, made_with: dict[str, Any]) -> None:
         model.architecture["quick_gelu"] = bool(made_with.get("quick_gelu"))
 
 
-def _what_a_file_does_not_say(model: Blueprint, tags: list[str]) -> list[str]:
-    """The assumptions about a bare weights file that are wrong for some published weights of this architecture."""
+def _doubt_bare_file(model: Blueprint, path: Path, tags: list[str]) -> None:
+    """Note the assumptions about a bare weights file that are wrong for published weights of this architecture."""
     published = {tag: open_clip.get_pretrained_cfg(model.name, tag) for tag in tags}
     activation, defaults = _activation(model.architecture), vars(PreprocessCfg())
     other_activation = [tag for tag, made in published.items() if _activation(made) != activation]
     other_preprocessing = [
         tag for tag, made in published.items() if any(made[key] != defaults[key] for key in _TAG_PREPROCESSING)
     ]
-    doubts = []
     if other_activation:
-        doubts.append(
+        model.changes.append(
             f"the file's activation is taken to be {activation} (for weights that come from the tag "
             f"{other_activation[0]}, name {model.name}-quickgelu)"
         )
     if other_preprocessing:
-        doubts.append(
+        model.changes.append(
             f"the file's preprocessing is taken to be OpenAI's (for weights that come from the tag "
             f"{other_preprocessing[0]}, put them in a folder with their {CONFIG_FILE})"
         )
-    return doubts
+    if tags and other_preprocessing == tags:
+        repository = published[tags[0]]["hf_hub"].rstrip("/")
+        config_file = Path(open_clip.__file__).with_name("model_configs") / f"{model.name}.json"
+        model.ambiguity = (
+            f"{path} does not say how its images were prepared, and no published weights of {model.name} take "
+            "open_clip's default. Name a config that says so in place of that name:\n"
+            f"  {f'hf-hub:{repository}' if repository else f'a folder with their {CONFIG_FILE}'}   "
+            f"(for weights that come from the tag {tags[0]})\n"
+            f"  {config_file}   (for weights that open_clip trained from scratch)"
+        )

@@ -2,15 +2,12 @@
 
 import math
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from dsclip.config import ModelConfig, OptimConfig, TrainConfig
 from dsclip.engine.optim.schedule import Schedule, default_warmup
-from dsclip.errors import library_call
 from dsclip.models import lora
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.load import build_model, describe_model
@@ -43,20 +40,13 @@ def starting_model(
         model = build_model(blueprint, config.model, weights, bias)
         _lock(model, config.model)
         model.head_dropout = config.model.head_dropout
+        model.updates_pretrained_norms = config.model.update_batch_norm
         if config.lora.rank:
             lora.adapt(model, config.model, config.lora)
     _settle_loss(config, model)
     if weights:
         _settle_scale(config, model)
     return model
-
-
-def has_weights_of(model: Model, path: Path) -> bool:
-    """Whether a file has the model's pretrained weights. Resized ones may round otherwise on another machine."""
-    with library_call(f"{path} is damaged"), safe_open(path, "pt") as stored:
-        own = model.parameters()
-        names = (name for name in stored.keys() if name in own and model.was_trained(name))  # noqa: SIM118
-        return all(torch.allclose(own[name], stored.get_tensor(name), rtol=1e-5, atol=1e-6) for name in names)
 
 
 def counts_equal_captions(config: TrainConfig, model: Model) -> bool:

@@ -73,9 +73,10 @@ def as_trained(tokenizer: Any) -> Any:
 
 
 def _read_weights(transformers: Any, name: str, parts: wrappers.Parts) -> Weights:
+    address, revision = parts.revision or (parts.model, None)
     with library_call(f"transformers could not load the weights of {name}"):
         loaded, report = transformers.AutoModel.from_pretrained(
-            parts.model, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            address, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     missing = sorted(report["missing_keys"])
     require(not missing, f"{name} lacks {len(missing)} of its tensors, such as {', '.join(missing[:2])}.")

@@ -17,6 +17,9 @@ from dsclip.models.formats import peft_folder
 from dsclip.models.formats.sentence_transformers_files import MODULES, SETTINGS
 from dsclip.models.model import Weights
 
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+"""A model's config, processor and tokenizer."""
+
 
 def find_file(address: str, name: str) -> Path | None:
     """A file in a folder or a repository, if it has one of that name."""
@@ -47,11 +50,15 @@ class Parts:
     """In a folder of sentence-transformers: what that gives the tokenizer."""
     merged_from: dict[str, list[int]] = field(default_factory=dict)
     """Filled by `merged_weights`: for each adapted weight, the checksums of its layer's tensors before merging."""
+    revision: tuple[str, str] | None = None
+    """The repository and the revision that an adapter belongs on. `model` then has all its files but the weights."""
 
     def with_file(self, *names: str) -> str:
-        """The adapter's address if it has one of these files, else the model's."""
+        """The adapter's folder if it has one of these files, else the model's address."""
         adapter = self.adapter
-        return adapter if adapter and any(find_file(adapter, name) for name in names) else self.model
+        if not adapter or not any(find_file(adapter, name) for name in names):
+            return self.model
+        return adapter if os.path.isdir(adapter) else _downloaded(adapter, _SMALL_FILES)
 
 
 def unwrap(name: str, address: str) -> Parts:
@@ -64,7 +71,11 @@ def unwrap(name: str, address: str) -> Parts:
     if adapter := _read_json(address, peft_folder.CONFIG):
         record = _read_json(address, peft_folder.RECORD)
         require(record.get("format", 1) <= peft_folder.FORMAT, f"{name} is from a newer dsclip. Upgrade dsclip.")
-        return Parts(_base_of(name, address, adapter.get("base_model_name_or_path")), address, record, text_options)
+        base = _base_of(name, address, adapter.get("base_model_name_or_path"))
+        if not adapter.get("revision") or os.path.isdir(base):
+            return Parts(base, address, record, text_options)
+        small_files = _downloaded(base, _SMALL_FILES, adapter["revision"])
+        return Parts(small_files, address, record, text_options, revision=(base, adapter["revision"]))
     return Parts(address, text_options=text_options)
 
 
@@ -92,15 +103,23 @@ def _first_module(name: str, address: str, modules: Any) -> str:
         not has_prompt and not settings.get("truncate_dim"),
         f"{name} has a default prompt or a truncate_dim, so dsclip would not give its embeddings. Save it without.",
     )
-    if inside and not os.path.isdir(address):
-        with library_call(f"{address} could not be fetched from the Hugging Face Hub"):
-            address = snapshot_download(address, allow_patterns=f"{inside}/*")
-    return os.path.join(address, inside) if inside else address
+    return _subfolder(address, inside) if inside else address
+
+
+def _downloaded(repository: str, patterns: list[str], revision: str | None = None) -> str:
+    """A folder with those of a repository's files that match a pattern."""
+    which = f"The revision {revision} of {repository}" if revision else repository
+    with library_call(f"{which} could not be fetched from the Hugging Face Hub"):
+        return snapshot_download(repository, revision=revision, allow_patterns=patterns)
+
+
+def _subfolder(address: str, name: str) -> str:
+    return os.path.join(address if os.path.isdir(address) else _downloaded(address, [f"{name}/*"]), name)
 
 
 def _base_of(name: str, address: str, recorded: str | None) -> str:
-    if os.path.isdir(own := os.path.join(address, peft_folder.BASE)):
-        return own
+    if find_file(address, f"{peft_folder.BASE}/config.json"):
+        return _subfolder(address, peft_folder.BASE)
     require(recorded, f"The adapter {name} does not name its model. Set base_model_name_or_path in its config.")
     # A path is recorded as it was typed, most often in one of the folders above.
     above = Path(address).absolute().parents if os.path.isdir(address) else []

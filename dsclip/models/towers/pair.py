@@ -1,6 +1,6 @@
 """The two towers as the one module that DeepSpeed trains. It shares open_clip's parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,18 +47,26 @@ class Towers(nn.Module):
     """The image and the text encoder. `towers(side, inputs)` embeds a chunk."""
 
     def __init__(
-        self, clip: Any, preprocess: dict[str, Any], heads: dict[str, float] | None = None, normalises: bool = True
+        self,
+        clip: Any,
+        preprocess: dict[str, Any],
+        heads: dict[str, float] | None = None,
+        normalises: bool = True,
+        moving_norms: Sequence[nn.Module] = (),
     ) -> None:
-        """`heads` has the sides of which only a new projection trains, each with the dropout before that."""
+        """`heads` has the sides of which only a new projection trains, each with the dropout before that.
+
+        Of the BatchNorms, only `moving_norms` take a chunk's statistics in training.
+        """
         super().__init__()
         self._normalises = normalises
         self.image = image_tower(clip, preprocess)
         self.text = text_tower(clip)
         self.trained_sides = [side for side in SIDES if _trains(getattr(self, side))]
         norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
-        self._moving_norms = [norm for norm in norms if _trains(norm)]
-        # What is locked must not drift through its statistics, nor vary through dropout.
-        self._always_evaluating: list[nn.Module] = [norm for norm in norms if not _trains(norm)]
+        self._moving_norms = [norm for norm in norms if norm in moving_norms]
+        self._always_evaluating: list[nn.Module] = [norm for norm in norms if norm not in moving_norms]
+        # What is locked must not vary through dropout.
         self._always_evaluating += [getattr(self, side) for side in SIDES if side not in self.trained_sides]
         for side, dropout in (heads or {}).items():
             self._always_evaluating.append(getattr(self, side).freeze_below_head(dropout))

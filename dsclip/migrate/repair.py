@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from dsclip.migrate.round_robin import KEY, RECORDED_AS, Harm, RoundRobin, harm
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged, write_manifest, write_pieces
 from dsclip.utils.console import notice
-from dsclip.utils.files import drafted, with_usual_mode
+from dsclip.utils.files import drafted, locked, with_usual_mode
 
 LAST_SCRAMBLED_FORMAT = 1
 RUINED = "ruined_by_round_robin"
@@ -75,7 +74,7 @@ def repair(run: Path, also: Path | None = None, is_held: bool = False) -> None:
         return
     require(os.access(run, os.W_OK), f"{KEY} scrambled the run in {run}. To repair it, copy it to a writable place.")
     live = run_folder.RunFolder(str(run), Comm())
-    with FileLock(run / ".repair"), ExitStack() as held:
+    with locked(run / ".repair"), ExitStack() as held:
         if not is_held:  # a live run would go on scrambling, unseen
             live.claim()
             held.callback(live.release)

@@ -254,9 +254,11 @@ def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: 
 def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     """Compare with so many pairs on each rank. The first rank shows the errors and returns them."""
     config, settings = _small(config.with_default_model(), pairs, comm)
-    dataset = open_for_training(dataclasses.replace(config.data, val=None), EvalConfig(), comm).training
-    assert dataset
     model = starting_model(config)
+    dataset = open_for_training(
+        dataclasses.replace(config.data, val=None), EvalConfig(), comm, model.pixel_range
+    ).training
+    assert dataset
     reader = TrainingReader.of(config, dataset, model.preprocess, model.tokenizer)
     with closing(Loader(reader, settings.batch, workers=0)) as loader:
         try:

@@ -53,7 +53,7 @@ def test_every_registered_tag_gets_its_activation_and_preprocessing(monkeypatch)
     # Tokenizers and Hugging Face towers' configs would be downloaded, and no tag decides them.
     tokenizer, small = open_clip.SimpleTokenizer(), {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
     monkeypatch.setattr(open_clip, "get_tokenizer", lambda *_, **__: tokenizer)
-    monkeypatch.setattr(load, "_require_vocabulary", lambda _: None)
+    monkeypatch.setattr(load.vocabulary, "require_fit", lambda _: None)
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda _: transformers.BertConfig(**small))
     for fill in ("normal_", "uniform_", "erfinv_", "clamp_", "mul_", "add_", "div_"):  # slow on the meta device
         monkeypatch.setattr(torch.Tensor, fill, lambda tensor, *_, **__: tensor)

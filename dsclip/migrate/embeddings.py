@@ -23,7 +23,7 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """For a reader, which may have no right to write."""
     if "data" not in manifest:
         return manifest
-    columns = {"columns": [] if manifest["format"] == 1 else None}  # it stored none, and later all
+    columns: dict[str, Any] = {"columns": [] if manifest["format"] == 1 else None}  # it stored none, and later all
     return columns | manifest | public_flags({"data": with_image_flag(manifest["data"])})
 
 

@@ -1,4 +1,8 @@
-"""Where dsclip 0.2 read the same samples otherwise than today's resolver does."""
+"""Where dsclip 0.2 read the same samples otherwise than today's resolver does.
+
+Every earlier release took the wrong rows of a Parquet file with images and a split column. `SourceSpec.meaning` names
+that reading, so that such a run does not resume unasked and its stored embeddings are not used.
+"""
 
 from dsclip.data.find.dataset import SourceSpec
 

@@ -62,7 +62,7 @@ class SourceSpec:
         deciding = ("split", "held_out", "image", "caption", "caption_lines", "encoding", "label", "pixels")
         words = [f"{name}={self.options[name]}" for name in deciding if name in self.options]
         if any(part.kind == "parquet" and len(part.surveyed.samples) > 1 for part in self.parts):
-            words.append("each Parquet row in its own split")  # earlier releases took as many rows, but others
+            words.append("each Parquet row in its own split")  # see `migrate/readings.py`
         if "split_column" in self.options:
             words.append(f"split_column={self.options['split_column']}")
         if classes := self.classes:

@@ -160,8 +160,8 @@ class PythonRows(Part):
             for cell in self._column(position):
                 check.add({name: cell})
         check.finish()
-        if (position := chosen.split.position) is not None:
-            self.resplit([chosen.split.split_of({position: cell}) for cell in self._column(position)])
+        if (stated := chosen.split.position) is not None:
+            self.resplit([chosen.split.split_of({stated: cell}) for cell in self._column(stated)])
         if self.reading.labelled:
             survey.labels = sorted({str(label).strip() for label in self._column(chosen.captions[0])} - {"None", ""})
             feature = getattr(self._rows, "features", {}).get(self._names[chosen.captions[0]])

@@ -42,10 +42,8 @@ def explained(error: Exception) -> str:
     return f"{place}{error.strerror}. {_ADVICE.get(error.errno or 0, '')}".rstrip()
 
 
-def try_lock(
-    descriptor: int, folder: Path, lock: Callable[[int, int], object] = fcntl.flock, elsewhere: str | None = None
-) -> bool:
-    """Lock an open file in `folder`, and return False if another process has. The lock ends with its process.
+def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], elsewhere: str | None = None) -> bool:
+    """Lock an open file in `folder`, by flock or by lockf. Returns False if another live process has.
 
     Without locks two writers would spoil each other's files, so that is an error unless the user rules them out.
     Where one command's own processes share the folder, nobody can: then give the flag that puts it `elsewhere`.
@@ -75,7 +73,7 @@ def locked(path: Path, seconds: float = math.inf, elsewhere: str | None = None) 
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + seconds
     with path.open("ab") as file:
-        while not try_lock(file.fileno(), path.parent, elsewhere=elsewhere):
+        while not try_lock(file.fileno(), path.parent, fcntl.flock, elsewhere):
             if time.monotonic() >= deadline:
                 raise Locked(f"Another process is writing to {path.parent}. Wait for it.")
             time.sleep(0.05)

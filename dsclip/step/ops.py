@@ -55,7 +55,8 @@ class Ops:
         else:
             return None
         work.filter_similarities.append(similarity)
-        return most_similar(similarity, self._filter, pairs.comm)
+        first_row = pairs.rows.start if isinstance(pairs.rows, slice) else None
+        return most_similar(similarity, self._filter, pairs.comm, first_row or 0)
 
     def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
         """The parts of the loss of these pairs, term after term."""

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
     given = parser.parse_args()
-    photographs = open_dataset(str(given.data / "flickr8k/test"), DataConfig(workers=0))
+    photographs = open_dataset(str(given.data / "flickr8k/test::split=all"), DataConfig(workers=0))
     samples = [photographs.read(number) for number in range(7)]
     images = [Image.open(io.BytesIO(sample.image)) for sample in samples]
     captions = [samples[0].captions[0], "dog", " ".join(samples[1].captions * 3), *samples[2].captions[:4]]

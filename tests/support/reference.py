@@ -136,8 +136,15 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
         judged = judged.view(-1, micro if in_micro_batches else batch)
         ranks = judged.argsort().argsort().flatten()
         share = drop if step >= options.get("filter_after", 0) else 0
-        (kept,) = (ranks >= int(share * judged.shape[1])).nonzero(as_tuple=True)
-        size = (micro or batch) - int(share * (micro or batch))
+        # The micro batches of each rank drop its share between them.
+        starts = [first % (batch // options.get("ranks", 1)) for first in range(0, batch, judged.shape[1])]
+        counts = torch.tensor([int(share * (first + judged.shape[1])) - int(share * first) for first in starts])
+        (kept,) = (ranks >= counts.repeat_interleave(judged.shape[1])).nonzero(as_tuple=True)
+        size = (
+            (judged.shape[1] - counts).tolist()
+            if in_micro_batches
+            else (micro or batch) - int(share * (micro or batch))
+        )
         negative_similarities = (images @ texts.T).detach()[~torch.eye(batch, dtype=torch.bool)]
         images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
         scale = scale.detach() if options.get("adaptive") else scale

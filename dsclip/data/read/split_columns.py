@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ def _text(cell: Any) -> str:
         return ""
     if not isinstance(cell, str | int | float):
         return type(cell).__name__  # such as an image, which is no split's name
-    text = str(cell).strip().lower().removesuffix(".0")
+    text = unicodedata.normalize("NFKC", str(cell)).strip().lower().removesuffix(".0")
     return {"true": "1", "false": "0"}.get(text, text)
 
 

@@ -161,7 +161,7 @@ def test_the_tokenizers_file_gives_the_same_tokens(real_data, name):
     if "siglip" in name:
         tokenizer.clean_fn, tokenizer.tokenizer = str, as_trained(tokenizer.tokenizer)
         assert isinstance(tokenizer.tokenizer, transformers.SiglipTokenizer | transformers.Siglip2Tokenizer)
-    dataset = open_dataset(str(real_data / "flickr8k/test"), DataConfig(workers=0))
+    dataset = open_dataset(f"{real_data}/flickr8k/test::split=all", DataConfig(workers=0))
     texts = ODD_TEXTS + [caption for number in range(200) for caption in dataset.read(number).captions]
     repaired = (
         [html.unescape(ftfy.fix_text(text)) for text in texts] if tokenizer_file.repairs_text(tokenizer) else texts

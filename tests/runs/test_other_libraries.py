@@ -74,7 +74,8 @@ def test_an_open_clip_model_is_exported_for_sentence_transformers(tmp_path, mode
     for text in AS_SHOPS_WRITE:
         assert written(text)["input_ids"] == [own.sot_token_id, *own.encode(text), own.eot_token_id], text
     assert written.decode(written("A red boat")["input_ids"], skip_special_tokens=True).strip() == "a red boat"
-    # Under these names sentence-transformers 5.4 finds them too.
+    # Under these names transformers 4 and sentence-transformers 5.4 find their classes too.
+    assert '"PreTrainedTokenizerFast"' in (tmp_path / "exported/tokenizer_config.json").read_text()
     types = [module["type"] for module in json.loads((tmp_path / "exported/modules.json").read_text())]
     assert types == [f"{modules.__name__}.{name}" for name in ("Transformer", "Normalize")]
 

@@ -75,7 +75,7 @@ def test_the_real_siglip(job, real_data):
     from dsclip.data.find.resolver import open_dataset
 
     name = "google/siglip-base-patch16-224"
-    dataset = open_dataset(str(real_data / "flickr8k/test"), DataConfig())
+    dataset = open_dataset(f"{real_data}/flickr8k/test::split=all", DataConfig())
     photographs = [(sample.image, sample.captions[0]) for sample in map(dataset.read, range(4))]
     assert_embeds_as_transformers(f"hf-hub:{name}", name, photographs, 1e-4)
 

@@ -141,6 +141,9 @@ def write_preprocessing(folder: Path, model: Model) -> None:
     """Write the processor, and how sentence-transformers is to call it."""
     with silenced():
         _processor(import_extra("transformers", "transformers"), model).save_pretrained(folder)
+    # transformers 5 reads both names of this class, and transformers 4 only the older one.
+    settings = folder / "tokenizer_config.json"
+    settings.write_bytes(settings.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))
     sentence_transformers_files.write(folder, model.context_length, attends_to_padding=_is_siglip(model.clip))
 
 

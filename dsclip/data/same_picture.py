@@ -14,6 +14,8 @@ from dsclip.data import images
 
 THUMBNAIL_SIDE, SKETCH_SIDE = 16, 64
 THUMBNAIL_BYTES = 3 * THUMBNAIL_SIDE**2
+SMALLEST_SIDE = 12
+"""A smaller image, such as a placeholder of one pixel, would pass for a reduced copy of too many others."""
 COMPARED_SIDE = 1024
 """A larger image is reduced to this before its pixels are compared."""
 DETAIL_SCALE, DETAIL_LIMIT = 2, 24
@@ -40,7 +42,7 @@ def thumbnail_distances(thumbnails: np.ndarray, other: np.ndarray) -> np.ndarray
 
 def thumbnail_limit(shorter_side: np.ndarray | int, is_resized: np.ndarray | bool = True) -> np.ndarray:
     """How far a copy's thumbnail may lie. A thumbnail of a small image averages away less of its noise."""
-    return 1.5 + np.where(is_resized, 400, 220) / shorter_side
+    return np.where(shorter_side < SMALLEST_SIDE, 0, 1.5 + np.where(is_resized, 400, 220) / shorter_side)
 
 
 def sketch_distances(sketches: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -91,6 +93,8 @@ def is_same_picture(first: Picture, second: Picture) -> bool:
     """Whether the two differ by no more than resizing and encoding explain, anywhere in the picture."""
     size = np.minimum(first.image.size, second.image.size)
     is_resized = first.image.size != second.image.size
+    if is_resized and size.min() < SMALLEST_SIDE:
+        return False
     if sketch_distances(first.sketch, second.sketch) > sketch_limit(size.min()):
         return False
     size_compared = size * min(1, COMPARED_SIDE / size.max())

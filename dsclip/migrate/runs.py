@@ -23,6 +23,7 @@ from dsclip.storage import checkpoint, run_folder
 from dsclip.utils.console import notice
 
 _FIRST_DATA = "data as 0.1 read it"
+_LAST_RECORD_WITH_SECRETS = 2
 _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 
 
@@ -107,6 +108,13 @@ def upgrade_checkpoints(run: Path) -> None:
             identity = upgraded_identity(saved.manifest["identity"], saved.folder)
             marks = {HAS_OLD_IDS: True} if saved.format <= LAST_FORMAT_WITH_OLD_IDS and saved.has("queue") else {}
             checkpoint.write_manifest(saved.folder, saved.manifest | {"identity": identity} | marks)
+
+
+def upgrade_bad_samples(run: Path) -> None:
+    """Take the credentials out of an older run's bad_samples.jsonl. Call it before run.json is written anew."""
+    path = run / run_folder.BAD_SAMPLES
+    if path.is_file() and run_folder.read_json(run / run_folder.SUMMARY).get("format", 1) <= _LAST_RECORD_WITH_SECRETS:
+        run_folder.write_rows(path, map(redacted, run_folder.stream_rows(path)))
 
 
 def _keep_model(essential: dict[str, Any], model_folder: Path, kept: dict[str, Any]) -> None:

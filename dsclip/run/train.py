@@ -6,7 +6,7 @@ from pathlib import Path
 from dsclip.config import TrainConfig
 from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import Supervisor
-from dsclip.migrate.runs import repair_for_resuming, upgrade_checkpoints
+from dsclip.migrate.runs import repair_for_resuming, upgrade_bad_samples, upgrade_checkpoints
 from dsclip.run.build import build
 from dsclip.run.identity import Identity
 from dsclip.run.records import Listener
@@ -34,6 +34,7 @@ def train(config: TrainConfig, comm: Comm, supervisor: Supervisor, on_metrics: L
         say(f"The run in {folder.path} is finished: it has done {resumption.step:,} steps. Its model is in model/.")
     else:
         comm.on_first_rank("upgrade", lambda: upgrade_checkpoints(folder.path))
+        comm.on_first_rank("upgrade", lambda: upgrade_bad_samples(folder.path))
         with ExitStack() as resources:
             run = build(resumption.continued(spec), folder, resumption, comm, supervisor, resources, on_metrics)
             run.loop()

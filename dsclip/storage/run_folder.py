@@ -6,7 +6,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,10 +77,10 @@ def as_written(row: dict[str, Any]) -> dict[str, Any]:
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
-def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Write a whole JSONL file."""
-    with drafted(path) as draft:
-        draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with drafted(path) as draft, draft.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -169,3 +169,15 @@ def test_the_index_of_c94e544_answers_as_it_did_also_through_its_onnx_export(tmp
     hits = dsclip("search index dog --json", {"top": 5}, cwd=stored).json["results"]
     assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5)} for hit in expected]
     assert "Encoded 0 images" in dsclip("embed data.tgz", {"model.name": "start", "out": "index"}, cwd=stored).text
+
+
+def test_a_resumed_run_of_c94e544_loses_the_credentials_in_its_logs(tmp_path):
+    stored = restored("c94e544", tmp_path)
+    signed = "https://data.invalid/a.tar?sig=MARKED"
+    (stored / "copies/bad_samples.jsonl").write_text(json.dumps({"step": 1, "source": signed, "key": "7"}) + "\n")
+    overlap = stored / "copies/overlap.jsonl"
+    overlap.write_text(overlap.read_text().replace("val.tgz", signed))
+    dsclip("train", {"config": "copies.yaml"}, cwd=stored)
+    assert not any(b"MARKED" in content for content in contents(stored / "copies").values())
+    assert [row["key"] for row in rows(stored / "copies", "bad_samples.jsonl")] == ["7"]
+    assert [row["key"] for row in rows(stored / "copies", "overlap.jsonl")] == ["00012", "00013"]

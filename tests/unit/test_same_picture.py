@@ -93,3 +93,11 @@ def test_groups_hold_an_image_with_its_copies_and_no_lookalike(tmp_path):
     pages = [lookalikes.form(number) for number in range(6)]
     sides = sides_of(None, shard(tmp_path / "a.tar", [*pages, pages[1], altered(pages[1], "x0.5"), pages[4]]))
     assert sides.images.originals.groups() == [[1, 6, 7], [4, 8]]
+
+
+def test_a_placeholder_is_no_reduced_copy_of_a_faint_picture(tmp_path):
+    faint = [encoded(Image.fromarray(np.asarray(image(n, (64, 64))) // 8 + 100)) for n in range(4)]
+    dot = encoded(Image.new("RGB", (1, 1), (116,) * 3))
+    for train, val in ((faint, [dot]), ([dot, dot], faint)):
+        sides = sides_of(shard(tmp_path / f"a{len(val)}.tar", train), shard(tmp_path / f"b{len(val)}.tar", val))
+        assert count_copies(sides, DataConfig(workers=0), Comm()) == 0 and not sides.left_out

@@ -17,7 +17,7 @@ from dsclip.data.find.originals import Preview
 from dsclip.data.images import open_image
 from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.prefetch import Prefetcher
-from dsclip.data.same_picture import thumbnail
+from dsclip.data.same_picture import SMALLEST_SIDE, thumbnail
 from dsclip.data.sample import BadSample, Sample, describe_fault
 from dsclip.data.transform import Transform
 from dsclip.errors import UserError
@@ -175,7 +175,7 @@ class TrainingReader:
 
     def _preview(self, number: int, sample: Sample, decoded: Image.Image | None) -> Preview:
         """From what is at hand, so that an image is decoded for this alone only if nothing is."""
-        if decoded:
+        if decoded and min(decoded.size) >= SMALLEST_SIDE:  # a JPEG's reduced decode may be smaller
             return Preview.of(decoded)
         if self._thumbnails is not None:
             return Preview(self._thumbnails[number], open_image(sample.image).size)

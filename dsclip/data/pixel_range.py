@@ -1,8 +1,10 @@
 """Which values are black and white in images that are deeper than 8 bits. Their files do not say."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from dsclip.errors import UserError, library_call, require
 
 KEY = "pixel_range"
 """Its name in a model's preprocessing settings, and in an index's manifest."""
+FILE = ".pixel_range.json"
+"""Beside shards that dsclip wrote: the range by which their deep images were brought to 8 bits."""
 MOST_CLIPPED = 0.05
 """The fraction of an image's values that may lie well outside the range."""
 
@@ -54,6 +58,18 @@ class PixelRange(NamedTuple):
             black, white = float(recorded.black), float(recorded.white)
         require(black < white, f"In {KEY}, black must be below white.")
         return cls(black, white, bool(recorded.is_window))
+
+    @classmethod
+    def of_shards_in(cls, folder: Path) -> "PixelRange | None":
+        """The range that `save_in` has left in a folder, if it has."""
+        if not (folder / FILE).is_file():
+            return None
+        with library_call(f"{folder / FILE} is damaged"):
+            return cls.recorded_in(json.loads((folder / FILE).read_bytes()))
+
+    def save_in(self, folder: Path) -> None:
+        """Leave the range beside shards, so that a model that is trained on them keeps it."""
+        (folder / FILE).write_text(json.dumps(self.record()))
 
     def record(self) -> dict[str, Any]:
         """The entry that `recorded_in` reads."""

@@ -17,6 +17,7 @@ from dsclip.dist.machine import local_device
 from dsclip.errors import require
 from dsclip.objective.infonce import infonce
 from dsclip.step.passes.gradcache import TowerPass, replay, unchanged
+from dsclip.utils.precision import precision_restored
 
 if TYPE_CHECKING:
     from dsclip.embeddings.encoder import Encoder
@@ -72,7 +73,7 @@ def fit(
             supervisor.interrupt()
 
     try:
-        with supervisor.saving_on_interrupt():
+        with supervisor.saving_on_interrupt(), precision_restored():
             folder = run(config, comm, supervisor, tell)
     except KeyboardInterrupt:
         if not failures:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from dsclip.cli.options import EmbedConfig, column_names
 from dsclip.config.values import listed
@@ -35,6 +34,7 @@ from dsclip.storage.embedding_store import UNREADABLE, require_disk_space, write
 from dsclip.storage.index_folder import SAMPLES, IndexFolder
 from dsclip.storage.index_writer import NO_IMAGE, IndexWriter
 from dsclip.utils.console import notice, say
+from dsclip.utils.files import Locked, locked
 from dsclip.utils.redaction import public_flags, public_name
 from dsclip.utils.units import counted
 
@@ -50,8 +50,8 @@ def _claim(out: Path, manifest: dict[str, Any], held: ExitStack) -> None:
     require(is_free, f"{out} is not empty. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
     try:
-        held.enter_context(FileLock(out / ".lock", LOCK_SECONDS))
-    except Timeout:
+        held.enter_context(locked(out / ".lock", LOCK_SECONDS))
+    except Locked:
         raise UserError(f"Another `dsclip embed` is writing to {out}. Wait for it.") from None
     index_folder.settle(out)
     if not index_folder.read_manifest(out):
@@ -159,7 +159,7 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
         dataset = Resolver(config.data, Purpose.INDEX, comm, pixel_range=blueprint.pixel_range).dataset(
             config.data.train
         )
-        model = load_trained_model(config.model, blueprint)
+        model = load_trained_model(config.model, blueprint, is_recorded=bool(index_folder.read_manifest(out)))
         sizes = {"samples": len(dataset), "width": model.embed_dim, "sides": list(SIDES)}
         # A search loads the model, and reads the images that it draws, as this command did.
         flags = public_flags({"model": dataclasses.asdict(config.model), "data": dataclasses.asdict(config.data)})

@@ -13,6 +13,7 @@ from dsclip.cli.early_checks import check_before_imports
 from dsclip.cli.parsing import COMMANDS, command_help, parse
 from dsclip.errors import UserError, require, suggestion
 from dsclip.utils.console import deliver, fill_closed_streams, flush_output, stdout_sent_to
+from dsclip.utils.files import explained
 from dsclip.utils.logs import quieten_libraries
 from dsclip.utils.redaction import redacted_text, with_public_names
 from dsclip.version import __version__
@@ -64,7 +65,7 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         run(words)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {with_public_names(str(error), sources)}")
+        sys.exit(f"error: {with_public_names(explained(error), sources)}")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

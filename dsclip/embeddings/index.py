@@ -33,7 +33,7 @@ def _model_of(stored: IndexFolder, moved_to: str | None) -> Model:
             flags[flag] = str(path)
     flags["name"] = moved_to or flags["name"]
     try:
-        return load_trained_model(ModelConfig(**flags))
+        return load_trained_model(ModelConfig(**flags), is_recorded=True)
     except UserError as error:
         raise UserError(
             f"The model of the embeddings in {stored.folder} cannot be loaded: {error}\n{_ADVICE}"

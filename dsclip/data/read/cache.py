@@ -1,17 +1,16 @@
 """Files that dsclip derives from the data. Processes on a node share them, and make each once."""
 
 import errno
+import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock, Timeout
-
 from dsclip.config import DataConfig
 from dsclip.errors import UserError
-from dsclip.utils.files import PARTIAL, publish
+from dsclip.utils.files import PARTIAL, Locked, locked, publish
 from dsclip.utils.keys import stored_key
 from dsclip.utils.units import parse_size
 
@@ -78,20 +77,21 @@ class Cache:
                 if bulky:
                     self._count_in(path)
                 return self._opened(path, opener)
-        except Timeout:
+        except Locked:
             raise Busy(f"Another process is writing {path}.") from None
         except (OSError, Damaged) as error:
             raise UserError(
                 f"The data cache in {self.folder} failed: {getattr(error, 'strerror', None) or error}.\n"
-                "Make room there, or choose another --data.cache_dir."
+                "It needs a folder that can be written to and has room. Choose one with --data.cache_dir."
             ) from error
 
-    def _lock(self, name: str, wait: bool = True) -> FileLock:
-        return FileLock(self.folder / "locks" / name, timeout=-1 if wait else 0)
+    def _lock(self, name: str, wait: bool = True) -> AbstractContextManager[None]:
+        return locked(self.folder / "locks" / name, math.inf if wait else 0, elsewhere="--data.cache_dir")
 
     @staticmethod
     def _opened(path: Path, opener: Callable[[Path], Opened]) -> Opened:
-        os.utime(path)  # eviction goes by this time
+        with suppress(OSError):  # a read-only cache serves what it holds
+            os.utime(path)  # eviction goes by this time
         return opener(path)
 
     def _make(self, path: Path, make: Callable[[Path], None]) -> None:
@@ -141,7 +141,7 @@ class Cache:
             if used <= down_to:
                 break
             # A copy whose lock is held is just being made.
-            with suppress(Timeout), self._lock(path.name.removesuffix(PARTIAL).lstrip("."), wait=False):
+            with suppress(Locked), self._lock(path.name.removesuffix(PARTIAL).lstrip("."), wait=False):
                 path.unlink(missing_ok=True)
                 used -= size
         return used

@@ -61,7 +61,7 @@ def test_a_collection_is_stored_after_an_interruption_and_searched(job):
 
 
 def test_embedding_on_the_gpu_takes_smaller_chunks_when_memory_runs_out(job):
-    flags = {"model.name": job.model, "data.train": job.shard, "data.workers": 0}
+    flags = {"model.name": job.model, "data.train": job.shard, "data.workers": 0, "precision": "fp32"}
     for name, before in (("cpu", None), ("gpu", partial(simulate_gpu, fails_above=3.6 / 1024))):
         dsclip("embed", flags | {"out": job.folder / name}, before=before)
     np.testing.assert_allclose(*(np.load(job.folder / name / "images.npy") for name in ("cpu", "gpu")), atol=1e-5)

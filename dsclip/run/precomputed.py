@@ -55,7 +55,7 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk: i
     if not spec.workload.teacher:
         return Precomputed(stores, summary={"stored": "; ".join(places)} if places else {}, for_scores=for_scores)
 
-    teacher_model = load_trained_model(spec.workload.teacher)
+    teacher_model = load_trained_model(spec.workload.teacher, is_recorded=bool(checkpoint))
     teacher = stored(teacher_model, SIDES, "teacher")
     if checkpoint:
         upgrade_teacher(checkpoint.manifest, teacher_model, teacher.manifest["model_key"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsclip.config import DataConfig, TrainConfig, sizing
-from dsclip.config.values import flattened, listed, with_flags
+from dsclip.config.values import flag_fields, flattened, listed, with_flags
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.sides import Sides, after_training, before_training, find_sides, or_synthetic
 from dsclip.data.load.bad_samples import require_scorable
@@ -57,6 +57,8 @@ class RunSpec:
         copies = earlier.adjustable.get(_COPIES, "") if earlier.essential else _name_for_copies(config, comm)
         scope = f"{out.absolute()}{copies}"
         blueprint = describe_model(config.model)
+        if not earlier.essential:
+            blueprint.require_unambiguous()
         require(
             config.data.train or earlier.essential or blueprint.origin == "scratch",
             "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
@@ -81,7 +83,7 @@ class RunSpec:
         if config.optim.warmup is None and steps >= earlier.adjustable.get("schedule.steps", 0):
             # A run that is made longer has had its warm-up.
             schedule = dataclasses.replace(schedule, warmup=earlier.adjustable.get("schedule.warmup", schedule.warmup))
-        rule = UpdateRule.read(settings, schedule, config.optim)
+        rule = UpdateRule.read(settings, schedule, config.optim, earlier.adjustable)
         workload = Workload.of(config, model, steps, epochs=steps * settings.batch / len(training))
 
         if not earlier.essential:
@@ -140,8 +142,9 @@ def _going_on_from(earlier: Identity, config: TrainConfig) -> TrainConfig:
     names += [] if config.steps or config.epochs else ["steps", "epochs"]
     recorded = {name: earlier.adjustable.get(f"--{name}") for name in names if now[name] is None}
     kept = earlier.kept.get("flags", {})
+    defaults = {name: flag.default for name, flag in flag_fields(config)}
     for flag in kept:
-        if now[flag] != kept[flag]:
+        if now[flag] not in (kept[flag], defaults[flag]):
             notice(f"This run keeps the --{flag} that it began with.")
     return with_flags(config, recorded | kept)
 

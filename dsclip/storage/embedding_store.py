@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from dsclip.errors import library_call, require
-from dsclip.utils.files import drafted, remove
+from dsclip.utils.files import drafted, locked, remove
 from dsclip.utils.units import format_size
 
 FORMAT = 3
@@ -125,7 +124,7 @@ class StoreWriter:
 
     def finish(self) -> None:
         """Join the pieces. Another run that fills the same folder may have done so."""
-        with FileLock(self.folder / ".lock"):
+        with locked(self.folder / ".lock"):
             if not read_manifest(self.folder)["finished"]:
                 self._join()
             remove(self._pieces)

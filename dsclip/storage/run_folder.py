@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsclip.errors import UserError, require
-from dsclip.utils.files import drafted, flush_to_disk, remove_drafts
+from dsclip.utils.files import drafted, explained, flush_to_disk, remove_drafts, try_lock
 
 if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.dist.comm import Comm
@@ -124,13 +124,15 @@ class RunFolder:
         """Refuse a folder that another live run holds, or that the ranks do not share."""
         token = uuid.uuid4().hex
         if self._writes:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                # This kind of lock dies with its process, and forked workers do not inherit it.
-                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise UserError(f"Another live run is using {self.path}. Stop it, or use another folder.") from None
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            except OSError as error:
+                raise UserError(f"The run's folder cannot be written to. {explained(error)}") from None
+            require(
+                try_lock(self._lock, self.path, fcntl.lockf),  # forked workers do not inherit this kind of lock
+                f"Another live run is using {self.path}. Stop it, or use another folder.",
+            )
             for folder in (self.path, self.path / "checkpoints"):
                 remove_drafts(folder)
             (self.path / f".{token}").touch()

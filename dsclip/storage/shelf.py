@@ -22,6 +22,8 @@ class Shelf:
 
     def use(self, store: Path, run: Path) -> None:
         """Note that a run needs this store, and remove the least recently used that no run needs any more."""
+        if not os.access(store, os.W_OK):
+            return  # a finished store serves from a read-only folder, where nothing can be removed either
         (store / USERS).mkdir(exist_ok=True)
         (store / USERS / stored_key(str(run.absolute()))).write_bytes(bytes(run.absolute()))
         (store / USERS).touch()

@@ -13,6 +13,7 @@ from dsclip.engine.json.settings import resolve
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError
+from dsclip.storage.checkpoint import Checkpoint, write_manifest
 
 CPU, ON = torch.device("cpu"), {"enabled": True}
 
@@ -131,3 +132,16 @@ def test_one_tower_trains_at_its_own_learning_rate_when_the_runs_is_zero(job):
     for name, tensor in found.items():
         is_text = not name.startswith(("visual.", "logit_"))
         assert torch.equal(tensor, (whole if is_text else first)[name]) and not torch.equal(whole[name], first[name])
+
+
+def test_a_run_that_began_under_the_jsons_rate_keeps_it(job):
+    """Earlier releases let the JSON overrule --optim.lr."""
+    unbroken = job.train(steps=2, save__every=1)
+    earlier = job.copy_up_to(unbroken, 1)
+    start("train", job.flags(steps=2, out=earlier, optim__lr=1e-6)).refused("--optim.lr is 1e-06", "makes it 0.5")
+    saved = Checkpoint(earlier / "checkpoints/step-000000001")
+    saved.manifest["identity"]["adjustable"]["--optim.lr"] = 1e-6
+    write_manifest(saved.folder, saved.manifest)
+    resumed = job.train(steps=2, out=earlier, optim__lr=1e-6)
+    assert [row["lr"] for row in steps(resumed)] == [row["lr"] for row in steps(unbroken)]
+    assert "goes on as it began" in job.last.text

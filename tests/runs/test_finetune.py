@@ -10,8 +10,10 @@ from PIL import Image
 from support import reference
 from support.harness import dsclip, start
 from support.reference import assert_same_update
-from support.samples import BERT, RESNET, WEIGHTS, ds_config, needs_hub, rows, steps, weights, write_model
+from support.samples import BERT, RESNET, WEIGHTS, ds_config, needs_hub, rows, steps, weights, write_model, write_shard
 
+from dsclip.config import DataConfig
+from dsclip.data.find.resolver import open_dataset
 from dsclip.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.cuda
@@ -166,3 +168,35 @@ def test_exports_of_the_momentum_towers_and_of_a_blend(job):
         expected = first["visual.proj"].lerp(last["visual.proj"], share)
         torch.testing.assert_close(weights(job.folder / name)["visual.proj"], expected)
     start(f"export {out}", {"out": job.folder / "blend"}).refused("is not empty")
+
+
+@pytest.mark.slow
+def test_the_real_resnet_trains_under_the_recipe_and_keeps_its_scores_at_a_rate_of_nearly_0(job, real_data):
+    needs_hub("timm/resnet18.a1_in1k", BERT)
+    photographs = open_dataset(str(real_data / "flickr8k/train"), DataConfig(workers=0))
+    pairs = [(sample.image, sample.captions[0]) for sample in map(photographs.read, range(1120))]
+    job.use(pairs[:1000])
+    common = {
+        "config": "finetune",
+        "data.train": job.shard,
+        "data.val": write_shard(job.folder / "v.tar", pairs[1000:]),
+    }
+    common |= {"data.workers": 0, "save.keep": 0, "step.batch": 32, "eval.every": 30}
+
+    def recalls(name, flags):
+        dsclip("train", common | flags | {"out": job.folder / name})
+        found = [row["text_to_image_R@10"] for row in rows(job.folder / name) if "loss" not in row]
+        print(name, found)
+        return found
+
+    towers = {"model.image_tower": "timm/resnet18.a1_in1k", "model.text_tower": BERT, "model.image_size": 96}
+    _, joined = recalls("joined", towers | {"steps": 30})
+    (job.folder / "ds.json").write_text(json.dumps({"train_micro_batch_size_per_gpu": 8}))
+    idle = {
+        "model.name": job.folder / "joined/model",
+        "ds_config": job.folder / "ds.json",
+        "optim.lr": 1e-12,
+        "steps": 6,
+    }
+    assert joined > 0.4 and recalls("kept", idle) == [joined, joined]
+    assert recalls("updated", idle | {"model.update_batch_norm": True})[-1] < joined

@@ -132,4 +132,5 @@ def test_the_onnx_encoder_sees_deep_images_and_damaged_exif_as_training_does(odd
             with pytest.raises(ValueError, match="do not fit"):
                 encoder.pixels(path)
         else:
-            np.testing.assert_array_equal(encoder.pixels(path), transform(path.read_bytes()), err_msg=path.name)
+            for given in (path, Image.open(path)):
+                np.testing.assert_array_equal(encoder.pixels(given), transform(path.read_bytes()), err_msg=path.name)

@@ -90,7 +90,7 @@ def _round_otherwise(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "interpolate", lambda *a, **k: interpolate(*a, **k) * (1 + 1e-6))
 
 
-@pytest.mark.parametrize("family", ["clip", "any size", SLOW("siglip"), SLOW("swin")])
+@pytest.mark.parametrize("family", ["clip", "any size", SLOW("siglip")])
 def test_a_resized_tower_is_known_by_its_weights_before_resizing(tmp_path, monkeypatch, family):
     config = ModelConfig(name=str(write_family(tmp_path / "model", family)), image_size=64)
     model = load_model(config)

@@ -5,6 +5,7 @@ pip install onnxruntime 'tokenizers<1' pillow ftfy
 """
 
 import html
+import io
 import json
 import math
 import os
@@ -66,10 +67,10 @@ class Encoder:
 
     def pixels(self, image: str | os.PathLike | Image.Image) -> np.ndarray:
         """One input of image.onnx: upright, in 8 bits, with transparent parts on white, and at the model's size."""
-        is_file = not isinstance(image, Image.Image)
-        upright = _upright(Image.open(image) if is_file else image)  # type: ignore[arg-type]
+        opened = image if isinstance(image, Image.Image) else Image.open(image)
+        low_bytes, upright = _low_bytes(opened), _upright(opened)
         values = np.nan_to_num(np.asarray(upright), posinf=0, neginf=0) if upright.mode.startswith(("I", "F")) else None
-        if is_file and (low_bytes := _low_bytes(Image.open(image))):  # type: ignore[arg-type]
+        if low_bytes:
             values = (256 * np.asarray(upright, np.int32) + np.asarray(_upright(low_bytes)))[..., :3]
         if values is not None:
             shown = Image.fromarray(_in_eight_bits(values, **self.settings.get("pixel_range") or _own_range(values)))
@@ -90,11 +91,12 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _low_bytes(file: Any) -> Image.Image | None:
+def _low_bytes(image: Any) -> Image.Image | None:
     """Of 16-bit RGB, Pillow keeps each value's high byte. Read with the other byte order, it gives the low one."""
-    if file.format not in ("PNG", "TIFF") or not file.mode.startswith("RGB") or ";16" not in str(file.tile):
-        file.close()
+    if image.format not in ("PNG", "TIFF") or not image.mode.startswith("RGB") or ";16" not in str(image.tile):
         return None
+    image.fp.seek(0)
+    file: Any = Image.open(io.BytesIO(image.fp.read()))
     for number, tile in enumerate(file.tile):
         raw_mode, *others = [tile.args] if isinstance(tile.args, str) else tile.args
         swapped = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")

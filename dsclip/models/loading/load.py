@@ -135,7 +135,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: fl
         resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
 
     changes = blueprint.changes + _changed_inputs(blueprint, config)
-    as_read = {}
+    as_read: Weights = {}
     if path or stored:
         as_read, changed = _load_weights(clip, blueprint.name, path or blueprint.name, stored, config)
         changes += changed

@@ -143,7 +143,7 @@ class Towers(nn.Module):
         torch._dynamo.config.recompile_limit = 64
         # A checkpointed block must be recomputed by the program that first ran it. By default, a program that was
         # compiled in between, for another chunk, would be tried first.
-        torch._C._dynamo.eval_frame._set_lru_cache(False)
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
         for side in SIDES:
             blocks = getattr(self, side).blocks()
             if not blocks:

@@ -9,9 +9,19 @@ from dsclip.errors import UserError
 from dsclip.version import __version__
 
 if TYPE_CHECKING:
-    from dsclip.api import cached_backward, clip_loss, fit, load, load_recipe, open_index
+    from dsclip.api import DualEncoder, cached_backward, clip_loss, fit, load, load_recipe, open_index
 
-__all__ = ["UserError", "__version__", "cached_backward", "clip_loss", "fit", "load", "load_recipe", "open_index"]
+__all__ = [
+    "DualEncoder",
+    "UserError",
+    "__version__",
+    "cached_backward",
+    "clip_loss",
+    "fit",
+    "load",
+    "load_recipe",
+    "open_index",
+]
 __all__ += config.__all__
 
 

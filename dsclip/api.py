@@ -15,11 +15,14 @@ from dsclip.config.values import Precision, with_flags
 from dsclip.dist.comm import Comm, join
 from dsclip.dist.machine import local_device
 from dsclip.errors import require
+from dsclip.models.own.dual_encoder import DualEncoder, PythonTowers
 from dsclip.objective.infonce import infonce
 from dsclip.step.passes.gradcache import TowerPass, replay, unchanged
 from dsclip.utils.precision import precision_restored
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from dsclip.embeddings.encoder import Encoder
     from dsclip.embeddings.index import Index
 
@@ -41,6 +44,10 @@ def fit(
     train: Any = None,
     val: Any = None,
     on_metrics: Callable[[dict[str, Any]], object] | None = None,
+    *,
+    towers: Callable[[], DualEncoder] | None = None,
+    loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+    augment: "Callable[[Image], Image] | None" = None,
 ) -> Path:
     """Run or resume training, and return the run's folder. A mistake raises `UserError`.
 
@@ -49,17 +56,34 @@ def fit(
 
     The first rank calls `on_metrics` with each row of metrics.jsonl. If that raises, the run saves, and then raises it.
 
-    Ctrl-C saves the last whole step. Unlike the command, it leaves other signals alone, and does not watch the ranks.
+    Three parts can be your own, each alone or together:
+
+    `towers()` builds a `DualEncoder`, in the place of --model.name. `load(folder, towers=towers)` loads the result.
+
+    `loss(images, texts, scale)` takes the whole batch's unit-length embeddings, each batch x width in fp32, and the
+    logit scale. Row i of each is a pair. It returns a scalar, and replaces CLIP's loss on the batch. It may call
+    `clip_loss`, which needs no batch x batch matrix. It cannot have parameters that train.
+
+    `augment(image)` takes a training image as RGB in Pillow, at full size, and returns a Pillow image, which dsclip
+    then crops and resizes. torch, numpy.random and random are seeded for each call, anew in each epoch.
+
+    A run resumes only with towers and a loss that compute as they did. The same script runs on several GPUs under the
+    `deepspeed` launcher, where an exception on one rank ends them all.
+
+    Ctrl-C saves the last whole step. Unlike the command, it leaves other signals alone.
     """
     # Imported here, so that the loss and the cache come without the trainer, open_clip and Pillow.
     from dsclip.data.read.python_data import PythonData
     from dsclip.dist.supervisor import Supervisor
+    from dsclip.run.own_parts import OwnParts, with_own_towers
     from dsclip.run.train import train as run
 
     for split, rows in (("val", val), ("train", train)):
         if rows is not None:
             require(not getattr(config.data, split), f"Give {split}= or data.{split}, not both.")
             config = with_flags(config, {f"data.{split}": PythonData.of(rows, split)})
+    if towers is not None:
+        config = with_own_towers(config, towers)
     comm = join()
     supervisor = Supervisor(comm, config.timeout)
     failures: list[Exception] = []
@@ -73,8 +97,8 @@ def fit(
             supervisor.interrupt()
 
     try:
-        with supervisor.saving_on_interrupt(), precision_restored():
-            folder = run(config, comm, supervisor, tell)
+        with supervisor.failing_together(), supervisor.saving_on_interrupt(), precision_restored():
+            folder = run(config, comm, supervisor, tell, OwnParts(loss, augment))
     except KeyboardInterrupt:
         if not failures:
             raise
@@ -89,16 +113,22 @@ def load(
     pretrained: str | None = None,
     device: str | torch.device | None = None,
     precision: Precision = "auto",
+    *,
+    towers: Callable[[], DualEncoder] | None = None,
 ) -> "Encoder":
     """An encoder with `encode_images` and `encode_texts`. The arguments are --model.name and --model.pretrained.
 
     By default it runs on the GPU in fp16, if there is one, and else on the CPU in fp32. `precision` may also be
     "fp32", "bf16" or "fp16". The embeddings are fp32 in any case.
+
+    For a model or a checkpoint that was trained with `fit(towers=)`, give the same `towers` again.
     """
     from dsclip.embeddings.encoder import Encoder
     from dsclip.models.loading.load import load_trained_model
 
-    loaded = load_trained_model(ModelConfig(name=os.fspath(model), pretrained=pretrained))
+    require(not (towers and pretrained), "With towers=, the weights come from the folder. Leave pretrained= out.")
+    name = os.fspath(model) if towers is None else PythonTowers.of(towers, folder=os.fspath(model))
+    loaded = load_trained_model(ModelConfig(name=name, pretrained=pretrained))
     return Encoder(loaded, local_device() if device is None else torch.device(device), precision)
 
 
@@ -129,7 +159,11 @@ class _TiledLoss(torch.autograd.Function):
 
 
 def clip_loss(images: Tensor, texts: Tensor, scale: Tensor | float) -> Tensor:
-    """CLIP's loss for the unit-length embeddings of this process, with no batch x batch matrix."""
+    """CLIP's symmetric loss, differentiable in all three arguments, with no batch x batch matrix.
+
+    `images` and `texts` are unit-length embeddings, batch x width, where row i of each is a pair. `scale` multiplies
+    their cosine similarities. It sees only what it is given: in a `loss=` of `fit`, that is the whole batch.
+    """
     if images.ndim != 2 or images.shape != texts.shape:
         raise ValueError(f"images and texts must both be pairs x width, not {images.shape} and {texts.shape}")
     scale = torch.as_tensor(scale, device=images.device)

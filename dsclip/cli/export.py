@@ -19,7 +19,7 @@ from dsclip.models.formats import onnx_folder, open_clip_folder, peft_folder, pr
 from dsclip.models.loading.load import load_model, load_trained_model
 from dsclip.models.loading.weights import read_weights
 from dsclip.models.model import LossKind, Model, Weights
-from dsclip.models.names import CONFIG_FILE, is_for_transformers
+from dsclip.models.names import CONFIG_FILE, is_for_transformers, refuse_own_towers
 from dsclip.run.resumption import newest_healthy
 from dsclip.storage.checkpoint import MANIFEST, START_WEIGHTS, Checkpoint, Damaged
 from dsclip.utils.console import say
@@ -138,6 +138,7 @@ def _of_another_library(config: ExportConfig) -> _Exported:
 def run(config: ExportConfig) -> dict[str, Any]:
     """Export, and return the folder, the step and the largest error in an embedding."""
     out, name = Path(str(config.out)), str(config.run)
+    refuse_own_towers(name)
     require(not out.is_file() and not any(out.glob("*")), f"{out} is not empty. Choose another --out.")
     if config.format == "onnx":
         onnx_folder.require_libraries()

@@ -8,6 +8,8 @@ from dsclip.errors import require
 
 DEFAULT_MODEL = "ViT-B-32"
 SMALL_MODEL = "dsclip-small"
+RESIZE_MODES = {"crop": "shortest", "squash": "squash", "pad": "longest"}
+"""open_clip's name for each --model.fit."""
 
 
 @dataclass

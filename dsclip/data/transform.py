@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +14,12 @@ from PIL import Image, ImageEnhance, ImageOps
 from dsclip.config import DataConfig, ModelConfig
 from dsclip.data.images import decode, open_image
 from dsclip.data.pixel_range import PixelRange
+from dsclip.errors import require
+from dsclip.utils.seeds import seeded_everywhere
 
 CROP_SCALE, CROP_RATIO = 0.9, (3 / 4, 4 / 3)  # open_clip's
 Box = tuple[int, int, int, int]
+Augmentation = Callable[[Image.Image], Image.Image]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class _Choices:
     box: Box | None
     is_flipped: bool
     enhancements: list[tuple[Any, float]]
+    own_seed: int | None = None
+    """For a user's augmentation. It may change the image's size, so the other choices follow from this, after it."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Transform:
     color_jitter: float = 0.0
     pixel_range: PixelRange | None = None
     """Without one, an image deeper than 8 bits is scaled by its own values."""
+    augment: Augmentation | None = None
+    """A user's own, which comes before the crop."""
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Transform":
@@ -69,6 +77,8 @@ class Transform:
 
     def apply(self, image: Image.Image, choices: _Choices) -> np.ndarray:
         """The second half of a call."""
+        if choices.own_seed is not None:
+            return self.augmented(image, random.Random(choices.own_seed))
         pixels = self._cropped(image, choices.box) if choices.box else self.fit(image)
         if choices.is_flipped:
             pixels = pixels[:, ::-1]
@@ -78,6 +88,16 @@ class Transform:
         for enhancer, factor in choices.enhancements:
             image = enhancer(image).enhance(factor)
         return np.asarray(image)
+
+    def augmented(self, image: Image.Image, rng: random.Random) -> np.ndarray:
+        """The user's augmentation, seeded from `rng`, and then dsclip's own."""
+        assert self.augment
+        with seeded_everywhere(rng.getrandbits(62)):
+            changed = self.augment(image)
+        is_image = isinstance(changed, Image.Image) and min(changed.size) > 0
+        require(is_image, f"augment= must return a Pillow image, not {type(changed).__name__}. dsclip normalises it.")
+        changed = decode(changed, levels=self.pixel_range)  # which brings any mode to RGB
+        return self.apply(changed, self._choices(changed.size, rng))
 
     def _cropped(self, image: Image.Image, box: Box) -> np.ndarray:
         left, top, right, bottom = box
@@ -94,13 +114,18 @@ class Transform:
         """
         if rng is None:
             return decode(open_image(data), levels=self.pixel_range), _Choices(None, False, [])
+        if self.augment:  # it sees the image at full size
+            return decode(open_image(data), levels=self.pixel_range), _Choices(None, False, [], rng.getrandbits(62))
         # No crop's side is less than this fraction of the image's shorter side.
         least = math.sqrt(self.crop_scale * CROP_RATIO[0])
         image = decode(open_image(data), math.ceil(max(self.height, self.width) / least), self.pixel_range)
-        box = _random_box(*image.size, self.crop_scale, rng) if self.crop_scale < 1 else None
+        return image, self._choices(image.size, rng)
+
+    def _choices(self, size: tuple[int, int], rng: random.Random) -> _Choices:
+        box = _random_box(*size, self.crop_scale, rng) if self.crop_scale < 1 else None
         enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.color_jitter else ()
         enhancements = [(enhancer, 1 + self.color_jitter * rng.uniform(-1, 1)) for enhancer in enhancers]
-        return image, _Choices(box, self.flip and rng.random() < 0.5, enhancements)
+        return _Choices(box, self.flip and rng.random() < 0.5, enhancements)
 
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
         """As the model's own library does it."""

@@ -28,6 +28,8 @@ from dsclip.utils.console import notice
 from dsclip.utils.files import explained
 
 BEAT_SECONDS = 0.25
+GRACE_SECONDS = 10
+"""In which a rank may meet the same exception as another, before it is ended."""
 _LAUNCHERS = ("deepspeed", "torchrun", "torch.distributed.run")
 _runs = itertools.count()
 
@@ -116,6 +118,42 @@ class Supervisor:
         finally:
             if takes_over:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """For a program that is not ours to end: an exception on one rank ends the ranks that would wait for it.
+
+        A rank that leaves the block by itself, as all do at a refusal, is left to handle its own exception.
+        """
+        if self._comm.world == 1:
+            yield
+            return
+        key, has_left = f"{self._gate}/exception", threading.Event()
+
+        def listen() -> None:
+            try:
+                while not self._store.check([key]):
+                    if has_left.wait(BEAT_SECONDS):
+                        return
+                cause = self._store.get(key).decode()
+            except RuntimeError:
+                cause = "Contact with rank 0 was lost."
+            if not has_left.wait(GRACE_SECONDS):
+                self._exit(f"error: {cause}", 1)
+
+        listener = threading.Thread(target=listen, daemon=True)
+        listener.start()
+        try:
+            yield
+        except Exception as error:
+            with suppress(RuntimeError):
+                cause = f"Rank {self._comm.rank} failed with {type(error).__name__}: {first_line(error)}"
+                self._comm.store.compare_set(key, "", cause)
+                time.sleep(2 * BEAT_SECONDS)  # for the others to read it, since the first rank takes the store with it
+            raise
+        finally:
+            has_left.set()
+            listener.join(BEAT_SECONDS)
 
     def interrupt(self) -> None:
         """Within `saving_on_interrupt`: have every rank stop after the present or the next update, as at Ctrl-C."""

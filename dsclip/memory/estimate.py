@@ -2,7 +2,7 @@
 
 import functools
 import math
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +10,24 @@ import torch
 from dsclip.config import TrainConfig
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
-from dsclip.memory.trace import ATTENTION_TILE, ROWS, Footprint, autocast_as_on_cuda, faked, trace_chunk, trace_peak
+from dsclip.memory.trace import (
+    ATTENTION_TILE,
+    ROWS,
+    Footprint,
+    autocast_as_on_cuda,
+    faked,
+    measure_chunk,
+    trace_chunk,
+    trace_peak,
+)
 from dsclip.memory.zero import States, states
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.models.model import Model
+from dsclip.models.own.model import OwnModel
 from dsclip.models.towers.blocks import Stack
 from dsclip.models.towers.positions import Size
 from dsclip.objective.infonce import infonce
+from dsclip.objective.own_loss import differentiate
 from dsclip.objective.tiles import tile_side
 from dsclip.step.passes.chunks import Chunking, most_captions
 from dsclip.step.workload import FP32, Workload
@@ -71,6 +82,7 @@ class Estimator:
             self.towers.image.allow_other_sizes()
         self._trace = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)
+        self._own_loss_bytes = functools.cache(self._trace_own_loss)
 
     @classmethod
     def of(cls, config: TrainConfig, device: torch.device) -> "Estimator":
@@ -83,14 +95,26 @@ class Estimator:
     ) -> Footprint:
         self.towers.checkpoint(checkpointed, checkpointed)
         shape = (*size, 3) if side == "image" else (self.model.context_length,)
-        with faked(self.towers, dtype), autocast_as_on_cuda() if self.device.type == "cuda" else nullcontext():
-            inputs = torch.zeros(ROWS, *shape, dtype=torch.uint8 if side == "image" else torch.long)
 
-            def forward() -> torch.Tensor:
-                with torch.autocast("cpu", autocast) if autocast else nullcontext():
-                    return self.towers(side, inputs)
+        def forward(rows: int) -> torch.Tensor:
+            inputs = torch.zeros(rows, *shape, dtype=torch.uint8 if side == "image" else torch.long)
+            with torch.autocast("cpu", autocast) if autocast else nullcontext():
+                return self.towers(side, inputs)
 
-            return trace_chunk(self.towers, forward)
+        # A user's code may need a tensor's values, which a fake one lacks, and fails in many ways then.
+        may_fail = suppress(Exception) if isinstance(self.model, OwnModel) else nullcontext()
+        widening = autocast_as_on_cuda() if self.device.type == "cuda" else nullcontext()
+        with may_fail, faked(self.towers, dtype), widening:
+            return trace_chunk(self.towers, functools.partial(forward, ROWS))
+        return measure_chunk(self.towers, forward)
+
+    def _trace_own_loss(self, batch: int) -> int:
+        """At the real batch, since a user's loss may be tiled or dense. One that cannot be traced is rehearsed."""
+        assert self.workload.own_loss
+        with suppress(Exception), faked():
+            embeddings, scale = torch.empty(batch, self.workload.embed_dim), torch.empty(())
+            return trace_peak(functools.partial(differentiate, self.workload.own_loss, embeddings, embeddings, scale))
+        return 0
 
     def _trace_tile(self, side: int) -> int:
         with faked():
@@ -171,6 +195,8 @@ class Estimator:
         vectors = 2 * settings.batch + (4 if queue_size else 1) * local_batch
         # The sigmoid loss gathers all ranks' extra captions, with their gradient.
         vectors += extra * (3 * settings.batch if self.workload.loss == "sigmoid" else local_batch)
+        if self.workload.own_loss:
+            tile, vectors = max(tile, self._own_loss_bytes(settings.batch)), vectors + 2 * settings.batch
         return tile + FP32 * self.model.embed_dim * vectors
 
     def _phases(self, settings: Settings, chunking: Chunking, held: States) -> dict[str, Parts]:

@@ -235,7 +235,8 @@ def _time_chunkings(trial: Trial, show: Callable[[str], object]) -> list[StepTim
     alone = dataclasses.replace(settings, world=1, batch=settings.local_batch)
     # Nothing is learnt here, so the JSON's scheduler is left out. The plan has given the notices.
     alone = dataclasses.replace(alone, written=alone.written | {"scheduler": None})
-    rule = UpdateRule.read(alone, default_schedule(config.optim, model, settings.batch, 10**6), config.optim)
+    optim = dataclasses.replace(config.optim, lr=None)
+    rule = UpdateRule.read(alone, default_schedule(optim, model, settings.batch, 10**6), optim)
     stored = Precomputed(_stand_in_stores(model, trial.workload))
     step, _ = assemble(config, model, trial.workload, alone, trial.chunkings[0], rule, comm, stored)
     probe = _Probe(step, settings, trial.loaded)

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import flop_registry
 # A prime that no model has as a dimension. A tensor whose size it divides grows with the chunk and the
 # others do not, so one trace gives the memory at every chunk size.
 ROWS = 1009
+MEASURED_ROWS = 2
 # On a GPU, flash attention's backward pass adds up the queries' gradient in fp32, padded to this many positions.
 ATTENTION_TILE = 128
 
@@ -126,6 +127,24 @@ def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
         if output.requires_grad:
             (output * torch.empty_like(output)).sum().backward()
     return Footprint(np.array(counter.history), graph, flops / ROWS, counter.attention_workspace // ROWS)
+
+
+def measure_chunk(module: nn.Module, forward: Callable[[int], Tensor]) -> Footprint:
+    """For code that cannot run on fake tensors: real chunks of two sizes in fp32, and a line through their bytes."""
+    few, more = (trace_chunk(module, partial(forward, rows)) for rows in (MEASURED_ROWS, 2 * MEASURED_ROWS))
+
+    def fixed_and_per_row(of_few: int, of_more: int) -> np.ndarray:
+        per_row = max(0, of_more - of_few) // MEASURED_ROWS
+        return np.array([of_few - MEASURED_ROWS * per_row, per_row])
+
+    # Each trace took its chunk for one of ROWS rows, so its figures at ROWS are its totals.
+    graph = fixed_and_per_row(few.kept(ROWS), more.kept(ROWS))
+    peak = fixed_and_per_row(few.peak(ROWS), more.peak(ROWS))
+    # In so small a chunk the peak may be that of a weight's gradient, so the graph with a margin bounds it too.
+    history = np.array([peak, graph * 3 // 2])
+    return Footprint(
+        history, graph, few.flops_per_row * ROWS / MEASURED_ROWS, few.workspace_per_row * ROWS // MEASURED_ROWS
+    )
 
 
 def trace_peak(action: Callable[[], object], rows: int = ROWS) -> int:

@@ -160,6 +160,14 @@ class Model:
         has_projection = any(self.side_of(prefix) == self.side_of(name) for prefix in self.new_layers)
         return self.origin == "pretrained" or (has_projection and not self.is_new(name))
 
+    def identifying_weights(self) -> Weights:
+        """The weights by which a run knows the model that it began from. The seed stands for random ones."""
+        return {name: tensor for name, tensor in self.state_dict().items() if self.was_trained(name)}
+
+    def code_signature(self, side: str) -> list[float]:
+        """What stands for a tower's code, where the architecture does not say it all."""
+        return []
+
     def without_weight_decay(self) -> set[str]:
         """The names of gains, biases, and the embeddings that the model itself exempts."""
         vectors = {name for name, p in self.parameters().items() if p.ndim < 2}
@@ -205,9 +213,14 @@ class Model:
             norm
             for name, norm in self.clip.named_modules()
             if isinstance(norm, _BatchNorm)
-            and any(parameter.requires_grad for parameter in norm.parameters())
+            and self._trains_around(name, norm)
             and (self.updates_pretrained_norms or not self.was_trained(f"{name}.weight"))
         ]
+
+    def _trains_around(self, name: str, norm: nn.Module) -> bool:
+        """Whether a BatchNorm's gain and bias train or, if it has none, any parameter of its tower."""
+        parameters = list(norm.parameters()) or self.parameters(self.side_of(f"{name}.")).values()
+        return any(parameter.requires_grad for parameter in parameters)
 
     def state_dict(self) -> Weights:
         """Everything that a weights file holds, and any adapters."""

@@ -11,6 +11,7 @@ from dsclip.config.model import DEFAULT_MODEL, SMALL_MODEL
 from dsclip.errors import UserError, require, suggestion
 
 CONFIG_FILE = "open_clip_config.json"
+OWN_TOWERS_FILE = "dsclip_towers.json"
 WRAPPER_FILES = ("adapter_config.json", "modules.json")
 """Those that mark a folder of PEFT and one of sentence-transformers."""
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
@@ -50,6 +51,26 @@ def _not_a_model(name: str, config: ModelConfig, registered: Collection[str]) ->
     return UserError(f"{config.name_flag} {name} is not an open_clip model, a model's folder or a JSON file.{advice}")
 
 
+def has_own_towers(name: str) -> bool:
+    """Whether this is a model or a checkpoint that was saved from a user's own towers."""
+    return Path(name.removeprefix("local-dir:"), OWN_TOWERS_FILE).is_file()
+
+
+def refuse_own_towers(name: str) -> None:
+    """Refuse such a model, or a run that holds one, since only the user has its code."""
+    folder = Path(name.removeprefix("local-dir:"))
+    found = (
+        path
+        for inside in ("", "model/", "best/", "checkpoints/step-*/", "step-*/")
+        for path in sorted(folder.glob(inside + OWN_TOWERS_FILE), reverse=True)
+    )
+    if path := next(found, None):
+        raise UserError(
+            f"{name} has towers of its own, and holds their weights but not their code. Load it from Python:\n"
+            f"  dsclip.load({str(path.parent)!r}, towers=the function that you gave dsclip.fit)"
+        )
+
+
 def is_for_transformers(folder: str) -> bool:
     """A folder that open_clip can load too is read as open_clip's."""
     config = Path(folder, "config.json")
@@ -67,6 +88,7 @@ def locate(config: ModelConfig, registered: Collection[str]) -> tuple[Place, str
         repository = name.removeprefix("hf-hub:")
         require(repository, f"{flag} hf-hub: needs a repository, such as hf-hub:timm/ViT-B-16-SigLIP.")
         return "hub", repository
+    refuse_own_towers(name)
     if is_for_transformers(name.removeprefix("local-dir:")):
         return "transformers", name.removeprefix("local-dir:")
     if name.startswith("local-dir:"):

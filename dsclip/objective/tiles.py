@@ -8,6 +8,7 @@ from operator import add
 
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
 
 from dsclip.dist.comm import Comm
 from dsclip.utils.precision import allow_tf32, precision_restored
@@ -17,8 +18,11 @@ LEFT_OUT = -1e30
 
 
 def tile_side(device: torch.device) -> int:
-    """A CPU is fastest while a tile stays in its cache, a GPU when there are few kernel launches."""
-    return 4096 if device.type == "cuda" else 1024
+    """A CPU is fastest while a tile stays in its cache, a GPU when there are few kernel launches.
+
+    The planner's fake tensors stand for a GPU's.
+    """
+    return 4096 if device.type == "cuda" or active_fake_mode() else 1024
 
 
 def spans(count: int, size: int) -> list[slice]:

@@ -8,6 +8,7 @@ from typing import Any
 from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
+from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import Supervisor
 from dsclip.evaluate.evaluator import Evaluator
@@ -54,7 +55,10 @@ def build(
     precomputed = precompute(spec, folder.path, checkpoint, chunking.image_chunk, comm)
 
     # Workers are forked before the engine's memory is there to inherit.
-    loader = Loader(_reader(spec, precomputed), settings.local_batch, config.data.workers, host.buffer)
+    workers = worker_count(config.data.workers)
+    if spec.parts.augment and comm.device.type == "cuda":
+        workers = max(1, workers)  # or a side thread would seed the generators that the towers are using
+    loader = Loader(_reader(spec, precomputed), settings.local_batch, workers, host.buffer)
     resources.callback(loader.close)
     revised = revision(spec.identity.kept, spec.sides)
     evaluator = Evaluator(model, spec.sides, config.data, config.eval, comm, precomputed.for_scores, revised)
@@ -112,8 +116,10 @@ def build(
 
 
 def _reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
+    reader = TrainingReader.of(spec.config, spec.training, spec.model.preprocess, spec.model.tokenizer)
     return dataclasses.replace(
-        TrainingReader.of(spec.config, spec.training, spec.model.preprocess, spec.model.tokenizer),
+        reader,
+        transform=dataclasses.replace(reader.transform, augment=spec.parts.augment),
         copies=CopyFilter.of(spec.sides),
         stores=list(precomputed.stores.values()),
         size_at=lambda position: spec.workload.image_size_at(1 + position // spec.settings.batch),

@@ -127,7 +127,6 @@ class Run:
     def finish(self) -> None:
         """Write model/, check it, and mark the run as finished. A run that has failed still gets its finite weights."""
         is_usable, is_early = can_embed(self.step, self.spec.model), self.done < self.spec.steps
-        path = self.folder.path / run_folder.LAST
         if is_usable:
             with self.step.phase("saving"):
                 self.models.write(run_folder.LAST)
@@ -140,8 +139,7 @@ class Run:
         ending = {"finished": self.done} | ({"stopped_early": True} if is_early else {})
         self.folder.write(run_folder.SUMMARY, self.record | ending)
         self.records.close(has_finished=True)
-        also = f", and transformers as {path}" if "transformers" in self.models.libraries else ""
-        say(f"Finished. open_clip loads the model as local-dir:{path}{also}")
+        say(f"Finished. {self.models.how_to_load()}")
         if best := self.scoring.best():
             which = (
                 f"step {best['step']:,}" if best["step"] else "step 0, the untuned model: no later step scored better"

@@ -5,7 +5,8 @@ from typing import Any
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
-from dsclip.models.formats import model_card, open_clip_folder, probe, transformers_folder
+from dsclip.models.formats import model_card, open_clip_folder, own_folder, probe, transformers_folder
+from dsclip.models.own.model import OwnModel
 from dsclip.run.before_decay import BEST_BEFORE_DECAY
 from dsclip.run.spec import RunSpec
 from dsclip.step.assemble import arithmetic
@@ -39,7 +40,8 @@ class ModelWriter:
 
     def __init__(self, spec: RunSpec, step: Step, snapshot: Snapshot, out: Path) -> None:
         self._spec, self._model, self._step, self._snapshot, self._out = spec, spec.model, step, snapshot, out
-        self.libraries = ["open_clip"]
+        self._is_own = isinstance(spec.model, OwnModel)
+        self.libraries = ["dsclip.load" if self._is_own else "open_clip"]
         """Those that load the folders. A model that came from transformers goes back to it too."""
         if spec.model.library == "transformers":
             if obstacle := transformers_folder.obstacle(spec.model):
@@ -62,15 +64,30 @@ class ModelWriter:
             precision = arithmetic(self._spec.config, self._spec.settings, step.comm.device)
             record: dict[str, Any] = {"format": PROBE_FORMAT, "precision": precision, "embeddings": embeddings.tolist()}
             record |= {"scores": scores} if scores else {}
-            add_format = transformers_folder.write if "transformers" in self.libraries else None
-            open_clip_folder.write(self._out / name, self._model, weights, record, add_format)
+            if self._is_own:
+                own_folder.write(self._out / name, self._model, weights, record)
+            else:
+                add_format = transformers_folder.write if "transformers" in self.libraries else None
+                open_clip_folder.write(self._out / name, self._model, weights, record, add_format)
+
+    def how_to_load(self) -> str:
+        """A sentence on model/."""
+        path = self._out / run_folder.LAST
+        if self._is_own:
+            return f"dsclip.load({str(path)!r}, towers=...) loads the model."
+        also = f", and transformers as {path}" if "transformers" in self.libraries else ""
+        return f"open_clip loads the model as local-dir:{path}{also}"
 
     def check(self) -> None:
         """Load each folder through stock open_clip. Raise on every rank unless it embeds as the trainer did."""
         distances = self._step.comm.on_first_rank("model check", self._distances)
         say(
             f"Loaded again through {' and '.join(self.libraries)}, the embeddings of {' and '.join(distances)} "
-            f"lie within {max(distances.values(), default=0):.0e} of the trainer's.\n"
+            f"lie within {max(distances.values(), default=0):.0e} of the trainer's."
+        )
+        if self._is_own:
+            return
+        say(
             f"Unlike {self.libraries[-1]}, training turned images upright and painted transparent parts white: "
             f"{run_folder.LAST}/{model_card.FILE} shows how."
         )
@@ -79,7 +96,7 @@ class ModelWriter:
         has_best = (self._out / run_folder.BEST / open_clip_folder.PROBE_FILE).is_file()
         names = [run_folder.LAST, run_folder.BEST] if has_best else [run_folder.LAST]
         try:
-            return {f"{name}/": check_folder(self._out / name) for name in names}
+            return {f"{name}/": check_folder(self._out / name, self._spec.config.model) for name in names}
         except UserError as fault:
             lines = [str(fault), f"The run is not marked as finished, and nothing in {self._out} was removed."]
             if self._spec.config.save.keep:

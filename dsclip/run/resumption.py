@@ -1,6 +1,7 @@
 """Where a run goes on from: its newest checkpoint or, once it has diverged, its last healthy one."""
 
 import dataclasses
+import math
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from dsclip.errors import require
 from dsclip.migrate.runs import upgraded_identity
 from dsclip.run.before_decay import restore_best
 from dsclip.run.identity import Identity
+from dsclip.run.own_parts import OWN_LOSS
 from dsclip.run.same_model import require_same_model
 from dsclip.run.spec import RunSpec
 from dsclip.run.vitals import MIN_STEPS, Trouble, Vitals
@@ -76,7 +78,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
     steps = record["finished"] if record.get("finished") and lengthening.isdisjoint(adjusted) else spec.steps
 
     def vitals_after(step: int) -> Vitals:
-        replay = partial(_replay_metrics, folder.path, spec.identity.essential, step)
+        replay = partial(_replay_metrics, folder.path, dataclasses.asdict(spec.identity), step)
         return Vitals(**comm.on_first_rank("vitals", lambda: dataclasses.asdict(replay())))
 
     vitals = vitals_after(sys.maxsize)
@@ -135,9 +137,12 @@ def _has_to_go_back(vitals: Vitals, has_finished: bool, adjusted: list[str]) -> 
     return bool(is_failing and groups & _REMEDIES)
 
 
-def _replay_metrics(run: Path, essential: dict[str, Any], until: int = sys.maxsize) -> Vitals:
+def _replay_metrics(run: Path, identity: dict[str, Any], until: int = sys.maxsize) -> Vitals:
     rows = takewhile(lambda row: row["step"] <= until, run_folder.stream_rows(run / run_folder.METRICS))
-    return Vitals.replay(rows, essential["batch"] + essential["--queue.size"], essential["--loss.kind"] == "sigmoid")
+    essential = identity["essential"]
+    # Nobody knows what a user's own loss is at chance, so no value of it counts as too high.
+    candidates = math.inf if OWN_LOSS in identity.get("kept", {}) else essential["batch"] + essential["--queue.size"]
+    return Vitals.replay(rows, candidates, essential["--loss.kind"] == "sigmoid")
 
 
 def _last_healthy_step(health: dict[str, Any], vitals: Vitals) -> int:
@@ -159,7 +164,7 @@ def newest_healthy(run: Path, needs_checkpoint: bool) -> Checkpoint | Path | Non
         # A run that failed has a model/ too.
         preferred = (last, newest, best) if finished else (best, last)
         return next((each for each in preferred if isinstance(each, Checkpoint) or (each and each.is_dir())), None)
-    vitals = _replay_metrics(run, newest.manifest["identity"]["essential"])
+    vitals = _replay_metrics(run, newest.manifest["identity"])
     # Under a loss that is not finite, the weights are ruined or about to be, however few the steps.
     if vitals.trouble or vitals.not_finite_steps:
         healthy_step = _last_healthy_step(run_folder.read_json(run / run_folder.HEALTH), vitals)

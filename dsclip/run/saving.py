@@ -9,7 +9,8 @@ import time
 from functools import partial
 
 from dsclip.dist.comm import Comm
-from dsclip.models.formats import open_clip_folder
+from dsclip.models.formats import open_clip_folder, own_folder
+from dsclip.models.own.model import OwnModel
 from dsclip.run.resumption import Resumption
 from dsclip.run.spec import RunSpec
 from dsclip.step.snapshot import Snapshot
@@ -22,7 +23,8 @@ from dsclip.utils.console import notice
 
 def save_start(spec: RunSpec, folder: RunFolder, comm: Comm) -> None:
     """Keep a new run's pretrained weights, before the engine rounds them. --blend and checkpoints read them."""
-    if spec.model.origin != "scratch" and spec.config.save.keep and comm.rank == 0:
+    is_exportable = not isinstance(spec.model, OwnModel)
+    if spec.model.is_pretrained and is_exportable and spec.config.save.keep and comm.rank == 0:
         start = CheckpointFolder(folder.path, comm).path / START
         open_clip_folder.write(start, spec.model, spec.model.state_dict())
 
@@ -64,7 +66,8 @@ class Saver:
             saved = self._snapshot.state_dict()
             manifest = saved.values | self._start | {"samples": step * self._spec.settings.batch}
             manifest["identity"] = dataclasses.asdict(self._spec.identity)
-            describe = partial(open_clip_folder.describe, model=self._spec.model)
+            kind = own_folder if isinstance(self._spec.model, OwnModel) else open_clip_folder
+            describe = partial(kind.describe, model=self._spec.model)
             self._checkpoints.save(step, saved.tensors, manifest, describe)
         self.saved, self._saved_at = step, time.monotonic()
         self._checkpoints.prune(self._config.keep, self._healthy_step, self._last_held_step)

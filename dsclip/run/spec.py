@@ -11,6 +11,7 @@ from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.sides import Sides, after_training, before_training, find_sides, or_synthetic
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.read.python_data import PythonData
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.batch_sizes import leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
@@ -26,6 +27,7 @@ from dsclip.models.loading.starting_model import (
 from dsclip.models.model import Model
 from dsclip.run.identity import Identity
 from dsclip.run.overlap_record import OverlapRecord, with_sides
+from dsclip.run.own_parts import OwnParts, name_of, require_given_again, require_unchanged
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE
@@ -48,11 +50,14 @@ class RunSpec:
     rule: UpdateRule
     workload: Workload
     identity: Identity
+    parts: OwnParts
 
     @classmethod
-    def of(cls, config: TrainConfig, out: Path, earlier: Identity, comm: Comm) -> "RunSpec":
+    def of(cls, config: TrainConfig, out: Path, earlier: Identity, parts: OwnParts, comm: Comm) -> "RunSpec":
         """`earlier` is the identity of the run that resumes in `out`, or an empty one. Every rank must call it."""
-        config = _going_on_from(earlier, config.with_default_model())
+        if earlier.essential:
+            require_given_again(earlier.kept, config, parts, out)
+        config = _going_on_from(earlier, parts.applied_to(config).with_default_model())
         written = read_ds_config(config.ds_config)
         copies = earlier.adjustable.get(_COPIES, "") if earlier.essential else _name_for_copies(config, comm)
         scope = f"{out.absolute()}{copies}"
@@ -84,16 +89,23 @@ class RunSpec:
             # A run that is made longer has had its warm-up.
             schedule = dataclasses.replace(schedule, warmup=earlier.adjustable.get("schedule.warmup", schedule.warmup))
         rule = UpdateRule.read(settings, schedule, config.optim, earlier.adjustable)
-        workload = Workload.of(config, model, steps, epochs=steps * settings.batch / len(training))
+        epochs = steps * settings.batch / len(training)
+        workload = Workload.of(config, model, steps, epochs, parts.loss)
 
-        if not earlier.essential:
+        signatures = parts.check(config, model, settings, comm)
+        if earlier.essential:
+            require_unchanged(earlier.kept, signatures, model, out)
+        else:
+            if epochs > 1 and isinstance(config.data.train, PythonData):
+                comm.on_first_rank("random transform", config.data.train.require_no_random_transform)
             comm.on_first_rank("learnable", lambda: _require_learnable(config, settings, model, training))
 
         own = Identity.of(config, settings, model, training, rule)
-        kept = with_sides(earlier.kept, sides)
-        identity = Identity(own.essential, own.adjustable | ({_COPIES: copies} if copies else {}), kept)
+        kept = with_sides(signatures | earlier.kept, sides)
+        adjustable = own.adjustable | {"augment=": parts.augment and name_of(parts.augment)}
+        identity = Identity(own.essential, adjustable | ({_COPIES: copies} if copies else {}), kept)
         identity.agree(comm)
-        return cls(config, settings, model, training, sides, overlap, steps, rule, workload, identity)
+        return cls(config, settings, model, training, sides, overlap, steps, rule, workload, identity, parts)
 
     def going_on_from(self, saved: Identity, updates: int) -> "RunSpec":
         """The same, with the schedule that joins on to that of a checkpoint."""

@@ -2,6 +2,7 @@
 
 from dsclip.data.find.dataset import describe_reading
 from dsclip.models.loading.starting_model import model_summary
+from dsclip.run.own_parts import name_of
 from dsclip.run.spec import RunSpec
 from dsclip.step.step import Step
 from dsclip.utils.units import counted, format_epochs
@@ -19,7 +20,10 @@ def step_summary(spec: RunSpec, step: Step) -> dict[str, str]:
     precision = settings.describe()
     if step.chunking.image_checkpointing:
         precision += ", activation checkpointing"
-    lines = model_summary(spec.config, spec.model, spec.workload.parameters.trained) | {"batch": batch}
+    own_loss = f"Python's {name_of(spec.parts.loss)}" if spec.parts.loss else ""
+    lines = model_summary(spec.config, spec.model, spec.workload.parameters.trained, own_loss) | {"batch": batch}
+    if spec.parts.augment:
+        lines["augment"] = f"Python's {name_of(spec.parts.augment)}"
     return lines | spec.workload.summary() | {"precision": precision, "optimizer": spec.rule.describe()}
 
 

@@ -9,6 +9,7 @@ from dsclip.dist.supervisor import Supervisor
 from dsclip.migrate.runs import repair_for_resuming, upgrade_bad_samples, upgrade_checkpoints
 from dsclip.run.build import build
 from dsclip.run.identity import Identity
+from dsclip.run.own_parts import OwnParts
 from dsclip.run.records import Listener
 from dsclip.run.resumption import earlier_identity, find_resumption
 from dsclip.run.spec import RunSpec
@@ -16,7 +17,13 @@ from dsclip.storage.run_folder import RunFolder
 from dsclip.utils.console import say, unrecorded_notices
 
 
-def train(config: TrainConfig, comm: Comm, supervisor: Supervisor, on_metrics: Listener | None = None) -> Path:
+def train(
+    config: TrainConfig,
+    comm: Comm,
+    supervisor: Supervisor,
+    on_metrics: Listener | None = None,
+    parts: OwnParts | None = None,
+) -> Path:
     """Run or resume training, and return the run's folder."""
     unrecorded_notices.clear()  # an earlier call in this process may have left some
     folder = RunFolder(config.out, comm)
@@ -25,7 +32,7 @@ def train(config: TrainConfig, comm: Comm, supervisor: Supervisor, on_metrics: L
         folder.claim()
         comm.on_first_rank("repair", lambda: repair_for_resuming(folder.path))
     earlier = Identity(**comm.on_first_rank("identity", lambda: earlier_identity(folder)))
-    spec = RunSpec.of(config, folder.path, earlier, comm)
+    spec = RunSpec.of(config, folder.path, earlier, parts or OwnParts(), comm)
     if is_new:
         folder.claim()  # only now, so that a mistake in the flags leaves no folder behind
 

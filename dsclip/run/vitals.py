@@ -58,7 +58,7 @@ class Vitals:
     image_size: int | None = None
 
     @classmethod
-    def replay(cls, rows: Iterable[dict[str, Any]], candidates: int, sums_positives: bool = False) -> "Vitals":
+    def replay(cls, rows: Iterable[dict[str, Any]], candidates: float, sums_positives: bool = False) -> "Vitals":
         """From the rows of metrics.jsonl. An image chooses among at most `candidates` captions."""
         vitals = cls(math.log(candidates), sums_positives)
         for row in rows:

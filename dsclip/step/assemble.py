@@ -26,6 +26,7 @@ from dsclip.step.snapshot import Snapshot
 from dsclip.step.step import Step
 from dsclip.step.terms.ema import EmaEncoders
 from dsclip.step.terms.in_batch import SigmoidTerm, SoftmaxTerm
+from dsclip.step.terms.own_loss import OwnLossTerm
 from dsclip.step.terms.queue import QueueTerm
 from dsclip.step.terms.term import Term
 from dsclip.step.workload import Workload
@@ -95,12 +96,16 @@ def _terms(
     """The contrastive terms of the loss. The in-batch term and the queue's are averaged."""
     terms: list[Term] = []
     weight = 0.5 if workload.mode.has_in_batch_term and workload.queued_sides else 1.0
-    if workload.mode.has_in_batch_term:
+    if workload.own_loss:
+        terms.append(OwnLossTerm(workload.own_loss, temperature, weight, config.seed, comm))
+    elif workload.mode.has_in_batch_term:
         in_batch = SigmoidTerm if workload.loss == "sigmoid" else SoftmaxTerm
         terms.append(in_batch(temperature, weight, comm))
     if workload.queued_sides:
         queue = Queue(config.queue.size, model.embed_dim, workload.queued_sides, comm)
-        averaged = {name for name in engine.masters.shapes if model.side_of(name) in workload.averaged_sides}
+        averaged = {name for side in workload.averaged_sides for name in model.parameters(side)} & set(
+            engine.masters.shapes
+        )
         ema = EmaEncoders(engine.masters, averaged, config.queue) if averaged else None
         keyed = workload.keyed_sides
         terms.append(QueueTerm(config.queue, queue, ema, towers, temperature, weight, config.seed, comm, keyed))

@@ -10,6 +10,7 @@ from dsclip.models.loading.starting_model import counts_equal_captions
 from dsclip.models.model import LossKind, Model
 from dsclip.models.towers.pair import SIDES
 from dsclip.models.towers.positions import Size
+from dsclip.objective.own_loss import OwnLoss
 from dsclip.step.modes import AgainstKeys, GradientCache, Mode, OnePass, PlainAccumulation
 from dsclip.step.passes.chunks import Chunking
 from dsclip.utils.console import notice
@@ -85,9 +86,13 @@ class Workload:
     teacher: ModelConfig | None
     chunk_dependence: str | None
     """What makes the gradient depend on the size of a chunk, if anything does."""
+    own_loss: OwnLoss | None = None
+    """A user's loss, which takes the place of the batch's own term."""
 
     @classmethod
-    def of(cls, config: TrainConfig, model: Model, steps: int = 1, epochs: float = 1) -> "Workload":
+    def of(
+        cls, config: TrainConfig, model: Model, steps: int = 1, epochs: float = 1, own_loss: OwnLoss | None = None
+    ) -> "Workload":
         """The workload of a run of this length."""
         trained = tuple(side for side in SIDES if model.trained_parameters(side))
         require(trained, "Both towers are locked, so nothing would train. Unlock one, or some layers.")
@@ -113,6 +118,7 @@ class Workload:
             extra_captions=config.data.negatives_per_pair,
             teacher=config.distill.model if config.distill.teacher else None,
             chunk_dependence="plain accumulation" if mode.pairs_chunks else dependence,
+            own_loss=own_loss,
         )
 
     @property

@@ -48,7 +48,8 @@ class SelfCheck:
             raise UserError(
                 f"No gradient reaches {counted(len(unreached), 'parameter')} that should train: "
                 f"{', '.join(unreached[:4])}{', ...' if unreached[4:] else ''}\n"
-                "The model's code passes them by. Lock their tower, or train without --lora.rank if they are adapters."
+                "The model's code passes them by. Lock their tower, or train without --lora.rank if they are adapters. "
+                "In towers of your own, remove them or call requires_grad_(False) on them."
             )
 
     def at_start(self) -> None:

@@ -20,7 +20,7 @@ BATCH, FLICKR_FRACTION = 32, 0.25
 
 def write_photographs(shards: Path, count: int, folder: Path) -> Path:
     """The first few, each with one caption."""
-    dataset = open_dataset(str(shards), DataConfig())
+    dataset = open_dataset(f"{shards}::split=all", DataConfig())
     for number in range(0 if folder.exists() else count):
         folder.mkdir(exist_ok=True)
         sample = dataset.read(number)

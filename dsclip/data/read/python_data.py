@@ -19,7 +19,7 @@ from dsclip.data.sample import MAX_IMAGE_BYTES, BadSample, Sample, read_file
 from dsclip.errors import require
 from dsclip.utils.seeds import derive_seed, seeded_everywhere
 
-PROBED_PATHS = 1000
+PROBED_PATHS, PROBED_FOR_RANDOMNESS = 1000, 32
 
 
 class PythonData(str):
@@ -42,8 +42,35 @@ class PythonData(str):
         named.rows = rows
         return named
 
+    def require_no_random_transform(self) -> None:
+        """For a run of several epochs. A sample is read under one seed, so each epoch would repeat the first."""
+        for row in changes.evenly_spaced(len(self.rows), PROBED_FOR_RANDOMNESS):
+            readings = []
+            for seed in (row, row + 1):
+                with seeded_everywhere(seed):
+                    readings.append(_comparable(self.rows[row]))
+            require(
+                readings[0] == readings[1],
+                f"Sample {row} of train= changes from one reading to the next, as under a random transform. dsclip "
+                "reads each sample under one seed, so every epoch would repeat the first.\n"
+                "Return the plain image, and give the transform to dsclip.fit as augment=. For a random caption, "
+                "return the list of all of them.",
+            )
+
     def __deepcopy__(self, _: object) -> "PythonData":
         return self
+
+
+def _comparable(cell: Any) -> Any:
+    """A sample's images and texts in a form that == compares."""
+    if isinstance(cell, Mapping):
+        return list(map(_comparable, cell.values()))
+    if isinstance(cell, tuple | list):
+        return list(map(_comparable, cell))
+    if isinstance(cell, Image.Image) or arrays.is_array(cell):
+        with suppress(BadSample):
+            return _encoded(cell)
+    return cell if isinstance(cell, str | bytes | os.PathLike) else None
 
 
 def _has_transform(rows: Any) -> bool:

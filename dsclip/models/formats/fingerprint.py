@@ -24,7 +24,10 @@ _TOKENIZER_FILES = ("hf_tokenizer_name", "tiktoken_")
 def fingerprints(model: Model, sides: Sequence[str] = SIDES) -> dict[str, str]:
     """For each of these towers, a key that changes with anything that changes its embeddings."""
     weights = model.state_dict()
-    return {side: stored_key(_parts(model, side, weights)) for side in sides}
+    parts = {side: _parts(model, side, weights) for side in sides}
+    for side in filter(model.code_signature, sides):
+        parts[side]["code"] = model.code_signature(side)
+    return {side: stored_key(parts[side]) for side in sides}
 
 
 def model_record(model: Model, sides: Sequence[str] = SIDES) -> dict[str, Any]:
@@ -38,9 +41,9 @@ def starting_fingerprints(model: Model) -> dict[str, dict[str, Any]]:
 
     Random weights are left out, since the seed stands for them. So is the pixel range, which the run's data decides.
     """
-    weights = model.state_dict()
+    weights = model.identifying_weights()
     adapters = lora.adapters_in(weights)
-    pretrained = {name: tensor for name, tensor in weights.items() if model.was_trained(name) and name not in adapters}
+    pretrained = {name: tensor for name, tensor in weights.items() if name not in adapters}
     towers = {side: _parts(model, side, pretrained) for side in SIDES}
     towers["image"]["preprocessing"].pop(pixel_range.KEY, None)
     return towers | {"logits": {"has_bias": model.logit_bias is not None}}

@@ -10,7 +10,7 @@ from torch import Size, Tensor
 from dsclip.data.pixel_range import PixelRange
 from dsclip.errors import require
 from dsclip.models.checksums import Computed
-from dsclip.models.model import LossKind, Origin
+from dsclip.models.model import LossKind, Model, Origin
 
 
 @dataclass
@@ -49,6 +49,8 @@ class Blueprint:
     """The shapes of a pretrained image tower's tensors, before its library resizes them."""
     merged_from: dict[str, list[int]] = field(default_factory=dict)
     """Filled by `read_weights`: for each weight that it merges an adapter into, the checksums of both before that."""
+    built: Model | None = None
+    """The model itself, where only building it tells what it is, as with a user's own towers."""
 
     @property
     def pixel_range(self) -> PixelRange | None:

@@ -14,6 +14,7 @@ from open_clip.tokenizer import DEFAULT_CONTEXT_LENGTH, HFTokenizer
 from open_clip.transformer import VisionTransformer
 
 from dsclip.config import ModelConfig
+from dsclip.config.model import RESIZE_MODES
 from dsclip.data import pixel_range
 from dsclip.errors import import_extra, library_call, require
 from dsclip.models import checksums
@@ -22,6 +23,8 @@ from dsclip.models.loading import open_clip_models, pretrained_towers, resizing,
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.weights import WithoutRandomWeights, in_layout_of, read_weights, require_fit
 from dsclip.models.model import Model, Weights
+from dsclip.models.own.dual_encoder import PythonTowers
+from dsclip.models.own.model import own_model
 from dsclip.objective.sigmoid import START_BIAS
 from dsclip.utils.console import notice, silenced
 from dsclip.utils.keys import stored_key
@@ -29,7 +32,6 @@ from dsclip.utils.logs import without_noise
 from dsclip.utils.seeds import seeded
 
 _BIG_VISION_SUFFIXES = (".npz", ".npy")
-_RESIZE_MODES = {"crop": "shortest", "squash": "squash", "pad": "longest"}
 
 
 def load_model(config: ModelConfig, weights: bool = True, blueprint: Blueprint | None = None) -> Model:
@@ -44,6 +46,10 @@ def load_model(config: ModelConfig, weights: bool = True, blueprint: Blueprint |
 def build_model(blueprint: Blueprint, config: ModelConfig, weights: bool, logit_bias: float | None = None) -> Model:
     """As `load_model`, from the caller's random state. A model that has no logit bias gets any `logit_bias`."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
+    if model := blueprint.built:  # with its weights in any case, since a user's code may fail on the meta device
+        if model.logit_bias is None and logit_bias is not None:
+            model.clip.logit_bias = torch.nn.Parameter(torch.tensor(float(logit_bias)))
+        return model
     with silenced(), torch.device("cpu" if weights else "meta"):
         return _build(blueprint, config, weights, logit_bias)
 
@@ -66,9 +72,16 @@ def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None, 
     return model
 
 
-@silenced()
 def describe_model(config: ModelConfig) -> Blueprint:
     """Ask the origin that the flags name for its blueprint. A new origin gets a branch here."""
+    if isinstance(config.name, PythonTowers):
+        model = own_model(config)
+        return Blueprint(model.name, model.architecture, model.preprocess, model.origin, built=model)
+    return _describe_published_model(config)
+
+
+@silenced()
+def _describe_published_model(config: ModelConfig) -> Blueprint:
     blueprint = open_clip_models.blueprint(config)
     _require_dual_encoder(blueprint)
     if config.image_tower or config.text_tower:
@@ -205,7 +218,7 @@ def _changed_inputs(blueprint: Blueprint, config: ModelConfig) -> list[str]:
         changes.append("the NaFlex image tower gets images of one size, not at their own aspect ratios")
     if config.patch_dropout not in (None, own_dropout):
         changes.append(f"patch dropout is {config.patch_dropout:g}, not {own_dropout:g}")
-    if config.fit and _RESIZE_MODES[config.fit] != blueprint.preprocess.get("resize_mode", "shortest"):
+    if config.fit and RESIZE_MODES[config.fit] != blueprint.preprocess.get("resize_mode", "shortest"):
         changes.append(f"images are fitted by {config.fit}, unlike those that the weights were trained on")
     own_length = blueprint.architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
     if config.context_length not in (None, own_length):
@@ -293,7 +306,7 @@ def _preprocess(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, A
     preprocess = open_clip.transform.merge_preprocess_dict(defaults, blueprint.preprocess)
     preprocess["size"] = clip.visual.image_size
     if fit:
-        preprocess["resize_mode"] = _RESIZE_MODES[fit]
+        preprocess["resize_mode"] = RESIZE_MODES[fit]
     preprocess |= {key: value for key, value in blueprint.preprocess.items() if key in ("library", pixel_range.KEY)}
     open_clip.set_model_preprocess_cfg(clip, preprocess)
     return preprocess

@@ -112,7 +112,7 @@ def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -
         "towers": MAX_DEFAULT_LR,  # it serves only the new projections
         "pretrained": LORA_LR if model.lora else FINE_TUNING_LR,
     }[model.origin]
-    if optim.kind == "muon" and model.origin == "scratch":
+    if optim.kind == "muon" and model.origin == "scratch" and model.matrices():
         peak = MUON_LR_TIMES_WIDTH / statistics.median(min(shape[1:]) for shape in model.matrices().values())
     decay = 0.2 if model.origin == "scratch" else 0.1
     return Schedule(
@@ -124,7 +124,7 @@ def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -
     )
 
 
-def model_summary(config: TrainConfig, model: Model, trained_parameters: int) -> dict[str, str]:
+def model_summary(config: TrainConfig, model: Model, trained_parameters: int, own_loss: str = "") -> dict[str, str]:
     """The summary's lines about the model: what it is, its loss, and how it differs from its weights' making."""
     origin = "from scratch" if model.origin == "scratch" else "pretrained"
     description = f"{model.name}, {trained_parameters / 1e6:,.1f}M trained parameters, {origin}"
@@ -138,7 +138,7 @@ def model_summary(config: TrainConfig, model: Model, trained_parameters: int) ->
     mode: str = config.temperature.mode
     if model.max_log_scale > MAX_LOG_SCALE and mode == "learned":
         mode += f", at most {math.exp(model.max_log_scale):.4g}"
-    loss = f"{model.loss}, logit scale {math.exp(model.logit_scale.item()):.4g} ({mode})"
+    loss = f"{own_loss or model.loss}, logit scale {math.exp(model.logit_scale.item()):.4g} ({mode})"
     if model.logit_bias is not None and model.loss == "sigmoid":
         loss += f", bias {model.logit_bias.item():.3g}"
     elif model.logit_bias is not None:

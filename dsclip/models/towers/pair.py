@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dsclip.errors import UserError, first_line
 from dsclip.models.towers.blocks import Block
 from dsclip.models.towers.image import image_tower
+from dsclip.models.towers.own import OwnClip, OwnImageTower, OwnTextTower
 from dsclip.models.towers.packing import Ragged
 from dsclip.models.towers.text import text_tower
 from dsclip.utils.console import notice
@@ -60,8 +61,9 @@ class Towers(nn.Module):
         """
         super().__init__()
         self._normalises = normalises
-        self.image = image_tower(clip, preprocess)
-        self.text = text_tower(clip)
+        is_own = isinstance(clip, OwnClip)
+        self.image = OwnImageTower(clip.visual, preprocess) if is_own else image_tower(clip, preprocess)
+        self.text = OwnTextTower(clip.text) if is_own else text_tower(clip)
         self.trained_sides = [side for side in SIDES if _trains(getattr(self, side))]
         norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
         self._moving_norms = [norm for norm in norms if norm in moving_norms]
@@ -104,7 +106,9 @@ class Towers(nn.Module):
 
     @torch.no_grad()
     def has_dropout(self, side: str, inputs: Tensor) -> bool:
-        """Whether this tower draws random numbers in training. Libraries do so in too many ways to list."""
+        """Whether equal inputs may get other embeddings in training. Libraries draw in too many ways to list."""
+        if any(module in self._moving_norms for module in getattr(self, side).modules()):
+            return True
         with torch.random.fork_rng(devices=[]):
             before = torch.get_rng_state()
             self(side, inputs)

@@ -1,0 +1,72 @@
+"""The folder of a model with a user's own towers: the weights by name, and no code. The user gives that again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from dsclip.errors import UserError, library_call, require
+from dsclip.models.formats.open_clip_folder import write_tensors
+from dsclip.models.model import Model, Weights
+from dsclip.models.names import OWN_TOWERS_FILE
+from dsclip.models.towers.pair import SIDES
+from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
+from dsclip.storage.run_folder import PROBE_FILE, read_json
+from dsclip.utils.files import drafted
+
+FORMAT = 1
+WEIGHTS_FILE = "model.safetensors"
+_README = """# An image and text model with towers of its own, trained with dsclip
+
+This folder holds the weights, and no code. With the function that built the towers for training:
+
+```python
+import dsclip
+
+encoder = dsclip.load(folder, towers=towers)
+image_embeddings, text_embeddings = encoder.encode_images(["a.jpg"]), encoder.encode_texts(["a dog"])
+```
+
+In `model.safetensors`, the image tower's tensors have the prefix `visual.`, and the text tower's `text.`.
+"""
+
+
+def describe(folder: Path, model: Any) -> None:
+    """Write all but the weights."""
+    signatures = {side: model.code_signature(side) for side in SIDES}
+    description = {"format": FORMAT, "seed": model.seed, "loss": model.loss, "preprocess": model.preprocess}
+    (folder / OWN_TOWERS_FILE).write_text(json.dumps(description | {"signatures": signatures}, indent=1))
+
+
+def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, Any]) -> None:
+    """Write the model with these weights. `probe_record` is kept with it, for whoever checks the folder later."""
+    with drafted(folder) as draft:
+        draft.mkdir()
+        describe(draft, model)
+        write_tensors(draft / WEIGHTS_FILE, weights)
+        (draft / PROBE_FILE).write_text(json.dumps(probe_record))
+        if not (folder / "README.md").exists():  # the user may have written in it
+            (draft / "README.md").write_text(_README)
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """What `describe` wrote into a model's folder or a checkpoint."""
+    description = read_json(folder / OWN_TOWERS_FILE)
+    inside = [str(path.parent) for path in sorted(folder.glob(f"*/{OWN_TOWERS_FILE}"))]
+    advice = f"Name {' or '.join(inside)}." if inside else "For any other model, leave towers= out."
+    require(description, f"{folder} is no model or checkpoint that was saved from towers=. {advice}")
+    return description
+
+
+def read_weights(folder: Path) -> Weights:
+    """Those of a model's folder or of a checkpoint."""
+    if not (folder / MANIFEST).is_file():
+        with library_call(f"{folder / WEIGHTS_FILE} could not be read"):
+            return load_file(folder / WEIGHTS_FILE)
+    try:
+        checkpoint = Checkpoint(folder)
+        checkpoint.verify()
+    except Damaged as error:
+        raise UserError(f"The checkpoint {folder} cannot be used: {error}.") from None
+    return checkpoint.tensors("weights")

@@ -1,0 +1,46 @@
+"""A user's tokenizer, with what dsclip asks of open_clip's."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsclip.errors import require
+
+_ADVICE = (
+    "With transformers, return "
+    'tokenizer(captions, padding="max_length", truncation=True, max_length=L, return_tensors="pt").input_ids'
+)
+
+
+class OwnTokenizer:
+    """Checks each result, so that a batch never has rows of two lengths."""
+
+    def __init__(self, tokenize: Callable[[list[str]], Tensor]) -> None:
+        self._tokenize = tokenize
+        self.context_length = self._tokens(["a"]).shape[1]
+
+    def _tokens(self, captions: list[str]) -> Tensor:
+        tokens = self._tokenize(captions)
+        tokens = torch.from_numpy(tokens) if isinstance(tokens, np.ndarray) else tokens
+        is_table = isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == len(captions)
+        found = f"{tokens.dtype} of shape {list(tokens.shape)}" if isinstance(tokens, Tensor) else type(tokens).__name__
+        require(
+            is_table and not tokens.is_floating_point(),
+            f"The tokenizer must return a tensor of integers, captions x tokens, and not {found}.\n{_ADVICE}",
+        )
+        return tokens.cpu().long()
+
+    def __call__(self, captions: Sequence[str], context_length: int | None = None) -> Tensor:
+        """A longer `context_length` repeats the last token, so a caption that fills the context counts as cut."""
+        if not captions:
+            return torch.empty(0, self.context_length, dtype=torch.long)
+        tokens = self._tokens(list(captions))
+        require(
+            tokens.shape[1] == self.context_length,
+            f"The tokenizer must pad and cut every caption to one length, and gave {self.context_length} tokens "
+            f"and {tokens.shape[1]}.\n{_ADVICE}",
+        )
+        positions = torch.arange(context_length or self.context_length)
+        return tokens[:, positions.clamp(max=self.context_length - 1)]

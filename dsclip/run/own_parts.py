@@ -1,0 +1,148 @@
+"""A user's own towers, loss and augmentation: which flags they rule out, their checks, and what a run records."""
+
+import dataclasses
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dsclip.config import TrainConfig
+from dsclip.config.values import flattened, with_flags
+from dsclip.data.transform import Augmentation, Transform
+from dsclip.dist.comm import Comm
+from dsclip.engine.json.settings import Settings
+from dsclip.errors import require
+from dsclip.models.formats import probe
+from dsclip.models.model import Model
+from dsclip.models.names import has_own_towers
+from dsclip.models.own import checks
+from dsclip.models.own.dual_encoder import PythonTowers
+from dsclip.models.own.model import OwnModel, own_model
+from dsclip.models.towers.pair import SIDES
+from dsclip.objective import own_loss
+from dsclip.objective.own_loss import OwnLoss
+
+OWN_TOWERS, OWN_LOSS = "own towers", "own loss"
+"""The keys of their signatures in what a run keeps."""
+AUGMENTATION_TRIALS = 8
+_BUILD_IT_IN = "Build that into the towers"
+_NOT_WITH_OWN_TOWERS = {
+    "model.pretrained": "Load the weights inside the function",
+    "model.image_tower": _BUILD_IT_IN,
+    "model.text_tower": _BUILD_IT_IN,
+    "model.image_size": "Give DualEncoder the image_size",
+    "model.context_length": "The tokenizer decides that",
+    "model.patch_dropout": _BUILD_IT_IN,
+    "model.head": _BUILD_IT_IN,
+    "model.head_dropout": _BUILD_IT_IN,
+    "model.unlocked_image_layers": "Freeze layers with requires_grad_(False)",
+    "model.unlocked_text_layers": "Freeze layers with requires_grad_(False)",
+    "lora.rank": "Add the adapters inside the function, as with peft",
+    "optim.layer_decay": "dsclip does not know their layers",
+    "small_images.size": "dsclip does not know how they take smaller images",
+}
+
+
+def name_of(part: object) -> str:
+    """The name of a function, or of an object's class."""
+    return getattr(part, "__name__", type(part).__name__)
+
+
+@dataclass(frozen=True)
+class OwnParts:
+    """The loss and the augmentation that `dsclip.fit` was given. Its towers are the value of --model.name."""
+
+    loss: OwnLoss | None = None
+    augment: Augmentation | None = None
+
+    def applied_to(self, config: TrainConfig) -> TrainConfig:
+        """The flags, with those filled in that these parts decide. Refuses those that cannot work with them."""
+        for name in ("loss", "augment"):
+            part = getattr(self, name)
+            require(part is None or callable(part), f"{name}= takes a function, not {type(part).__name__}.")
+        require(
+            config.data.augment or not self.augment,
+            "augment= does nothing with --data.augment false. To do without dsclip's crop, set --data.crop_scale 1.",
+        )
+        if not self.loss:
+            return config
+        refusals = {
+            "--step.cache false, under which no pair meets the whole batch": not config.step.cache,
+            "--loss.kind sigmoid, which it would replace": config.loss.kind == "sigmoid",
+            "--loss.equal_captions true, since it is not told which pairs those are": config.loss.equal_captions,
+            "--data.negatives, since it is not given the hard negatives": config.data.negatives_per_pair,
+        }
+        for cause, applies in refusals.items():
+            require(not applies, f"loss= cannot go with {cause}.")
+        return with_flags(config, {"loss.kind": "softmax", "loss.equal_captions": False})
+
+    def check(self, config: TrainConfig, model: Model, settings: Settings, comm: Comm) -> dict[str, Any]:
+        """Try each part, and return the signatures for the run to keep. Every rank must call it."""
+        signatures: dict[str, Any] = {}
+        if isinstance(model, OwnModel):
+            checks.require_new_modules(model, own_model(config.model))
+            checks.require_same_on_all_ranks(model, comm)
+            checks.require_exact_replay(model)
+            signatures[OWN_TOWERS] = {side: model.code_signature(side) for side in SIDES}
+            if comm.world > 1 and settings.stage > 0:
+                checks.forbid_branches(model, settings.stage)
+        if self.loss:
+            signatures[OWN_LOSS] = own_loss.signature(self.loss, settings.batch, model.embed_dim, comm.device)
+        if self.augment:
+            _require_seeded(dataclasses.replace(Transform.of(model.preprocess), augment=self.augment))
+        return signatures
+
+
+def with_own_towers(config: TrainConfig, towers: Any) -> TrainConfig:
+    """The flags of a run on these towers. --model.name may be a folder that was saved from them, to start from."""
+    name = config.model.name
+    require(
+        not name or has_own_towers(name),
+        f"towers= takes the place of --model.name {name}. Set that to None, or name a model that they were saved as.",
+    )
+    flags, defaults = (flattened(dataclasses.asdict(each)) for each in (config, TrainConfig()))
+    for flag, advice in _NOT_WITH_OWN_TOWERS.items():
+        require(flags[flag] == defaults[flag], f"--{flag} cannot go with towers=. {advice}.")
+    return with_flags(config, {"model.name": PythonTowers.of(towers, config.seed, name)})
+
+
+def require_given_again(kept: dict[str, Any], config: TrainConfig, parts: OwnParts, out: object) -> None:
+    """Refuse to resume a run without the towers or the loss that it began with, or with ones that it had not."""
+    given = {OWN_TOWERS: isinstance(config.model.name, PythonTowers), OWN_LOSS: bool(parts.loss)}
+    for key, argument in ((OWN_TOWERS, "towers="), (OWN_LOSS, "loss=")):
+        require(
+            given[key] or key not in kept,
+            f"{out} holds a run with {argument} of its own. Resume it from Python: dsclip.fit(config, {argument}...)",
+        )
+        require(
+            key in kept or not given[key], f"{out} holds a run that began without {argument}. Choose another --out."
+        )
+
+
+def require_unchanged(kept: dict[str, Any], signatures: dict[str, Any], model: Model, out: object) -> None:
+    """Refuse to resume a run with towers or a loss that compute otherwise than they did."""
+    changed = []
+    if isinstance(model, OwnModel):
+        changed += [f"the {side} tower" for side in model.changed_towers(kept[OWN_TOWERS])]
+    if OWN_LOSS in signatures and not np.allclose(signatures[OWN_LOSS], kept[OWN_LOSS], rtol=1e-4, atol=1e-6):
+        changed.append("the loss")
+    require(
+        not changed,
+        f"{out} holds a run in which {' and '.join(changed)} computed otherwise than now.\n"
+        "Undo the change, or choose another --out.",
+    )
+
+
+def _require_seeded(transform: Transform) -> None:
+    """An image that is decoded again must get the pixels that its cached gradient belongs to."""
+    image: Image.Image = probe.images()[0]
+    for seed in range(AUGMENTATION_TRIALS):
+        first, second = (transform.augmented(image.copy(), random.Random(seed)) for _ in range(2))
+        require(
+            np.array_equal(first, second),
+            "augment= gives another image when it is called again under the same seed, so a run could not repeat it.\n"
+            "Draw from torch, numpy.random or random, which dsclip seeds. If a library keeps a generator of its own, "
+            "seed that inside the function, as from random.getrandbits(32).",
+        )

@@ -1,8 +1,7 @@
 """The project's targets: memory, time and accuracy against plain training at the same precision.
 
-One configuration is held to all three: four micro batches a step, mixed precision, a queue of captions, and no cache.
-The main recipe is the same with the cache. Memory and time are those of ViT-B/32 beside open_clip's trainer: measured
-on a GPU if there is one, and otherwise traced and measured on the CPU. Accuracy is on the scenes of queue_sides.py.
+recipes/dynamic.yaml is held to all three. Memory and time are those of ViT-B/32 beside open_clip's trainer: measured on
+a GPU if there is one, and otherwise traced and measured on the CPU. Accuracy is on the scenes of dynamic.py.
 """
 
 import argparse
@@ -14,22 +13,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import queue_sides
+import dynamic
 import speed
 import torch
 import turns
-from arms import Arm, run_all
-from common import GIB, TINY_MODEL, cpu_has_bf16, ds_config, gpu_gib, measured_on, mixed_precision, table, write_json
+from arms import run_all
+from common import GIB, TINY_MODEL, cpu_has_bf16, gpu_gib, measured_on, mixed_precision, table
 from scenes import parser
 from shards import write_shards
 
-MICRO_BATCHES = queue_sides.MICRO_BATCHES
-BATCH = 768
-"""At which plain training in fp32 needs about 48 GB."""
+MICRO_BATCHES = dynamic.MICRO_BATCHES
+BATCH = dynamic.RECIPE["step.batch"]
 CPU_BATCH = 64
 PLAIN_MIXED_GIB_PER_PAIR = 0.04
-PLAIN, TARGETED, MAIN = "Plain training", "Accumulation and a caption queue", "The main recipe: the same with the cache"
-OPTIONS = {TARGETED: speed.ACCUMULATED, MAIN: speed.QUEUE}
+PLAIN, DYNAMIC = "Plain training", "recipes/dynamic.yaml"
+OPTIONS = {DYNAMIC: dynamic.METHOD | {"filter.after": 0}}
+"""The filter is on in the steps that are timed, as in most of a run."""
 Column = dict[str, float]
 """A figure for each row."""
 
@@ -38,21 +37,17 @@ def traced_memory(model: str) -> tuple[Column, str]:
     # These import webdataset, of which the process that runs open_clip's trainer needs another version.
     import plain_step
 
-    from dsclip.config import ModelConfig, QueueConfig, StepConfig, TrainConfig
+    from dsclip import load_recipe
+    from dsclip.engine.json.file import read_ds_config
     from dsclip.engine.json.settings import resolve
     from dsclip.memory.estimate import Estimator
     from dsclip.memory.search import default_chunking
 
-    device, micro = torch.device("cuda"), BATCH // MICRO_BATCHES
-    settings = resolve(ds_config(BATCH, micro, "bf16"), 1, device)
-    peaks = {PLAIN: plain_step.traced(model, plain_step.Means(mixed=True), BATCH)}
-    for name, options in OPTIONS.items():
-        queue = QueueConfig(options["queue.size"], sides=options["queue.sides"])
-        config = TrainConfig(model=ModelConfig(model), queue=queue, step=StepConfig(options.get("step.cache", True)))
-        estimator = Estimator.of(config, device)
-        chunking = default_chunking(settings, micro, estimator.workload)
-        peaks[name] = estimator.estimate(settings, chunking).tensors
-    return peaks, f"Memory is traced at batch {BATCH} in bf16, with captions of full length."
+    config, device = load_recipe("dynamic", {"model.name": model}), torch.device("cuda")
+    settings, estimator = resolve(read_ds_config(config.ds_config), 1, device, BATCH), Estimator.of(config, device)
+    own = estimator.estimate(settings, default_chunking(settings, settings.micro, estimator.workload)).tensors
+    peaks = {PLAIN: plain_step.traced(model, plain_step.Means(mixed=True), BATCH), DYNAMIC: own}
+    return peaks, f"Memory is traced at batch {BATCH:,} in 16 bits, with captions of full length."
 
 
 def steps_in_turn(model: str, batch: int, precision: str, data: Path | None, rounds: int) -> list[turns.Trainer]:
@@ -69,7 +64,7 @@ def steps_in_turn(model: str, batch: int, precision: str, data: Path | None, rou
 
 def on_the_cpu(model: str, data: Path | None, rounds: int) -> tuple[Column, Column, str]:
     """Time, and operations for each pair."""
-    precision = "bf16" if cpu_has_bf16() else "fp32"
+    precision = "bf16" if cpu_has_bf16() else "fp32"  # a CPU has no fp16
     plain, *others = trainers = steps_in_turn(model, CPU_BATCH, precision, data, rounds)
     by_round = {each.name: plain.speedups(each) for each in others}
     times = {PLAIN: 1.0} | {name: statistics.median(ratios) for name, ratios in by_round.items()}
@@ -90,26 +85,13 @@ def on_the_gpu(model: str, data: Path | None, rounds: int, small: bool) -> tuple
 
 
 def accuracy(given: argparse.Namespace) -> tuple[Column, str]:
-    """Each arm tunes its learning rate in fp32, which a CPU runs faster, and is then run in bf16."""
-    scenes = queue_sides.open_scenes(given.source, given.out, given.pairs)
-    arms = queue_sides.arms(scenes, given.pairs)
-    tuned = {PLAIN: arms[queue_sides.PLAIN], TARGETED: arms[queue_sides.ACCUMULATED], MAIN: arms[queue_sides.CACHED]}
-    run_all(scenes, list(tuned.values()), seeds=1, jobs=given.jobs)
-
-    def in_mixed_precision(name: str, arm: Arm) -> Arm:
-        batch = queue_sides.BATCH
-        # As in the memory and the time: open_clip's mixed precision is autocast, and dsclip's has 16-bit weights.
-        precision = "autocast" if name == PLAIN else "bf16"
-        config = ds_config(batch, batch // MICRO_BATCHES if name == TARGETED else batch, precision)
-        path = write_json(scenes.folder / f"{arm.name}, mixed.json", config)
-        return Arm(f"{arm.name}, mixed", arm.options | {"ds_config": path}, (arm.best_rate,))
-
-    mixed = {name: in_mixed_precision(name, arm) for name, arm in tuned.items()}
-    run_all(scenes, list(mixed.values()), given.seeds, given.jobs)
-    by_seed = "; ".join(arm.cells()[0] for arm in mixed.values())
-    sizes = f"at batch {queue_sides.BATCH} with a queue of {tuned[MAIN].options['queue.size']:,}"
-    how = f"Accuracy is the top-1 on the scenes, {sizes}, in bf16. By seed: {by_seed}."
-    return {name: arm.mean for name, arm in mixed.items()}, how
+    """Each side tunes its learning rate on the first seed."""
+    scenes = dynamic.open_scenes(given)
+    arms = {PLAIN: dynamic.plain_arm(scenes, given.pairs), DYNAMIC: dynamic.recipe_arm(scenes, given.pairs)}
+    run_all(scenes, list(arms.values()), given.seeds, given.jobs)
+    by_seed = "; ".join(arm.cells()[0] for arm in arms.values())
+    how = f"Accuracy is the top-1 on the scenes, at batch {dynamic.BATCH} in bf16. By seed: {by_seed}."
+    return {name: arm.mean for name, arm in arms.items()}, how
 
 
 def report(columns: dict[str, Column]) -> str:
@@ -122,17 +104,17 @@ def report(columns: dict[str, Column]) -> str:
         return ratio + amounts.get(kind, "")
 
     targets = {"Memory": "0.5", "Time": "0.67", "Top-1 (%)": "-0.5"}
-    rows: list[list[Any]] = [[name, *(cell(kind, name) for kind in columns)] for name in (PLAIN, TARGETED, MAIN)]
+    rows: list[list[Any]] = [[name, *(cell(kind, name) for kind in columns)] for name in (PLAIN, DYNAMIC)]
     return table(["Run", *columns], [["The target", *(targets.get(kind, "") for kind in columns)], *rows])
 
 
 def main() -> None:
     parts = ("memory", "time", "accuracy")
-    arguments = parser(__doc__, queue_sides.OUT)
+    arguments = parser(__doc__, dynamic.OUT)
     arguments.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/, captions/.")
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments.add_argument("--rounds", type=int, help="Default: 5 on a CPU, and 2 on a GPU.")
-    arguments.add_argument("--pairs", type=int, default=queue_sides.PAIRS)
+    arguments.add_argument("--pairs", type=int, default=dynamic.PAIRS)
     arguments.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
     given = arguments.parse_args()
     model, data = (TINY_MODEL, None) if given.small else ("ViT-B-32", given.data)

@@ -77,4 +77,4 @@ def test_the_row_without_the_loader_decodes_nothing(tmp_path):
 @pytest.mark.parametrize("simulated", ["", "1"])
 def test_the_targets_table_is_written(simulated):
     words = [ROOT / "scripts/benchmarks/targets.py", "--small", "--rounds", 1, "--only", "memory", "time"]
-    assert shell(sys.executable, *words, DSCLIP_SIMULATE_GPU=simulated).count("**") >= 8
+    assert shell(sys.executable, *words, DSCLIP_SIMULATE_GPU=simulated).count("**") >= 4

@@ -28,6 +28,13 @@ TOWERS, LOSS = {"towers": own.towers}, {"loss": own.matryoshka}
 PARTITIONED = {"stage3_param_persistence_threshold": 0}
 
 
+@pytest.fixture
+def job(job):
+    """With no sample twice in a batch, which the twin would not count as a copy."""
+    job.use(pairs(3 * BATCH))
+    return job
+
+
 def run(job, parts, stage=0, config=None, **changes):
     """The flags and the parts of one run."""
     config = config or ds_config(BATCH, MICRO, stage, PARTITIONED if stage == 3 else None, LR)

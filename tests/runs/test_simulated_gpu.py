@@ -109,8 +109,9 @@ def test_the_gpu_check_runs_to_its_end(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_main_recipe_trains_on_real_photographs_is_killed_and_resumes(tmp_path, real_data):
-    flags = {"config": "recipes/main.yaml", "data.train": real_data / "flickr8k", "out": tmp_path}
+@pytest.mark.parametrize(("recipe", "precision"), [("main", "bf16"), ("dynamic", "fp16")])
+def test_the_main_recipe_trains_on_real_photographs_is_killed_and_resumes(tmp_path, real_data, recipe, precision):
+    flags = {"config": f"recipes/{recipe}.yaml", "data.train": real_data / "flickr8k", "out": tmp_path}
     flags |= {"step.batch": 4, "epochs": 0.002, "save.every": 1}
     program = [ROOT / "tests/pretend_cuda.py", "-m", "dsclip.train", *words(flags)]
     first = subprocess.Popen(list(map(str, [*launcher(1), *program])), cwd=ROOT, start_new_session=True)
@@ -121,7 +122,8 @@ def test_the_main_recipe_trains_on_real_photographs_is_killed_and_resumes(tmp_pa
         first.wait()
     text = shell(*launcher(1), *program)
     assert "resuming after step 1" in text and "a queue of 65,536 captions" in text and "on cuda" in text
-    assert [row["step"] for row in steps(tmp_path)] == [1, 2, 3]
+    assert [row["step"] for row in steps(tmp_path)] == [1, 2, 3] and f"precision  {precision}" in text
+    assert not all(row["skipped"] for row in steps(tmp_path))
     assert load(tmp_path / "model")[0].visual.proj.isfinite().all()
 
 

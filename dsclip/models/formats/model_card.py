@@ -62,7 +62,8 @@ def _on_deep_images(levels: PixelRange | None) -> str:
     black, white = levels.black, levels.white
     return f"""
 Images deeper than 8 bits went from black at {black:g} to white at {white:g}. Pillow's `convert` would clip them.
-Scale their values first, with `((values - {black:g}) * 255 / {white - black:g}).round().clip(0, 255).astype("uint8")`.
+Scale their values first:
+`((values.astype(float) - {black:g}) * 255 / {white - black:g}).round().clip(0, 255).astype("uint8")`.
 """
 
 

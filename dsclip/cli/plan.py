@@ -17,6 +17,7 @@ from dsclip.config.model import DEFAULT_MODEL
 from dsclip.config.values import flattened
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.sides import open_for_training
+from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
 from dsclip.engine.json.batch_sizes import MICRO, leaves_batch_open
@@ -87,17 +88,21 @@ def _require_own_file(config: PlanConfig, path: Path) -> None:
     require(not is_input, f"{path} is also --ds_config. Choose another --out.")
 
 
-def _data(config: PlanConfig) -> Dataset | None:
-    """The training data, where the plan needs it. A plan may be for a machine whose data is not here."""
-    if config.measure:
-        return open_for_training(config.data, config.eval, Comm()).training
-    if not config.data.train:
+def _data(config: PlanConfig, model: Model) -> Dataset | None:
+    """The training data, where it can be read. A plan may be for a machine whose data is not here."""
+    if not config.data.train and not config.measure:
         return None
     try:
-        return open_for_training(config.data, config.eval, Comm()).training
+        training = open_for_training(config.data, config.eval, Comm(), model.pixel_range).training
     except (UserError, OSError) as error:
+        if config.measure:
+            raise
         notice(f"The samples are not counted, since the data cannot be read here. {error}")
         return None
+    assert training
+    if cause := why_nothing_is_learnt(training, model.tokenizer, needs_negatives=not config.distill.teacher):
+        notice(f"Training would stop. {cause}")
+    return training
 
 
 def _launcher(config: PlanConfig) -> list[str]:
@@ -165,7 +170,8 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if config.out:
         _require_own_file(config, Path(config.out))
 
-    model, data = starting_model(config, weights=False), _data(config)
+    model = starting_model(config, weights=False)
+    data = _data(config, model)
     samples = len(data) if data and config.data.train else 0
     is_sized_by_data = samples and model.is_pretrained
     sized = sizing.batch_for(samples, config.ranks, config.model.trains_only_heads) if is_sized_by_data else None

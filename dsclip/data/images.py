@@ -86,7 +86,9 @@ def _low_bytes(image: Image.Image) -> Image.Image | None:
     def swapped(raw_mode: str) -> str:
         return raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
 
-    twin: Any = Image.open(io.BytesIO(image.fp.getvalue()))  # type: ignore[attr-defined]
+    file: Any = image.fp  # type: ignore[attr-defined]
+    file.seek(0)  # Pillow seeks to each tile by itself afterwards
+    twin: Any = Image.open(io.BytesIO(file.read()))
     twin.tile = [
         tile._replace(
             args=swapped(tile.args) if isinstance(tile.args, str) else (swapped(tile.args[0]), *tile.args[1:])

@@ -82,6 +82,13 @@ def test_a_stated_range_comes_before_the_models_and_two_guesses_are_refused(tmp_
     assert len(open_dataset([f"{bright}::pixels=0..4095", f"{dark}::pixels=0..4095"], config)) == 4
 
 
+def test_packed_shards_keep_the_range_for_the_model(tmp_path):
+    scans, shards = write_scans(tmp_path / "scans", [16, 4] * 2), tmp_path / "shards"
+    dsclip(f"pack {scans}", {"out": shards, "data.workers": 0})
+    for source in (shards, shards / "00000.tar"):
+        assert open_dataset(str(source), DataConfig(workers=0)).pixel_range() == TWELVE_BITS
+
+
 def test_transformers_format_keeps_the_range(tmp_path):
     model = load_model(ModelConfig(name=str(published.write_model(tmp_path / "clip", "clip"))))
     model.keep_pixel_range(PixelRange(-160, 240, is_window=True))

@@ -158,7 +158,10 @@ def test_changes_are_refused_or_announced_and_a_finished_run_says_so(job):
     for change, named in (
         ({"ds_config": job.flags(ds_config(16))["ds_config"]}, "batch: 32 -> 16"),
         ({"data.train": job.shard}, "data: 32 samples"),
-        ({"model.name": write_model(job.folder / "wider", embed_dim=24)}, "model.image.architecture.embed_dim: 16 -> 24"),
+        (
+            {"model.name": write_model(job.folder / "wider", embed_dim=24)},
+            "model.image.architecture.embed_dim: 16 -> 24",
+        ),
         ({"seed": 1}, "--seed"),
     ):
         start("train", flags | change).refused(named)

@@ -266,6 +266,8 @@ class Resolver:
             levels = PixelRange.parse(stated)
         elif probed := probing.pixel_range(probing.some_samples(source.parts)):
             levels = self.pixel_range or probed
+        elif source.parts[0].kind == Shard.kind:
+            return replace(source, pixel_range=PixelRange.of_shards_in(Path(source.parts[0].name).parent))
         else:
             return source
         parts: list[Part] = [probing.EightBits(part, levels) for part in source.parts]

@@ -90,6 +90,7 @@ class Cache:
 
     @staticmethod
     def _opened(path: Path, opener: Callable[[Path], Opened]) -> Opened:
+        path.stat()  # raises FileNotFoundError, which not every opener does
         with suppress(OSError):  # a read-only cache serves what it holds
             os.utime(path)  # eviction goes by this time
         return opener(path)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dsclip.data import pixel_range
 from dsclip.data.find.class_names import NAMES_FILE
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.listing import PACKED_FROM
@@ -111,6 +112,9 @@ class ShardFolder:
         if class_of:
             (self.work / NAMES_FILE).write_text("".join(f"{name}\n" for name in class_of), encoding="utf-8")
         (self.path / PACKED_FROM).write_text(json.dumps([absolute(source.location) for source in dataset.sources]))
+        remove(self.path / pixel_range.FILE)  # that of a job which failed
+        if levels := dataset.pixel_range():
+            levels.save_in(self.path)
 
         def prepare(positions: range) -> tuple[list[Members], list[dict[str, str]]]:
             samples, bad = [], []

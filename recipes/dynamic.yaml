@@ -12,8 +12,8 @@ step:
 queue:
   size: 65536
   sides: text
-  sample: 16384
+  sample: 49152
 temperature:
   mode: adaptive
 filter:
-  share: 0.125
+  share: 0.03125

@@ -90,7 +90,7 @@ class Scenes:
         self.folder = self.folder.absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.test = self.shard("test", TEST_IMAGES, split="t10k")
-        (self.folder / "names.txt").write_text("\n".join(" ".join(f"{number:04d}") for number in range(10_000)))
+        write_json(self.folder / "names.json", [" ".join(f"{number:04d}") for number in range(10_000)])
         (self.folder / "template.txt").write_text("{}")
         # With no merges, the vocabulary is 514 tokens, and each class's digit is one of them.
         (self.folder / "merges.txt.gz").write_bytes(gzip.compress(b"#version: 0.2", mtime=0))
@@ -155,7 +155,7 @@ class Scenes:
             "optim.lr": 1e-3 * math.sqrt(batch / 32),
             "eval.every": 0,
             "eval.zero_shot": self.test,
-            "eval.class_names": self.folder / "names.txt",
+            "eval.class_names": self.folder / "names.json",
             "eval.templates": self.folder / "template.txt",
         } | changes
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import many_runs
 from support.harness import ROOT, Ranks, dsclip, on_ranks, start, words
+from support.resuming import resize_with_pillow
 from support.samples import OFFLOAD, WEIGHTS, contents, ds_config, weights
 
 from dsclip.dist.comm import Comm
@@ -123,7 +124,10 @@ def test_it_exports_and_resumes_as_the_run_without_the_key(stored):
     copy = shutil.copytree(stored / "run", stored / "copy")
     dsclip(f"export {copy}/best", {"out": "exported"}, cwd=stored)
     assert is_right(weights(stored / "exported"), stored)
-    assert "repaired" in dsclip("train", {"config": "recipe.yaml", "steps": 6}, world=2, cwd=stored).text
+    assert (
+        "repaired"
+        in dsclip("train", {"config": "recipe.yaml", "steps": 6}, world=2, cwd=stored, before=resize_with_pillow).text
+    )
     assert is_right(weights(stored / "run/model"), stored, step=6)
     assert is_right(Checkpoint(stored / "run/checkpoints/step-000000006").tensors("weights"), stored, step=6)
 

@@ -106,19 +106,21 @@ def test_verify_covers_it(job, cache):
 def test_the_dynamic_recipe_equals_the_twin(job, world):
     """The recipe's own settings at a tiny size. The queue wraps, and the filter starts after the second step."""
     recipe = load_recipe("dynamic")
-    micro = round(1 / recipe.filter.share)
-    sizes = {"step__batch": 2 * micro, "queue__size": 29, "queue__sample": 11, "filter__after": 2, "steps": STEPS}
-    flags = job.flags(ds_config(2 * micro, micro, 1, lr=LR), **sizes) | {"config": "dynamic"}
+    micro, batch = 8, 64  # so that the filter drops a pair on each rank
+    job.use(pairs(STEPS * batch))
+    sizes = {"step__batch": batch, "queue__size": 100, "queue__sample": 75, "filter__after": 2, "steps": STEPS}
+    flags = job.flags(ds_config(batch, micro, 1, lr=LR), **sizes) | {"config": "dynamic"}
     job.train_many([flags], world)
     out = flags["out"]
     twin = reference.train(
         job,
-        *(2 * micro, STEPS, LR, micro),
-        queue=29,
+        *(batch, STEPS, LR, micro),
+        queue=100,
+        ranks=world,
         cache=False,
         drop=recipe.filter.share,
         sides="text",
-        sample=11,
+        sample=75,
         filter_after=2,
         adaptive=True,
     )

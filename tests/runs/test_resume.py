@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 import torch
 from support.harness import ROOT, SLOW, dsclip, shell, start, wait_until, words
-from support.resuming import ADAM, LIVELY, assert_identical, checkpoints, history
+from support.resuming import ADAM, LIVELY, assert_identical, checkpoints, history, resize_with_pillow
 from support.samples import (
     OFFLOAD,
     architecture,
@@ -188,6 +188,11 @@ def _register_a_tag(model):
     open_clip.pretrained._PRETRAINED["ViT-S-32"] = {"openai": tag}
 
 
+def _as_the_release(model):
+    _register_a_tag(model)
+    resize_with_pillow()
+
+
 @pytest.mark.parametrize(("release", "main"), [("cee0b84", "dsclip.cli"), ("7e8674d", "dsclip.commands.main")])
 def test_a_run_that_a_release_left_halfway_ends_bit_for_bit_as_it_would_have(job, release, main):
     """The release's own code runs here, since another machine or torch rounds otherwise than a stored result."""
@@ -206,7 +211,7 @@ def test_a_run_that_a_release_left_halfway_ends_bit_for_bit_as_it_would_have(job
     shell(sys.executable, "-c", program, "train", *typed, cwd=job.folder / "release", PYTHONPATH="")
     assert json.loads((flags["out"] / "run.json").read_text())["format"] == 1  # so it was the old code
 
-    out, resumed = flags["out"], partial(_register_a_tag, model)
+    out, resumed = flags["out"], partial(_as_the_release, model)
     for step in (3, 4):  # the second time from today's own checkpoint
         out = interrupted(out, step, job.folder / f"resumed-{step}")
         changes = plain | {"out": out, "save.every": 1, "save.keep": 9}

@@ -124,7 +124,8 @@ def _listed_names(lines: list[str], labels: list[str], file: str) -> list[str]:
     with_cells = [name for name in names if re.search(r"\t|[,;|](?! )|^\d+[.:),;]? ", name)]
     require(
         2 * len(with_cells) <= len(names),
-        f"{file} has several columns, and none holds the data's labels, such as {', '.join(labels[:3])}.",
+        f"{file} has several columns, and none holds the data's labels, such as {', '.join(labels[:3])}.\n"
+        "If each line is one name, give the names as a JSON list.",
     )
     are_numbers = bool(labels) and all(map(str.isdecimal, labels))
     first, last = (int(labels[0]), int(labels[-1])) if are_numbers else (0, len(labels) - 1)

@@ -50,8 +50,8 @@ def signature(loss: OwnLoss, batch: int, width: int, device: torch.device) -> li
     """Its value and the sizes of its gradients on fixed embeddings. They change when its code does."""
     noise = np.random.RandomState(0).standard_normal((2, min(batch, PROBED_PAIRS), width)).astype(np.float32)
     images, other = torch.from_numpy(noise).to(device)
-    embeddings = (F.normalize(rows, dim=1) for rows in (images, images + 4 * other))
-    found = differentiate(loss, *embeddings, torch.tensor(PROBED_SCALE, device=device))
+    images, texts = F.normalize(images, dim=1), F.normalize(images + 4 * other, dim=1)
+    found = differentiate(loss, images, texts, torch.tensor(PROBED_SCALE, device=device))
     figures = torch.stack([found.loss, found.log_scale_gradient, *(each.norm() for each in found.gradients.values())])
     require(figures.isfinite().all(), "On random embeddings, loss= or its gradient is not finite.")
     return figures.tolist()

@@ -49,8 +49,8 @@ class Record:
         self.is_finished = bool(record.get("finished"))
         identity = record.get("identity", {})
         self.planned_steps: int | None = identity.get("adjustable", {}).get("schedule.steps")
-        scales = self.curve("logit_scale", "step")[:, 1] if "logit_scale" in self.curves else []
-        self.settings = effective_settings(identity, first_logit_scale=next(iter(scales), None))
+        first_scale = self.curve("logit_scale", "step")[0, 1] if "logit_scale" in self.curves else None
+        self.settings = effective_settings(identity, first_logit_scale=first_scale)
         self.examples = run_folder.read_json(folder / run_folder.EXAMPLES)
         self._scores_in_best = run_folder.read_json(folder / run_folder.BEST / run_folder.PROBE_FILE).get("scores")
         self.notices: dict[str, int] = {}

@@ -1,6 +1,6 @@
 """The speed that `dsclip plan --measure` forecasts, beside that of the run that it plans.
 
-One run is limited by the model, and one by the loader.
+One run is limited by the model, one by the loader, and one loads its images between its steps.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import dsclip, flags, measured_on, metrics, table
+from common import ds_config, dsclip, flags, measured_on, metrics, mixed_precision, table, write_json
 from shards import write_shards
 
 CUDA = torch.cuda.is_available()
@@ -23,6 +23,7 @@ CASES: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
         {"model.name": "ViT-B-32", "batch": 32768} if CUDA else {"model.name": "ViT-S-32-alt", "batch": 64},
         (256, 256),
     ),
+    "Without workers": ({"model.name": "ViT-S-32", "batch": 48, "micro": 8, "data.workers": 0}, (256, 256)),
     "Limited by the loader": ({"model.name": "dsclip-small", "batch": 256}, (2400, 1800)),
 }
 STEPS = 6
@@ -30,8 +31,12 @@ STEPS = 6
 
 def compare(folder: Path, data: Path | None, options: dict[str, Any], size: tuple[int, int]) -> list[object]:
     shards = write_shards(folder / "shards", data, 2, 128, size)
-    started = time.monotonic()
     given = options | {"data.train": shards, "steps": STEPS, "out": folder / "plan.json"}
+    if micro := given.pop("micro", None):
+        given["ds_config"] = write_json(
+            folder / "given.json", ds_config(given["batch"], micro, mixed_precision() if CUDA else "fp32")
+        )
+    started = time.monotonic()
     plan = dsclip("plan", "--measure", *flags(given))
     seconds = time.monotonic() - started
 
@@ -47,10 +52,11 @@ def compare(folder: Path, data: Path | None, options: dict[str, Any], size: tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
-    data, rows = parser.parse_args().data, []
-    for name, case in CASES.items():
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    given, rows = parser.parse_args(), []
+    for name in given.only:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append([name, *compare(Path(folder), data, *case)])
+            rows.append([name, *compare(Path(folder), given.data, *CASES[name])])
     header = ["Pairs/s", "Model", "The model alone", "The loader alone", "Forecast", "Real", "Error", "Measuring took"]
     print(f"{measured_on()}.\n\n{table(header, rows)}")
 

@@ -24,7 +24,8 @@ METHOD = {
 SCALE, PAIRS, SHUFFLED = 64, 128_000, 0.3
 BATCH = RECIPE["step.batch"] // SCALE
 RATES = (2.5e-4, 5e-4, 1e-3)
-SAMPLES, SHARES = (4096, 16384, 65536), (0.0, 0.125, 0.25)
+VARIANTS = [(4096, 0.125), (16384, 0.125), (65536, 0.125), (16384, 0.0)]
+"""Other samples and shares, which are tried on one seed."""
 OUT = "runs/dynamic"
 
 
@@ -66,11 +67,11 @@ def main() -> None:
     tuned = [plain_arm(scenes, given.pairs), recipe_arm(scenes, given.pairs)]
     run_all(scenes, tuned, given.seeds, given.jobs)
 
-    changes: list[dict[str, Any]] = [{"sample": sample} for sample in SAMPLES if sample != RECIPE["queue.sample"]]
-    changes += [{"share": share} for share in SHARES if share != RECIPE["filter.share"]]
-    changes += [{"share": share, "shuffled": True} for share in SHARES]
-    variants = [recipe_arm(scenes, given.pairs, rates=(tuned[1].best_rate,), **change) for change in changes]
-    run_all(scenes, variants, given.seeds, given.jobs)
+    best = (tuned[1].best_rate,)
+    variants = [recipe_arm(scenes, given.pairs, sample, share, rates=best) for sample, share in VARIANTS]
+    for share in (0.0, RECIPE["filter.share"]):
+        variants.append(recipe_arm(scenes, given.pairs, share=share, shuffled=True, rates=best))
+    run_all(scenes, variants, 1, given.jobs)
     print(table(["Run", *Arm.HEADER], [(arm.name, *arm.cells()) for arm in tuned + variants]))
 
 

@@ -5,13 +5,14 @@ Each run there was killed after its third step of six. unbroken/ has what the sa
 
 import json
 import os
+import runpy
 import shutil
 from functools import partial
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from support import harness, layouts, reference
+from support import harness, layouts, own, reference
 from support.harness import ROOT, start
 from support.resuming import resize_with_pillow
 from support.samples import contents, pairs, rows, steps, weights, write_shard
@@ -44,6 +45,12 @@ def assert_ends_as_unbroken(stored, run, start="start"):
     errors = reference.update_errors(compared, weights(stored / run / "model"), expected)
     assert max(errors.values()) < 1e-3, errors
     assert [row["step"] for row in steps(stored / run)] == [1, 2, 3, 4, 5, 6]
+
+
+def served_scores(export, index):
+    """The five best scores for "dog", by the export's own code."""
+    encoder = runpy.run_path(str(export / "onnx_encoder.py"))["Encoder"]()
+    return sorted(np.load(index / "images.npy") @ encoder.encode_texts(["dog"])[0], reverse=True)[:5]
 
 
 @pytest.mark.parametrize("run", ["queue", "lora", "taught"])
@@ -169,6 +176,7 @@ def test_the_index_of_c94e544_answers_as_it_did_also_through_its_onnx_export(tmp
     hits = dsclip("search index dog --json", {"top": 5}, cwd=stored).json["results"]
     assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5)} for hit in expected]
     assert "Encoded 0 images" in dsclip("embed data.tgz", {"model.name": "start", "out": "index"}, cwd=stored).text
+    assert served_scores(stored / "onnx", stored / "index") == pytest.approx([hit["score"] for hit in hits], abs=1e-4)
 
 
 def test_a_resumed_run_of_c94e544_loses_the_credentials_in_its_logs(tmp_path):
@@ -181,3 +189,35 @@ def test_a_resumed_run_of_c94e544_loses_the_credentials_in_its_logs(tmp_path):
     assert not any(b"MARKED" in content for content in contents(stored / "copies").values())
     assert [row["key"] for row in rows(stored / "copies", "bad_samples.jsonl")] == ["7"]
     assert [row["key"] for row in rows(stored / "copies", "overlap.jsonl")] == ["00012", "00013"]
+
+
+@pytest.fixture
+def format_5(tmp_path):
+    stored = restored("c94e544", tmp_path)  # for its model and its data
+    return shutil.copytree(ROOT / "tests/stored/format-5", stored, dirs_exist_ok=True)
+
+
+def test_a_run_of_format_5_reports_its_notices_and_resumes(format_5):
+    dsclip("report filtered", {"out": "report.html"}, cwd=format_5)
+    assert "Training skips its copies" in (format_5 / "report.html").read_text()
+    assert "resuming after step 3" in harness.dsclip("train", {"config": "filtered.yaml"}, cwd=format_5).text
+    assert_ends_as_unbroken(format_5, "filtered")
+
+
+def test_an_overlap_record_of_format_2_keeps_its_images_out_of_the_scores(format_5):
+    shutil.copy(format_5 / "overlap-2.jsonl", format_5 / "copies/overlap.jsonl")
+    dsclip("train", {"config": "copies.yaml"}, cwd=format_5)
+    assert rows(format_5 / "copies")[-1]["val_pictures"] == 12
+
+
+def test_an_index_of_format_3_answers_also_through_an_onnx_export_of_format_2(format_5):
+    expected = [hit["score"] for hit in json.loads((format_5 / "unbroken/hits.json").read_text())["results"]]
+    hits = dsclip("search index-3 dog --json", {"top": 5, "model": "start"}, cwd=format_5).json["results"]
+    assert [hit["score"] for hit in hits] == pytest.approx(expected, abs=1e-5)
+    assert served_scores(format_5 / "onnx-2", format_5 / "index-3") == pytest.approx(expected, abs=1e-4)
+
+
+def test_own_towers_of_format_1_embed_as_they_did():
+    stored = ROOT / "tests/stored/format-5"
+    embeddings = load(stored / "own-towers", device="cpu", towers=own.towers).encode_texts(["a dog", "two red boats"])
+    assert np.abs(embeddings.numpy() - np.load(stored / "unbroken/own-towers.npy")).max() < 1e-5

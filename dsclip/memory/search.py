@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -127,11 +128,23 @@ def _spend(estimator: Estimator, settings: Settings, chunking: Chunking, budget:
     return best
 
 
+def _keeps_every_graph(estimator: Estimator, settings: Settings, chunking: Chunking) -> bool:
+    counts = _chunk_counts(estimator, settings, chunking)
+    replayed = set(estimator.workload.trained_sides) & set(estimator.mode.cached_sides)
+    return all(chunking.kept_chunks(side) >= counts[side] for side in replayed)
+
+
 def ranked_chunkings(estimator: Estimator, settings: Settings, budget: int) -> list[Chunking]:
     """For each size of image chunk that fits, its fastest chunking. The fastest of all comes first."""
-    spent = (_spend(estimator, settings, start, budget) for start in candidates(estimator, settings))
+    fitting: list[Chunking] = []
+    for _, of_one_size in itertools.groupby(candidates(estimator, settings), lambda start: start.image_chunk):
+        for start in of_one_size:
+            if chunking := _spend(estimator, settings, start, budget):
+                fitting.append(chunking)
+                if _keeps_every_graph(estimator, settings, chunking):
+                    break  # more checkpointing would free memory that nothing needs, and takes seconds to trace
     by_size: dict[int, Chunking] = {}
-    for chunking in sorted(filter(None, spent), key=lambda chunking: relative_time(estimator, settings, chunking)):
+    for chunking in sorted(fitting, key=lambda chunking: relative_time(estimator, settings, chunking)):
         by_size.setdefault(chunking.image_chunk, chunking)
     return list(by_size.values())
 

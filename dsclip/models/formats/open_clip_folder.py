@@ -18,6 +18,7 @@ from dsclip.models import lora
 from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
+from dsclip.models.random_weights import WithoutRandomWeights
 from dsclip.storage.run_folder import PROBE_FILE
 from dsclip.utils.console import silenced
 from dsclip.utils.files import drafted, with_usual_mode
@@ -106,9 +107,10 @@ class StockModel:
 
     def __init__(self, folder: Path) -> None:
         name = f"local-dir:{folder}"
-        # Building a model draws random weights, and the caller's random state is not ours to move.
+        # Building a model may draw random numbers, and the caller's random state is not ours to move.
         with library_call(f"open_clip cannot load {folder}"), silenced(), torch.random.fork_rng(devices=[]):
-            self._clip, self._transform = open_clip.create_model_from_pretrained(name)
+            with WithoutRandomWeights():
+                self._clip, self._transform = open_clip.create_model_from_pretrained(name)
             self._tokenizer = open_clip.get_tokenizer(name)
         self._clip.eval()
         self._folder = folder

@@ -21,10 +21,11 @@ from dsclip.models import checksums
 from dsclip.models.formats.transformers_names import their_names
 from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models, vocabulary
 from dsclip.models.loading.blueprint import Blueprint
-from dsclip.models.loading.weights import WithoutRandomWeights, in_layout_of, read_weights, require_fit
+from dsclip.models.loading.weights import in_layout_of, read_weights, require_fit
 from dsclip.models.model import Model, Weights
 from dsclip.models.own.dual_encoder import PythonTowers
 from dsclip.models.own.model import own_model
+from dsclip.models.random_weights import WithoutRandomWeights
 from dsclip.objective.sigmoid import START_BIAS
 from dsclip.utils.console import notice, silenced
 from dsclip.utils.keys import stored_key

@@ -11,7 +11,6 @@ from open_clip.model import convert_to_custom_text_state_dict
 from open_clip.naflex_convert import convert_naflex_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsclip.errors import library_call, require
 from dsclip.migrate.repair import upgrade_saved
@@ -96,12 +95,3 @@ def require_fit(weights: Weights, own: Weights, path: Path | str, model_name: st
         f"The weights in {path} are of another architecture than {model_name}. Tensors: {'; '.join(found)}. "
         f"Give their own architecture as {flag}.",
     )
-
-
-class WithoutRandomWeights(TorchDispatchMode):
-    """Within the block, new layers draw no random weights. That saves a second where stored ones replace them all."""
-
-    _DRAWS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default, torch.ops.aten.erfinv_.default)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func in self._DRAWS else func(*args, **(kwargs or {}))

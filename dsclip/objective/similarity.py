@@ -18,31 +18,40 @@ class Similarities:
     """How far the embeddings of different groups lie apart, in the tower where that is less: from 0 to about 1."""
     positives_per_pair: float
     """The mean size of a pair's group. If it is the whole batch, the last two say nothing."""
-    negative_deviation: float | None = None
 
 
-def measure(
-    images: Tensor, texts: Tensor, comm: Comm, deviation: bool = False, groups: Tensor | None = None
-) -> Similarities:
+def measure(images: Tensor, texts: Tensor, comm: Comm, groups: Tensor | None = None) -> Similarities:
     """`groups` are those of `groups_of`. Without them, each pair is its own."""
     pairs = len(images) * comm.world
-    own = (images * texts).sum(1)
-    sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), torch.stack([own.sum(), own.square().sum()])]))
-    image_sum, text_sum, (own_sum, own_squares) = sums.double().cpu().split([images.shape[1]] * 2 + [2])
+    sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), (images * texts).sum()[None]]))
+    image_sum, text_sum, (own_sum,) = sums.double().cpu().split([images.shape[1]] * 2 + [1])
     mates, across, among_images, among_texts = (0, 0, 0, 0) if groups is None else _mates(images, texts, groups, comm)
     others = float(image_sum @ text_sum - own_sum)
     negatives = max(1, pairs * (pairs - 1) - mates)
     closest = max(float(image_sum.square().sum()) - among_images, float(text_sum.square().sum()) - among_texts)
     spread = (1 - (closest - pairs) / negatives) * (pairs - 1) / pairs
-    negative_deviation = None
-    if deviation:
-        # The sum of all squared similarities is the inner product of the two Gram matrices.
-        grams = comm.sum_(torch.stack([side.double().T @ side.double() for side in (images, texts)]))
-        count = max(1, pairs * (pairs - 1))
-        mean_square = float((grams[0] * grams[1]).sum().cpu() - own_squares) / count
-        negative_deviation = max(mean_square - (others / count) ** 2, 0.0) ** 0.5
     negative = (others - across) / negatives
-    return Similarities(float(own_sum) / pairs, negative, spread, 1 + mates / pairs, negative_deviation)
+    return Similarities(float(own_sum) / pairs, negative, spread, 1 + mates / pairs)
+
+
+def negative_deviation(images: Tensor, texts: Tensor, comm: Comm) -> float | None:
+    """The root mean square of the negatives' similarities, with each side centred and scaled to a mean square of 1.
+
+    Towers that are unsure, as on noisy data, crowd their embeddings together to soften the softmax. That does not
+    change this figure. A temperature that followed the raw deviation would undo it, and drive them closer still.
+    Returns None if a side's embeddings are all equal.
+    """
+    pairs = len(images) * comm.world
+    sides = torch.stack([images, texts]).double()
+    centred = sides - comm.sum_(sides.sum(1, keepdim=True)) / pairs
+    image_covariance, text_covariance = comm.sum_(centred.mT @ centred) / pairs
+    variances = float(image_covariance.trace() * text_covariance.trace())
+    if not variances > 0:
+        return None
+    all_squares = pairs**2 * (image_covariance * text_covariance).sum()
+    own_squares = comm.sum_(centred.prod(0).sum(1).square().sum())
+    mean_square = float(all_squares - own_squares) / (pairs * (pairs - 1))
+    return (max(mean_square, 0.0) / variances) ** 0.5
 
 
 def _mates(images: Tensor, texts: Tensor, groups: Tensor, comm: Comm) -> list[float]:

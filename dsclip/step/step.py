@@ -61,12 +61,14 @@ class Step:
     def _update(self, pending: Pending) -> dict[str, float]:
         metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
         images, texts = pending.embeddings["image"], pending.embeddings["text"]
-        cosines = similarity.measure(images, texts, self.comm, self.temperature.mode == "adaptive", pending.groups)
+        cosines = similarity.measure(images, texts, self.comm, pending.groups)
+        is_adaptive = self.temperature.mode == "adaptive"
+        deviation = similarity.negative_deviation(images, texts, self.comm) if is_adaptive else None
 
         self.temperature.take_gradient(pending.contrast)
         update = self.engine.step()
         if update.applied:
-            self.temperature.after_update(cosines.negative_deviation, self._candidates())
+            self.temperature.after_update(deviation, self._candidates())
             for term in self.terms:
                 term.commit(pending, self.engine.updates)
             self.statistics.commit()

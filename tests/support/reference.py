@@ -145,7 +145,7 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
             if in_micro_batches
             else (micro or batch) - int(share * (micro or batch))
         )
-        negative_similarities = (images @ texts.T).detach()[~torch.eye(batch, dtype=torch.bool)]
+        deviation = negative_deviation(images.detach(), texts.detach())
         images, texts, scale, terms = images[kept], texts[kept], clip.logit_scale.exp(), []
         scale = scale.detach() if options.get("adaptive") else scale
         drawn = sampled(past, pushed, queue, options.get("sample"), step + 1)
@@ -188,12 +188,18 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
                 average.lerp_(parameter, max(1 - momentum, 1 / (step + 2)))
             if options.get("adaptive"):
                 candidates = (micro if in_micro_batches else batch) + len(drawn)
-                target = math.sqrt(2 * math.log(candidates)) / negative_similarities.std(correction=0)
+                target = math.sqrt(2 * math.log(candidates)) / deviation
                 clip.logit_scale.lerp_(target.clamp(max=100).log(), 0.01)
             clip.logit_scale.clamp_(0, math.log(100))
         clip.zero_grad()
     options.get("averages", {}).update(slow.state_dict())
     return clip.state_dict(), losses
+
+
+def negative_deviation(images, texts):
+    images, texts = (side - side.mean(0) for side in (images, texts))
+    images, texts = (side / side.square().sum(1).mean().sqrt() for side in (images, texts))
+    return (images @ texts.T)[~torch.eye(len(images), dtype=torch.bool)].square().mean().sqrt()
 
 
 def update_errors(start, found, expected):

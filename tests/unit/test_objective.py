@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import reference
 from support.losses import WIDTH, check_in_batch, sigmoid_loss, unit
 
 from dsclip.dist.comm import Comm
@@ -73,13 +74,23 @@ def test_memory_of_the_loss_grows_linearly(loss, scalars):
 def test_similarities_equal_those_of_the_whole_matrix():
     torch.manual_seed(0)
     images, texts = unit(50, WIDTH), unit(50, WIDTH)
-    matrix, found = images @ texts.T, similarity.measure(images, texts, Comm(), deviation=True)
+    matrix, found = images @ texts.T, similarity.measure(images, texts, Comm())
     others = matrix[~torch.eye(50, dtype=torch.bool)]
-    expected = [matrix.diag().mean(), others.mean(), others.std(correction=0)]
-    assert [found.positive, found.negative, found.negative_deviation] == pytest.approx(
+    expected = [matrix.diag().mean(), others.mean(), reference.negative_deviation(images, texts)]
+    assert [found.positive, found.negative, similarity.negative_deviation(images, texts, Comm())] == pytest.approx(
         list(map(float, expected)), abs=1e-6
     )
     assert similarity.measure(images[:1].expand(50, -1), texts, Comm()).spread == pytest.approx(0, abs=1e-6)
+
+
+def test_embeddings_that_crowd_together_do_not_raise_the_adaptive_scale():
+    torch.manual_seed(0)
+    images, texts, centre = unit(200, 64), unit(200, 64), unit(1, 64)
+    crowded = [torch.nn.functional.normalize(centre + 0.05 * side) for side in (images, texts)]
+    assert (crowded[0] @ crowded[1].T).std() < 0.01 * (images @ texts.T).std()
+    apart = similarity.negative_deviation(images, texts, Comm())
+    assert similarity.negative_deviation(*crowded, Comm()) == pytest.approx(apart, rel=0.05)
+    assert similarity.negative_deviation(centre, centre, Comm()) is None
 
 
 @pytest.mark.parametrize(("deviation", "scale"), [(0.2, math.sqrt(2 * math.log(1000)) / 0.2), (0.0, 100), (9.0, 1)])

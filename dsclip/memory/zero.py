@@ -54,6 +54,8 @@ class _Formulas:
         self.buckets = 2 if settings.autocast_dtype else 1
         # A 16-bit gradient is widened before it is added up, and both copies are alive for a moment.
         self.new_gradient = (FP32 + self.weight_bytes * self.is_16_bit) * sizes.largest
+        # At stage 1, the engine adds it up as it is.
+        self.narrow_gradient = self.weight_bytes * sizes.largest
         # ZeRO takes each gradient's norm in fp64.
         self.norm = FP64 * min(sizes.largest, self.shard // FP32)
 
@@ -63,7 +65,7 @@ class _Formulas:
         update = flattened if self.settings.world > 1 else 0
         if self.settings.stage == 0:
             return GradientMemory(sums=self.whole, end_of_backward=self.new_gradient, update=update)
-        return GradientMemory({"fp32 gradients": self.whole}, end_of_backward=self.new_gradient, update=update)
+        return GradientMemory({"fp32 gradients": self.whole}, end_of_backward=self.narrow_gradient, update=update)
 
     def stage_one(self) -> GradientMemory:
         bucket = self.buckets * FP32 * self.bucket_elements
@@ -73,8 +75,7 @@ class _Formulas:
             update = bucket + max(self.group, self.norm)
         else:
             update = max(self.shard, bucket + self.norm)
-        new_gradient = self.weight_bytes * self.sizes.largest  # the engine adds it up as it is
-        return GradientMemory(self._offload_buffer(), self.whole, bucket, new_gradient, update)
+        return GradientMemory(self._offload_buffer(), self.whole, bucket, self.narrow_gradient, update)
 
     def stage_two(self) -> GradientMemory:
         bucket, largest = self.buckets * self.weight_bytes * self.bucket_elements, FP32 * self.sizes.largest

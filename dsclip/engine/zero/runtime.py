@@ -14,6 +14,7 @@ from dsclip.engine.optim.json_schedulers import without_an_update
 from dsclip.engine.optim.muon import MatrixShape, Muon
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.startup import deepspeed, make_process_group, use_deterministic_kernels
+from dsclip.engine.zero.accumulation import accumulate_without_copies
 from dsclip.engine.zero.masters import MasterWeights
 from dsclip.errors import UserError
 from dsclip.utils.console import silenced
@@ -47,17 +48,6 @@ class Update:
     """The schedule's learning rate."""
     gradient_norm: float
     """Before clipping; infinite if the step was skipped."""
-
-
-def _add_to_fp32_sum(parameter: Any) -> None:
-    """As ZeRO 1 takes a chunk's 16-bit gradient, but without the fp32 copy that it would make of each."""
-    if parameter.grad is None:
-        return
-    if parameter.grad_accum is None:
-        parameter.grad_accum = parameter.grad.float()
-    else:
-        parameter.grad_accum.add_(parameter.grad.view_as(parameter.grad_accum))
-    parameter.grad = None
 
 
 class Engine:
@@ -94,8 +84,7 @@ class Engine:
             # DeepSpeed would add up 16-bit reductions in an fp32 copy of each group, on the GPU. Stage 1 reduces
             # once a step, so there is nothing to add up, and each bucket can go straight to the host.
             self.deepspeed.optimizer._use_compact_grad_partition_buffer = lambda group: False
-        if settings.stage == 1 and not settings.reduces_whole_gradients:
-            self.deepspeed.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
+        accumulate_without_copies(self.deepspeed.optimizer, settings)
         self.masters = MasterWeights(self.deepspeed.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 weights from the rounded ones.

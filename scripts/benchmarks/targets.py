@@ -62,14 +62,13 @@ def steps_in_turn(model: str, batch: int, precision: str, data: Path | None, rou
     return trainers
 
 
-def on_the_cpu(model: str, data: Path | None, rounds: int) -> tuple[Column, Column, str]:
+def on_the_cpu(model: str, data: Path | None, rounds: int, batch: int, precision: str) -> tuple[Column, Column, str]:
     """Time, and operations for each pair."""
-    precision = "bf16" if cpu_has_bf16() else "fp32"  # a CPU has no fp16
-    plain, *others = trainers = steps_in_turn(model, CPU_BATCH, precision, data, rounds)
+    plain, *others = trainers = steps_in_turn(model, batch, precision, data, rounds)
     by_round = {each.name: plain.speedups(each) for each in others}
     times = {PLAIN: 1.0} | {name: statistics.median(ratios) for name, ratios in by_round.items()}
     listed = "; ".join(", ".join(f"{ratio:.2f}" for ratio in ratios) for ratios in by_round.values())
-    how = f"Time: {measured_on()}, at batch {CPU_BATCH} in {precision}. By round: {listed}."
+    how = f"Time: {measured_on()}, at batch {batch} in {precision}. By round: {listed}."
     return times, {each.name: each.gflop_a_pair for each in trainers}, how
 
 
@@ -114,6 +113,8 @@ def main() -> None:
     arguments.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/, captions/.")
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments.add_argument("--rounds", type=int, help="Default: 5 on a CPU, and 2 on a GPU.")
+    arguments.add_argument("--cpu_batch", type=int, default=CPU_BATCH, help="Of the steps that a CPU times.")
+    arguments.add_argument("--cpu_precision", choices=["bf16", "fp32"], default="bf16" if cpu_has_bf16() else "fp32")
     arguments.add_argument("--pairs", type=int, default=dynamic.PAIRS)
     arguments.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
     given = arguments.parse_args()
@@ -125,7 +126,8 @@ def main() -> None:
     if not speed.CUDA and "memory" in given.only:
         columns["Memory"], methods["memory"] = traced_memory(model)
     if not speed.CUDA and "time" in given.only:
-        columns["Time"], columns["Operations"], methods["time"] = on_the_cpu(model, data, given.rounds or 5)
+        timed = on_the_cpu(model, data, given.rounds or 5, given.cpu_batch, given.cpu_precision)
+        columns["Time"], columns["Operations"], methods["time"] = timed
     if "accuracy" in given.only:
         columns["Top-1 (%)"], methods["accuracy"] = accuracy(given)
     print(report(columns), *methods.values(), sep="\n")

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from dsclip.engine.json.settings import Settings
 
-# A CPU widens one operand before it adds. So many elements at a time keep that copy small.
-_PIECE = 2**22
+# A CPU widens one operand before it adds. So many elements at a time keep that copy in its cache.
+_CPU_PIECE = 2**17
 
 
 @torch.no_grad()
 def _add(total: Tensor, gradient: Tensor) -> None:
-    for sums, values in zip(total.view(-1).split(_PIECE), gradient.reshape(-1).split(_PIECE), strict=True):
+    piece = _CPU_PIECE if total.is_cpu else total.numel()
+    for sums, values in zip(total.view(-1).split(piece), gradient.reshape(-1).split(piece), strict=True):
         sums.add_(values)
 
 

@@ -22,7 +22,6 @@ def main() -> None:
         QUEUED: {},
         "Momentum 0": {"queue.momentum": 0},
         "256 entries sampled": {"queue.sample": 256},
-        "Adaptive temperature": {"temperature.mode": "adaptive"},
         "30% of captions shuffled": noisy,
         "The same, with the lowest 30% filtered": noisy | filtered,
     }

@@ -24,8 +24,14 @@ METHOD = {
 SCALE, PAIRS, SHUFFLED = 64, 128_000, 0.3
 BATCH = RECIPE["step.batch"] // SCALE
 RATES = (2.5e-4, 5e-4, 1e-3)
-VARIANTS = [(4096, 0.125), (16384, 0.125), (65536, 0.125), (16384, 0.0)]
-"""Other samples and shares, which are tried on one seed."""
+VARIANTS: list[dict[str, Any]] = [
+    {"sample": 16384},
+    {"share": 0.25},
+    {"shuffled": True, "share": 0.0},
+    {"shuffled": True},
+    {"shuffled": True, "share": 0.25},
+]
+"""Changes to the recipe, which are tried on one seed."""
 OUT = "runs/dynamic"
 
 
@@ -39,9 +45,10 @@ def _options(scenes: Scenes, pairs: int, config: dict[str, Any], name: str, shuf
     return scenes.options(BATCH, {"data.train": shard, "steps": pairs // BATCH, "ds_config": path})
 
 
-def plain_arm(scenes: Scenes, pairs: int) -> Arm:
+def plain_arm(scenes: Scenes, pairs: int, shuffled: bool = False, rates: tuple[float, ...] = RATES) -> Arm:
     """CLIP's loss on the whole batch under autocast, which is open_clip's mixed precision."""
-    return Arm("Plain", _options(scenes, pairs, ds_config(BATCH, BATCH, "autocast", stage=0), "plain"), RATES)
+    options = _options(scenes, pairs, ds_config(BATCH, BATCH, "autocast", stage=0), "plain", shuffled)
+    return Arm(f"Plain{', shuffled' * shuffled}", options, rates)
 
 
 def recipe_arm(
@@ -67,10 +74,8 @@ def main() -> None:
     tuned = [plain_arm(scenes, given.pairs), recipe_arm(scenes, given.pairs)]
     run_all(scenes, tuned, given.seeds, given.jobs)
 
-    best = (tuned[1].best_rate,)
-    variants = [recipe_arm(scenes, given.pairs, sample, share, rates=best) for sample, share in VARIANTS]
-    for share in (0.0, RECIPE["filter.share"]):
-        variants.append(recipe_arm(scenes, given.pairs, share=share, shuffled=True, rates=best))
+    variants = [recipe_arm(scenes, given.pairs, rates=(tuned[1].best_rate,), **change) for change in VARIANTS]
+    variants.append(plain_arm(scenes, given.pairs, shuffled=True, rates=(tuned[0].best_rate,)))
     run_all(scenes, variants, 1, given.jobs)
     print(table(["Run", *Arm.HEADER], [(arm.name, *arm.cells()) for arm in tuned + variants]))
 

@@ -21,6 +21,7 @@ from dsclip.data.read.cache import Cache
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
 from dsclip.run.identity import Identity
+from dsclip.run.own_parts import OwnParts
 from dsclip.run.spec import RunSpec
 
 
@@ -86,7 +87,8 @@ def test_a_folder_that_is_swapped_for_an_older_one_is_noticed(tmp_path):
 def started(source, began_as=None, **options):
     """The identity of a run that starts or resumes on this source."""
     config = TrainConfig(ds_config="cpu", data=DataConfig(str(source), workers=0, **options))
-    spec = RunSpec.of(with_flags(config, {"model.name": SMALL_MODEL}), Path("run"), began_as or Identity(), Comm())
+    config = with_flags(config, {"model.name": SMALL_MODEL})
+    spec = RunSpec.of(config, Path("run"), began_as or Identity(), OwnParts(), Comm())
     spec.training.close()
     if began_as:
         spec.identity.compare_with_saved(began_as, spec.training, Path("run"))

@@ -23,7 +23,7 @@ class Similarities:
 def measure(images: Tensor, texts: Tensor, comm: Comm, groups: Tensor | None = None) -> Similarities:
     """`groups` are those of `groups_of`. Without them, each pair is its own."""
     pairs = len(images) * comm.world
-    sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), (images * texts).sum()[None]]))
+    sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), (images * texts).sum(1).sum(0, keepdim=True)]))
     image_sum, text_sum, (own_sum,) = sums.double().cpu().split([images.shape[1]] * 2 + [1])
     mates, across, among_images, among_texts = (0, 0, 0, 0) if groups is None else _mates(images, texts, groups, comm)
     others = float(image_sum @ text_sum - own_sum)

@@ -78,7 +78,7 @@ def test_only_captions_are_stored_and_the_ema_still_exports_as_a_whole_model(job
     out, averages = job.train(ds_config(BATCH, MICRO, 2, lr=LR), world=2, **CAPTIONS), {}
     assert "a queue of 29 captions" in job.last.text
     (saved,) = out.glob("checkpoints/step-*")
-    assert json.loads((saved / "manifest.json").read_text())["format"] == 4
+    assert json.loads((saved / "manifest.json").read_text())["format"] == 5
     assert Checkpoint(saved).queue_slice(0).keys() == {"text", "sample", "caption", "step"}
     assert not any(b"visual." in path.read_bytes() for path in saved.glob("momentum.*"))
 

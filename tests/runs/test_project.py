@@ -48,12 +48,14 @@ def _as_typed_but_small(model):
     import tempfile
     from pathlib import Path
 
+    from support.harness import allow_fp16
     from support.published import write_towers
 
     from dsclip.cli import main as cli
     from dsclip.config import ModelConfig
     from dsclip.engine.json import settings
 
+    allow_fp16()
     parse_typed, sizes = cli.parse, settings.batch_sizes
 
     def parse_small(command, typed):

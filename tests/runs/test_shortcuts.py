@@ -34,7 +34,7 @@ def _count_work(runs, on_gpu=False):
         return row
 
     Towers.forward = lambda towers, side, inputs: current.update({side: len(inputs)}) or forward(towers, side, inputs)
-    transform.decode = lambda *given: current.update(["decoded"]) or decode(*given)
+    transform.decode = lambda *given, **named: current.update(["decoded"]) or decode(*given, **named)
     Run._take_step = counting
     if not on_gpu:
         Fitting.rehearse = lambda fitting: None

@@ -57,7 +57,7 @@ def test_every_command_that_uses_the_gpu_gives_what_the_cpu_gives(job, world):
             for before, out in zip((None, simulate_gpu), outs, strict=True)
         ]
 
-    given = {"model.name": job.model, "data.workers": 0}
+    given = {"model.name": job.model, "data.workers": 0, "precision": "fp32"}
     cpu, gpu = on_both("evaluate", given | {"data.val": job.val})
     assert cpu == gpu and cpu["text_to_image_R@10"] > 0
     verdict = dsclip("verify --json", job.flags(queue__size=8, pairs=4), world=world, before=simulate_gpu).json

@@ -34,14 +34,18 @@ def embed(clip, pixels, tokens):
     return clip.encode_image(pixels, normalize=True), clip.encode_text(tokens, normalize=True)
 
 
-def keyed_loss(images, texts, scale, keys, past, sides="both"):
-    """`keys` and `past` are lists of (image key, text key, image, caption). Also counts the masked entries."""
+def keyed_loss(images, texts, scale, keys, past, sides="both", micro_batches=None):
+    """`keys` and `past` are lists of (image key, text key, image, caption). Also counts the masked entries.
+
+    With the sizes of `micro_batches`, it is the mean of their means.
+    """
     everything = keys + past
     false = torch.tensor([[o is not k and (o[2] == k[2] or o[3] == k[3]) for o in everything] for k in keys])
     losses = []
     for queries, side in [(images, 1), (texts, 0)] if sides == "both" else [(images, 1)]:
         logits = scale * queries @ torch.stack([entry[side] for entry in everything]).T
-        losses.append(F.cross_entropy(logits.masked_fill(false, -math.inf), torch.arange(len(keys))))
+        each = F.cross_entropy(logits.masked_fill(false, -math.inf), torch.arange(len(keys)), reduction="none")
+        losses.append(torch.stack([part.mean() for part in each.split(micro_batches or len(keys))]).mean())
     return sum(losses) / len(losses), int(false.sum())
 
 
@@ -172,7 +176,8 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
             others = [
                 (keyed[0][row], keyed[1][row], job.pairs[numbers[row]][0], tokens[row].tolist()) for row in dropped
             ]
-            terms.append(keyed_loss(images, texts, scale, keys, others + drawn, sides)[0])
+            micro_batches = size if in_micro_batches else None
+            terms.append(keyed_loss(images, texts, scale, keys, others + drawn, sides, micro_batches)[0])
             pushed += len(keys)
             past = (past + keys)[-queue:]
         loss = sum(terms) / len(terms)

@@ -30,6 +30,9 @@ VARIANTS: list[dict[str, Any]] = [
     {"shuffled": True, "share": 0.0},
     {"shuffled": True},
     {"shuffled": True, "share": 0.25},
+    {"shuffled": True, "flags": {"temperature.mode": "learned"}},
+    {"shuffled": True, "flags": {"queue.sides": "both"}},
+    {"shuffled": True, "flags": {"step.cache": True}},
 ]
 """Changes to the recipe, which are tried on one seed."""
 OUT = "runs/dynamic"
@@ -58,12 +61,15 @@ def recipe_arm(
     share: float = RECIPE["filter.share"],
     shuffled: bool = False,
     rates: tuple[float, ...] = RATES,
+    flags: dict[str, Any] | None = None,
 ) -> Arm:
     """The recipe in bf16, since a CPU has no fp16. `sample` is given at the recipe's scale."""
     config = ds_config(BATCH, BATCH // MICRO_BATCHES, "bf16") | {"data_types": {"grad_accum_dtype": "fp32"}}
     scaled = {"queue.size": RECIPE["queue.size"] // SCALE, "queue.sample": sample // SCALE, "filter.share": share}
     name = f"Sample {sample}, share {share:g}{', shuffled' * shuffled}"
-    return Arm(name, _options(scenes, pairs, config, "accumulating", shuffled) | METHOD | scaled, rates)
+    flags = flags or {}
+    name += "".join(f", {flag} {value}" for flag, value in flags.items())
+    return Arm(name, _options(scenes, pairs, config, "accumulating", shuffled) | METHOD | scaled | flags, rates)
 
 
 def main() -> None:

@@ -42,12 +42,13 @@ def negative_deviation(images: Tensor, texts: Tensor, comm: Comm) -> float | Non
     Returns None if a side's embeddings are all equal.
     """
     pairs = len(images) * comm.world
-    sides = torch.stack([images, texts]).double()
-    centred = sides - comm.sum_(sides.sum(1, keepdim=True)) / pairs
+    centred = torch.stack([images, texts]).double()
+    centred -= comm.sum_(centred.sum(1, keepdim=True)) / pairs
     image_covariance, text_covariance = comm.sum_(centred.mT @ centred) / pairs
     variances = float(image_covariance.trace() * text_covariance.trace())
     if not variances > 0:
         return None
+    # The mean of all squared similarities is the inner product of the two covariance matrices.
     all_squares = pairs**2 * (image_covariance * text_covariance).sum()
     own_squares = comm.sum_(centred.prod(0).sum(1).square().sum())
     mean_square = float(all_squares - own_squares) / (pairs * (pairs - 1))

@@ -14,4 +14,4 @@ if ! python3 -c "$has_all" $needed; then
     cd "$OLDPWD"
 fi
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-exec python3 "$root/scripts/benchmarks/gpu_check.py" "$@"
+exec python3 -P -m scripts.benchmarks.gpu_check "$@"

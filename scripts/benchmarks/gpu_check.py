@@ -13,8 +13,8 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+from scripts.benchmarks import ROOT, simulate_gpu_if_requested
+
 DEFAULT_SECTIONS = ("verify", "speed", "planner", "recovery")
 TITLES = {
     "verify": "The gradient, against plain PyTorch",
@@ -33,11 +33,16 @@ PRINT_PLAIN_TEXT = ("verify", "tests", "memory")
 COMMAND_SECONDS = 1800
 
 
+def benchmark(name: str, *flags: object) -> list[object]:
+    """Returns the arguments with which Python runs a benchmark, such as `speed.savings`."""
+    return ["-m", f"scripts.benchmarks.{name}", *flags]
+
+
 def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
     """What a section runs, as arguments of Python."""
     small = ["--small"] * given.simulate
     if section == "verify":
-        from common import TINY_MODEL, dsclip_command, mixed_precision
+        from scripts.benchmarks.shared.common import TINY_MODEL, dsclip_command, mixed_precision
 
         precision = mixed_precision()
         configs = [f"24gb-{precision}", *["24gb-large"] * (precision == "bf16" and not given.simulate)]
@@ -53,16 +58,16 @@ def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
     jobs = ["--jobs", given.jobs]
     return [
         {
-            "speed": [HERE / "speed.py", "--main", "--rounds", 1, *small],
-            "planner": [HERE / "check_planner.py", *small, *jobs],
-            "recovery": [HERE / "recovery.py", *small],
-            "layouts": [HERE / "check_planner.py", "--all", *small, *jobs],
-            "steps": [HERE / "large_batch.py"],
+            "speed": benchmark("speed.throughput", "--main", "--rounds", 1, *small),
+            "planner": benchmark("memory.check_planner", *small, *jobs),
+            "recovery": benchmark("memory.recovery", *small),
+            "layouts": benchmark("memory.check_planner", "--all", *small, *jobs),
+            "steps": benchmark("memory.large_batch"),
             "tests": ["-m", "pytest", "--quiet", "--numprocesses", given.jobs, "-m", "cuda"],
-            "memory": [HERE / "memory_table.py", "--out", given.out.parent, *jobs],
-            "benchmark": [HERE / "speed.py", *small],
-            "targets": [HERE / "targets.py", "--only", "memory", "time", *small],
-            "savings": [HERE / "savings.py", "--compile"],
+            "memory": benchmark("memory.memory_table", "--out", given.out.parent, *jobs),
+            "benchmark": benchmark("speed.throughput", *small),
+            "targets": benchmark("targets", "--only", "memory", "time", *small),
+            "savings": benchmark("speed.savings", "--compile"),
         }[section]
     ]
 
@@ -103,11 +108,11 @@ def check(section: str, given: argparse.Namespace) -> tuple[str, bool]:
 
 def heading() -> str:
     import torch
-    from common import measured_on
 
     from dsclip.dist.machine import local_device
     from dsclip.errors import UserError
     from dsclip.version import __version__
+    from scripts.benchmarks.shared.common import measured_on
 
     try:
         if local_device().type != "cuda":
@@ -133,6 +138,7 @@ def main() -> None:
     if unknown := [section for section in sections if section not in TITLES]:
         parser.error(f"There is no section {unknown[0]}. Choose from: {', '.join(TITLES)}")
     os.environ |= {"DSCLIP_SIMULATE_GPU": "1"} if given.simulate else {"DSCLIP_TEST_DEVICE": "cuda"}
+    simulate_gpu_if_requested()
     given.out = given.out.resolve()
     given.out.parent.mkdir(parents=True, exist_ok=True)
 

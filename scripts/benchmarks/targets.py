@@ -13,14 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import dynamic
-import speed
 import torch
-import turns
-from arms import run_all
-from common import GIB, TINY_MODEL, cpu_has_bf16, gpu_gib, measured_on, mixed_precision, table
-from scenes import parser
-from shards import write_shards
+
+from scripts.benchmarks.accuracy import dynamic
+from scripts.benchmarks.shared import turns
+from scripts.benchmarks.shared.arms import run_all
+from scripts.benchmarks.shared.common import GIB, TINY_MODEL, cpu_has_bf16, gpu_gib, measured_on, mixed_precision, table
+from scripts.benchmarks.shared.scenes import parser
+from scripts.benchmarks.shared.shards import write_shards
+from scripts.benchmarks.speed import throughput
 
 MICRO_BATCHES = dynamic.MICRO_BATCHES
 BATCH = dynamic.RECIPE["step.batch"]
@@ -35,13 +36,12 @@ Column = dict[str, float]
 
 def traced_memory(model: str) -> tuple[Column, str]:
     # These import webdataset, of which the process that runs open_clip's trainer needs another version.
-    import plain_step
-
     from dsclip import load_recipe
     from dsclip.engine.json.file import read_ds_config
     from dsclip.engine.json.settings import resolve
     from dsclip.memory.estimate import Estimator
     from dsclip.memory.search import default_chunking
+    from scripts.benchmarks.shared import plain_step
 
     config, device = load_recipe("dynamic", {"model.name": model}), torch.device("cuda")
     settings, estimator = resolve(read_ds_config(config.ds_config), 1, device, BATCH), Estimator.of(config, device)
@@ -75,9 +75,11 @@ def on_the_cpu(model: str, data: Path | None, rounds: int, batch: int, precision
 def on_the_gpu(model: str, data: Path | None, rounds: int, small: bool) -> tuple[Column, Column, str]:
     """Memory, and time without the loaders."""
     batch = 16 if small else min(BATCH, int((gpu_gib() - 4) / PLAIN_MIXED_GIB_PER_PAIR) // 32 * 32)
-    plain = dataclasses.replace(speed.baselines(small)[1], name=PLAIN, model=model, batch=batch, micro=batch)
+    plain = dataclasses.replace(throughput.baselines(small)[1], name=PLAIN, model=model, batch=batch, micro=batch)
     versus = partial(plain.versus, micro=batch // MICRO_BATCHES, memory_fraction=None)
-    results = speed.run_cases([plain, *(versus(name, options=flags) for name, flags in OPTIONS.items())], data, rounds)
+    results = throughput.run_cases(
+        [plain, *(versus(name, options=flags) for name, flags in OPTIONS.items())], data, rounds
+    )
     peaks = {name: max(each["bytes"] for each in found) for name, found in results.items()}
     times = {name: 1 / statistics.median(each["preloaded"] for each in found) for name, found in results.items()}
     return peaks, times, f"Memory and time: {measured_on()}, at batch {batch} in {mixed_precision()}."
@@ -121,11 +123,11 @@ def main() -> None:
     model, data = (TINY_MODEL, None) if given.small else ("ViT-B-32", given.data)
     columns: dict[str, Column] = {}
     methods = {}
-    if speed.CUDA and {"memory", "time"} & set(given.only):
+    if throughput.CUDA and {"memory", "time"} & set(given.only):
         columns["Memory"], columns["Time"], methods["gpu"] = on_the_gpu(model, data, given.rounds or 2, given.small)
-    if not speed.CUDA and "memory" in given.only:
+    if not throughput.CUDA and "memory" in given.only:
         columns["Memory"], methods["memory"] = traced_memory(model)
-    if not speed.CUDA and "time" in given.only:
+    if not throughput.CUDA and "time" in given.only:
         timed = on_the_cpu(model, data, given.rounds or 5, given.cpu_batch, given.cpu_precision)
         columns["Time"], columns["Operations"], methods["time"] = timed
     if "accuracy" in given.only:

@@ -7,9 +7,10 @@ import signal
 from functools import partial
 
 import pytest
-from lookalikes import ALTERATIONS, KINDS, altered
 from support.harness import SLOW, dsclip, start
 from support.samples import ds_config, encoded, image, rows, steps, write_shard
+
+from scripts.benchmarks.shared.lookalikes import ALTERATIONS, KINDS, altered
 
 STEPS = 4
 

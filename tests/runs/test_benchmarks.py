@@ -6,15 +6,15 @@ import sys
 
 import open_clip
 import pytest
-import shards
 import torch
-from sentence_transformers_peer import SAME_LOSS, Peer
 from support import reference
-from support.harness import ROOT, dsclip, on_ranks, shell, simulate_gpu
+from support.harness import dsclip, on_ranks, shell, simulate_gpu
 from support.samples import ds_config, encoded, image, weights, write_model
 
 from dsclip.config import ModelConfig
 from dsclip.models.loading.load import load_model
+from scripts.benchmarks.shared import shards
+from scripts.benchmarks.shared.sentence_transformers_peer import SAME_LOSS, Peer
 
 
 def _one_sgd_step_of_sentence_transformers(exported, shard, lr):
@@ -47,23 +47,22 @@ def test_their_captions_are_distinct_and_as_long_as_the_webs(request, is_real):
 
 def _decodes_by_step(folder):
     simulate_gpu()
-    import speed
-
     from dsclip.data.transform import Transform
+    from scripts.benchmarks.speed import throughput
 
     decode, decodes, by_step = Transform.decode, [], []
     Transform.decode = lambda *arguments: decodes.append(1) or decode(*arguments)
 
-    class Counting(speed.Clock):
+    class Counting(throughput.Clock):
         def tick(self):
             by_step.append(len(decodes))
             decodes.clear()
             super().tick()
 
-    speed.WORKERS, pattern = 0, shards.write_shards(folder, None, 2, 16)
-    case = speed.baselines(small=True)[1].versus("dsclip", memory_fraction=None, steps=speed.Steps(1, 1, 3))
-    with pytest.raises(speed.Finished):
-        speed.train_dsclip(case, pattern, Counting(case.steps), 0)
+    throughput.WORKERS, pattern = 0, shards.write_shards(folder, None, 2, 16)
+    case = throughput.baselines(small=True)[1].versus("dsclip", memory_fraction=None, steps=throughput.Steps(1, 1, 3))
+    with pytest.raises(throughput.Finished):
+        throughput.train_dsclip(case, pattern, Counting(case.steps), 0)
     return by_step
 
 
@@ -76,5 +75,5 @@ def test_the_row_without_the_loader_decodes_nothing(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("simulated", ["", "1"])
 def test_the_targets_table_is_written(simulated):
-    words = [ROOT / "scripts/benchmarks/targets.py", "--small", "--rounds", 1, "--only", "memory", "time"]
+    words = ["-m", "scripts.benchmarks.targets", "--small", "--rounds", 1, "--only", "memory", "time"]
     assert shell(sys.executable, *words, DSCLIP_SIMULATE_GPU=simulated).count("**") >= 4

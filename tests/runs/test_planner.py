@@ -11,7 +11,6 @@ from functools import partial
 
 import pytest
 import torch
-from check_planner import Case, compare, layouts
 from support import reference
 from support.harness import ROOT, SLOW, Ranks, dsclip, on_ranks, run_command, simulate_gpu, start, words
 from support.many_runs import fit_all
@@ -43,6 +42,7 @@ from dsclip.models.loading.starting_model import starting_model
 from dsclip.objective.queue import Queue
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
+from scripts.benchmarks.memory.check_planner import Case, compare, layouts
 
 GIB = 2**30
 
@@ -224,7 +224,7 @@ def test_the_prediction_is_within_a_tenth_of_the_simulated_peak(tmp_path, shape,
 
 
 def _compare_with_one_chunk_of_captions(case):
-    import check_planner
+    from scripts.benchmarks.memory import check_planner
 
     check_planner.full_length_captions = lambda: None
     return _compare_on_a_simulated_gpu(case)

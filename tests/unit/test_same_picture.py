@@ -3,10 +3,8 @@
 import itertools
 import random
 
-import lookalikes
 import numpy as np
 import pytest
-from lookalikes import ALTERATIONS, KINDS, altered
 from PIL import Image
 from support.loading import TOKENIZER
 from support.samples import encoded, image, pairs, write_shard
@@ -19,6 +17,8 @@ from dsclip.data.load.readers import TrainingReader
 from dsclip.data.same_picture import Picture, is_same_picture
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
+from scripts.benchmarks.shared import lookalikes
+from scripts.benchmarks.shared.lookalikes import ALTERATIONS, KINDS, altered
 
 
 def shard(path, images):

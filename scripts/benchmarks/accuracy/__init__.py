@@ -1,0 +1,1 @@
+"""Benchmarks of what a model learns."""

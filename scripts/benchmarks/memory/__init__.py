@@ -1,0 +1,1 @@
+"""Benchmarks of GPU and host memory."""

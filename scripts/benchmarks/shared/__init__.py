@@ -1,0 +1,1 @@
+"""Code that the benchmarks share. Nothing here is a benchmark itself."""

@@ -3,7 +3,6 @@
 import io
 import os
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import torch
 from open_clip.loss import ClipLoss
 from PIL import Image
 from support import reference
+from support.faults import SlowStore
 from support.harness import Ranks, on_ranks, shell, words
 from support.samples import ds_config, rows, steps
 from support.towers import gradients
@@ -57,16 +57,8 @@ def _fit_with_a_slow_second_rank(flags):
     from dsclip.dist.comm import join
     from dsclip.run.model_writer import ModelWriter
 
-    store = join().store
-
-    class SlowStore:
-        def __getattr__(self, name):
-            if name == "get":
-                time.sleep(0.3)
-            return getattr(store, name)
-
     def check(writer, stock=ModelWriter.check):
-        join().store = SlowStore()
+        join().store = SlowStore(join().store, 0.3)
         stock(writer)
 
     if join().rank:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.faults import SlowStore
 from support.harness import dsclip, on_ranks
 from support.samples import ds_config, pairs, rows, write_shard, write_shards, write_tar
 from support.scoring import DEPTHS, stock_embeddings
@@ -48,7 +49,10 @@ def _sides_in_short_messages(source):
     from dsclip.data.find import survey
 
     survey.MESSAGE_CHARACTERS = 20
-    return sides(source, comm=join())
+    comm = join()
+    if comm.rank:  # a slow rank still polls the store when the first one is done
+        comm.store = SlowStore(comm.store, 0.02)
+    return sides(source, comm=comm)
 
 
 def test_ranks_share_the_work_and_agree(tmp_path):

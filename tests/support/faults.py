@@ -1,5 +1,7 @@
 """Plants faults in a running rank."""
 
+import time
+
 from support.harness import start, wait_until
 from support.samples import ds_config
 
@@ -18,3 +20,15 @@ def running(job, world=2, before=None, **options):
     ranks = start("train", flags, world, before)
     wait_until(lambda: (flags["out"] / "metrics.jsonl").exists() or not ranks.alive(), "a step")
     return flags, ranks
+
+
+class SlowStore:
+    """The ranks' store, for a rank that reads each message late."""
+
+    def __init__(self, store, seconds):
+        self._store, self._seconds = store, seconds
+
+    def __getattr__(self, name):
+        if name == "get":
+            time.sleep(self._seconds)
+        return getattr(self._store, name)

@@ -52,7 +52,7 @@ def _rank(folder, environment, function, arguments):
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     os.chdir(folder)
-    (folder / "result").write_bytes(pickle.dumps(function(*arguments)))
+    function(*arguments)
 
 
 class Ranks:
@@ -126,9 +126,19 @@ class Ranks:
         return self
 
 
+def _call_and_leave_together(results, world, function, arguments):
+    """The first rank hosts the store, so it must outlive the others' last message. Commands see to that themselves."""
+    (results / os.environ.get("RANK", "0")).write_bytes(pickle.dumps(function(*arguments)))
+    wait_until(lambda: len(os.listdir(results)) == world, "the other ranks")
+
+
 def on_ranks(world, function, *arguments):
-    ranks = Ranks(world, function, *arguments).succeeded()
-    return [pickle.loads((folder / "result").read_bytes()) for folder in ranks.folders]
+    """What `function` returns on each of `world` ranks."""
+    with tempfile.TemporaryDirectory() as results:
+        ranks = Ranks(world, _call_and_leave_together, Path(results), world, function, arguments)
+        wait_until(lambda: any(ranks.codes) or not ranks.alive(), "the ranks")
+        assert not any(ranks.codes), ranks.text
+        return [pickle.loads(Path(results, str(rank)).read_bytes()) for rank in range(world)]
 
 
 def run_command(arguments, before, cwd):

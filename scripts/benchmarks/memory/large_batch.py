@@ -3,6 +3,7 @@
 On CUDA: ViT-B/32 with the shipped configs. On a CPU: the small model, beside batch 512, as resident memory.
 """
 
+import argparse
 import json
 import os
 import tempfile
@@ -26,6 +27,7 @@ def cases() -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
     first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     one_gpu = {"CUDA_VISIBLE_DEVICES": first_visible} if torch.cuda.is_available() else {}

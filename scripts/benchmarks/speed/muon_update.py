@@ -1,5 +1,6 @@
 """The time of one optimizer update of ViT-B/32 through DeepSpeed: AdamW and Muon, each also offloaded."""
 
+import argparse
 import time
 from typing import Any
 
@@ -26,6 +27,7 @@ def update_seconds(kind: str, offload: str) -> str:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = [
         [kind, *(in_own_process(update_seconds, kind, offload) for offload in ("none", "cpu"))]
         for kind in ("adamw", "muon")

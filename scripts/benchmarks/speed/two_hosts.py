@@ -4,6 +4,7 @@ Each launcher's run has its link cut, must end on both hosts in time, is resumed
 must then equal two ranks on one host bit for bit. It needs root, iproute2, pdsh and openssh-server.
 """
 
+import argparse
 import os
 import subprocess
 import tempfile
@@ -97,6 +98,7 @@ def try_launcher(kind: str, folder: Path) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name, hosts(folder := Path(name)):
         (folder / "hostfile").write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
         exported = VARIABLES | {"PATH": os.environ["PATH"]}  # pdsh forwards only what this file lists

@@ -1,1 +1,1 @@
-"""CLIP models: how they are loaded, run in less time, and written for other libraries."""
+"""CLIP models: loading them, running them faster, and saving them in other libraries' formats."""

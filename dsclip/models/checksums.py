@@ -7,28 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Computed = dict[str, tuple[int, Any]]
-"""By name, each tensor that loading computed: its checksum, and what stands for the tensors that it was made from.
+DerivedTensors = dict[str, tuple[int, Any]]
+"""For each tensor that loading resized or merged, by name: (its checksum, what identifies its source).
 
-Resizing and merging may round otherwise on another machine, and the files that were read do not.
+The source is identified by its checksums or, failing that, by its shape. Resizing and merging may round differently on
+another machine, whereas the files that were read are the same everywhere.
 """
 
 
 def checksum(tensor: Tensor) -> int:
-    """The CRC-32 of a tensor's bytes. A contiguous tensor on the host is not copied."""
+    """Returns the CRC-32 of a tensor's bytes. A contiguous tensor on the host is not copied."""
     return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def resized(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> Computed:
-    """The entries for the tensors whose shapes have changed."""
-    changed = [name for name in after if name in before and after[name].shape != before[name].shape]
-    return {name: (checksum(after[name]), checksum(before[name])) for name in changed}
+def resized_tensors(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> DerivedTensors:
+    """Returns an entry for each tensor whose shape differs between the two state dicts."""
+    resized_names = [name for name in after if name in before and after[name].shape != before[name].shape]
+    return {name: (checksum(after[name]), checksum(before[name])) for name in resized_names}
 
 
-def as_read(weights: Mapping[str, Tensor], computed: Computed) -> dict[str, Any]:
-    """Each tensor's checksum. One that is still as loading computed it gets that of what it was made from."""
+def checksums_as_read(weights: Mapping[str, Tensor], computed: DerivedTensors) -> dict[str, Any]:
+    """Returns each tensor's checksum as it was read, before loading resized or merged it.
+
+    A derived tensor that has changed since loading, as in training, keeps its present checksum.
+    """
     checksums: dict[str, Any] = {name: checksum(tensor) for name, tensor in weights.items()}
-    for name, (result, source) in computed.items():
-        if checksums.get(name) == result:
+    for name, (checksum_when_derived, source) in computed.items():
+        if checksums.get(name) == checksum_when_derived:
             checksums[name] = source
     return checksums

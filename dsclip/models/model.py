@@ -9,26 +9,34 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsclip.data.pixel_range import PixelRange
-from dsclip.models.checksums import Computed
+from dsclip.models.checksums import DerivedTensors
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.temperature import MAX_LOG_SCALE
 
 Origin = Literal["scratch", "towers", "pretrained"]
+"""Where the starting weights come from: random, pretrained towers under new projections, or a whole pretrained CLIP."""
 LossKind = Literal["softmax", "sigmoid"]
 Weights = dict[str, Tensor]
-SCALARS = ("logit_scale", "logit_bias")
-_BARE_MATRICES = ("proj_weight", "proj", "text_projection")
+"""A state dict."""
+LOGIT_PARAMETERS = ("logit_scale", "logit_bias")
+"""The parameters that belong to the loss, and to neither tower."""
+_PROJECTION_SUFFIXES = ("proj_weight", "proj", "text_projection")
+"""How the names end of the weight matrices that open_clip keeps as plain parameters, outside any `nn.Linear`."""
 
 
 def _shallow_copy(module: nn.Module) -> Any:
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
-    return twin
+    """Returns a copy that shares the module's weights, but whose children can be replaced without affecting it."""
+    duplicate = copy.copy(module)
+    duplicate._modules = dict(module._modules)
+    return duplicate
 
 
 @dataclass
 class Model:
-    """A dual encoder, with its tokenizer and preprocessing. Parameters go by their names in `state_dict`."""
+    """A dual encoder, with its tokenizer and preprocessing.
+
+    Parameters are named as in `state_dict`, and a `side` is "image" or "text".
+    """
 
     name: str
     clip: Any
@@ -37,57 +45,64 @@ class Model:
     architecture: dict[str, Any]
     """open_clip's model config, from which open_clip builds exactly this model."""
     preprocess: dict[str, Any]
+    """open_clip's preprocessing config, to which dsclip may add the `library` and a pixel range."""
     origin: Origin
-    new_layers: tuple[str, ...]
-    """Prefixes of the untrained projections on top of pretrained towers."""
-    computed: Computed = field(default_factory=dict)
-    """The tensors that loading resized or merged. A fingerprint is that of the weights as they were read."""
+    new_projections: tuple[str, ...]
+    """The name prefixes of the untrained projections on top of pretrained towers."""
+    computed: DerivedTensors = field(default_factory=dict)
+    """The tensors that loading resized or merged. It lets a fingerprint describe the weights as they were read."""
     changes: list[str] = field(default_factory=list)
-    """Each way in which the model differs, or may differ, from how its weights were made."""
+    """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
     loss: LossKind | None = None
     """The loss that the weights were trained with, or are being trained with."""
     max_log_scale: float = MAX_LOG_SCALE
+    """The upper limit of `logit_scale`."""
     lora: dict[str, Any] = field(default_factory=dict)
-    """If it has adapters: their `rank`, `alpha` and `dropout`, and the `base` model where transformers has that."""
+    """Empty without LoRA.
+
+    Otherwise the adapters' `rank`, `alpha` and `dropout`, and as `base` the model's `published_as`, or None if the
+    flags have changed the model.
+    """
 
     published_as: str | None = None
-    """The folder or repository from which transformers loads it."""
+    """The folder or repository from which transformers loads this model, if there is one."""
     head_dropout: float = 0.0
+    """The dropout before a head, which is a new projection on top of a frozen tower."""
     updates_pretrained_norms: bool = False
-    """Whether a pretrained BatchNorm takes each chunk's statistics in training, as a new one does."""
+    """Whether a pretrained BatchNorm uses each chunk's statistics in training, as a new one does."""
     gives_features: bool = False
-    """If so, its towers end before their heads, and their output is not brought to unit length."""
+    """Whether the towers stop before their heads, and return features that are not scaled to unit length."""
 
     @property
     def is_pretrained(self) -> bool:
-        """Whether it starts with trained weights, as a whole or tower by tower."""
+        """Whether the model starts with trained weights, as a whole or tower by tower."""
         return self.origin != "scratch"
 
     @property
     def is_mostly_frozen(self) -> bool:
-        """If so, checkpoints leave out the weights that do not train."""
+        """Whether so few weights train that checkpoints leave out the frozen ones."""
         return bool(self.lora)
 
     @property
     def library(self) -> str:
-        """The library whose format the model came in, and whose way of preparing inputs it keeps."""
+        """The library whose format the model came in, and whose preprocessing it keeps."""
         return self.preprocess.get("library", "open_clip")
 
     @property
     def image_size(self) -> tuple[int, int]:
-        """Height and width of the input."""
+        """The height and the width of an input image."""
         size = self.preprocess["size"]
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 
     @property
     def pixel_range(self) -> PixelRange | None:
-        """Black and white in images deeper than 8 bits, if it was trained on any."""
+        """The values of black and white in images deeper than 8 bits, if the model was trained on such images."""
         return PixelRange.recorded_in(self.preprocess)
 
-    def keep_pixel_range(self, levels: PixelRange | None) -> None:
-        """Take the range of the images that it is about to be trained on. Without one, it keeps its own."""
-        if levels:
-            self.preprocess = self.preprocess | levels.record()
+    def keep_pixel_range(self, pixel_range: PixelRange | None) -> None:
+        """Makes `pixel_range` part of the model's preprocessing. None leaves the present range in place."""
+        if pixel_range:
+            self.preprocess = self.preprocess | pixel_range.record()
 
     @property
     def embed_dim(self) -> int:
@@ -96,7 +111,7 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        """The most tokens in a caption."""
+        """The maximum number of tokens in a caption."""
         return self.tokenizer.context_length
 
     @property
@@ -110,34 +125,38 @@ class Model:
         return self.clip.logit_bias
 
     def towers(self) -> Towers:
-        """A module that computes embeddings with this model's own parameters."""
-        heads = {side: self.head_dropout for side in SIDES if self.trains_only_its_head(side)}
+        """Returns a module that computes embeddings. It shares this model's parameters."""
+        head_dropouts = {side: self.head_dropout for side in SIDES if self.trains_only_its_head(side)}
         return Towers(
-            self.clip, self.preprocess, heads, normalises=not self.gives_features, moving_norms=self.moving_norms()
+            self.clip,
+            self.preprocess,
+            head_dropouts=head_dropouts,
+            normalises=not self.gives_features,
+            moving_norms=self.moving_norms(),
         )
 
     @staticmethod
     def side_of(name: str) -> str | None:
-        """The tower that holds this parameter: image or text. None for the logit scale and bias."""
-        if name in SCALARS:
+        """Returns the tower that holds this parameter, "image" or "text", or None for the logit scale and bias."""
+        if name in LOGIT_PARAMETERS:
             return None
         return "image" if name.startswith("visual.") else "text"
 
     def parameters(self, side: str | None = None) -> dict[str, nn.Parameter]:
-        """One tower's parameters, or both towers'."""
-        sides = (side,) if side else ("image", "text")
-        return {name: p for name, p in self.clip.named_parameters() if self.side_of(name) in sides}
+        """Returns one tower's parameters by name, or both towers' if `side` is None."""
+        sides = (side,) if side else SIDES
+        return {name: parameter for name, parameter in self.clip.named_parameters() if self.side_of(name) in sides}
 
     def trained_parameters(self, side: str | None = None) -> dict[str, nn.Parameter]:
-        """As `parameters`, with only those that train."""
-        return {name: p for name, p in self.parameters(side).items() if p.requires_grad}
+        """Returns the trainable parameters of one tower, or of both if `side` is None."""
+        return {name: parameter for name, parameter in self.parameters(side).items() if parameter.requires_grad}
 
     def buffers(self) -> dict[str, Tensor]:
-        """Masks, tables and BatchNorm's statistics."""
+        """Returns the buffers by name: masks, constant tables and BatchNorm's statistics."""
         return dict(self.clip.named_buffers())
 
     def layers(self, side: str) -> dict[str, list[str]]:
-        """The names of a tower's parameters, layer by layer from the input to the projection."""
+        """Returns the names of a tower's parameters by layer, in order from the input to the projection."""
         if side == "image":
             groups = self.clip.visual.layer_groups()
         elif hasattr(self.clip, "text"):
@@ -145,87 +164,104 @@ class Model:
         else:
             groups = _text_layer_groups(self.clip)
         names = {parameter: name for name, parameter in self.parameters(side).items()}
-        layers = {}
+        layers: dict[str, list[str]] = {}
         for layer, members in groups:
-            parts = ([member] if isinstance(member, nn.Parameter) else member.parameters() for member in members)
-            layers[layer] = [names[parameter] for part in parts for parameter in part]
+            layers[layer] = []
+            for member in members:
+                parameters = [member] if isinstance(member, nn.Parameter) else member.parameters()
+                layers[layer] += [names[parameter] for parameter in parameters]
         return layers
 
     def is_new(self, name: str) -> bool:
         """Whether this parameter is in an untrained projection on top of a pretrained tower."""
-        return name.startswith(self.new_layers)
+        return name.startswith(self.new_projections)
 
     def was_trained(self, name: str) -> bool:
-        """Whether this parameter starts from trained weights. Of a pair of towers, one may be new."""
-        has_projection = any(self.side_of(prefix) == self.side_of(name) for prefix in self.new_layers)
-        return self.origin == "pretrained" or (has_projection and not self.is_new(name))
+        """Whether this parameter starts from pretrained weights. One tower may be pretrained and the other random."""
+        # Where the towers were loaded one by one, a pretrained tower is one that was given a new projection.
+        is_tower_pretrained = any(self.side_of(prefix) == self.side_of(name) for prefix in self.new_projections)
+        return self.origin == "pretrained" or (is_tower_pretrained and not self.is_new(name))
 
     def identifying_weights(self) -> Weights:
-        """The weights by which a run knows the model that it began from. The seed stands for random ones."""
+        """Returns the pretrained weights, by which a resumed run recognises the model that it began from.
+
+        Randomly initialised weights are left out, since the run's seed determines them.
+        """
         return {name: tensor for name, tensor in self.state_dict().items() if self.was_trained(name)}
 
     def code_signature(self, side: str) -> list[float]:
-        """What stands for a tower's code, where the architecture does not say it all."""
+        """Returns numbers that identify a tower's code.
+
+        Only a user's own towers have any, since they have no config.
+        """
         return []
 
     def without_weight_decay(self) -> set[str]:
-        """The names of gains, biases, and the embeddings that the model itself exempts."""
-        vectors = {name for name, p in self.parameters().items() if p.ndim < 2}
+        """Returns the names of the parameters without weight decay: gains, biases, and any that the model exempts."""
+        vectors = {name for name, parameter in self.parameters().items() if parameter.ndim < 2}
         return vectors | set(self.clip.no_weight_decay())
 
     def matrices(self) -> dict[str, tuple[int, int, int]]:
-        """The trained parameters that multiply activations, each as a stack of matrices. Tables are none of them."""
-        found = {}
+        """Returns the shape of each trainable weight matrix, as (matrices in the parameter, rows, columns).
+
+        Embedding tables do not count, since they multiply no activations. A convolution's kernel is flattened, and
+        a LoRA factor holds one matrix for each part of a fused weight.
+        """
+        shapes = {}
         for name, parameter in self.trained_parameters().items():
-            owner, _, own_name = name.rpartition(".")
-            is_layer = isinstance(self.clip.get_submodule(owner), nn.Linear | nn.Conv1d | nn.Conv2d)
-            if own_name in ("down", "up") and parameter.ndim == 3:
-                found[name] = tuple(parameter.shape)
-            elif parameter.ndim > 1 and (is_layer or own_name.endswith(_BARE_MATRICES)):
-                found[name] = (1, len(parameter), parameter[0].numel())
-        return cast(dict[str, tuple[int, int, int]], found)
+            module_name, _, attribute = name.rpartition(".")
+            is_in_layer = isinstance(self.clip.get_submodule(module_name), nn.Linear | nn.Conv1d | nn.Conv2d)
+            is_lora_factor = attribute in ("down", "up") and parameter.ndim == 3
+            if is_lora_factor:
+                shapes[name] = tuple(parameter.shape)
+            elif parameter.ndim > 1 and (is_in_layer or attribute.endswith(_PROJECTION_SUFFIXES)):
+                shapes[name] = (1, len(parameter), parameter[0].numel())
+        return cast(dict[str, tuple[int, int, int]], shapes)
 
     def trains_only_its_head(self, side: str) -> bool:
-        """Whether this is a frozen tower under a new projection."""
+        """Whether this side's tower is frozen, and only the new projection on top of it trains."""
         trained = self.trained_parameters(side)
         return bool(trained) and all(map(self.is_new, trained))
 
     def before_head(self, side: str) -> "Model":
-        """A model whose tower of this side gives the features that its head takes. It shares the weights below."""
-        owner, head = ("visual", "head") if side == "image" else ("text", "proj")
-        clip, tower = _shallow_copy(self.clip), _shallow_copy(getattr(self.clip, owner))
-        width = next(getattr(tower, head).parameters()).shape[1]
-        setattr(tower, head, nn.Identity())
-        setattr(clip, owner, tower)
-        # Nothing about the heads stays, so that a run with other heads finds the same store.
-        key = "vision_cfg" if side == "image" else "text_cfg"
-        own = {name: value for name, value in self.architecture[key].items() if "proj" not in name}
-        return replace(
-            self, clip=clip, architecture={"embed_dim": width, "text_cfg": {}, key: own}, gives_features=True
-        )
+        """Returns a model whose tower of this side has no head, and so outputs the features that the head takes.
+
+        The two models share their weights.
+        """
+        tower_name, head_name = ("visual", "head") if side == "image" else ("text", "proj")
+        clip, tower = _shallow_copy(self.clip), _shallow_copy(getattr(self.clip, tower_name))
+        first_head_weight = next(getattr(tower, head_name).parameters())
+        setattr(tower, head_name, nn.Identity())
+        setattr(clip, tower_name, tower)
+        # The architecture mentions no head, so that a run with other heads can reuse the stored features.
+        config_key = "vision_cfg" if side == "image" else "text_cfg"
+        tower_config = {name: value for name, value in self.architecture[config_key].items() if "proj" not in name}
+        architecture = {"embed_dim": first_head_weight.shape[1], "text_cfg": {}, config_key: tower_config}
+        return replace(self, clip=clip, architecture=architecture, gives_features=True)
 
     def moving_norms(self) -> list[nn.Module]:
-        """The BatchNorms that take each chunk's statistics in training. With any, a chunk's size changes the gradient.
+        """Returns the BatchNorm layers that use each chunk's statistics in training.
 
-        The others keep their running statistics. Their gains and biases still train, unless they are locked.
+        If there are any, the chunk size changes the gradient. The other BatchNorm layers keep their running statistics,
+        but their gains and biases still train unless they are locked.
         """
         return [
             norm
             for name, norm in self.clip.named_modules()
             if isinstance(norm, _BatchNorm)
-            and self._trains_around(name, norm)
+            and self._is_norm_trainable(name, norm)
             and (self.updates_pretrained_norms or not self.was_trained(f"{name}.weight"))
         ]
 
-    def _trains_around(self, name: str, norm: nn.Module) -> bool:
+    def _is_norm_trainable(self, name: str, norm: nn.Module) -> bool:
         """Whether a BatchNorm's gain and bias train or, if it has none, any parameter of its tower."""
         parameters = list(norm.parameters()) or self.parameters(self.side_of(f"{name}.")).values()
         return any(parameter.requires_grad for parameter in parameters)
 
     def state_dict(self) -> Weights:
-        """Everything that a weights file holds, and any adapters."""
+        """Returns every tensor that a weights file holds, and any LoRA adapters."""
         return self.clip.state_dict()
 
     def load_state_dict(self, weights: Weights) -> None:
-        """Take over a whole state dict of this architecture."""
+        """Loads a complete state dict of this architecture."""
         self.clip.load_state_dict(weights)

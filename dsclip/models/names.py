@@ -1,4 +1,4 @@
-"""What a --model.name stands for. It imports neither torch nor open_clip, so a typo is refused at once."""
+"""Works out what --model.name refers to. It imports neither torch nor open_clip, so a typo is refused at once."""
 
 import importlib.util
 import re
@@ -13,26 +13,27 @@ from dsclip.errors import UserError, require, suggestion
 CONFIG_FILE = "open_clip_config.json"
 OWN_TOWERS_FILE = "dsclip_towers.json"
 WRAPPER_FILES = ("adapter_config.json", "modules.json")
-"""Those that mark a folder of PEFT and one of sentence-transformers."""
+"""The files that mark a PEFT folder and a sentence-transformers folder."""
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
 
-Place = Literal["registry", "file", "folder", "hub", "transformers"]
+LocationKind = Literal["registry", "file", "folder", "hub", "transformers"]
+"""open_clip's registry, a JSON file, an open_clip folder, a Hub repository, or a transformers folder."""
 
 
 def shipped_names() -> list[str]:
-    """The names of the model configs that come with open_clip."""
+    """Returns the names of the model configs that come with open_clip."""
     package = importlib.util.find_spec("open_clip")
     if package is None or package.origin is None:
         raise UserError("open_clip is not installed. In dsclip's folder, run: pip install .")
     return sorted(path.stem for path in Path(package.origin).with_name("model_configs").glob("*.json"))
 
 
-def _not_a_model(name: str, config: ModelConfig, registered: Collection[str]) -> UserError:
-    """The error for a name that stands for no model, with the likeliest cause."""
+def _unknown_model_error(name: str, config: ModelConfig, registered_names: Collection[str]) -> UserError:
+    """Returns the error for a name that refers to no model. Its message gives the likeliest cause."""
     path = Path(name)
-    inside = [str(found.parent) for found in sorted(path.glob(f"*/{CONFIG_FILE}"))]
-    if inside:
-        return UserError(f"{name} is not a model's folder. Name {' or '.join(inside[:3])}.")
+    model_subfolders = [str(config_file.parent) for config_file in sorted(path.glob(f"*/{CONFIG_FILE}"))]
+    if model_subfolders:
+        return UserError(f"{name} is not a model's folder. Name {' or '.join(model_subfolders[:3])}.")
     if (path / "config.json").is_file():
         return UserError(
             f"{name} has no {CONFIG_FILE}, and is a transformers or timm model other than CLIP and SigLIP. A text "
@@ -45,34 +46,31 @@ def _not_a_model(name: str, config: ModelConfig, registered: Collection[str]) ->
             f"{name} names a weights file. Give it as {config.pretrained_flag}, "
             f"and its architecture as {config.name_flag}."
         )
-    advice = suggestion(name, [*registered, SMALL_MODEL]) or " open_clip.list_models() lists the names."
+    advice = suggestion(name, [*registered_names, SMALL_MODEL]) or " open_clip.list_models() lists the names."
     if name.count("/") == 1 and not path.parent.exists():
         advice += f" A repository on the Hugging Face Hub is written hf-hub:{name}."
     return UserError(f"{config.name_flag} {name} is not an open_clip model, a model's folder or a JSON file.{advice}")
 
 
 def has_own_towers(name: str) -> bool:
-    """Whether this is a model or a checkpoint that was saved from a user's own towers."""
+    """Whether `name` is a model or a checkpoint that was saved from a user's own towers."""
     return Path(name.removeprefix("local-dir:"), OWN_TOWERS_FILE).is_file()
 
 
 def refuse_own_towers(name: str) -> None:
-    """Refuse such a model, or a run that holds one, since only the user has its code."""
+    """Raises UserError if `name` is a model, checkpoint or run with a user's own towers, whose code is not saved."""
     folder = Path(name.removeprefix("local-dir:"))
-    found = (
-        path
-        for inside in ("", "model/", "best/", "checkpoints/step-*/", "step-*/")
-        for path in sorted(folder.glob(inside + OWN_TOWERS_FILE), reverse=True)
-    )
-    if path := next(found, None):
-        raise UserError(
-            f"{name} has towers of its own, and holds their weights but not their code. Load it from Python:\n"
-            f"  dsclip.load({str(path.parent)!r}, towers=the function that you gave dsclip.fit)"
-        )
+    for subfolder in ("", "model/", "best/", "checkpoints/step-*/", "step-*/"):
+        if descriptions := sorted(folder.glob(subfolder + OWN_TOWERS_FILE)):
+            newest = descriptions[-1].parent
+            raise UserError(
+                f"{name} has towers of its own, and holds their weights but not their code. Load it from Python:\n"
+                f"  dsclip.load({str(newest)!r}, towers=the function that you gave dsclip.fit)"
+            )
 
 
 def is_for_transformers(folder: str) -> bool:
-    """A folder that open_clip can load too is read as open_clip's."""
+    """Whether transformers is to read this folder. A folder that open_clip can load too is read as open_clip's."""
     config = Path(folder, "config.json")
     if Path(folder, CONFIG_FILE).is_file():
         return False
@@ -81,8 +79,11 @@ def is_for_transformers(folder: str) -> bool:
     return config.is_file() and bool(re.search(rb'"model_type":\s*"(clip|siglip2?)"', config.read_bytes()))
 
 
-def locate(config: ModelConfig, registered: Collection[str]) -> tuple[Place, str]:
-    """The kind of place that holds this model's config, and its name or path there."""
+def locate(config: ModelConfig, registered_names: Collection[str]) -> tuple[LocationKind, str]:
+    """Returns (the kind of location that holds the model's config, the model's name or path there).
+
+    `registered_names` are the model names that open_clip knows. Raises UserError if there is no such model.
+    """
     name, flag = config.name or DEFAULT_MODEL, config.name_flag
     if name.startswith("hf-hub:"):
         repository = name.removeprefix("hf-hub:")
@@ -95,7 +96,7 @@ def locate(config: ModelConfig, registered: Collection[str]) -> tuple[Place, str
         folder = name.removeprefix("local-dir:")
         require(folder and Path(folder).is_dir(), f"{flag} {name}: there is no such folder.")
         if not Path(folder, CONFIG_FILE).is_file():
-            raise _not_a_model(folder, config, registered)
+            raise _unknown_model_error(folder, config, registered_names)
         return "folder", folder
     if name == SMALL_MODEL:
         return "file", str(Path(__file__).with_name(f"{name}.json"))
@@ -104,29 +105,32 @@ def locate(config: ModelConfig, registered: Collection[str]) -> tuple[Place, str
         return "file", name
     if Path(name, CONFIG_FILE).is_file():
         return "folder", name
-    if name.replace("/", "-") in registered:  # OpenAI writes ViT-B/32
+    if name.replace("/", "-") in registered_names:  # OpenAI writes ViT-B/32
         return "registry", name.replace("/", "-")
-    raise _not_a_model(name, config, registered)
+    raise _unknown_model_error(name, config, registered_names)
 
 
-def require_weights_file(config: ModelConfig, advice: str = "") -> Path:
-    """The file that --model.pretrained names, or an error that ends in `advice`."""
-    path, typed = Path(str(config.pretrained)), f"{config.pretrained_flag} {config.pretrained}"
+def existing_weights_file(config: ModelConfig, advice: str = "") -> Path:
+    """Returns the file that --model.pretrained names. If it is missing, raises UserError ending in `advice`."""
+    path, flag_as_typed = Path(str(config.pretrained)), f"{config.pretrained_flag} {config.pretrained}"
     require(
         not path.is_dir(),
-        f"{typed} is a folder. Give a model's folder as {config.name_flag}, or name the weights file in it.",
+        f"{flag_as_typed} is a folder. Give a model's folder as {config.name_flag}, or name the weights file in it.",
     )
-    require(path.is_file(), f"{typed}: there is no such file.{advice}")
+    require(path.is_file(), f"{flag_as_typed}: there is no such file.{advice}")
     return path
 
 
 def check_model_flags(config: ModelConfig) -> None:
-    """Refuse a mistyped model name or a missing weights file. A tag is checked later, since open_clip lists them."""
-    place, _ = locate(config, shipped_names())
+    """Raises UserError for a mistyped model name or a missing weights file.
+
+    A pretrained tag is checked later, since listing the tags takes an import of open_clip.
+    """
+    location_kind, _ = locate(config, shipped_names())
     if not config.pretrained:
         return
     looks_like_a_file = "/" in config.pretrained or config.pretrained.lower().endswith(WEIGHTS_SUFFIXES)
     if looks_like_a_file:
-        require_weights_file(config)
-    elif place != "registry":
-        require_weights_file(config, " Tags belong to open_clip's own model names, such as ViT-B-32.")
+        existing_weights_file(config)
+    elif location_kind != "registry":
+        existing_weights_file(config, " Tags belong to open_clip's own model names, such as ViT-B-32.")

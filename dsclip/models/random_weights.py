@@ -1,21 +1,22 @@
-"""Builds a model without drawing the weights that stored ones will replace."""
+"""Builds a model without the random initialisation that loaded weights would overwrite."""
 
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_DRAWS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default)
+_RANDOM_FILLS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default)
 
 
 class WithoutRandomWeights(TorchDispatchMode):
-    """Within the block, a new tensor is filled with one random number. That saves ViT-B/32 a second.
+    """Within this context, random initialisation draws one number and fills the whole tensor with it.
 
-    The number is really drawn, since `trunc_normal_` draws again until its values are in range.
+    That saves ViT-B/32 a second. A constant would not do, since `trunc_normal_` draws until its values are in range.
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _DRAWS:
+        if func not in _RANDOM_FILLS:
             return func(*args, **(kwargs or {}))
-        tensor, *settings = args
-        return tensor.fill_(func(tensor.new_empty(()), *settings, **(kwargs or {})))
+        tensor, *distribution = args
+        one_sample = func(tensor.new_empty(()), *distribution, **(kwargs or {}))
+        return tensor.fill_(one_sample)

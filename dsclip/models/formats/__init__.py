@@ -1,1 +1,1 @@
-"""Models in the formats that other libraries load."""
+"""Saves models in the formats that other libraries load."""

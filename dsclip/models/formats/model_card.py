@@ -7,7 +7,7 @@ from dsclip.data.pixel_range import PixelRange
 
 FILE = "README.md"
 
-_PREPARE = '''from PIL import Image, ImageOps
+_PREPARE_CODE = '''from PIL import Image, ImageOps
 
 
 def prepare(path):
@@ -17,14 +17,14 @@ def prepare(path):
     return Image.alpha_composite(white, image).convert("RGB")
 '''
 
-_EMBED = """# SigLIP attends to its padding, so pad every caption to the full length, as training did.
+_EMBED_CODE = """# SigLIP attends to its padding, so pad every caption to the full length, as training did.
 padded = dict(padding="max_length", max_length=processor.tokenizer.model_max_length, truncation=True)
 inputs = processor(text=["a dog"], images=[prepare(path)], return_tensors="pt", **padded)
 output = model(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
 image_embedding, text_embedding = output.image_embeds, output.text_embeds
 """
 
-_USE = {
+_USAGE_BY_LIBRARY = {
     "open_clip": """import open_clip
 
 model, preprocess = open_clip.create_model_from_pretrained(f"local-dir:{folder}")
@@ -36,7 +36,7 @@ text_embedding = model.encode_text(tokenizer(["a dog"]), normalize=True)
     "transformers": f"""from transformers import AutoModel, AutoProcessor
 
 model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
-{_EMBED}""",
+{_EMBED_CODE}""",
     "PEFT": f"""from peft import PeftModel
 from transformers import AutoModel, AutoProcessor
 
@@ -44,7 +44,7 @@ base = $base
 model, processor = AutoModel.from_pretrained(base), AutoProcessor.from_pretrained(folder)
 # These were trained too. They change the logits, and not the embeddings.
 ${{restore}}model = PeftModel.from_pretrained(model, folder)
-{_EMBED}""",
+{_EMBED_CODE}""",
     "ONNX": """import sys
 
 sys.path.insert(0, folder)
@@ -56,10 +56,11 @@ image_embedding, text_embedding = encoder.encode_images([path]), encoder.encode_
 }
 
 
-def _on_deep_images(levels: PixelRange | None) -> str:
-    if not levels:
+def _pixel_range_note(pixel_range: PixelRange | None) -> str:
+    """Returns the paragraph on how to scale images deeper than 8 bits, or "" for a model without a pixel range."""
+    if not pixel_range:
         return ""
-    black, white = levels.black, levels.white
+    black, white = pixel_range.black, pixel_range.white
     return f"""
 Images deeper than 8 bits went from black at {black:g} to white at {white:g}. Pillow's `convert` would clip them.
 Scale their values first:
@@ -67,8 +68,8 @@ Scale their values first:
 """
 
 
-def write(folder: Path, library: str, levels: PixelRange | None, **details: str) -> None:
-    """Write the README for a folder that `library` loads. `levels` is the model's pixel range."""
+def write(folder: Path, library: str, pixel_range: PixelRange | None, **placeholders: str) -> None:
+    """Writes the README for a folder that `library` loads. `placeholders` fill the $names in that library's example."""
     (folder / FILE).write_text(
         f"""# An image and text model for {library}, trained with dsclip
 
@@ -76,11 +77,11 @@ In training, each image was turned upright by its EXIF orientation, and its tran
 {library} does not prepare images in that way. Do it first, or such images will get other embeddings than in training:
 
 ```python
-{_PREPARE}```
-{_on_deep_images(levels)}
+{_PREPARE_CODE}```
+{_pixel_range_note(pixel_range)}
 With `folder` as the path of this folder, and `path` as that of an image:
 
 ```python
-{Template(_USE[library]).substitute(details)}```
+{Template(_USAGE_BY_LIBRARY[library]).substitute(placeholders)}```
 """
     )

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-_TURNS = {
+_TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,11 +26,20 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""What makes an image upright, by its EXIF orientation."""
+"""The operation that makes an image upright, by its EXIF orientation."""
+
+_EXIF_ORIENTATION = 0x0112
+_MAX_ASPECT_RATIO = 50
+"""A thinner image is cropped before it is resized, since enlarging all of it could take gigabytes."""
+_MAX_WEIGHT_BITS = 22
+"""The most fractional bits that torch gives a filter's weights."""
 
 
 class Encoder:
-    """Each method returns fp32, with a row of unit length for each input. `options` go to onnxruntime's sessions."""
+    """Embeds images and captions in fp32, with a row of unit length for each input.
+
+    `options` are passed to onnxruntime's sessions.
+    """
 
     def __init__(self, folder: str | os.PathLike = Path(__file__).parent, **options: Any) -> None:
         import onnxruntime
@@ -43,22 +52,23 @@ class Encoder:
         )
 
     def encode_images(self, images: Iterable[str | os.PathLike | Image.Image], batch_size: int = 32) -> np.ndarray:
-        """Of paths or Pillow images."""
-        return self._run(self._image, lambda some: np.stack(list(map(self.pixels, some))), images, batch_size)
+        """Returns the embeddings of images, each of which is a path or a Pillow image."""
+        return self._run(self._image, lambda batch: np.stack(list(map(self.pixels, batch))), images, batch_size)
 
     def encode_texts(self, texts: Iterable[str], batch_size: int = 256) -> np.ndarray:
-        """A caption that is longer than the model's context is cut."""
+        """Returns the embeddings of captions. A caption that is longer than the model's context is cut."""
         return self._run(self._text, self.tokens, texts, batch_size)
 
     def _run(self, session: Any, prepare: Callable[[list], np.ndarray], inputs: Any, batch_size: int) -> np.ndarray:
+        """Runs a session over one input or many, in batches. `prepare` turns a batch into the session's input array."""
         remaining = iter([inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else inputs)
-        parts = [np.empty((0, self.settings["embedding_width"]), np.float32)]
-        while some := list(islice(remaining, batch_size)):
-            parts += session.run(None, {session.get_inputs()[0].name: prepare(some)})
-        return np.concatenate(parts)
+        outputs = [np.empty((0, self.settings["embedding_width"]), np.float32)]
+        while batch := list(islice(remaining, batch_size)):
+            outputs += session.run(None, {session.get_inputs()[0].name: prepare(batch)})
+        return np.concatenate(outputs)
 
     def tokens(self, texts: list[str]) -> np.ndarray:
-        """The input of text.onnx."""
+        """Returns the captions' tokens, as text.onnx takes them."""
         if self.settings["text"]["repairs_text"]:
             import ftfy
 
@@ -66,57 +76,73 @@ class Encoder:
         return np.array([encoding.ids for encoding in self._tokenizer.encode_batch(texts)], np.int64)
 
     def pixels(self, image: str | os.PathLike | Image.Image) -> np.ndarray:
-        """One input of image.onnx: upright, in 8 bits, with transparent parts on white, and at the model's size."""
+        """Returns an image as image.onnx takes it: upright, in 8 bits, on white if transparent, and resized."""
         opened = image if isinstance(image, Image.Image) else Image.open(image)
         low_bytes, upright = _low_bytes(opened), _upright(opened)
-        values = np.nan_to_num(np.asarray(upright), posinf=0, neginf=0) if upright.mode.startswith(("I", "F")) else None
+        deep_values = None  # the pixels' values, if they have more than 8 bits
         if low_bytes:
-            values = (256 * np.asarray(upright, np.int32) + np.asarray(_upright(low_bytes)))[..., :3]
-        if values is not None:
-            shown = Image.fromarray(_in_eight_bits(values, **self.settings.get("pixel_range") or _own_range(values)))
+            deep_values = (256 * np.asarray(upright, np.int32) + np.asarray(_upright(low_bytes)))[..., :3]
+        elif upright.mode.startswith(("I", "F")):
+            deep_values = np.nan_to_num(np.asarray(upright), posinf=0, neginf=0)
+        if deep_values is not None:
+            pixel_range = self.settings.get("pixel_range") or _guess_pixel_range(deep_values)
+            eight_bit = Image.fromarray(_to_eight_bits(deep_values, **pixel_range))
             if upright.mode == "RGBA":
-                shown.putalpha(upright.getchannel("A"))
-            upright = shown
+                eight_bit.putalpha(upright.getchannel("A"))
+            upright = eight_bit
         if upright.has_transparency_data:
             upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
         return np.asarray(_fitted(upright.convert("RGB"), **self.settings["image"]))
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # which turns a TIFF itself
+    """Returns the image, rotated and flipped as its EXIF orientation says."""
+    image.load()  # loading a TIFF applies its orientation already
     try:
-        turn = _TURNS.get(image.getexif().get(0x0112))  # type: ignore[arg-type]
-    except Exception:  # a damaged EXIF block raises errors of many kinds, and the pixels are sound
-        turn = None
-    return image if turn is None else image.transpose(turn)
+        transpose = _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION))  # type: ignore[arg-type]
+    except Exception:  # a damaged EXIF block raises many kinds of error, while the pixels are fine
+        transpose = None
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _low_bytes(image: Any) -> Image.Image | None:
-    """Of 16-bit RGB, Pillow keeps each value's high byte. Read with the other byte order, it gives the low one."""
+    """Returns the low byte of each value of a 16-bit RGB file as an image, or None for any other image.
+
+    Pillow keeps only the high bytes. Decoding the file again with the opposite byte order gives the low ones.
+    """
     if image.format not in ("PNG", "TIFF") or not image.mode.startswith("RGB") or ";16" not in str(image.tile):
         return None
     image.fp.seek(0)
-    file: Any = Image.open(io.BytesIO(image.fp.read()))
-    for number, tile in enumerate(file.tile):
-        raw_mode, *others = [tile.args] if isinstance(tile.args, str) else tile.args
-        swapped = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
-        file.tile[number] = tile._replace(args=(swapped, *others) if others else swapped)
-    return file
+    reopened: Any = Image.open(io.BytesIO(image.fp.read()))
+    for index, tile in enumerate(reopened.tile):
+        raw_mode, *other_args = [tile.args] if isinstance(tile.args, str) else tile.args
+        swapped_mode = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
+        reopened.tile[index] = tile._replace(args=(swapped_mode, *other_args) if other_args else swapped_mode)
+    return reopened
 
 
-def _own_range(values: np.ndarray) -> dict[str, Any]:
-    """For a model that was trained on no deep image: the first of 8, 10, 12 bits and so on that holds the values."""
+def _guess_pixel_range(values: np.ndarray) -> dict[str, Any]:
+    """Returns black and white for an image deeper than 8 bits, where the model has no pixel range of its own.
+
+    White is the top of the first of 8, 10, 12 and so on bits that holds the values, or 1 for floats that end near 1.
+    """
     lowest, highest = float(values.min()), float(values.max())
-    white = 4 ** math.ceil(math.log2(max(highest, 255) + 1) / 2) - 1
-    if values.dtype.kind == "f" and highest < 1.5:
-        white = 1
-    black = -(2 ** math.ceil(math.log2(-lowest))) if lowest < -white / 20 else 0
+    bits = 2 * math.ceil(math.log2(max(highest, 255) + 1) / 2)
+    is_unit_scale = values.dtype.kind == "f" and highest < 1.5
+    white = 1 if is_unit_scale else 2**bits - 1
+    is_signed = lowest < -white / 20
+    black = -(2 ** math.ceil(math.log2(-lowest))) if is_signed else 0
     return {"black": black, "white": white, "is_window": True}
 
 
-def _in_eight_bits(values: np.ndarray, black: float, white: float, is_window: bool) -> np.ndarray:
-    """Only a window may clip much. Otherwise the image is of another depth, and would come out white or black."""
-    is_clipped = (abs(values - (black + white) / 2) > 0.6 * (white - black)).mean() > 0.05
+def _to_eight_bits(values: np.ndarray, black: float, white: float, is_window: bool) -> np.ndarray:
+    """Scales the values from `black`..`white` to 0..255.
+
+    `is_window` says that the range is meant to clip, as a CT window does. Otherwise, values that do not fit raise
+    ValueError: the image is then of another depth, and would come out white or black.
+    """
+    is_far_outside = abs(values - (black + white) / 2) > 0.6 * (white - black)  # by over a tenth of the range
+    is_clipped = is_far_outside.mean() > 0.05
     is_too_dark = values.dtype.kind == "f" and 0 < values.max() < 1.5 and white >= 255
     if (is_clipped or is_too_dark) and not is_window:
         raise ValueError(f"The image's values do not fit the model's range, {black:g} to {white:g}. Scale it first.")
@@ -126,42 +152,48 @@ def _in_eight_bits(values: np.ndarray, black: float, white: float, is_window: bo
 def _fitted(
     image: Image.Image, height: int, width: int, resize_mode: str, interpolation: str, fill: int, library: str
 ) -> Image.Image:
+    """Resizes the image, and crops or pads it to `height` x `width`, pixel for pixel as `library` does."""
     resample = Image.Resampling[interpolation.upper()]
     ratios = (image.width / width, image.height / height)
     if resize_mode == "squash":
-        across, down = width, height
-    elif resize_mode == "shortest" and max(image.size) > 50 * min(image.size):
-        return ImageOps.fit(image, (width, height), resample)  # enlarging all of a thin strip takes gigabytes
+        new_width, new_height = width, height
+    elif resize_mode == "shortest" and max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+        return ImageOps.fit(image, (width, height), resample)
     elif resize_mode == "shortest" and width == height:
-        across, down = (int(width * side / min(image.size)) for side in image.size)
+        new_width, new_height = (int(width * length / min(image.size)) for length in image.size)
     else:
         ratio = max(ratios) if resize_mode == "longest" else min(ratios)
-        across, down = (max(1, round(side / ratio)) for side in image.size)
+        new_width, new_height = (max(1, round(length / ratio)) for length in image.size)
 
     if library == "transformers":
-        turned = _resized_as_in_torch(np.asarray(image).swapaxes(0, 1), across, interpolation)
-        resized = Image.fromarray(_resized_as_in_torch(turned.swapaxes(0, 1), down, interpolation))
+        at_new_width = _resize_like_torch(np.asarray(image).swapaxes(0, 1), new_width, interpolation).swapaxes(0, 1)
+        resized = Image.fromarray(_resize_like_torch(at_new_width, new_height, interpolation))
     else:
-        resized = image.resize((across, down), resample)
-    left, top = (
-        round(spare / 2) if spare < 0 and library != "transformers" else int(spare / 2)
-        for spare in (width - across, height - down)
-    )
+        resized = image.resize((new_width, new_height), resample)
+
+    def centring_offset(margin: int) -> int:
+        """A negative margin is a crop, whose offset open_clip rounds and transformers truncates."""
+        return round(margin / 2) if margin < 0 and library != "transformers" else int(margin / 2)
+
+    left, top = centring_offset(width - new_width), centring_offset(height - new_height)
     canvas = Image.new("RGB", (width, height), (fill,) * 3)
     canvas.paste(resized, (left, top))
     return canvas
 
 
-def _resized_as_in_torch(pixels: np.ndarray, rows: int, interpolation: str) -> np.ndarray:
-    """Along the first axis. torch uses Pillow's filters with 16-bit weights, so some of its pixels round otherwise."""
+def _resize_like_torch(pixels: np.ndarray, rows: int, interpolation: str) -> np.ndarray:
+    """Resizes the first axis of uint8 pixels to `rows`, exactly as torch's antialiased resizing does.
+
+    torch uses Pillow's filters with 16-bit fixed-point weights, so some of its pixels round differently from Pillow's.
+    """
     if rows == len(pixels):
         return pixels
     scale = len(pixels) / rows
-    stretch = max(scale, 1)
-    reach = stretch * (2 if interpolation == "bicubic" else 1)
+    filter_scale = max(scale, 1)
+    radius = filter_scale * (2 if interpolation == "bicubic" else 1)
     centres = scale * (np.arange(rows)[:, None] + 0.5)
-    taps = np.floor(centres - reach).astype(int) + np.arange(int(2 * reach) + 2)
-    x = np.abs(taps + 0.5 - centres) / stretch
+    taps = np.floor(centres - radius).astype(int) + np.arange(int(2 * radius) + 2)  # each output row's input rows
+    x = np.abs(taps + 0.5 - centres) / filter_scale
     if interpolation == "bicubic":
         weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2) * (x < 2)
     else:
@@ -169,10 +201,12 @@ def _resized_as_in_torch(pixels: np.ndarray, rows: int, interpolation: str) -> n
     weights *= (taps >= 0) & (taps < len(pixels))
     weights /= weights.sum(1, keepdims=True)
 
-    bits = next((bits for bits in range(22) if weights.max() * 2 ** (bits + 1) + 0.5 >= 2**15), 22)
-    whole = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
+    bits = 0  # as many fractional bits as let the largest weight fit into an int16
+    while bits < _MAX_WEIGHT_BITS and weights.max() * 2 ** (bits + 1) + 0.5 < 2**15:
+        bits += 1
+    integer_weights = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
     pixels = np.ascontiguousarray(pixels)
-    sums = np.full((rows, *pixels.shape[1:]), 2 ** (bits - 1), np.int32)
-    for tap, weight in zip(taps.T, whole.T, strict=True):
+    sums = np.full((rows, *pixels.shape[1:]), 2 ** (bits - 1), np.int32)  # a half, so that the shift rounds
+    for tap, weight in zip(taps.T, integer_weights.T, strict=True):
         sums += pixels.take(tap, axis=0, mode="clip") * weight[:, None, None]
     return (sums >> bits).clip(0, 255).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""A folder with both towers for onnxruntime, their tokenizer and preprocessing, and a module that runs them."""
+"""Writes a folder with both towers for onnxruntime, their tokenizer and preprocessing, and a module that runs them."""
 
 import json
 import logging
@@ -24,19 +24,23 @@ from dsclip.utils.console import silenced
 
 FORMAT = 2
 TOLERANCE = 1e-4
-INPUTS = {"image": "pixels", "text": "input_ids"}
+"""The largest error in an embedding that an export may have."""
+INPUT_NAMES = {"image": "pixels", "text": "input_ids"}
 OPSET = 20
 MOST_INLINE_BYTES = 3 * 2**29
-"""A tower with more has its weights in a file of their own, since an ONNX file cannot exceed 2 GB."""
+"""A tower with more bytes of weights gets a separate file for them, since an ONNX file cannot exceed 2 GB."""
 _CAPTIONS = [*probe.CAPTIONS, *probe.ODD_CAPTIONS]
 
 
 def require_libraries() -> None:
+    """Raises UserError if a library that the export needs is not installed."""
     for module in ("onnx", "onnxscript", "onnxruntime", "tokenizers"):
         import_extra(module, "onnx")
 
 
 class _OneTower(nn.Module):
+    """One side of `Towers`, as a module with a single input, for the exporter."""
+
     def __init__(self, towers: Towers, side: str) -> None:
         super().__init__()
         self.towers, self.side = towers, side
@@ -46,8 +50,8 @@ class _OneTower(nn.Module):
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter's warnings are about its own inside, and the export is checked by running it."""
+def _silenced_exporter() -> Iterator[None]:
+    """Hides the exporter's warnings. They concern its internals, and the export is checked by running it."""
     logger = logging.getLogger("onnxscript")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -58,15 +62,21 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _write_tower(folder: Path, towers: Towers, side: str, example: Tensor, open_axes: dict[int, str]) -> None:
-    # With a position bias, the fused attention is traced with other strides than the exporter then gives it.
-    with library_call(f"torch cannot write the {side} tower as ONNX"), _quietly(), sdpa_kernel(SDPBackend.MATH):
+def _write_tower(folder: Path, towers: Towers, side: str, example: Tensor, dynamic_axes: dict[int, str]) -> None:
+    """Traces one tower on `example`, and writes it as `side`.onnx. `dynamic_axes` names the axes that may vary."""
+    # The plain attention kernel is used. With a position bias, the fused one is traced with other strides than the
+    # exporter then gives it.
+    with (
+        library_call(f"torch cannot write the {side} tower as ONNX"),
+        _silenced_exporter(),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
         program: Any = torch.onnx.export(
             _OneTower(towers, side).eval(),
             (example,),
-            input_names=[INPUTS[side]],
+            input_names=[INPUT_NAMES[side]],
             output_names=["embeddings"],
-            dynamic_shapes=[open_axes],
+            dynamic_shapes=[dynamic_axes],
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -78,8 +88,9 @@ def _write_tower(folder: Path, towers: Towers, side: str, example: Tensor, open_
 
 
 def write(folder: Path, model: Model) -> float:
-    """Write the model, run it as a user would, and return the largest error in an embedding."""
+    """Writes the model, runs the export as a user would, and returns the largest error in an embedding."""
     towers, transform, tokens = model.towers().eval(), Transform.of(model.preprocess), probe.tokens(model.tokenizer)
+    # A tower that needs all of an empty caption's padding needs every caption at full length.
     pads_to_context = bool(towers.text.lengths(model.tokenizer([""])) == model.context_length)
     folder.mkdir(exist_ok=True)
     tokenizer_file.convert(model.tokenizer, pads_to_context).save(str(folder / "tokenizer.json"))
@@ -94,24 +105,28 @@ def write(folder: Path, model: Model) -> float:
     (folder / "preprocess.json").write_text(json.dumps(settings, indent=2))
     shutil.copy(onnx_encoder.__file__, folder)
     model_card.write(folder, "ONNX", model.pixel_range)
-    _write_tower(folder, towers, "image", probe.pixels(model), {0: "batch"})
-    _write_tower(folder, towers, "text", tokens, {0: "batch"} | ({} if pads_to_context else {1: "tokens"}))
-    return _error(folder, model, towers)
+    text_axes = {0: "batch"} if pads_to_context else {0: "batch", 1: "tokens"}
+    _write_tower(folder, towers, "image", example=probe.pixels(model), dynamic_axes={0: "batch"})
+    _write_tower(folder, towers, "text", example=tokens, dynamic_axes=text_axes)
+    return _largest_error(folder, model, towers)
 
 
 @torch.no_grad()
-def _error(folder: Path, model: Model, towers: Towers) -> float:
-    """From raw images and captions, at other batch sizes and lengths than those that were traced."""
+def _largest_error(folder: Path, model: Model, towers: Towers) -> float:
+    """Returns the largest difference between a value of the export's embeddings and of dsclip's.
+
+    It starts from raw images and captions, and uses other batch sizes and lengths than those that were traced.
+    """
     images, pixels, tokens = probe.images(), probe.pixels(model), model.tokenizer(_CAPTIONS)
     with library_call("onnxruntime cannot run the export"):
         encoder = onnx_encoder.Encoder(folder, providers=["CPUExecutionProvider"])
         tokenizer_file.require_same_tokens(model.tokenizer, lambda caption: encoder.tokens([caption])[0])
-        image_rows, text_rows = (towers("image", pixels).numpy(), towers("text", tokens).numpy())
+        expected_images, expected_texts = (towers("image", pixels).numpy(), towers("text", tokens).numpy())
         errors = [
-            encoder.encode_images([*images, images[0]]) - image_rows[[0, 1, 0]],
-            encoder.encode_images(images[:1]) - image_rows[:1],
-            encoder.encode_texts(_CAPTIONS) - text_rows,
-            encoder.encode_texts(_CAPTIONS[2:]) - text_rows[2:],
-            encoder.encode_texts(_CAPTIONS[:1]) - text_rows[:1],
+            encoder.encode_images([*images, images[0]]) - expected_images[[0, 1, 0]],
+            encoder.encode_images(images[:1]) - expected_images[:1],
+            encoder.encode_texts(_CAPTIONS) - expected_texts,
+            encoder.encode_texts(_CAPTIONS[2:]) - expected_texts[2:],
+            encoder.encode_texts(_CAPTIONS[:1]) - expected_texts[:1],
         ]
     return float(np.abs(np.concatenate(errors)).max())

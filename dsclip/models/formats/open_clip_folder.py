@@ -1,4 +1,4 @@
-"""A folder that stock open_clip loads as `local-dir:`."""
+"""Writes a folder that unmodified open_clip loads as `local-dir:`, and loads one in that way to check it."""
 
 import json
 from collections.abc import Callable
@@ -24,50 +24,53 @@ from dsclip.utils.console import silenced
 from dsclip.utils.files import drafted, with_usual_mode
 
 FORMAT = 1
-EXPORT_MARK = "dsclip_format"
+FORMAT_KEY = "dsclip_format"
 LOSS_KEY = "dsclip_loss"
 WEIGHTS_FILE = "open_clip_model.safetensors"
 LORA_KEY, LORA_FILE = "dsclip_lora", "dsclip_lora.safetensors"
-COMPUTED_KEY = "dsclip_computed"
+DERIVED_TENSORS_KEY = "dsclip_computed"
 
 
 def describe(folder: Path, model: Model) -> None:
-    """Write all but the weights: the config with every override, and the tokenizer's files if it has any."""
-    text = model.architecture["text_cfg"] | _write_tokenizer(folder, model.tokenizer)
-    architecture = model.architecture | {"text_cfg": text}
-    config = {EXPORT_MARK: FORMAT, "model_cfg": architecture, "preprocess_cfg": model.preprocess}
+    """Writes all but the weights: the config with every override, and the tokenizer's files if it has any."""
+    text_config = model.architecture["text_cfg"] | _write_tokenizer(folder, model.tokenizer)
+    architecture = model.architecture | {"text_cfg": text_config}
+    config = {FORMAT_KEY: FORMAT, "model_cfg": architecture, "preprocess_cfg": model.preprocess}
     if model.loss:
         config[LOSS_KEY] = model.loss
     if model.lora:
         config[LORA_KEY] = model.lora
     if model.computed:
-        config[COMPUTED_KEY] = model.computed
+        config[DERIVED_TENSORS_KEY] = model.computed
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
 
 
 def _write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, str]:
-    """Returns the keys by which the text config must point to the files. Only tiktoken needs any."""
+    """Writes the tokenizer's files, and returns the entries for `text_cfg` that point to them.
+
+    Only a tiktoken tokenizer needs such entries.
+    """
     if not hasattr(tokenizer, "save_pretrained"):
         return {}
-    written = {key: folder / path for key, path in (tokenizer.save_pretrained(folder) or {}).items()}
-    # They come in a folder of their own, and a checkpoint holds only files.
-    names = {key: f"tiktoken_{path.name}" for key, path in written.items()}
-    for key, path in written.items():
-        path.rename(folder / names[key])
-    for subfolder in {path.parent for path in written.values()}:
+    paths = {key: folder / path for key, path in (tokenizer.save_pretrained(folder) or {}).items()}
+    # tiktoken's files are written into a subfolder. They are moved up, since a checkpoint holds only files.
+    file_names = {key: f"tiktoken_{path.name}" for key, path in paths.items()}
+    for key, path in paths.items():
+        path.rename(folder / file_names[key])
+    for subfolder in {path.parent for path in paths.values()}:
         subfolder.rmdir()
-    return names
+    return file_names
 
 
-def merged_names(model: Model) -> list[str]:
-    """The names of the tensors that the weights file holds."""
+def names_without_adapters(model: Model) -> list[str]:
+    """Returns the names of the tensors that the weights file holds, which has any LoRA adapters merged in."""
     weights = model.state_dict()
     adapters = lora.adapters_in(weights)
     return [name for name in weights if name not in adapters]
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Add a safetensors file to a model's folder."""
+    """Writes a safetensors file into a model's folder. Raises UserError if that fails."""
     try:
         with with_usual_mode(path):
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
@@ -82,20 +85,21 @@ def write(
     probe_record: dict | None = None,
     add_format: Callable[[Path, Model, dict[str, Tensor]], None] | None = None,
 ) -> None:
-    """Write the model with these weights, and any adapters among them merged.
+    """Writes the model with these weights, into which any adapters among them are merged.
 
-    `probe_record` is kept with it, for whoever checks the folder later. `add_format` writes another library's files.
+    `probe_record` is saved too, so that the folder can be checked later. `add_format(folder, model, merged weights)`
+    adds another library's files.
     """
-    merged = lora.merged(weights, model.lora)
+    merged_weights = lora.merged(weights, model.lora)
     with drafted(folder) as draft:
         draft.mkdir()
         describe(draft, model)
-        write_tensors(draft / WEIGHTS_FILE, merged)
+        write_tensors(draft / WEIGHTS_FILE, merged_weights)
         if adapters := lora.adapters_in(weights):
             write_tensors(draft / LORA_FILE, adapters)
         model_card.write(draft, "open_clip", model.pixel_range)
         if add_format:
-            add_format(draft, model, merged)
+            add_format(draft, model, merged_weights)
         if (folder / model_card.FILE).exists():  # the user may have written in it
             (draft / model_card.FILE).unlink()
         if probe_record:
@@ -103,11 +107,11 @@ def write(
 
 
 class StockModel:
-    """A folder as a user of open_clip loads it, in fp32 on the host, with none of dsclip's code."""
+    """A saved model, loaded as a user of open_clip would load it: in fp32 on the host, with none of dsclip's code."""
 
     def __init__(self, folder: Path) -> None:
         name = f"local-dir:{folder}"
-        # Building a model may draw random numbers, and the caller's random state is not ours to move.
+        # Building a model may draw random numbers, which must not change the caller's random state.
         with library_call(f"open_clip cannot load {folder}"), silenced(), torch.random.fork_rng(devices=[]):
             with WithoutRandomWeights():
                 self._clip, self._transform = open_clip.create_model_from_pretrained(name)
@@ -117,9 +121,11 @@ class StockModel:
 
     @torch.no_grad()
     def embeddings(self) -> Tensor:
-        """The embeddings of the probe's images and then of its captions."""
-        images, preprocess = probe.images(), json.loads((self._folder / CONFIG_FILE).read_bytes()).get("preprocess_cfg")
-        if preprocess and "library" in preprocess:  # open_clip would resize them with its own rounding
+        """Returns the embeddings of the probe's images and then of its captions."""
+        images = probe.images()
+        preprocess = json.loads((self._folder / CONFIG_FILE).read_bytes()).get("preprocess_cfg")
+        if preprocess and "library" in preprocess:
+            # The model came from another library, whose resizing rounds differently from open_clip's.
             images = [Image.fromarray(Transform.of(preprocess).fit(image)) for image in images]
         with library_call(f"open_clip cannot run the model in {self._folder}"):
             pixels = torch.stack([self._transform(image) for image in images])
@@ -128,6 +134,6 @@ class StockModel:
         return torch.cat([image_embeddings, text_embeddings])
 
     def round_weights(self, dtype: torch.dtype) -> None:
-        """Keep only as many bits of each weight as this type has."""
+        """Rounds each weight to the precision of `dtype`, and keeps it in fp32."""
         for parameter in self._clip.parameters():
             parameter.data = parameter.data.to(dtype).float()

@@ -1,4 +1,4 @@
-"""The folder of a model with a user's own towers: the weights by name, and no code. The user gives that again."""
+"""The folder of a model with a user's own towers. It holds the weights and no code, which the user supplies again."""
 
 import json
 from pathlib import Path
@@ -33,14 +33,14 @@ In `model.safetensors`, the image tower's tensors have the prefix `visual.`, and
 
 
 def describe(folder: Path, model: Any) -> None:
-    """Write all but the weights."""
+    """Writes all but the weights of an `OwnModel`: its seed, loss, preprocessing and the signatures of its code."""
     signatures = {side: model.code_signature(side) for side in SIDES}
     description = {"format": FORMAT, "seed": model.seed, "loss": model.loss, "preprocess": model.preprocess}
     (folder / OWN_TOWERS_FILE).write_text(json.dumps(description | {"signatures": signatures}, indent=1))
 
 
 def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, Any]) -> None:
-    """Write the model with these weights. `probe_record` is kept with it, for whoever checks the folder later."""
+    """Writes the model with these weights. `probe_record` is saved too, so that the folder can be checked later."""
     with drafted(folder) as draft:
         draft.mkdir()
         describe(draft, model)
@@ -51,16 +51,16 @@ def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, 
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """What `describe` wrote into a model's folder or a checkpoint."""
+    """Returns what `describe` wrote into a model's folder or a checkpoint. Raises UserError if it is not there."""
     description = read_json(folder / OWN_TOWERS_FILE)
-    inside = [str(path.parent) for path in sorted(folder.glob(f"*/{OWN_TOWERS_FILE}"))]
-    advice = f"Name {' or '.join(inside)}." if inside else "For any other model, leave towers= out."
+    model_subfolders = [str(path.parent) for path in sorted(folder.glob(f"*/{OWN_TOWERS_FILE}"))]
+    advice = f"Name {' or '.join(model_subfolders)}." if model_subfolders else "For any other model, leave towers= out."
     require(description, f"{folder} is no model or checkpoint that was saved from towers=. {advice}")
     return description
 
 
 def read_weights(folder: Path) -> Weights:
-    """Those of a model's folder or of a checkpoint."""
+    """Returns the weights in a model's folder or in a checkpoint."""
     if not (folder / MANIFEST).is_file():
         with library_call(f"{folder / WEIGHTS_FILE} could not be read"):
             return load_file(folder / WEIGHTS_FILE)

@@ -1,4 +1,4 @@
-"""LoRA's adapters as a folder that PEFT loads on top of transformers' model."""
+"""Writes LoRA's adapters as a folder that PEFT loads on top of transformers' model."""
 
 import json
 import shutil
@@ -13,59 +13,67 @@ from dsclip.errors import import_extra, require
 from dsclip.models import lora
 from dsclip.models.formats import model_card, transformers_folder
 from dsclip.models.formats.open_clip_folder import write_tensors
-from dsclip.models.formats.transformers_names import their_names
-from dsclip.models.model import SCALARS, Model, Weights
+from dsclip.models.formats.transformers_names import names_in_transformers
+from dsclip.models.model import LOGIT_PARAMETERS, Model, Weights
 
-BASE, CONFIG, RECORD = "base", "adapter_config.json", "dsclip_adapter.json"
+BASE_FOLDER, CONFIG_FILE = "base", "adapter_config.json"
+RECORD_FILE = "dsclip_adapter.json"
+"""The file for what PEFT has no place for: the loss, and the trained logit scale and bias."""
 FORMAT = 1
 
 
-def write(folder: Path, model: Model, adapters: Weights, settings: dict[str, Any]) -> Tensor:
-    """Write the adapters that are merged into `model`, and return the probe's embeddings as PEFT computes them.
+def write(folder: Path, model: Model, adapters: Weights, lora_settings: dict[str, Any]) -> Tensor:
+    """Writes the adapters, and returns the probe's embeddings as PEFT computes them from the folder.
 
-    The model that they belong on is kept with them, unless it is published. `settings` are those in its config.
+    `model` has the adapters merged in already, and `lora_settings` is the `Model.lora` of the run that trained them.
+    The base model is saved in a subfolder, unless the settings name a published one.
     """
     require(adapters, "Only a run with --lora.rank has an adapter. Use --format transformers.")
-    base, weights = folder / BASE, model.state_dict()
-    base.mkdir(parents=True)
-    transformers_folder.write(base, model, lora.merged(weights | adapters, settings, times=-1))
-    scalars = {name: weights[name].item() for name in SCALARS if name in weights}
-    write_adapters(folder, adapters, settings, scalars, model.pixel_range)
+    base_folder, weights = folder / BASE_FOLDER, model.state_dict()
+    base_folder.mkdir(parents=True)
+    base_weights = lora.merged(weights | adapters, lora_settings, sign=-1)
+    transformers_folder.write(base_folder, model, base_weights)
+    logit_parameters = {name: weights[name].item() for name in LOGIT_PARAMETERS if name in weights}
+    write_adapters(folder, adapters, lora_settings, logit_parameters, model.pixel_range)
     transformers_folder.write_preprocessing(folder, model)
-    (folder / RECORD).write_text(json.dumps({"format": FORMAT, "scalars": scalars, "loss": model.loss}, indent=2))
+    record = {"format": FORMAT, "scalars": logit_parameters, "loss": model.loss}
+    (folder / RECORD_FILE).write_text(json.dumps(record, indent=2))
     with_adapters = partial(import_extra("peft", "peft").PeftModel.from_pretrained, model_id=folder)
-    embeddings = transformers_folder.embeddings(base, transformers_folder.probe_images(model), with_adapters)
-    if settings["base"]:
-        shutil.rmtree(base)
+    embeddings = transformers_folder.embeddings(base_folder, transformers_folder.probe_images(model), with_adapters)
+    if lora_settings["base"]:
+        shutil.rmtree(base_folder)
     return embeddings
 
 
 def write_adapters(
     folder: Path,
     adapters: Weights,
-    settings: dict[str, Any],
-    scalars: dict[str, float],
-    levels: PixelRange | None = None,
+    lora_settings: dict[str, Any],
+    logit_parameters: dict[str, float],
+    pixel_range: PixelRange | None = None,
 ) -> None:
-    """`scalars` were trained too, and PEFT has no place for them."""
+    """Writes PEFT's config, the adapters' weights and the README.
+
+    PEFT has no place for the trained `logit_parameters`, so the README shows how to restore them.
+    """
     tensors, modules = {}, []
-    for weight, (down, up) in lora.by_weight(adapters).items():
-        targets = [name.removesuffix(".weight") for name in their_names(weight)]
-        require(len(targets) == len(down), f"transformers has no layer for the adapter of {weight}.")
-        for module, own_down, own_up in zip(targets, down, up, strict=True):
-            tensors[f"base_model.model.{module}.lora_A.weight"] = own_down.clone()
-            tensors[f"base_model.model.{module}.lora_B.weight"] = own_up.clone()
+    for weight_name, (down, up) in lora.factors_by_weight(adapters).items():
+        targets = [name.removesuffix(".weight") for name in names_in_transformers(weight_name)]
+        require(len(targets) == len(down), f"transformers has no layer for the adapter of {weight_name}.")
+        for module, module_down, module_up in zip(targets, down, up, strict=True):
+            tensors[f"base_model.model.{module}.lora_A.weight"] = module_down.clone()
+            tensors[f"base_model.model.{module}.lora_B.weight"] = module_up.clone()
         modules += targets
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": settings["base"],
-        "r": settings["rank"],
-        "lora_alpha": settings["alpha"],
-        "lora_dropout": settings["dropout"],
+        "base_model_name_or_path": lora_settings["base"],
+        "r": lora_settings["rank"],
+        "lora_alpha": lora_settings["alpha"],
+        "lora_dropout": lora_settings["dropout"],
         "target_modules": modules,
     }
-    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
     write_tensors(folder / "adapter_model.safetensors", tensors)
-    base = repr(settings["base"]) if settings["base"] else f'f"{{folder}}/{BASE}"'
-    restore = "".join(f"model.{name}.data.fill_({value:.6f})\n" for name, value in scalars.items())
-    model_card.write(folder, "PEFT", levels, base=base, restore=restore)
+    base_expression = repr(lora_settings["base"]) if lora_settings["base"] else f'f"{{folder}}/{BASE_FOLDER}"'
+    restoring_code = "".join(f"model.{name}.data.fill_({value:.6f})\n" for name, value in logit_parameters.items())
+    model_card.write(folder, "PEFT", pixel_range, base=base_expression, restore=restoring_code)

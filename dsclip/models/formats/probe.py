@@ -1,4 +1,4 @@
-"""A few fixed images and captions, by which a written model is compared with the one that it was written from."""
+"""The probe: a few fixed images and captions, with which a saved model is compared with the model in memory."""
 
 import random
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from dsclip.data.transform import Transform
 from dsclip.models.model import Model
 from dsclip.utils.seeds import seeded
 
-# The second is longer than any context, so that every position and the cut are compared.
+# The second caption is longer than any context, so that every position and the truncation are compared.
 CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
 ODD_CAPTIONS = [
     "dog",
@@ -22,28 +22,28 @@ ODD_CAPTIONS = [
     "\u732b \U0001f408",
     "",
 ]
-"""Text that a tokenizer cleans in some way. An export's tokenizer must give the model's tokens for it."""
+"""Text that tokenizers clean in various ways. An export's tokenizer must give the model's tokens for it."""
 
 
 def images() -> list[Image.Image]:
-    """One wide image and one tall one, so that resizing and cropping are compared too."""
+    """Returns one wide image and one tall one, so that resizing and cropping are compared too."""
     rng = np.random.RandomState(0)  # its stream is the same in every numpy release
-    blotches = rng.randint(256, size=(2, 6, 6, 3), dtype=np.uint8)
+    coarse_images = rng.randint(256, size=(2, 6, 6, 3), dtype=np.uint8)
     sizes = [(320, 240), (200, 300)]
     return [
         Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR)
-        for pixels, size in zip(blotches, sizes, strict=True)
+        for pixels, size in zip(coarse_images, sizes, strict=True)
     ]
 
 
 def pixels(model: Model) -> Tensor:
-    """The images as dsclip prepares them for this model."""
+    """Returns the probe's images, resized as dsclip does for this model."""
     transform = Transform.of(model.preprocess)
     return torch.from_numpy(np.stack([transform.fit(image) for image in images()]))
 
 
 def tokens(tokenizer: Callable[[list[str]], Tensor]) -> Tensor:
-    """The captions' tokens. Some tokenizers shorten a long caption at random, so they get a fixed seed."""
+    """Returns the tokens of `CAPTIONS`. The seed is fixed, since some tokenizers shorten a long caption at random."""
     state = random.getstate()
     random.seed(0)
     try:
@@ -55,11 +55,14 @@ def tokens(tokenizer: Callable[[list[str]], Tensor]) -> Tensor:
 
 @torch.no_grad()
 def embeddings(model: Model, encode: Callable[[str, Tensor], Tensor], device: torch.device | str = "cpu") -> Tensor:
-    """The images' embeddings and then the captions', as dsclip computes them. Use it in evaluation mode."""
+    """Returns the embeddings of the probe's images and then of its captions, on the host.
+
+    `encode(side, inputs)` computes them, and must be in evaluation mode.
+    """
     inputs = {"image": pixels(model), "text": tokens(model.tokenizer)}
-    return torch.cat([encode(side, rows.to(device)) for side, rows in inputs.items()]).cpu()
+    return torch.cat([encode(side, side_inputs.to(device)) for side, side_inputs in inputs.items()]).cpu()
 
 
 def distance(first: Tensor, second: Tensor) -> float:
-    """The largest distance between matching unit-length embeddings: 0 if they are equal, about 1.4 if unrelated."""
+    """Returns the largest distance between matching unit-length embeddings: 0 if equal, about 1.4 if unrelated."""
     return float((first - second).norm(dim=1).max())

@@ -1,18 +1,22 @@
-"""The files by which sentence-transformers reads a transformers folder as training did."""
+"""The files that make sentence-transformers use a transformers folder as the model was trained."""
 
 import json
 from pathlib import Path
 
 MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
 _PACKAGE = "sentence_transformers.sentence_transformer.modules"
-"""It offers both modules from version 5.4 on, though the files that define them have moved since."""
+"""This package offers both modules from version 5.4 on, though the files that define them have moved since."""
 
 
 def write(folder: Path, context_length: int, attends_to_padding: bool) -> None:
-    """Left to itself it pads to a batch's longest caption and masks the padding. SigLIP was trained with neither."""
-    text: dict[str, object] = {"max_length": context_length, "truncation": True}
+    """Writes the list of modules and the tokenizer's options into `folder`.
+
+    By default sentence-transformers pads to a batch's longest caption and masks the padding. A model that
+    `attends_to_padding`, as SigLIP does, needs the full length and no mask.
+    """
+    text_options: dict[str, object] = {"max_length": context_length, "truncation": True}
     if attends_to_padding:
-        text |= {"padding": "max_length", "return_attention_mask": False}
+        text_options |= {"padding": "max_length", "return_attention_mask": False}
     settings = {
         "transformer_task": "feature-extraction",
         "modality_config": {
@@ -20,7 +24,7 @@ def write(folder: Path, context_length: int, attends_to_padding: bool) -> None:
             for side in ("text", "image")
         },
         "module_output_name": "sentence_embedding",
-        "processing_kwargs": {"text": text},
+        "processing_kwargs": {"text": text_options},
     }
     modules = [
         {"idx": 0, "name": "0", "path": "", "type": f"{_PACKAGE}.Transformer"},

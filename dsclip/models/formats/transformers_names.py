@@ -1,4 +1,4 @@
-"""Which of transformers' tensors hold each of open_clip's, for `CLIPModel` and `SiglipModel`."""
+"""Converts between open_clip's and transformers' tensor names and layouts, for `CLIPModel` and `SiglipModel`."""
 
 import re
 from collections.abc import Iterable
@@ -7,19 +7,20 @@ import torch
 
 from dsclip.models.model import Weights
 
-_TEXT = r"(?:text\.)?"
-_STACKS = {
+# Each table maps a pattern for the start of open_clip's name to transformers' replacement. {} stands for q, k or v.
+_TEXT_PREFIX = r"(?:text\.)?"
+_BLOCK_LISTS = {
     r"visual\.(?:transformer\.resblocks|trunk\.blocks)": "vision_model",
-    rf"{_TEXT}transformer\.resblocks": "text_model",
+    rf"{_TEXT_PREFIX}transformer\.resblocks": "text_model",
 }
-_IN_A_BLOCK = {
+_RULES_IN_BLOCKS = {
     r"(?:ln_|norm)(\d)\.": r"layer_norm\1.",
     r"attn\.(?:in_proj_|qkv\.)": "self_attn.{}_proj.",
     r"attn\.(?:out_)?proj\.": "self_attn.out_proj.",
     r"mlp\.(?:c_fc|fc1)\.": "mlp.fc1.",
     r"mlp\.(?:c_proj|fc2)\.": "mlp.fc2.",
 }
-_ELSEWHERE = {
+_RULES_OUTSIDE_BLOCKS = {
     r"(logit_\w+)": r"\1",
     r"visual\.proj$": "visual_projection.weight",
     r"visual\.class_embedding": "vision_model.embeddings.class_embedding",
@@ -32,42 +33,57 @@ _ELSEWHERE = {
     r"visual\.trunk\.attn_pool\.proj": "vision_model.head.attention.out_proj",
     r"visual\.trunk\.attn_pool\.norm": "vision_model.head.layernorm",
     r"visual\.trunk\.attn_pool\.mlp": "vision_model.head.mlp",
-    rf"{_TEXT}text_projection$": "text_projection.weight",
-    rf"{_TEXT}text_projection\.": "text_model.head.",
-    rf"{_TEXT}positional_embedding": "text_model.embeddings.position_embedding.weight",
-    rf"{_TEXT}token_embedding": "text_model.embeddings.token_embedding",
-    rf"{_TEXT}ln_final": "text_model.final_layer_norm",
+    rf"{_TEXT_PREFIX}text_projection$": "text_projection.weight",
+    rf"{_TEXT_PREFIX}text_projection\.": "text_model.head.",
+    rf"{_TEXT_PREFIX}positional_embedding": "text_model.embeddings.position_embedding.weight",
+    rf"{_TEXT_PREFIX}token_embedding": "text_model.embeddings.token_embedding",
+    rf"{_TEXT_PREFIX}ln_final": "text_model.final_layer_norm",
 }
 
 
-def _renamed(name: str, rules: dict[str, str]) -> str | None:
-    matches = ((re.match(ours, name), theirs) for ours, theirs in rules.items())
-    return next((match.expand(theirs) + name[match.end() :] for match, theirs in matches if match), None)
+def _apply_first_rule(name: str, rules: dict[str, str]) -> str | None:
+    """Returns `name` with its start replaced by the first rule that matches, or None if none does."""
+    for pattern, replacement in rules.items():
+        if match := re.match(pattern, name):
+            return match.expand(replacement) + name[match.end() :]
+    return None
 
 
-def their_names(name: str) -> list[str]:
-    """Three names for a block's fused queries, keys and values. None where transformers has no such tensor."""
-    for stack, tower in _STACKS.items():
-        if block := re.fullmatch(rf"{stack}\.(\d+)\.(.*)", name):
-            part = _renamed(block[2], _IN_A_BLOCK)
-            parts = [] if part is None else [part.format(letter) for letter in "qkv"] if "{}" in part else [part]
-            return [f"{tower}.encoder.layers.{block[1]}.{part}" for part in parts]
-    return list(filter(None, [_renamed(name, _ELSEWHERE)]))
+def names_in_transformers(name: str) -> list[str]:
+    """Returns the names of transformers' tensors that hold the open_clip tensor `name`.
+
+    There are three for a block's fused queries, keys and values, and none if transformers has no such tensor.
+    """
+    for block_list, tower in _BLOCK_LISTS.items():
+        if match := re.fullmatch(rf"{block_list}\.(\d+)\.(.*)", name):
+            block_index, name_in_block = match.groups()
+            renamed = _apply_first_rule(name_in_block, _RULES_IN_BLOCKS)
+            if renamed is None:
+                return []
+            names = [renamed.format(letter) for letter in "qkv"] if "{}" in renamed else [renamed]
+            return [f"{tower}.encoder.layers.{block_index}.{each_name}" for each_name in names]
+    renamed = _apply_first_rule(name, _RULES_OUTSIDE_BLOCKS)
+    return [renamed] if renamed else []
 
 
 def _is_transposed(name: str) -> bool:
+    """Whether open_clip keeps this projection as a plain matrix, which is the transpose of a linear layer's weight."""
     return name.endswith(("visual.proj", "text_projection"))
 
 
 def to_open_clip(weights: Weights, names: Iterable[str]) -> Weights:
-    """Those of these tensors that `weights` holds. What has no place among them keeps its name."""
+    """Converts transformers' `weights` to the open_clip tensors called `names`, as far as `weights` holds them.
+
+    A tensor that belongs to none of those keeps its name, so that the caller can report it.
+    """
     converted, used = {}, set()
     for name in names:
-        sources = their_names(name)
+        sources = names_in_transformers(name)
         if not sources or not weights.keys() >= set(sources):
             continue
         used.update(sources)
         tensor = torch.cat([weights[source] for source in sources]) if len(sources) > 1 else weights[sources[0]]
+        # In SigLIP's pooling, transformers fuses queries, keys and values, and timm keeps the queries apart.
         if ".attn_pool.q." in name:
             tensor = tensor[: len(tensor) // 3]
         elif ".attn_pool.kv." in name:
@@ -80,18 +96,18 @@ def to_open_clip(weights: Weights, names: Iterable[str]) -> Weights:
 
 
 def to_transformers(weights: Weights) -> Weights:
-    """The inverse, for a model all of whose tensors have a place there."""
+    """Converts open_clip's `weights` to transformers' names and layouts. Every tensor must have a counterpart there."""
     converted: Weights = {}
     for name, tensor in weights.items():
         if ".attn_pool.kv." in name:
-            continue
+            continue  # it is joined to the queries
         if ".attn_pool.q." in name:
             tensor = torch.cat([tensor, weights[name.replace(".q.", ".kv.")]])
         elif name.endswith("trunk.pos_embed"):
             tensor = tensor[0]
         elif name.startswith("logit_"):
-            tensor = tensor.reshape(1 if "logit_bias" in weights else ())
-        targets = their_names(name)
+            tensor = tensor.reshape(1 if "logit_bias" in weights else ())  # SigLIP's have shape [1], CLIP's is a scalar
+        targets = names_in_transformers(name)
         parts = tensor.chunk(3) if len(targets) == 3 else [tensor.T if _is_transposed(name) else tensor]
         converted |= {target: part.contiguous() for target, part in zip(targets, parts, strict=True)}
     return converted

@@ -1,1 +1,4 @@
-"""From flags to a `Model`. Each origin of models has a module that returns a `Blueprint`."""
+"""Turns the flags into a `Model`.
+
+Each source of models has a module that returns a `Blueprint`, which load.py builds.
+"""

@@ -1,4 +1,4 @@
-"""What an origin knows about a model before it is built."""
+"""What is known about a model before it is built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,64 +9,73 @@ from torch import Size, Tensor
 
 from dsclip.data.pixel_range import PixelRange
 from dsclip.errors import require
-from dsclip.models.checksums import Computed
+from dsclip.models.checksums import DerivedTensors
 from dsclip.models.model import LossKind, Model, Origin
 
 
 @dataclass
 class Blueprint:
-    """A model's description. Making one downloads no weights."""
+    """A model's description, with the functions that fetch its weights. Making a blueprint downloads no weights."""
 
     name: str
     architecture: dict[str, Any]
     """An open_clip model config."""
     preprocess: dict[str, Any] = field(default_factory=dict)
-    """Where it differs from open_clip's defaults."""
+    """The preprocessing settings that replace open_clip's defaults."""
     origin: Origin = "scratch"
-    fetch_weights: Callable[[], Path] | None = None
+    fetch_weights_file: Callable[[], Path] | None = None
     """Returns the file of the whole model's weights, and downloads it if need be."""
     read_weights: Callable[[], dict[str, Tensor]] | None = None
-    """In place of that, where another library reads the files."""
-    read_image_trunk: Callable[[], dict[str, Tensor]] | None = None
-    """The weights of a timm tower that timm does not fetch itself."""
+    """Returns the whole model's weights. It replaces `fetch_weights_file` where another library reads the files."""
+    read_trunk_weights: Callable[[], dict[str, Tensor]] | None = None
+    """Returns the weights of a timm image tower, where timm does not fetch them itself."""
     tokenizer_files: str | None = None
     """The folder or repository of a tokenizer that transformers loads."""
     published_as: str | None = None
     """The folder or repository from which transformers loads exactly these weights."""
     tokenizer: str | None = None
-    """The name by which open_clip finds the tokenizer's files. None if the architecture says it all."""
+    """The model name by which open_clip finds the tokenizer's files.
+
+    None if the architecture specifies the tokenizer.
+    """
     loss: LossKind | None = None
-    """The loss that the weights were trained with, where that is on record."""
-    new_layers: tuple[str, ...] = ()
-    """Prefixes of the untrained projections on top of pretrained towers."""
+    """The loss that the weights were trained with, if that was recorded."""
+    new_projections: tuple[str, ...] = ()
+    """The name prefixes of the untrained projections on top of pretrained towers."""
     changes: list[str] = field(default_factory=list)
-    """Each way in which the model differs, or may differ, from how its weights were made."""
+    """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
     ambiguity: str | None = None
-    """Why it is likely to be read wrongly, with the ways for the user to say what it is."""
-    computed: Computed = field(default_factory=dict)
-    """Those of the stored tensors that an earlier loading computed, where their folder records that."""
-    trunk_shapes: dict[str, Size] = field(default_factory=dict)
+    """An error message, if the model is likely to be read wrongly. It tells the user how to say which model it is."""
+    computed: DerivedTensors = field(default_factory=dict)
+    """The stored tensors that were resized or merged when they were first loaded, if their folder records that."""
+    original_trunk_shapes: dict[str, Size] = field(default_factory=dict)
     """The shapes of a pretrained image tower's tensors, before its library resizes them."""
-    merged_from: dict[str, list[int]] = field(default_factory=dict)
-    """Filled by `read_weights`: for each weight that it merges an adapter into, the checksums of both before that."""
+    unmerged_checksums: dict[str, list[int]] = field(default_factory=dict)
+    """For each weight that `read_weights` merges an adapter into: what identifies the weight and the adapter.
+
+    It is empty until `read_weights` has run.
+    """
     built: Model | None = None
-    """The model itself, where only building it tells what it is, as with a user's own towers."""
+    """The finished model, for a user's own towers, which can be described only by building them."""
 
     @property
     def pixel_range(self) -> PixelRange | None:
-        """Black and white in images deeper than 8 bits, if the model was trained on any."""
+        """The values of black and white in images deeper than 8 bits, if the model was trained on such images."""
         return PixelRange.recorded_in(self.preprocess)
 
     def require_unambiguous(self) -> None:
-        """Refuse a model that is likely to be read wrongly."""
+        """Raises UserError if the model is likely to be read wrongly."""
         require(not self.ambiguity, str(self.ambiguity))
 
     def keep(self, architecture: dict[str, Any], preprocess: dict[str, Any]) -> None:
-        """Take these settings in place of its own. In `architecture`, keys are dotted and None removes one."""
+        """Overrides the blueprint's settings with those that a resumed run was trained with.
+
+        The keys of `architecture` are dotted paths, such as "text_cfg.context_length". A value of None removes the key.
+        """
         self.preprocess = self.preprocess | preprocess
         for path, value in architecture.items():
             tower, _, key = path.rpartition(".")
-            block = self.architecture[tower] if tower else self.architecture
-            block.pop(key, None)
+            section = self.architecture[tower] if tower else self.architecture
+            section.pop(key, None)
             if value is not None:
-                block[key] = value
+                section[key] = value

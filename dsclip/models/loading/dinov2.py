@@ -1,4 +1,4 @@
-"""transformers' DINOv2 as the timm ViT that computes the same, which open_clip can load afterwards."""
+"""Loads transformers' DINOv2 as the timm ViT that computes the same, so that open_clip can load the result."""
 
 import os
 import re
@@ -13,9 +13,9 @@ from torch import Tensor
 from dsclip.errors import import_extra, library_call, require
 from dsclip.models.loading.blueprint import Blueprint
 
-USUAL_SIZE = 224
+DEFAULT_IMAGE_SIZE = 224
 # Releases of transformers differ in what they call the attention's layers.
-_TO_TIMM = {
+_TIMM_RENAMES = {
     r"embeddings\.cls_token": "cls_token",
     r"embeddings\.position_embeddings": "pos_embed",
     r"embeddings\.patch_embeddings\.projection": "patch_embed.proj",
@@ -27,25 +27,25 @@ _TO_TIMM = {
 }
 
 
-def is_named_by(flag: str) -> bool:
-    """A folder or a repository, where timm has names of its own."""
-    is_repository = "/" in flag and not flag.startswith("timm/") and ":" not in flag
-    return os.path.isdir(flag) or (is_repository and "dinov2" in flag.lower())
+def is_transformers_model(image_tower: str) -> bool:
+    """Whether --model.image_tower names a folder or a DINOv2 repository, and so not one of timm's models."""
+    is_repository = "/" in image_tower and not image_tower.startswith("timm/") and ":" not in image_tower
+    return os.path.isdir(image_tower) or (is_repository and "dinov2" in image_tower.lower())
 
 
-def use(model: Blueprint, name: str, image_size: int | None) -> None:
-    """Make it the blueprint's image tower, pooled at its class token."""
+def set_image_tower(model: Blueprint, name: str, image_size: int | None) -> None:
+    """Makes the DINOv2 in the folder or repository `name` the blueprint's image tower, pooled at its class token."""
     transformers = import_extra("transformers", "transformers")
     with library_call(f"--model.image_tower {name} could not be loaded"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    is_plain = config.model_type == "dinov2" and not config.use_swiglu_ffn and config.qkv_bias
+    is_plain_dinov2 = config.model_type == "dinov2" and not config.use_swiglu_ffn and config.qkv_bias
     require(
-        is_plain and (config.hidden_act, config.layer_norm_eps) == ("gelu", 1e-6),
+        is_plain_dinov2 and (config.hidden_act, config.layer_norm_eps) == ("gelu", 1e-6),
         f"Of transformers' image models, DINOv2 small, base and large can be a tower. Name timm's copy of {name}.",
     )
-    size = image_size or USUAL_SIZE
+    size = image_size or DEFAULT_IMAGE_SIZE
     require(size >= config.patch_size, f"--model.image_size must be at least a patch, which is {config.patch_size}.")
-    trunk = {
+    trunk_kwargs = {
         "img_size": size,
         "patch_size": config.patch_size,
         "embed_dim": config.hidden_size,
@@ -53,33 +53,45 @@ def use(model: Blueprint, name: str, image_size: int | None) -> None:
         "num_heads": config.num_attention_heads,
         "mlp_ratio": config.mlp_ratio,
     }
-    vision = {"timm_model_name": "vit_small_patch14_dinov2", "timm_pool": "token", "timm_model_kwargs": trunk}
-    model.architecture = model.architecture | {"vision_cfg": vision | {"image_size": size}}
-    positions = 1 + (config.image_size // config.patch_size) ** 2
-    model.trunk_shapes = {"pos_embed": torch.Size([1, positions, config.hidden_size])}
-    model.read_image_trunk = partial(_read_weights, transformers, name, size // config.patch_size)
+    vision_config = {
+        "timm_model_name": "vit_small_patch14_dinov2",
+        "timm_pool": "token",
+        "timm_model_kwargs": trunk_kwargs,
+    }
+    model.architecture = model.architecture | {"vision_cfg": vision_config | {"image_size": size}}
+    trained_positions = 1 + (config.image_size // config.patch_size) ** 2
+    model.original_trunk_shapes = {"pos_embed": torch.Size([1, trained_positions, config.hidden_size])}
+    model.read_trunk_weights = partial(_read_weights, transformers, name, size // config.patch_size)
     normalisation = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     model.preprocess = model.preprocess | normalisation | {"interpolation": "bicubic", "resize_mode": "shortest"}
 
 
-def _read_weights(transformers: Any, name: str, grid: int) -> dict[str, Tensor]:
+def _read_weights(transformers: Any, name: str, grid_size: int) -> dict[str, Tensor]:
+    """Returns DINOv2's weights under timm's names, with positions for `grid_size` x `grid_size` patches."""
     with library_call(f"transformers could not load the weights of {name}"):
-        loaded, report = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    require(not report["missing_keys"], f"{name} lacks {len(report['missing_keys'])} of its tensors.")
+        model, loading_info = transformers.AutoModel.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
+    require(not loading_info["missing_keys"], f"{name} lacks {len(loading_info['missing_keys'])} of its tensors.")
     weights = {}
-    for theirs, tensor in loaded.state_dict().items():
-        for pattern, ours in _TO_TIMM.items():
-            theirs = re.sub(pattern, ours, theirs)
-        weights[theirs] = tensor
+    for tensor_name, tensor in model.state_dict().items():
+        for pattern, replacement in _TIMM_RENAMES.items():
+            tensor_name = re.sub(pattern, replacement, tensor_name)
+        weights[tensor_name] = tensor
     weights.pop("embeddings.mask_token", None)
-    for query in [key for key in weights if ".attn.q." in key]:
-        fused = torch.cat([weights.pop(query.replace(".q.", f".{part}.")) for part in "qkv"])
-        weights[query.replace(".q.", ".qkv.")] = fused
-    return weights | {"pos_embed": _positions(weights["pos_embed"], grid)}
+    for query_key in [tensor_name for tensor_name in weights if ".attn.q." in tensor_name]:
+        fused = torch.cat([weights.pop(query_key.replace(".q.", f".{part}.")) for part in "qkv"])
+        weights[query_key.replace(".q.", ".qkv.")] = fused
+    return weights | {"pos_embed": _resize_positions(weights["pos_embed"], grid_size)}
 
 
-def _positions(positions: Tensor, grid: int) -> Tensor:
-    """Interpolated as transformers does it at each call, which is without the antialiasing that timm adds."""
-    planes = positions[:, 1:].mT.unflatten(2, (round((positions.shape[1] - 1) ** 0.5), -1))
-    resized = F.interpolate(planes, (grid, grid), mode="bicubic")
-    return torch.cat([positions[:, :1], resized.flatten(2).mT], dim=1)
+def _resize_positions(positions: Tensor, grid_size: int) -> Tensor:
+    """Returns the position embeddings, interpolated to `grid_size` x `grid_size` patches.
+
+    transformers does the same at each call. timm would add antialiasing, and so give other embeddings.
+    """
+    class_position, patch_positions = positions[:, :1], positions[:, 1:]
+    trained_grid_size = round(patch_positions.shape[1] ** 0.5)
+    as_image = patch_positions.mT.unflatten(2, (trained_grid_size, -1))
+    resized = F.interpolate(as_image, (grid_size, grid_size), mode="bicubic")
+    return torch.cat([class_position, resized.flatten(2).mT], dim=1)

@@ -1,4 +1,4 @@
-"""Builds the model that the flags describe: its origin gives a blueprint, and the flags' overrides go on top."""
+"""Builds the model that the flags describe: first its source's blueprint, and then the flags' overrides on top."""
 
 import copy
 import json
@@ -18,10 +18,10 @@ from dsclip.config.model import RESIZE_MODES
 from dsclip.data import pixel_range
 from dsclip.errors import import_extra, library_call, require
 from dsclip.models import checksums
-from dsclip.models.formats.transformers_names import their_names
+from dsclip.models.formats.transformers_names import names_in_transformers
 from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models, vocabulary
 from dsclip.models.loading.blueprint import Blueprint
-from dsclip.models.loading.weights import in_layout_of, read_weights, require_fit
+from dsclip.models.loading.weights import read_weights, require_matching_tensors, to_model_layout
 from dsclip.models.model import Model, Weights
 from dsclip.models.own.dual_encoder import PythonTowers
 from dsclip.models.own.model import own_model
@@ -33,32 +33,41 @@ from dsclip.utils.logs import without_noise
 from dsclip.utils.seeds import seeded
 
 _BIG_VISION_SUFFIXES = (".npz", ".npy")
+_DEFAULT_IMAGE_SIZE = 224
+"""The size that open_clip takes where a config gives none."""
 
 
 def load_model(config: ModelConfig, weights: bool = True, blueprint: Blueprint | None = None) -> Model:
-    """The model on the host in fp32, or without `weights` on the meta device, where it takes no memory.
+    """Returns the model on the host in fp32, with any random weights drawn from a fixed seed.
 
-    Give the `blueprint` if `describe_model` has made it already.
+    If `weights` is false, the model is on the meta device, where it takes no memory. Pass `blueprint` if
+    `describe_model` has made it already.
     """
     with seeded(0, torch.device("cpu")):
         return build_model(blueprint or describe_model(config), config, weights)
 
 
-def build_model(blueprint: Blueprint, config: ModelConfig, weights: bool, logit_bias: float | None = None) -> Model:
-    """As `load_model`, from the caller's random state. A model that has no logit bias gets any `logit_bias`."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader forks
-    if model := blueprint.built:  # with its weights in any case, since a user's code may fail on the meta device
+def build_model(
+    blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_bias: float | None = None
+) -> Model:
+    """Builds the model, and draws any random weights from the caller's random state.
+
+    Without weights, the model is on the meta device. If it has no logit bias and `logit_bias` is given, it gets one.
+    """
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the data loader forks this process
+    if model := blueprint.built:  # it always has its weights, since a user's code may fail on the meta device
         if model.logit_bias is None and logit_bias is not None:
             model.clip.logit_bias = torch.nn.Parameter(torch.tensor(float(logit_bias)))
         return model
-    with silenced(), torch.device("cpu" if weights else "meta"):
-        return _build(blueprint, config, weights, logit_bias)
+    with silenced(), torch.device("cpu" if with_weights else "meta"):
+        return _build(blueprint, config, with_weights, logit_bias)
 
 
 def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None, is_recorded: bool = False) -> Model:
-    """A model to use as it is, with a notice for each way in which the flags change it.
+    """Returns a pretrained model for inference, and prints a notice for each way in which the flags change it.
 
-    One that `is_recorded` in an index or a run is read as it was then, and so is not refused as ambiguous.
+    `is_recorded` says that an index or a run has used this model before. It is then loaded as it was at that time, even
+    if its blueprint is ambiguous.
     """
     blueprint = blueprint or describe_model(config)
     if not is_recorded:
@@ -74,15 +83,16 @@ def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None, 
 
 
 def describe_model(config: ModelConfig) -> Blueprint:
-    """Ask the origin that the flags name for its blueprint. A new origin gets a branch here."""
+    """Returns the blueprint of the model that the flags name. A new source of models gets a branch here."""
     if isinstance(config.name, PythonTowers):
         model = own_model(config)
-        return Blueprint(model.name, model.architecture, model.preprocess, model.origin, built=model)
+        return Blueprint(model.name, model.architecture, preprocess=model.preprocess, origin=model.origin, built=model)
     return _describe_published_model(config)
 
 
 @silenced()
 def _describe_published_model(config: ModelConfig) -> Blueprint:
+    """Returns the blueprint of any model other than a user's own towers."""
     blueprint = open_clip_models.blueprint(config)
     _require_dual_encoder(blueprint)
     if config.image_tower or config.text_tower:
@@ -91,6 +101,7 @@ def _describe_published_model(config: ModelConfig) -> Blueprint:
 
 
 def _require_dual_encoder(blueprint: Blueprint) -> None:
+    """Raises UserError unless the config describes an image tower and a text tower, with no captioning decoder."""
     name, architecture = blueprint.name, blueprint.architecture
     towers = {key: architecture.get(key) for key in ("vision_cfg", "text_cfg")}
     missing = [key for key, tower in towers.items() if not isinstance(tower, dict)]
@@ -108,8 +119,8 @@ def _require_dual_encoder(blueprint: Blueprint) -> None:
     require(not missing, f"{name} is not an open_clip model config: it lacks {', '.join(sorted(missing))}.")
 
 
-def _register(architecture: dict[str, Any]) -> str:
-    """open_clip builds models and tokenizers only by name, so give this config one."""
+def _register_config(architecture: dict[str, Any]) -> str:
+    """Registers a config with open_clip and returns its name, since open_clip builds only from names."""
     name = f"dsclip-{stored_key(architecture)}"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{name}.json")
@@ -119,179 +130,206 @@ def _register(architecture: dict[str, Any]) -> str:
 
 
 def _with_overrides(architecture: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
-    changed = copy.deepcopy(architecture)
+    """Returns a copy of the config with the flags' image size, patch dropout and context length."""
+    overridden = copy.deepcopy(architecture)
     for tower, key in (("vision_cfg", "image_size"), ("vision_cfg", "patch_dropout"), ("text_cfg", "context_length")):
         if getattr(config, key) is not None:
-            changed[tower][key] = getattr(config, key)
-    return changed
+            overridden[tower][key] = getattr(config, key)
+    return overridden
 
 
-def _build(blueprint: Blueprint, config: ModelConfig, real: bool, logit_bias: float | None) -> Model:
-    path = blueprint.fetch_weights() if real and blueprint.fetch_weights else None
-    stored = read_weights(path) if path and path.suffix not in _BIG_VISION_SUFFIXES else None
-    if real and blueprint.read_weights:
-        stored = blueprint.read_weights()
+def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_bias: float | None) -> Model:
+    """Creates open_clip's module, loads and resizes its weights, and adds the tokenizer and the preprocessing."""
+    path = blueprint.fetch_weights_file() if with_weights and blueprint.fetch_weights_file else None
+    state_dict = read_weights(path) if path and path.suffix not in _BIG_VISION_SUFFIXES else None
+    if with_weights and blueprint.read_weights:
+        state_dict = blueprint.read_weights()
+
     architecture = _with_overrides(blueprint.architecture, config)
-    has_own_bias = "logit_bias" in stored if stored else architecture.get("init_logit_bias") is not None
-    if architecture.get("init_logit_bias") is None and (has_own_bias or logit_bias is not None):
+    config_has_bias = architecture.get("init_logit_bias") is not None
+    comes_with_bias = "logit_bias" in state_dict if state_dict else config_has_bias
+    if not config_has_bias and (comes_with_bias or logit_bias is not None):
         architecture["init_logit_bias"] = START_BIAS if logit_bias is None else logit_bias
 
     is_timm = bool(architecture["vision_cfg"].get("timm_model_name"))
-    if is_timm:  # it is resized once it holds its weights
-        architecture["vision_cfg"]["image_size"] = blueprint.architecture["vision_cfg"].get("image_size", 224)
-    with WithoutRandomWeights() if stored else nullcontext():
-        clip = _create(blueprint, architecture, config, real)
-    if real and blueprint.read_image_trunk:
-        clip.visual.trunk.load_state_dict(blueprint.read_image_trunk())
-    _keep_torchs_kernels(clip)
-    resizes_timm = is_timm and not config.image_tower  # a tower that the flag names is built at its size
-    if resizes_timm:
-        resizing.fit_timm_tower_to_weights(clip, architecture, stored or {}, config.image_size)
+    if is_timm:  # a timm tower is built at the blueprint's size, and resized once it holds its weights
+        original_size = blueprint.architecture["vision_cfg"].get("image_size", _DEFAULT_IMAGE_SIZE)
+        architecture["vision_cfg"]["image_size"] = original_size
+    with WithoutRandomWeights() if state_dict else nullcontext():
+        clip = _create(blueprint, architecture, config, with_weights)
+    if with_weights and blueprint.read_trunk_weights:
+        clip.visual.trunk.load_state_dict(blueprint.read_trunk_weights())
+    _disable_hub_kernels(clip)
+    may_resize_timm = is_timm and not config.image_tower  # --model.image_tower is built at the requested size
+    if may_resize_timm:
+        resizing.fit_timm_tower_to_weights(clip, architecture, state_dict or {}, config.image_size)
 
-    changes = blueprint.changes + _changed_inputs(blueprint, config)
-    as_read: Weights = {}
-    if path or stored:
-        as_read, changed = _load_weights(clip, blueprint.name, path or blueprint.name, stored, config)
-        changes += changed
-    if resizes_timm and config.image_size:
+    changes = blueprint.changes + _input_changes(blueprint, config)
+    weights_as_read: Weights = {}
+    if path or state_dict:
+        source = path or blueprint.name
+        weights_as_read, resizing_changes = _load_weights(clip, blueprint.name, source, state_dict, config)
+        changes += resizing_changes
+    if may_resize_timm and config.image_size:
         resizing.resize_timm_tower(clip, architecture, config.image_size)
-    changes += _limit_context(clip, architecture, config)
-    changes += _keep_every_layer(clip)
+    changes += _limit_context_length(clip, architecture, config)
+    changes += _disable_layer_drop(clip)
 
     model = Model(
         name=blueprint.name,
         clip=clip,
-        tokenizer=_tokenizer(blueprint, architecture),
+        tokenizer=_load_tokenizer(blueprint, architecture),
         architecture=architecture,
-        preprocess=_preprocess(blueprint, clip, config.fit),
+        preprocess=_preprocess_config(blueprint, clip, config.fit),
         origin=blueprint.origin,
-        new_layers=blueprint.new_layers,
-        computed=_computed(blueprint, as_read, clip.state_dict()) if real else {},
+        new_projections=blueprint.new_projections,
+        computed=_derived_tensors(blueprint, weights_as_read, clip.state_dict()) if with_weights else {},
         changes=changes,
         published_as=blueprint.published_as,
     )
     if blueprint.origin == "pretrained":
-        model.loss = blueprint.loss or ("sigmoid" if has_own_bias else "softmax")
+        model.loss = blueprint.loss or ("sigmoid" if comes_with_bias else "softmax")
     require(
         not config.patch_dropout or is_timm or isinstance(clip.visual, VisionTransformer),
         f"{model.name} has no patches to drop. Remove --model.patch_dropout.",
     )
     vocabulary.require_fit(model)
-    if real and (config.image_size or config.image_tower):
-        _require_image_size(model)
+    if with_weights and (config.image_size or config.image_tower):
+        _check_image_forward_pass(model)
     return model
 
 
-def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelConfig, real: bool) -> Any:
-    """open_clip's module, with random weights except in towers that bring their own."""
-    text = architecture["text_cfg"]
-    if text.get("hf_model_name") or text.get("hf_tokenizer_name"):
+def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelConfig, with_weights: bool) -> Any:
+    """Returns open_clip's module.
+
+    Its weights are random, except in a tower that timm or transformers loads pretrained.
+    """
+    text_config = architecture["text_cfg"]
+    if text_config.get("hf_model_name") or text_config.get("hf_tokenizer_name"):
         import_extra("transformers", "transformers")
-    if os.path.isdir(text.get("hf_model_name") or ""):
-        text["hf_model_name"] = os.path.abspath(text["hf_model_name"])  # open_clip reads its config at every load
-    name = _register(architecture)
+    if os.path.isdir(text_config.get("hf_model_name") or ""):
+        # open_clip reads this folder whenever the saved model is loaded, from any working directory.
+        text_config["hf_model_name"] = os.path.abspath(text_config["hf_model_name"])
+    name = _register_config(architecture)
     hint = " with --model.patch_dropout" if config.patch_dropout else ""
     with library_call(f"The model {blueprint.name} could not be built{hint}"), without_noise("open_clip.factory"):
         return open_clip.create_model(
             name,
-            pretrained_image=real and bool(config.image_tower) and not blueprint.read_image_trunk,
-            pretrained_text=real and blueprint.origin != "pretrained",
-            device="cpu" if real else "meta",
+            pretrained_image=with_weights and bool(config.image_tower) and not blueprint.read_trunk_weights,
+            pretrained_text=with_weights and blueprint.origin != "pretrained",
+            device="cpu" if with_weights else "meta",
         )
 
 
-def _keep_torchs_kernels(clip: Any) -> None:
-    """On a GPU, a transformers model would download kernels and run them, at each switch to or from evaluation."""
+def _disable_hub_kernels(clip: Any) -> None:
+    """Stops a transformers model on a GPU from downloading and running kernels at each `train()` or `eval()`."""
     for module in clip.modules():
         if getattr(module, "use_kernels", False):
             module.use_kernels = False
 
 
-def _changed_inputs(blueprint: Blueprint, config: ModelConfig) -> list[str]:
-    """Each way in which a pretrained model is given other inputs than it was made for."""
+def _input_changes(blueprint: Blueprint, config: ModelConfig) -> list[str]:
+    """Returns a sentence for each way in which a pretrained model gets other inputs than it was trained on."""
     if blueprint.origin != "pretrained":
         return []
-    vision, changes = blueprint.architecture["vision_cfg"], []
-    own_size, own_dropout = vision.get("image_size", 224), vision.get("patch_dropout", 0)
-    if config.image_size not in (None, own_size):
-        changes.append(f"images are {config.image_size} px, not {own_size}")
+    vision_config, changes = blueprint.architecture["vision_cfg"], []
+    trained_size, trained_dropout = (
+        vision_config.get("image_size", _DEFAULT_IMAGE_SIZE),
+        vision_config.get("patch_dropout", 0),
+    )
+    if config.image_size not in (None, trained_size):
+        changes.append(f"images are {config.image_size} px, not {trained_size}")
     if open_clip.traits_from_config(blueprint.architecture).image_input == "naflex":
         changes.append("the NaFlex image tower gets images of one size, not at their own aspect ratios")
-    if config.patch_dropout not in (None, own_dropout):
-        changes.append(f"patch dropout is {config.patch_dropout:g}, not {own_dropout:g}")
+    if config.patch_dropout not in (None, trained_dropout):
+        changes.append(f"patch dropout is {config.patch_dropout:g}, not {trained_dropout:g}")
     if config.fit and RESIZE_MODES[config.fit] != blueprint.preprocess.get("resize_mode", "shortest"):
         changes.append(f"images are fitted by {config.fit}, unlike those that the weights were trained on")
-    own_length = blueprint.architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
-    if config.context_length not in (None, own_length):
-        changes.append(f"captions are cut at {config.context_length} tokens, not {own_length}")
+    trained_length = blueprint.architecture["text_cfg"].get("context_length", DEFAULT_CONTEXT_LENGTH)
+    if config.context_length not in (None, trained_length):
+        changes.append(f"captions are cut at {config.context_length} tokens, not {trained_length}")
     return changes
 
 
 def _load_weights(
-    clip: Any, name: str, path: Path | str, stored: Weights | None, config: ModelConfig
+    clip: Any, name: str, source: Path | str, state_dict: Weights | None, config: ModelConfig
 ) -> tuple[Weights, list[str]]:
-    """Put the weights into the model. Returns them before any resizing, and what had to be changed."""
-    if stored is None:  # big_vision's arrays, which only open_clip can map to its modules
-        with library_call(f"The weights in {path} could not be loaded into {name}"):
-            open_clip.load_checkpoint(clip, str(path))
+    """Loads the weights into `clip`, and returns (the weights before any resizing, a sentence for each resizing).
+
+    `source` is the weights' file or the model's name. `state_dict` is None if `source` is a big_vision file.
+    """
+    if state_dict is None:  # only open_clip can map big_vision's arrays to its modules
+        with library_call(f"The weights in {source} could not be loaded into {name}"):
+            open_clip.load_checkpoint(clip, str(source))
         return clip.state_dict(), []
-    weights, own = in_layout_of(clip, stored), clip.state_dict()
-    if "logit_bias" in own:
-        weights.setdefault("logit_bias", own["logit_bias"])
-    as_read = dict(weights)
+    weights, model_weights = to_model_layout(clip, state_dict), clip.state_dict()
+    if "logit_bias" in model_weights:
+        weights.setdefault("logit_bias", model_weights["logit_bias"])
+    weights_as_read = dict(weights)
     changes = resizing.fit_image_positions(clip, weights)
     changes += resizing.fit_text_positions(clip, weights)
-    require_fit(weights, own, path, name, config.name_flag)
+    require_matching_tensors(weights, model_weights, source, name, config.name_flag)
     clip.load_state_dict(weights)
-    return as_read, changes
+    return weights_as_read, changes
 
 
-def _computed(blueprint: Blueprint, as_read: Weights, weights: Weights) -> checksums.Computed:
-    """Those of the model's `weights` that loading resized, or merged an adapter into."""
-    computed = blueprint.computed | checksums.resized(as_read, weights)
-    for name, shape in blueprint.trunk_shapes.items():
-        name = f"visual.trunk.{name}"
-        if name in weights and weights[name].shape != shape:
-            # Its library hands it over resized, so only its old shape and the other tensors can stand for it.
-            computed[name] = checksums.checksum(weights[name]), list(shape)
-    for name, tensor in weights.items() if blueprint.merged_from else ():
-        if sources := [blueprint.merged_from[part] for part in their_names(name) if part in blueprint.merged_from]:
-            computed[name] = checksums.checksum(tensor), sources
-    return computed
+def _derived_tensors(blueprint: Blueprint, weights_as_read: Weights, weights: Weights) -> checksums.DerivedTensors:
+    """Returns an entry for each of the model's `weights` that loading resized, or merged an adapter into."""
+    derived = blueprint.computed | checksums.resized_tensors(weights_as_read, weights)
+    for name_in_trunk, original_shape in blueprint.original_trunk_shapes.items():
+        name = f"visual.trunk.{name_in_trunk}"
+        if name in weights and weights[name].shape != original_shape:
+            # The tensor arrives already resized, so only its original shape and the other tensors identify it.
+            derived[name] = checksums.checksum(weights[name]), list(original_shape)
+    if unmerged := blueprint.unmerged_checksums:
+        for name, tensor in weights.items():
+            if sources := [unmerged[part] for part in names_in_transformers(name) if part in unmerged]:
+                derived[name] = checksums.checksum(tensor), sources
+    return derived
 
 
-def _limit_context(clip: Any, architecture: dict[str, Any], config: ModelConfig) -> list[str]:
-    """Refuse a flag that asks for more tokens than the tower has positions. A model's own config is cut to them."""
-    text, limit = architecture["text_cfg"], resizing.longest_context(clip)
-    length = text.get("context_length", DEFAULT_CONTEXT_LENGTH)
+def _limit_context_length(clip: Any, architecture: dict[str, Any], config: ModelConfig) -> list[str]:
+    """Cuts the config's context length to the text tower's positions, and returns a sentence if it did so.
+
+    Raises UserError instead if --model.context_length asked for the longer context.
+    """
+    text_config, limit = architecture["text_cfg"], resizing.max_context_length(clip)
+    length = text_config.get("context_length", DEFAULT_CONTEXT_LENGTH)
     if limit is None or length <= limit:
         return []
     require(
         config.context_length is None,
-        f"--model.context_length {length} is too long: {text['hf_model_name']} has positions for {limit} tokens.",
+        f"--model.context_length {length} is too long: "
+        f"{text_config['hf_model_name']} has positions for {limit} tokens.",
     )
-    text["context_length"] = limit
+    text_config["context_length"] = limit
     return [f"captions are cut at {limit} tokens, not {length}, since the text tower has no more positions"]
 
 
-def _keep_every_layer(clip: Any) -> list[str]:
-    """Switch LayerDrop off. Ranks would skip different layers, and then wait in different collectives."""
-    dropping: list[Any] = [module for module in clip.modules() if getattr(module, "layerdrop", 0)]
+def _disable_layer_drop(clip: Any) -> list[str]:
+    """Switches LayerDrop off, and returns a sentence for each module that had it.
+
+    With LayerDrop, ranks would skip different layers, and then wait in different collectives.
+    """
+    modules: list[Any] = [module for module in clip.modules() if getattr(module, "layerdrop", 0)]
     changes = [
-        f"LayerDrop is 0, not {module.layerdrop:g}, since all ranks must run the same layers" for module in dropping
+        f"LayerDrop is 0, not {module.layerdrop:g}, since all ranks must run the same layers" for module in modules
     ]
-    for module in dropping:
+    for module in modules:
         module.layerdrop = 0.0
     return changes
 
 
-def _tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
+def _load_tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
+    """Returns the model's tokenizer, which cleans captions as the model's own library does."""
     length = architecture["text_cfg"].get("context_length")
     with library_call(f"The tokenizer of {blueprint.name} could not be loaded"):
         if blueprint.tokenizer_files:
             tokenizer = HFTokenizer(blueprint.tokenizer_files, length, trust_remote_code=False)
         else:
-            tokenizer = open_clip.get_tokenizer(blueprint.tokenizer or _register(architecture), context_length=length)
+            tokenizer = open_clip.get_tokenizer(
+                blueprint.tokenizer or _register_config(architecture), context_length=length
+            )
     # Without its files, transformers makes a tokenizer that knows no word.
     knows_words = not isinstance(tokenizer, HFTokenizer) or tokenizer.vocab_size > len(set(tokenizer.all_special_ids))
     require(knows_words, f"{blueprint.name} lacks its tokenizer's files. Copy them into its folder.")
@@ -301,8 +339,11 @@ def _tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
     return tokenizer
 
 
-def _preprocess(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, Any]:
-    """open_clip's defaults, the model's own settings over them, and the size that the image tower takes."""
+def _preprocess_config(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, Any]:
+    """Returns the preprocessing config, and sets it on `clip`.
+
+    It holds open_clip's defaults, overridden by the model's settings, the image tower's size and --model.fit.
+    """
     defaults = open_clip.transform.PreprocessCfg()
     preprocess = open_clip.transform.merge_preprocess_dict(defaults, blueprint.preprocess)
     preprocess["size"] = clip.visual.image_size
@@ -313,13 +354,17 @@ def _preprocess(blueprint: Blueprint, clip: Any, fit: str | None) -> dict[str, A
     return preprocess
 
 
-def _require_image_size(model: Model) -> None:
-    """Not every tower takes every size, nor fits open_clip's projection. Only a forward pass tells."""
+def _check_image_forward_pass(model: Model) -> None:
+    """Embeds one blank image, and raises UserError if the image tower fails on it.
+
+    A tower may reject the image size, or give an output that open_clip's projection cannot take. Only a forward pass
+    shows either.
+    """
     height, width = model.image_size
-    failure = (
+    message_on_failure = (
         f"The image tower of {model.name} cannot embed an image of {width} x {height} px. Choose another size or tower"
     )
     model.clip.visual.eval()
-    with library_call(failure), torch.no_grad():
+    with library_call(message_on_failure), torch.no_grad():
         model.clip.encode_image(torch.zeros(1, 3, height, width))
     model.clip.visual.train()

@@ -1,4 +1,4 @@
-"""A new CLIP from a pretrained timm image model, a pretrained Hugging Face text encoder, or both."""
+"""Describes a new CLIP made from a pretrained timm image model, a pretrained Hugging Face text encoder, or both."""
 
 import dataclasses
 import re
@@ -14,61 +14,70 @@ from dsclip.models.loading.blueprint import Blueprint
 
 
 def blueprint(base: Blueprint, config: ModelConfig) -> Blueprint:
-    """`base` with the towers that the flags name. It gives the embedding's width, and any tower that is not named."""
+    """Returns `base` with the pretrained towers that the flags name.
+
+    `base` still gives the embedding's width, and the tower that no flag names.
+    """
     require(base.origin == "scratch", "Start from a pretrained CLIP or from pretrained towers, not both.")
     name = f"{config.image_tower or base.name} + {config.text_tower or base.name}"
     model = dataclasses.replace(base, name=name, origin="towers")
     if config.image_tower:
-        use = dinov2.use if dinov2.is_named_by(config.image_tower) else _use_timm_model
-        use(model, config.image_tower, config.image_size)
-        model.new_layers += ("visual.head.",)
+        if dinov2.is_transformers_model(config.image_tower):
+            dinov2.set_image_tower(model, config.image_tower, config.image_size)
+        else:
+            _set_timm_tower(model, config.image_tower, config.image_size)
+        model.new_projections += ("visual.head.",)
         if config.head == "mlp":
             model.architecture["vision_cfg"]["timm_proj"] = "mlp"
     if config.text_tower:
-        _use_text_encoder(model, config.text_tower)
+        _set_text_tower(model, config.text_tower)
         model.architecture["text_cfg"]["hf_proj_type"] = config.head
     return model
 
 
-def _timm_names_like(name: str) -> str:
-    """A sentence that offers timm's pretrained models with the same words, such as dinov2 and small."""
-    known = timm.list_pretrained()
+def _timm_name_suggestion(name: str) -> str:
+    """Returns a sentence that suggests pretrained timm models with the words of `name`, such as dinov2 and small."""
+    timm_names = timm.list_pretrained()
     last_part = name.rpartition("/")[2].lower()
     words = re.split(r"[-_.]", last_part)
-    alike = sorted((other for other in known if all(word in other for word in words)), key=len)
-    if alike:
-        return f" Did you mean {' or '.join(alike[:3])}?"
-    return suggestion(last_part, known) or " timm.list_pretrained() lists the names."
+    matches = sorted((candidate for candidate in timm_names if all(word in candidate for word in words)), key=len)
+    if matches:
+        return f" Did you mean {' or '.join(matches[:3])}?"
+    return suggestion(last_part, timm_names) or " timm.list_pretrained() lists the names."
 
 
-def _use_timm_model(model: Blueprint, flag: str, image_size: int | None) -> None:
-    name = flag.removeprefix("timm/")
+def _set_timm_tower(model: Blueprint, image_tower: str, image_size: int | None) -> None:
+    """Makes a pretrained timm model the blueprint's image tower, with the preprocessing that it was trained with."""
+    name = image_tower.removeprefix("timm/")
     try:
         with library_call("timm says"), torch.device("meta"):
             trunk = timm.create_model(name)
     except UserError as error:
-        raise UserError(f"--model.image_tower {flag} is not a timm model.{_timm_names_like(name)}\n{error}") from error
+        raise UserError(
+            f"--model.image_tower {image_tower} is not a timm model.{_timm_name_suggestion(name)}\n{error}"
+        ) from error
 
-    model.trunk_shapes = {key: tensor.shape for key, tensor in trunk.state_dict().items()}
-    native = trunk.pretrained_cfg
-    native_size = native["input_size"][-1]
-    size = image_size or native_size
-    vision = {"timm_model_name": name, "timm_pool": "", "image_size": size}
-    if native.get("fixed_input_size"):
-        vision["timm_model_kwargs"] = {"img_size": size}
-    model.architecture = model.architecture | {"vision_cfg": vision}
-    if size != native_size:
-        model.changes.append(f"images are {size} px, and the image tower was trained at {native_size}")
+    model.original_trunk_shapes = {key: tensor.shape for key, tensor in trunk.state_dict().items()}
+    pretrained_config = trunk.pretrained_cfg
+    trained_size = pretrained_config["input_size"][-1]
+    size = image_size or trained_size
+    vision_config = {"timm_model_name": name, "timm_pool": "", "image_size": size}
+    if pretrained_config.get("fixed_input_size"):
+        vision_config["timm_model_kwargs"] = {"img_size": size}
+    model.architecture = model.architecture | {"vision_cfg": vision_config}
+    if size != trained_size:
+        model.changes.append(f"images are {size} px, and the image tower was trained at {trained_size}")
 
     model.preprocess = model.preprocess | {
-        "mean": native["mean"],
-        "std": native["std"],
-        "interpolation": "bilinear" if native.get("interpolation") == "bilinear" else "bicubic",
-        "resize_mode": "squash" if native.get("crop_mode") == "squash" else "shortest",
+        "mean": pretrained_config["mean"],
+        "std": pretrained_config["std"],
+        "interpolation": "bilinear" if pretrained_config.get("interpolation") == "bilinear" else "bicubic",
+        "resize_mode": "squash" if pretrained_config.get("crop_mode") == "squash" else "shortest",
     }
 
 
-def _use_text_encoder(model: Blueprint, name: str) -> None:
+def _set_text_tower(model: Blueprint, name: str) -> None:
+    """Makes a pretrained Hugging Face encoder the blueprint's text tower, mean-pooled and under a new projection."""
     transformers = import_extra("transformers", "transformers")
     with library_call(f"--model.text_tower {name} could not be loaded"):
         model_type = transformers.AutoConfig.from_pretrained(name).model_type
@@ -78,7 +87,12 @@ def _use_text_encoder(model: Blueprint, name: str) -> None:
         f"encoder of one of the types {', '.join(sorted(arch_dict))}. A small one is "
         "sentence-transformers/all-MiniLM-L6-v2.",
     )
-    text = {"hf_model_name": name, "hf_tokenizer_name": name, "hf_pooler_type": "mean_pooler", "hf_proj_type": "linear"}
-    model.architecture = model.architecture | {"text_cfg": text}
-    model.new_layers += ("text.proj.",)
+    text_config = {
+        "hf_model_name": name,
+        "hf_tokenizer_name": name,
+        "hf_pooler_type": "mean_pooler",
+        "hf_proj_type": "linear",
+    }
+    model.architecture = model.architecture | {"text_cfg": text_config}
+    model.new_projections += ("text.proj.",)
     model.tokenizer = None

@@ -19,18 +19,23 @@ from dsclip.utils.seeds import seeded
 # Square-root scaling asks for 2e-3 at a batch of 32,768. CLIP itself used 5e-4 there, and open_clip's
 # public ViT runs go no higher than 1e-3 even at batches near 90,000.
 MAX_DEFAULT_LR = 1e-3
+REFERENCE_LR, REFERENCE_BATCH = 5e-4, 2048
+"""From scratch, the default learning rate is scaled from this pair by the square root of the batch size."""
 FINE_TUNING_LR, LORA_LR = 1e-5, 3e-4
 MUON_LR_TIMES_WIDTH = 0.02 * 64
-# CLIP's own weights hold a scale of 100, rounded to 16 bits.
-_ROUNDING = 1e-3
+"""From scratch, Muon's default learning rate is 0.02 at a width of 64, and inversely proportional to the width."""
+SCRATCH_WEIGHT_DECAY, PRETRAINED_WEIGHT_DECAY = 0.2, 0.1
+# CLIP's own weights hold a scale of 100 rounded to 16 bits, which must not count as above the limit.
+_LOG_SCALE_TOLERANCE = 1e-3
 
 
 def starting_model(
     config: TrainConfig, weights: bool = True, kept: dict[str, Any] | None = None, blueprint: Blueprint | None = None
 ) -> Model:
-    """The model as the run trains it. `kept` holds the arguments of `Blueprint.keep`, for a run that resumes.
+    """Returns the model as a run trains it: with its towers locked, its adapters, its loss and its logit scale.
 
-    Give the `blueprint` if `describe_model` has made it already.
+    If `weights` is false, the model is on the meta device. `kept` holds the arguments of `Blueprint.keep`, for a run
+    that resumes. Pass `blueprint` if `describe_model` has made it already.
     """
     blueprint = blueprint or describe_model(config.model)
     if kept:
@@ -38,23 +43,27 @@ def starting_model(
     bias = sigmoid.START_BIAS if config.loss.kind == "sigmoid" else None
     with seeded(config.seed, torch.device("cpu")):
         model = build_model(blueprint, config.model, weights, bias)
-        _lock(model, config.model)
+        _lock_towers(model, config.model)
         model.head_dropout = config.model.head_dropout
         model.updates_pretrained_norms = config.model.update_batch_norm
         if config.lora.rank:
             lora.adapt(model, config.model, config.lora)
-    _settle_loss(config, model)
+    _choose_loss(config, model)
     if weights:
-        _settle_scale(config, model)
+        _set_logit_scale(config, model)
     return model
 
 
 def counts_equal_captions(config: TrainConfig, model: Model) -> bool:
-    """Whether pairs with equal captions are positives for each other. From scratch, the loss stays CLIP's own."""
+    """Whether pairs with equal captions are positives for each other.
+
+    By default they are only in a fine-tune. From scratch, the loss stays exactly CLIP's.
+    """
     return model.is_pretrained if config.loss.equal_captions is None else config.loss.equal_captions
 
 
-def _lock(model: Model, config: ModelConfig) -> None:
+def _lock_towers(model: Model, config: ModelConfig) -> None:
+    """Freezes the towers that the flags lock, except for their new projections."""
     if config.lock_image:
         model.clip.lock_image_tower(config.unlocked_image_layers)
     if config.lock_text:
@@ -64,68 +73,80 @@ def _lock(model: Model, config: ModelConfig) -> None:
             parameter.requires_grad = True  # a locked random projection could never be useful
 
 
-def _settle_loss(config: TrainConfig, model: Model) -> None:
-    """Take the loss that is asked for, else the one that the weights were trained with, else the softmax."""
-    made_with = model.loss
-    needs_softmax = _flag_that_needs_softmax(config)
-    default = made_with if made_with and not needs_softmax else "softmax"
+def _choose_loss(config: TrainConfig, model: Model) -> None:
+    """Sets `model.loss` to the requested loss, else to the one that the weights were trained with, else to softmax."""
+    pretraining_loss = model.loss
+    softmax_flag = _flag_that_needs_softmax(config)
+    default = pretraining_loss if pretraining_loss and not softmax_flag else "softmax"
     model.loss = config.loss.kind or default
-    if made_with and model.loss != made_with:
-        reason = f", which {needs_softmax} needs" if needs_softmax else ""
-        model.changes.append(f"the loss is the {model.loss}{reason}, not the weights' own {made_with}")
+    if pretraining_loss and model.loss != pretraining_loss:
+        reason = f", which {softmax_flag} needs" if softmax_flag else ""
+        model.changes.append(f"the loss is the {model.loss}{reason}, not the weights' own {pretraining_loss}")
 
 
 def _flag_that_needs_softmax(config: TrainConfig) -> str | None:
+    """Returns a flag in use that works only with the softmax loss, or None."""
     if config.queue.size:
         return "--queue.size"
     return "--temperature.mode adaptive" if config.temperature.mode == "adaptive" else None
 
 
-def _settle_scale(config: TrainConfig, model: Model) -> None:
-    """Set the first logit scale, and the highest. A pretrained model that lies above 100 keeps its own."""
-    own = model.logit_scale.item()
+def _set_logit_scale(config: TrainConfig, model: Model) -> None:
+    """Sets the starting logit scale and its upper limit.
+
+    The limit is 100, unless a pretrained model starts above that. Its starting scale is then the limit.
+    """
+    loaded_log_scale = model.logit_scale.item()
     is_pretrained = model.origin == "pretrained"
     if config.temperature.start:
-        start = -math.log(config.temperature.start)
+        log_scale = -math.log(config.temperature.start)
     elif model.loss == "sigmoid" and not is_pretrained:
-        start = math.log(sigmoid.START_SCALE)
+        log_scale = math.log(sigmoid.START_SCALE)
     else:
-        start = own
-    keeps_high_scale = is_pretrained and start > MAX_LOG_SCALE + _ROUNDING
-    model.max_log_scale = start if keeps_high_scale else MAX_LOG_SCALE
-    start = min(max(start, 0.0), model.max_log_scale)
-    model.logit_scale.data.fill_(start)
-    if is_pretrained and abs(start - own) > _ROUNDING:
-        model.changes.append(f"the logit scale starts at {math.exp(start):.4g}, not {math.exp(own):.4g}")
+        log_scale = loaded_log_scale
+    keeps_high_scale = is_pretrained and log_scale > MAX_LOG_SCALE + _LOG_SCALE_TOLERANCE
+    model.max_log_scale = log_scale if keeps_high_scale else MAX_LOG_SCALE
+    log_scale = min(max(log_scale, 0.0), model.max_log_scale)
+    model.logit_scale.data.fill_(log_scale)
+    if is_pretrained and abs(log_scale - loaded_log_scale) > _LOG_SCALE_TOLERANCE:
+        model.changes.append(
+            f"the logit scale starts at {math.exp(log_scale):.4g}, not {math.exp(loaded_log_scale):.4g}"
+        )
 
 
 def starting_temperature(mode: str, model: Model, device: torch.device) -> Temperature:
-    """The model's logit scale, and its bias if the loss uses one."""
+    """Returns the `Temperature` that starts at the model's logit scale, and at its bias if the loss uses one."""
     bias = model.logit_bias.item() if model.logit_bias is not None and model.loss == "sigmoid" else None
     return Temperature(mode, model.logit_scale.item(), bias, device, model.max_log_scale)
 
 
 def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -> Schedule:
-    """Fill in what the flags leave open."""
-    peak = {
-        "scratch": min(5e-4 * math.sqrt(batch / 2048), MAX_DEFAULT_LR),
-        "towers": MAX_DEFAULT_LR,  # it serves only the new projections
-        "pretrained": LORA_LR if model.lora else FINE_TUNING_LR,
-    }[model.origin]
-    if optim.kind == "muon" and model.origin == "scratch" and model.matrices():
-        peak = MUON_LR_TIMES_WIDTH / statistics.median(min(shape[1:]) for shape in model.matrices().values())
-    decay = 0.2 if model.origin == "scratch" else 0.1
-    return Schedule(
-        peak if optim.lr is None else optim.lr,
-        default_warmup(steps) if optim.warmup is None else optim.warmup,
-        steps,
-        decay if optim.weight_decay is None else optim.weight_decay,
-        optim.schedule,
-    )
+    """Returns the schedule that the flags describe, with a default for each value that they leave out."""
+    default_lr = _default_lr(optim, model, batch)
+    default_decay = SCRATCH_WEIGHT_DECAY if model.origin == "scratch" else PRETRAINED_WEIGHT_DECAY
+    peak_lr = default_lr if optim.lr is None else optim.lr
+    warmup = default_warmup(steps) if optim.warmup is None else optim.warmup
+    weight_decay = default_decay if optim.weight_decay is None else optim.weight_decay
+    return Schedule(peak_lr, warmup, steps, weight_decay, optim.schedule)
+
+
+def _default_lr(optim: OptimConfig, model: Model, batch: int) -> float:
+    """Returns the peak learning rate that suits the model's origin, the optimizer and the batch size."""
+    if model.origin == "pretrained":
+        return LORA_LR if model.lora else FINE_TUNING_LR
+    if model.origin == "towers":
+        return MAX_DEFAULT_LR  # this rate applies only to the new projections
+    if optim.kind == "muon" and model.matrices():
+        width = statistics.median(min(rows, columns) for _, rows, columns in model.matrices().values())
+        return MUON_LR_TIMES_WIDTH / width
+    return min(REFERENCE_LR * math.sqrt(batch / REFERENCE_BATCH), MAX_DEFAULT_LR)
 
 
 def model_summary(config: TrainConfig, model: Model, trained_parameters: int, own_loss: str = "") -> dict[str, str]:
-    """The summary's lines about the model: what it is, its loss, and how it differs from its weights' making."""
+    """Returns the model's lines in a run's summary, by label: "model", "loss" and any "changes".
+
+    `own_loss` is the name of a user's loss function, if the run has one.
+    """
     origin = "from scratch" if model.origin == "scratch" else "pretrained"
     description = f"{model.name}, {trained_parameters / 1e6:,.1f}M trained parameters, {origin}"
     if model.origin == "scratch" and model.architecture["text_cfg"].get("hf_model_name"):

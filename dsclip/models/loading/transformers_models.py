@@ -1,4 +1,4 @@
-"""transformers' `CLIPModel` and `SiglipModel`, as the open_clip models that compute the same."""
+"""Describes transformers' `CLIPModel` and `SiglipModel` as the open_clip models that compute the same."""
 
 import os
 from functools import partial
@@ -13,160 +13,189 @@ from dsclip.models.loading import wrappers
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.model import Weights
 
-_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+_TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 _INTERPOLATIONS = {Image.Resampling.BICUBIC: "bicubic", Image.Resampling.BILINEAR: "bilinear"}
 
 
 def blueprint(name: str, address: str) -> Blueprint:
-    """The model in a folder or a Hub repository. No code that comes with it is run."""
+    """Returns the blueprint of the model in a folder or a Hub repository. No code that comes with the model is run.
+
+    `name` is the model's name as the user gave it, and `address` is the folder or the repository.
+    """
     transformers = import_extra("transformers", "transformers")
-    parts = wrappers.unwrap(name, address)
-    whose = f"{parts.model}, on which the adapter {name} belongs" if parts.adapter else name
-    with library_call(f"transformers could not read the config of {whose}"):
-        config = transformers.AutoConfig.from_pretrained(parts.model, trust_remote_code=False)
+    location = wrappers.unwrap(name, address)
+    name_in_errors = f"{location.model}, on which the adapter {name} belongs" if location.adapter else name
+    with library_call(f"transformers could not read the config of {name_in_errors}"):
+        config = transformers.AutoConfig.from_pretrained(location.model, trust_remote_code=False)
     require(
         config.model_type != "siglip2",
         f"{name} is a NaFlex model, which takes images of any shape. Choose one of SigLIP 2's fixed-size models.",
     )
     require(config.model_type in ("clip", "siglip"), f"{name} is a {config.model_type} model, not a CLIP or a SigLIP.")
     with library_call(f"transformers could not read the image processor of {name}"):
-        processor_files = parts.with_file("preprocessor_config.json", "processor_config.json")
+        processor_files = location.folder_with("preprocessor_config.json", "processor_config.json")
         processor = transformers.AutoImageProcessor.from_pretrained(processor_files, trust_remote_code=False)
 
-    architecture = (_clip if config.model_type == "clip" else _siglip)(config, name)
-    model = Blueprint(name, architecture | {"custom_text": True}, origin="pretrained", loss=parts.record.get("loss"))
-    model.tokenizer_files = parts.with_file("tokenizer_config.json")
-    if not parts.adapter:
-        model.published_as = os.path.abspath(parts.model) if os.path.isdir(parts.model) else parts.model
-    model.read_weights = partial(_read_weights, transformers, name, parts)
-    model.merged_from = parts.merged_from
-    if parts.text_options is not None:
-        model.changes += _changed_padding(name, parts.text_options, config)
-    _take_preprocessing(model, processor, config.vision_config.image_size)
+    architecture = _clip_config(config, name) if config.model_type == "clip" else _siglip_config(config, name)
+    model = Blueprint(name, architecture | {"custom_text": True}, origin="pretrained", loss=location.record.get("loss"))
+    model.tokenizer_files = location.folder_with("tokenizer_config.json")
+    if not location.adapter:
+        model.published_as = os.path.abspath(location.model) if os.path.isdir(location.model) else location.model
+    model.read_weights = partial(_read_weights, transformers, name, location)
+    model.unmerged_checksums = location.unmerged_checksums
+    if location.text_options is not None:
+        model.changes += _padding_changes(name, location.text_options, config)
+    _set_preprocessing(model, processor, config.vision_config.image_size)
     if dropout := max(config.vision_config.attention_dropout, config.text_config.attention_dropout):
         model.changes.append(f"attention dropout is 0, not {dropout:g}")
     return model
 
 
-def _changed_padding(name: str, options: dict[str, Any], config: Any) -> list[str]:
-    """By default sentence-transformers pads to a batch's longest caption, so no one embedding is a caption's own."""
-    length = config.text_config.max_position_embeddings
-    cut = options.get("max_length") or length
+def _padding_changes(name: str, options: dict[str, Any], config: Any) -> list[str]:
+    """Returns a sentence if dsclip pads a sentence-transformers model's captions differently from that library.
+
+    By default sentence-transformers pads to a batch's longest caption, so a caption's SigLIP embedding there depends on
+    its batch. Raises UserError if the tokenizer `options` cut captions shorter than the model's context.
+    """
+    context_length = config.text_config.max_position_embeddings
+    max_length = options.get("max_length") or context_length
     require(
-        cut >= length,
-        f"{name} cuts captions at {cut} tokens, so dsclip would not give its embeddings. "
-        f"Save it with a max_seq_length or max_length of {length}.",
+        max_length >= context_length,
+        f"{name} cuts captions at {max_length} tokens, so dsclip would not give its embeddings. "
+        f"Save it with a max_seq_length or max_length of {context_length}.",
     )
     if config.model_type != "siglip" or options.get("padding") == "max_length":
         return []
-    return [f"captions are padded to {length} tokens, as SigLIP was pretrained, and not as in sentence-transformers"]
+    return [
+        f"captions are padded to {context_length} tokens, as SigLIP was pretrained, and not as in sentence-transformers"
+    ]
 
 
 def as_trained(tokenizer: Any) -> Any:
-    """SigLIP 2 only ever read lower case, but was published with Gemma's tokenizer, which keeps capitals."""
+    """Returns a lower-casing tokenizer in place of Gemma's, and any other tokenizer unchanged.
+
+    SigLIP 2 was trained only on lower case, but was published with Gemma's tokenizer, which keeps capitals.
+    """
     transformers = import_extra("transformers", "transformers")
     if type(tokenizer) is not transformers.GemmaTokenizer:
         return tokenizer
-    lowering = transformers.Siglip2Tokenizer.from_pretrained(tokenizer.name_or_path)
-    lowering.padding_side = tokenizer.padding_side
-    return lowering
+    lowercasing_tokenizer = transformers.Siglip2Tokenizer.from_pretrained(tokenizer.name_or_path)
+    lowercasing_tokenizer.padding_side = tokenizer.padding_side
+    return lowercasing_tokenizer
 
 
-def _read_weights(transformers: Any, name: str, parts: wrappers.Parts) -> Weights:
-    address, revision = parts.revision or (parts.model, None)
+def _read_weights(transformers: Any, name: str, location: wrappers.ModelLocation) -> Weights:
+    """Returns the model's fp32 state dict under transformers' names, with any PEFT adapter merged in."""
+    address, revision = location.revision or (location.model, None)
     with library_call(f"transformers could not load the weights of {name}"):
-        loaded, report = transformers.AutoModel.from_pretrained(
+        model, loading_info = transformers.AutoModel.from_pretrained(
             address, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-    missing = sorted(report["missing_keys"])
+    missing = sorted(loading_info["missing_keys"])
     require(not missing, f"{name} lacks {len(missing)} of its tensors, such as {', '.join(missing[:2])}.")
-    return wrappers.merged_weights(name, loaded, parts) if parts.adapter else loaded.state_dict()
+    return wrappers.merge_peft_adapter(name, model, location) if location.adapter else model.state_dict()
 
 
-def _mlp_ratio(tower: Any) -> float:
-    """A ratio that gives the right width, although the libraries round its product down."""
-    ratio = tower.intermediate_size / tower.hidden_size
-    return ratio if int(ratio * tower.hidden_size) == tower.intermediate_size else ratio + 0.5 / tower.hidden_size
+def _mlp_ratio(tower_config: Any) -> float:
+    """Returns the ratio from which open_clip and timm, which take int(ratio * width), get the right MLP width."""
+    width, mlp_width = tower_config.hidden_size, tower_config.intermediate_size
+    ratio = mlp_width / width
+    return ratio if int(ratio * width) == mlp_width else ratio + 0.5 / width
 
 
-def _stack(tower: Any, name: str) -> dict[str, Any]:
-    known = ("gelu", "quick_gelu", *_TANH)
+def _transformer_config(tower_config: Any, name: str) -> dict[str, Any]:
+    """Returns the open_clip settings that the image and the text transformer have in common."""
+    activations = ("gelu", "quick_gelu", *_TANH_GELUS)
     require(
-        tower.hidden_act in known, f"{name} has the activation {tower.hidden_act}. dsclip knows {', '.join(known)}."
+        tower_config.hidden_act in activations,
+        f"{name} has the activation {tower_config.hidden_act}. dsclip knows {', '.join(activations)}.",
     )
     return {
-        "width": tower.hidden_size,
-        "layers": tower.num_hidden_layers,
-        "mlp_ratio": _mlp_ratio(tower),
-        "norm_kwargs": {"eps": tower.layer_norm_eps},
-        **({"act_kwargs": {"approximate": "tanh"}} if tower.hidden_act in _TANH else {}),
+        "width": tower_config.hidden_size,
+        "layers": tower_config.num_hidden_layers,
+        "mlp_ratio": _mlp_ratio(tower_config),
+        "norm_kwargs": {"eps": tower_config.layer_norm_eps},
+        **({"act_kwargs": {"approximate": "tanh"}} if tower_config.hidden_act in _TANH_GELUS else {}),
     }
 
 
-def _text(text: Any, name: str) -> dict[str, Any]:
-    return _stack(text, name) | {
+def _text_config(text: Any, name: str) -> dict[str, Any]:
+    """Returns open_clip's `text_cfg` for transformers' text config, without the pooling."""
+    return _transformer_config(text, name) | {
         "heads": text.num_attention_heads,
         "context_length": text.max_position_embeddings,
         "vocab_size": text.vocab_size,
-        "hf_tokenizer_name": "the files in the model's folder",  # for a folder, open_clip asks only whether it is set
+        # When it loads a folder, open_clip checks only that this is set.
+        "hf_tokenizer_name": "the files in the model's folder",
     }
 
 
-def _clip(config: Any, name: str) -> dict[str, Any]:
+def _clip_config(config: Any, name: str) -> dict[str, Any]:
+    """Returns the open_clip model config for transformers' `CLIPConfig`."""
     vision, text = config.vision_config, config.text_config
-    quick = {tower.hidden_act == "quick_gelu" for tower in (vision, text)}
-    require(len(quick) == 1, f"Only one of the towers of {name} has QuickGELU, which open_clip cannot build.")
+    has_quick_gelu = vision.hidden_act == "quick_gelu"
+    require(
+        has_quick_gelu == (text.hidden_act == "quick_gelu"),
+        f"Only one of the towers of {name} has QuickGELU, which open_clip cannot build.",
+    )
     # Old configs give 2 as the end token. transformers then pools at the highest token, as CLIP did.
     pooling = {} if text.eos_token_id == 2 else {"pool_type": "eos", "eos_id": text.eos_token_id}
     head_width = vision.hidden_size // vision.num_attention_heads
     return {
         "embed_dim": config.projection_dim,
-        "quick_gelu": quick.pop(),
-        "vision_cfg": _stack(vision, name)
+        "quick_gelu": has_quick_gelu,
+        "vision_cfg": _transformer_config(vision, name)
         | {"image_size": vision.image_size, "patch_size": vision.patch_size, "head_width": head_width},
-        "text_cfg": _text(text, name) | pooling,
+        "text_cfg": _text_config(text, name) | pooling,
     }
 
 
-def _siglip(config: Any, name: str) -> dict[str, Any]:
+def _siglip_config(config: Any, name: str) -> dict[str, Any]:
+    """Returns the open_clip model config for transformers' `SiglipConfig`. Its image tower is a timm ViT."""
     vision, text = config.vision_config, config.text_config
-    is_usual = vision.layer_norm_eps == 1e-6 and "quick_gelu" not in (vision.hidden_act, text.hidden_act)
-    require(is_usual, f"{name} has another activation or layer_norm_eps than SigLIP, which open_clip cannot build.")
-    trunk = {
+    is_standard = vision.layer_norm_eps == 1e-6 and "quick_gelu" not in (vision.hidden_act, text.hidden_act)
+    require(is_standard, f"{name} has another activation or layer_norm_eps than SigLIP, which open_clip cannot build.")
+    trunk_kwargs = {
         "img_size": vision.image_size,
         "patch_size": vision.patch_size,
         "embed_dim": vision.hidden_size,
         "depth": vision.num_hidden_layers,
         "num_heads": vision.num_attention_heads,
         "mlp_ratio": _mlp_ratio(vision),
-        "act_layer": "gelu_tanh" if "act_kwargs" in _stack(vision, name) else "gelu",
+        "act_layer": "gelu_tanh" if "act_kwargs" in _transformer_config(vision, name) else "gelu",
     }
-    timm = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map", "timm_proj": "none"}
+    timm_settings = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map", "timm_proj": "none"}
     return {
         "embed_dim": vision.hidden_size,
         "init_logit_bias": -10,
-        "vision_cfg": timm | {"image_size": vision.image_size, "timm_model_kwargs": trunk},
-        "text_cfg": _text(text, name) | {"no_causal_mask": True, "pool_type": "last", "proj_bias": True},
+        "vision_cfg": timm_settings | {"image_size": vision.image_size, "timm_model_kwargs": trunk_kwargs},
+        "text_cfg": _text_config(text, name) | {"no_causal_mask": True, "pool_type": "last", "proj_bias": True},
     }
 
 
-def _take_preprocessing(model: Blueprint, processor: Any, side: int) -> None:
+def _set_preprocessing(model: Blueprint, processor: Any, image_size: int) -> None:
+    """Sets the blueprint's preprocessing to that of transformers' image `processor`."""
     if processor.resample not in _INTERPOLATIONS:
         raise UserError(f"The image processor of {model.name} resizes neither bicubically nor bilinearly.")
-    shortest = processor.size.get("shortest_edge")
-    resized = [shortest] if shortest else [processor.size.get("height"), processor.size.get("width")]
-    if set(resized) != {side}:
-        model.changes.append(f"images are resized to the model's {side} px, not to {resized[0]} and then cropped")
-    # dsclip divides by 255 first, so any other scaling goes into the mean and the deviation.
-    unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    shortest_edge = processor.size.get("shortest_edge")
+    resized_sides = [shortest_edge] if shortest_edge else [processor.size.get("height"), processor.size.get("width")]
+    if set(resized_sides) != {image_size}:
+        model.changes.append(
+            f"images are resized to the model's {image_size} px, not to {resized_sides[0]} and then cropped"
+        )
+    # dsclip always divides by 255, so any other rescaling is folded into the mean and the standard deviation.
+    pixel_scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-    mean, std = ((torch.tensor(values, dtype=torch.float64).expand(3) / unit).tolist() for values in (mean, std))
+
+    def per_channel(values: Any) -> list[float]:
+        return (torch.tensor(values, dtype=torch.float64).expand(3) / pixel_scale).tolist()
+
     model.preprocess = {
-        "mean": mean,
-        "std": std,
+        "mean": per_channel(mean),
+        "std": per_channel(std),
         "interpolation": _INTERPOLATIONS[processor.resample],
-        "resize_mode": "shortest" if shortest else "squash",
+        "resize_mode": "shortest" if shortest_edge else "squash",
         "library": "transformers",
     }
-    if recorded := getattr(processor, pixel_range.KEY, None):
-        model.preprocess[pixel_range.KEY] = recorded
+    if recorded_range := getattr(processor, pixel_range.KEY, None):
+        model.preprocess[pixel_range.KEY] = recorded_range

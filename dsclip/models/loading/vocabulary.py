@@ -11,34 +11,45 @@ from dsclip.models.model import Model
 
 
 class _CheckedTokenizer(HFTokenizer):
-    """For a tokenizer with special tokens beyond the table. Published models have them, as T5's <extra_id_0>."""
+    """A tokenizer that raises UserError when a caption has a special token that the model has no embedding for.
 
-    rows: int
+    Published models do have such tokens, for example T5's <extra_id_0>.
+    """
+
+    embedding_rows: int
 
     def __call__(self, *arguments: Any, **options: Any) -> Tensor:
         tokens = super().__call__(*arguments, **options)
-        if tokens.numel() and (highest := int(tokens.max())) >= self.rows:
-            word = self.tokenizer.convert_ids_to_tokens(highest)
+        if tokens.numel() and (highest_id := int(tokens.max())) >= self.embedding_rows:
+            word = self.tokenizer.convert_ids_to_tokens(highest_id)
             raise UserError(f"A caption has the special token {word}, for which the model has no embedding. Remove it.")
         return tokens
 
 
 def require_fit(model: Model) -> None:
-    """Refuse the model if ordinary text can give a token beyond its table. A special token is refused when it comes."""
-    rows, tokenizer = getattr(model.clip, "text", model.clip).vocab_size, model.tokenizer
-    if not rows:
+    """Raises UserError if ordinary text can give a token beyond the model's embedding table.
+
+    If only special tokens lie beyond it, the tokenizer becomes a `_CheckedTokenizer`, which refuses them as they occur.
+    """
+    embedding_rows, tokenizer = getattr(model.clip, "text", model.clip).vocab_size, model.tokenizer
+    if not embedding_rows:
         return
     with torch.device("cpu"):
-        highest = int(tokenizer(["a photo of a zebra"]).max())  # with the special tokens that every caption gets
-    beyond: set[int] = set()
-    if isinstance(tokenizer, HFTokenizer) and len(tokenizer.tokenizer) > rows:
-        beyond = set(range(rows, len(tokenizer.tokenizer)))
-        special = {number for number, token in tokenizer.tokenizer.added_tokens_decoder.items() if token.special}
-        highest = max([highest, *(beyond - special - set(tokenizer.tokenizer.all_special_ids))])
+        # This includes the special tokens that every caption gets.
+        highest_id = int(tokenizer(["a photo of a zebra"]).max())
+    ids_beyond_table: set[int] = set()
+    if isinstance(tokenizer, HFTokenizer) and len(tokenizer.tokenizer) > embedding_rows:
+        ids_beyond_table = set(range(embedding_rows, len(tokenizer.tokenizer)))
+        special_ids = {
+            token_id for token_id, token in tokenizer.tokenizer.added_tokens_decoder.items() if token.special
+        }
+        special_ids |= set(tokenizer.tokenizer.all_special_ids)
+        highest_id = max([highest_id, *(ids_beyond_table - special_ids)])
     require(
-        highest < rows,
-        f"The tokenizer of {model.name} gives the token {highest:,}, and text_cfg.vocab_size is only {rows:,}.\n"
+        highest_id < embedding_rows,
+        f"The tokenizer of {model.name} gives the token {highest_id:,}, "
+        f"and text_cfg.vocab_size is only {embedding_rows:,}.\n"
         "Give the model the tokenizer that it was trained with, or enlarge its table of tokens.",
     )
-    if beyond:
-        tokenizer.__class__, tokenizer.rows = _CheckedTokenizer, rows
+    if ids_beyond_table:
+        tokenizer.__class__, tokenizer.embedding_rows = _CheckedTokenizer, embedding_rows

@@ -1,4 +1,7 @@
-"""What sentence-transformers and PEFT save around one of transformers' models, in a folder or a Hub repository."""
+"""Finds the transformers model inside what sentence-transformers or PEFT saved, in a folder or a Hub repository.
+
+An `address` is a local folder or the name of a repository. `name` is the model's name as the user gave it.
+"""
 
 import json
 import os
@@ -18,84 +21,98 @@ from dsclip.models.formats.sentence_transformers_files import MODULES, SETTINGS
 from dsclip.models.model import Weights
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
-"""A model's config, processor and tokenizer."""
+"""Patterns for a model's config, processor and tokenizer files, which is all but its weights."""
 
 
-def find_file(address: str, name: str) -> Path | None:
-    """A file in a folder or a repository, if it has one of that name."""
+def _find_file(address: str, file_name: str) -> Path | None:
+    """Returns the local path of a file in a folder or a repository, or None if there is no such file."""
     if os.path.isdir(address):
-        return Path(address, name) if Path(address, name).is_file() else None
+        return Path(address, file_name) if Path(address, file_name).is_file() else None
     with library_call(f"{address} could not be fetched from the Hugging Face Hub"):
         try:
-            return Path(hf_hub_download(address, name))
+            return Path(hf_hub_download(address, file_name))
         except EntryNotFoundError:
             return None
 
 
-def _read_json(address: str, name: str) -> Any:
-    path = find_file(address, name)
-    with library_call(f"{name} in {address} could not be read"):
+def _read_json(address: str, file_name: str) -> Any:
+    """Returns the content of a JSON file in a folder or a repository, or {} if there is no such file."""
+    path = _find_file(address, file_name)
+    with library_call(f"{file_name} in {address} could not be read"):
         return json.loads(path.read_bytes()) if path else {}
 
 
 @dataclass
-class Parts:
-    """Where the parts of a model lie."""
+class ModelLocation:
+    """Where a model and any PEFT adapter on it are, with what their wrappers say about them."""
 
     model: str
+    """The address of the transformers model."""
     adapter: str | None = None
+    """The address of the PEFT adapter."""
     record: dict[str, Any] = field(default_factory=dict)
-    """What dsclip keeps beside an adapter of its own."""
+    """The loss and the logit scale and bias, which dsclip saves beside an adapter that it exports."""
     text_options: dict[str, Any] | None = None
-    """In a folder of sentence-transformers: what that gives the tokenizer."""
-    merged_from: dict[str, list[int]] = field(default_factory=dict)
-    """Filled by `merged_weights`: for each adapted weight, the checksums of its layer's tensors before merging."""
+    """The options that sentence-transformers passes to the tokenizer. None unless that library saved the model."""
+    unmerged_checksums: dict[str, list[int]] = field(default_factory=dict)
+    """For each adapted weight: the checksums of its layer's tensors before merging, and the adapter's scale.
+
+    `merge_peft_adapter` fills it.
+    """
     revision: tuple[str, str] | None = None
-    """The repository and the revision that an adapter belongs on. `model` then has all its files but the weights."""
+    """(repository, revision), if the adapter names a revision. `model` then holds all its files but the weights."""
 
-    def with_file(self, *names: str) -> str:
-        """The adapter's folder if it has one of these files, else the model's address."""
+    def folder_with(self, *names: str) -> str:
+        """Returns the adapter's folder if it has one of these files, and otherwise the model's address."""
         adapter = self.adapter
-        if not adapter or not any(find_file(adapter, name) for name in names):
+        if not adapter or not any(_find_file(adapter, name) for name in names):
             return self.model
-        return adapter if os.path.isdir(adapter) else _downloaded(adapter, _SMALL_FILES)
+        return adapter if os.path.isdir(adapter) else _download(adapter, _SMALL_FILES)
 
 
-def unwrap(name: str, address: str) -> Parts:
-    """Neither wrapper's own code is run."""
+def unwrap(name: str, address: str) -> ModelLocation:
+    """Returns where the transformers model and any adapter are. Only JSON is read, and no wrapper's code is run."""
     text_options = None
     if modules := _read_json(address, MODULES):
-        address = _first_module(name, address, modules)
+        address = _transformer_address(name, address, modules)
         with library_call(f"{SETTINGS} in {name} could not be read"):
-            text_options = _text_options(address)
-    if adapter := _read_json(address, peft_folder.CONFIG):
-        record = _read_json(address, peft_folder.RECORD)
-        require(record.get("format", 1) <= peft_folder.FORMAT, f"{name} is from a newer dsclip. Upgrade dsclip.")
-        base = _base_of(name, address, adapter.get("base_model_name_or_path"))
-        if not adapter.get("revision") or os.path.isdir(base):
-            return Parts(base, address, record, text_options)
-        small_files = _downloaded(base, _SMALL_FILES, adapter["revision"])
-        return Parts(small_files, address, record, text_options, revision=(base, adapter["revision"]))
-    return Parts(address, text_options=text_options)
+            text_options = _tokenizer_options(address)
+    adapter_config = _read_json(address, peft_folder.CONFIG_FILE)
+    if not adapter_config:
+        return ModelLocation(model=address, text_options=text_options)
+
+    record = _read_json(address, peft_folder.RECORD_FILE)
+    require(record.get("format", 1) <= peft_folder.FORMAT, f"{name} is from a newer dsclip. Upgrade dsclip.")
+    base = _base_model_address(name, address, adapter_config.get("base_model_name_or_path"))
+    location = ModelLocation(model=base, adapter=address, record=record, text_options=text_options)
+    if (revision := adapter_config.get("revision")) and not os.path.isdir(base):
+        location.model = _download(base, _SMALL_FILES, revision)
+        location.revision = (base, revision)
+    return location
 
 
-def _text_options(address: str) -> dict[str, Any]:
+def _tokenizer_options(address: str) -> dict[str, Any]:
+    """Returns the keyword arguments with which sentence-transformers calls the tokenizer."""
     settings = _read_json(address, SETTINGS)
     length = settings.get("max_seq_length") or _read_json(address, "tokenizer_config.json").get("model_max_length")
     options = settings.get("processing_kwargs", {})
     return ({"max_length": length} if length else {}) | options.get("common", {}) | options.get("text", {})
 
 
-def _first_module(name: str, address: str, modules: Any) -> str:
+def _transformer_address(name: str, address: str, modules: Any) -> str:
+    """Returns the address of a sentence-transformers model's first module. `modules` is its modules.json.
+
+    Raises UserError if the other modules or the settings would change the embeddings.
+    """
     with library_call(f"{MODULES} in {name} could not be read"):
-        kinds, inside = [module["type"].rpartition(".")[2] for module in modules], modules[0]["path"]
+        module_types, subfolder = [module["type"].rpartition(".")[2] for module in modules], modules[0]["path"]
     require(
-        "Pooling" not in kinds,
+        "Pooling" not in module_types,
         f"{name} encodes only text. It can be one tower: see --model.text_tower and --model.image_tower.",
     )
     require(
-        kinds[0] in ("Transformer", "CLIPModel") and set(kinds[1:]) <= {"Normalize"},
-        f"{name} has the modules {', '.join(kinds)}. dsclip takes a CLIP or a SigLIP, and at most a Normalize.",
+        module_types[0] in ("Transformer", "CLIPModel") and set(module_types[1:]) <= {"Normalize"},
+        f"{name} has the modules {', '.join(module_types)}. dsclip takes a CLIP or a SigLIP, and at most a Normalize.",
     )
     settings = _read_json(address, "config_sentence_transformers.json")
     has_prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
@@ -103,52 +120,59 @@ def _first_module(name: str, address: str, modules: Any) -> str:
         not has_prompt and not settings.get("truncate_dim"),
         f"{name} has a default prompt or a truncate_dim, so dsclip would not give its embeddings. Save it without.",
     )
-    return _subfolder(address, inside) if inside else address
+    return _subfolder(address, subfolder) if subfolder else address
 
 
-def _downloaded(repository: str, patterns: list[str], revision: str | None = None) -> str:
-    """A folder with those of a repository's files that match a pattern."""
-    which = f"The revision {revision} of {repository}" if revision else repository
-    with library_call(f"{which} could not be fetched from the Hugging Face Hub"):
+def _download(repository: str, patterns: list[str], revision: str | None = None) -> str:
+    """Downloads the repository's files that match one of the patterns, and returns their folder."""
+    name_in_errors = f"The revision {revision} of {repository}" if revision else repository
+    with library_call(f"{name_in_errors} could not be fetched from the Hugging Face Hub"):
         return snapshot_download(repository, revision=revision, allow_patterns=patterns)
 
 
-def _subfolder(address: str, name: str) -> str:
-    return os.path.join(address if os.path.isdir(address) else _downloaded(address, [f"{name}/*"]), name)
+def _subfolder(address: str, subfolder: str) -> str:
+    """Returns the local path of a subfolder, which is downloaded first if `address` is a repository."""
+    return os.path.join(address if os.path.isdir(address) else _download(address, [f"{subfolder}/*"]), subfolder)
 
 
-def _base_of(name: str, address: str, recorded: str | None) -> str:
-    if find_file(address, f"{peft_folder.BASE}/config.json"):
-        return _subfolder(address, peft_folder.BASE)
-    require(recorded, f"The adapter {name} does not name its model. Set base_model_name_or_path in its config.")
-    # A path is recorded as it was typed, most often in one of the folders above.
-    above = Path(address).absolute().parents if os.path.isdir(address) else []
-    places = (os.path.realpath(start / str(recorded)) for start in [*above, Path()])
-    found = list(dict.fromkeys(filter(os.path.isdir, places)))
+def _base_model_address(name: str, address: str, recorded_base: str | None) -> str:
+    """Returns the address of the model that the adapter at `address` belongs on.
+
+    That is the copy which dsclip saved with the adapter or else `recorded_base`, the name in the adapter's config.
+    """
+    if _find_file(address, f"{peft_folder.BASE_FOLDER}/config.json"):
+        return _subfolder(address, peft_folder.BASE_FOLDER)
+    require(recorded_base, f"The adapter {name} does not name its model. Set base_model_name_or_path in its config.")
+    # PEFT records a relative path as it was typed, most often from one of the adapter's parent folders.
+    parents = Path(address).absolute().parents if os.path.isdir(address) else []
+    candidates = (os.path.realpath(start / str(recorded_base)) for start in [*parents, Path()])
+    folders = list(dict.fromkeys(filter(os.path.isdir, candidates)))
     require(
-        len(found) < 2,
-        f"The adapter {name} belongs on {recorded!r}, which could be {' or '.join(found)}. "
-        f"Give the whole path as base_model_name_or_path in its {peft_folder.CONFIG}.",
+        len(folders) < 2,
+        f"The adapter {name} belongs on {recorded_base!r}, which could be {' or '.join(folders)}. "
+        f"Give the whole path as base_model_name_or_path in its {peft_folder.CONFIG_FILE}.",
     )
-    return found[0] if found else str(recorded)
+    return folders[0] if folders else str(recorded_base)
 
 
-def merged_weights(name: str, loaded: Any, parts: Parts) -> Weights:
-    """The weights of transformers' model with the adapter in them."""
+def merge_peft_adapter(name: str, base_model: Any, location: ModelLocation) -> Weights:
+    """Returns the state dict of `base_model` with the adapter merged in, and fills `location.unmerged_checksums`."""
     peft = import_extra("peft", "peft")
-    with library_call(f"PEFT could not put the adapter {name} on {parts.model}"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*adapter keys")  # of which PEFT only warns, and goes on with what fits
-        adapted = peft.PeftModel(loaded, peft.PeftConfig.from_pretrained(parts.adapter))
-        report = adapted.load_adapter(parts.adapter, "default", torch_device="cpu")
-        strays = [*report.unexpected_keys, *report.missing_keys]
-        require(not strays, f"The adapter {name} does not fit {parts.model}, as {''.join(strays[:1])} shows.")
-        for layer_name, layer in adapted.get_base_model().named_modules():
+    with library_call(f"PEFT could not put the adapter {name} on {location.model}"), warnings.catch_warnings():
+        # PEFT only warns of keys that do not fit, and loads the rest. They are an error below.
+        warnings.filterwarnings("ignore", ".*adapter keys")
+        peft_model = peft.PeftModel(base_model, peft.PeftConfig.from_pretrained(location.adapter))
+        loading_info = peft_model.load_adapter(location.adapter, "default", torch_device="cpu")
+        mismatched_keys = [*loading_info.unexpected_keys, *loading_info.missing_keys]
+        require(
+            not mismatched_keys,
+            f"The adapter {name} does not fit {location.model}, as {''.join(mismatched_keys[:1])} shows.",
+        )
+        for layer_name, layer in peft_model.get_base_model().named_modules():
             if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
                 tensors = layer.state_dict()
-                scaling = round(1e6 * getattr(layer, "scaling", {}).get("default", 1))
-                parts.merged_from[f"{layer_name}.weight"] = [
-                    *(checksum(tensors[key]) for key in sorted(tensors)),
-                    scaling,
-                ]
-        weights = adapted.merge_and_unload().state_dict()
-    return weights | {key: torch.tensor(value) for key, value in parts.record.get("scalars", {}).items()}
+                checksums = [checksum(tensors[key]) for key in sorted(tensors)]
+                scale_in_millionths = round(1e6 * getattr(layer, "scaling", {}).get("default", 1))
+                location.unmerged_checksums[f"{layer_name}.weight"] = [*checksums, scale_in_millionths]
+        weights = peft_model.merge_and_unload().state_dict()
+    return weights | {key: torch.tensor(value) for key, value in location.record.get("scalars", {}).items()}

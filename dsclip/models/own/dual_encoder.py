@@ -25,12 +25,12 @@ class DualEncoder:
     """
 
     image: nn.Module
-    """From normalised pixels, N x 3 x H x W, to N x D. dsclip scales the embeddings to unit length."""
+    """Maps normalised pixels, N x 3 x H x W, to N x D. dsclip scales the embeddings to unit length."""
     text: nn.Module
-    """From tokens, N x L, to N x D."""
+    """Maps tokens, N x L, to N x D."""
     _: KW_ONLY
     tokenizer: Callable[[list[str]], Tensor]
-    """From a list of N captions to integers, N x L. It pads and cuts every caption to the same L."""
+    """Maps a list of N captions to integers, N x L. It pads and cuts every caption to the same L."""
     image_size: int | tuple[int, int]
     """The side of the image tower's input in pixels, or its height and width."""
     mean: Sequence[float] | None = None
@@ -47,8 +47,8 @@ class DualEncoder:
             is_module = isinstance(tower, nn.Module) and any(True for _ in tower.parameters())
             require(is_module, f"DualEncoder's {side} must be a torch.nn.Module with parameters.")
         require(callable(self.tokenizer), "DualEncoder's tokenizer must be a function of a list of captions.")
-        sides = self.image_size if isinstance(self.image_size, Sequence) else [self.image_size] * 2
-        is_size = len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides)
+        size = self.image_size if isinstance(self.image_size, Sequence) else [self.image_size] * 2
+        is_size = len(size) == 2 and all(isinstance(length, int) and length > 0 for length in size)
         require(is_size, f"DualEncoder's image_size must be a side, or a height and a width, not {self.image_size}.")
         for name in ("mean", "std"):
             values = getattr(self, name)
@@ -63,22 +63,29 @@ class DualEncoder:
 
 
 class PythonTowers(str):
-    """The value of --model.name that stands for a user's towers. It is their name wherever flags are recorded."""
+    """The value of --model.name for a user's own towers: a string that also carries the function that builds them.
+
+    Wherever flags are recorded, only the string is.
+    """
 
     build: Callable[[], DualEncoder]
     seed: int
+    """The seed under which `build` is called."""
     folder: str | None
     """A saved model or a checkpoint to take the weights from."""
 
     @classmethod
     def of(cls, build: Callable[[], DualEncoder], seed: int = 0, folder: str | None = None) -> "PythonTowers":
+        """Returns the name for the towers that `build` makes: `folder` if it is given, and otherwise a fixed label."""
         is_function = callable(build) and not isinstance(build, nn.Module)
         require(
             is_function, "towers= takes a function that returns a DualEncoder, since dsclip builds it more than once."
         )
-        named = cls(folder or "Python's towers")
-        named.build, named.seed, named.folder = build, seed, folder and folder.removeprefix("local-dir:")
-        return named
+        name = cls(folder or "Python's towers")
+        name.build, name.seed = build, seed
+        name.folder = folder and folder.removeprefix("local-dir:")
+        return name
 
     def __deepcopy__(self, _: object) -> "PythonTowers":
+        """Returns itself, so that copying a config does not copy the user's function or what that holds."""
         return self

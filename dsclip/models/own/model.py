@@ -24,89 +24,113 @@ from dsclip.utils.keys import stored_key
 from dsclip.utils.seeds import seeded_everywhere
 
 SIGNATURE_WIDTH = 8
-"""So many values of each of the probe's embeddings stand for a tower's code."""
-SAME_SIGNATURE = 1e-4
-_PATTERN = torch.from_numpy(np.random.RandomState(0).standard_normal(10_007).astype(np.float32))
+"""How many values of each probe embedding go into a tower's signature."""
+SIGNATURE_TOLERANCE = 1e-4
+_FIXED_NOISE = torch.from_numpy(np.random.RandomState(0).standard_normal(10_007).astype(np.float32))
+"""Normally distributed numbers that are the same on every machine."""
 
 
 @dataclass
 class OwnModel(Model):
-    """A tensor that has several names, as one that the towers share does, goes by its first."""
+    """A `Model` made of a user's own modules.
+
+    A tensor with several names, such as one that the towers share, appears only under the first of them.
+    """
 
     seed: int = 0
-    """That under which the towers were built."""
+    """The seed under which the towers were built."""
 
     def module(self, side: str) -> nn.Module:
-        """The user's module of this side."""
+        """Returns the user's image or text module."""
         return self.clip.visual if side == "image" else self.clip.text
 
     def parameters(self, side: str | None = None) -> dict[str, nn.Parameter]:
-        """A shared parameter belongs to both towers."""
-        of_both = super().parameters()
+        """Returns one tower's parameters by name, or both towers'. A shared parameter belongs to each tower."""
+        all_parameters = super().parameters()
         if side is None:
-            return of_both
-        used = set(self.module(side).parameters())
-        return {name: parameter for name, parameter in of_both.items() if parameter in used}
+            return all_parameters
+        tower_parameters = set(self.module(side).parameters())
+        return {name: parameter for name, parameter in all_parameters.items() if parameter in tower_parameters}
 
-    def _first_names(self) -> dict[str, str]:
-        """For each name in the module's state dict, the first name of the same tensor."""
-        first: dict[int, str] = {}
+    def _canonical_names(self) -> dict[str, str]:
+        """Maps each name in the module's state dict to the first name of the same tensor."""
+        first_name_by_id: dict[int, str] = {}
         tensors = self.clip.state_dict(keep_vars=True)
-        return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+        return {name: first_name_by_id.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
     def state_dict(self) -> Weights:
-        first_names = set(self._first_names().values())
-        return {name: tensor for name, tensor in self.clip.state_dict().items() if name in first_names}
+        """Returns each tensor once, under its first name."""
+        canonical_names = set(self._canonical_names().values())
+        return {name: tensor for name, tensor in self.clip.state_dict().items() if name in canonical_names}
 
     def load_state_dict(self, weights: Weights) -> None:
-        self.clip.load_state_dict({name: weights[first] for name, first in self._first_names().items()})
+        """Loads weights that are named as in `state_dict`."""
+        self.clip.load_state_dict({name: weights[canonical] for name, canonical in self._canonical_names().items()})
 
     def identifying_weights(self) -> Weights:
-        """Each tower's largest tensor. A new layer's random weights may differ on another machine."""
+        """Returns each pretrained tower's largest tensor, by which a resumed run recognises its starting model.
+
+        dsclip cannot tell which of a user's layers are pretrained, and random ones may differ on another machine.
+        The largest tensor is the likeliest to be pretrained.
+        """
         if not self.is_pretrained:
             return {}
-        return dict(max(self.parameters(side).items(), key=lambda item: item[1].numel()) for side in SIDES)
+        weights: Weights = {}
+        for side in SIDES:
+            parameters = self.parameters(side)
+            largest = max(parameters, key=lambda name: parameters[name].numel())
+            weights[largest] = parameters[largest]
+        return weights
 
     def code_signature(self, side: str) -> list[float]:
+        """Returns numbers that change if the tower's code computes something else, whatever its weights are."""
         return self._signatures[side]
 
     @cached_property
     @torch.no_grad()
     def _signatures(self) -> dict[str, list[float]]:
-        """The probe's embeddings under fixed weights, which tell of the code and not of its training or its seed."""
+        """Each tower's signature: a few values of the embeddings of two probe inputs, under fixed weights.
+
+        The fixed weights make it depend on the code alone, and not on the training or the seed.
+        """
         towers, weights = self.towers().eval(), self.state_dict()
-        saved = {name: tensor.clone() for name, tensor in weights.items()}
+        real_weights = {name: tensor.clone() for name, tensor in weights.items()}
         self.load_state_dict({name: _fixed_values(name, tensor) for name, tensor in weights.items()})
         try:
             inputs = probe_inputs(self)
             embeddings = {side: towers(side, inputs[side]).nan_to_num() for side in SIDES}
         finally:
-            self.load_state_dict(saved)
+            self.load_state_dict(real_weights)
         columns = torch.linspace(0, self.embed_dim - 1, SIGNATURE_WIDTH).long()
         return {
             side: rows[:2, columns].double().round(decimals=7).flatten().tolist() for side, rows in embeddings.items()
         }
 
     def changed_towers(self, signatures: dict[str, list[float]]) -> list[str]:
-        """The sides that compute otherwise than they did when these signatures were recorded."""
+        """Returns the sides whose code computes something else than when `signatures` were recorded."""
         return [
-            side for side in SIDES if not np.allclose(self.code_signature(side), signatures[side], 0, SAME_SIGNATURE)
+            side
+            for side in SIDES
+            if not np.allclose(self.code_signature(side), signatures[side], rtol=0, atol=SIGNATURE_TOLERANCE)
         ]
 
 
-def _fixed_values(name: str, like: Tensor) -> Tensor:
-    """Values of a usual size, which depend only on the tensor's name and shape."""
-    if not like.is_floating_point():
-        return like
-    pattern = _PATTERN.roll(zlib.crc32(name.encode()) % len(_PATTERN))
-    values = pattern.repeat(like.numel() // len(pattern) + 1)[: like.numel()].view(like.shape)
-    if like.ndim > 1:
-        return values / like[0].numel() ** 0.5
-    return values / 10 + name.endswith(("weight", "running_var"))
+def _fixed_values(name: str, tensor: Tensor) -> Tensor:
+    """Returns stand-in values for a tensor, which are of a typical size and depend only on its name and shape."""
+    if not tensor.is_floating_point():
+        return tensor
+    noise = _FIXED_NOISE.roll(zlib.crc32(name.encode()) % len(_FIXED_NOISE))
+    repeats = tensor.numel() // len(noise) + 1
+    values = noise.repeat(repeats)[: tensor.numel()].view(tensor.shape)
+    if tensor.ndim > 1:
+        fan_in = tensor[0].numel()
+        return values / fan_in**0.5
+    centre = 1 if name.endswith(("weight", "running_var")) else 0  # gains and variances lie near 1, biases near 0
+    return values / 10 + centre
 
 
 def probe_inputs(model: Model) -> dict[str, Tensor]:
-    """Four images and four captions, short and long, as the towers take them."""
+    """Returns fixed inputs for the towers, by side: four images, and four captions both short and long."""
     height, width = model.image_size
     images = np.stack([np.asarray(image.resize((width, height))) for image in probe.images()])
     captions = [*probe.CAPTIONS, "a cat", "three children play in the snow at night"]
@@ -114,58 +138,63 @@ def probe_inputs(model: Model) -> dict[str, Tensor]:
 
 
 def own_model(config: ModelConfig) -> OwnModel:
-    """Build the towers that `config.name` stands for, on the host in fp32, with any saved weights."""
-    given = config.name
-    assert isinstance(given, PythonTowers)
-    saved = own_folder.read_description(Path(given.folder)) if given.folder else {}
-    seed = saved.get("seed", given.seed)
+    """Builds the user's towers that `config.name` carries, on the host in fp32, with any saved weights."""
+    towers = config.name
+    assert isinstance(towers, PythonTowers)
+    saved_description = own_folder.read_description(Path(towers.folder)) if towers.folder else {}
+    seed = saved_description.get("seed", towers.seed)
     with seeded_everywhere(seed):
-        described = given.build()
+        dual_encoder = towers.build()
         require(
-            isinstance(described, DualEncoder), f"towers= must return a DualEncoder, not {type(described).__name__}."
+            isinstance(dual_encoder, DualEncoder),
+            f"towers= must return a DualEncoder, not {type(dual_encoder).__name__}.",
         )
-        model = _as_model(str(given), described, seed)
-        _measure(model)  # which also gives any lazy layer its weights
-    if given.folder:
-        _load(model, Path(given.folder), saved)
+        model = _as_model(str(towers), dual_encoder, seed)
+        _fill_in_architecture(model)  # this forward pass also gives any lazy layer its weights
+    if towers.folder:
+        _load_saved_weights(model, Path(towers.folder), saved_description)
     if config.fit:
         model.preprocess["resize_mode"] = RESIZE_MODES[config.fit]
     return model
 
 
-def _as_model(name: str, described: DualEncoder, seed: int) -> OwnModel:
-    clip = OwnClip(described.image, described.text).to("cpu", torch.float32)
+def _as_model(name: str, dual_encoder: DualEncoder, seed: int) -> OwnModel:
+    """Wraps a user's `DualEncoder` as a model, whose architecture is still to be filled in."""
+    clip = OwnClip(dual_encoder.image, dual_encoder.text).to("cpu", torch.float32)
     for parameter in clip.parameters():
         if not nn.parameter.is_lazy(parameter):
             parameter.data = parameter.data.contiguous()  # ZeRO flattens them
-    mean, std = (
-        [0.5] * 3 if values is None else list(map(float, values)) for values in (described.mean, described.std)
-    )
-    size = np.broadcast_to(described.image_size, 2).tolist()
+    mean = [0.5] * 3 if dual_encoder.mean is None else list(map(float, dual_encoder.mean))
+    std = [0.5] * 3 if dual_encoder.std is None else list(map(float, dual_encoder.std))
+    size = np.broadcast_to(dual_encoder.image_size, 2).tolist()
     resizing = {"size": size, "interpolation": "bicubic", "resize_mode": "shortest", "fill_color": 0}
     return OwnModel(
         name=name,
         clip=clip,
-        tokenizer=OwnTokenizer(described.tokenizer),
+        tokenizer=OwnTokenizer(dual_encoder.tokenizer),
         architecture={},
         preprocess=resizing | {"mean": mean, "std": std},
-        origin="pretrained" if described.pretrained else "scratch",
-        new_layers=(),
+        origin="pretrained" if dual_encoder.pretrained else "scratch",
+        new_projections=(),
         seed=seed,
     )
 
 
 @torch.no_grad()
-def _measure(model: OwnModel) -> None:
-    """Fill in the architecture, and refuse towers whose outputs are no embeddings of one width."""
+def _fill_in_architecture(model: OwnModel) -> None:
+    """Runs the towers once to find the embedding's width, and sets `model.architecture`.
+
+    Raises UserError unless both towers return one embedding for each input, of the same width.
+    """
     towers, widths = model.towers().eval(), {}
     for side, inputs in probe_inputs(model).items():
         output = getattr(towers, side)(inputs)
         is_matrix = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(inputs)
-        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        returned = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         require(
             is_matrix and output.is_floating_point(),
-            f"The {side} tower must return one embedding for each input, N x D. For {len(inputs)} it returned {found}.",
+            f"The {side} tower must return one embedding for each input, N x D. "
+            f"For {len(inputs)} it returned {returned}.",
         )
         widths[side] = output.shape[1]
     require(
@@ -173,12 +202,12 @@ def _measure(model: OwnModel) -> None:
         f"The image tower's embeddings have {widths['image']} values, and the text tower's {widths['text']}. "
         "Give them one width, as with a linear layer.",
     )
-    image, text = (_described(model.module(side)) for side in SIDES)
-    model.architecture = {"embed_dim": widths["image"], "vision_cfg": image, "text_cfg": text}
+    image_summary, text_summary = (_tower_summary(model.module(side)) for side in SIDES)
+    model.architecture = {"embed_dim": widths["image"], "vision_cfg": image_summary, "text_cfg": text_summary}
 
 
-def _described(module: nn.Module) -> dict[str, Any]:
-    """What a run records of a tower, in place of a config."""
+def _tower_summary(module: nn.Module) -> dict[str, Any]:
+    """Returns what a run records about a user's tower, which has no config to record."""
     shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
     return {
         "names and shapes": stored_key(shapes),
@@ -188,19 +217,24 @@ def _described(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _load(model: OwnModel, folder: Path, saved: dict[str, Any]) -> None:
+def _load_saved_weights(model: OwnModel, folder: Path, description: dict[str, Any]) -> None:
+    """Loads a saved model's weights, loss and preprocessing. Raises UserError if it was saved from other towers."""
     weights = own_folder.read_weights(folder)
     if "logit_bias" in weights:
         model.clip.logit_bias = nn.Parameter(weights["logit_bias"].clone())
-    then, now = ({name: list(tensor.shape) for name, tensor in each.items()} for each in (weights, model.state_dict()))
-    changed = [name for name in then | now if then.get(name) != now.get(name)]
-    listing = "".join(f"\n  {name}: {then.get(name, 'absent')} -> {now.get(name, 'absent')}" for name in changed[:6])
-    require(not changed, f"These are not the towers that {folder} was saved from:{listing}")
-    edited = " and the ".join(model.changed_towers(saved["signatures"]))
+    saved_shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
+    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    differences = [
+        f"\n  {name}: {saved_shapes.get(name, 'absent')} -> {shapes.get(name, 'absent')}"
+        for name in saved_shapes | shapes
+        if saved_shapes.get(name) != shapes.get(name)
+    ]
+    require(not differences, f"These are not the towers that {folder} was saved from:{''.join(differences[:6])}")
+    changed_sides = " and the ".join(model.changed_towers(description["signatures"]))
     require(
-        not edited,
-        f"The {edited} tower has the tensors that {folder} was saved with, but computes otherwise.\n"
+        not changed_sides,
+        f"The {changed_sides} tower has the tensors that {folder} was saved with, but computes otherwise.\n"
         "Give it the code, the tokenizer, the image_size, the mean and the std that it was trained with.",
     )
     model.load_state_dict(weights)
-    model.origin, model.loss, model.preprocess = "pretrained", saved["loss"], saved["preprocess"]
+    model.origin, model.loss, model.preprocess = "pretrained", description["loss"], description["preprocess"]

@@ -1,4 +1,4 @@
-"""A user's tokenizer, with what dsclip asks of open_clip's."""
+"""Gives a user's tokenizer the interface of open_clip's tokenizers."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,28 +15,35 @@ _ADVICE = (
 
 
 class OwnTokenizer:
-    """Checks each result, so that a batch never has rows of two lengths."""
+    """Wraps a user's tokenizer function. It checks each result, so that a batch never has rows of two lengths."""
 
     def __init__(self, tokenize: Callable[[list[str]], Tensor]) -> None:
         self._tokenize = tokenize
-        self.context_length = self._tokens(["a"]).shape[1]
+        self.context_length = self._checked_tokens(["a"]).shape[1]
 
-    def _tokens(self, captions: list[str]) -> Tensor:
+    def _checked_tokens(self, captions: list[str]) -> Tensor:
+        """Calls the user's function, and raises UserError unless that returns a row of integers for each caption."""
         tokens = self._tokenize(captions)
         tokens = torch.from_numpy(tokens) if isinstance(tokens, np.ndarray) else tokens
-        is_table = isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == len(captions)
-        found = f"{tokens.dtype} of shape {list(tokens.shape)}" if isinstance(tokens, Tensor) else type(tokens).__name__
+        is_matrix = isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == len(captions)
+        returned = type(tokens).__name__
+        if isinstance(tokens, Tensor):
+            returned = f"{tokens.dtype} of shape {list(tokens.shape)}"
         require(
-            is_table and not tokens.is_floating_point(),
-            f"The tokenizer must return a tensor of integers, captions x tokens, and not {found}.\n{_ADVICE}",
+            is_matrix and not tokens.is_floating_point(),
+            f"The tokenizer must return a tensor of integers, captions x tokens, and not {returned}.\n{_ADVICE}",
         )
         return tokens.cpu().long()
 
     def __call__(self, captions: Sequence[str], context_length: int | None = None) -> Tensor:
-        """A longer `context_length` repeats the last token, so a caption that fills the context counts as cut."""
+        """Returns the tokens, captions x context length.
+
+        dsclip asks for a longer `context_length` to find out which captions are cut. The last token is then repeated,
+        so a caption that fills the context counts as cut.
+        """
         if not captions:
             return torch.empty(0, self.context_length, dtype=torch.long)
-        tokens = self._tokens(list(captions))
+        tokens = self._checked_tokens(list(captions))
         require(
             tokens.shape[1] == self.context_length,
             f"The tokenizer must pad and cut every caption to one length, and gave {self.context_length} tokens "

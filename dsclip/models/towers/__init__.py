@@ -1,1 +1,1 @@
-"""open_clip models, and their exact shortcuts."""
+"""The towers that compute embeddings: open_clip's own, and faster ones that give the same results."""

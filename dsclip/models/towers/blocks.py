@@ -9,11 +9,14 @@ from open_clip.transformer import ResidualAttentionBlock
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dsclip.models.towers.packing import PADDED, Padded
+from dsclip.models.towers.packing import PADDED, PaddedLayout
 
 
 class Block(nn.Module):
-    """A module of its own, not a function, so that ZeRO 3 gathers its parameters when it is called."""
+    """One of open_clip's residual attention blocks, on the same parameters.
+
+    It is a module and not a function, so that ZeRO 3 gathers its parameters when it is called.
+    """
 
     def __init__(self, block: Any, causal: bool) -> None:
         super().__init__()
@@ -24,30 +27,44 @@ class Block(nn.Module):
         self.has_dropout = bool(self.qkv_adapter and self.qkv_adapter.dropout)
         self.out_proj, self.mlp = block.attn.out_proj, block.mlp
 
-    def forward(self, x: Tensor, pooled_at: Tensor | None = None, layout: Padded = PADDED) -> Tensor:
-        """With `pooled_at`, only that position of each row comes out, and the others only lend keys."""
-        width = x.shape[-1]
+    def forward(self, x: Tensor, pooled_positions: Tensor | None = None, layout: PaddedLayout = PADDED) -> Tensor:
+        """Returns the block's output, in the same layout as `x`.
+
+        With `pooled_positions`, it computes only that position of each row, and returns rows x 1 x width.
+        """
         normed = self.ln_1(x)
-        adapted = self.qkv_adapter(normed) if self.qkv_adapter else None
-        if pooled_at is None:
-            qkv = F.linear(normed, self.qkv_weight, self.qkv_bias)
-            q, k, v = self._split_heads(layout.pad(qkv if adapted is None else qkv + adapted), 3)
-            mixed = layout.unpad(_join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)))
+        lora_qkv = self.qkv_adapter(normed) if self.qkv_adapter else None
+        if pooled_positions is None:
+            attended = self._attend(normed, lora_qkv, layout)
         else:
-            q_weight, kv_weight = self.qkv_weight.split([width, 2 * width])
-            q_bias, kv_bias = self.qkv_bias.split([width, 2 * width])
-            q, kv = F.linear(layout.pick(normed, pooled_at), q_weight, q_bias), F.linear(normed, kv_weight, kv_bias)
-            if adapted is not None:
-                q, kv = q + layout.pick(adapted[..., :width], pooled_at), kv + adapted[..., width:]
-            (q,), (k, v) = self._split_heads(q, 1), self._split_heads(layout.pad(kv), 2)
-            visible = torch.arange(k.shape[2], device=x.device) <= pooled_at.view(-1, 1, 1, 1)
-            mixed = _join_heads(F.scaled_dot_product_attention(q, k, v, attn_mask=visible if self.causal else None))
-            x = layout.pick(x, pooled_at)
-        x = x + self.ls_1(self.out_proj(mixed))
+            attended = self._attend_at(pooled_positions, normed, lora_qkv, layout)
+            x = layout.pick(x, pooled_positions)
+        x = x + self.ls_1(self.out_proj(attended))
         return x + self.ls_2(self.mlp(self.ln_2(x)))
 
+    def _attend(self, normed: Tensor, lora_qkv: Tensor | None, layout: PaddedLayout) -> Tensor:
+        """Returns self-attention at every position. `lora_qkv` is an adapter's addition to queries, keys and values."""
+        qkv = F.linear(normed, self.qkv_weight, self.qkv_bias)
+        q, k, v = self._split_heads(layout.pad(qkv if lora_qkv is None else qkv + lora_qkv), parts=3)
+        return layout.unpad(_join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)))
+
+    def _attend_at(self, positions: Tensor, normed: Tensor, lora_qkv: Tensor | None, layout: PaddedLayout) -> Tensor:
+        """Returns self-attention at one position of each row. The other positions supply only keys and values."""
+        width = normed.shape[-1]
+        q_weight, kv_weight = self.qkv_weight.split([width, 2 * width])
+        q_bias, kv_bias = self.qkv_bias.split([width, 2 * width])
+        q = F.linear(layout.pick(normed, positions), q_weight, q_bias)
+        kv = F.linear(normed, kv_weight, kv_bias)
+        if lora_qkv is not None:
+            q = q + layout.pick(lora_qkv[..., :width], positions)
+            kv = kv + lora_qkv[..., width:]
+        (q,) = self._split_heads(q, parts=1)
+        k, v = self._split_heads(layout.pad(kv), parts=2)
+        causal_mask = torch.arange(k.shape[2], device=normed.device) <= positions.view(-1, 1, 1, 1)
+        return _join_heads(F.scaled_dot_product_attention(q, k, v, attn_mask=causal_mask if self.causal else None))
+
     def _split_heads(self, projected: Tensor, parts: int) -> list[Tensor]:
-        """`parts` tensors of rows x heads x length x head width."""
+        """Splits a fused projection into `parts` tensors, each rows x heads x length x head width."""
         by_head = projected.unflatten(2, (parts, self.heads, -1))
         return [part.transpose(1, 2) for part in by_head.unbind(2)]
 
@@ -67,18 +84,20 @@ class Stack(nn.Module):
     def __init__(self, transformer: Any, causal: bool) -> None:
         super().__init__()
         self.blocks: Any = nn.ModuleList(Block(block, causal) for block in transformer.resblocks)
-        self.checkpointed = 0
+        self.checkpointed_blocks = 0
 
-    def checkpoint(self, fraction: float) -> None:
-        """Recompute this fraction of the blocks in the backward pass, rounded up."""
-        # The first blocks, since they are recomputed when the later ones have freed their activations.
-        self.checkpointed = math.ceil(fraction * len(self.blocks) - 1e-9)
+    def checkpoint(self, block_fraction: float) -> None:
+        """Sets the fraction of the blocks, rounded up, whose activations are recomputed in the backward pass."""
+        # It is the first blocks that are checkpointed, since they are recomputed after the later ones have freed their
+        # activations.
+        self.checkpointed_blocks = math.ceil(block_fraction * len(self.blocks) - 1e-9)
 
-    def forward(self, x: Tensor, pooled_at: Tensor | None, layout: Padded = PADDED) -> Tensor:
+    def forward(self, x: Tensor, pooled_positions: Tensor | None, layout: PaddedLayout = PADDED) -> Tensor:
+        """Runs the blocks. With `pooled_positions`, returns only that position of each row, as rows x 1 x width."""
         for index, block in enumerate(self.blocks):
             is_last = index == len(self.blocks) - 1
-            positions = pooled_at if is_last else None
-            if index < self.checkpointed and torch.is_grad_enabled():
+            positions = pooled_positions if is_last else None
+            if index < self.checkpointed_blocks and torch.is_grad_enabled():
                 x = checkpoint(block, x, positions, layout, use_reentrant=False, preserve_rng_state=block.has_dropout)
             else:
                 x = block(x, positions, layout)

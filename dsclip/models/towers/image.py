@@ -8,12 +8,12 @@ from open_clip.transformer import PatchDropout, VisionTransformer
 from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
-from dsclip.models.towers.positions import PatchGrid, follow_image_size, patch_grid
-from dsclip.models.towers.tower import ConstantBuffers, Tower
+from dsclip.models.towers.positions import PatchGrid, patch_grid, resample_positions_to_input
+from dsclip.models.towers.tower import ConstantBuffers, Tower, is_stored_features
 
 
 class ImageTower(Tower):
-    """An image encoder with its normalisation."""
+    """An image encoder, together with the normalisation of its pixels."""
 
     scale: Tensor
     shift: Tensor
@@ -26,50 +26,55 @@ class ImageTower(Tower):
         self.register_buffer("shift", -mean / std, persistent=False)
 
     def allow_other_sizes(self) -> None:
-        """From now on, take images of any size up to the model's own. It must have a `patch_grid`."""
+        """Makes the tower accept images of any size up to the model's own. The tower must have a `patch_grid`."""
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """(pixels / 255 - mean) / std in one operation, in the type of the weights."""
+        """Returns (pixels / 255 - mean) / std, computed in one operation and in the dtype of the weights."""
         normalised = torch.empty_like(pixels, dtype=next(self.parameters()).dtype)
         return torch.addcmul(self.shift, pixels, self.scale, out=normalised)
 
 
-def _subsamples_pixels(module: nn.Module) -> bool:
-    """A strided 1 x 1 convolution of RGB, as in MobileCLIP. With channels last, its backward pass crashes on a CPU."""
+def _is_strided_rgb_conv(module: nn.Module) -> bool:
+    """Whether a module is a strided 1 x 1 convolution of RGB, as in MobileCLIP.
+
+    On a CPU, its backward pass crashes if the input is in channels-last order.
+    """
     if not isinstance(module, nn.Conv2d):
         return False
     return module.in_channels == 3 and module.kernel_size == (1, 1) and module.stride != (1, 1)
 
 
 class StockImageTower(ImageTower):
-    """Any image tower, through open_clip's own forward."""
+    """Any image tower, run through open_clip's unmodified forward pass."""
 
     def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
         super().__init__(visual, preprocess)
         self.visual = visual
         self._constants = ConstantBuffers(visual)
-        self._subsamples_pixels = any(map(_subsamples_pixels, visual.modules()))
+        self._has_strided_rgb_conv = any(map(_is_strided_rgb_conv, visual.modules()))
 
     def allow_other_sizes(self) -> None:
         assert self.patch_grid
-        follow_image_size(self.visual, self.patch_grid)
+        resample_positions_to_input(self.visual, self.patch_grid)
 
-    def checkpoint(self, fraction: float) -> None:
-        self.visual.set_grad_checkpointing(fraction > 0)
+    def checkpoint(self, block_fraction: float) -> None:
+        """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
+        self.visual.set_grad_checkpointing(block_fraction > 0)
 
     def freeze_below_head(self, dropout: float) -> nn.Module:
         self.head_dropout = dropout
         return self.visual.trunk
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        if pixels.is_floating_point():
-            return self._through_head(self.visual.head, pixels)
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Returns the embeddings of pixels or, after `freeze_below_head`, of stored features."""
+        if is_stored_features(inputs):
+            return self._apply_head(self.visual.head, inputs)
         self._constants.cast(next(self.parameters()).dtype)
-        images = self.normalise(pixels).permute(0, 3, 1, 2)
-        if self._subsamples_pixels and images.is_cpu:
+        images = self.normalise(inputs).permute(0, 3, 1, 2)
+        if self._has_strided_rgb_conv and images.is_cpu:
             images = images.contiguous()
         if self.head_dropout is not None:
-            return self._through_head(self.visual.head, self.visual.trunk(images))
+            return self._apply_head(self.visual.head, self.visual.trunk(images))
         output = self.visual(images)
         if isinstance(output, dict):
             return output["pooled"]
@@ -77,7 +82,10 @@ class StockImageTower(ImageTower):
 
 
 class FastViT(ImageTower):
-    """open_clip's ViT, with patches as one matrix product and the last block on the class token alone."""
+    """open_clip's ViT, computed with less work.
+
+    The patches are embedded by one matrix product, and the last block computes only the class token.
+    """
 
     patch_grid: PatchGrid
 
@@ -87,48 +95,50 @@ class FastViT(ImageTower):
         self.positional_embedding, self.proj = visual.positional_embedding, visual.proj
         self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
         self.stack = Stack(visual.transformer, causal=False)
-        self.dropout = visual.patch_dropout.prob if isinstance(visual.patch_dropout, PatchDropout) else 0.0
+        self.patch_dropout = visual.patch_dropout.prob if isinstance(visual.patch_dropout, PatchDropout) else 0.0
 
     @staticmethod
-    def fits(visual: Any) -> bool:
-        """Whether this class computes what that tower does."""
-        plain = type(visual) is VisionTransformer and has_plain_blocks(visual.transformer)
-        return plain and visual.pool_type == "tok" and visual.attn_pool is None
+    def supports(visual: Any) -> bool:
+        """Whether this class computes the same as open_clip's tower `visual`."""
+        is_plain = type(visual) is VisionTransformer and has_plain_blocks(visual.transformer)
+        return is_plain and visual.pool_type == "tok" and visual.attn_pool is None
 
-    def checkpoint(self, fraction: float) -> None:
-        self.stack.checkpoint(fraction)
+    def checkpoint(self, block_fraction: float) -> None:
+        self.stack.checkpoint(block_fraction)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        count, height, width, _ = pixels.shape
+        rows, height, width, _ = pixels.shape
         x = self._embed_patches(pixels)
-        x = torch.cat([self.class_embedding.to(x.dtype).expand(count, 1, -1), x], dim=1)
+        x = torch.cat([self.class_embedding.to(x.dtype).expand(rows, 1, -1), x], dim=1)
         x = x + self.patch_grid.positions(self.positional_embedding, (height, width)).to(x.dtype)
-        if self.training and self.dropout:
+        if self.training and self.patch_dropout:
             x = self._drop_patches(x)
-        class_token = torch.zeros(count, dtype=torch.long, device=x.device)
-        pooled = self.stack(self.ln_pre(x), class_token)[:, 0]
+        class_token_positions = torch.zeros(rows, dtype=torch.long, device=x.device)
+        pooled = self.stack(self.ln_pre(x), class_token_positions)[:, 0]
         return self.ln_post(pooled) @ self.proj
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
-        count = len(pixels)
-        height, width = self.patch_grid.patch
-        down, across = self.patch_grid.at((pixels.shape[1], pixels.shape[2]))
-        patches = self.normalise(pixels[:, : down * height, : across * width])
-        patches = patches.reshape(count, down, height, across, width * 3).transpose(2, 3)
+        """Returns the patch embeddings of uint8 pixels, rows x patches x width, as open_clip's convolution would."""
+        rows = len(pixels)
+        patch_height, patch_width = self.patch_grid.patch
+        grid_height, grid_width = self.patch_grid.grid_for((pixels.shape[1], pixels.shape[2]))
+        patches = self.normalise(pixels[:, : grid_height * patch_height, : grid_width * patch_width])
+        patches = patches.reshape(rows, grid_height, patch_height, grid_width, patch_width * 3).transpose(2, 3)
         kernel = self.patch_weight.permute(0, 2, 3, 1).flatten(1)
-        return F.linear(patches.reshape(count, down * across, -1), kernel)
+        return F.linear(patches.reshape(rows, grid_height * grid_width, -1), kernel)
 
     def _drop_patches(self, x: Tensor) -> Tensor:
+        """Returns the class token and a random subset of the patches of each row."""
         # open_clip draws its mask on the host, which makes the device wait at every chunk.
-        count, patches = len(x), x.shape[1] - 1
-        remaining = max(1, int(patches * (1 - self.dropout)))
-        chosen = torch.randn(count, patches, device=x.device).topk(remaining).indices
-        with_class_token = F.pad(chosen + 1, (1, 0))
-        return x[torch.arange(count, device=x.device)[:, None], with_class_token]
+        rows, patch_count = len(x), x.shape[1] - 1
+        keep_count = max(1, int(patch_count * (1 - self.patch_dropout)))
+        patch_indices = torch.randn(rows, patch_count, device=x.device).topk(keep_count).indices
+        token_indices = F.pad(patch_indices + 1, (1, 0))  # index 0, the class token, goes in front
+        return x[torch.arange(rows, device=x.device)[:, None], token_indices]
 
 
 def image_tower(clip: Any, preprocess: dict[str, Any]) -> ImageTower:
-    """The fastest tower that computes this model's image embeddings."""
-    if FastViT.fits(clip.visual):
+    """Returns the fastest tower that computes this model's image embeddings."""
+    if FastViT.supports(clip.visual):
         return FastViT(clip.visual, preprocess)
     return StockImageTower(clip.visual, preprocess)

@@ -12,33 +12,38 @@ from dsclip.models.towers.image import ImageTower
 from dsclip.models.towers.text import TextTower
 from dsclip.models.towers.tower import ConstantBuffers
 
-FIRST_TEMPERATURE = 0.07
+START_TEMPERATURE = 0.07
 
 
 class OwnClip(nn.Module):
-    """Holds a user's towers and the loss's scalars, under the names that open_clip gives those."""
+    """Holds a user's towers with the logit scale and bias, under the attribute names that open_clip uses."""
 
     def __init__(self, image: nn.Module, text: nn.Module) -> None:
         super().__init__()
         self.visual, self.text = image, text
-        self.logit_scale = nn.Parameter(torch.tensor(-math.log(FIRST_TEMPERATURE)))
+        self.logit_scale = nn.Parameter(torch.tensor(-math.log(START_TEMPERATURE)))
         self.logit_bias: nn.Parameter | None = None
 
     def lock_image_tower(self, unlocked_layers: int) -> None:
+        """Freezes the whole tower. `unlocked_layers` is only there to match open_clip's signature."""
         self.visual.requires_grad_(False)
 
     def lock_text_tower(self, unlocked_layers: int) -> None:
+        """Freezes the whole tower. `unlocked_layers` is only there to match open_clip's signature."""
         self.text.requires_grad_(False)
 
     def no_weight_decay(self) -> set[str]:
-        """The parameters that a module inside exempts, as timm's do for their position embeddings."""
+        """Returns the parameter names that any submodule exempts from weight decay, as timm's do for positions."""
         modules: Iterator[tuple[str, Any]] = self.named_modules()
-        exempting = ((path, module) for path, module in modules if path and hasattr(module, "no_weight_decay"))
-        return {f"{path}.{name}" for path, module in exempting for name in module.no_weight_decay()}
+        with_exemptions = ((path, module) for path, module in modules if path and hasattr(module, "no_weight_decay"))
+        return {f"{path}.{name}" for path, module in with_exemptions for name in module.no_weight_decay()}
 
 
 def _set_checkpointing(module: Any, enable: bool) -> None:
-    """Through the switch of each timm or transformers model inside. Other modules have none, and stay as they are."""
+    """Switches activation checkpointing on or off in each timm or transformers model inside `module`.
+
+    Other modules have no such switch, and stay as they are.
+    """
     if hasattr(module, "set_grad_checkpointing"):
         if enable or getattr(module, "grad_checkpointing", True):
             module.set_grad_checkpointing(enable)
@@ -46,16 +51,19 @@ def _set_checkpointing(module: Any, enable: bool) -> None:
         if enable != module.is_gradient_checkpointing:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # later versions rename these
                 module.gradient_checkpointing_enable() if enable else module.gradient_checkpointing_disable()
-            module.disable_input_require_grads()  # or layers that do not train would build a graph
+            module.disable_input_require_grads()  # otherwise frozen layers would build a graph
     else:
         for child in module.children():
             _set_checkpointing(child, enable)
 
 
-def _forward(module: nn.Module, constants: ConstantBuffers, inputs: Tensor) -> Tensor:
-    """With 16-bit weights it runs under autocast too, since a user's code may make fp32 tensors, such as masks."""
+def _forward(module: nn.Module, constant_buffers: ConstantBuffers, inputs: Tensor) -> Tensor:
+    """Runs a user's module in the dtype of its weights.
+
+    With 16-bit weights it runs under autocast too, since a user's code may make fp32 tensors, such as masks.
+    """
     dtype = next(module.parameters()).dtype
-    constants.cast(dtype)
+    constant_buffers.cast(dtype)
     if dtype == torch.float32:
         return module(inputs)
     with torch.autocast(inputs.device.type, dtype):
@@ -63,12 +71,15 @@ def _forward(module: nn.Module, constants: ConstantBuffers, inputs: Tensor) -> T
 
 
 class OwnImageTower(ImageTower):
+    """A user's image module. It gets normalised pixels, N x 3 x H x W."""
+
     def __init__(self, module: nn.Module, preprocess: dict[str, Any]) -> None:
-        super().__init__(None, preprocess)
+        super().__init__(visual=None, preprocess=preprocess)
         self.module, self._constants = module, ConstantBuffers(module)
 
-    def checkpoint(self, fraction: float) -> None:
-        _set_checkpointing(self.module, fraction > 0)
+    def checkpoint(self, block_fraction: float) -> None:
+        """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
+        _set_checkpointing(self.module, block_fraction > 0)
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = self.normalise(pixels).permute(0, 3, 1, 2).contiguous()  # so that the module may call `view`
@@ -76,14 +87,15 @@ class OwnImageTower(ImageTower):
 
 
 class OwnTextTower(TextTower):
-    """It gets every caption at full length, since its padding may count."""
+    """A user's text module. It gets every caption at full length, since the padding may affect its output."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module, self._constants = module, ConstantBuffers(module)
 
-    def checkpoint(self, fraction: float) -> None:
-        _set_checkpointing(self.module, fraction > 0)
+    def checkpoint(self, block_fraction: float) -> None:
+        """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
+        _set_checkpointing(self.module, block_fraction > 0)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return _forward(self.module, self._constants, tokens)

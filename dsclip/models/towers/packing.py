@@ -1,4 +1,4 @@
-"""Captions of mixed lengths, laid end to end. Only attention needs them padded to one length."""
+"""Packs captions of mixed lengths end to end, without their padding. Only attention needs them padded."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ragged:
-    """A chunk of padded captions that is worth packing."""
+    """A chunk of padded captions with so much padding that the tower is to pack them."""
 
     tokens: Tensor
-    count: int
-    """Of the tokens that are no padding. The host knows it, and to count on a GPU would make the host wait."""
+    token_count: int
+    """The number of tokens other than padding. It is counted on the host, which would otherwise wait for the GPU."""
 
     @property
     def device(self) -> torch.device:
@@ -22,41 +22,46 @@ class Ragged:
         return len(self.tokens)
 
 
-class Padded:
-    """Activations as rows x length x width."""
+class PaddedLayout:
+    """The plain layout of activations: rows x length x width."""
 
     def pad(self, x: Tensor) -> Tensor:
-        """As rows x length x width."""
+        """Converts activations from this layout to rows x length x width."""
         return x
 
     def unpad(self, x: Tensor) -> Tensor:
-        """The other way."""
+        """Converts activations from rows x length x width to this layout."""
         return x
 
     def pick(self, x: Tensor, positions: Tensor) -> Tensor:
-        """One position of each row, as a sequence of length 1."""
+        """Returns the activation at one position of each row, as rows x 1 x width."""
         return x[torch.arange(len(x), device=x.device), positions].unsqueeze(1)
 
 
-class Packed(Padded):
-    """Activations as tokens x width. It is exact only under a causal mask, where no token sees the padding."""
+class PackedLayout(PaddedLayout):
+    """Activations as tokens x width, without the padding.
+
+    It is exact only under a causal mask, where no token attends to the padding.
+    """
 
     def __init__(self, chunk: Ragged, lengths: Tensor) -> None:
         is_padding = torch.arange(chunk.tokens.shape[1], device=chunk.device) >= lengths[:, None]
         self._tokens = chunk.tokens
-        self._places = is_padding.flatten().byte().argsort(stable=True)[: chunk.count]
-        self._starts = lengths.cumsum(0) - lengths
+        # A stable sort puts the real tokens first and in order. Unlike nonzero(), it does not make the host wait.
+        real_tokens_first = is_padding.flatten().byte().argsort(stable=True)
+        self._token_indices = real_tokens_first[: chunk.token_count]
+        self._row_starts = lengths.cumsum(0) - lengths
 
     def pad(self, x: Tensor) -> Tensor:
         padded = x.new_zeros(self._tokens.numel(), x.shape[1])
-        padded[self._places] = x
+        padded[self._token_indices] = x
         return padded.unflatten(0, self._tokens.shape)
 
     def unpad(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self._places)
+        return x.flatten(0, 1).index_select(0, self._token_indices)
 
     def pick(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x.index_select(0, self._starts + positions).unsqueeze(1)
+        return x.index_select(0, self._row_starts + positions).unsqueeze(1)
 
 
-PADDED = Padded()
+PADDED = PaddedLayout()

@@ -33,12 +33,15 @@ class CannotCompile(UserError):
         return type(self), (self.cause,)
 
 
-def _trains(module: nn.Module) -> bool:
+def _has_trainable_parameters(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _draw_masks_as_eager_code_does() -> None:
-    """The first pass and the replay are two compiled programs, and each would draw dropout masks its own way."""
+def _use_eager_random_numbers() -> None:
+    """Makes compiled code draw its random numbers as eager code does.
+
+    The first pass and the replay are two compiled programs, which would otherwise draw different dropout masks.
+    """
     from torch._inductor import config
 
     config.fallback_random = True
@@ -51,31 +54,33 @@ class Towers(nn.Module):
         self,
         clip: Any,
         preprocess: dict[str, Any],
-        heads: dict[str, float] | None = None,
+        head_dropouts: dict[str, float] | None = None,
         normalises: bool = True,
         moving_norms: Sequence[nn.Module] = (),
     ) -> None:
-        """`heads` has the sides of which only a new projection trains, each with the dropout before that.
+        """Wraps the towers of `clip`, which is open_clip's module or an `OwnClip`.
 
-        Of the BatchNorms, only `moving_norms` take a chunk's statistics in training.
+        `head_dropouts` has an entry for each side of which only a new projection trains: the dropout before it.
+        `normalises` says whether outputs are scaled to unit length. `moving_norms` are the BatchNorm layers that use a
+        chunk's statistics in training. All others use their running statistics.
         """
         super().__init__()
         self._normalises = normalises
         is_own = isinstance(clip, OwnClip)
         self.image = OwnImageTower(clip.visual, preprocess) if is_own else image_tower(clip, preprocess)
         self.text = OwnTextTower(clip.text) if is_own else text_tower(clip)
-        self.trained_sides = [side for side in SIDES if _trains(getattr(self, side))]
+        self.trained_sides = [side for side in SIDES if _has_trainable_parameters(getattr(self, side))]
         norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
         self._moving_norms = [norm for norm in norms if norm in moving_norms]
-        self._always_evaluating: list[nn.Module] = [norm for norm in norms if norm not in moving_norms]
-        # What is locked must not vary through dropout.
-        self._always_evaluating += [getattr(self, side) for side in SIDES if side not in self.trained_sides]
-        for side, dropout in (heads or {}).items():
-            self._always_evaluating.append(getattr(self, side).freeze_below_head(dropout))
+        self._always_in_eval_mode: list[nn.Module] = [norm for norm in norms if norm not in moving_norms]
+        # A locked tower must not vary through dropout.
+        self._always_in_eval_mode += [getattr(self, side) for side in SIDES if side not in self.trained_sides]
+        for side, dropout in (head_dropouts or {}).items():
+            self._always_in_eval_mode.append(getattr(self, side).freeze_below_head(dropout))
         self.train()
 
     def forward(self, side: str, inputs: Tensor | Ragged) -> Tensor:
-        """Unit-length embeddings in fp32, from pixels, tokens, or the stored features that a head takes."""
+        """Returns unit-length fp32 embeddings of pixels, of tokens, or of the stored features that a head takes."""
         try:
             output = getattr(self, side)(inputs).float()
         except torch._dynamo.exc.BackendCompilerFailed as error:
@@ -83,9 +88,9 @@ class Towers(nn.Module):
         return F.normalize(output, dim=-1) if self._normalises else output
 
     def train(self, mode: bool = True) -> "Towers":
-        """As `nn.Module.train`, but what is locked stays in evaluation mode."""
+        """Sets the training mode like `nn.Module.train`, but leaves the locked modules in evaluation mode."""
         super().train(mode)
-        for module in self._always_evaluating:
+        for module in self._always_in_eval_mode:
             module.eval()
         return self
 
@@ -100,50 +105,60 @@ class Towers(nn.Module):
             self.train(was_training)
 
     def hold_in_evaluation(self) -> None:
-        """Switch dropout and batch statistics off for good, whatever `train` is told."""
-        self._always_evaluating += [self.image, self.text]
+        """Switches dropout and batch statistics off for good, even if `train()` is called later."""
+        self._always_in_eval_mode += [self.image, self.text]
         self.train()
 
     @torch.no_grad()
     def has_dropout(self, side: str, inputs: Tensor) -> bool:
-        """Whether equal inputs may get other embeddings in training. Libraries draw in too many ways to list."""
+        """Whether the same inputs may get different embeddings in training, through randomness or batch statistics.
+
+        It runs the tower and looks whether the random state moved, since libraries have too many kinds of dropout to
+        list.
+        """
         if any(module in self._moving_norms for module in getattr(self, side).modules()):
             return True
         with torch.random.fork_rng(devices=[]):
-            before = torch.get_rng_state()
+            state_before = torch.get_rng_state()
             self(side, inputs)
-            return not torch.equal(before, torch.get_rng_state())
+            return not torch.equal(state_before, torch.get_rng_state())
 
     def lend_norms_fp32_weights(self) -> None:
-        """For 16-bit weights: BatchNorm's statistics stay in fp32, and it takes only weights like them.
+        """Adds hooks that give each BatchNorm fp32 copies of its 16-bit weights for the length of a forward pass.
 
-        Call it after the engine has added its hooks, which at ZeRO 3 gather the weights.
+        BatchNorm's statistics stay in fp32, and it needs weights of the same dtype. Call this after the engine has
+        added its hooks, which at ZeRO 3 gather the weights.
         """
 
-        def lend(norm: nn.Module, _: object) -> None:
+        # An instance attribute hides the parameter of the same name.
+        def shadow_with_fp32(norm: nn.Module, _: object) -> None:
             vars(norm).update({name: weights.float() for name, weights in norm.named_parameters(recurse=False)})
 
-        def take_back(norm: nn.Module, *_: object) -> None:
+        def remove_shadows(norm: nn.Module, *_: object) -> None:
             for name in norm._parameters:
                 vars(norm).pop(name, None)
 
         for module in self.modules():
             if isinstance(module, _BatchNorm):
-                module.register_forward_pre_hook(lend)
-                module.register_forward_hook(take_back, always_call=True)
+                module.register_forward_pre_hook(shadow_with_fp32)
+                module.register_forward_hook(remove_shadows, always_call=True)
 
     def statistics(self) -> list[Tensor]:
-        """The BatchNorm buffers that a forward pass moves in training."""
+        """Returns the BatchNorm buffers that a forward pass updates in training."""
         return [buffer for norm in self._moving_norms for buffer in norm.buffers(recurse=False)]
 
     def checkpoint(self, image_fraction: float, text_fraction: float) -> None:
-        """Recompute this fraction of each tower's blocks in the backward pass. Stock towers take all or none."""
+        """Sets the fraction of each tower's blocks whose activations are recomputed in the backward pass.
+
+        A tower that runs its library's own forward pass checkpoints all of its blocks or none.
+        """
         self.image.checkpoint(image_fraction)
         self.text.checkpoint(text_fraction)
 
     def compile_blocks(self, **options: Any) -> None:
-        """Compile each tower's repeated blocks with torch.compile, and name a tower that has none."""
-        # With or without a graph, causal or not, last or not, packed or not: each is one program, for any length.
+        """Compiles each tower's repeated blocks with torch.compile, and prints a notice for a tower that has none."""
+        # A block is compiled once for each mix of: with or without gradients, causal, last in its stack, and packed.
+        # Each of those programs serves any length.
         torch._dynamo.config.recompile_limit = 64
         # A checkpointed block must be recomputed by the program that first ran it. By default, a program that was
         # compiled in between, for another chunk, would be tried first.
@@ -152,10 +167,10 @@ class Towers(nn.Module):
             blocks = getattr(self, side).blocks()
             if not blocks:
                 notice(f"--step.compile found no repeated blocks in the {side} tower, so that runs uncompiled.")
-            is_stock = not all(isinstance(block, Block) for block in blocks)
+            has_library_blocks = not all(isinstance(block, Block) for block in blocks)
             # An image's size never varies, and solving for it as a symbol makes a Swin very slow to compile.
-            dynamic = None if is_stock and side == "image" else True
+            dynamic = None if has_library_blocks and side == "image" else True
             for block in blocks:
                 block.compile(dynamic=dynamic, **options)
-            if is_stock or any(block.has_dropout for block in blocks):
-                _draw_masks_as_eager_code_does()
+            if has_library_blocks or any(block.has_dropout for block in blocks):
+                _use_eager_random_numbers()

@@ -1,4 +1,4 @@
-"""A ViT on smaller images than its own. It keeps its full grid of positions, which is resampled at each use."""
+"""Lets a ViT take smaller images than it was built for. Its full grid of positions is resampled at each use."""
 
 import math
 from dataclasses import dataclass
@@ -12,65 +12,77 @@ from timm.models.vision_transformer import VisionTransformer as TimmViT
 from torch import Tensor, nn
 
 Size = tuple[int, int]
+"""A height and a width."""
 
 
 @dataclass(frozen=True)
 class PatchGrid:
-    """How a ViT cuts an image of its own size."""
+    """How a ViT cuts a full-size image into patches."""
 
     patch: Size
+    """The size of a patch, in pixels."""
     grid: Size
-    other_tokens: int
-    """Class and register tokens."""
+    """The number of patches down and across a full-size image."""
+    prefix_tokens: int
+    """The number of class and register tokens."""
 
-    def at(self, size: Size) -> Size:
-        """The patches down and across an image of this height and width."""
+    def grid_for(self, size: Size) -> Size:
+        """Returns the number of patches down and across an image of this size."""
         return size[0] // self.patch[0], size[1] // self.patch[1]
 
     def images_in_place_of_one(self, size: Size) -> int:
-        """How many images of this size have no more tokens than a full one."""
-        return max(1, (self.other_tokens + math.prod(self.grid)) // (self.other_tokens + math.prod(self.at(size))))
+        """Returns how many images of this size together have no more tokens than one full-size image."""
+        full_tokens = self.prefix_tokens + math.prod(self.grid)
+        tokens = self.prefix_tokens + math.prod(self.grid_for(size))
+        return max(1, full_tokens // tokens)
 
-    def positions(self, full: Tensor, size: Size) -> Tensor:
-        """The position embeddings for an image of this size. Those of the patches come last in `full`."""
-        if self.at(size) == self.grid:
-            return full
-        patches = math.prod(self.grid)
-        # As a matrix, since the backward pass of an interpolation adds up in no fixed order on a GPU.
-        each_alone = torch.eye(patches, device=full.device).view(1, patches, *self.grid)
-        resampling = F.interpolate(each_alone, self.at(size), mode="bicubic", antialias=True).view(patches, -1).T
-        resampled = resampling.to(full.dtype) @ full[..., -patches:, :]
-        return torch.cat([full[..., :-patches, :], resampled.to(full.dtype)], dim=-2)
+    def positions(self, full_positions: Tensor, size: Size) -> Tensor:
+        """Returns the position embeddings for an image of this size.
+
+        `full_positions` are those of a full-size image, with the prefix tokens' first and the patches' last.
+        """
+        grid = self.grid_for(size)
+        if grid == self.grid:
+            return full_positions
+        patches, dtype = math.prod(self.grid), full_positions.dtype
+        # Interpolating one-hot images gives the interpolation as a matrix. A matrix product has a deterministic
+        # backward pass on a GPU, and F.interpolate does not.
+        one_hot = torch.eye(patches, device=full_positions.device).view(1, patches, *self.grid)
+        resampling = F.interpolate(one_hot, grid, mode="bicubic", antialias=True).view(patches, -1).T
+        resampled = resampling.to(dtype) @ full_positions[..., -patches:, :]
+        return torch.cat([full_positions[..., :-patches, :], resampled.to(dtype)], dim=-2)
 
 
 def patch_grid(visual: Any) -> PatchGrid | None:
-    """The grid of open_clip's or timm's plain ViT. None for a tower that is neither."""
+    """Returns the grid of open_clip's or timm's plain ViT, or None for any other tower."""
     if type(visual) is VisionTransformer:
-        return PatchGrid(tuple(visual.patch_size), tuple(visual.grid_size), other_tokens=1)
+        return PatchGrid(tuple(visual.patch_size), tuple(visual.grid_size), prefix_tokens=1)
     trunk: Any = getattr(visual, "trunk", None)
     is_plain = type(trunk) is TimmViT and type(trunk.patch_embed) is PatchEmbed and trunk.pos_embed is not None
     if not is_plain:
         return None
-    patches = trunk.patch_embed
-    return PatchGrid(tuple(patches.patch_size), tuple(patches.grid_size), trunk.num_prefix_tokens)
+    patch_embedding = trunk.patch_embed
+    return PatchGrid(tuple(patch_embedding.patch_size), tuple(patch_embedding.grid_size), trunk.num_prefix_tokens)
 
 
-def follow_image_size(visual: Any, grid: PatchGrid) -> None:
-    """Have a library's own forward pass find positions that fit each input."""
+def resample_positions_to_input(visual: Any, grid: PatchGrid) -> None:
+    """Adds hooks that give the library's own forward pass position embeddings that fit each input's size."""
     if type(visual) is VisionTransformer:
-        owner, name, first_layer = visual, "positional_embedding", visual.conv1
+        vit, parameter_name, first_layer = visual, "positional_embedding", visual.conv1
     elif visual.trunk.dynamic_img_size:
         return
     else:
-        owner, name, first_layer = visual.trunk, "pos_embed", visual.trunk.patch_embed
+        vit, parameter_name, first_layer = visual.trunk, "pos_embed", visual.trunk.patch_embed
         first_layer.strict_img_size = False
 
-    # On the first layer, by when ZeRO 3 has gathered the positions. An attribute hides the parameter of its name.
-    def lend(_: nn.Module, inputs: tuple[Tensor]) -> None:
-        vars(owner)[name] = grid.positions(owner._parameters[name], (inputs[0].shape[2], inputs[0].shape[3]))
+    # The hook is on the first layer, since by then ZeRO 3 has gathered the positions. An instance attribute hides the
+    # parameter of the same name.
+    def shadow_positions(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        _, _, height, width = inputs[0].shape
+        vars(vit)[parameter_name] = grid.positions(vit._parameters[parameter_name], (height, width))
 
-    def take_back(*_: object) -> None:
-        vars(owner).pop(name, None)
+    def remove_shadow(*_: object) -> None:
+        vars(vit).pop(parameter_name, None)
 
-    first_layer.register_forward_pre_hook(lend)
-    owner.register_forward_hook(take_back, always_call=True)
+    first_layer.register_forward_pre_hook(shadow_positions)
+    vit.register_forward_hook(remove_shadow, always_call=True)

@@ -1,4 +1,4 @@
-"""Text towers, and how much of a caption's padding each can do without."""
+"""Text towers. Each says how much of a caption's padding can be cut without changing its embedding."""
 
 from typing import Any
 
@@ -9,24 +9,27 @@ from open_clip.transformer import ModernTextTransformer, TextTransformer
 from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
-from dsclip.models.towers.packing import PADDED, Packed, Ragged
-from dsclip.models.towers.tower import ConstantBuffers, Tower
+from dsclip.models.towers.packing import PADDED, PackedLayout, Ragged
+from dsclip.models.towers.tower import ConstantBuffers, Tower, is_stored_features
 
 
 class TextTower(Tower):
     """A text encoder. It takes rows of token ids, padded at the end."""
 
     takes_ragged = False
+    """Whether `forward` accepts a `Ragged` chunk, which it packs."""
 
     def lengths(self, tokens: Tensor) -> Tensor:
-        """How many leading tokens of each caption decide its embedding."""
+        """Returns how many leading tokens of each caption affect its embedding. By default, all do."""
         return torch.full((len(tokens),), tokens.shape[1])
 
-    def _adopt_parts(self, source: Any) -> None:
+    def _share_modules(self, source: Any) -> None:
+        """Takes the embeddings, the final norm and the projection of open_clip's text tower, without copying them."""
         self.token_embedding, self.positional_embedding = source.token_embedding, source.positional_embedding
         self.ln_final, self.text_projection = source.ln_final, source.text_projection
 
     def _project(self, pooled: Tensor) -> Tensor:
+        """Applies the final norm and the projection, which open_clip keeps as a layer, as a matrix, or not at all."""
         pooled = self.ln_final(pooled)
         if isinstance(self.text_projection, nn.Module):
             return self.text_projection(pooled)
@@ -34,6 +37,10 @@ class TextTower(Tower):
 
 
 def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor:
+    """Returns the position of each caption's end token. `pooling` is open_clip's `pool_type`.
+
+    Under "argmax" that is the highest token of the row, and otherwise the first `end_token`.
+    """
     # Token 0 is a real token as well as the padding, so only the end token tells a caption's length.
     if pooling == "argmax":
         return tokens.argmax(1)
@@ -41,11 +48,11 @@ def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor
 
 
 class CausalText(TextTower):
-    """A causal tower pooled at the end token, which nothing after that token can reach."""
+    """A causal tower that is pooled at the end token, so that no later token affects the embedding."""
 
     def __init__(self, source: Any, pooling: str, end_token: int | None) -> None:
         super().__init__()
-        self._adopt_parts(source)
+        self._share_modules(source)
         self.pooling, self.end_token = pooling, end_token
         self.takes_ragged = has_plain_blocks(source.transformer)
         self.stack = Stack(source.transformer, causal=True) if self.takes_ragged else source.transformer
@@ -53,50 +60,51 @@ class CausalText(TextTower):
     def lengths(self, tokens: Tensor) -> Tensor:
         return _end_position(tokens, self.pooling, self.end_token) + 1
 
-    def checkpoint(self, fraction: float) -> None:
+    def checkpoint(self, block_fraction: float) -> None:
         if isinstance(self.stack, Stack):
-            self.stack.checkpoint(fraction)
+            self.stack.checkpoint(block_fraction)
         else:
-            self.stack.set_grad_checkpointing(fraction > 0)
+            self.stack.set_grad_checkpointing(block_fraction > 0)
 
     def forward(self, chunk: Tensor | Ragged) -> Tensor:
         tokens = chunk.tokens if isinstance(chunk, Ragged) else chunk
         length = tokens.shape[1]
-        end = _end_position(tokens, self.pooling, self.end_token)
+        end_positions = _end_position(tokens, self.pooling, self.end_token)
         x = self.token_embedding(tokens) + self.positional_embedding[:length]
         if isinstance(self.stack, Stack):
-            layout = Packed(chunk, end + 1) if isinstance(chunk, Ragged) else PADDED
-            x = self.stack(layout.unpad(x), end, layout)
+            layout = PackedLayout(chunk, end_positions + 1) if isinstance(chunk, Ragged) else PADDED
+            x = self.stack(layout.unpad(x), end_positions, layout)
         else:
             causal_mask = x.new_full((length, length), -torch.inf).triu(1)
-            x = PADDED.pick(self.stack(x, attn_mask=causal_mask), end)
+            x = PADDED.pick(self.stack(x, attn_mask=causal_mask), end_positions)
         return self._project(x[:, 0])
 
 
 class UnmaskedText(TextTower):
-    """SigLIP's tower. Every position sees every other, padding included, and the last is pooled."""
+    """SigLIP's text tower. Every position attends to every other, padding included, and the last one is pooled."""
 
     def __init__(self, text: Any) -> None:
         super().__init__()
-        self._adopt_parts(text)
+        self._share_modules(text)
         self.stack = Stack(text.transformer, causal=False)
 
     @staticmethod
-    def fits(text: Any) -> bool:
-        """Whether this class computes what that tower does."""
-        plain = type(text) is TextTransformer and text.cls_emb is None and has_plain_blocks(text.transformer)
-        return plain and text.attn_mask is None and not text.use_pad_mask and text.pool_type == "last"
+    def supports(text: Any) -> bool:
+        """Whether this class computes the same as open_clip's tower `text`."""
+        is_plain = type(text) is TextTransformer and text.cls_emb is None and has_plain_blocks(text.transformer)
+        return is_plain and text.attn_mask is None and not text.use_pad_mask and text.pool_type == "last"
 
-    def checkpoint(self, fraction: float) -> None:
-        self.stack.checkpoint(fraction)
+    def checkpoint(self, block_fraction: float) -> None:
+        self.stack.checkpoint(block_fraction)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        last = tokens.new_full((len(tokens),), tokens.shape[1] - 1)
-        return self._project(self.stack(self.token_embedding(tokens) + self.positional_embedding, last)[:, 0])
+        last_positions = tokens.new_full((len(tokens),), tokens.shape[1] - 1)
+        x = self.token_embedding(tokens) + self.positional_embedding
+        return self._project(self.stack(x, last_positions)[:, 0])
 
 
-def _masked_token(text: Any) -> int | None:
-    """The padding token, if the tower masks it everywhere, so that a caption does without it."""
+def _masked_padding_id(text: Any) -> int | None:
+    """Returns the padding token's id if the tower masks padding everywhere, so that it can be cut. Otherwise None."""
     if isinstance(text, HFTextEncoder):
         ignores_padding = type(text.pooler) in (MeanPooler, MaxPooler, ClsPooler, ClsLastHiddenStatePooler)
         return text.config.pad_token_id if ignores_padding else None
@@ -107,26 +115,29 @@ def _masked_token(text: Any) -> int | None:
 
 
 class StockText(TextTower):
-    """A text tower that is a module of its own, through open_clip's forward."""
+    """A text tower that is a separate module, run through open_clip's unmodified forward pass."""
 
     def __init__(self, text: Any) -> None:
         super().__init__()
         self.text = text
-        self.masked_token = _masked_token(text)
+        self.masked_padding_id = _masked_padding_id(text)
         self._constants = ConstantBuffers(text)
         self._checkpointing = False
 
     def lengths(self, tokens: Tensor) -> Tensor:
-        if self.masked_token is None:
+        if self.masked_padding_id is None:
             return super().lengths(tokens)
-        seen = tokens != self.masked_token
+        is_needed = tokens != self.masked_padding_id
         if getattr(self.text, "pool_type", "first") != "first":
-            seen[torch.arange(len(tokens)), _end_position(tokens, self.text.pool_type, self.text.eos_id)] = True
-        trailing_padding = seen.flip(1).int().argmax(1)
+            # The pooled position is needed even if it holds the padding token.
+            end_positions = _end_position(tokens, self.text.pool_type, self.text.eos_id)
+            is_needed[torch.arange(len(tokens)), end_positions] = True
+        trailing_padding = is_needed.flip(1).int().argmax(1)
         return tokens.shape[1] - trailing_padding
 
-    def checkpoint(self, fraction: float) -> None:
-        enable = fraction > 0
+    def checkpoint(self, block_fraction: float) -> None:
+        """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
+        enable = block_fraction > 0
         if enable == self._checkpointing or self.head_dropout is not None:  # a frozen tower builds no graph
             return
         self._checkpointing = enable
@@ -139,44 +150,51 @@ class StockText(TextTower):
         self.head_dropout = dropout
         return self.text.transformer
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        if tokens.is_floating_point():
-            return self._through_head(self.text.proj, tokens)
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Returns the embeddings of tokens or, after `freeze_below_head`, of stored features."""
+        if is_stored_features(inputs):
+            return self._apply_head(self.text.proj, inputs)
         self._constants.cast(next(self.parameters()).dtype)
         if self.head_dropout is not None:
-            mask = torch.ones_like(tokens) if self.masked_token is None else (tokens != self.masked_token).long()
-            states = self.text.transformer(input_ids=tokens, attention_mask=mask)
-            return self._through_head(self.text.proj, self.text.pooler(states, mask))
-        output = self.text(tokens)
+            mask = (
+                torch.ones_like(inputs) if self.masked_padding_id is None else (inputs != self.masked_padding_id).long()
+            )
+            hidden_states = self.text.transformer(input_ids=inputs, attention_mask=mask)
+            return self._apply_head(self.text.proj, self.text.pooler(hidden_states, mask))
+        output = self.text(inputs)
         return output[0] if isinstance(output, tuple) else output
 
 
 class StockInlineText(TextTower):
-    """The text tower that open_clip's CLIP class spreads over its own attributes, through its forward."""
+    """The text tower of open_clip's `CLIP` class, run through that class's own code.
+
+    `CLIP` has no text module, and keeps the tower's parts as its own attributes. This class has the same attributes.
+    """
 
     def __init__(self, clip: Any) -> None:
         super().__init__()
-        self._adopt_parts(clip)
+        self._share_modules(clip)
         self.transformer = clip.transformer
         self.text_pool_type, self.text_eos_id = clip.text_pool_type, clip.text_eos_id
         self.register_buffer("attn_mask", clip.attn_mask, persistent=False)
 
-    def checkpoint(self, fraction: float) -> None:
-        self.transformer.set_grad_checkpointing(fraction > 0)
+    def checkpoint(self, block_fraction: float) -> None:
+        """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
+        self.transformer.set_grad_checkpointing(block_fraction > 0)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return CLIP._encode_text(self, tokens)
 
 
 def text_tower(clip: Any) -> TextTower:
-    """The fastest tower that computes this model's text embeddings."""
-    at_end = ("argmax", "eos")
+    """Returns the fastest tower that computes this model's text embeddings."""
+    end_token_poolings = ("argmax", "eos")
     if isinstance(clip, CLIP):
-        if clip.attn_mask is not None and clip.text_pool_type in at_end:
+        if clip.attn_mask is not None and clip.text_pool_type in end_token_poolings:
             return CausalText(clip, clip.text_pool_type, clip.text_eos_id)
         return StockInlineText(clip)
     text = clip.text
-    causal = type(text) is TextTransformer and text.attn_mask is not None and text.pool_type in at_end
-    if causal and text.cls_emb is None and not text.use_pad_mask:
+    is_causal = type(text) is TextTransformer and text.attn_mask is not None and text.pool_type in end_token_poolings
+    if is_causal and text.cls_emb is None and not text.use_pad_mask:
         return CausalText(text, text.pool_type, text.eos_id)
-    return UnmaskedText(text) if UnmaskedText.fits(text) else StockText(text)
+    return UnmaskedText(text) if UnmaskedText.supports(text) else StockText(text)

@@ -1,4 +1,4 @@
-"""What both kinds of tower offer, and how a tower from another library is made to offer it."""
+"""The base class of the image and text towers, with helpers for modules that come from other libraries."""
 
 import re
 
@@ -11,49 +11,64 @@ from torch.nn.modules.batchnorm import _NormBase
 _KEEPS_FP32 = re.compile(r"rotary|rope|fourier|freq", re.IGNORECASE)
 
 
+def is_stored_features(inputs: Tensor) -> bool:
+    """Whether a tower's inputs are stored features for its head, rather than pixels or tokens, which are integers."""
+    return inputs.is_floating_point()
+
+
 class Tower(nn.Module):
     """One encoder. Its parameters are those of the model that it was made from."""
 
-    def checkpoint(self, fraction: float) -> None:
-        """Recompute this fraction of the blocks in the backward pass. 0 switches that off."""
-        raise NotImplementedError
-
     head_dropout: float | None = None
-    """None unless only the head trains."""
+    """The dropout before the head, if only the head trains. A head is a new projection on top of a frozen tower."""
+
+    def checkpoint(self, block_fraction: float) -> None:
+        """Sets the fraction of the blocks whose activations are recomputed in the backward pass. 0 means none."""
+        raise NotImplementedError
 
     def freeze_below_head(self, dropout: float) -> nn.Module:
-        """From now on, take stored features too. Returns the part that makes them."""
+        """Makes `forward` run the head on its own, after `dropout`, and accept stored features as inputs too.
+
+        Returns the frozen module that computes those features.
+        """
         raise NotImplementedError
 
-    def _through_head(self, head: nn.Module, features: Tensor) -> Tensor:
+    def _apply_head(self, head: nn.Module, features: Tensor) -> Tensor:
         features = features.to(next(head.parameters()).dtype)
         return head(F.dropout(features, self.head_dropout or 0, self.training))
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated layers, from the input to the output."""
+        """Returns the repeated layers, in order from the input to the output."""
         return _repeated_blocks(self)
 
 
 def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists whose layers are all of one class, as libraries build their stacks."""
-    members = list(module.children())
+    """Returns the members of the outermost module lists whose layers are all of one class.
+
+    That is how libraries build their stacks of blocks.
+    """
+    children = list(module.children())
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    if is_list and len(set(map(type, members))) == 1 and _is_block(members[0]):
-        return members
-    return [block for member in members for block in _repeated_blocks(member)]
+    if is_list and len(set(map(type, children))) == 1 and _is_block(children[0]):
+        return children
+    return [block for child in children for block in _repeated_blocks(child)]
 
 
 def _is_block(module: nn.Module) -> bool:
+    """Whether a module can be one block: it has layers inside it, and is not itself a group of blocks."""
     # timm calls a group of blocks a stage, and keeps them in a list or under `blocks`.
     is_stage = isinstance(module, nn.Sequential) or hasattr(module, "blocks")
     return not is_stage and any(True for _ in module.children())
 
 
 class ConstantBuffers:
-    """A tower's masks and tables. DeepSpeed casts only parameters, so with 16-bit weights these must follow."""
+    """A tower's floating-point buffers, such as masks and tables.
+
+    DeepSpeed casts only parameters, so with 16-bit weights these must be cast separately.
+    """
 
     def __init__(self, tower: nn.Module) -> None:
-        self._places = [
+        self._buffer_locations = [
             (module, name)
             for module in tower.modules()
             if not isinstance(module, _NormBase)  # running statistics stay in fp32
@@ -62,8 +77,8 @@ class ConstantBuffers:
         ]
 
     def cast(self, dtype: torch.dtype) -> None:
-        """Give them the type of the weights. The tensors that they replace are left as they were."""
-        for module, name in self._places:
+        """Replaces each buffer by a copy in `dtype`. The original tensors are not modified."""
+        for module, name in self._buffer_locations:
             buffer = getattr(module, name)
             if buffer is not None and buffer.dtype != dtype:
                 setattr(module, name, buffer.to(dtype))

@@ -1,4 +1,4 @@
-"""dsclip from Python."""
+"""dsclip's Python API: training, loading a model, searching an index, and the loss and gradient cache on their own."""
 
 import json
 import os
@@ -28,15 +28,19 @@ if TYPE_CHECKING:
 
 
 def load_recipe(recipe: str | os.PathLike, flags: Mapping[str, Any] | None = None) -> TrainConfig:
-    """A recipe, as --config takes it. `flags` overrule it as typed ones do: {"model.name": ..., "steps": 100}."""
+    """Returns the config of a recipe, which is a name or a path as --config takes it.
+
+    `flags` override the recipe as flags on the command line do: {"model.name": ..., "steps": 100}.
+    """
     from dsclip.cli.parsing import parse
 
-    flags, words = flags or {}, [f"--config={os.fspath(recipe)}"]
+    flags, arguments = flags or {}, [f"--config={os.fspath(recipe)}"]
     for name, value in flags.items():
         values = value if isinstance(value, list | tuple) else [value]
-        words += [f"--{name}={json.dumps(each) if isinstance(each, bool | None) else each}" for each in values]
-    # A flag that takes several values would read null as a file's name.
-    return with_flags(parse("train", words)[0], {name: None for name, value in flags.items() if value is None})
+        arguments += [f"--{name}={json.dumps(item) if isinstance(item, bool | None) else item}" for item in values]
+    config = parse("train", arguments)[0]
+    # None is set after parsing too, since a flag that takes several values would read "null" as a file's name.
+    return with_flags(config, {name: None for name, value in flags.items() if value is None})
 
 
 def fit(
@@ -49,12 +53,12 @@ def fit(
     loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
     augment: "Callable[[Image], Image] | None" = None,
 ) -> Path:
-    """Run or resume training, and return the run's folder. A mistake raises `UserError`.
+    """Runs or resumes training, and returns the run's folder. A mistake in the config or the data raises `UserError`.
 
     `train` and `val` take the place of --data.train and --data.val. Each is a sequence of (image, caption) or of
     rows with named columns, or a data set of the datasets library.
 
-    The first rank calls `on_metrics` with each row of metrics.jsonl. If that raises, the run saves, and then raises it.
+    The first rank calls `on_metrics` with each row of metrics.jsonl. If it raises, the run saves and re-raises.
 
     Three parts can be your own, each alone or together:
 
@@ -72,11 +76,11 @@ def fit(
 
     Ctrl-C saves the last whole step. Unlike the command, it leaves other signals alone.
     """
-    # Imported here, so that the loss and the cache come without the trainer, open_clip and Pillow.
+    # Imported here, so that using only `clip_loss` or `cached_backward` imports no trainer, open_clip or Pillow.
     from dsclip.data.read.python_data import PythonData
     from dsclip.dist.supervisor import Supervisor
     from dsclip.run.own_parts import OwnParts, with_own_towers
-    from dsclip.run.train import train as run
+    from dsclip.run.train import train as run_training
 
     for split, rows in (("val", val), ("train", train)):
         if rows is not None:
@@ -86,24 +90,24 @@ def fit(
         config = with_own_towers(config, towers)
     comm = join()
     supervisor = Supervisor(comm, config.timeout)
-    failures: list[Exception] = []
+    callback_errors: list[Exception] = []
 
-    def tell(row: dict[str, Any]) -> None:
+    def report_metrics(row: dict[str, Any]) -> None:
         try:
-            if on_metrics and not failures:
+            if on_metrics and not callback_errors:
                 on_metrics(row)
-        except Exception as error:  # it is called in the middle of an update, which must not be broken off
-            failures.append(error)
+        except Exception as error:  # this runs in the middle of an update, which must not be interrupted
+            callback_errors.append(error)
             supervisor.interrupt()
 
     try:
         with supervisor.failing_together(), supervisor.saving_on_interrupt(), precision_restored():
-            folder = run(config, comm, supervisor, tell, OwnParts(loss, augment))
+            folder = run_training(config, comm, supervisor, report_metrics, OwnParts(loss, augment))
     except KeyboardInterrupt:
-        if not failures:
+        if not callback_errors:
             raise
-    if failures:
-        raise failures[0]
+    if callback_errors:
+        raise callback_errors[0]
     supervisor.finish()
     return folder
 
@@ -116,7 +120,9 @@ def load(
     *,
     towers: Callable[[], DualEncoder] | None = None,
 ) -> "Encoder":
-    """An encoder with `encode_images` and `encode_texts`. The arguments are --model.name and --model.pretrained.
+    """Loads a trained model, and returns an encoder with `encode_images` and `encode_texts`.
+
+    `model` and `pretrained` take the values of --model.name and --model.pretrained.
 
     By default it runs on the GPU in fp16, if there is one, and else on the CPU in fp32. `precision` may also be
     "fp32", "bf16" or "fp16". The embeddings are fp32 in any case.
@@ -138,7 +144,10 @@ def open_index(
     device: str | torch.device | None = None,
     precision: Precision = "auto",
 ) -> "Index":
-    """What `dsclip embed` stored, with `search` and `search_many`. `model` is where its model is, if that has moved."""
+    """Opens the index that `dsclip embed` wrote, and returns an object with `search` and `search_many`.
+
+    Give `model` only if the index's model has moved. `device` and `precision` are as in `load`.
+    """
     from dsclip.embeddings.index import Index
 
     moved_to = None if model is None else os.fspath(model)
@@ -146,20 +155,24 @@ def open_index(
 
 
 class _TiledLoss(torch.autograd.Function):
+    """CLIP's loss as an autograd function. The forward pass computes the gradients too, a tile of logits at a time."""
+
     @staticmethod
     def forward(context: Any, images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
-        contrast = infonce(images, texts, scale, Comm(device=images.device))
-        context.save_for_backward(*contrast.gradients.values(), contrast.log_scale_gradient / scale)
-        return contrast.loss
+        loss_and_gradients = infonce(images, texts, scale, Comm(device=images.device))
+        gradients = loss_and_gradients.gradients
+        scale_gradient = loss_and_gradients.log_scale_gradient / scale  # d log(scale) / d scale = 1 / scale
+        context.save_for_backward(gradients["image"], gradients["text"], scale_gradient)
+        return loss_and_gradients.loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
-        return tuple(upstream * gradient for gradient in context.saved_tensors)
+    def backward(context: Any, loss_gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(loss_gradient * gradient for gradient in context.saved_tensors)
 
 
 def clip_loss(images: Tensor, texts: Tensor, scale: Tensor | float) -> Tensor:
-    """CLIP's symmetric loss, differentiable in all three arguments, with no batch x batch matrix.
+    """Returns CLIP's symmetric loss, differentiable in all three arguments, with no batch x batch matrix.
 
     `images` and `texts` are unit-length embeddings, batch x width, where row i of each is a pair. `scale` multiplies
     their cosine similarities. It sees only what it is given: in a `loss=` of `fit`, that is the whole batch.
@@ -171,22 +184,26 @@ def clip_loss(images: Tensor, texts: Tensor, scale: Tensor | float) -> Tensor:
 
 
 class _GivenChunks:
+    """A caller's chunks, behind the interface through which `TowerPass` reads its inputs."""
+
     def __init__(self, chunks: Sequence[Tensor], device: torch.device) -> None:
         self._chunks, self._device = chunks, device
         boundaries = accumulate(map(len, chunks), initial=0)
         self.rows = [slice(start, stop) for start, stop in pairwise(boundaries)]
+        """For each chunk, its slice of the batch."""
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
+        """Yields the chunks with these indices, on the model's device."""
         return (self._chunks[index].to(self._device, non_blocking=True) for index in indices)
 
 
 def cached_backward(
     model: nn.Module, towers: Sequence[tuple[Callable[[Tensor], Tensor], Sequence[Tensor]]], loss: Callable[..., Tensor]
 ) -> Tensor:
-    """Add the whole batch's gradient to `model`, with one chunk's activations alive at a time.
+    """Adds the whole batch's gradient to `model`, with only one chunk's activations in memory at a time.
 
-    Each tower is a function of `model` that embeds a chunk, and its chunks, which may wait on the host.
-    `loss` takes one tensor of embeddings for each tower. Its value is returned, detached.
+    Each item of `towers` is (a function that embeds a chunk with `model`, that tower's chunks). The chunks may be on
+    the host. `loss` takes one tensor of embeddings for each tower. Returns its value, detached.
     """
     device = next(model.parameters()).device
     passes = []
@@ -194,16 +211,19 @@ def cached_backward(
         dropout_seed = int(torch.randint(2**62, ()))
         passes.append(TowerPass(encode, _GivenChunks(chunks, device), dropout_seed))
     # The very last chunk keeps its graph, since nothing runs between it and its backward pass.
-    embeddings = [tower.embed(1 if tower is passes[-1] else 0).requires_grad_() for tower in passes]
-    value = loss(*embeddings)
-    value.backward()
+    embeddings = []
+    for tower in passes:
+        chunks_with_graph = 1 if tower is passes[-1] else 0
+        embeddings.append(tower.embed(chunks_with_graph).requires_grad_())
+    loss_value = loss(*embeddings)
+    loss_value.backward()
 
-    def backward(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        for output, gradient in pairs:
+    def backward(outputs_and_gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for output, gradient in outputs_and_gradients:
             if output.requires_grad:
                 output.backward(gradient)
 
-    gradients = [(tower, out.grad) for tower, out in zip(passes, embeddings, strict=True) if out.grad is not None]
+    gradients = [(tower, rows.grad) for tower, rows in zip(passes, embeddings, strict=True) if rows.grad is not None]
     with unchanged(list(model.buffers())):
         replay(gradients, backward)
-    return value.detach()
+    return loss_value.detach()

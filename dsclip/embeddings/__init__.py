@@ -1,1 +1,1 @@
-"""Embeds images and captions without training: for Python, for scores and for the embedding store."""
+"""Embeds images and captions without training: for the Python API, evaluation, indexes and the embedding store."""

@@ -1,4 +1,4 @@
-"""Runs the towers without training them, for every command and for a run's scores."""
+"""Runs the towers without training them, for the commands and for a run's evaluation."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -32,12 +32,13 @@ from dsclip.utils.seeds import digest
 from dsclip.utils.units import counted
 
 LOADED_AT_ONCE = 512
-CPU_PIXELS, CPU_TOKENS = 8 * 224**2, 1024
-"""The most that a chunk has for each thread of a CPU. A larger one is slower, since it overflows the caches."""
+"""The number of samples in each batch that a `Sweep` loads."""
+CPU_PIXELS_PER_THREAD, CPU_TOKENS_PER_THREAD = 8 * 224**2, 1024
+"""On a CPU, the most pixels and tokens in a chunk, per thread. Larger chunks overflow the caches and are slower."""
 
 
 class Sweep:
-    """This rank's consecutive part of a data set, unshuffled and unaugmented."""
+    """One pass over this rank's consecutive share of a data set, without shuffling or augmentation."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class Sweep:
         comm: Comm,
         features: dict[str, EmbeddingStore] | None = None,
     ) -> None:
-        """`features` has, by side, what the frozen towers under the model's heads make of the data set."""
+        """`features` holds, by side, the stored outputs of a frozen tower, where only its head is to be run."""
         self.dataset, self.features = dataset, features or {}
         per_rank = math.ceil(len(dataset) / comm.world)
         self.positions = range(comm.rank * per_rank, (comm.rank + 1) * per_rank)
@@ -57,55 +58,67 @@ class Sweep:
         self.loader = Loader(reader, rows, workers, buffer)
 
     def __iter__(self) -> Iterator[tuple[range, Batch]]:
-        parts = [self.positions[at : at + LOADED_AT_ONCE] for at in range(0, len(self.positions), LOADED_AT_ONCE)]
-        return zip(parts, self.loader.batches(parts), strict=True)
+        """Yields (the samples' numbers, their batch)."""
+        starts = range(0, len(self.positions), LOADED_AT_ONCE)
+        spans = [self.positions[start : start + LOADED_AT_ONCE] for start in starts]
+        return zip(spans, self.loader.batches(spans), strict=True)
 
 
 @dataclass
 class Embedded:
-    """A data set's samples, from all ranks. Only the embeddings are on the device."""
+    """A data set's image embeddings and its captions, gathered from all ranks. Only `images` is on the device."""
 
     images: Tensor
-    """An embedding for each sample's number. That of a bad sample means nothing."""
+    """The image embeddings, by sample number. A bad sample's row is meaningless."""
     owners: Tensor
     """For each caption, the number of its sample."""
     image_ids: Tensor
     """For each caption, the digest of its image's bytes."""
     tokens: Tensor
+    """For each caption, its tokens."""
     caption_digests: Tensor
-    """Equal for captions that differ in no more than letter case and spacing."""
+    """For each caption, a digest that ignores letter case and spacing."""
     own_captions: list[str]
-    """This rank's captions as text. The first rank's come first among all."""
+    """This rank's captions as text. On rank 0, their indices are also those of the tensors above."""
 
 
 def _caption_digest(caption: str) -> int:
+    """Returns a digest of a caption that ignores letter case and spacing."""
     return digest(" ".join(caption.casefold().split()).encode())
 
 
 @dataclass
 class Embedder:
-    """Runs the towers in chunks, without gradients. In a run, every rank takes as many chunks, as ZeRO 3 needs."""
+    """Runs the towers in chunks, without gradients.
+
+    Inside a training run, every rank runs the same number of chunks, as ZeRO 3 needs.
+    """
 
     towers: Towers
     encode: Callable[[str, Tensor], Tensor]
+    """`encode(side, inputs)` embeds one chunk."""
     chunking: Chunking
     comm: Comm
     model: Model | None = None
-    """Set outside a run. The embedder then retries by itself, where a run's ranks must agree on that."""
+    """The model, outside a training run. None inside one.
+
+    Only outside a run does the embedder retry by itself when memory runs out, since a run's ranks must agree on that.
+    """
     autocast: torch.dtype | None = None
 
     @classmethod
     def of(cls, model: Model, chunk: int, comm: Comm, autocast: torch.dtype | None = None) -> "Embedder":
-        """The embedder of a model outside a run, for at most `chunk` images at a time."""
+        """Returns an embedder for use outside a training run, which embeds at most `chunk` images at a time."""
         towers = model.towers().eval()
-        tokens = chunk * model.context_length
+        chunk_tokens = chunk * model.context_length
         if comm.device.type == "cuda":
             avoid_cudnn_attention()
         else:
             threads = torch.get_num_threads()
-            chunk = min(chunk, threads * max(1, CPU_PIXELS // math.prod(model.image_size)))
-            tokens = min(tokens, threads * CPU_TOKENS)
-        return cls(towers, towers, Chunking(chunk, tokens), comm, model, autocast)
+            chunk = min(chunk, threads * max(1, CPU_PIXELS_PER_THREAD // math.prod(model.image_size)))
+            chunk_tokens = min(chunk_tokens, threads * CPU_TOKENS_PER_THREAD)
+        chunking = Chunking(chunk, chunk_tokens)
+        return cls(towers=towers, encode=towers, chunking=chunking, comm=comm, model=model, autocast=autocast)
 
     @contextmanager
     def on_device(self, sides: Sequence[str] = SIDES) -> Iterator["Embedder"]:
@@ -118,14 +131,17 @@ class Embedder:
             self.towers.cpu()
             torch.cuda.empty_cache()
 
-    def _run(self, side: str, cut: Callable[[Chunking], Chunks]) -> Tensor:
-        """Outside a run, it retries in smaller chunks if memory runs out, and in fp32 if fp16 overflows."""
+    def _embed(self, side: str, make_chunks: Callable[[Chunking], Chunks]) -> Tensor:
+        """Returns the embeddings of the chunks that `make_chunks` cuts under the current chunking.
+
+        Outside a run, it retries with smaller chunks if memory runs out, and in fp32 if fp16 overflows.
+        """
         if not self.model:
-            return TowerPass(partial(self.encode, side), cut(self.chunking)).embed()
+            return TowerPass(partial(self.encode, side), make_chunks(self.chunking)).embed()
         while True:
             try:
                 with torch.autocast(self.comm.device.type, self.autocast, enabled=self.autocast is not None):
-                    embeddings = TowerPass(partial(self.encode, side), cut(self.chunking)).embed()
+                    embeddings = TowerPass(partial(self.encode, side), make_chunks(self.chunking)).embed()
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -139,83 +155,91 @@ class Embedder:
             self.autocast = None
 
     def images(self, pixels: Pixels) -> Tensor:
-        """The embeddings of this rank's images."""
-        return self._run("image", lambda chunking: PixelChunks(pixels, chunking.image_chunk, self.comm.device))
+        """Returns the embeddings of this rank's images."""
+        return self._embed("image", lambda chunking: PixelChunks(pixels, chunking.image_chunk, self.comm.device))
 
     def captions(self, tokens: Tensor) -> Tensor:
-        """The embeddings of captions that every rank holds alike. Each rank computes a part."""
-        padding = tokens[:1].expand(-len(tokens) % self.comm.world, -1)
-        own = self.comm.own(torch.cat([tokens, padding]))
-        lengths = self.towers.text.lengths(own)
-        in_step = self.comm.alone() if self.model else self.comm
-        embeddings = self._run(
-            "text", lambda chunking: TokenChunks.by_length(own, lengths, chunking.text_tokens, in_step)
+        """Returns the embeddings of all the captions. Every rank passes the same tokens, and computes a share."""
+        missing_rows = -len(tokens) % self.comm.world  # to give each rank an equal share
+        padding = tokens[:1].expand(missing_rows, -1)
+        local_tokens = self.comm.own(torch.cat([tokens, padding]))
+        lengths = self.towers.text.lengths(local_tokens)
+        chunk_comm = self.comm.alone() if self.model else self.comm  # in a run, the ranks agree on the chunks
+        embeddings = self._embed(
+            "text", lambda chunking: TokenChunks.by_length(local_tokens, lengths, chunking.text_tokens, chunk_comm)
         )
         return self.comm.gather(embeddings)[: len(tokens)]
 
     def batch(self, batch: Batch, sides: Sequence[str] = SIDES) -> dict[str, np.ndarray]:
-        """For one process outside a run: the embeddings of a batch's images and captions. A bad image's are zeros."""
+        """Returns the embeddings of a batch's images and captions, by side. A bad image's embedding is zeros.
+
+        It is for a single process, outside a run.
+        """
         assert self.model
-        found = {side: torch.zeros(0, self.model.embed_dim) for side in sides}
+        embeddings = {side: torch.zeros(0, self.model.embed_dim) for side in sides}
         if "image" in sides and len(batch.pixels):
-            found["image"] = self.images(batch.pixels).cpu()
-            found["image"][batch.checksums == UNREADABLE] = 0
+            embeddings["image"] = self.images(batch.pixels).cpu()
+            embeddings["image"][batch.checksums == UNREADABLE] = 0
         if "text" in sides and batch.captions:
-            distinct, copy_of = batch.tokens.unique(dim=0, return_inverse=True)
-            found["text"] = self.captions(distinct).cpu()[copy_of]
-        is_finite = all(embeddings.isfinite().all() for embeddings in found.values())
+            distinct_tokens, distinct_index = batch.tokens.unique(dim=0, return_inverse=True)
+            embeddings["text"] = self.captions(distinct_tokens).cpu()[distinct_index]
+        is_finite = all(rows.isfinite().all() for rows in embeddings.values())
         require(is_finite, f"{self.model.name} gives embeddings that are not finite.")
-        return {side: embeddings.numpy() for side, embeddings in found.items()}
+        return {side: rows.numpy() for side, rows in embeddings.items()}
 
-    def captions_of(self, sweep: Sweep, found: Embedded) -> Tensor:
-        """The embeddings of all the captions that the sweep has found."""
+    def captions_of(self, sweep: Sweep, embedded: Embedded) -> Tensor:
+        """Returns the embeddings of all the captions that `dataset` collected from the same pass."""
         if not (store := sweep.features.get("text")):
-            return self.captions(found.tokens)
-        owners = found.owners.numpy()
-        numbers = np.arange(len(owners)) - owners.searchsorted(owners)
-        return self._through_head("text", torch.from_numpy(store.look_up("text", owners, numbers)))
+            return self.captions(embedded.tokens)
+        sample_ids = embedded.owners.numpy()
+        first_of_sample = sample_ids.searchsorted(sample_ids)
+        index_in_sample = np.arange(len(sample_ids)) - first_of_sample
+        return self._apply_head("text", torch.from_numpy(store.look_up("text", sample_ids, index_in_sample)))
 
-    def _through_head(self, side: str, features: Tensor) -> Tensor:
-        return self._run(side, lambda chunking: ReadyChunks(features.to(self.comm.device), chunking.image_chunk))
+    def _apply_head(self, side: str, features: Tensor) -> Tensor:
+        """Returns the embeddings that a tower's head makes of stored features."""
+        return self._embed(side, lambda chunking: ReadyChunks(features.to(self.comm.device), chunking.image_chunk))
 
     def dataset(self, sweep: Sweep) -> Embedded:
-        """Embed every image, and collect the captions."""
-        images, tokens, owners, image_ids, captions, bad = [], [], [], [], [], []
+        """Embeds every image of the data set, and collects its captions without embedding them. Every rank calls it."""
+        images, tokens, sample_ids, image_ids, captions, bad_samples = [], [], [], [], [], []
         with progress_bar(len(sweep.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in sweep:
                 if store := sweep.features.get("image"):
-                    inputs = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
-                    images.append(self._through_head("image", inputs))
+                    features = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
+                    images.append(self._apply_head("image", features))
                 else:
                     images.append(self.images(batch.pixels))
                 tokens.append(batch.tokens)
-                owners.append(batch.sample_ids)
+                sample_ids.append(batch.sample_ids)
                 image_ids.append(batch.image_ids)
                 captions += batch.captions
-                bad += batch.bad
+                bad_samples += batch.bad
                 bar.update(len(positions))
-        self._report(bad, len(sweep.dataset))
+        self._report_bad_samples(bad_samples, len(sweep.dataset))
+        caption_digests = torch.tensor(list(map(_caption_digest, captions)), dtype=torch.long)
         return Embedded(
-            self.comm.gather(torch.cat(images)),
-            self._from_all(torch.cat(owners)),
-            self._from_all(torch.cat(image_ids)),
-            self._from_all(torch.cat(tokens)),
-            self._from_all(torch.tensor(list(map(_caption_digest, captions)), dtype=torch.long)),
-            captions,
+            images=self.comm.gather(torch.cat(images)),
+            owners=self._gather_uneven(torch.cat(sample_ids)),
+            image_ids=self._gather_uneven(torch.cat(image_ids)),
+            tokens=self._gather_uneven(torch.cat(tokens)),
+            caption_digests=self._gather_uneven(caption_digests),
+            own_captions=captions,
         )
 
-    def _from_all(self, rows: Tensor) -> Tensor:
-        """Every rank's rows on the host, where ranks hold different numbers of them."""
+    def _gather_uneven(self, rows: Tensor) -> Tensor:
+        """Returns all ranks' rows, concatenated on the host. The ranks may hold different numbers of rows."""
         comm = self.comm
         counts = comm.gather(torch.tensor([len(rows)], device=comm.device)).tolist()
         padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
-        of_each_rank = comm.gather(padded.to(comm.device)).cpu().chunk(comm.world)
-        return torch.cat([own[:count] for own, count in zip(of_each_rank, counts, strict=True)])
+        padded_by_rank = comm.gather(padded.to(comm.device)).cpu().chunk(comm.world)
+        return torch.cat([rank_rows[:count] for rank_rows, count in zip(padded_by_rank, counts, strict=True)])
 
-    def _report(self, own_bad: list[dict[str, str]], samples: int) -> None:
-        of_each_rank = self.comm.exchange("evaluation", [len(own_bad), own_bad[:1]])
-        if bad := sum(count for count, _ in of_each_rank):
-            example = next(first[0] for _, first in of_each_rank if first)
-            message = f"The scores leave out {counted(bad, 'bad sample')}. {describe_fault(example)}"
-            require(bad < samples, message)
+    def _report_bad_samples(self, local_bad_samples: list[dict[str, str]], sample_count: int) -> None:
+        """Prints how many samples of all ranks were bad, with an example. Raises UserError if every one was."""
+        reports = self.comm.exchange("evaluation", [len(local_bad_samples), local_bad_samples[:1]])
+        if bad_count := sum(count for count, _ in reports):
+            example = next(examples[0] for _, examples in reports if examples)
+            message = f"The scores leave out {counted(bad_count, 'bad sample')}. {describe_fault(example)}"
+            require(bad_count < sample_count, message)
             notice(message)

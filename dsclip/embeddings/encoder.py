@@ -1,4 +1,4 @@
-"""A trained model for use from Python."""
+"""The encoder that `dsclip.load` returns."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -27,23 +27,23 @@ from dsclip.models.model import Model
 
 AnyImage = str | os.PathLike | bytes | Image.Image | np.ndarray | Tensor
 LARGEST_CHUNK = 1024
-"""Of a larger `batch_size`, so many go through a tower at once."""
+"""The most inputs that go through a tower at once, whatever `batch_size` is."""
 
 
-def is_one_input(given: Any) -> bool:
-    """Else it is a collection of them."""
-    return arrays.is_one_image(given) if arrays.is_array(given) else isinstance(given, AnyImage)  # type: ignore[arg-type]
+def is_one_input(inputs: Any) -> bool:
+    """Whether this is a single image or text, rather than a collection of them."""
+    return arrays.is_one_image(inputs) if arrays.is_array(inputs) else isinstance(inputs, AnyImage)  # type: ignore[arg-type]
 
 
-def _detached(image: AnyImage) -> AnyImage:
-    """A copy of an image in memory, since the caller may close or refill it before a thread gets to it."""
+def _copy_if_mutable(image: AnyImage) -> AnyImage:
+    """Returns a copy of an image that is in memory, since the caller may close or reuse it before a thread reads it."""
     if isinstance(image, np.ndarray | Tensor):
         return image.copy() if isinstance(image, np.ndarray) else image.clone()
     return image.copy() if isinstance(image, Image.Image) else image
 
 
 class Encoder:
-    """Embeds images and captions as training and evaluation did. An embedding has unit length, and is on the host."""
+    """Embeds images and captions as training and evaluation did. Embeddings have unit length, and are on the host."""
 
     def __init__(self, model: Model, device: torch.device, precision: Precision = "auto") -> None:
         self._model, self._transform = model, Transform.of(model.preprocess)
@@ -51,31 +51,35 @@ class Encoder:
         self._embedder.towers.to(device)
 
     def encode_images(self, images: AnyImage | Iterable[AnyImage], batch_size: int = 64) -> Tensor:
-        """A row for each image, which is a file's path, its bytes, a Pillow image, an array or a tensor."""
+        """Returns a row for each image. An image is a file's path, its bytes, a Pillow image, an array or a tensor."""
         remaining: Iterator[Any] = iter([images] if is_one_input(images) else images)  # type: ignore[arg-type]
-        parts = []
+        outputs = []
         # Pillow decodes and resizes without the GIL, so threads prepare the next batch while this one is embedded.
         with ThreadPoolExecutor(cores_per_rank()) as threads:
 
             def start_batch() -> list[Future[np.ndarray]]:
-                return [threads.submit(self._prepare, _detached(image)) for image in islice(remaining, batch_size)]
+                return [
+                    threads.submit(self._load_pixels, _copy_if_mutable(image))
+                    for image in islice(remaining, batch_size)
+                ]
 
-            upcoming = start_batch()
-            while current := upcoming:
-                upcoming = start_batch()
-                pixels = torch.from_numpy(np.stack([image.result() for image in current]))
-                parts.append(self._embedder.images(HeldPixels(pixels)).cpu())
-        return self._joined(parts)
+            next_batch = start_batch()
+            while batch := next_batch:
+                next_batch = start_batch()
+                pixels = torch.from_numpy(np.stack([future.result() for future in batch]))
+                outputs.append(self._embedder.images(HeldPixels(pixels)).cpu())
+        return self._concatenate(outputs)
 
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
-        """A row for each caption. One that is longer than the model's context is cut."""
+        """Returns a row for each caption. A caption that is longer than the model's context is cut."""
         remaining = iter([texts] if isinstance(texts, str) else texts)
-        parts = []
+        outputs = []
         while captions := list(islice(remaining, batch_size)):
-            parts.append(self._embedder.captions(self._model.tokenizer(captions)).cpu())
-        return self._joined(parts)
+            outputs.append(self._embedder.captions(self._model.tokenizer(captions)).cpu())
+        return self._concatenate(outputs)
 
-    def _prepare(self, image: AnyImage) -> np.ndarray:
+    def _load_pixels(self, image: AnyImage) -> np.ndarray:
+        """Returns an image's uint8 pixels at the model's size. Raises UserError if it cannot be decoded."""
         try:
             if isinstance(image, np.ndarray | Tensor):
                 image = arrays.as_image(image)
@@ -86,5 +90,6 @@ class Encoder:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the input"
             raise UserError(f"In {name}, {cause}.") from None
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat([torch.empty(0, self._model.embed_dim), *parts])
+    def _concatenate(self, outputs: list[Tensor]) -> Tensor:
+        """Joins the batches' embeddings. With no batches, the result has no rows."""
+        return torch.cat([torch.empty(0, self._model.embed_dim), *outputs])

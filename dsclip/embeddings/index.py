@@ -1,4 +1,4 @@
-"""An index with its model, for any number of searches."""
+"""The searchable index that `dsclip.open_index` returns."""
 
 import dataclasses
 import itertools
@@ -21,14 +21,17 @@ from dsclip.models.model import Model
 from dsclip.storage.index_folder import IndexFolder
 
 Hit = dict[str, Any]
+"""A search result: the sample's line of samples.jsonl, with its "row" in the index and its "score"."""
 QUERIES_AT_ONCE, SCORES_AT_ONCE = 64, 2**26
+"""Queries are scored in batches, which these limits keep small enough for memory."""
 _ADVICE = "Name the model that made them with --model, or run `dsclip embed` again into a new folder."
 
 
-def _model_of(stored: IndexFolder, moved_to: str | None) -> Model:
-    flags = dict(stored.manifest["model"])
+def _load_model_of(index_folder: IndexFolder, moved_to: str | None) -> Model:
+    """Loads the model that the index's manifest names, or the one at `moved_to` if that is given."""
+    flags = dict(index_folder.manifest["model"])
     for flag in ("name", "pretrained"):
-        path = Path(origin.working_folder(stored), (flags[flag] or "").removeprefix("local-dir:"))
+        path = Path(origin.working_folder(index_folder), (flags[flag] or "").removeprefix("local-dir:"))
         if flags[flag] and path.exists():
             flags[flag] = str(path)
     flags["name"] = moved_to or flags["name"]
@@ -36,65 +39,70 @@ def _model_of(stored: IndexFolder, moved_to: str | None) -> Model:
         return load_trained_model(ModelConfig(**flags), is_recorded=True)
     except UserError as error:
         raise UserError(
-            f"The model of the embeddings in {stored.folder} cannot be loaded: {error}\n{_ADVICE}"
+            f"The model of the embeddings in {index_folder.folder} cannot be loaded: {error}\n{_ADVICE}"
         ) from None
 
 
-def _best(scores: np.ndarray, top: int) -> list[int]:
-    """The rows of the highest scores. Of equal ones the earlier comes first."""
-    least = np.partition(scores, -top)[-top] if top < len(scores) else -np.inf
-    (rows,) = ((scores >= least) & (scores > -np.inf)).nonzero()
+def _top_rows(scores: np.ndarray, top: int) -> list[int]:
+    """Returns the rows of the `top` highest scores, best first. Ties go to the earlier row, and -inf is left out."""
+    threshold = np.partition(scores, -top)[-top] if top < len(scores) else -np.inf
+    (rows,) = ((scores >= threshold) & (scores > -np.inf)).nonzero()
     return rows[np.argsort(-scores[rows], kind="stable")[:top]].tolist()
 
 
-def _hit(stored: IndexFolder, row: int, scores: np.ndarray) -> Hit:
-    return {"columns": {}} | redacted_row(stored.row(row)) | {"row": row, "score": float(scores[row])}
+def _hit(index_folder: IndexFolder, row: int, scores: np.ndarray) -> Hit:
+    """Returns the search result for one row, given the query's scores for all rows."""
+    return {"columns": {}} | redacted_row(index_folder.row(row)) | {"row": row, "score": float(scores[row])}
 
 
 class Index:
-    """What `dsclip embed` stored. Each search sees the newest whole state of it."""
+    """What `dsclip embed` stored, with its model. Each search sees the newest complete update of the index."""
 
     def __init__(self, folder: Path, model: str | None, device: torch.device, precision: Precision = "auto") -> None:
         self.stored = IndexFolder(folder.expanduser().absolute())
-        self._model = _model_of(self.stored, model)
-        self._require_own_model(self.stored)
+        self._model = _load_model_of(self.stored, model)
+        self._require_same_model(self.stored)
         self.model_range = self._model.pixel_range
         """The model's own pixel range, with which `dsclip embed` opened the collection."""
-        as_indexed = dataclasses.replace(self._model)  # so that a deep query is scaled as the collection was
-        as_indexed.keep_pixel_range(PixelRange.recorded_in(self.stored.manifest))
-        self.encoder = Encoder(as_indexed, device, precision)
+        # A query image deeper than 8 bits must be scaled as the collection's images were.
+        query_model = dataclasses.replace(self._model)
+        query_model.keep_pixel_range(PixelRange.recorded_in(self.stored.manifest))
+        self.encoder = Encoder(query_model, device, precision)
 
-    def _require_own_model(self, stored: IndexFolder) -> None:
+    def _require_same_model(self, index_folder: IndexFolder) -> None:
+        """Raises UserError unless the loaded model is the one that made the index."""
         require(
-            origin.is_same_model(origin.same_towers(self._model, stored.manifest), stored.manifest),
-            f"{self._model.name} is not the model that made the embeddings in {stored.folder}.\n{_ADVICE}",
+            origin.is_same_model(origin.same_towers(self._model, index_folder.manifest), index_folder.manifest),
+            f"{self._model.name} is not the model that made the embeddings in {index_folder.folder}.\n{_ADVICE}",
         )
 
-    def _newest(self) -> IndexFolder:
+    def _refresh(self) -> IndexFolder:
+        """Opens the index again if it has been updated, and returns it."""
         if not self.stored.is_current():
-            stored = IndexFolder(self.stored.folder)
-            if stored.manifest["model_key"] != self.stored.manifest["model_key"]:
-                self._require_own_model(stored)
-            self.stored = stored
+            index_folder = IndexFolder(self.stored.folder)
+            if index_folder.manifest["model_key"] != self.stored.manifest["model_key"]:
+                self._require_same_model(index_folder)
+            self.stored = index_folder
         return self.stored
 
     def search(self, query: AnyImage, top: int = 10) -> list[Hit]:
-        """The best hits. A `str` is always a text, and an image's file is a `pathlib.Path`."""
+        """Returns the `top` best hits. A `str` is always a text, so give an image's file as a `pathlib.Path`."""
         return self.search_many([query], top)[0]
 
     def search_many(self, queries: Iterable[AnyImage], top: int = 10) -> list[list[Hit]]:
-        """The best hits for each query."""
+        """Returns the `top` best hits for each query."""
         require(not is_one_input(queries), "search_many takes a list of queries. For one, use search.")
         require(top > 0, "top must be 1 or more.")
-        stored, remaining, hits = self._newest(), iter(queries), []
-        at_once = min(QUERIES_AT_ONCE, SCORES_AT_ONCE // len(stored) + 1)
-        while some := list(itertools.islice(remaining, at_once)):
-            all_scores = self._encoded(some) @ stored.images.T
-            all_scores[:, stored.bad_rows] = -np.inf
-            hits += [[_hit(stored, row, scores) for row in _best(scores, top)] for scores in all_scores]
+        index_folder, remaining, hits = self._refresh(), iter(queries), []
+        batch_size = min(QUERIES_AT_ONCE, SCORES_AT_ONCE // len(index_folder) + 1)
+        while batch := list(itertools.islice(remaining, batch_size)):
+            all_scores = self._embed_queries(batch) @ index_folder.images.T
+            all_scores[:, index_folder.bad_rows] = -np.inf
+            hits += [[_hit(index_folder, row, scores) for row in _top_rows(scores, top)] for scores in all_scores]
         return hits
 
-    def _encoded(self, queries: list[AnyImage]) -> np.ndarray:
+    def _embed_queries(self, queries: list[AnyImage]) -> np.ndarray:
+        """Returns the embeddings of a mix of texts and images, in their order."""
         is_text = np.array([isinstance(query, str) for query in queries])
         embeddings = np.empty((len(queries), self._model.embed_dim), np.float32)
         embeddings[is_text] = self.encoder.encode_texts(query for query in queries if isinstance(query, str)).numpy()

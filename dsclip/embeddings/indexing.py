@@ -27,55 +27,70 @@ from dsclip.utils.console import progress_bar
 from dsclip.utils.seeds import digest
 
 PIECE = 512
-"""Samples that are listed and encoded together. A kill loses no more than that."""
+"""How many samples are read, encoded and saved together. A killed update loses no more than that."""
 
 
 def _caption_id(caption: str) -> int:
+    """Returns the id under which an index keeps a caption's embedding."""
     return digest(b"caption " + caption.encode(errors="surrogatepass"))
 
 
 def stored_embeddings(index: IndexFolder, with_captions: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The ids and the embeddings of an index's images, and perhaps of its captions."""
-    captions = (caption for row in index.rows() for caption in row.get("captions", ()))
-    texts = [(np.fromiter(map(_caption_id, captions), np.int64), index.texts)] if with_captions else []
-    return [(index.array(IMAGE_IDS), index.images), *texts]
+    """Returns (ids, embeddings) of an index's images and then, if `with_captions`, of its captions."""
+    tables = [(index.array(IMAGE_IDS), index.images)]
+    if with_captions:
+        captions = (caption for row in index.rows() for caption in row.get("captions", ()))
+        tables.append((np.fromiter(map(_caption_id, captions), np.int64), index.texts))
+    return tables
 
 
-def _row(name: dict[str, str], sample: Sample, kept: Collection[str] | None) -> dict[str, Any]:
-    """A sample's line of samples.jsonl. `kept` are the columns to store, in lower case, unless all are."""
-    rows = sample.columns
-    if kept is not None:
-        rows = [{column: cell for column, cell in cells.items() if column.casefold() in kept} for cells in rows]
-    distinct = list({json.dumps(cells): cells for cells in rows if cells}.values())
-    columns = {"columns": distinct[0]} if distinct else {}
-    other_rows = {"other_rows": distinct[1:]} if distinct[1:] else {}
-    return redacted_columns(name | {"captions": sample.captions} | columns | other_rows)
+def _sample_line(source_and_key: dict[str, str], sample: Sample, columns: Collection[str] | None) -> dict[str, Any]:
+    """Returns a sample's line of samples.jsonl. `columns` names those to store, in lower case. None stores all.
+
+    An image may have several rows in its table. The first goes under "columns", and the rest under "other_rows".
+    """
+    table_rows = sample.columns
+    if columns is not None:
+        table_rows = [{name: cell for name, cell in row.items() if name.casefold() in columns} for row in table_rows]
+    distinct_rows = list({json.dumps(row): row for row in table_rows if row}.values())
+    line: dict[str, Any] = {**source_and_key, "captions": sample.captions}
+    if distinct_rows:
+        line["columns"] = distinct_rows[0]
+    if len(distinct_rows) > 1:
+        line["other_rows"] = distinct_rows[1:]
+    return redacted_columns(line)
 
 
 @dataclass
-class _Reader(EvaluationReader):
-    """A piece's `rows` are entries. Its captions and its ids are only those to encode."""
+class _IndexingReader(EvaluationReader):
+    """Reads samples in a loader's worker, and decodes only what has no embedding yet.
+
+    The `Piece` that it returns has an `Entry` in `rows` for every sample, but the ids and captions of only the new
+    images and captions.
+    """
 
     known: Known | tuple[()] = ()
+    """The ids that have an embedding already."""
     columns: Collection[str] | None = None
+    """The columns to store, in lower case. None stores all."""
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
         assert pixels is not None
         piece, new_captions = Piece(), {}
-        for row, number in enumerate(positions):
+        for row, sample_id in enumerate(positions):
             try:
-                sample = self.dataset.read(number)
+                sample = self.dataset.read(sample_id)
                 image_id = digest(sample.image)
                 if image_id not in self.known:
                     pixels[row] = self.transform(sample.image)
-                    piece.sample_ids.append(number)
+                    piece.sample_ids.append(sample_id)
                     piece.image_ids.append(image_id)
                     piece.checksums.append(sample.checksum())
             except BadSample as cause:
-                piece.rows.append(Entry(self.dataset.fault(number, cause)))
+                piece.rows.append(Entry(self.dataset.fault(sample_id, cause)))
                 continue
             caption_ids = list(map(_caption_id, sample.captions))
-            line = _row(self.dataset.name(number), sample, self.columns)
+            line = _sample_line(self.dataset.name(sample_id), sample, self.columns)
             piece.rows.append(Entry(line, sample.checksum(), image_id, caption_ids))
             for caption, caption_id in zip(sample.captions, caption_ids, strict=True):
                 if caption_id not in self.known:
@@ -86,12 +101,13 @@ class _Reader(EvaluationReader):
 
 
 def _with_only_new_images(batch: Batch, span: range) -> Batch:
-    rows = (batch.sample_ids - span.start).tolist()
-    if len(rows) == len(span):
+    """Returns the batch of the samples in `span`, without the rows of pixels that the reader left empty."""
+    new_rows = (batch.sample_ids - span.start).tolist()
+    if len(new_rows) == len(span):
         return batch
-    images = [*batch.pixels.chunks([slice(row, row + 1) for row in rows])]
-    none = torch.empty(0, *batch.pixels.size, 3, dtype=torch.uint8)
-    return dataclasses.replace(batch, pixels=HeldPixels(torch.cat([none, *images])))
+    images = [*batch.pixels.chunks([slice(row, row + 1) for row in new_rows])]
+    no_images = torch.empty(0, *batch.pixels.size, 3, dtype=torch.uint8)  # torch.cat refuses an empty list
+    return dataclasses.replace(batch, pixels=HeldPixels(torch.cat([no_images, *images])))
 
 
 def list_and_encode(
@@ -103,11 +119,16 @@ def list_and_encode(
     workers: int | None,
     comm: Comm,
 ) -> Counter[str]:
-    """Give the writer every piece, and return how many images and captions were encoded. The ranks share the work."""
-    everything = range(len(dataset))
-    spans = [everything[first : first + PIECE] for first in everything[::PIECE]][comm.rank :: comm.world]
-    reader = _Reader(dataset, Transform.of(model.preprocess), model.tokenizer, known=writer.known(), columns=columns)
-    encoded: Counter[str] = Counter()
+    """Gives the writer every sample's metadata, and the embeddings of the images and captions that are new.
+
+    The ranks share the work. Returns how many "images" and "captions" all of them encoded.
+    """
+    all_spans = [range(start, min(start + PIECE, len(dataset))) for start in range(0, len(dataset), PIECE)]
+    spans = all_spans[comm.rank :: comm.world]
+    reader = _IndexingReader(
+        dataset, Transform.of(model.preprocess), model.tokenizer, known=writer.known(), columns=columns
+    )
+    encoded_counts: Counter[str] = Counter()
     with (
         closing(Loader(reader, min(PIECE, len(dataset)), workers)) as loader,
         progress_bar(sum(map(len, spans)), "embedding", unit="sample") as bar,
@@ -117,7 +138,7 @@ def list_and_encode(
             if ids := batch.image_ids.tolist() + batch.caption_ids.tolist():
                 embeddings = embedder.batch(_with_only_new_images(batch, span))
                 writer.add_embeddings(ids, np.concatenate([embeddings["image"], embeddings["text"]]))
-                encoded.update(images=len(batch.image_ids), captions=len(batch.caption_ids))
+                encoded_counts.update(images=len(batch.image_ids), captions=len(batch.caption_ids))
             writer.add_listing(span.start // PIECE, batch.rows)
             bar.update(len(span))
-    return sum(map(Counter, comm.exchange("encoded", encoded)), Counter())
+    return sum(map(Counter, comm.exchange("encoded", encoded_counts)), Counter())

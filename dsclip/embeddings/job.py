@@ -1,4 +1,7 @@
-"""Runs a model once over a data set, into the embedding store. The ranks share the work, and need no collective."""
+"""Runs a model once over a data set, and saves the result as an embedding store.
+
+The ranks share the work, and need no collective.
+"""
 
 import math
 from collections.abc import Sequence
@@ -46,78 +49,99 @@ class EmbeddingJob:
     autocast: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        # A step that decodes no image must still find the copies of those that are scored.
+        # A run that trains on stored image features decodes no image. It needs thumbnails to find the copies of its
+        # evaluation images.
         self._keeps_thumbnails = list(self.sides) == ["image"]
         record = model_record(self.model, self.sides)
-        self._made_by = (record["fingerprints"], self.autocast and torch.finfo(self.autocast).dtype)
-        self.key = self.comm.exchange("store", stored_key(self._made_by, self.dataset.version()))[0]
-        self._keys = record | {"key": self.key}
+        dtype_name = torch.finfo(self.autocast).dtype if self.autocast else None
+        self._model_identity = (record["fingerprints"], dtype_name)
+        self.key = self._first_ranks_key(self.dataset.version())
+        """A hash of the model and of the data's version, which changes even if a file is only moved or touched."""
+        self._manifest_keys = record | {"key": self.key}
 
-    def on_shelf(self, shelf: Shelf, run: Path, label: str, compares_samples: bool = False) -> EmbeddingStore:
-        """The store, in a folder that is named for the model and the data's content. Every rank must call it.
+    def _first_ranks_key(self, data_identity: Any) -> str:
+        """Returns rank 0's hash of the model and of `data_identity`, so that all ranks use the same one."""
+        return self.comm.exchange("store", stored_key(self._model_identity, data_identity))[0]
 
-        With `compares_samples`, a store is reused only if every sample is the same, even where the data seems to be.
+    def on_shelf(
+        self, shelf: Shelf, run_folder: Path, progress_label: str, compares_samples: bool = False
+    ) -> EmbeddingStore:
+        """Returns the store for this model and data, after embedding whatever it lacks. Every rank must call it.
+
+        The store's folder is named for the model and the data's content, and is marked as used by `run_folder`. With
+        `compares_samples`, a finished store is compared with the data sample by sample, even if its key matches.
         """
         contents = [
             (source.meaning(), [(part.count, part.surveyed.content) for part in source.parts])
             for source in self.dataset.sources
         ]
-        folder = shelf.folder / self.comm.exchange("store", stored_key(self._made_by, contents))[0]
+        folder = shelf.folder / self._first_ranks_key(contents)
         self.comm.on_first_rank(
-            "store", lambda: upgrade_store(folder, self._keys, self.model, self.dataset, self.sides, self.autocast)
+            "store",
+            lambda: upgrade_store(folder, self._manifest_keys, self.model, self.dataset, self.sides, self.autocast),
         )
         manifest = self.comm.on_first_rank("store", lambda: read_manifest(folder))
         if manifest and (manifest["key"] != self.key or (compares_samples and manifest["finished"])):
-            self._adopt_or_remove(folder, manifest)
-        store = self._fill(folder, label)
-        self.comm.on_first_rank("store", lambda: shelf.use(folder, run))
+            self._keep_if_unchanged(folder, manifest)
+        store = self._fill(folder, progress_label)
+        self.comm.on_first_rank("store", lambda: shelf.use(folder, run_folder))
         return store
 
-    def _adopt_or_remove(self, folder: Path, manifest: dict[str, Any]) -> None:
-        """Read the data, without decoding it, and remove the store unless every sample is still the same."""
+    def _keep_if_unchanged(self, folder: Path, manifest: dict[str, Any]) -> None:
+        """Gives the store this job's key if every sample is still the same, and otherwise removes the store.
+
+        It reads the data, but decodes only the images that were unreadable before.
+        """
         checksums = EmbeddingStore(folder).checksums if manifest["finished"] else None
 
-        def is_same(piece: int) -> bool:
+        def is_piece_unchanged(piece: int) -> bool:
             assert checksums is not None
-            for number in range(len(self.dataset))[piece * PIECE : (piece + 1) * PIECE]:
+            for sample_id in range(len(self.dataset))[piece * PIECE : (piece + 1) * PIECE]:
                 try:
-                    sample = self.dataset.read(number)
-                    if checksums[number] == UNREADABLE:
-                        decode(open_image(sample.image))
-                    if checksums[number] != sample.checksum():
+                    sample = self.dataset.read(sample_id)
+                    if checksums[sample_id] == UNREADABLE:
+                        decode(open_image(sample.image))  # raises BadSample if it is still unreadable
+                    if checksums[sample_id] != sample.checksum():
                         return False
                 except BadSample:
-                    if checksums[number] != UNREADABLE:
+                    if checksums[sample_id] != UNREADABLE:
                         return False
             return True
 
         self.dataset.close()
-        pieces = math.ceil(len(self.dataset) / PIECE)
-        flags = DataConfig(workers=self.workers)
-        is_reused = manifest["finished"] and all(shared_among_ranks(is_same, pieces, "comparing", flags, self.comm))
+        piece_count = math.ceil(len(self.dataset) / PIECE)
+        data_config = DataConfig(workers=self.workers)
+        is_reused = manifest["finished"] and all(
+            shared_among_ranks(is_piece_unchanged, piece_count, "comparing", data_config, self.comm)
+        )
         self.dataset.close()
         self.comm.on_first_rank(
             "store", lambda: write_manifest(folder, manifest | {"key": self.key}) if is_reused else remove(folder)
         )
 
-    def _fill(self, folder: Path, label: str) -> EmbeddingStore:
-        """Embed whatever the folder lacks."""
+    def _fill(self, folder: Path, progress_label: str) -> EmbeddingStore:
+        """Embeds the pieces that the folder lacks, and returns the finished store."""
         comm = self.comm
-        sizes: dict[str, Any] = {"samples": len(self.dataset), "width": self.model.embed_dim, "sides": list(self.sides)}
+        layout: dict[str, Any] = {
+            "samples": len(self.dataset),
+            "width": self.model.embed_dim,
+            "sides": list(self.sides),
+        }
         if "text" in self.sides:
-            sizes["merges_captions"] = True
+            layout["merges_captions"] = True
         if self._keeps_thumbnails:
-            sizes["thumbnail_bytes"] = THUMBNAIL_BYTES
-        writer = StoreWriter(folder, self._keys | sizes)
-        missing = comm.on_first_rank("store", writer.begin)
-        if own := missing[comm.rank :: comm.world]:
-            writer.require_disk_space(len(missing))
-            self._write_pieces(writer, own, label)
-        comm.exchange("store")
+            layout["thumbnail_bytes"] = THUMBNAIL_BYTES
+        writer = StoreWriter(folder, self._manifest_keys | layout)
+        missing_pieces = comm.on_first_rank("store", writer.begin)
+        if local_pieces := missing_pieces[comm.rank :: comm.world]:
+            writer.require_disk_space(len(missing_pieces))
+            self._write_pieces(writer, local_pieces, progress_label)
+        comm.exchange("store")  # waits for all ranks
         comm.on_first_rank("store", writer.finish)
         return EmbeddingStore(folder)
 
-    def _write_pieces(self, writer: StoreWriter, indices: list[int], label: str) -> None:
+    def _write_pieces(self, writer: StoreWriter, indices: list[int], progress_label: str) -> None:
+        """Embeds and writes the pieces with these indices. A piece is a fixed number of consecutive samples."""
         model, dataset = self.model, self.dataset
         reader = EvaluationReader(
             dataset, Transform.of(model.preprocess), model.tokenizer, makes_thumbnails=self._keeps_thumbnails
@@ -127,16 +151,15 @@ class EmbeddingJob:
         spans = [range(len(dataset))[index * PIECE : (index + 1) * PIECE] for index in indices]
         with (
             closing(Loader(reader, rows, self.workers, buffer)) as loader,
-            progress_bar(sum(map(len, spans)), label, unit="sample") as bar,
+            progress_bar(sum(map(len, spans)), progress_label, unit="sample") as bar,
             Embedder.of(model, self.chunk, self.comm.alone(), self.autocast).on_device(self.sides) as embedder,
         ):
             for index, span, batch in zip(indices, spans, loader.batches(spans), strict=True):
                 caption_counts = np.bincount(batch.sample_ids.numpy() - span.start, minlength=len(span))
                 arrays = embedder.batch(batch, self.sides)
                 if self._keeps_thumbnails:
+                    is_readable = batch.checksums.numpy() != UNREADABLE
                     arrays["thumbnail"] = np.zeros((len(span), THUMBNAIL_BYTES), np.uint8)
-                    arrays["thumbnail"][batch.checksums.numpy() != UNREADABLE] = np.reshape(
-                        batch.thumbnails, (-1, THUMBNAIL_BYTES)
-                    )
+                    arrays["thumbnail"][is_readable] = np.reshape(batch.thumbnails, (-1, THUMBNAIL_BYTES))
                 writer.write_piece(index, arrays, batch.checksums.numpy(), caption_counts, batch.caption_ids.numpy())
                 bar.update(len(span))

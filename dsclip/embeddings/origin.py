@@ -1,8 +1,8 @@
-"""What an index was made from, and whether a model and a collection are still those."""
+"""What an index was made from, and whether a model and a collection of images are still the same as then."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsclip.config.values import listed
 from dsclip.data.find.dataset import Dataset
@@ -14,63 +14,99 @@ from dsclip.storage.index_folder import IndexFolder
 from dsclip.utils.redaction import PIPE, is_remote, public_name
 
 
-def same_towers(model: Model, manifest: dict[str, Any], own: dict[str, str] | None = None) -> set[str]:
-    """Those of the model's towers, image and text, that made the index. `own` are its fingerprints, if known."""
+def same_towers(model: Model, manifest: dict[str, Any], model_fingerprints: dict[str, str] | None = None) -> set[str]:
+    """Returns the sides on which the model has the same tower as the one that made the index.
+
+    Pass `model_fingerprints` if they have been computed already.
+    """
     if "fingerprints" not in manifest:
         return towers_of_old_index(model, manifest)
-    return {side for side, key in (own or fingerprints(model)).items() if manifest["fingerprints"][side] == key}
+    model_fingerprints = model_fingerprints or fingerprints(model)
+    return {side for side, fingerprint in model_fingerprints.items() if manifest["fingerprints"][side] == fingerprint}
 
 
-def is_same_model(towers: set[str], manifest: dict[str, Any]) -> bool:
-    """Whether a model with these `same_towers` is the index's own."""
-    return towers == {"image", "text"} if "fingerprints" in manifest else bool(towers)
+def is_same_model(matching_sides: set[str], manifest: dict[str, Any]) -> bool:
+    """Whether a model is the one that made the index, given what `same_towers` returned for it.
+
+    An old index has one key for both towers, so any match there is a match of the whole model.
+    """
+    return matching_sides == {"image", "text"} if "fingerprints" in manifest else bool(matching_sides)
 
 
 def working_folder(index: IndexFolder) -> str:
-    """Where the recorded flags' relative paths start. It goes along with an index that lies inside it."""
-    then, now = Path(index.manifest["working_folder"]), index.folder.resolve()
-    inside = index.manifest.get("within_working_folder")
-    if inside is not None and now.parts[len(now.parts) - len(inside) :] == tuple(inside):
-        moved = Path(*now.parts[: len(now.parts) - len(inside)])
-        sources = (_place(split_options(value)[0], str(moved)) for value in listed(index.manifest["data"]["train"]))
-        if not then.is_dir() or all(map(os.path.exists, sources)):
-            return str(moved)
-    return str(then) if then.is_dir() else os.getcwd()
+    """Returns the folder from which the relative paths in the index's manifest start.
+
+    That is the folder in which `dsclip embed` ran. If the index lay inside it and the two were moved together, it is
+    that folder's new location. If the folder is gone, it is the current one.
+    """
+    recorded = Path(index.manifest["working_folder"])
+    relative_parts = index.manifest.get("within_working_folder")
+    if relative_parts is not None:
+        index_parts = index.folder.resolve().parts
+        depth = len(index_parts) - len(relative_parts)
+        if index_parts[depth:] == tuple(relative_parts):
+            moved = str(Path(*index_parts[:depth]))
+            source_names = (split_options(source)[0] for source in listed(index.manifest["data"]["train"]))
+            sources_exist = (os.path.exists(_canonical_location(name, moved)) for name in source_names)
+            if not recorded.is_dir() or all(sources_exist):
+                return moved
+    return str(recorded) if recorded.is_dir() else os.getcwd()
 
 
 def places(out: Path) -> dict[str, Any]:
-    """The manifest's entries from which `working_folder` is found."""
-    here, index = Path.cwd(), out.resolve()
-    inside = index.relative_to(here).parts if index.is_relative_to(here) else None
-    return {"working_folder": str(here), "within_working_folder": inside}
+    """Returns the manifest's entries from which `working_folder` later finds the current folder.
+
+    `out` is the index's folder.
+    """
+    current_folder, index_folder = Path.cwd(), out.resolve()
+    relative_parts = (
+        index_folder.relative_to(current_folder).parts if index_folder.is_relative_to(current_folder) else None
+    )
+    return {"working_folder": str(current_folder), "within_working_folder": relative_parts}
 
 
-def _place(name: str, start: str) -> str:
+def _canonical_location(name: str, base_folder: str) -> str:
+    """Returns a source's location in a form that does not depend on how it was typed, nor on its credentials."""
     if name.startswith(PIPE):
-        return PIPE  # its token may be renewed, so only what it gives can tell one command from another
+        # A command's token may be renewed, so all commands count as one. Only their samples tell them apart.
+        return PIPE
     if is_remote(name):
         return public_name(name).partition("?")[0]
-    return os.path.realpath(os.path.join(start, os.path.expanduser(name)))
+    return os.path.realpath(os.path.join(base_folder, os.path.expanduser(name)))
 
 
-def _selections(values: list[str], start: str) -> set[tuple[str, tuple[tuple[str, str], ...]]]:
-    """Each source's place, with the options that choose among its samples."""
-    found = set()
-    for name, options in map(split_options, values):
-        choosing = [(option, options[option]) for option in ("split", "ignore") if options.get(option, "all") != "all"]
-        found.add((_place(name, start), tuple(choosing)))
-    return found
+class _Selection(NamedTuple):
+    """A source's location, with the options that choose among its samples. No options means the whole source."""
+
+    location: str
+    options: tuple[tuple[str, str], ...] = ()
 
 
-def is_same_collection(index: IndexFolder, values: list[str], dataset: Dataset) -> bool:
-    """Whether all that the index was made from is named again. There may be more, and some files may be gone."""
-    then, now = working_folder(index), os.getcwd()
-    named_then, named_now = _selections(listed(index.manifest["data"]["train"]), then), _selections(values, now)
-    places_now = {place for place, _ in named_now}
-    if any(place in places_now for place, _ in named_then - named_now if (place, ()) not in named_now):
-        return False  # another part of the same source
-    if {place for place, _ in named_then} <= places_now:
+def _selections(sources: list[str], base_folder: str) -> set[_Selection]:
+    """Returns what each source selects. `sources` are values of --data.train, relative to `base_folder`."""
+    selections = set()
+    for name, options in map(split_options, sources):
+        filters = [(option, options[option]) for option in ("split", "ignore") if options.get(option, "all") != "all"]
+        selections.add(_Selection(_canonical_location(name, base_folder), tuple(filters)))
+    return selections
+
+
+def is_same_collection(index: IndexFolder, sources: list[str], dataset: Dataset) -> bool:
+    """Whether `sources`, which gave `dataset`, name everything that the index was made from.
+
+    They may name more than that, and some files may have been deleted since.
+    """
+    old_folder, new_folder = working_folder(index), os.getcwd()
+    old_selections = _selections(listed(index.manifest["data"]["train"]), old_folder)
+    new_selections = _selections(sources, new_folder)
+    new_locations = {selection.location for selection in new_selections}
+    for location, _ in old_selections - new_selections:
+        if location in new_locations and _Selection(location) not in new_selections:
+            return False  # another part of the same source is named now
+    if {selection.location for selection in old_selections} <= new_locations:
         return True
-    read_then = {_place(name, then) for name in {row["source"] for row in index.rows()}}
-    unread = read_then - {_place(part.name, now) for part in dataset.parts}
-    return unread != read_then and not any(is_remote(name) or os.path.exists(name) for name in unread)
+
+    # The sources are named differently, so compare their files. Some must remain, and the others must be deleted.
+    old_files = {_canonical_location(name, old_folder) for name in {row["source"] for row in index.rows()}}
+    left_out = old_files - {_canonical_location(part.name, new_folder) for part in dataset.parts}
+    return left_out != old_files and not any(is_remote(name) or os.path.exists(name) for name in left_out)

@@ -1,4 +1,4 @@
-"""How well each image of a data set fits each of its captions, by a trained model."""
+"""Scores how well each image of a data set matches each of its captions, with a trained model."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -19,7 +19,7 @@ from dsclip.utils.console import progress_bar
 def pair_scores(
     model: Model, dataset: Dataset, chunk: int, precision: Precision, workers: int | None
 ) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Each batch, with the cosine similarity of each of its captions to that caption's image."""
+    """Yields each batch, with the cosine similarity of each of its captions to that caption's image."""
     comm = Comm(device=local_device())
     sweep = Sweep(dataset, model, workers, comm)
     with (
@@ -29,6 +29,6 @@ def pair_scores(
     ):
         for positions, batch in sweep:
             embeddings = embedder.batch(batch)
-            images = embeddings["image"][batch.sample_ids.numpy() - positions.start]
-            yield batch, (images * embeddings["text"]).sum(1)
+            image_per_caption = embeddings["image"][batch.sample_ids.numpy() - positions.start]
+            yield batch, (image_per_caption * embeddings["text"]).sum(1)
             bar.update(len(positions))

@@ -11,12 +11,12 @@ _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | None:
-    """The type that the towers multiply in, or None for fp32.
+    """Returns the dtype to run the towers in under autocast, or None for fp32.
 
     On a GPU, "auto" takes fp16, which is as fast as bf16, rounds 8 times less, and runs on older GPUs too.
     """
-    known = typing.get_args(Precision)
-    require(precision in known, f"precision must be one of {', '.join(known)}, not {precision!r}.")
+    choices = typing.get_args(Precision)
+    require(precision in choices, f"precision must be one of {', '.join(choices)}, not {precision!r}.")
     if precision == "auto":
         return torch.float16 if device.type == "cuda" else None
     return _AUTOCAST[precision]

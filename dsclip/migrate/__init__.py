@@ -1,1 +1,1 @@
-"""Brings what an earlier release stored to today's format. No other package knows of one."""
+"""Converts what earlier releases stored to the current formats. No other package knows about the old ones."""

@@ -1,4 +1,4 @@
-"""Indexes of earlier formats.
+"""Upgrades indexes of earlier formats.
 
 Format 1 recorded --data.picture, and had no ids for its images and no columns. Up to format 2, a source was recorded
 with its credentials.
@@ -12,7 +12,7 @@ import numpy as np
 
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.sample import BadSample, Sample
-from dsclip.migrate.flags import with_image_flag
+from dsclip.migrate.flags import rename_picture_flag
 from dsclip.storage import index_folder
 from dsclip.utils.files import drafted, remove
 from dsclip.utils.redaction import public_flags, public_name
@@ -20,32 +20,36 @@ from dsclip.utils.seeds import digest
 
 
 def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """For a reader, which may have no right to write."""
+    """Returns an index's manifest in the current format. Nothing is written, since the folder may be read-only."""
     if "data" not in manifest:
         return manifest
-    columns: dict[str, Any] = {"columns": [] if manifest["format"] == 1 else None}  # it stored none, and later all
-    return columns | manifest | public_flags({"data": with_image_flag(manifest["data"])})
+    # Where the manifest does not list its columns, format 1 stored none ([]), and later formats stored all (None).
+    defaults: dict[str, Any] = {"columns": [] if manifest["format"] == 1 else None}
+    return defaults | manifest | public_flags({"data": rename_picture_flag(manifest["data"])})
 
 
 def upgrade_index(folder: Path, dataset: Dataset) -> None:
-    """Give an index the ids of those of its images that the collection still has under their names."""
-    remove(folder / "pieces")  # of an unfinished one, which starts again
+    """Adds the file of image ids to an index of format 1, so that an update can reuse its embeddings.
+
+    An image gets its id if `dataset` still has it, unchanged and under the same name. The others get 0.
+    """
+    remove(folder / "pieces")  # left by an unfinished index, which starts again
     if not index_folder.read_manifest(folder).get("finished") or (folder / index_folder.IMAGE_IDS).exists():
         return
     index = index_folder.IndexFolder(folder)
-    stored = {
-        (Path(public_name(row["source"])).name, row["key"]): (number, row["captions"])
-        for number, row in enumerate(index.rows())
+    rows_by_name = {
+        (Path(public_name(row["source"])).name, row["key"]): (row_number, row["captions"])
+        for row_number, row in enumerate(index.rows())
         if "captions" in row
     }
-    ids = np.zeros(len(index), np.int64)
-    for number in range(len(dataset)):
-        name = dataset.name(number)
-        if found := stored.get((Path(name["source"]).name, name["key"])):
-            row, captions = found
+    image_ids = np.zeros(len(index), np.int64)
+    for sample_id in range(len(dataset)):
+        source_and_key = dataset.name(sample_id)
+        if match := rows_by_name.get((Path(source_and_key["source"]).name, source_and_key["key"])):
+            row_number, captions = match
             with suppress(BadSample):
-                image = dataset.read(number).image
-                if Sample(image, captions).checksum() == index.checksums[row]:
-                    ids[row] = digest(image)
+                image = dataset.read(sample_id).image
+                if Sample(image, captions).checksum() == index.checksums[row_number]:
+                    image_ids[row_number] = digest(image)
     with drafted(folder / index_folder.IMAGE_IDS) as draft, draft.open("wb") as file:
-        np.save(file, ids)
+        np.save(file, image_ids)

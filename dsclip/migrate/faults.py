@@ -1,7 +1,10 @@
-"""bad_samples.jsonl, apart from the rest of a run because a report reads it without torch."""
+"""Upgrades the rows of bad_samples.jsonl. It is a separate module so that a report can import it without torch."""
 
 
 def upgraded_fault(row: dict[str, str]) -> dict[str, str]:
-    """A row of bad_samples.jsonl. Beside run.json 1, a cause's kind and its detail were only in its text."""
+    """Returns a row of bad_samples.jsonl with its "kind" and "detail".
+
+    Runs with run.json of format 1 wrote those two only as one text, the "cause".
+    """
     kind, _, detail = row["cause"].partition(": ")
     return {"kind": kind, "detail": detail} | row if detail else row

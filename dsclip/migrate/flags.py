@@ -1,4 +1,4 @@
-"""Flags in recipes and in stored records. Up to 0.2, --data.picture was another name for --data.image."""
+"""Upgrades the flags in recipes and stored records. Up to 0.2, --data.picture was another name for --data.image."""
 
 import json
 from contextlib import suppress
@@ -10,8 +10,8 @@ import yaml
 from dsclip.config.values import flattened
 
 
-def with_image_flag(flags: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """These flags, with the image column under its one name."""
+def rename_picture_flag(flags: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the flags with `picture` renamed to `image`. `prefix` is what precedes those names, such as "data."."""
     flags = dict(flags)
     if picture := flags.pop(f"{prefix}picture", None):
         flags[f"{prefix}image"] = picture
@@ -19,14 +19,14 @@ def with_image_flag(flags: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def upgrade_recipe(path: str) -> str:
-    """What to give the parser for a recipe: its path or, if it has the old name, its upgraded content.
+    """Returns what to pass to the parser for a recipe: its path or, if it has data.picture, its upgraded content.
 
-    --print_config wrote that name into every recipe. The file is the user's, and stays as it is.
+    --print_config used to write that flag into every recipe. The file belongs to the user, and is not changed.
     """
     file = Path(path).expanduser()
-    with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):  # the parser names what is wrong with the file
-        # A pipe can be read only once.
+    with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):  # the parser will report the error
+        # Only a regular file is read here, since a pipe can be read only once.
         flags = flattened(yaml.safe_load(file.read_bytes())) if file.is_file() else {}
         if "data.picture" in flags:
-            return json.dumps(with_image_flag(flags, "data."))
+            return json.dumps(rename_picture_flag(flags, "data."))
     return path

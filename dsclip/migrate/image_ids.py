@@ -1,6 +1,7 @@
-"""Up to checkpoint 4 and run.json 2, a run knew an image by a sampled checksum, and not by the digest of its bytes.
+"""Converts the image ids of old runs to digests of the images' bytes.
 
-Such ids are in overlap.jsonl and in a saved queue. One cannot be made into the other, so the images are read again.
+Up to checkpoint format 4 and run.json format 2, an image's id was a checksum of only a part of its bytes. Such ids are
+in overlap.jsonl and in a saved queue. A digest cannot be computed from one, so the images are read again.
 """
 
 import itertools
@@ -24,85 +25,107 @@ from dsclip.utils.seeds import digest
 
 LAST_FORMAT_WITH_OLD_IDS = 4
 HAS_OLD_IDS = "queue_has_old_image_ids"
-"""Marks a checkpoint whose manifest is in today's format, and whose queue is not."""
+"""The key that marks a checkpoint whose manifest is in the current format, but whose queue has the old ids."""
 MOST_FRUITLESS_ROUNDS = 3
+"""The search for a queue's images gives up after this many rounds that find none of them."""
 
 
-def _old_id(encoded: bytes) -> int:
-    middle = len(encoded) // 2
-    return digest(b"%d %d " % (len(encoded), zlib.crc32(encoded)) + encoded[middle : middle + 4096])
+def _old_id(image_bytes: bytes) -> int:
+    """Returns the id that old runs gave an image: a digest of its length, its CRC and 4 KB from its middle."""
+    middle = len(image_bytes) // 2
+    return digest(b"%d %d " % (len(image_bytes), zlib.crc32(image_bytes)) + image_bytes[middle : middle + 4096])
 
 
-def _digests_by_old_id(dataset: Dataset, numbers: list[int] | range, config: DataConfig, comm: Comm) -> dict[int, int]:
-    def both_ids(number: int) -> tuple[int, int]:
-        encoded = dataset.read(number).image
-        return _old_id(encoded), digest(encoded)
+def _digests_by_old_id(
+    dataset: Dataset, sample_ids: list[int] | range, config: DataConfig, comm: Comm
+) -> dict[int, int]:
+    """Reads these samples, and returns the digest of each one's image by its old id."""
 
-    return dict(for_each_sample(both_ids, numbers, [dataset], config, comm))
+    def both_ids(sample_id: int) -> tuple[int, int]:
+        image_bytes = dataset.read(sample_id).image
+        return _old_id(image_bytes), digest(image_bytes)
+
+    return dict(for_each_sample(both_ids, sample_ids, [dataset], config, comm))
 
 
 def overlap_rows(run: Path, scored: Dataset | None, config: DataConfig, comm: Comm) -> list[dict[str, Any]]:
-    """The rows of a run's overlap.jsonl in today's format. An old row is kept if `scored` has its image."""
+    """Returns the rows of a run's overlap.jsonl in the current format.
+
+    An old row is dropped unless its image is in `scored`, the evaluation data.
+    """
     rows = list(run_folder.stream_rows(run / run_folder.OVERLAP))
     if all("format" in row for row in rows):
         return rows
     digests = _digests_by_old_id(scored, range(len(scored)), config, comm) if scored else {}
-    known = (row for row in rows if row["image"] in digests)
-    return [redacted(row) | {"image": digests[row["image"]], "format": run_folder.OVERLAP_FORMAT} for row in known]
+    convertible_rows = (row for row in rows if row["image"] in digests)
+    return [
+        redacted(row) | {"image": digests[row["image"]], "format": run_folder.OVERLAP_FORMAT}
+        for row in convertible_rows
+    ]
 
 
 def signed(digests: list[int]) -> list[int]:
-    """The digests of the images that a run held out were recorded without a sign."""
-    return [(each + 2**63) % 2**64 - 2**63 for each in digests]
+    """Converts unsigned 64-bit digests, as old runs recorded those of their held-out images, to signed ones."""
+    return [(value + 2**63) % 2**64 - 2**63 for value in digests]
 
 
 def protected_by_watching(
-    kept: dict[str, Any], sides: Sides, trained_on: set[int], config: DataConfig, comm: Comm
+    pinned_settings: dict[str, Any], sides: Sides, trained_on: set[int], config: DataConfig, comm: Comm
 ) -> list[int]:
-    """`History.protected` for a run that listed the copies as it met them: it has trained on no others."""
+    """Returns `History.protected` for an old run: the fingerprints of the evaluation sources that it did not train on.
+
+    Such a run did not skip the copies of its evaluation images, but listed each one that it met. `trained_on` is that
+    list, so the run has trained on none of the sources' other images. The result is empty unless the run's pinned
+    settings show that it watched this same evaluation data.
+    """
     scored = sides.scored()
-    if not scored or kept.get("watched") != scored.fingerprint():
+    if not scored or pinned_settings.get("watched") != scored.fingerprint():
         return []
-    listed = np.array(list(trained_on), np.int64)
-    return [fingerprint(np.setdiff1d(digests_of(source, config, comm), listed)) for source in scored.sources]
+    trained_digests = np.array(list(trained_on), np.int64)
+    return [fingerprint(np.setdiff1d(digests_of(source, config, comm), trained_digests)) for source in scored.sources]
 
 
-class _WithNewIds(Checkpoint):
-    def __init__(self, old: Checkpoint, digests: dict[int, int]) -> None:
-        super().__init__(old.folder)
+class _CheckpointWithNewIds(Checkpoint):
+    """A checkpoint that converts its queue's image ids as they are read. An id without a digest stays as it is."""
+
+    def __init__(self, checkpoint: Checkpoint, digests: dict[int, int]) -> None:
+        super().__init__(checkpoint.folder)
         self._digests = digests
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:
         columns = super().queue_slice(rank)
-        ids = [self._digests.get(old, old) for old in columns["sample"].tolist()]
+        ids = [self._digests.get(old_id, old_id) for old_id in columns["sample"].tolist()]
         return columns | {"sample": torch.tensor(ids, dtype=torch.long)}
 
 
 def with_upgraded_queue(
-    saved: Checkpoint, training: Dataset, seed: int, batch: int, config: DataConfig, comm: Comm
+    saved: Checkpoint, training: Dataset, seed: int, batch_size: int, config: DataConfig, comm: Comm
 ) -> Checkpoint:
-    """A checkpoint whose queue knows its images by their digests. Its files stay as they are.
+    """Returns the checkpoint, with digests in place of any old image ids in its queue. Its files are not changed.
 
-    Each entry has the step that drew it, so its image is among that step's samples or their substitutes.
+    Each entry of the queue records the step that drew it. So its image is among that step's samples, or among the
+    substitutes for bad ones. Each round of the search reads the next candidate for every position of those steps.
     """
-    if not saved.has("queue") or not (saved.format <= LAST_FORMAT_WITH_OLD_IDS or saved.manifest.get(HAS_OLD_IDS)):
+    has_old_ids = saved.format <= LAST_FORMAT_WITH_OLD_IDS or saved.manifest.get(HAS_OLD_IDS)
+    if not (saved.has("queue") and has_old_ids):
         return saved
-    wanted, steps = set(), set()
+    missing_ids, steps = set(), set()
     for columns in map(saved.queue_slice, range(saved.manifest["world"])):
         is_filled = columns["step"] > 0
-        wanted.update(columns["sample"][is_filled].tolist())
+        missing_ids.update(columns["sample"][is_filled].tolist())
         steps.update(columns["step"][is_filled].tolist())
 
     order = training.order(seed)
-    positions = [position for step in sorted(steps) for position in range((step - 1) * batch, step * batch)]
+    positions = [position for step in sorted(steps) for position in range((step - 1) * batch_size, step * batch_size)]
     digests: dict[int, int] = {}
     fruitless_rounds = 0
     for attempt in itertools.count():
-        if not wanted or fruitless_rounds == MOST_FRUITLESS_ROUNDS:
+        if not missing_ids or fruitless_rounds == MOST_FRUITLESS_ROUNDS:
             break
-        numbers = [next(itertools.islice(order.candidates(position), attempt, None)) for position in positions]
-        found = _digests_by_old_id(training, numbers, config, comm)
-        fruitless_rounds += wanted.isdisjoint(found)
-        digests |= found
-        wanted -= found.keys()
-    return _WithNewIds(saved, digests)
+        sample_ids = [next(itertools.islice(order.candidates(position), attempt, None)) for position in positions]
+        new_digests = _digests_by_old_id(training, sample_ids, config, comm)
+        if missing_ids.isdisjoint(new_digests):
+            fruitless_rounds += 1
+        digests |= new_digests
+        missing_ids -= new_digests.keys()
+    return _CheckpointWithNewIds(saved, digests)

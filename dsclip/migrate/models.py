@@ -1,6 +1,7 @@
-"""How a model was known before its towers had fingerprints: by one key, and in a run by its config and start/.
+"""Recognises a model in records from before towers had fingerprints.
 
-Each function takes a loaded `Model`, since only that can say whether an old record is its own.
+An index or a store then recorded one key for the whole model. A run recorded the model's config, and kept a copy of its
+weights in checkpoints/start/. The functions take a loaded `Model`, and compute what its old record would be.
 """
 
 import copy
@@ -18,14 +19,18 @@ from dsclip.config.values import flattened
 from dsclip.errors import library_call
 from dsclip.utils.seeds import derive_seed, seeded
 
-_CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
-_ADDED_BY_LOADING = ("model.vision_cfg.timm_model_kwargs.img_size", "model.vision_cfg.timm_model_kwargs.window_size")
-_TEXT_TOWER, _CONTEXT = "model.text_cfg.hf_model_name", "model.text_cfg.context_length"
-_IMAGE_SIZE = "model.vision_cfg.image_size"
+_PROBE_CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
+_KEYS_ADDED_BY_LOADING = (
+    "model.vision_cfg.timm_model_kwargs.img_size",
+    "model.vision_cfg.timm_model_kwargs.window_size",
+)
+_TEXT_TOWER_KEY, _CONTEXT_KEY = "model.text_cfg.hf_model_name", "model.text_cfg.context_length"
+_IMAGE_SIZE_KEY = "model.vision_cfg.image_size"
+_DEFAULT_IMAGE_SIZE, _DEFAULT_CONTEXT = 224, 77
 
 
 class _OldTransform:
-    """Has the repr that went into the key."""
+    """Stands in for the old releases' `Transform`, whose repr went into the key."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -41,77 +46,100 @@ class _OldTransform:
 
 
 def old_model_key(model: Any, sides: Any = ("image", "text"), tokenizer: Any = None) -> str:
-    """The `model_key` that c94e544 and 7e8674d gave these towers."""
-    weights = [
+    """Returns the "model_key" that the releases c94e544 and 7e8674d gave these towers.
+
+    `tokenizer` replaces the model's own, if it is given.
+    """
+    weight_checksums = [
         zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         for name, tensor in model.state_dict().items()
         if model.side_of(name) in sides
     ]
     architecture = model.architecture | {"text_cfg": model.architecture["text_cfg"] | {"hf_tokenizer_name": None}}
-    inputs = _OldTransform(model), list(model.preprocess["mean"]), list(model.preprocess["std"])
-    return f"{derive_seed(weights, architecture, inputs, _tokens(tokenizer or model.tokenizer)):016x}"
+    preprocessing = _OldTransform(model), list(model.preprocess["mean"]), list(model.preprocess["std"])
+    tokens = _probe_tokens(tokenizer or model.tokenizer)
+    return f"{derive_seed(weight_checksums, architecture, preprocessing, tokens):016x}"
 
 
-def _tokens(tokenizer: Any) -> list[list[int]]:
+def _probe_tokens(tokenizer: Any) -> list[list[int]]:
+    """Returns the tokens that went into the key. The seed is fixed, since some tokenizers cut a caption at random."""
     state = random.getstate()
     random.seed(0)
     try:
         with seeded(0, torch.device("cpu")):
-            return tokenizer(_CAPTIONS).tolist()
+            return tokenizer(_PROBE_CAPTIONS).tolist()
     finally:
         random.setstate(state)
 
 
 def towers_of_old_index(model: Any, manifest: dict[str, Any]) -> set[str]:
-    """The model's towers that made an index which has no fingerprints. Its one key speaks for both or for neither."""
+    """Returns the sides on which the model has the same tower as the one that made an index without fingerprints.
+
+    Such an index has one key for both towers, so usually both match or neither.
+    """
     key = manifest["model_key"]
     if key == old_model_key(model):
         return {"image", "text"}
     # In format 1, SigLIP 2's tokenizer kept capitals, so its captions must be embedded again.
     if manifest["format"] == 1 and type(getattr(model.tokenizer, "tokenizer", None)).__name__ == "Siglip2Tokenizer":
-        cased = copy.copy(model.tokenizer)
-        cased.tokenizer = import_module("transformers").GemmaTokenizer.from_pretrained(cased.tokenizer.name_or_path)
-        cased.tokenizer.padding_side = "right"
-        if key == old_model_key(model, tokenizer=cased):
+        cased_tokenizer = copy.copy(model.tokenizer)
+        cased_tokenizer.tokenizer = import_module("transformers").GemmaTokenizer.from_pretrained(
+            cased_tokenizer.tokenizer.name_or_path
+        )
+        cased_tokenizer.tokenizer.padding_side = "right"
+        if key == old_model_key(model, tokenizer=cased_tokenizer):
             return {"image"}
     return set()
 
 
-def upgrade_teacher(manifest: dict[str, Any], teacher: Any, key: str) -> None:
-    """If a checkpoint's manifest knows this teacher by its old key, give it `key` instead. No file changes."""
-    if manifest.get("teacher", key) != key and manifest["teacher"] == old_model_key(teacher):
-        manifest["teacher"] = key
+def upgrade_teacher(manifest: dict[str, Any], teacher: Any, new_key: str) -> None:
+    """Replaces the teacher's old key in a checkpoint's manifest by `new_key`, if the old key is this teacher's.
+
+    It changes only the dict, and no file.
+    """
+    if manifest.get("teacher", new_key) != new_key and manifest["teacher"] == old_model_key(teacher):
+        manifest["teacher"] = new_key
 
 
 def lacks_fingerprints(essential: dict[str, Any]) -> bool:
-    """Whether a run's essential settings hold the model's config, as its flags gave it."""
+    """Whether a run's essential settings record the model by its config, as they did before fingerprints."""
     return "model.embed_dim" in essential
 
 
 def old_config_now(essential: dict[str, Any], model: Any) -> dict[str, Any]:
-    """The model's config as such a run would have recorded it: without what loading has changed in it."""
-    now = flattened(model.architecture, "model.")
-    unchanged = list(_ADDED_BY_LOADING)
-    if _IMAGE_SIZE not in essential and now.get(_IMAGE_SIZE) == 224:
-        unchanged.append(_IMAGE_SIZE)
-    if now.get(_TEXT_TOWER):
-        if os.path.basename(now[_TEXT_TOWER]) == os.path.basename(os.path.abspath(essential.get(_TEXT_TOWER) or "")):
-            unchanged.append(_TEXT_TOWER)
+    """Returns the model's config as a run without fingerprints would have recorded it, to compare with `essential`.
+
+    Such a run recorded the config before loading changed it. So where loading explains a difference, the result has
+    the value from `essential`, the run's recorded settings.
+    """
+    config = flattened(model.architecture, "model.")
+    explained_keys = list(_KEYS_ADDED_BY_LOADING)
+    if _IMAGE_SIZE_KEY not in essential and config.get(_IMAGE_SIZE_KEY) == _DEFAULT_IMAGE_SIZE:
+        explained_keys.append(_IMAGE_SIZE_KEY)
+    if text_tower := config.get(_TEXT_TOWER_KEY):
+        recorded_text_tower = os.path.abspath(essential.get(_TEXT_TOWER_KEY) or "")
+        if os.path.basename(text_tower) == os.path.basename(recorded_text_tower):
+            explained_keys.append(_TEXT_TOWER_KEY)  # loading makes its path absolute
+        context_length = config.get(_CONTEXT_KEY, _DEFAULT_CONTEXT)
         positions = getattr(model.clip.text.config, "max_position_embeddings", None)
-        is_cut_to_positions = positions and now.get(_CONTEXT, 77) >= positions - 2  # RoBERTa reserves two
-        if is_cut_to_positions and essential.get(_CONTEXT, 77) >= now.get(_CONTEXT, 77):
-            unchanged.append(_CONTEXT)
-    return now | {key: essential.get(key) for key in unchanged}
+        is_cut_to_positions = positions and context_length >= positions - 2  # RoBERTa reserves two positions
+        if is_cut_to_positions and essential.get(_CONTEXT_KEY, _DEFAULT_CONTEXT) >= context_length:
+            explained_keys.append(_CONTEXT_KEY)
+    return config | {key: essential.get(key) for key in explained_keys}
 
 
-def began_from(model: Any, start: Path, is_named_as_before: bool) -> bool:
-    """Whether such a run began from this model's weights. `start` is its copy of them, which it may not have kept."""
-    if not start.is_file():
+def began_from(model: Any, start_file: Path, is_named_as_before: bool) -> bool:
+    """Whether a run without fingerprints began from this model's weights.
+
+    `start_file` is the run's copy of its starting weights. If the run kept none, a pretrained model passes only if the
+    flags name it as they did before.
+    """
+    if not start_file.is_file():
         return not model.is_pretrained or is_named_as_before
-    with library_call(f"{start} is damaged"), safe_open(start, "pt") as stored:
-        own = model.parameters()
-        names = (name for name in stored.keys() if name in own and model.was_trained(name))  # noqa: SIM118
-        # Resized weights may round otherwise on another machine.
+    with library_call(f"{start_file} is damaged"), safe_open(start_file, "pt") as stored:
+        parameters = model.parameters()
+        names = (name for name in stored.keys() if name in parameters and model.was_trained(name))  # noqa: SIM118
+        # The comparison has a tolerance, since resized weights may round differently on another machine.
         return model.is_pretrained and all(
-            torch.allclose(own[name], stored.get_tensor(name), rtol=1e-5, atol=1e-6) for name in names
+            torch.allclose(parameters[name], stored.get_tensor(name), rtol=1e-5, atol=1e-6) for name in names
         )

@@ -1,32 +1,36 @@
-"""Where dsclip 0.2 read the same samples otherwise than today's resolver does.
+"""The ways in which dsclip 0.2 read a source differently from the current release.
 
-Every earlier release took the wrong rows of a Parquet file with images and a split column. `SourceSpec.meaning` names
-that reading, so that such a run does not resume unasked and its stored embeddings are not used.
+One more difference is handled elsewhere. Every earlier release took the wrong rows of a Parquet file with images and a
+split column. `SourceSpec.meaning` records the corrected reading, so such a run does not resume unasked, and its stored
+embeddings are not used.
 """
 
 from dsclip.data.find.dataset import SourceSpec
 
 _OLD_RANGES = ("0..255", "0..65535", "0..1")
+"""The values of the ::pixels option that 0.2 applied."""
 
 
-def read_otherwise(source: SourceSpec) -> list[str]:
-    """A sentence for each difference."""
-    changes = []
+def reading_differences(source: SourceSpec) -> list[str]:
+    """Returns a sentence for each way in which dsclip 0.2 ("it" in the sentences) read this source differently."""
+    differences = []
     if source.listed_captions > 1:
-        changes.append(
+        differences.append(
             f"In {source.location}, it took one caption of several. To keep to that, end it in ::caption=txt"
         )
     if source.options.get("pixels", _OLD_RANGES[0]) not in _OLD_RANGES:
-        changes.append(f"In {source.location}, it did not scale the pixels by {source.options['pixels']}.")
+        differences.append(f"In {source.location}, it did not scale the pixels by {source.options['pixels']}.")
     if classes := source.classes:
-        renamed = [
+        renamed_labels = [
             label for label, index in classes.index_of.items() if classes.names[index] != label.replace("_", " ")
         ]
-        # It gave names only from a list, and only to numbers and to folders.
-        took_names = all(map(str.isdecimal, renamed)) or all(part.kind == "folder" for part in source.parts)
-        if renamed and not (took_names and (isinstance(classes.given, list) or classes.origin == "imagenet")):
-            name = classes.names[classes.index_of[renamed[0]]]
-            changes.append(
-                f"In {source.location}, it put the label {renamed[0]} into prompts, and not the name {name}."
+        # 0.2 took class names only from a list, and only for labels that were numbers or folders.
+        are_numbers = all(map(str.isdecimal, renamed_labels))
+        are_folders = all(part.kind == "folder" for part in source.parts)
+        has_list_of_names = isinstance(classes.given, list) or classes.origin == "imagenet"
+        if renamed_labels and not (has_list_of_names and (are_numbers or are_folders)):
+            name = classes.names[classes.index_of[renamed_labels[0]]]
+            differences.append(
+                f"In {source.location}, it put the label {renamed_labels[0]} into prompts, and not the name {name}."
             )
-    return changes
+    return differences

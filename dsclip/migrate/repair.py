@@ -1,7 +1,7 @@
-"""Rewrites the checkpoints and models that round_robin.py tells to be scrambled.
+"""Rewrites the checkpoints and saved models that "round_robin_gradients" scrambled. round_robin.py explains how.
 
-A kill at any point loses nothing, and the next call goes on. The models come first, since they are repaired by a
-scrambled checkpoint. A checkpoint's new files lie beside the old until its manifest is replaced.
+A kill at any point loses nothing, and the next call continues. The models are repaired first, since that needs a
+checkpoint that is still scrambled. A checkpoint's new files lie beside the old ones until its manifest is replaced.
 """
 
 import math
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
-from dsclip.migrate.round_robin import KEY, RECORDED_AS, Harm, RoundRobin, harm
+from dsclip.migrate.round_robin import RECORDED_AS, ROUND_ROBIN_KEY, Harm, RoundRobin, harm
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged, write_manifest, write_pieces
 from dsclip.utils.console import notice
@@ -25,77 +25,87 @@ from dsclip.utils.files import drafted, locked, with_usual_mode
 
 LAST_SCRAMBLED_FORMAT = 1
 RUINED = "ruined_by_round_robin"
-"""In a repaired checkpoint's manifest, if its run's training was harmed too."""
-CHECKPOINTS = "checkpoints/*step-" + "[0-9]" * 9
-"""Those that were set aside too, but no draft."""
-_MODELS = (run_folder.LAST, run_folder.BEST)
+"""The key that marks a repaired checkpoint's manifest if the run's training was harmed too."""
+CHECKPOINT_GLOB = "checkpoints/*step-" + "[0-9]" * 9
+"""Matches a run's checkpoints, including those that were set aside, but not unfinished drafts."""
+_MODEL_FOLDERS = (run_folder.LAST, run_folder.BEST)
 
 
-def readable(folders: Iterable[Path]) -> list[Checkpoint]:
-    """The checkpoints among these folders whose manifests are whole, by step."""
-    found = []
+def readable_checkpoints(folders: Iterable[Path]) -> list[Checkpoint]:
+    """Returns the checkpoints among these folders whose manifests can be read, in the order of their steps."""
+    checkpoints = []
     for folder in folders:
         with suppress(Damaged):
-            found.append(Checkpoint(folder))
-    return sorted(found, key=lambda checkpoint: checkpoint.manifest["step"])
+            checkpoints.append(Checkpoint(folder))
+    return sorted(checkpoints, key=lambda checkpoint: checkpoint.manifest["step"])
 
 
 def harm_to(checkpoint: Checkpoint) -> Harm | None:
-    """What the key did to the run, if this checkpoint is still scrambled."""
+    """Returns what was scrambled in the checkpoint's run, or None if the checkpoint is sound or repaired."""
     if checkpoint.format > LAST_SCRAMBLED_FORMAT:
         return None
     return harm(checkpoint.manifest["identity"], checkpoint.folder.absolute().parent.parent)
 
 
 def is_ruined(checkpoint: Checkpoint) -> bool:
+    """Whether the run's training itself was scrambled, which no repair can undo."""
     return harm_to(checkpoint) is Harm.TRAINING or RUINED in checkpoint.manifest
 
 
 def upgrade_saved(folder: Path) -> None:
-    """Call it before reading weights from a run's folder, or from a checkpoint or a model that may lie in one."""
+    """Repairs the run that `folder` belongs to, if it was scrambled. Call it before reading weights from `folder`.
+
+    `folder` is a run's folder, or a checkpoint or a saved model that may lie in one.
+    """
     folder = folder.absolute()
     if (folder / MANIFEST).is_file():
-        repair(folder.parent.parent if folder.parent.name == "checkpoints" else folder, also=folder)
-    elif folder.name.startswith((*_MODELS, "checkpoints")) and not (folder / "checkpoints").is_dir():
+        repair(folder.parent.parent if folder.parent.name == "checkpoints" else folder, extra_checkpoint=folder)
+    elif folder.name.startswith((*_MODEL_FOLDERS, "checkpoints")) and not (folder / "checkpoints").is_dir():
         repair(folder.parent)
     else:
         repair(folder)
 
 
-def repair(run: Path, also: Path | None = None, is_held: bool = False) -> None:
-    """Put all that is scrambled in a run's folder in order. `is_held` says that this process holds that."""
-    folders = {*run.glob(CHECKPOINTS), *filter(None, [also])}
-    if any(map(is_ruined, readable(folders))):
+def repair(run: Path, extra_checkpoint: Path | None = None, is_locked: bool = False) -> None:
+    """Repairs all the scrambled checkpoints and models in a run's folder, and `extra_checkpoint` too.
+
+    `is_locked` says that this process holds the lock on the run's folder already.
+    """
+    folders = {*run.glob(CHECKPOINT_GLOB), *filter(None, [extra_checkpoint])}
+    if any(map(is_ruined, readable_checkpoints(folders))):
         notice(
-            f"The run in {run} is damaged: in 16 bits, {KEY} scrambled its starting weights in its first update, "
-            "so anything pretrained was lost. It is read as it trained and evaluated from there on."
+            f"The run in {run} is damaged: in 16 bits, {ROUND_ROBIN_KEY} scrambled its starting weights in its "
+            "first update, so anything pretrained was lost. It is read as it trained and evaluated from there on."
         )
-    if not any(map(harm_to, readable(folders))) and not _scrambled_record(run):
+    if not any(map(harm_to, readable_checkpoints(folders))) and not _summary_if_scrambled(run):
         return
-    require(os.access(run, os.W_OK), f"{KEY} scrambled the run in {run}. To repair it, copy it to a writable place.")
-    live = run_folder.RunFolder(str(run), Comm())
-    with locked(run / ".repair"), ExitStack() as held:
-        if not is_held:  # a live run would go on scrambling, unseen
-            live.claim()
-            held.callback(live.release)
-        scrambled = list(filter(harm_to, readable(folders)))
-        whole = list(filter(_is_whole, scrambled))
-        _repair_models(run, scrambled, whole)
-        for checkpoint in whole:
+    require(
+        os.access(run, os.W_OK),
+        f"{ROUND_ROBIN_KEY} scrambled the run in {run}. To repair it, copy it to a writable place.",
+    )
+    run_lock = run_folder.RunFolder(str(run), Comm())
+    with locked(run / ".repair"), ExitStack() as cleanup:
+        if not is_locked:  # a run that is still training would go on scrambling unnoticed
+            run_lock.claim()
+            cleanup.callback(run_lock.release)
+        scrambled = list(filter(harm_to, readable_checkpoints(folders)))
+        intact = list(filter(_is_intact, scrambled))
+        _repair_models(run, scrambled, intact)
+        for checkpoint in intact:
             _repair_checkpoint(checkpoint)
 
 
-def _scrambled_record(run: Path) -> dict[str, Any]:
-    """The run's run.json, if that says that its last process scrambled what it saved."""
+def _summary_if_scrambled(run: Path) -> dict[str, Any]:
+    """Returns the content of run.json if it shows that the run's last process scrambled what it saved, else {}."""
     with suppress(UserError, TypeError, AttributeError, KeyError):  # some other program's run.json
-        record = run_folder.read_json(run / run_folder.SUMMARY)
-        if record["format"] <= LAST_SCRAMBLED_FORMAT and harm(record["identity"], run):
-            return record
+        summary = run_folder.read_json(run / run_folder.SUMMARY)
+        if summary["format"] <= LAST_SCRAMBLED_FORMAT and harm(summary["identity"], run):
+            return summary
     return {}
 
 
-def _is_whole(checkpoint: Checkpoint) -> bool:
-    """New checksums must not vouch for a damaged file."""
+def _is_intact(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint's files match their checksums. A repair must not give a damaged file a valid checksum."""
     with suppress(Damaged):
         checkpoint.verify()
         return True
@@ -103,65 +113,82 @@ def _is_whole(checkpoint: Checkpoint) -> bool:
 
 
 def _layout(checkpoint: Checkpoint) -> RoundRobin:
+    """Returns where each parameter's values really lie in this scrambled checkpoint."""
     manifest = checkpoint.manifest
     sizes = {name: math.prod(manifest["shapes"][name]) for name in manifest["trained"]}
-    places = {(name, start, rank) for name, start, rank, _ in checkpoint.pieces("weights") if name in sizes}
-    return RoundRobin(sizes, places, manifest["world"])
+    pieces = {(name, start, rank) for name, start, rank, _ in checkpoint.pieces("weights") if name in sizes}
+    return RoundRobin(sizes, pieces, manifest["world"])
 
 
-def _repair_models(run: Path, scrambled: list[Checkpoint], whole: list[Checkpoint]) -> None:
-    record = _scrambled_record(run)
-    if not record and (run / run_folder.SUMMARY).exists():
-        return
-    paths = [path for path in sorted(run.glob("*/*.safetensors")) if path.parent.name.startswith(_MODELS)]
-    if not whole:
-        is_lost = paths and (scrambled or record.get("finished"))
-        require(not is_lost, f"The model in {run} is damaged by {KEY}, and its run kept no checkpoint to repair it by.")
+def _repair_models(run: Path, scrambled: list[Checkpoint], intact: list[Checkpoint]) -> None:
+    """Repairs the run's saved models, by the newest of the `intact` ones among the `scrambled` checkpoints.
+
+    Raises UserError if a model is scrambled and no checkpoint is intact.
+    """
+    summary = _summary_if_scrambled(run)
+    if not summary and (run / run_folder.SUMMARY).exists():
+        return  # run.json shows that the models are sound
+    paths = [path for path in sorted(run.glob("*/*.safetensors")) if path.parent.name.startswith(_MODEL_FOLDERS)]
+    if not intact:
+        is_lost = paths and (scrambled or summary.get("finished"))
+        require(
+            not is_lost,
+            f"The model in {run} is damaged by {ROUND_ROBIN_KEY}, and its run kept no checkpoint to repair it by.",
+        )
         return
     for path in paths:
-        if repaired := _in_order(load_file(path), whole[-1]):
+        if repaired := _unscrambled_weights(load_file(path), intact[-1]):
             with drafted(path) as draft, with_usual_mode(draft):
                 save_file(repaired, draft)
-            notice(f"{KEY} had scrambled {path.parent}. It is repaired; replace any copies of it.")
-    if record:
-        record["identity"]["adjustable"][RECORDED_AS] = False
-        run_folder.write_json(run / run_folder.SUMMARY, record)
+            notice(f"{ROUND_ROBIN_KEY} had scrambled {path.parent}. It is repaired; replace any copies of it.")
+    if summary:
+        summary["identity"]["adjustable"][RECORDED_AS] = False
+        run_folder.write_json(run / run_folder.SUMMARY, summary)
 
 
-def _in_order(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor] | None:
-    """The true weights of a model of this checkpoint's run. None if they are right as they are."""
+def _unscrambled_weights(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """Returns the true weights of a model saved by this checkpoint's run, or None if `stored` needs no repair."""
     trained, layout = checkpoint.manifest["trained"], _layout(checkpoint)
     if {name: list(tensor.shape) for name, tensor in stored.items()} != checkpoint.manifest["shapes"]:
-        return None  # another model, which only lies in the run's folder
-    for start in checkpoint.folder.parent.glob("start/*.safetensors"):
-        if all(torch.equal(tensor, stored[name]) for name, tensor in load_file(start).items() if name in trained):
-            return None  # a 16-bit run's best/ from before its first update went through the map both ways
-    read = layout.repaired(lambda name, start, size: stored[name].view(-1)[start : start + size])
-    repaired = {name: read(name, 0, tensor.numel()).view(tensor.shape) for name, tensor in stored.items()}
-    read_true = layout.repaired(checkpoint.reader("weights"))
+        return None  # this is another model that happens to lie in the run's folder
+    for start_file in checkpoint.folder.parent.glob("start/*.safetensors"):
+        if all(torch.equal(tensor, stored[name]) for name, tensor in load_file(start_file).items() if name in trained):
+            # A 16-bit run's best/ from before the first update is sound: it was scrambled on the way into DeepSpeed,
+            # and unscrambled on the way out.
+            return None
+    read_model = layout.repaired(lambda name, start, size: stored[name].view(-1)[start : start + size])
+    repaired = {name: read_model(name, 0, tensor.numel()).view(tensor.shape) for name, tensor in stored.items()}
+    read_checkpoint = layout.repaired(checkpoint.reader("weights"))
 
-    def distance(weights: dict[str, Tensor]) -> float:
-        return sum(float((weights[n].view(-1) - read_true(n, 0, weights[n].numel())).norm()) for n in trained)
+    def distance_to_checkpoint(weights: dict[str, Tensor]) -> float:
+        differences = (weights[name].view(-1) - read_checkpoint(name, 0, weights[name].numel()) for name in trained)
+        return sum(float(difference.norm()) for difference in differences)
 
-    # The folder may have been repaired or written since. Weights of one run resemble each other, in the right order.
-    return repaired if distance(repaired) < distance(stored) else None
+    # The model may have been repaired or rewritten since. A run's weights resemble each other from step to step, so the
+    # right order is the one that is closer to the checkpoint.
+    return repaired if distance_to_checkpoint(repaired) < distance_to_checkpoint(stored) else None
 
 
 def _repair_checkpoint(checkpoint: Checkpoint) -> None:
+    """Rewrites the checkpoint's tensors in the right order, points its manifest at them, and deletes the old files."""
     folder, manifest, layout = checkpoint.folder, checkpoint.manifest, _layout(checkpoint)
-    old = [name for name in manifest["files"] if name.startswith(("weights.", "momentum.", "optimizer-"))]
-    files = {name: value for name, value in manifest["files"].items() if name not in old}
-    for kind, rank, _ in (name.split(".") for name in old):
+    scrambled_files = [name for name in manifest["files"] if name.startswith(("weights.", "momentum.", "optimizer-"))]
+    files = {name: value for name, value in manifest["files"].items() if name not in scrambled_files}
+    for kind, rank, _ in (name.split(".") for name in scrambled_files):
         read = layout.repaired(checkpoint.reader(kind))
-        own = [(name, start, piece) for name, start, holder, piece in checkpoint.pieces(kind) if holder == int(rank)]
-        pieces = {(name, start): read(name, start, piece.get_shape()[0]) for name, start, piece in own}
+        pieces = {
+            (name, start): read(name, start, piece.get_shape()[0])
+            for name, start, piece_rank, piece in checkpoint.pieces(kind)
+            if piece_rank == int(rank)
+        }
         files |= write_pieces(folder, f"{kind}.repaired", int(rank), pieces)
-    ruined = {RUINED: True} if is_ruined(checkpoint) else {}
+    ruined_mark = {RUINED: True} if is_ruined(checkpoint) else {}
     manifest["identity"]["adjustable"][RECORDED_AS] = False
-    write_manifest(folder, manifest | ruined | {"files": files}, checkpoint.format)
-    for name in old:
+    write_manifest(folder, manifest | ruined_mark | {"files": files}, checkpoint.format)
+    for name in scrambled_files:
         (folder / name).unlink()
     notice(
-        f"{KEY} had scrambled {folder}, which is repaired.\nIf dsclip 0.1 itself resumed this run, it went on from "
+        f"{ROUND_ROBIN_KEY} had scrambled {folder}, which is repaired.\n"
+        "If dsclip 0.1 itself resumed this run, it went on from "
         "scrambled weights at that point, which shows as a jump in the loss and cannot be undone."
     )

@@ -1,4 +1,4 @@
-"""Tells, and puts in order, what dsclip 0.1 saved under DeepSpeed's "round_robin_gradients".
+"""Detects and unscrambles what dsclip 0.1 saved under DeepSpeed's "round_robin_gradients".
 
 With that key, ZeRO 1 and 2 deal each group's parameters out to the ranks like cards before they flatten them, while
 DeepSpeed's map of the flat vector still gives the first order. So the stored pieces hold all of the flat vector,
@@ -19,96 +19,115 @@ from dsclip.errors import UserError, require
 from dsclip.storage import run_folder
 from dsclip.utils.state import Reader
 
-KEY = '"round_robin_gradients"'
+ROUND_ROBIN_KEY = '"round_robin_gradients"'
+"""The DeepSpeed key, quoted for use in messages."""
 RECORDED_AS = "ds_config.zero_optimization.round_robin_gradients"
-Places = set[tuple[str, int, int]]
-"""Of each stored piece: its parameter's name, its start, and the rank that wrote it."""
+"""The name under which a run's recorded settings hold that key."""
+PieceLayout = set[tuple[str, int, int]]
+"""For each stored piece of a parameter: (the parameter's name, the piece's start, the rank that wrote it)."""
 
 
 class Harm(Enum):
-    """What the key scrambled."""
+    """What "round_robin_gradients" scrambled in a run."""
 
     SAVES = "only what was saved"
     TRAINING = "the starting weights too"
 
 
 def harm(identity: dict[str, Any], run: Path) -> Harm | None:
-    """What the key did to the run in this folder, which has this stored identity."""
-    recorded = identity.get("adjustable", {})
+    """Returns what "round_robin_gradients" scrambled in a run, or None if nothing.
 
-    def setting(path: str) -> Any:
-        return recorded.get(f"ds_config.{path}")
+    `identity` holds the run's recorded settings, and `run` is its folder.
+    """
+    settings = identity.get("adjustable", {})
 
-    is_on = str(recorded.get(RECORDED_AS)).lower() in ("true", "1", "yes", "on")
-    stage = setting("zero_optimization.stage")
-    if not is_on or recorded["ranks"] == 1 or stage == 3:
+    def ds_setting(path: str) -> Any:
+        return settings.get(f"ds_config.{path}")
+
+    is_on = str(settings.get(RECORDED_AS)).lower() in ("true", "1", "yes", "on")
+    stage = ds_setting("zero_optimization.stage")
+    if not is_on or settings["ranks"] == 1 or stage == 3:
         return None
-    precision = next((name for name in ("bf16", "fp16") if setting(f"{name}.enabled") in (True, 1)), "fp32")
-    if precision == "fp32" and "auto" in (setting("bf16.enabled"), setting("fp16.enabled")):
+    precision = next((name for name in ("bf16", "fp16") if ds_setting(f"{name}.enabled") in (True, 1)), "fp32")
+    if precision == "fp32" and "auto" in (ds_setting("bf16.enabled"), ds_setting("fp16.enabled")):
         summary = run_folder.read_json(run / run_folder.SUMMARY).get("summary", {})
         if "precision" not in summary:
-            raise UserError(f"{KEY} may have damaged the run in {run}, and only its run.json could tell how.")
-        described = summary["precision"].split(",")[0]
-        precision = "fp32" if "autocast" in described else described
+            raise UserError(
+                f"{ROUND_ROBIN_KEY} may have damaged the run in {run}, and only its run.json could tell how."
+            )
+        precision_in_summary = summary["precision"].split(",")[0]
+        precision = "fp32" if "autocast" in precision_in_summary else precision_in_summary
     if precision == "fp32":
         return Harm.SAVES if stage in (1, 2) else None
-    if precision == "bf16" and stage != 2 and setting("zero_optimization.offload_optimizer.device") != "cpu":
+    if precision == "bf16" and stage != 2 and ds_setting("zero_optimization.offload_optimizer.device") != "cpu":
         return None  # DeepSpeed's bf16 optimizer does not know the key
     return Harm.TRAINING
 
 
 class RoundRobin:
-    """Where each parameter's values really lie in a scrambled checkpoint."""
+    """Works out where each parameter's values really lie in a scrambled checkpoint."""
 
-    def __init__(self, sizes: dict[str, int], places: Places, world: int) -> None:
-        """`sizes` counts the elements of the trained parameters, in the optimizer's order."""
+    def __init__(self, sizes: dict[str, int], pieces: PieceLayout, world: int) -> None:
+        """`sizes` has each trained parameter's number of elements, in the optimizer's order.
+
+        `pieces` are those of the checkpoint, and `world` is the number of ranks that wrote it.
+        """
         self._sizes, self._world = sizes, world
-        self._groups = self._find_groups(places)
-        is_understood = {place for group in self._groups for place in self._places(group)} == places
-        require(is_understood, f"A checkpoint is damaged by {KEY}, in a layout that cannot be repaired.")
+        self._groups = self._find_groups(pieces)
+        is_expected_layout = {piece for group in self._groups for piece in self._expected_pieces(group)} == pieces
+        require(
+            is_expected_layout, f"A checkpoint is damaged by {ROUND_ROBIN_KEY}, in a layout that cannot be repaired."
+        )
 
     def _offsets(self, names: list[str]) -> dict[str, int]:
+        """Returns each parameter's offset in a flat vector that holds them in this order."""
         return dict(zip(names, accumulate((self._sizes[name] for name in names), initial=0), strict=False))
 
-    def _find_groups(self, places: Places) -> list[list[str]]:
-        """The optimizer's groups. Each is cut over all ranks, so a new one begins where rank 0 comes again."""
+    def _find_groups(self, pieces: PieceLayout) -> list[list[str]]:
+        """Returns the parameters' names, split into the optimizer's groups.
+
+        Each group is partitioned over all ranks in order, so a new group begins where rank 0 comes again.
+        """
         groups: list[list[str]] = []
-        left_first_rank = True
+        is_past_rank_0 = True
         for name in self._sizes:
-            ranks = {rank for stored, _, rank in places if stored == name}
-            if left_first_rank and (0 in ranks or not groups):
+            ranks = {rank for piece_name, _, rank in pieces if piece_name == name}
+            if is_past_rank_0 and (0 in ranks or not groups):
                 groups.append([])
             groups[-1].append(name)
-            left_first_rank = any(ranks)
+            is_past_rank_0 = any(rank > 0 for rank in ranks)
         return groups
 
-    def _places(self, group: list[str]) -> Places:
-        """The pieces that ZeRO cuts a group into. Each rank gets an equal, even number of elements."""
-        partition = 2 * math.ceil(sum(self._sizes[name] for name in group) / (2 * self._world))
-        return {
-            (name, max(0, rank * partition - offset), rank)
-            for name, offset in self._offsets(group).items()
-            for rank in range(offset // partition, (offset + self._sizes[name] - 1) // partition + 1)
-        }
+    def _expected_pieces(self, group: list[str]) -> PieceLayout:
+        """Returns the pieces that ZeRO cuts a group into. Each rank gets an equal, even number of elements."""
+        group_size = sum(self._sizes[name] for name in group)
+        partition_size = 2 * math.ceil(group_size / (2 * self._world))
+        pieces = set()
+        for name, offset in self._offsets(group).items():
+            first_rank, last_rank = offset // partition_size, (offset + self._sizes[name] - 1) // partition_size
+            for rank in range(first_rank, last_rank + 1):
+                pieces.add((name, max(0, rank * partition_size - offset), rank))
+        return pieces
 
-    def repaired(self, stored: Reader) -> Reader:
-        """Turn a reader of the values as they are stored into one of the true values."""
+    def repaired(self, read_stored: Reader) -> Reader:
+        """Returns a reader of the true values, given a reader of the values as they are stored."""
+        # For each parameter: its true offset in its group's flat vector, and the offsets that the group was saved by.
         layouts: dict[str, tuple[int, dict[str, int]]] = {}
         for group in self._groups:
-            dealt = [name for rank in range(self._world) for name in group[rank :: self._world]]
-            labelled = self._offsets(group)
-            layouts |= {name: (offset, labelled) for name, offset in self._offsets(dealt).items()}
+            true_order = [name for rank in range(self._world) for name in group[rank :: self._world]]
+            stored_offsets = self._offsets(group)
+            layouts |= {name: (offset, stored_offsets) for name, offset in self._offsets(true_order).items()}
 
         def read(name: str, start: int, size: int) -> Tensor:
             if name not in layouts or size == 0:
-                return stored(name, start, size)
-            true_offset, labelled = layouts[name]
+                return read_stored(name, start, size)
+            true_offset, stored_offsets = layouts[name]
             parts = []
-            for label, offset in labelled.items():
+            for stored_name, offset in stored_offsets.items():
                 low = max(true_offset + start - offset, 0)
-                high = min(true_offset + start + size - offset, self._sizes[label])
+                high = min(true_offset + start + size - offset, self._sizes[stored_name])
                 if low < high:
-                    parts.append(stored(label, low, high - low))
+                    parts.append(read_stored(stored_name, low, high - low))
             return torch.cat(parts)
 
         return read

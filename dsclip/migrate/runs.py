@@ -1,9 +1,13 @@
-"""A run's identity, in its checkpoints' manifests and in run.json. It is upgraded as it is read, and stored so
-once the run goes on. Each file is replaced whole, or not at all.
+"""Upgrades a run's identity: its recorded settings, in its checkpoints' manifests and in run.json.
 
-Up to checkpoint 3 and run.json 1, an identity could hold the versions of the data order and of the rules for models,
-and --data.picture. It could lack flags that came later. Up to checkpoint 4 and run.json 2, it could hold a
-source's credentials. The tensors' files are never rewritten.
+An identity has the "essential" settings, which a resume must match, the "adjustable" ones, which it may change, and
+under "kept" the pinned ones, which the run goes on with whatever the flags say. It is upgraded as it is read, and
+stored in that form once the run goes on. Each file is replaced whole or not at all, and the tensors' files are never
+rewritten.
+
+Up to checkpoint format 3 and run.json format 1, an identity could hold the versions of the data order and of the rules
+for models, and --data.picture. It could lack flags that came later. Up to checkpoint format 4 and run.json format 2, it
+could hold a source's credentials.
 """
 
 from pathlib import Path
@@ -14,83 +18,100 @@ from dsclip.config.values import flag_fields, listed
 from dsclip.data.find.dataset import Dataset
 from dsclip.errors import require
 from dsclip.migrate import repair
-from dsclip.migrate.flags import with_image_flag
+from dsclip.migrate.flags import rename_picture_flag
 from dsclip.migrate.image_ids import HAS_OLD_IDS, LAST_FORMAT_WITH_OLD_IDS
-from dsclip.migrate.readings import read_otherwise
-from dsclip.migrate.round_robin import KEY
+from dsclip.migrate.readings import reading_differences
+from dsclip.migrate.round_robin import ROUND_ROBIN_KEY
 from dsclip.migrate.secrets import redacted
 from dsclip.storage import checkpoint, run_folder
 from dsclip.utils.console import notice
 
-_FIRST_DATA = "data as 0.1 read it"
-_LAST_RECORD_WITH_SECRETS = 2
-_PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+_OLD_DATA_FINGERPRINT = "data as 0.1 read it"
+"""The adjustable setting under which an upgraded identity holds dsclip 0.1's fingerprint of the data."""
+_LAST_FORMAT_WITH_SECRETS = 2
+_PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
+_HF_TEXT_POSITIONS = 512
 
 
 def repair_for_resuming(run: Path) -> None:
-    """Call it first, in the one process that holds the run's folder."""
+    """Repairs a run that "round_robin_gradients" scrambled, or raises UserError if its training was harmed too.
+
+    Call it before reading the run, in the one process that holds the lock on the run's folder.
+    """
     require(
-        not any(map(repair.is_ruined, repair.readable(run.glob("checkpoints/step-*")))),
-        f"The run in {run} is damaged by {KEY}, so it is not resumed. Start again with another --out.\n"
+        not any(map(repair.is_ruined, repair.readable_checkpoints(run.glob("checkpoints/step-*")))),
+        f"The run in {run} is damaged by {ROUND_ROBIN_KEY}, so it is not resumed. Start again with another --out.\n"
         f"`dsclip export {run} --out FOLDER` gives its weights as it trained and evaluated them.",
     )
-    repair.repair(run, is_held=True)
+    repair.repair(run, is_locked=True)
 
 
 def upgraded_identity(identity: dict[str, Any], model_folder: Path) -> dict[str, Any]:
-    """A recorded identity in today's format. `model_folder` is the checkpoint or the model that goes with it."""
+    """Returns a recorded identity in the current format. `model_folder` is the checkpoint or model saved with it."""
     if "kept" not in identity:
-        identity = _with_kept_settings(identity, model_folder)
+        identity = _with_pinned_settings(identity, model_folder)
     return with_every_fixed_flag(identity | {"adjustable": redacted(identity["adjustable"])})
 
 
 def with_every_fixed_flag(identity: dict[str, Any], flags: type = TrainConfig) -> dict[str, Any]:
-    """Give each fixed flag that a run did not record the value that it behaved as, so that a resume compares it.
+    """Returns the identity with a value for each fixed flag that the run did not record, so that a resume compares it.
 
-    Where that is no longer the default, the run keeps it, so that its old command still resumes it.
+    The value is the one that older runs behaved as. Where that is no longer the default, it is pinned too, so that the
+    run's old command still resumes it.
     """
-    essential, pinned = dict(identity["essential"]), dict(identity["kept"].get("flags", {}))
+    essential, pinned_flags = dict(identity["essential"]), dict(identity["kept"].get("flags", {}))
     for name, flag in flag_fields(flags):
         if flag.metadata.get("fixed") and f"--{name}" not in essential:
             essential[f"--{name}"] = flag.metadata["earlier"]
             if flag.metadata["earlier"] != flag.default:
-                pinned[name] = flag.metadata["earlier"]
-    return identity | {"essential": essential, "kept": identity["kept"] | ({"flags": pinned} if pinned else {})}
+                pinned_flags[name] = flag.metadata["earlier"]
+    pinned = identity["kept"] | ({"flags": pinned_flags} if pinned_flags else {})
+    return identity | {"essential": essential, "kept": pinned}
 
 
-def _with_kept_settings(identity: dict[str, Any], model_folder: Path) -> dict[str, Any]:
+def _with_pinned_settings(identity: dict[str, Any], model_folder: Path) -> dict[str, Any]:
+    """Upgrades an identity from before settings were pinned, and pins those whose defaults have changed since."""
     essential = dict(identity["essential"])
-    adjustable = with_image_flag(identity["adjustable"], "--data.")
-    kept: dict[str, Any] = {"flags": {"optim.kind": "adamw"}}  # its recipe may take Muon by now
+    adjustable = rename_picture_flag(identity["adjustable"], "--data.")
+    # The recipe that the run names may choose Muon, or a queue of texts alone, in this release.
+    pinned: dict[str, Any] = {"flags": {"optim.kind": "adamw"}}
     if essential["--queue.size"] and "--queue.sides" not in essential:
-        # Its recipe may say `sides: text` by now.
-        essential["--queue.sides"] = kept["flags"]["queue.sides"] = "both"
-    if essential.pop("data order", 1) == 1:
+        essential["--queue.sides"] = pinned["flags"]["queue.sides"] = "both"
+
+    # Version 1 of each is that of dsclip 0.1.
+    data_order_version = essential.pop("data order", 1)
+    model_rules_version = essential.pop("model_rules", 1)
+    if data_order_version == 1:
         adjustable = {key: value for key, value in adjustable.items() if not key.startswith("source ")}
-        adjustable[_FIRST_DATA] = essential.pop("data")
+        adjustable[_OLD_DATA_FINGERPRINT] = essential.pop("data")
         essential.pop("data fractions", None)
-    if essential.pop("model_rules", 1) == 1:
-        _keep_model(essential, model_folder, kept)
-    return {"essential": essential, "adjustable": adjustable, "kept": kept}
+    if model_rules_version == 1:
+        _pin_old_model(essential, model_folder, pinned)
+    return {"essential": essential, "adjustable": adjustable, "kept": pinned}
 
 
-def check_old_reading(saved: dict[str, Any], now: dict[str, Any], dataset: Dataset) -> None:
-    """Refuse data that an old run did not train on. The first two are adjustable settings, then and now."""
-    if _FIRST_DATA not in saved:
-        is_recorded = "source 1 reading" in saved
-        changes = [] if is_recorded else [change for source in dataset.sources for change in read_otherwise(source)]
+def check_old_reading(saved_settings: dict[str, Any], settings: dict[str, Any], dataset: Dataset) -> None:
+    """Raises UserError if a run of dsclip 0.1 or 0.2 would go on with other data than it trained on.
+
+    `saved_settings` and `settings` are the adjustable settings of the checkpoint and of the present command.
+    --data.accept_changes lets the run go on.
+    """
+    if _OLD_DATA_FINGERPRINT not in saved_settings:
+        records_its_reading = "source 1 reading" in saved_settings
+        old_sources = [] if records_its_reading else dataset.sources
+        differences = [sentence for source in old_sources for sentence in reading_differences(source)]
         require(
-            not changes or now["--data.accept_changes"],
-            "dsclip 0.2 read this run's data wrongly:\n  " + "\n  ".join(changes) + "\nTo go on with the right "
+            not differences or settings["--data.accept_changes"],
+            "dsclip 0.2 read this run's data wrongly:\n  " + "\n  ".join(differences) + "\nTo go on with the right "
             "reading, add --data.accept_changes. Or start again in another --out.",
         )
         return
-    # 0.1 found other samples in some sources, so its digest can only speak for data that is named otherwise now.
-    is_same = saved[_FIRST_DATA] == dataset.fingerprint() or listed(saved["--data.train"]) == listed(
-        now["--data.train"]
-    )
+    # 0.1 found other samples in some sources, so its fingerprint can differ although the data is the same. Data with
+    # the same name as before therefore passes too.
+    has_same_fingerprint = saved_settings[_OLD_DATA_FINGERPRINT] == dataset.fingerprint()
+    is_same = has_same_fingerprint or listed(saved_settings["--data.train"]) == listed(settings["--data.train"])
     require(
-        is_same or now["--data.accept_changes"],
+        is_same or settings["--data.accept_changes"],
         f"The data has changed since this run was saved: {dataset.describe()}.\n"
         "Restore it, or choose another --out. To go on with the new data, add --data.accept_changes.",
     )
@@ -101,29 +122,38 @@ def check_old_reading(saved: dict[str, Any], now: dict[str, Any], dataset: Datas
 
 
 def upgrade_checkpoints(run: Path) -> None:
-    """Call it once the run is sure to go on, which also writes run.json anew. So a refused command changes nothing."""
-    for saved in repair.readable(run.glob(repair.CHECKPOINTS)):
-        # One that is too damaged to repair must still be known as scrambled if its files are restored.
+    """Rewrites the manifests of a run's old checkpoints in the current format.
+
+    Call it only once the run is sure to go on, which also rewrites run.json. A refused command then changes nothing.
+    """
+    for saved in repair.readable_checkpoints(run.glob(repair.CHECKPOINT_GLOB)):
+        # A checkpoint that is still scrambled was too damaged to repair. It keeps its old format, so that it is
+        # recognised as scrambled if its files are restored.
         if saved.format < checkpoint.FORMAT and not repair.harm_to(saved):
             identity = upgraded_identity(saved.manifest["identity"], saved.folder)
-            marks = {HAS_OLD_IDS: True} if saved.format <= LAST_FORMAT_WITH_OLD_IDS and saved.has("queue") else {}
+            has_old_ids = saved.format <= LAST_FORMAT_WITH_OLD_IDS and saved.has("queue")
+            marks = {HAS_OLD_IDS: True} if has_old_ids else {}
             checkpoint.write_manifest(saved.folder, saved.manifest | {"identity": identity} | marks)
 
 
 def upgrade_bad_samples(run: Path) -> None:
-    """Take the credentials out of an older run's bad_samples.jsonl. Call it before run.json is written anew."""
+    """Removes the credentials from an older run's bad_samples.jsonl. Call it before run.json is rewritten."""
     path = run / run_folder.BAD_SAMPLES
-    if path.is_file() and run_folder.read_json(run / run_folder.SUMMARY).get("format", 1) <= _LAST_RECORD_WITH_SECRETS:
+    if path.is_file() and run_folder.read_json(run / run_folder.SUMMARY).get("format", 1) <= _LAST_FORMAT_WITH_SECRETS:
         run_folder.write_rows(path, map(redacted, run_folder.stream_rows(path)))
 
 
-def _keep_model(essential: dict[str, Any], model_folder: Path, kept: dict[str, Any]) -> None:
-    """0.1 ignored a tag's activation and some preprocessing, and the weights have since learnt without them."""
-    written = run_folder.read_json(model_folder / "open_clip_config.json").get("preprocess_cfg", {})
+def _pin_old_model(essential: dict[str, Any], model_folder: Path, pinned: dict[str, Any]) -> None:
+    """Adds to `pinned` the model settings that dsclip 0.1 trained with.
+
+    0.1 ignored a pretrained tag's activation and some of its preprocessing, and the weights have since adapted to that.
+    """
+    saved_preprocess = run_folder.read_json(model_folder / "open_clip_config.json").get("preprocess_cfg", {})
     architecture = {"quick_gelu": essential.get("model.quick_gelu")}
-    # It also took a context beyond the 512 positions that Hugging Face's text encoders have.
-    if essential.get("model.text_cfg.hf_model_name") and essential.get("model.text_cfg.context_length", 0) > 512:
-        architecture["text_cfg.context_length"] = essential.get("model.text_cfg.context_length")
-        kept["flags"]["model.context_length"] = None
-    preprocess = {key: written[key] for key in _PREPROCESSING if key in written}
-    kept["model"] = {"architecture": architecture, "preprocess": preprocess}
+    # 0.1 also allowed a context beyond the positions that Hugging Face's text encoders have.
+    context_length = essential.get("model.text_cfg.context_length", 0)
+    if essential.get("model.text_cfg.hf_model_name") and context_length > _HF_TEXT_POSITIONS:
+        architecture["text_cfg.context_length"] = context_length
+        pinned["flags"]["model.context_length"] = None
+    preprocess = {key: saved_preprocess[key] for key in _PREPROCESSING_KEYS if key in saved_preprocess}
+    pinned["model"] = {"architecture": architecture, "preprocess": preprocess}

@@ -1,4 +1,4 @@
-"""Earlier releases recorded a source whole, with any credential in it. Their records are redacted as they are read."""
+"""Earlier releases recorded a source with any credentials in it. These functions redact such records on reading."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from dsclip.utils.redaction import public_name, redacted_text
 
 
 def redacted(record: Any) -> Any:
-    """A copy of JSON's values, such as a run's identity, its summary or a bad sample's row, with public names."""
+    """Returns a copy of a JSON value, such as a run's summary or a bad sample's row, without any credentials."""
     if isinstance(record, dict):
         return {key: redacted(value) for key, value in record.items()}
     if isinstance(record, list):
@@ -18,12 +18,15 @@ def redacted(record: Any) -> Any:
 
 
 def redacted_row(row: dict[str, Any]) -> dict[str, Any]:
-    """A line of an index's samples.jsonl, with the public name of its source."""
+    """Returns a line of an index's samples.jsonl, without any credentials."""
     return redacted_columns(row | {name: redacted(row[name]) for name in ("source", "cause", "detail") if name in row})
 
 
 def redacted_columns(row: dict[str, Any]) -> dict[str, Any]:
-    """The same for its columns, in which a sample of `dsclip pack` names the source that it was packed from."""
+    """Returns a line of an index's samples.jsonl, without credentials in its "source" column.
+
+    A sample that `dsclip pack` wrote has the columns "source" and "key", which name what it was packed from.
+    """
     columns = row.get("columns", {})
     if not columns.keys() >= {"source", "key"}:
         return row

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from dsclip.config.values import Values, at_least, below_one, fixed, listed
+from dsclip.config.values import Values, fixed, listed, require_at_least, require_fraction
 from dsclip.errors import UserError, require
 from dsclip.utils.units import parse_size
 
@@ -78,34 +78,35 @@ class DataConfig:
 
     @property
     def negatives_per_pair(self) -> int:
-        """The most hard negatives that a pair brings: 0 unless the flag or a source's own option names any."""
-        is_named = self.negatives or any(re.search("::negatives=[^:]", value) for value in listed(self.train))
-        return self.max_negatives if is_named else 0
+        """The most hard negatives that a pair may have: 0 unless --data.negatives or a source's ::negatives= is set."""
+        has_negatives = self.negatives or any(re.search("::negatives=[^:]", value) for value in listed(self.train))
+        return self.max_negatives if has_negatives else 0
 
-    def require_plain(self, command: str) -> None:
-        """Refuse the flags that a command which reads each sample once would ignore."""
+    def require_no_mixing_flags(self, command: str) -> None:
+        """Refuses --data.weights and --data.val_fraction, which a command that reads each sample once would ignore."""
         require(
             not (self.weights or self.val_fraction),
             f"`dsclip {command}` reads each sample once. Give --data.weights and --data.val_fraction to training.",
         )
 
     def __post_init__(self) -> None:
-        at_least(0, "data.", self, "workers", "max_bad_share")
-        at_least(1, "data.", self, "window", "max_negatives")
-        at_least(0.1, "data.", self, "timeout")
-        below_one("data.", self, "val_fraction", "color_jitter")
+        require_at_least(0, "data.", self, "workers", "max_bad_share")
+        require_at_least(1, "data.", self, "window", "max_negatives")
+        require_at_least(0.1, "data.", self, "timeout")
+        require_fraction("data.", self, "val_fraction", "color_jitter")
         require(self.crop_scale is None or 0 < self.crop_scale <= 1, "--data.crop_scale must be above 0 and at most 1.")
         require(
             self.augment or not (self.flip or self.color_jitter or self.crop_scale not in (None, 1)),
             "--data.crop_scale, --data.flip and --data.color_jitter do nothing with --data.augment false.",
         )
         if self.weights is not None:
-            positive = all(0 < weight < math.inf for weight in self.weights)
-            require(positive, "Each of --data.weights must be above 0. To leave a source out, do not name it.")
-            sources = len(listed(self.train))
+            are_positive = all(0 < weight < math.inf for weight in self.weights)
+            require(are_positive, "Each of --data.weights must be above 0. To leave a source out, do not name it.")
+            source_count = len(listed(self.train))
             require(
-                len(self.weights) == sources,
-                f"--data.weights needs one number for each value of --data.train: {sources}, not {len(self.weights)}.\n"
+                len(self.weights) == source_count,
+                f"--data.weights needs one number for each value of --data.train: "
+                f"{source_count}, not {len(self.weights)}.\n"
                 "Put a pattern in quotation marks, so that the shell leaves it as one value.",
             )
         parse_size(self.cache_size, "--data.cache_size")
@@ -136,4 +137,4 @@ class EvalConfig:
     """Early stopping: end the run after this many evaluations in a row without a new best; 0 never does."""
 
     def __post_init__(self) -> None:
-        at_least(0, "eval.", self, "every", "patience")
+        require_at_least(0, "eval.", self, "every", "patience")

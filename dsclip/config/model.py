@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dsclip.config.values import at_least, below_one, fixed
+from dsclip.config.values import fixed, require_at_least, require_fraction
 from dsclip.errors import require
 
 DEFAULT_MODEL = "ViT-B-32"
@@ -16,7 +16,7 @@ RESIZE_MODES = {"crop": "shortest", "squash": "squash", "pad": "longest"}
 class ModelConfig:
     """The model."""
 
-    # For messages, since other flags name a model too.
+    # The flags' names in error messages. The teacher's config overrides them with its own.
     name_flag, pretrained_flag = "--model.name", "--model.pretrained"
 
     name: str | None = None
@@ -56,12 +56,13 @@ class ModelConfig:
 
     @property
     def trains_only_heads(self) -> bool:
+        """Whether both towers are wholly locked, so that only the projection heads on top of them train."""
         return self.lock_image and self.lock_text and not (self.unlocked_image_layers or self.unlocked_text_layers)
 
     def __post_init__(self) -> None:
-        at_least(1, "model.", self, "image_size", "context_length")
-        at_least(0, "model.", self, "unlocked_image_layers", "unlocked_text_layers")
-        below_one("model.", self, "patch_dropout", "head_dropout")
+        require_at_least(1, "model.", self, "image_size", "context_length")
+        require_at_least(0, "model.", self, "unlocked_image_layers", "unlocked_text_layers")
+        require_fraction("model.", self, "patch_dropout", "head_dropout")
         for side in ("image", "text"):
             require(
                 getattr(self, f"lock_{side}") or not getattr(self, f"unlocked_{side}_layers"),
@@ -81,8 +82,8 @@ class LoraConfig:
     """Dropout on an adapter's input."""
 
     def __post_init__(self) -> None:
-        at_least(0, "lora.", self, "rank")
-        below_one("lora.", self, "dropout")
+        require_at_least(0, "lora.", self, "rank")
+        require_fraction("lora.", self, "dropout")
         require(self.alpha is None or self.alpha > 0, "--lora.alpha must be above 0.")
         require(self.rank or not (self.alpha or self.dropout), "--lora.alpha and --lora.dropout need a --lora.rank.")
 

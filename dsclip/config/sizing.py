@@ -1,31 +1,42 @@
-"""The batch, the length and the scoring of a run from pretrained weights, where nothing else gives them.
+"""The default batch size, length and evaluation interval of a run from pretrained weights.
 
-docs/fine-tuning.md has the measurements behind the rule.
+docs/fine-tuning.md has the measurements behind these rules.
 """
 
 import math
 
-SMALLEST_BATCH, LARGEST_BATCH = 16, 32768
-PASSES, MOST_PASSES = 4, 10
-WANTED_STEPS, FEWEST_STEPS = 50, 16
-"""A small set gets more passes to reach the first, and a tiny one as many as the second takes."""
-HEAD_STEPS_IN_A_PASS = 4
-ENOUGH_PAIRS = 200_000
-"""Beyond these, a run makes fewer passes, down to one."""
-EVALUATIONS, MOST_STEPS_APART = 4, 1000
+MIN_BATCH, MAX_BATCH = 16, 32768
+DEFAULT_EPOCHS, MAX_EPOCHS = 4, 10
+TARGET_STEPS = 50
+"""A small data set gets extra epochs, up to `MAX_EPOCHS`, to reach this many steps."""
+MIN_STEPS = 16
+"""A tiny data set gets as many epochs as this many steps take."""
+HEAD_STEPS_PER_EPOCH = 4
+MAX_PAIRS_SEEN = 200_000
+"""A large data set gets fewer epochs, but at least one, so that the run sees no more pairs than this."""
+EVALUATIONS_PER_RUN = 4
+MOST_STEPS_APART = 1000
 
 
 def batch_for(samples: int, ranks: int, only_heads: bool = False) -> int:
-    """A power of two, made a multiple of the ranks. Heads alone take cheap steps, and gain from many negatives."""
-    most = samples / HEAD_STEPS_IN_A_PASS if only_heads else math.sqrt(samples)
-    batch = min(max(2 ** int(math.log2(most)), SMALLEST_BATCH), LARGEST_BATCH, samples)
+    """Returns the default global batch: a power of two near sqrt(samples), rounded to a multiple of `ranks`.
+
+    A run that trains only heads gets a larger one, since its steps are cheap and it gains from many negatives.
+    """
+    target = samples / HEAD_STEPS_PER_EPOCH if only_heads else math.sqrt(samples)
+    power_of_two = 2 ** int(math.log2(target))
+    batch = min(max(power_of_two, MIN_BATCH), MAX_BATCH, samples)
     return max(2, batch // ranks * ranks, ranks)
 
 
 def steps_for(samples: int, batch: int) -> int:
-    pairs = max(samples, min(PASSES * samples, ENOUGH_PAIRS))
-    return max(pairs // batch, min(WANTED_STEPS, MOST_PASSES * samples // batch), FEWEST_STEPS)
+    """Returns the default number of steps for a data set of `samples` and a global batch of `batch`."""
+    pairs_seen = min(DEFAULT_EPOCHS * samples, MAX_PAIRS_SEEN)
+    pairs_seen = max(pairs_seen, samples)  # at least one epoch
+    steps_for_small_set = min(TARGET_STEPS, MAX_EPOCHS * samples // batch)
+    return max(pairs_seen // batch, steps_for_small_set, MIN_STEPS)
 
 
 def steps_between_evaluations(steps: int) -> int:
-    return min(MOST_STEPS_APART, math.ceil(steps / EVALUATIONS))
+    """Returns the default --eval.every for a run of `steps`."""
+    return min(MOST_STEPS_APART, math.ceil(steps / EVALUATIONS_PER_RUN))

@@ -1,13 +1,15 @@
-"""The flags that get more out of each step: a teacher, and small images first."""
+"""The flags for distillation from a teacher, and for starting a run on small images."""
 
 from dataclasses import dataclass
 
 from dsclip.config.model import ModelConfig
-from dsclip.config.values import at_least, below_one
+from dsclip.config.values import require_at_least, require_fraction
 from dsclip.errors import require
 
 
 class _Teacher(ModelConfig):
+    """A `ModelConfig` whose error messages name the --distill flags."""
+
     name_flag, pretrained_flag = "--distill.teacher", "--distill.pretrained"
 
 
@@ -24,11 +26,11 @@ class DistillConfig:
 
     @property
     def model(self) -> ModelConfig:
-        """The flags that load the teacher."""
+        """The config from which the teacher is loaded."""
         return _Teacher(self.teacher, self.pretrained)
 
     def __post_init__(self) -> None:
-        at_least(0, "distill.", self, "weight")
+        require_at_least(0, "distill.", self, "weight")
         require(self.teacher or not self.pretrained, "--distill.pretrained needs a --distill.teacher.")
 
 
@@ -42,9 +44,9 @@ class SmallImagesConfig:
     """The fraction of the steps that take small images. The rest take the model's own size."""
 
     def steps(self, all_steps: int) -> int:
-        """How many of a run's steps take small images. The last never does."""
+        """Returns how many steps take small images, in a run of `all_steps`. The last step never does."""
         return min(all_steps - 1, round(self.fraction * all_steps)) if self.size else 0
 
     def __post_init__(self) -> None:
-        at_least(1, "small_images.", self, "size")
-        below_one("small_images.", self, "fraction")
+        require_at_least(1, "small_images.", self, "size")
+        require_fraction("small_images.", self, "fraction")

@@ -7,11 +7,12 @@ from dsclip.config.data import DataConfig, EvalConfig
 from dsclip.config.model import SMALL_MODEL, LoraConfig, LossConfig, ModelConfig, TemperatureConfig
 from dsclip.config.sizing import steps_for
 from dsclip.config.teaching import DistillConfig, SmallImagesConfig
-from dsclip.config.values import at_least, below_one, fixed, with_flags
+from dsclip.config.values import fixed, require_at_least, require_fraction, with_flags
 from dsclip.errors import require
 from dsclip.utils.units import parse_size
 
-TRIAL_STEPS = 10
+STEPS_WITHOUT_DATA = 10
+"""The default length of a trial run on the built-in synthetic images."""
 
 
 @dataclass
@@ -40,7 +41,7 @@ class OptimConfig:
 
     def __post_init__(self) -> None:
         require(0 < self.layer_decay <= 1, "--optim.layer_decay must be above 0 and at most 1.")
-        at_least(0, "optim.", self, "lr", "image_lr", "text_lr", "warmup", "weight_decay")
+        require_at_least(0, "optim.", self, "lr", "image_lr", "text_lr", "warmup", "weight_decay")
 
 
 @dataclass
@@ -62,7 +63,7 @@ class StepConfig:
     pack captions of mixed lengths, and under the sigmoid loss run each image once."""
 
     def __post_init__(self) -> None:
-        at_least(1, "step.", self, "batch")
+        require_at_least(1, "step.", self, "batch")
 
 
 @dataclass
@@ -81,9 +82,9 @@ class QueueConfig:
     """Which embeddings are queued. With text, only the captions are, which saves a pass over the images."""
 
     def __post_init__(self) -> None:
-        at_least(0, "queue.", self, "size")
-        at_least(1, "queue.", self, "sample")
-        below_one("queue.", self, "momentum")
+        require_at_least(0, "queue.", self, "size")
+        require_at_least(1, "queue.", self, "sample")
+        require_fraction("queue.", self, "momentum")
         require(self.size or not self.sample, "--queue.sample needs a --queue.size above 0.")
 
 
@@ -102,12 +103,12 @@ class FilterConfig:
 
     @property
     def is_on(self) -> bool:
-        """Whether the run filters, sooner or later."""
+        """Whether the run drops pairs at some point, by a threshold or as a fraction of each batch."""
         return self.threshold is not None or self.share > 0
 
     def __post_init__(self) -> None:
-        below_one("filter.", self, "share")
-        at_least(0, "filter.", self, "after")
+        require_fraction("filter.", self, "share")
+        require_at_least(0, "filter.", self, "after")
         require(self.is_on or not self.teacher, "--filter.teacher needs --filter.share or --filter.threshold.")
 
 
@@ -123,7 +124,7 @@ class SaveConfig:
     """Checkpoints to keep; 0 writes none."""
 
     def __post_init__(self) -> None:
-        at_least(0, "save.", self, "every", "minutes", "keep")
+        require_at_least(0, "save.", self, "every", "minutes", "keep")
 
 
 @dataclass
@@ -172,29 +173,29 @@ class TrainConfig:
     small_images: SmallImagesConfig = field(default_factory=SmallImagesConfig)
 
     def models(self) -> list[ModelConfig]:
-        """The flags of every model that the run loads."""
+        """Returns the config of each model that the run loads: the one that trains, and any teacher."""
         return [self.model, self.distill.model] if self.distill.teacher else [self.model]
 
     def with_default_model(self) -> "TrainConfig":
-        """In a run without data, the default model is the small one."""
+        """Returns the config with the small built-in model if it names neither data nor a model, else unchanged."""
         model = self.model
         if self.data.train or model.name or model.pretrained or model.image_tower or model.text_tower:
             return self
         return with_flags(self, {"model.name": SMALL_MODEL})
 
     def length(self, samples: int, global_batch: int, is_pretrained: bool = False) -> int:
-        """The steps that --steps or --epochs come to, or else the default."""
+        """Returns the run's number of steps: from --steps, from --epochs, or else the default for this kind of run."""
         if self.steps:
             return self.steps
         if not self.epochs and not self.data.train:
-            return TRIAL_STEPS
+            return STEPS_WITHOUT_DATA
         if not self.epochs and is_pretrained:
             return steps_for(samples, global_batch)
         return max(1, int((self.epochs or 1) * samples) // global_batch)
 
     def __post_init__(self) -> None:
-        at_least(1, "", self, "steps")
-        at_least(3, "", self, "timeout")
+        require_at_least(1, "", self, "steps")
+        require_at_least(3, "", self, "timeout")
         require(self.epochs is None or self.epochs > 0, "--epochs must be above 0.")
         require(self.steps is None or self.epochs is None, "Give --steps or --epochs, not both.")
         if self.memory not in (None, "auto"):

@@ -1,4 +1,4 @@
-"""What the groups of flags share: checks, conversions, and their dotted names."""
+"""Helpers that the config classes share: declaring and checking flags, and addressing them by dotted names."""
 
 import dataclasses
 import json
@@ -8,22 +8,23 @@ from typing import Any, Literal, TypeVar
 from dsclip.errors import require
 
 Values = list[str] | str | None
+"""The type of a flag that takes one string or several."""
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Default = TypeVar("Default")
 
 
 def fixed(default: Default, earlier: Any = dataclasses.MISSING) -> Default:
-    """The default of a flag that cannot change when a run resumes.
+    """Returns the dataclass field for a flag that cannot change when a run resumes.
 
-    `earlier` is the value that gives the behaviour from before the flag existed, if the default does not.
-    A run that did not record the flag goes on with that value.
+    `earlier` is the value that gives the behaviour from before the flag existed, if the default does not. A run that
+    did not record the flag resumes with that value.
     """
     earlier = default if earlier is dataclasses.MISSING else earlier
     return dataclasses.field(default=default, metadata={"fixed": True, "earlier": earlier})
 
 
 def flag_fields(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
-    """Each flag of a config class, by its dotted name."""
+    """Yields the dotted name and the dataclass field of each flag in a config class, including nested groups."""
     for field in dataclasses.fields(config):
         if dataclasses.is_dataclass(field.type):
             yield from flag_fields(field.type, f"{prefix}{field.name}.")
@@ -32,16 +33,16 @@ def flag_fields(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasse
 
 
 def with_flags(config: Any, flags: dict[str, Any]) -> Any:
-    """A copy of a config with these flags, by their dotted names."""
+    """Returns a copy of `config` with these flags set. They are given by dotted names, such as "model.name"."""
     for flag, value in flags.items():
-        name, _, inner = flag.partition(".")
-        own = with_flags(getattr(config, name), {inner: value}) if inner else value
-        config = dataclasses.replace(config, **{name: own})
+        name, _, nested_flag = flag.partition(".")
+        new_value = with_flags(getattr(config, name), {nested_flag: value}) if nested_flag else value
+        config = dataclasses.replace(config, **{name: new_value})
     return config
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dictionaries as one, with dotted keys and JSON's values."""
+    """Returns nested dictionaries as one with dotted keys. The values go through JSON, so tuples become lists."""
     flat: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(tree)).items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
@@ -49,19 +50,19 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def listed(values: Values) -> list[str]:
-    """A flag's one or several values as a list."""
+    """Returns a flag's value as a list, whether it is None, one string or several."""
     return [values] if isinstance(values, str) else list(values or [])
 
 
-def at_least(lowest: float, prefix: str, config: object, *names: str) -> None:
-    """Refuse any of these flags that is set below `lowest`."""
+def require_at_least(lowest: float, prefix: str, config: object, *names: str) -> None:
+    """Raises `UserError` if any of the named flags is set below `lowest`. `prefix` is their group, such as "data."."""
     for name in names:
         value = getattr(config, name)
         require(value is None or value >= lowest, f"--{prefix}{name} must be {lowest} or more, not {value}.")
 
 
-def below_one(prefix: str, config: object, *names: str) -> None:
-    """Refuse any of these flags that is not a fraction from 0 to below 1."""
+def require_fraction(prefix: str, config: object, *names: str) -> None:
+    """Raises `UserError` if any of the named flags is set outside [0, 1). `prefix` is their group, such as "data."."""
     for name in names:
         value = getattr(config, name)
         require(value is None or 0 <= value < 1, f"--{prefix}{name} must be from 0 to below 1, not {value}.")

@@ -29,80 +29,86 @@ from dsclip.utils.seeds import derive_seed
 from dsclip.utils.units import counted
 
 SHOWN_SAMPLES, SHOWN_CAUSES = 24, 5
-NEAR_DUPLICATES = "near_duplicates.jsonl"
+NEAR_DUPLICATES_FILE = "near_duplicates.jsonl"
 
 
-def _as_seen(dataset: Dataset, readable: np.ndarray, transform: Transform, augment: bool) -> sheet.Cells:
-    """Some samples as the model will see them, each with its first caption."""
+def _preview_cells(dataset: Dataset, readable_ids: np.ndarray, transform: Transform, augment: bool) -> sheet.Cells:
+    """Returns some random samples as the model will see them, each with its first caption."""
     cells = []
-    shown = random.Random(0).sample(range(len(readable)), min(len(readable), SHOWN_SAMPLES))
-    for number in sorted(readable[shown].tolist()):
-        sample = dataset.read(number)
-        seen = transform(sample.image, random.Random(derive_seed("sheet", number)) if augment else None)
-        cells.append((Image.fromarray(seen), sample.captions[0]))
+    picks = random.Random(0).sample(range(len(readable_ids)), min(len(readable_ids), SHOWN_SAMPLES))
+    for sample_id in sorted(readable_ids[picks].tolist()):
+        sample = dataset.read(sample_id)
+        rng = random.Random(derive_seed("sheet", sample_id)) if augment else None
+        pixels = transform(sample.image, rng)
+        cells.append((Image.fromarray(pixels), sample.captions[0]))
     return cells
 
 
-def _spread(values: np.ndarray) -> dict[str, int]:
-    found = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
-    return dict(zip(("least", "median", "p95", "most"), found, strict=True))
+def _percentiles(values: np.ndarray) -> dict[str, int]:
+    """Returns the minimum, the median, the 95th percentile and the maximum."""
+    percentiles = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
+    return dict(zip(("least", "median", "p95", "most"), percentiles, strict=True))
 
 
-def _by_split(sources: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    names = sorted({name for source in sources for name in source["splits"]})
-    return {name: [source["splits"].get(name, 0) for source in sources] for name in names}
+def _split_totals(sources: list[dict[str, Any]]) -> dict[str, int | None]:
+    """Returns the number of samples in each split over all sources, or None where one source's count is unknown."""
+    totals = {}
+    for split in sorted({name for source in sources for name in source["splits"]}):
+        counts = [source["splits"].get(split, 0) for source in sources]
+        totals[split] = None if None in counts else sum(counts)
+    return totals
 
 
-def _counts(dataset: Dataset, found: Findings, label: str) -> dict[str, Any]:
-    """Print and return how many samples are good, bad and left out."""
-    say(f"{label}{dataset.describe()}: {len(found.images):,} good, {len(found.bad):,} bad")
+def _report_counts(dataset: Dataset, findings: Findings, prefix: str) -> dict[str, Any]:
+    """Prints and returns how many samples are good, bad and left out. `prefix` begins the first line."""
+    say(f"{prefix}{dataset.describe()}: {len(findings.images):,} good, {len(findings.bad):,} bad")
     sources: list[dict[str, Any]] = []
-    bad_of_source = np.bincount(dataset.sources_of(np.array(list(found.bad), int)), minlength=len(dataset.sources))
-    for source, bad in zip(dataset.sources, bad_of_source.tolist(), strict=True):
-        sources.append({"name": source.name, "samples": len(source), "bad_samples": bad} | source.record())
+    bad_ids = np.array(list(findings.bad), int)
+    bad_per_source = np.bincount(dataset.sources_of(bad_ids), minlength=len(dataset.sources))
+    for source, bad_count in zip(dataset.sources, bad_per_source.tolist(), strict=True):
+        sources.append({"name": source.name, "samples": len(source), "bad_samples": bad_count} | source.record())
         if len(dataset.sources) > 1:
-            say(f"  {source.name}: {len(source) - bad:,} good, {bad:,} bad")
+            say(f"  {source.name}: {len(source) - bad_count:,} good, {bad_count:,} bad")
         for name, text in describe_reading(source).items():
             say(f"  {name:11} {text}")
-    splits = {name: None if None in counts else sum(counts) for name, counts in _by_split(sources).items()}
-    for count, cause, example in by_cause(list(found.bad.values()), SHOWN_CAUSES):
+    for count, cause, example in by_cause(list(findings.bad.values()), SHOWN_CAUSES):
         say(f"  {count:,} x {cause} ({example})")
     leftovers = dataset.leftovers()
     for line in leftovers.lines():
         say(f"  left out {line}")
     return {
         "samples": len(dataset),
-        "bad_samples": len(found.bad),
+        "bad_samples": len(findings.bad),
         "classes": list(dict.fromkeys(name for source in sources for name in source["classes"])),
-        "splits": splits,
+        "splits": _split_totals(sources),
         "sources": sources,
         "left_out": leftovers.left_out,
         "companion_files": leftovers.companions,
     }
 
 
-def _statistics(found: Findings, model: Model) -> dict[str, Any]:
-    """Print and return the duplicates, the captions' lengths and the images' sizes."""
-    images, captions, side = found.images, found.captions, min(model.image_size)
+def _report_statistics(findings: Findings, model: Model) -> dict[str, Any]:
+    """Prints and returns the number of duplicates, the captions' lengths and the images' sizes."""
+    images, captions, input_side = findings.images, findings.captions, min(model.image_size)
     if not len(images):
         return {}
     result: dict[str, Any] = {
         "captions": len(captions),
         "duplicate_pictures": len(images) - len(np.unique(images["digest"])),
         "duplicate_captions": len(captions) - len(np.unique(captions["digest"])),
-        "caption_tokens": _spread(captions["tokens"]),
+        "caption_tokens": _percentiles(captions["tokens"]),
         "truncated_captions": int((captions["tokens"] > model.context_length).sum()),
-        "shorter_side": _spread(images["shorter_side"]),
-        "small_pictures": int((images["shorter_side"] < side).sum()),
+        "shorter_side": _percentiles(images["shorter_side"]),
+        "small_pictures": int((images["shorter_side"] < input_side).sum()),
     }
-    spread = "{least:,} to {most:,}, median {median:,}, 95% within {p95:,}".format_map
+    describe_range = "{least:,} to {most:,}, median {median:,}, 95% within {p95:,}".format_map
     say(
         f"  duplicates  {counted(result['duplicate_pictures'], 'image')} (byte for byte), "
         f"{counted(result['duplicate_captions'], 'caption')}\n"
-        f"  captions    {len(captions):,}; tokens {spread(result['caption_tokens'])}; "
+        f"  captions    {len(captions):,}; tokens {describe_range(result['caption_tokens'])}; "
         f"{result['truncated_captions']:,} cut at {model.context_length}\n"
-        f"  images      shorter side {spread(result['shorter_side'])}; "
-        f"{result['small_pictures']:,} below the model's {side} px"
+        f"  images      shorter side {describe_range(result['shorter_side'])}; "
+        f"{result['small_pictures']:,} below the model's {input_side} px"
     )
     if negatives := int(images["negatives"].sum()):
         result["hard_negatives"] = negatives
@@ -110,53 +116,59 @@ def _statistics(found: Findings, model: Model) -> dict[str, Any]:
     return result
 
 
-def _objection(dataset: Dataset, found: Findings, limit: float, is_training: bool) -> str:
-    """Why the bad samples are too many, if they are."""
-    readable_sources = set(dataset.sources_of(found.images["number"]).tolist())
+def _bad_sample_warning(dataset: Dataset, findings: Findings, max_bad_share: float, is_training: bool) -> str:
+    """Returns a sentence that says why the bad samples would stop a run, or the empty string if they would not."""
+    readable_sources = set(dataset.sources_of(findings.images["number"]).tolist())
     if not is_training and len(readable_sources) < len(dataset.sources):
         return "Evaluation would stop, because a validation source has no sample that can be read."
-    if not len(found.images) or too_many_bad(len(found.bad), len(dataset), limit):
+    if not len(findings.images) or too_many_bad(len(findings.bad), len(dataset), max_bad_share):
         return "Training would stop on so many." if is_training else "Evaluation would stop on so many."
-    if is_training and (crowded := crowding(dataset, list(found.bad), limit)):
-        fraction, part = crowded
+    if is_training and (worst_cluster := crowding(dataset, list(findings.bad), max_bad_share)):
+        fraction, part = worst_cluster
         return (
             f"Training might stop where the bad samples crowd together: {fraction:.1%} of what it draws with {part}, "
-            f"above --data.max_bad_share {limit:g}."
+            f"above --data.max_bad_share {max_bad_share:g}."
         )
     return ""
 
 
-def _contact_sheet(
-    config: CheckConfig, model: Model, dataset: Dataset, found: Findings, is_training: bool, out: Path
+def _write_contact_sheet(
+    config: CheckConfig, model: Model, dataset: Dataset, findings: Findings, is_training: bool, out: Path
 ) -> dict[str, Any]:
-    """Draw some samples as the model will see them, the near-duplicates, and the pairs that fit worst."""
-    count, alike = suspects.near_duplicates(dataset, found)
-    run_folder.write_rows(out / NEAR_DUPLICATES, alike.rows)
+    """Draws some samples as the model will see them, the near-duplicates and the lowest-scoring pairs.
+
+    Returns the entries that this adds to the command's result.
+    """
+    count, duplicates = suspects.near_duplicates(dataset, findings)
+    run_folder.write_rows(out / NEAR_DUPLICATES_FILE, duplicates.rows)
     result: dict[str, Any] = {"near_duplicates": count}
-    kinds = [alike]
+    suspect_lists = [duplicates]
     if config.worst and model.origin == "pretrained":
-        trained = load_trained_model(config.model)
-        kinds.append(suspects.worst_pairs(trained, dataset, config))
-        result["worst_pairs"] = kinds[-1].rows
+        trained_model = load_trained_model(config.model)
+        suspect_lists.append(suspects.worst_pairs(trained_model, dataset, config))
+        result["worst_pairs"] = suspect_lists[-1].rows
 
     transform = Transform.of(model.preprocess).augmenting(config.data, config.model)
-    seen = _as_seen(dataset, found.images["number"], transform, config.data.augment and is_training)
-    sections = [("As the model will see them", seen)]
-    for kind in filter(lambda kind: kind.shown, kinds):
-        sections.append(
-            (kind.heading, [(sheet.whole(dataset.read(number).image), text) for number, text in kind.shown])
-        )
-    image, page = out / "contact_sheet.png", out / "contact_sheet.html"
-    sheet.as_image(sections).save(image)
-    page.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
-    say(f"What {model.name} will see: {page}, and as one image {image}")
-    if alike.rows:
-        say(f"{out / NEAR_DUPLICATES} lists the images that look alike.")
-    return result | {"contact_sheet": image, "contact_page": page}
+    previews = _preview_cells(dataset, findings.images["number"], transform, config.data.augment and is_training)
+    sections = [("As the model will see them", previews)]
+    for suspect_list in suspect_lists:
+        cells = [(sheet.whole(dataset.read(sample_id).image), text) for sample_id, text in suspect_list.examples]
+        if cells:
+            sections.append((suspect_list.heading, cells))
+    image_path, page_path = out / "contact_sheet.png", out / "contact_sheet.html"
+    sheet.as_image(sections).save(image_path)
+    page_path.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
+    say(f"What {model.name} will see: {page_path}, and as one image {image_path}")
+    if duplicates.rows:
+        say(f"{out / NEAR_DUPLICATES_FILE} lists the images that look alike.")
+    return result | {"contact_sheet": image_path, "contact_page": page_path}
 
 
 def run(config: CheckConfig) -> dict[str, Any]:
-    """Check the training data and the validation data. With only one of them, the result is about that one."""
+    """Checks the training data and the validation data, and returns what --json prints.
+
+    The top level of the result describes the training data or, if there is none, the validation data.
+    """
     data, out = config.data, Path(config.out).expanduser()
     require(data.train or data.val, "No data was given. Name some: dsclip check SOURCE")
     require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
@@ -166,27 +178,26 @@ def run(config: CheckConfig) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     workers = cores_per_rank() if data.workers is None else data.workers
 
-    checked, results, objections = [], [], []
+    inspected, results, warnings = [], [], []
     for dataset in filter(None, (training, validation)):
-        found = inspect(dataset, model.tokenizer, min(model.image_size), workers)
-        checked.append((dataset, found))
-        results.append(
-            _counts(dataset, found, "" if dataset is training else "Validation: ") | _statistics(found, model)
-        )
-        objections.append(_objection(dataset, found, data.max_bad_share, dataset is training))
-    if cause := training and why_nothing_is_learnt(training, model.tokenizer):
-        say(cause)
-    result: dict[str, Any] = {"passed": not (cause or any(objections))} | results[0]
-    if len(checked) == 2:
-        if skipped := count_copies(sides, data, Comm()):
-            say(f"Training will skip {counted(skipped, 'sample')}, as copies of images that are scored.")
-        result |= {"validation": results[1], "shared_images": len(sides.left_out) + skipped}
+        findings = inspect(dataset, model.tokenizer, min(model.image_size), workers)
+        inspected.append((dataset, findings))
+        counts = _report_counts(dataset, findings, prefix="" if dataset is training else "Validation: ")
+        results.append(counts | _report_statistics(findings, model))
+        warnings.append(_bad_sample_warning(dataset, findings, data.max_bad_share, dataset is training))
+    if why_unlearnable := training and why_nothing_is_learnt(training, model.tokenizer):
+        say(why_unlearnable)
+    result: dict[str, Any] = {"passed": not (why_unlearnable or any(warnings))} | results[0]
+    if len(inspected) == 2:
+        if skipped_copies := count_copies(sides, data, Comm()):
+            say(f"Training will skip {counted(skipped_copies, 'sample')}, as copies of images that are scored.")
+        result |= {"validation": results[1], "shared_images": len(sides.left_out) + skipped_copies}
 
-    faults = [fault for _, found in checked for fault in found.bad.values()]
+    faults = [fault for _, findings in inspected for fault in findings.bad.values()]
     run_folder.write_rows(out / run_folder.BAD_SAMPLES, faults)
     if faults:
-        say(" ".join(filter(None, [f"{out / run_folder.BAD_SAMPLES} lists the bad samples.", *objections])))
-    dataset, found = checked[0]
-    if len(found.images):
-        result |= _contact_sheet(config, model, dataset, found, dataset is training, out)
+        say(" ".join(filter(None, [f"{out / run_folder.BAD_SAMPLES} lists the bad samples.", *warnings])))
+    dataset, findings = inspected[0]
+    if len(findings.images):
+        result |= _write_contact_sheet(config, model, dataset, findings, dataset is training, out)
     return result

@@ -39,18 +39,20 @@ from dsclip.utils.redaction import public_flags, public_name
 from dsclip.utils.units import counted
 
 LOCK_SECONDS = 3
-"""A killed process's workers hold its lock a moment longer."""
-PROBED_FOR_COLUMNS = 1000
-_IF_MEANT = "The index is unchanged. If that is what you mean, add --data.accept_changes."
+"""How long to wait for the folder's lock, since a killed process's workers hold it a moment longer."""
+COLUMN_PROBE_SAMPLES = 1000
+"""How many samples of each source are read to learn the names of its columns."""
+FP32_BYTES = 4
+_ACCEPT_CHANGES_ADVICE = "The index is unchanged. If that is what you mean, add --data.accept_changes."
 
 
-def _claim(out: Path, manifest: dict[str, Any], held: ExitStack) -> None:
-    """Become the folder's one writer."""
-    is_free = index_folder.read_manifest(out) or not any(out.glob("[!.]*"))
-    require(is_free, f"{out} is not empty. Choose another folder.")
+def _lock_folder(out: Path, manifest: dict[str, Any], exit_stack: ExitStack) -> None:
+    """Locks `out` until `exit_stack` closes, and marks a new folder as an unfinished index."""
+    is_index_or_empty = index_folder.read_manifest(out) or not any(out.glob("[!.]*"))
+    require(is_index_or_empty, f"{out} is not empty. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
     try:
-        held.enter_context(locked(out / ".lock", LOCK_SECONDS))
+        exit_stack.enter_context(locked(out / ".lock", LOCK_SECONDS))
     except Locked:
         raise UserError(f"Another `dsclip embed` is writing to {out}. Wait for it.") from None
     index_folder.settle(out)
@@ -58,135 +60,160 @@ def _claim(out: Path, manifest: dict[str, Any], held: ExitStack) -> None:
         write_manifest(out, manifest | {"finished": False})
 
 
-def _require_own_model(out: Path, model: Model, manifest: dict[str, Any]) -> set[str]:
-    """Refuse a folder of another model's embeddings. Returns the towers whose stored embeddings serve again."""
-    stored = index_folder.read_manifest(out)
-    towers = origin.same_towers(model, stored, manifest["fingerprints"]) if "model" in stored else set()
+def _require_same_model(out: Path, model: Model, manifest: dict[str, Any]) -> set[str]:
+    """Refuses a folder of another model's embeddings, and returns the towers whose stored embeddings can be reused.
+
+    If the text tower is among them, `manifest` takes over the stored model key.
+    """
+    stored_manifest = index_folder.read_manifest(out)
+    reusable_towers = (
+        origin.same_towers(model, stored_manifest, manifest["fingerprints"]) if "model" in stored_manifest else set()
+    )
     require(
-        origin.is_same_model(towers, stored),
+        origin.is_same_model(reusable_towers, stored_manifest),
         f"{out} holds the embeddings of another model. Delete it, or choose another folder.",
     )
-    if "text" in towers:
-        manifest["model_key"] = stored["model_key"]  # which ONNX exports of the same age are compared with
-    return towers
+    if "text" in reusable_towers:
+        manifest["model_key"] = stored_manifest["model_key"]  # ONNX exports made back then are checked by it
+    return reusable_towers
 
 
-def _present_state(config: EmbedConfig, out: Path, dataset: Dataset) -> IndexFolder | None:
-    """The index that the folder holds, if any. It must be of this collection."""
-    stored = index_folder.read_manifest(out)
-    if not stored["finished"]:
+def _existing_index(config: EmbedConfig, out: Path, dataset: Dataset) -> IndexFolder | None:
+    """Returns the finished index in `out`, or None. Raises `UserError` if it is the index of another collection."""
+    stored_manifest = index_folder.read_manifest(out)
+    if not stored_manifest["finished"]:
         return None
-    index, values = IndexFolder(out), list(map(public_name, listed(config.data.train)))
-    values_then = listed(upgraded_manifest(stored)["data"]["train"])
+    index = IndexFolder(out)
+    sources = list(map(public_name, listed(config.data.train)))
+    stored_sources = listed(upgraded_manifest(stored_manifest)["data"]["train"])
     require(
-        config.data.accept_changes or origin.is_same_collection(index, values, dataset),
-        f"{out} is the index of {' '.join(values_then[:3])} in {origin.working_folder(index)}, "
-        f"and {' '.join(values[:3])} is another source.\n{_IF_MEANT}",
+        config.data.accept_changes or origin.is_same_collection(index, sources, dataset),
+        f"{out} is the index of {' '.join(stored_sources[:3])} in {origin.working_folder(index)}, "
+        f"and {' '.join(sources[:3])} is another source.\n{_ACCEPT_CHANGES_ADVICE}",
     )
     return index
 
 
-def _columns_to_store(config: EmbedConfig, stored: dict[str, Any], dataset: Dataset) -> list[str] | None:
-    """Their names in lower case, or None for all. An update stores no more than before, unless it is told to."""
-    typed = column_names(config.columns)
-    if not typed:
-        return upgraded_manifest(stored)["columns"] if "data" in stored else None
-    if typed in (["all"], ["none"]):
-        return None if typed == ["all"] else []
-    samples = (sample for source in dataset.sources for sample in some_samples(source.parts, PROBED_FOR_COLUMNS))
-    known = {name.casefold(): name for sample in samples for cells in sample.columns for name in cells}
-    for name in typed:
-        require(name.casefold() in known, f"The data has no column {name!r}.{suggestion(name, known.values())}")
-    return [name.casefold() for name in typed]
+def _columns_to_store(config: EmbedConfig, stored_manifest: dict[str, Any], dataset: Dataset) -> list[str] | None:
+    """Returns the names of the columns to store, in lower case, or None for all of them.
+
+    Without --columns, an update stores the same columns as before.
+    """
+    requested = column_names(config.columns)
+    if not requested:
+        return upgraded_manifest(stored_manifest)["columns"] if "data" in stored_manifest else None
+    if requested in (["all"], ["none"]):
+        return None if requested == ["all"] else []
+    samples = (sample for source in dataset.sources for sample in some_samples(source.parts, COLUMN_PROBE_SAMPLES))
+    available = {name.casefold(): name for sample in samples for cells in sample.columns for name in cells}
+    for name in requested:
+        require(name.casefold() in available, f"The data has no column {name!r}.{suggestion(name, available.values())}")
+    return [name.casefold() for name in requested]
 
 
-def _lost_images(writer: IndexWriter, old: IndexFolder, old_ids: np.ndarray) -> int:
-    """How many of the old images are neither there under any name, nor replaced by another under their own."""
-    (gone,) = np.isin(old_ids, writer.image_ids(), invert=True).nonzero()
-    rows = map(redacted_row, map(old.row, np.flatnonzero(old.checksums != UNREADABLE)[gone]))
-    names = Counter((row["source"], row["key"]) for row in rows)
-    for row in writer.rows() if names else ():
-        if "cause" not in row:
-            names.pop((row["source"], row["key"]), None)
-    return names.total()
+def _count_lost_images(writer: IndexWriter, old_index: IndexFolder, old_ids: np.ndarray) -> int:
+    """Returns how many of the old index's images are lost. One that was only renamed or edited is not lost."""
+    (missing,) = np.isin(old_ids, writer.image_ids(), invert=True).nonzero()
+    readable_rows = np.flatnonzero(old_index.checksums != UNREADABLE)
+    missing_rows = map(redacted_row, map(old_index.row, readable_rows[missing]))
+    lost_names = Counter((row["source"], row["key"]) for row in missing_rows)
+    if lost_names:
+        for row in writer.rows():
+            if "cause" not in row:  # a readable image has this name now
+                lost_names.pop((row["source"], row["key"]), None)
+    return lost_names.total()
 
 
-def _replace(
-    config: EmbedConfig, writer: IndexWriter, old: IndexFolder | None, old_ids: np.ndarray, manifest: dict[str, Any]
+def _commit_update(
+    config: EmbedConfig,
+    writer: IndexWriter,
+    old_index: IndexFolder | None,
+    old_ids: np.ndarray,
+    manifest: dict[str, Any],
 ) -> None:
-    """Write the new state, unless a part of the collection seems to be out of reach, as on a disk not mounted."""
-    images, limit = int((writer.image_ids() != NO_IMAGE).sum()), config.data.max_bad_share
-    bad, fault = manifest["samples"] - images, writer.first_fault()
+    """Replaces the stored index with the new one, unless too many images are lost, as when a disk is not mounted."""
+    image_count = int((writer.image_ids() != NO_IMAGE).sum())
+    max_bad_share = config.data.max_bad_share
+    bad_count, fault = manifest["samples"] - image_count, writer.first_fault()
     example = f" {describe_fault(fault)}" if fault else ""
-    require(images, f"No image can be read.{example}")
-    if old and not config.data.accept_changes:
-        lost, before = _lost_images(writer, old, old_ids), len(old_ids)
+    require(image_count, f"No image can be read.{example}")
+    if old_index and not config.data.accept_changes:
+        lost_count, old_count = _count_lost_images(writer, old_index, old_ids), len(old_ids)
         require(
-            not too_many_bad(lost, before, limit) and 2 * lost < before,
-            f"The index would lose {lost:,} of its {counted(before, 'image')}.{example}\n{_IF_MEANT}",
+            not too_many_bad(lost_count, old_count, max_bad_share) and 2 * lost_count < old_count,
+            f"The index would lose {lost_count:,} of its {counted(old_count, 'image')}.{example}\n"
+            f"{_ACCEPT_CHANGES_ADVICE}",
         )
-    if not (old and config.data.accept_changes):
-        allowed_before = old.manifest["bad_samples"] if old else 0
-        require_few_bad(bad - allowed_before, manifest["samples"], limit, example)
+    if not (old_index and config.data.accept_changes):
+        already_bad = old_index.manifest["bad_samples"] if old_index else 0
+        require_few_bad(bad_count - already_bad, manifest["samples"], max_bad_share, example)
     writer.finish(manifest)
     if fault:
-        notice(f"Left out {counted(bad, 'bad sample')}, which {SAMPLES} lists with a cause.{example}")
+        notice(f"Left out {counted(bad_count, 'bad sample')}, which {SAMPLES} lists with a cause.{example}")
 
 
-def _report(out: Path, old_ids: np.ndarray, encoded: dict[str, int]) -> dict[str, int]:
+def _report(out: Path, old_ids: np.ndarray, encoded_counts: dict[str, int]) -> dict[str, int]:
+    """Prints and returns how many images and captions the index holds, and how many were encoded or dropped."""
     index = IndexFolder(out)
     bad, captions = index.manifest["bad_samples"], index.manifest["captions"]
-    images, ids = len(index) - bad, index.array(index_folder.IMAGE_IDS)
-    dropped = int(np.isin(old_ids, ids[ids != NO_IMAGE], invert=True).sum())
+    images, new_ids = len(index) - bad, index.array(index_folder.IMAGE_IDS)
+    dropped = int(np.isin(old_ids, new_ids[new_ids != NO_IMAGE], invert=True).sum())
     say(
         f"Stored {counted(images, 'image')} and {counted(captions, 'caption')} in {out}. "
-        f"Encoded {counted(encoded['images'], 'image')} and {counted(encoded['captions'], 'caption')}, "
+        f"Encoded {counted(encoded_counts['images'], 'image')} and {counted(encoded_counts['captions'], 'caption')}, "
         f"and dropped {counted(dropped, 'image')}."
     )
-    uncaptioned = images - int(np.count_nonzero(np.diff(index.array("caption_starts.npy"))))
+    captions_per_sample = np.diff(index.array("caption_starts.npy"))
+    uncaptioned = images - int(np.count_nonzero(captions_per_sample))
     if captions and uncaptioned:
         say(f"{uncaptioned:,} of the images have no caption that can be read.")
     counts = {"images": images, "captions": captions, "bad_samples": bad, "dropped_images": dropped}
-    return counts | {f"encoded_{name}": encoded[name] for name in ("images", "captions")}
+    return counts | {f"encoded_{name}": encoded_counts[name] for name in ("images", "captions")}
 
 
 def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
-    """Embed what --out lacks, drop what is gone, and return the counts."""
+    """Embeds what the index in --out lacks, drops what has left the collection, and returns the counts."""
     out = Path(str(config.out)).expanduser()
     require(not out.is_file(), f"{out} is a file. Give --out the name of a folder.")
-    with ExitStack() as held:
+    with ExitStack() as exit_stack:
         blueprint = describe_model(config.model)
-        dataset = Resolver(config.data, Purpose.INDEX, comm, pixel_range=blueprint.pixel_range).dataset(
-            config.data.train
-        )
+        resolver = Resolver(config.data, Purpose.INDEX, comm, pixel_range=blueprint.pixel_range)
+        dataset = resolver.dataset(config.data.train)
         model = load_trained_model(config.model, blueprint, is_recorded=bool(index_folder.read_manifest(out)))
         sizes = {"samples": len(dataset), "width": model.embed_dim, "sides": list(SIDES)}
-        # A search loads the model, and reads the images that it draws, as this command did.
+        # The flags are recorded so that `dsclip search` can load the model and read the images in the same way.
         flags = public_flags({"model": dataclasses.asdict(config.model), "data": dataclasses.asdict(config.data)})
         flags["columns"] = _columns_to_store(config, index_folder.read_manifest(out), dataset)
         manifest: dict[str, Any] = model_record(model) | sizes | flags | origin.places(out)
-        if levels := dataset.pixel_range():
-            manifest |= levels.record()
+        if pixel_range := dataset.pixel_range():
+            manifest |= pixel_range.record()
 
-        comm.on_first_rank("index", lambda: _claim(out, manifest, held))
-        towers = _require_own_model(out, model, manifest)
-        old = _present_state(config, out, dataset)
+        comm.on_first_rank("index", lambda: _lock_folder(out, manifest, exit_stack))
+        reusable_towers = _require_same_model(out, model, manifest)
+        old_index = _existing_index(config, out, dataset)
         comm.on_first_rank("index", lambda: upgrade_index(out, dataset))
-        stored = indexing.stored_embeddings(old, with_captions="text" in towers) if old else []
-        old_ids = stored[0][0][old.checksums != UNREADABLE] if old else np.zeros(0, np.int64)
-        pieces = math.ceil(len(dataset) / indexing.PIECE)
-        writer = IndexWriter(out, manifest["model_key"], model.embed_dim, pieces, stored)
+        stored_embeddings = (
+            indexing.stored_embeddings(old_index, with_captions="text" in reusable_towers) if old_index else []
+        )
+        old_ids = np.zeros(0, np.int64)
+        if old_index:
+            stored_image_ids, _ = stored_embeddings[0]
+            old_ids = stored_image_ids[old_index.checksums != UNREADABLE]
+        piece_count = math.ceil(len(dataset) / indexing.PIECE)
+        writer = IndexWriter(out, manifest["model_key"], model.embed_dim, piece_count, stored_embeddings)
         comm.on_first_rank("index", writer.begin)
-        require_disk_space(out, 4 * model.embed_dim * len(dataset) * (1 if old else 2))
+        embedding_bytes = FP32_BYTES * model.embed_dim * len(dataset)
+        require_disk_space(out, embedding_bytes if old_index else 2 * embedding_bytes)
 
         embedder = Embedder.of(model, config.chunk, comm.alone(), autocast_dtype(config.precision, comm.device))
-        encoded = indexing.list_and_encode(
+        encoded_counts = indexing.list_and_encode(
             writer, model, dataset, flags["columns"], embedder, config.data.workers, comm
         )
-        comm.on_first_rank("index", lambda: _replace(config, writer, old, old_ids, manifest))
-        return {"out": out} | comm.on_first_rank("index", lambda: _report(out, old_ids, encoded))
+        comm.on_first_rank("index", lambda: _commit_update(config, writer, old_index, old_ids, manifest))
+        return {"out": out} | comm.on_first_rank("index", lambda: _report(out, old_ids, encoded_counts))
 
 
 def run(config: EmbedConfig) -> dict[str, Any]:
+    """Updates the index on all ranks, and returns what --json prints."""
     with supervised() as (comm, _):
         return update(config, comm)

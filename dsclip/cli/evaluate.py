@@ -19,7 +19,7 @@ from dsclip.utils.console import say
 
 
 def run(config: EvaluateConfig) -> dict[str, Any]:
-    """Print the scores, and return them."""
+    """Prints the model's scores, and returns them."""
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
         sides = untrained_sides(model, str(config.model.name), config.data, config.eval, comm)
@@ -27,7 +27,7 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
         evaluator = Evaluator(model, sides, config.data, config.eval, comm)
         embedder = Embedder.of(model, config.chunk, comm, autocast_dtype(config.precision, comm.device))
         with closing(evaluator), Phases(comm.device)("scoring"), embedder.on_device():
-            model.max_log_scale = math.inf
+            model.max_log_scale = math.inf  # score at the model's own temperature, however low
             temperature = starting_temperature("fixed", model, comm.device)
             scores, details = evaluator(embedder, temperature)
         say(describe_scores(scores))

@@ -1,4 +1,4 @@
-"""`dsclip export`: a run's weights as a model folder, kept only if it loads again and embeds the same."""
+"""`dsclip export`: writes a run's weights as a model folder, and checks that it loads and embeds the same."""
 
 import json
 import shutil
@@ -26,26 +26,33 @@ from dsclip.utils.console import say
 from dsclip.utils.files import drafted
 
 TOLERANCE = 1e-5
+"""The largest error in any element of an embedding that an export may have."""
 
 
 @dataclass
-class _Exported:
+class _Export:
+    """A model that is ready to be written."""
+
     origin: str
+    """The folder or the name that it was loaded from."""
     model: Model
     step: int | None = None
     adapters: Weights = field(default_factory=dict)
-    """Those that are merged into the model."""
-    lora: dict[str, Any] = field(default_factory=dict)
+    """The LoRA adapters, which are already merged into the model's weights."""
+    lora_settings: dict[str, Any] = field(default_factory=dict)
 
 
-def _is_model(folder: Path) -> bool:
+def _is_model_folder(folder: Path) -> bool:
     return (folder / open_clip_folder.WEIGHTS_FILE).is_file()
 
 
-def _find(run: Path, needs_checkpoint: bool) -> Checkpoint | Path:
-    """A checkpoint, or a model's folder."""
+def _find_weights(run: Path, needs_checkpoint: bool) -> Checkpoint | Path:
+    """Returns the checkpoint or the model's folder that `run` names.
+
+    For a run's folder, that is its newest healthy one.
+    """
     upgrade_saved(run)
-    if _is_model(run):
+    if _is_model_folder(run):
         return run
     if not (run / MANIFEST).is_file():
         newest = newest_healthy(run.parent if run.name == "checkpoints" else run, needs_checkpoint)
@@ -60,30 +67,40 @@ def _find(run: Path, needs_checkpoint: bool) -> Checkpoint | Path:
     return checkpoint
 
 
-def _weights(source: Checkpoint | Path, config: ExportConfig, settings: dict[str, Any]) -> tuple[Weights, Weights]:
-    """The trained weights or their EMA, blended if the flags say so, and any adapters that are merged into them."""
+def _load_weights(
+    source: Checkpoint | Path, config: ExportConfig, lora_settings: dict[str, Any]
+) -> tuple[Weights, Weights]:
+    """Returns the weights to export, and the LoRA adapters that are merged into them.
+
+    The weights are the trained ones or their EMA. With --blend, they are mixed with those that the run started from.
+    """
     if isinstance(source, Path):
         require(not config.momentum, f"Only a checkpoint has EMA encoders, and {source} is a model.")
         weights = read_weights(source / open_clip_folder.WEIGHTS_FILE)
-        adapters = load_file(source / open_clip_folder.LORA_FILE) if settings else {}
+        adapters = load_file(source / open_clip_folder.LORA_FILE) if lora_settings else {}
         checkpoints = source.absolute().parent / "checkpoints"
     else:
         require(
             not config.momentum or source.has("momentum"), "This run has no EMA encoders: no trained tower fed a queue."
         )
         weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
-        weights, adapters = lora.merged(weights, settings), lora.adapters_in(weights)
+        weights, adapters = lora.merged(weights, lora_settings), lora.adapters_in(weights)
     if config.blend == 1:
         return weights, adapters
-    start = checkpoints / START_WEIGHTS
-    require(start.is_file(), f"--blend needs {start}, which only a run from pretrained weights has.")
-    first = read_weights(start)
-    weights = {name: first[name].lerp(t, config.blend) if t.is_floating_point() else t for name, t in weights.items()}
-    return weights, {name: t * config.blend if name.endswith(".up") else t for name, t in adapters.items()}
+    start_file = checkpoints / START_WEIGHTS
+    require(start_file.is_file(), f"--blend needs {start_file}, which only a run from pretrained weights has.")
+    start_weights = read_weights(start_file)
+    weights = {
+        name: start_weights[name].lerp(tensor, config.blend) if tensor.is_floating_point() else tensor
+        for name, tensor in weights.items()
+    }
+    # An adapter adds up @ down to a weight, so scaling `up` alone blends it.
+    adapters = {name: tensor * config.blend if name.endswith(".up") else tensor for name, tensor in adapters.items()}
+    return weights, adapters
 
 
-def _model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
-    """The model that the config and tokenizer in `source` describe, with these weights."""
+def _build_model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
+    """Returns the model that the config and tokenizer in the folder `source` describe, with these weights."""
     for path in source.iterdir():
         if path.is_file() and path.name != MANIFEST and path.suffix != ".safetensors":
             shutil.copy(path, scratch)
@@ -94,62 +111,65 @@ def _model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
 
 
 def _recorded_loss(source: Checkpoint | Path) -> LossKind | None:
-    """The loss that the run trained with, where that is on record."""
+    """Returns the kind of loss that the run trained with, or None if that was not recorded."""
     if isinstance(source, Path):
         return json.loads((source / CONFIG_FILE).read_bytes()).get(open_clip_folder.LOSS_KEY)
-    return source.manifest["identity"]["essential"]["--loss.kind"]
+    fixed_settings = source.manifest["identity"]["essential"]  # those that a resumed run cannot change
+    return fixed_settings["--loss.kind"]
 
 
-def _write(folder: Path, exported: _Exported, library: str) -> float:
-    """Write the model for this library, and return the largest error in an embedding as the library computes it."""
-    model = exported.model
+def _write_and_compare(folder: Path, export: _Export, library: str) -> float:
+    """Writes the model for `library`, loads it with that library, and returns the largest error in an embedding."""
+    model = export.model
     if library == "onnx":
         return onnx_folder.write(folder, model)
     expected = probe.embeddings(model, model.towers().eval())
     if library == "peft":
-        found = peft_folder.write(folder, model, exported.adapters, exported.lora)
+        actual = peft_folder.write(folder, model, export.adapters, export.lora_settings)
     elif library == "transformers":
         transformers_folder.write(folder, model, model.state_dict())
-        found = transformers_folder.embeddings(folder, transformers_folder.probe_images(model))
+        actual = transformers_folder.embeddings(folder, transformers_folder.probe_images(model))
     else:
         open_clip_folder.write(folder, model, model.state_dict())
-        found = open_clip_folder.StockModel(folder).embeddings()
+        actual = open_clip_folder.StockModel(folder).embeddings()
     if library != "open_clip":
         transformers_folder.require_same_tokens(folder, model)
-    return float((found - expected).abs().max())
+    return float((actual - expected).abs().max())
 
 
-def _of_a_run(config: ExportConfig, scratch: Path) -> _Exported:
-    source = _find(Path(str(config.run)), config.momentum)
+def _load_from_run(config: ExportConfig, scratch: Path) -> _Export:
+    """Loads the model of a dsclip run, a checkpoint or a saved model. Temporary files go into `scratch`."""
+    source = _find_weights(Path(str(config.run)), config.momentum)
     origin, step = (source, None) if isinstance(source, Path) else (source.folder, source.manifest["step"])
-    settings = json.loads((origin / CONFIG_FILE).read_bytes()).get(open_clip_folder.LORA_KEY, {})
-    weights, adapters = _weights(source, config, settings)
+    lora_settings = json.loads((origin / CONFIG_FILE).read_bytes()).get(open_clip_folder.LORA_KEY, {})
+    weights, adapters = _load_weights(source, config, lora_settings)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        model = _model(origin, weights, Path(folder))
+        model = _build_model(origin, weights, Path(folder))
     model.loss = _recorded_loss(source)
-    return _Exported(str(origin), model, step, adapters, settings)
+    return _Export(str(origin), model, step, adapters, lora_settings)
 
 
-def _of_another_library(config: ExportConfig) -> _Exported:
+def _load_from_other_library(config: ExportConfig) -> _Export:
+    """Loads a model from the Hugging Face Hub, or from a folder of transformers."""
     require(not config.momentum and config.blend == 1, "--momentum and --blend need a run of dsclip.")
-    return _Exported(str(config.run), load_trained_model(ModelConfig(name=config.run)))
+    return _Export(str(config.run), load_trained_model(ModelConfig(name=config.run)))
 
 
 def run(config: ExportConfig) -> dict[str, Any]:
-    """Export, and return the folder, the step and the largest error in an embedding."""
+    """Exports the model, and returns the folder, the step and the largest error in an embedding."""
     out, name = Path(str(config.out)), str(config.run)
     refuse_own_towers(name)
     require(not out.is_file() and not any(out.glob("*")), f"{out} is not empty. Choose another --out.")
     if config.format == "onnx":
         onnx_folder.require_libraries()
     with drafted(out.absolute()) as draft:
-        is_foreign = name.startswith("hf-hub:") or is_for_transformers(name)
-        exported = _of_another_library(config) if is_foreign else _of_a_run(config, draft.parent)
-        model = exported.model
-        fits_its_library = model.library == "open_clip" or not transformers_folder.obstacle(model)
-        library = config.format or (model.library if fits_its_library else "open_clip")
-        error = _write(draft, exported, library)
+        is_from_other_library = name.startswith("hf-hub:") or is_for_transformers(name)
+        export = _load_from_other_library(config) if is_from_other_library else _load_from_run(config, draft.parent)
+        model = export.model
+        can_use_original_format = model.library == "open_clip" or not transformers_folder.obstacle(model)
+        library = config.format or (model.library if can_use_original_format else "open_clip")
+        error = _write_and_compare(draft, export, library)
         tolerance = onnx_folder.TOLERANCE if library == "onnx" else TOLERANCE
         require(error <= tolerance, f"The export's embeddings are off by {error:.1e}, so it was not kept.")
-    say(f"Wrote {exported.origin} to {out} for {library}. Loaded again, its embeddings differ by {error:.1e}.")
-    return {"out": out, "step": exported.step, "embedding_error": error}
+    say(f"Wrote {export.origin} to {out} for {library}. Loaded again, its embeddings differ by {error:.1e}.")
+    return {"out": out, "step": export.step, "embedding_error": error}

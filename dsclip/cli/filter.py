@@ -24,71 +24,85 @@ from dsclip.utils.console import notice, say
 from dsclip.utils.keys import stored_key
 from dsclip.utils.units import counted
 
-BINS, BAR_WIDTH = 20, 40
+HISTOGRAM_BINS, BAR_WIDTH = 20, 40
 
 
-def _score(
+def _score_pairs(
     config: FilterDataConfig, model: Model, dataset: Dataset, folder: Path
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """Each pair's sample and cosine similarity, and the count of bad samples. Both kinds are listed in `folder`."""
-    owners, scores, bad = [], [], []
-    with (folder / "scores.jsonl").open("w") as listing:
+    """Scores every pair, and lists the scores and the bad samples in files in `folder`.
+
+    Returns each pair's sample id, each pair's cosine similarity, and the number of bad samples.
+    """
+    sample_ids, scores, bad_samples = [], [], []
+    with (folder / "scores.jsonl").open("w") as scores_file:
         for batch, similarities in pair_scores(model, dataset, config.chunk, config.precision, config.data.workers):
-            bad += batch.bad
+            bad_samples += batch.bad
             if batch.captions:
                 scores.append(similarities)
-                owners.append(batch.sample_ids.numpy())
-                for number, caption, score in zip(owners[-1], batch.captions, similarities.tolist(), strict=True):
-                    listing.write(json.dumps(dataset.name(int(number)) | {"caption": caption, "score": score}) + "\n")
-    if bad:
-        example = describe_fault(bad[0])
+                sample_ids.append(batch.sample_ids.numpy())
+                for sample_id, caption, score in zip(
+                    sample_ids[-1], batch.captions, similarities.tolist(), strict=True
+                ):
+                    scores_file.write(
+                        json.dumps(dataset.name(int(sample_id)) | {"caption": caption, "score": score}) + "\n"
+                    )
+    if bad_samples:
+        example = describe_fault(bad_samples[0])
         require(scores, f"No sample can be read. {example}")
-        require_few_bad(len(bad), len(dataset), config.data.max_bad_share, example)
-        run_folder.write_rows(folder / run_folder.BAD_SAMPLES, bad)
-        notice(f"Left out {counted(len(bad), 'bad sample')}, which {run_folder.BAD_SAMPLES} lists. {example}")
-    return np.concatenate(owners), np.concatenate(scores), len(bad)
+        require_few_bad(len(bad_samples), len(dataset), config.data.max_bad_share, example)
+        run_folder.write_rows(folder / run_folder.BAD_SAMPLES, bad_samples)
+        notice(f"Left out {counted(len(bad_samples), 'bad sample')}, which {run_folder.BAD_SAMPLES} lists. {example}")
+    return np.concatenate(sample_ids), np.concatenate(scores), len(bad_samples)
 
 
 def run(config: FilterDataConfig) -> dict[str, Any]:
-    """Score the pairs, print their histogram, and write those that pass."""
+    """Scores the pairs, prints their histogram, and writes those that pass --threshold or --top."""
     blueprint = describe_model(config.model)
     dataset = Resolver(config.data, only_copies=True, pixel_range=blueprint.pixel_range).dataset(config.data.train)
     model = load_trained_model(config.model, blueprint)
     job = {name: getattr(config, name) for name in ("threshold", "top", "shard_samples")}
     job |= {"model": fingerprints(model), "source": stored_key(dataset.version())}
     folder = ShardFolder(str(config.out), job)
-    owners, scores, bad = _score(config, model, dataset, folder.work)
-    counts, edges = np.histogram(scores, BINS)
+    sample_ids, scores, bad_count = _score_pairs(config, model, dataset, folder.staging)
+    counts, edges = np.histogram(scores, HISTOGRAM_BINS)
     for count, edge in zip(counts, edges, strict=False):
-        say(f"{edge:7.3f} {'#' * math.ceil(BAR_WIDTH * count / counts.max()):{BAR_WIDTH}} {count:,}")
+        bar = "#" * math.ceil(BAR_WIDTH * count / counts.max())
+        say(f"{edge:7.3f} {bar:{BAR_WIDTH}} {count:,}")
 
-    passes = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
+    accepted = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
     if config.top:
-        passes[np.argsort(-scores, kind="stable")[: max(1, round(config.top * len(scores)))]] = True
-    require(passes.any(), f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
-    lowest = float(scores[passes].min())
-    (folder.work / "histogram.svg").write_text(histogram("Pairs by cosine similarity", counts, edges, lowest))
+        best_first = np.argsort(-scores, kind="stable")
+        top_count = max(1, round(config.top * len(scores)))
+        accepted[best_first[:top_count]] = True
+    require(accepted.any(), f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
+    lowest_score = float(scores[accepted].min())
+    (folder.staging / "histogram.svg").write_text(histogram("Pairs by cosine similarity", counts, edges, lowest_score))
 
-    def with_kept_captions(number: int, sample: Sample) -> Sample:
-        own = passes[owners.searchsorted(number) :][: len(sample.captions)]
-        kept = [caption for caption, stays in zip(sample.captions, own, strict=True) if stays]
-        return dataclasses.replace(sample, captions=kept)
+    def drop_rejected_captions(sample_id: int, sample: Sample) -> Sample:
+        first_pair = sample_ids.searchsorted(sample_id)  # a sample's pairs are consecutive
+        verdicts = accepted[first_pair : first_pair + len(sample.captions)]
+        captions = [caption for caption, is_accepted in zip(sample.captions, verdicts, strict=True) if is_accepted]
+        return dataclasses.replace(sample, captions=captions)
 
-    chosen = np.unique(owners[passes])
+    accepted_ids = np.unique(sample_ids[accepted])
     result = folder.write(
         dataset,
-        len(chosen),
-        lambda at: int(chosen[at]),
-        with_kept_captions,
-        config.shard_samples,
-        config.data.workers,
-        config.data.max_bad_share,
+        count=len(accepted_ids),
+        sample_id_at=lambda position: int(accepted_ids[position]),
+        transform=drop_rejected_captions,
+        shard_samples=config.shard_samples,
+        workers=config.data.workers,
+        max_bad_share=config.data.max_bad_share,
     )
-    say(f"Kept {passes.sum():,} of {counted(len(scores), 'pair')}, scoring {lowest:.3f} or more, in {result['out']}.")
+    say(
+        f"Kept {accepted.sum():,} of {counted(len(scores), 'pair')}, "
+        f"scoring {lowest_score:.3f} or more, in {result['out']}."
+    )
     return result | {
-        "bad_samples": bad + result["bad_samples"],
+        "bad_samples": bad_count + result["bad_samples"],
         "pairs": len(scores),
-        "kept_pairs": int(passes.sum()),
-        "lowest_kept_score": lowest,
+        "kept_pairs": int(accepted.sum()),
+        "lowest_kept_score": lowest_score,
         "histogram": {"counts": counts.tolist(), "edges": edges.tolist()},
     }

@@ -1,8 +1,9 @@
-"""The `dsclip` command: parse, run, and turn a user's mistake into a few lines."""
+"""The `dsclip` command: parses the arguments, runs the command, and prints a user's mistake as a short message."""
 
 import gc
 import importlib
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -20,7 +21,10 @@ from dsclip.version import __version__
 
 
 def _import_command(command: str) -> ModuleType:
-    """The libraries make a million objects that stay. Searching those for garbage would take a second."""
+    """Imports a command's module with the garbage collector paused.
+
+    The libraries create a million objects that live on, and searching those for garbage would take a second.
+    """
     gc.disable()
     try:
         return importlib.import_module(f"dsclip.cli.{command}")
@@ -29,22 +33,22 @@ def _import_command(command: str) -> ModuleType:
         gc.enable()
 
 
-def run(words: Sequence[str]) -> None:
-    """Run the command that these words name."""
-    rows = [f"  {name:9} {(config.__doc__ or '').splitlines()[0]}" for name, (config, _) in COMMANDS.items()]
+def run(args: Sequence[str]) -> None:
+    """Runs the command that these command-line arguments name."""
+    command_lines = [f"  {name:9} {(config.__doc__ or '').splitlines()[0]}" for name, (config, _) in COMMANDS.items()]
     overview = "\n".join(
-        ["usage: dsclip COMMAND [FLAGS]", "", *rows, "", "`dsclip COMMAND --help` describes each flag."]
+        ["usage: dsclip COMMAND [FLAGS]", "", *command_lines, "", "`dsclip COMMAND --help` describes each flag."]
     )
-    if not words or words[0] in ("-h", "--help", "--version"):
-        print(f"dsclip {__version__}" if "--version" in words else overview)
+    if not args or args[0] in ("-h", "--help", "--version"):
+        print(f"dsclip {__version__}" if "--version" in args else overview)
         return
-    command = words[0]
+    command = args[0]
     require(command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{overview}")
-    if "-h" in words or "--help" in words:
+    if "-h" in args or "--help" in args:
         with suppress(BrokenPipeError):  # as under `| head`
             print(command_help(command))
         return
-    config, as_json = parse(command, words[1:])
+    config, as_json = parse(command, args[1:])
     check_before_imports(command, config)
     fill_closed_streams()
     quieten_libraries()
@@ -57,16 +61,17 @@ def run(words: Sequence[str]) -> None:
     require(result.get("passed", True), "The check did not pass.")
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    """The entry point. A user's mistake ends it with one message and a non-zero status."""
-    words = sys.argv[1:] if words is None else words
-    sources = [word.partition("=")[2] if word.startswith("--") else word for word in words]
-    sys.argv = list(map(redacted_text, sys.argv))  # W&B and Comet upload it
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs the command line. A user's mistake ends it with one message and a non-zero exit status."""
+    args = sys.argv[1:] if args is None else args
+    # Any value may be a source with a credential, which must not appear in an error message.
+    values = [arg.partition("=")[2] if arg.startswith("--") else arg for arg in args]
+    sys.argv = list(map(redacted_text, sys.argv))  # W&B and Comet upload sys.argv
     try:
-        run(words)
+        run(args)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {with_public_names(explained(error), sources)}")
+        sys.exit(f"error: {with_public_names(explained(error), values)}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
     finally:
         flush_output()

@@ -12,7 +12,7 @@ from dsclip.errors import require
 
 
 def column_names(values: Values) -> list[str]:
-    """Those of a flag --columns, which commas may separate too."""
+    """Returns the names given to --columns, which may be separate values or be separated by commas."""
     return [name.strip() for names in listed(values) for name in names.split(",") if name.strip()]
 
 
@@ -112,7 +112,7 @@ class PackConfig:
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
-        self.data.require_plain("pack")
+        self.data.require_no_mixing_flags("pack")
         require(self.size > 0 and self.shard_samples > 0, "--size and --shard_samples must be 1 or more.")
         require(1 <= self.quality <= 100, "--quality must be from 1 to 100.")
 
@@ -142,7 +142,7 @@ class FilterDataConfig:
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
-        self.data.require_plain("filter")
+        self.data.require_no_mixing_flags("filter")
         require((self.threshold is None) != (self.top is None), "Give one of --threshold and --top.")
         require(self.top is None or 0 < self.top <= 1, "--top must be above 0 and at most 1.")
         require(self.chunk > 0 and self.shard_samples > 0, "--chunk and --shard_samples must be 1 or more.")
@@ -192,7 +192,7 @@ class EmbedConfig:
 
     def __post_init__(self) -> None:
         require(self.data.train and self.out, "Give the images and a folder: dsclip embed SOURCE --out FOLDER")
-        self.data.require_plain("embed")
+        self.data.require_no_mixing_flags("embed")
         require(self.chunk > 0, "--chunk must be 1 or more.")
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-_MICRO_BATCH = (
+_BATCH_ADVICE = (
     "Use --step.batch for the global batch, in which every pair meets every other. How many images are on the GPU "
     'at a time is "train_micro_batch_size_per_gpu" in the DeepSpeed JSON, and changes only memory and speed.'
 )
-_PRECISION = "The DeepSpeed JSON sets the precision: try --ds_config 24gb-bf16 or 24gb-fp16."
+_PRECISION_ADVICE = "The DeepSpeed JSON sets the precision: try --ds_config 24gb-bf16 or 24gb-fp16."
 
-# dsclip's flag, and the names that others give it.
-_SAME_AS = {
+# Each dsclip flag, and the names that other trainers give it.
+_EQUIVALENT_FLAGS = {
     "ds_config": "deepspeed deepspeed_config",
     "out": "output_dir output logs name save_dir",
     "steps": "max_steps num_steps",
@@ -46,13 +46,13 @@ _SAME_AS = {
     "save.every": "save_frequency save_steps",
     "save.keep": "save_total_limit",
 }
-# Advice about training, and the flags that get it.
-_INSTEAD = {
-    _MICRO_BATCH: "batch batch_size train_batch_size global_batch_size micro_batch_size per_device_train_batch_size",
+# Each piece of advice, and the other trainers' flags that get it, which have no equivalent flag in dsclip.
+_ADVICE_FOR_FLAGS = {
+    _BATCH_ADVICE: "batch batch_size train_batch_size global_batch_size micro_batch_size per_device_train_batch_size",
     "Use --step.batch for the global batch. The accumulation steps follow from it.": (
         "accum_freq gradient_accumulation_steps"
     ),
-    _PRECISION: "precision fp16 bf16 amp",
+    _PRECISION_ADVICE: "precision fp16 bf16 amp",
     'Add an "activation_checkpointing" block to the DeepSpeed JSON.': "grad_checkpointing gradient_checkpointing",
     'Set "gradient_clipping" in the DeepSpeed JSON.': "grad_clip_norm max_grad_norm",
     'Use the "optimizer" block of the DeepSpeed JSON.': "opt optimizer beta1 beta2 eps",
@@ -65,13 +65,18 @@ _INSTEAD = {
 }
 
 
-def pointer(flag: str, known: Collection[str]) -> str:
-    """A sentence to append for another trainer's flag, if this command has something in its place."""
-    for own, names in _SAME_AS.items():
-        if flag in names.split() and own in known:
-            return f" Did you mean --{own}?"
-    if flag == "batch_size" and "chunk" in known:
+def advice_for_flag(flag: str, known_flags: Collection[str]) -> str:
+    """Returns a sentence that says what to use in place of another trainer's flag, or the empty string.
+
+    `known_flags` are the flags of the command that was run. The sentence begins with a space.
+    """
+    for dsclip_flag, foreign_flags in _EQUIVALENT_FLAGS.items():
+        if flag in foreign_flags.split() and dsclip_flag in known_flags:
+            return f" Did you mean --{dsclip_flag}?"
+    if flag == "batch_size" and "chunk" in known_flags:
         return " Did you mean --chunk?"
-    if "step.batch" in known:
-        return next((f" {advice}" for advice, names in _INSTEAD.items() if flag in names.split()), "")
+    if "step.batch" in known_flags:  # the command takes training flags
+        return next(
+            (f" {advice}" for advice, foreign_flags in _ADVICE_FOR_FLAGS.items() if flag in foreign_flags.split()), ""
+        )
     return ""

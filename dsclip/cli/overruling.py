@@ -1,4 +1,8 @@
-"""A typed flag overrules not only the recipe's value for it, but the recipe's whole choice that it belongs to."""
+"""How flags on the command line override a recipe.
+
+A flag replaces the recipe's value for it, and also unsets the recipe's flags that belong to the same choice. For
+example, --model.name unsets the recipe's --model.pretrained, which names weights for another model.
+"""
 
 from collections.abc import Collection
 from importlib import import_module
@@ -10,56 +14,60 @@ from dsclip.config.model import DEFAULT_MODEL
 from dsclip.errors import UserError
 from dsclip.models.names import locate, shipped_names
 
-_TOWERS = ("model.image_tower", "model.text_tower")
-_REPLACES = {
+_TOWER_FLAGS = ("model.image_tower", "model.text_tower")
+# Each flag, and the recipe's flags that it unsets.
+_UNSETS = {
     "steps": ("epochs",),
     "epochs": ("steps",),
-    "model.name": ("model.pretrained", *_TOWERS),
-    "model.pretrained": _TOWERS,
+    "model.name": ("model.pretrained", *_TOWER_FLAGS),
+    "model.pretrained": _TOWER_FLAGS,
     "distill.teacher": ("distill.pretrained",),
 }
 
 
-def replaced(recipe: dict[str, Any], typed: dict[str, str]) -> list[str]:
-    """The recipe's flags that the typed ones take back. Both are by their dotted names."""
-    changed = [flag for flag, value in typed.items() if value != recipe.get(flag)]
-    flags = [other for flag in changed for other in _REPLACES.get(flag, ())]
-    if any(tower in changed for tower in _TOWERS) and _is_whole_and_trained(recipe):
+def flags_to_unset(recipe: dict[str, Any], command_line: dict[str, str]) -> list[str]:
+    """Returns the recipe's flags that the command line unsets. Both dictionaries are keyed by dotted flag names."""
+    changed_flags = [flag for flag, value in command_line.items() if value != recipe.get(flag)]
+    flags = [other for flag in changed_flags for other in _UNSETS.get(flag, ())]
+    if any(tower in changed_flags for tower in _TOWER_FLAGS) and _names_pretrained_clip(recipe):
         flags += ["model.name", "model.pretrained"]
-    return [flag for flag in flags if flag not in typed and recipe.get(flag) is not None]
+    return [flag for flag in flags if flag not in command_line and recipe.get(flag) is not None]
 
 
-def _is_whole_and_trained(flags: dict[str, Any]) -> bool:
-    return bool(flags.get("model.pretrained")) or _brings_weights(flags.get("model.name") or DEFAULT_MODEL)
+def _names_pretrained_clip(flags: dict[str, Any]) -> bool:
+    """Returns whether the flags name a whole pretrained model, as opposed to random weights or separate towers."""
+    return bool(flags.get("model.pretrained")) or _has_weights(flags.get("model.name") or DEFAULT_MODEL)
 
 
-def _brings_weights(name: str) -> bool:
+def _is_fine_tune(flags: dict[str, Any]) -> bool:
+    """Returns whether the flags give both towers pretrained weights."""
+    return _names_pretrained_clip(flags) or all(map(flags.get, _TOWER_FLAGS))
+
+
+def _has_weights(name: str) -> bool:
+    """Returns whether this --model.name comes with weights, and is not just an architecture."""
     try:
-        place, where = locate(ModelConfig(name), shipped_names())
+        kind, location = locate(ModelConfig(name), shipped_names())
     except UserError:
-        return name.startswith("local-dir:")  # loading it says what is wrong
-    if place == "folder":
-        return any(path.suffix in (".safetensors", ".bin", ".pth") for path in Path(where).iterdir())
-    return place not in ("registry", "file")
+        return name.startswith("local-dir:")  # the loader will report what is wrong with it
+    if kind == "folder":
+        return any(path.suffix in (".safetensors", ".bin", ".pth") for path in Path(location).iterdir())
+    return kind not in ("registry", "file")
 
 
-def require_still_pretrained(recipe: dict[str, Any], flags: dict[str, Any], typed: Collection[str]) -> None:
-    """Refuse typed flags that would turn the recipe's fine-tune into training from random weights."""
-    was_pretrained = _is_whole_and_trained(recipe) or all(map(recipe.get, _TOWERS))
-    if (
-        not was_pretrained
-        or "model.pretrained" in typed
-        or _is_whole_and_trained(flags)
-        or all(map(flags.get, _TOWERS))
-    ):
+def require_still_pretrained(
+    recipe: dict[str, Any], merged_flags: dict[str, Any], command_line: Collection[str]
+) -> None:
+    """Refuses a command line that would turn the recipe's fine-tune into training from random weights."""
+    if not _is_fine_tune(recipe) or "model.pretrained" in command_line or _is_fine_tune(merged_flags):
         return
-    if any(tower in typed for tower in _TOWERS):
+    if any(tower in command_line for tower in _TOWER_FLAGS):
         raise UserError(
-            f"The recipe fine-tunes, and one tower would have random weights. Give --{' and --'.join(_TOWERS)}."
+            f"The recipe fine-tunes, and one tower would have random weights. Give --{' and --'.join(_TOWER_FLAGS)}."
         )
-    name = flags["model.name"] or DEFAULT_MODEL
-    _, address = locate(ModelConfig(name), shipped_names())
-    tags = ", ".join(import_module("open_clip").list_pretrained_tags_by_model(address))
+    name = merged_flags["model.name"] or DEFAULT_MODEL
+    _, architecture = locate(ModelConfig(name), shipped_names())
+    tags = ", ".join(import_module("open_clip").list_pretrained_tags_by_model(architecture))
     raise UserError(
         f"The recipe fine-tunes, and {name} alone has random weights.\n"
         f"Add --model.pretrained with a weights file{f' or one of its tags: {tags}' if tags else ''}."

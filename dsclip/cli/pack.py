@@ -6,6 +6,7 @@ from typing import Any
 from dsclip.cli.options import PackConfig
 from dsclip.config import DataConfig
 from dsclip.data.find.resolver import Resolver
+from dsclip.data.sample import Sample
 from dsclip.data.tools.packing import ShardFolder, reduced
 from dsclip.dist.machine import cores_per_rank
 from dsclip.storage import run_folder
@@ -15,20 +16,25 @@ from dsclip.utils.units import counted
 
 
 def run(config: PackConfig) -> dict[str, Any]:
-    """Write the shards, or go on with an interrupted job."""
+    """Writes the shards, or resumes an interrupted job, and returns the counts."""
     dataset = Resolver(config.data, only_copies=True).dataset(config.data.train)
-    # These flags change nothing in a shard, so an interrupted job goes on under other values.
+    # These flags change nothing in a shard, so an interrupted job may resume with other values for them.
     data = dataclasses.replace(config.data, workers=0, max_bad_share=DataConfig.max_bad_share)
     job = public_flags(dataclasses.asdict(dataclasses.replace(config, out=".", data=data)))
     order = dataset.order(config.seed)
-    result = ShardFolder(str(config.out), job | {"source": [dataset.fingerprint(), dataset.content()]}).write(
+    folder = ShardFolder(str(config.out), job | {"source": [dataset.fingerprint(), dataset.content()]})
+
+    def downscale(_: int, sample: Sample) -> Sample:
+        return dataclasses.replace(sample, image=reduced(sample.image, config.size, config.quality))
+
+    result = folder.write(
         dataset,
-        len(dataset),
-        lambda position: next(order.candidates(position)),
-        lambda _, sample: dataclasses.replace(sample, image=reduced(sample.image, config.size, config.quality)),
-        config.shard_samples,
-        cores_per_rank() if config.data.workers is None else config.data.workers,
-        config.data.max_bad_share,
+        count=len(dataset),
+        sample_id_at=lambda position: next(order.candidates(position)),
+        transform=downscale,
+        shard_samples=config.shard_samples,
+        workers=cores_per_rank() if config.data.workers is None else config.data.workers,
+        max_bad_share=config.data.max_bad_share,
     )
     if result["bad_samples"]:
         notice(

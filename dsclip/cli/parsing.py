@@ -1,4 +1,4 @@
-"""From typed words to a command's config, and its --help. Both come from the config classes."""
+"""Turns command-line arguments into a command's config, and writes its --help. Both follow the config classes."""
 
 import argparse
 import dataclasses
@@ -18,7 +18,7 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from dsclip.cli import options, overruling
-from dsclip.cli.other_trainers import pointer
+from dsclip.cli.other_trainers import advice_for_flag
 from dsclip.cli.recipes import without_training_flags
 from dsclip.config import TrainConfig
 from dsclip.config.values import Values, flag_fields
@@ -27,7 +27,7 @@ from dsclip.migrate.flags import upgrade_recipe
 from dsclip.utils.files import shipped_files
 from dsclip.utils.redaction import public_flags, redacted_text
 
-# Each command's flags, and the flag that its bare arguments go to.
+# Each command's config class, and the flag that receives its positional arguments.
 COMMANDS: dict[str, tuple[type, str | None]] = {
     "train": (TrainConfig, None),
     "verify": (options.VerifyConfig, None),
@@ -41,8 +41,9 @@ COMMANDS: dict[str, tuple[type, str | None]] = {
     "export": (options.ExportConfig, "run"),
     "report": (options.ReportConfig, "runs"),
 }
-_SEVERAL_VALUES = (Values, list[float] | None)
-_OWN_FLAGS = {
+_LIST_TYPES = (Values, list[float] | None)
+# The help of the flags that every command takes, and that are in no config class.
+_COMMON_FLAG_HELP = {
     "config": "A recipe: a YAML file of these flags, or a shipped one such as finetune. Typed flags overrule it.",
     "json": "Leave only a JSON result on standard output.",
     "print_config": "Print all the flags as a recipe, and do nothing else.",
@@ -50,71 +51,86 @@ _OWN_FLAGS = {
 
 
 def flag_types(command: str) -> dict[str, Any]:
+    """Returns the type of each of a command's flags, by its dotted name."""
     return {name: flag.type for name, flag in flag_fields(COMMANDS[command][0])}
 
 
-def _grouped(words: Sequence[str], bare: str | None) -> list[tuple[str, list[str]]]:
-    """Each flag with the values that follow it. Values before the first flag go to `bare`."""
-    leading: list[str] = []
-    given: list[tuple[str, list[str]]] = []
-    for word in words:
-        if word.startswith("--"):
-            flag, equals, value = word[2:].partition("=")
-            given.append((flag.replace("-", "_"), [value] if equals else []))
+def _group_by_flag(args: Sequence[str], positional_flag: str | None) -> list[tuple[str, list[str]]]:
+    """Returns each flag's name with the values that follow it. Values before the first flag go to `positional_flag`."""
+    positional: list[str] = []
+    groups: list[tuple[str, list[str]]] = []
+    for arg in args:
+        if arg.startswith("--"):
+            flag, equals, value = arg[2:].partition("=")
+            groups.append((flag.replace("-", "_"), [value] if equals else []))
         else:
-            (given[-1][1] if given else leading).append(word)
-    require(bare or not leading, f"{redacted_text(' '.join(leading))} is not a flag. Flags start with --.")
-    return [(str(bare), leading), *given] if leading else given
+            (groups[-1][1] if groups else positional).append(arg)
+    require(
+        positional_flag or not positional, f"{redacted_text(' '.join(positional))} is not a flag. Flags start with --."
+    )
+    return [(str(positional_flag), positional), *groups] if positional else groups
 
 
-def _recipe(value: str) -> str:
-    """A shipped recipe is lora or recipes/lora.yaml in any folder, unless the user has a file of that name."""
+def _recipe_path(value: str) -> str:
+    """Returns the file that a value of --config names.
+
+    `lora` and `recipes/lora.yaml` both name the shipped recipe, from any working folder, unless the user has a file of
+    that name.
+    """
     shipped = shipped_files("recipes/*.yaml")
     name = value.removeprefix("recipes/").removesuffix(".yaml") if value.startswith("recipes/") else value
     return str(shipped[name]) if name in shipped and not os.path.isfile(value) else value
 
 
-def _require_flags_in(recipe: str) -> None:
-    """Refuse a file that is empty, or is YAML of another shape. The parser's versions differ on those."""
+def _require_yaml_mapping(recipe: str) -> None:
+    """Refuses a recipe that is empty or is not a YAML mapping. Versions of jsonargparse treat those differently."""
     file = Path(recipe).expanduser()
     if file.is_file():  # a pipe can be read only once
-        with suppress(yaml.YAMLError):  # the parser names the line
+        with suppress(yaml.YAMLError):  # jsonargparse reports it later, with the line
             content = yaml.safe_load(file.read_bytes())
             require(isinstance(content, dict), f"--config needs lines of `flag: value`, and {recipe} has none.")
 
 
-def _normalised(words: Sequence[str], types: dict[str, Any], bare: str | None) -> list[str]:
-    """Let a flag take several values or be repeated, a switch stand alone, and - stand for _."""
-    given = _grouped(words, bare)
-    lists: dict[str, list[str]] = {}
+def _normalised(args: Sequence[str], types: dict[str, Any], positional_flag: str | None) -> list[str]:
+    """Returns the arguments as jsonargparse takes them: one --name=value for each flag, with the recipes first.
+
+    This lets a flag take several values or be repeated, a boolean flag stand alone, and - stand for _ in a name.
+    """
+    groups = _group_by_flag(args, positional_flag)
+    list_values: dict[str, list[str]] = {}
     # A recipe comes first wherever it is written, so that flags overrule it.
-    recipes = [_recipe(value) for name, values in given if name == "config" for value in values]
+    recipes = [_recipe_path(value) for name, values in groups if name == "config" for value in values]
     for recipe in recipes:
-        _require_flags_in(recipe)
+        _require_yaml_mapping(recipe)
     flags = [f"--config={upgrade_recipe(recipe)}" for recipe in recipes]
-    for name, values in given:
+    for name, values in groups:
         if name in ("json", "print_config"):
             require(not values, f"--{name} takes no value.")
             flags.append(f"--{name}")
         elif name in ("config", "local_rank"):  # the launcher adds its rank, which is also in the environment
             require(values, f"--{name} needs a value.")
         elif name not in types:
-            advice = pointer(name, types) or suggestion(f"--{name}", (f"--{known}" for known in types))
+            advice = advice_for_flag(name, types) or suggestion(
+                f"--{name}", (f"--{known_flag}" for known_flag in types)
+            )
             raise UserError(f"There is no flag --{name}.{advice}")
-        elif types[name] in _SEVERAL_VALUES and values:
-            lists.setdefault(name, []).extend(values)
+        elif types[name] in _LIST_TYPES and values:
+            list_values.setdefault(name, []).extend(values)
         else:
             if types[name] in (bool, bool | None) and not values:
                 values = ["true"]
             require(len(values) == 1, f"--{name} takes one value, and was given {len(values)}.")
             flags.append(f"--{name}={values[0]}")
-    return flags + [f"--{name}={json.dumps(values, ensure_ascii=False)}" for name, values in lists.items()]
+    return flags + [f"--{name}={json.dumps(values, ensure_ascii=False)}" for name, values in list_values.items()]
 
 
-def _instantiate(config: Any, values: dict[str, Any]) -> Any:
-    parts = {flag.name: flag.type for flag in dataclasses.fields(config) if dataclasses.is_dataclass(flag.type)}
-    own = {flag.name: values[flag.name] for flag in dataclasses.fields(config)}
-    return config(**own | {name: _instantiate(part, values[name]) for name, part in parts.items()})
+def _instantiate(config_class: Any, values: dict[str, Any]) -> Any:
+    """Builds a config, with its nested groups, from nested dictionaries."""
+    arguments = {}
+    for flag in dataclasses.fields(config_class):
+        value = values[flag.name]
+        arguments[flag.name] = _instantiate(flag.type, value) if dataclasses.is_dataclass(flag.type) else value
+    return config_class(**arguments)
 
 
 def _new_parser(command: str) -> ArgumentParser:
@@ -128,62 +144,69 @@ def _new_parser(command: str) -> ArgumentParser:
 _parser = functools.cache(_new_parser)
 
 
-def parse(command: str, words: Sequence[str]) -> tuple[Any, bool]:
-    """The command's config, and whether --json was given."""
-    config, bare = COMMANDS[command]
-    flags = _normalised(words, flag_types(command), bare)
+def parse(command: str, args: Sequence[str]) -> tuple[Any, bool]:
+    """Returns the command's config, and whether --json was given. With --print_config, it prints and exits."""
+    config_class, positional_flag = COMMANDS[command]
+    types = flag_types(command)
+    flags = _normalised(args, types, positional_flag)
     prints_config = "--print_config" in flags
     flags = [flag for flag in flags if flag != "--print_config"]
-    recipes = [flag for flag in flags if flag.startswith("--config=")]
-    typed = dict(flag[2:].partition("=")[::2] for flag in flags[len(recipes) :])
-    # Recipes are read once, since a pipe cannot be read again.
-    own = (without_training_flags(flag.removeprefix("--config="), command, flag_types(command)) for flag in recipes)
-    from_recipes = _parsed(command, [f"--config={recipe}" for recipe in own])
-    recipe = dict(from_recipes.items())
-    taken_back = [f"--{flag}=null" for flag in overruling.replaced(recipe, typed)]
-    values = _parsed(command, taken_back + flags[len(recipes) :], from_recipes)
-    overruling.require_still_pretrained(recipe, dict(values.items()), typed)
+    recipes = [flag.removeprefix("--config=") for flag in flags if flag.startswith("--config=")]
+    other_flags = flags[len(recipes) :]
+    name_value_pairs = (flag.removeprefix("--").partition("=") for flag in other_flags)
+    command_line = {name: value for name, _, value in name_value_pairs}
+
+    # Recipes are parsed on their own and only once, since a pipe cannot be read again.
+    recipe_flags = [f"--config={without_training_flags(recipe, command, types)}" for recipe in recipes]
+    recipe_namespace = _parse_flags(command, recipe_flags)
+    recipe_values = dict(recipe_namespace.items())
+    unset_flags = [f"--{flag}=null" for flag in overruling.flags_to_unset(recipe_values, command_line)]
+    values = _parse_flags(command, unset_flags + other_flags, recipe_namespace)
+    overruling.require_still_pretrained(recipe_values, dict(values.items()), command_line)
     if prints_config:
-        _parsed(command, ["--print_config"], Namespace(public_flags(dict(values.items()))))  # which exits
-    return _instantiate(config, values.as_dict()), values["json"]
+        _parse_flags(command, ["--print_config"], Namespace(public_flags(dict(values.items()))))  # this exits
+    return _instantiate(config_class, values.as_dict()), values["json"]
 
 
-def _parsed(command: str, flags: list[str], earlier: Namespace | None = None) -> Namespace:
+def _parse_flags(command: str, flags: list[str], base: Namespace | None = None) -> Namespace:
+    """Parses `flags` on top of the values in `base`, and turns jsonargparse's errors into a short `UserError`."""
     try:
-        return _parser(command).parse_args(flags, earlier and earlier.clone())
+        return _parser(command).parse_args(flags, base and base.clone())
     except argparse.ArgumentError as error:
-        # It quotes a value or a recipe's line, which may be a source.
+        # The error quotes a value or a recipe's line, which may be a source with a credential.
         lines = [redacted_text(line.strip()) for line in str(error).splitlines() if line.strip()]
         cause = " ".join(lines[:3])[:400]
         raise UserError(f"{cause}\n`dsclip {command} --help` lists the flags.") from None
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    """Wraps help texts at spaces only."""
+
     def _split_lines(self, text: str, width: int) -> list[str]:
         return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)  # 24gb-bf16 stays whole
 
 
-def _inherited_help(config: type) -> dict[str, str | None]:
-    """The help of the flags that a command takes over from `train`, which jsonargparse 4.40 does not find."""
-    if TrainConfig not in config.__bases__:
+def _inherited_help(config_class: type) -> dict[str, str | None]:
+    """Returns the help of the flags that a command inherits from `train`, which jsonargparse 4.40 does not find."""
+    if TrainConfig not in config_class.__bases__:
         return {}
-    own = inspect.get_annotations(config)
-    return {action.dest: action.help for action in _new_parser("train")._actions if action.dest not in own}
+    redeclared = inspect.get_annotations(config_class)
+    return {action.dest: action.help for action in _new_parser("train")._actions if action.dest not in redeclared}
 
 
 def command_help(command: str) -> str:
-    """What the command does, an example, and every flag."""
+    """Returns a command's --help: what it does, an example, and every flag."""
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser, types = _new_parser(command), flag_types(command)
     parser.description = inspect.cleandoc(COMMANDS[command][0].__doc__ or "")
     parser.formatter_class = _HelpFormatter
-    parser._action_groups[2].title = f"Flags of {parser.prog}"  # it would repeat the description
-    inherited = _inherited_help(COMMANDS[command][0])
+    parser._action_groups[2].title = f"Flags of {parser.prog}"  # the default title repeats the description
+    inherited_help = _inherited_help(COMMANDS[command][0])
     for action in parser._actions:
         if action.dest not in types:  # jsonargparse adds a flag for each group, which dsclip does not take
-            action.help = _OWN_FLAGS.get(action.dest, argparse.SUPPRESS)
+            action.help = _COMMON_FLAG_HELP.get(action.dest, argparse.SUPPRESS)
             continue
-        action.help = inherited.get(action.dest, action.help)
+        action.help = inherited_help.get(action.dest, action.help)
         action.option_strings, action.metavar = [f"--{action.dest}"], _placeholder(types[action.dest])
         if action.default is not None:
             default = json.dumps(action.default).strip('"')
@@ -191,10 +214,13 @@ def command_help(command: str) -> str:
     return parser.format_help()
 
 
-def _placeholder(kind: Any) -> str:
-    if kind in _SEVERAL_VALUES:
+def _placeholder(flag_type: Any) -> str:
+    """Returns what --help shows after a flag of this type, such as N or adamw|muon."""
+    if flag_type in _LIST_TYPES:
         return "VALUE..."
-    kinds = (kind, *typing.get_args(kind))
-    choices = [typing.get_args(each) for each in kinds if typing.get_origin(each) is Literal]
-    names = {bool: "[true|false]", int: "N", float: "X"}
-    return "|".join(choices[0]) if choices else next((names[each] for each in kinds if each in names), "VALUE")
+    members = (flag_type, *typing.get_args(flag_type))
+    choices = [typing.get_args(member) for member in members if typing.get_origin(member) is Literal]
+    placeholders = {bool: "[true|false]", int: "N", float: "X"}
+    if choices:
+        return "|".join(choices[0])
+    return next((placeholders[member] for member in members if member in placeholders), "VALUE")

@@ -1,4 +1,4 @@
-"""`dsclip plan`: the fastest DeepSpeed JSON that fits, the command that uses it, and the run's length."""
+"""`dsclip plan`: finds the fastest DeepSpeed JSON that fits, and prints the command to train and a forecast."""
 
 import dataclasses
 import hashlib
@@ -42,54 +42,73 @@ DEFAULT_BATCH = 32768
 DEFAULT_MEMORY = "23.5GiB"
 """What a GPU that is sold as 24 GB offers."""
 LONG_RUN_STEPS = 100_000
-"""For the schedule, where the length is not known."""
-# Rules of thumb. What a model learns follows the number of updates, however many pairs each one has.
-FEWEST_STEPS = {"scratch": 2000, "towers": 200, "pretrained": 50}
+"""The length that the learning-rate schedule assumes where the run's length is not known."""
+MIN_USEFUL_STEPS = {"scratch": 2000, "towers": 200, "pretrained": 50}
+"""Rules of thumb, by the model's origin. What a model learns follows the number of updates, whatever their batch."""
+MIN_SUGGESTED_BATCH = 32
 
 
-def _budget(config: PlanConfig, here: torch.device) -> str:
-    """--memory, or what this machine's GPU has free, as a flag's value."""
-    if here.type != "cuda" and not config.measure:
+def _this_device(config: PlanConfig) -> torch.device:
+    """Returns this machine's device. Without --measure a plan needs no GPU, so an unusable one gives the CPU."""
+    try:
+        return local_device()
+    except UserError as error:
+        if config.measure:
+            raise
+        notice(str(error))
+        return torch.device("cpu")
+
+
+def _memory_flag(config: PlanConfig, this_device: torch.device) -> str:
+    """Returns the GPU memory to plan for, written as a value of --memory, such as "23.5GiB"."""
+    if this_device.type != "cuda" and not config.measure:
         return DEFAULT_MEMORY if config.memory in (None, "auto") else str(config.memory)
-    free = free_budget(here)
-    rounded_down = f"{math.floor(100 * free / GIB) / 100:g}GiB"
+    free_bytes = free_budget(this_device)
+    all_free = f"{math.floor(100 * free_bytes / GIB) / 100:g}GiB"
     if config.memory in (None, "auto"):
-        return rounded_down
-    if parse_size(str(config.memory), "--memory") <= free:
+        return all_free
+    if parse_size(str(config.memory), "--memory") <= free_bytes:
         return str(config.memory)
-    notice(f"--memory is {config.memory}, and this machine has {format_size(free)} free for it.")
-    return rounded_down if config.measure else str(config.memory)
+    notice(f"--memory is {config.memory}, and this machine has {format_size(free_bytes)} free for it.")
+    return all_free if config.measure else str(config.memory)
 
 
-def _choices(config: PlanConfig, device: torch.device, here: torch.device, sized: int | None) -> list[Settings]:
-    """The JSON that was given, or else every layout. `sized` is the batch that training would choose."""
+def _candidate_settings(
+    config: PlanConfig, target_device: torch.device, this_device: torch.device, data_sized_batch: int | None
+) -> list[Settings]:
+    """Returns the DeepSpeed settings to choose among: those of --ds_config, or else every layout.
+
+    `data_sized_batch` is the batch that training would derive from the data's size, if it would derive one.
+    """
     batch = config.batch or config.step.batch
     if config.ds_config:
-        written = read_ds_config(config.ds_config)
-        batch = batch or (sized if leaves_batch_open(written) else None)
-        return [resolve(written, config.ranks, device, batch)]
-    batch = batch or sized or DEFAULT_BATCH
+        ds_config = read_ds_config(config.ds_config)
+        batch = batch or (data_sized_batch if leaves_batch_open(ds_config) else None)
+        return [resolve(ds_config, config.ranks, target_device, batch)]
+    batch = batch or data_sized_batch or DEFAULT_BATCH
     require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")
-    lacks_bf16 = here.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    best_precision = "fp32" if device.type == "cpu" else "fp16" if lacks_bf16 else "bf16"
-    return list(layouts(device, batch, config.ranks, config.precision or best_precision))
+    lacks_bf16 = this_device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    gpu_precision = "fp16" if lacks_bf16 else "bf16"
+    best_precision = "fp32" if target_device.type == "cpu" else gpu_precision
+    return list(layouts(target_device, batch, config.ranks, config.precision or best_precision))
 
 
-def _name(model: Model, batch: int, content: object) -> str:
-    """A file's name that differs wherever the content does."""
+def _hashed_name(model: Model, batch: int, content: object) -> str:
+    """Returns a name for a file or folder, made of the model's name, the batch and a hash of `content`."""
     stem = re.sub(r"[^A-Za-z0-9.-]", "_", Path(model.name).stem)
     checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
     return f"{stem}-batch{batch}-{checksum[:8]}"
 
 
-def _require_own_file(config: PlanConfig, path: Path) -> None:
+def _require_safe_to_overwrite(config: PlanConfig, path: Path) -> None:
+    """Refuses an --out that holds anything but a DeepSpeed JSON, or that is the --ds_config being read."""
     require_replaceable(path, f'"{MICRO}"', "a DeepSpeed JSON")
     is_input = path.resolve() == Path(config.ds_config or "").resolve()
     require(not is_input, f"{path} is also --ds_config. Choose another --out.")
 
 
-def _data(config: PlanConfig, model: Model) -> Dataset | None:
-    """The training data, where it can be read. A plan may be for a machine whose data is not here."""
+def _open_training_data(config: PlanConfig, model: Model) -> Dataset | None:
+    """Returns the training data, or None if it cannot be read here. A plan may be for another machine."""
     if not config.data.train and not config.measure:
         return None
     try:
@@ -106,7 +125,10 @@ def _data(config: PlanConfig, model: Model) -> Dataset | None:
 
 
 def _launcher(config: PlanConfig) -> list[str]:
-    """Never deepspeed's --num_gpus, which overrules CUDA_VISIBLE_DEVICES."""
+    """Returns the start of the command that launches the planned number of ranks.
+
+    It never uses deepspeed's --num_gpus, which overrules CUDA_VISIBLE_DEVICES.
+    """
     if config.nodes > 1:
         return ["deepspeed", "--hostfile", "hostfile", "--module"]
     if config.ranks == max(1, torch.cuda.device_count()):
@@ -115,24 +137,29 @@ def _launcher(config: PlanConfig) -> list[str]:
 
 
 def _training_flags(config: PlanConfig, changes: dict[str, Any]) -> dict[str, Any]:
-    """The flags that the plan was asked about, with these changes, where they differ from training's defaults."""
+    """Returns the training command's flags: the plan's own with `changes` applied, less those at their default."""
     defaults = flattened(dataclasses.asdict(TrainConfig()))
-    given = public_flags(flattened(dataclasses.asdict(config)))
-    given |= {"out": None, "model.name": config.model.name or DEFAULT_MODEL} | changes
-    return {flag: value for flag, value in given.items() if flag in defaults and value != defaults[flag]}
+    flags = public_flags(flattened(dataclasses.asdict(config)))
+    flags |= {"out": None, "model.name": config.model.name or DEFAULT_MODEL} | changes
+    return {flag: value for flag, value in flags.items() if flag in defaults and value != defaults[flag]}
 
 
-def _command(config: PlanConfig, flags: dict[str, Any]) -> list[str]:
-    words = [*_launcher(config), "dsclip.train"]
+def _training_command(config: PlanConfig, flags: dict[str, Any]) -> list[str]:
+    """Returns the arguments of the command that trains with these flags."""
+    args = [*_launcher(config), "dsclip.train"]
     for flag, value in flags.items():
         values = value if isinstance(value, list) else [value]
-        words += [f"--{flag}", *(json.dumps(each) if isinstance(each, bool) else str(each) for each in values)]
-    return words
+        args += [f"--{flag}", *(json.dumps(item) if isinstance(item, bool) else str(item) for item in values)]
+    return args
 
 
-def _show(plan: Plan, memory: int) -> None:
+def _print_plan(plan: Plan, memory_bytes: int) -> None:
+    """Prints the plan's settings, and what takes up memory on the GPU and on the host."""
     say(f"{plan.settings.describe()}; {plan.chunking.describe()}\n")
-    say(f"Device: {format_size(plan.device.peak)} of {format_size(memory)}, in the {plan.device.phase} phase (traced)")
+    say(
+        f"Device: {format_size(plan.device.peak)} of {format_size(memory_bytes)}, "
+        f"in the {plan.device.phase} phase (traced)"
+    )
     for name, size in (plan.device.parts | {"margin": plan.device.margin}).items():
         say(f"  {name:32}{format_size(size):>12}")
     say(f"Host: {format_size(plan.host_bytes)} a node")
@@ -143,76 +170,75 @@ def _show(plan: Plan, memory: int) -> None:
 
 
 def _warn_if_too_short(steps: int, global_batch: int, origin: Origin) -> None:
-    """Say so if a run has too few updates to learn, with the batch that would give it enough."""
-    fewest = FEWEST_STEPS[origin]
-    if steps >= fewest:
+    """Warns if a run has too few updates to learn, and suggests a batch that would give it enough."""
+    min_steps = MIN_USEFUL_STEPS[origin]
+    if steps >= min_steps:
         return
     kind = "training from scratch" if origin == "scratch" else "a run from pretrained weights"
-    smaller_batch = steps * global_batch // fewest
+    smaller_batch = steps * global_batch // min_steps
     advice = "Train for longer"
-    if smaller_batch >= 32:
-        advice += f", or with a batch of {1 << (smaller_batch.bit_length() - 1):,}"
-    notice(f"This run has {counted(steps, 'step')}, and {kind} seldom learns much in under {fewest:,}. {advice}.")
+    if smaller_batch >= MIN_SUGGESTED_BATCH:
+        power_of_two = 1 << (smaller_batch.bit_length() - 1)
+        advice += f", or with a batch of {power_of_two:,}"
+    notice(f"This run has {counted(steps, 'step')}, and {kind} seldom learns much in under {min_steps:,}. {advice}.")
 
 
 def run(config: PlanConfig) -> dict[str, Any]:
-    """Plan, write the JSON, and return what --json prints."""
-    try:
-        here = local_device()
-    except UserError as error:
-        if config.measure:
-            raise
-        notice(str(error))  # a plan needs no GPU
-        here = torch.device("cpu")
-    budget = _budget(config, here)
-    memory = parse_size(budget, "--memory")
-    device = here if config.measure else torch.device("cuda")
+    """Chooses a plan, writes its DeepSpeed JSON, prints the training command, and returns what --json prints."""
+    this_device = _this_device(config)
+    memory_flag = _memory_flag(config, this_device)
+    memory_bytes = parse_size(memory_flag, "--memory")
+    target_device = this_device if config.measure else torch.device("cuda")
     if config.out:
-        _require_own_file(config, Path(config.out))
+        _require_safe_to_overwrite(config, Path(config.out))
 
     model = starting_model(config, weights=False)
-    data = _data(config, model)
+    data = _open_training_data(config, model)
     samples = len(data) if data and config.data.train else 0
-    is_sized_by_data = samples and model.is_pretrained
-    sized = sizing.batch_for(samples, config.ranks, config.model.trains_only_heads) if is_sized_by_data else None
-    choices = _choices(config, device, here, sized)
-    batch = choices[0].batch
+    data_sized_batch = None
+    if samples and model.is_pretrained:
+        data_sized_batch = sizing.batch_for(samples, config.ranks, config.model.trains_only_heads)
+    candidates = _candidate_settings(config, target_device, this_device, data_sized_batch)
+    batch = candidates[0].batch
     steps = config.length(samples, batch, model.is_pretrained) if samples else config.steps
     epochs = steps * batch / samples if steps and samples else config.epochs
     schedule = default_schedule(config.optim, model, batch, steps or LONG_RUN_STEPS)
-    rule = UpdateRule.read(choices[0], schedule, config.optim)
+    update_rule = UpdateRule.read(candidates[0], schedule, config.optim)
     workload = Workload.of(config, model, schedule.steps, epochs or 1)
-    if not choices[0].micro:
+    if not candidates[0].micro:
         refuse_auto_if_it_matters(workload)
 
-    estimator = Estimator(config, model, workload, device, rule.averages())
+    estimator = Estimator(config, model, workload, target_device, update_rule.averages())
     host_limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else None
-    plans = ranked_plans(estimator, choices, memory, host_limit, config.nodes)
-    measured = measure(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
-    plan = measured.plan if measured else plans[0]
+    plans = ranked_plans(estimator, candidates, memory_bytes, host_limit, config.nodes)
+    measurement = measure(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
+    plan = measurement.plan if measurement else plans[0]
     cost = run_cost(estimator, plan.settings, plan.chunking)
-    forecast = measured or estimate(estimator, plan, cost)
+    forecast = measurement or estimate(estimator, plan, cost)
 
-    # Both names follow from what they hold, so a later plan changes neither, and the same command resumes.
-    path = Path(config.out or f"runs/plans/{_name(model, batch, plan.ds_config())}.json")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(plan.ds_config(), indent=2) + "\n")
-    compiles = measured.compiled if measured else config.step.compile
-    changes = {"ds_config": str(path), "memory": budget, "step.batch": None, "step.compile": compiles}
+    # The JSON and the run's folder are named by hashes of their settings. So another plan overwrites neither, and
+    # the same plan prints the same command, which resumes the run.
+    json_path = Path(config.out or f"runs/plans/{_hashed_name(model, batch, plan.ds_config())}.json")
+    json_path.parent.mkdir(parents=True, exist_ok=True)
+    json_path.write_text(json.dumps(plan.ds_config(), indent=2) + "\n")
+    compiles = measurement.compiled if measurement else config.step.compile
+    changes = {"ds_config": str(json_path), "memory": memory_flag, "step.batch": None, "step.compile": compiles}
     flags = _training_flags(config, changes)
-    words = _command(config, flags | {"out": f"runs/{_name(model, batch, [flags, plan.ds_config()])}"})
-    command = shlex.join(words)
+    run_name = _hashed_name(model, batch, [flags, plan.ds_config()])
+    command_args = _training_command(config, flags | {"out": f"runs/{run_name}"})
+    command = shlex.join(command_args)
 
-    _show(plan, memory)
-    say(f"Optimizer: {rule.describe()}{'' if steps else f', in a run of {LONG_RUN_STEPS:,} steps'}")
+    _print_plan(plan, memory_bytes)
+    say(f"Optimizer: {update_rule.describe()}{'' if steps else f', in a run of {LONG_RUN_STEPS:,} steps'}")
     if steps:
         say(f"Length: {steps:,} steps of {batch:,} pairs")
-        if config.steps or config.epochs or batch != sized:
+        user_chose_length_or_batch = config.steps or config.epochs or batch != data_sized_batch
+        if user_chose_length_or_batch:
             _warn_if_too_short(steps, batch, model.origin)
     costs = show_costs(estimator, cost, epochs)
     say(forecast.describe(steps, samples))
-    say(f"\nWrote {path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}")
-    if any(map(is_redacted, words)):
+    say(f"\nWrote {json_path}. Train with{'' if config.data.train else ' this and your --data.train'}:\n  {command}")
+    if any(map(is_redacted, command_args)):
         say("Where a source shows <hidden>, give it in full.")
     return {
         "peak_memory_bytes": plan.device.peak,
@@ -224,10 +250,10 @@ def run(config: PlanConfig) -> dict[str, Any]:
         "decodes_per_image": plan.loading.decodes_per_image,
         "chunking": dataclasses.asdict(plan.chunking),
         "ds_config": plan.ds_config(),
-        "ds_config_path": path,
+        "ds_config_path": json_path,
         "command": command,
         **costs,
         **({"steps": steps} if steps else {}),
-        "learning_rate": rule.schedule.peak,
+        "learning_rate": update_rule.schedule.peak,
         **forecast.figures(steps, samples),
     }

@@ -10,26 +10,26 @@ import yaml
 from dsclip.config import TrainConfig
 from dsclip.config.values import flag_fields, flattened
 
-_OF_THE_RUN = {"out"}
-"""These mean something else to another command, which would write into the run's folder."""
-_MIXING = {"data.weights", "data.val_fraction"}
-_WITH_MIXING = ("check", "evaluate")
+_RUN_FOLDER_FLAGS = {"out"}
+"""A recipe's `out` is the run's folder, which another command must not write into."""
+_MIXING_FLAGS = {"data.weights", "data.val_fraction"}
+_COMMANDS_WITH_MIXING = ("check", "evaluate")
 
 
-def without_training_flags(recipe: str, command: str, own_flags: Collection[str]) -> str:
-    """What to give the parser for a recipe: itself or, if it has flags that only training takes, the rest as JSON.
+def without_training_flags(recipe: str, command: str, command_flags: Collection[str]) -> str:
+    """Returns the --config value for a recipe: the recipe itself or, if it has training-only flags, the rest as JSON.
 
-    `recipe` is a file's path or JSON. A flag that no command knows stays, so that the parser refuses it.
+    `recipe` is a file's path or JSON. A flag that no command knows stays in, so that the parser refuses it.
     """
-    of_training = {name for name, _ in flag_fields(TrainConfig)} - set(own_flags)
-    if not of_training:
+    training_only = {name for name, _ in flag_fields(TrainConfig)} - set(command_flags)
+    if not training_only:
         return recipe
     with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):  # the parser names what is wrong with the file
         file = Path(recipe).expanduser()
         text = recipe if recipe.startswith("{") else file.read_bytes()
         flags = flattened(yaml.safe_load(text))
-        if not of_training.isdisjoint(flags):
-            unused = of_training | _OF_THE_RUN | (set() if command in _WITH_MIXING else _MIXING)
-            return json.dumps({name: value for name, value in flags.items() if name not in unused})
+        if not training_only.isdisjoint(flags):
+            dropped = training_only | _RUN_FOLDER_FLAGS | (set() if command in _COMMANDS_WITH_MIXING else _MIXING_FLAGS)
+            return json.dumps({name: value for name, value in flags.items() if name not in dropped})
         return recipe if file.is_file() else json.dumps(flags)  # a pipe cannot be read again
     return recipe

@@ -1,3 +1,5 @@
+"""`dsclip report`: writes one HTML page about one run or several."""
+
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from dsclip.utils.files import drafted, require_replaceable
 
 
 def run(config: ReportConfig) -> dict[str, Any]:
+    """Writes the page, and returns its path."""
     folders = [Path(folder).expanduser() for folder in listed(config.runs)]
     content = page(folders)
     out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"

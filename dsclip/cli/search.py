@@ -28,22 +28,27 @@ _IMAGE_ENDINGS = (*IMAGE_EXTENSIONS, "heic", "heif")
 SHOWN_CHARACTERS, SHOWN_COLUMNS = 80, 6
 
 
-def _text_or_image(text: str, beside: Path = Path()) -> str | Path:
-    """In a file of queries, an image's path may also start from the folder that the file lies `beside`."""
-    paths = [Path(os.path.expanduser(text)), beside / text] if "." in text else []
-    if found := next(filter(os.path.isfile, paths), None):
-        return found
-    is_image = paths and text.lower().rpartition(".")[2] in _IMAGE_ENDINGS
-    require(not is_image, f"{text}: there is no such image file.")
+def _parse_query(text: str, base_folder: Path = Path()) -> str | Path:
+    """Returns the image's path if `text` names an existing file, and otherwise the text itself.
+
+    A relative path may start from the working folder or from `base_folder`. Raises `UserError` for an image's name that
+    leads to no file.
+    """
+    paths = [Path(os.path.expanduser(text)), base_folder / text] if "." in text else []
+    if existing := next(filter(os.path.isfile, paths), None):
+        return existing
+    looks_like_image = paths and text.lower().rpartition(".")[2] in _IMAGE_ENDINGS
+    require(not looks_like_image, f"{text}: there is no such image file.")
     return text
 
 
-def _queries(config: SearchConfig) -> list[str | Path]:
+def _read_queries(config: SearchConfig) -> list[str | Path]:
+    """Returns the queries from --image, --queries or the command line. A `Path` is an image, and a string is a text."""
     if config.image:
         require(os.path.isfile(config.image), f"{config.image}: there is no such image file.")
         return [Path(config.image)]
     if not config.queries:
-        return [_text_or_image(" ".join(listed(config.query)[1:]))]
+        return [_parse_query(" ".join(listed(config.query)[1:]))]
     file = Path(config.queries).expanduser()
     try:
         lines = [line.strip() for line in decode_text(file.read_bytes(), "utf-8").splitlines() if line.strip()]
@@ -52,63 +57,71 @@ def _queries(config: SearchConfig) -> list[str | Path]:
     except BadSample:
         raise UserError(f"{file} is not UTF-8 text. Save it as that.") from None
     require(lines, f"{file} holds no query. Write one on each line.")
-    return [_text_or_image(line, file.parent) for line in lines]
+    return [_parse_query(line, file.parent) for line in lines]
 
 
-def _cells(hit: Hit) -> list[dict[str, Any]]:
+def _table_rows(hit: Hit) -> list[dict[str, Any]]:
+    """Returns the stored cells of each table row that names the hit's image."""
     return [hit.get("columns", {}), *hit.get("other_rows", ())]
 
 
-def _known_columns(stored: IndexFolder, wanted: list[str]) -> list[str]:
-    """The typed columns as the index spells them."""
-    known: dict[str, None] = {}
-    for row in stored.rows() if wanted else ():
-        known |= dict.fromkeys(name for cells in _cells(row) for name in cells)
-        if known.keys() >= set(wanted):
+def _resolve_columns(index_folder: IndexFolder, requested: list[str]) -> list[str]:
+    """Returns the requested columns' names as the index spells them. Raises `UserError` for one that it lacks."""
+    available: dict[str, None] = {}
+    for row in index_folder.rows() if requested else ():
+        available |= dict.fromkeys(name for cells in _table_rows(row) for name in cells)
+        if available.keys() >= set(requested):
             break
-    spelled = {name.casefold(): name for name in known} | {name: name for name in known}
-    listing = f"Beside its captions it has: {', '.join(known) or 'none; `dsclip embed --columns` stores more'}."
-    for name in wanted:
-        is_known = name in spelled or name.casefold() in spelled
-        require(is_known, f"The index has no column {name!r}.{suggestion(name, known)} {listing}")
-    return [spelled.get(name) or spelled[name.casefold()] for name in wanted]
+    spellings = {name.casefold(): name for name in available} | {name: name for name in available}
+    listing = f"Beside its captions it has: {', '.join(available) or 'none; `dsclip embed --columns` stores more'}."
+    for name in requested:
+        is_known = name in spellings or name.casefold() in spellings
+        require(is_known, f"The index has no column {name!r}.{suggestion(name, available)} {listing}")
+    return [spellings.get(name) or spellings[name.casefold()] for name in requested]
 
 
-def _described(hit: Hit, columns: list[str]) -> list[str]:
-    """Each of these columns that the hit fills, with its values in all the rows that name the image."""
+def _describe_columns(hit: Hit, columns: list[str]) -> list[str]:
+    """Returns "name: values" for each of these columns that has a value in any of the hit's rows."""
     lines = []
     for name in columns:
-        if values := dict.fromkeys(str(cells[name]) for cells in _cells(hit) if cells.get(name) not in (None, "")):
+        if values := dict.fromkeys(str(cells[name]) for cells in _table_rows(hit) if cells.get(name) not in (None, "")):
             lines.append(f"{name}: {', '.join(values)}")
     return lines
 
 
 def _printable(text: str) -> str:
+    """Returns the text on one line, without control characters."""
     return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
-def _line(hit: Hit, columns: list[str]) -> str:
-    first = [name for name, cell in hit["columns"].items() if cell not in hit["captions"]][:SHOWN_COLUMNS]
-    named = [hit["columns"].get(name) for name in columns]
-    texts = [*(text for text in hit["captions"][:1] if text not in named), *_described(hit, columns or first)]
+def _format_hit(hit: Hit, columns: list[str]) -> str:
+    """Returns a hit's line: its score, its name, its first caption, and `columns` or else its first few columns."""
+    default_columns = [name for name, cell in hit["columns"].items() if cell not in hit["captions"]][:SHOWN_COLUMNS]
+    requested_cells = [hit["columns"].get(name) for name in columns]
+    captions = [caption for caption in hit["captions"][:1] if caption not in requested_cells]
+    texts = [*captions, *_describe_columns(hit, columns or default_columns)]
     parts = [_printable(f"{hit['key']} in {hit['source']}"), *(_printable(text)[:SHOWN_CHARACTERS] for text in texts)]
     return f"{hit['score']:7.3f}  {'  '.join(parts)}"
 
 
-def _sample_of(hit: Hit, dataset: Dataset, stored: IndexFolder) -> Sample:
+def _read_hit(hit: Hit, dataset: Dataset, index_folder: IndexFolder) -> Sample:
+    """Reads a hit's sample from the collection. Raises `UserError` if it is no longer the one that was indexed."""
     with contextlib.suppress(BadSample):
         if hit["row"] < len(dataset):
             sample = dataset.read(hit["row"])
-            if Sample(sample.image, hit["captions"]).checksum() == stored.checksums[hit["row"]]:
+            if Sample(sample.image, hit["captions"]).checksum() == index_folder.checksums[hit["row"]]:
                 return sample
     raise UserError("The collection has changed, so its hits cannot be drawn. Run `dsclip embed` again.")
 
 
-def _collection(stored: IndexFolder, given: list[str]) -> DataConfig:
-    """The flags by which to read the images again. An index holds no secret, so such a source must be `given`."""
-    data = DataConfig(**upgraded_manifest(stored.manifest)["data"])
-    if given:
-        return dataclasses.replace(data, train=given)
+def _collection_config(index_folder: IndexFolder, sources: list[str]) -> DataConfig:
+    """Returns the config with which to read the indexed images again.
+
+    `sources` are the values of --source. An index stores no credential, so a source that has one must be given there.
+    """
+    data = DataConfig(**upgraded_manifest(index_folder.manifest)["data"])
+    if sources:
+        return dataclasses.replace(data, train=sources)
     require(
         not any(map(is_redacted, listed(data.train))),
         f"To draw the hits, give the collection again with --source. The index knows it only as "
@@ -117,45 +130,46 @@ def _collection(stored: IndexFolder, given: list[str]) -> DataConfig:
     return data
 
 
-def _sections(
-    index: Index, data: DataConfig, answers: list[tuple[str | Path, list[Hit]]], columns: list[str]
+def _sheet_sections(
+    index: Index, data: DataConfig, results: list[tuple[str | Path, list[Hit]]], columns: list[str]
 ) -> sheet.Sections:
+    """Returns the contact sheet's sections: one for each query, with the image and the description of each hit."""
     dataset = open_dataset(data.train, data, Purpose.INDEX, index.model_range)
     caption_columns = {source.options.get("caption") for source in dataset.sources}
     sections = []
-    for query, hits in answers:
+    for query, hits in results:
         cells = []
         for hit in hits:
-            sample = _sample_of(hit, dataset, index.stored)
+            sample = _read_hit(hit, dataset, index.stored)
             # A column such as `comment`, which was only guessed to be the caption, is among the other columns too.
-            is_guessed = any(not caption_columns.isdisjoint(row) for row in sample.columns)
-            captions = [] if is_guessed else hit["captions"][:1]
-            lines = [f"{hit['score']:.3f}  {hit['key']}", *captions, *_described(hit, columns)]
+            caption_was_guessed = any(not caption_columns.isdisjoint(row) for row in sample.columns)
+            captions = [] if caption_was_guessed else hit["captions"][:1]
+            lines = [f"{hit['score']:.3f}  {hit['key']}", *captions, *_describe_columns(hit, columns)]
             cells.append((sheet.whole(sample.image), "\n".join(lines)))
         sections.append((query if isinstance(query, str) else query.name, cells))
     return sections
 
 
 def run(config: SearchConfig) -> dict[str, Any]:
-    """Print the best hits, and return them."""
-    folder, page = Path(listed(config.query)[0]).expanduser(), Path(config.sheet or "").expanduser()
-    stored = IndexFolder(folder)
-    columns, queries = _known_columns(stored, column_names(config.columns)), _queries(config)
+    """Prints the best hits for each query, draws them if --sheet is given, and returns them."""
+    folder, sheet_path = Path(listed(config.query)[0]).expanduser(), Path(config.sheet or "").expanduser()
+    index_folder = IndexFolder(folder)
+    columns, queries = _resolve_columns(index_folder, column_names(config.columns)), _read_queries(config)
     if config.sheet:
-        _collection(stored, listed(config.source))  # which may refuse, before the model is loaded
-        require_replaceable(page, sheet.TITLE, "a contact sheet")
+        _collection_config(index_folder, listed(config.source))  # fail before the model is loaded
+        require_replaceable(sheet_path, sheet.TITLE, "a contact sheet")
     index = Index(folder, config.model, local_device(), config.precision)
-    answers = list(zip(queries, index.search_many(queries, config.top), strict=True))
-    for query, hits in answers:
+    results = list(zip(queries, index.search_many(queries, config.top), strict=True))
+    for query, hits in results:
         heading = [_printable(str(query))] if config.queries else []
-        say("\n".join([*heading, *(_line(hit, columns) for hit in hits)]))
+        say("\n".join([*heading, *(_format_hit(hit, columns) for hit in hits)]))
     if config.sheet:
-        data = _collection(index.stored, listed(config.source))
+        data = _collection_config(index.stored, listed(config.source))
         with contextlib.chdir(os.getcwd() if config.source else origin.working_folder(index.stored)):
-            sections = _sections(index, data, answers, columns)
-        with drafted(page) as draft:
+            sections = _sheet_sections(index, data, results, columns)
+        with drafted(sheet_path) as draft:
             draft.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
         say(f"Drew them in {config.sheet}")
     if config.queries:
-        return {"queries": [{"query": query, "results": hits} for query, hits in answers]}
-    return {"results": answers[0][1]}
+        return {"queries": [{"query": query, "results": hits} for query, hits in results]}
+    return {"results": results[0][1]}

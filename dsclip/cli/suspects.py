@@ -3,59 +3,80 @@
 import heapq
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsclip.cli.options import CheckConfig
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.tools.inspection import MOST_COMPARED, Findings
+from dsclip.data.tools.inspection import MAX_COMPARED_SAMPLES, Findings
 from dsclip.embeddings.pair_scores import pair_scores
 from dsclip.models.model import Model
 from dsclip.utils.console import say
 from dsclip.utils.units import counted
 
-SHOWN_GROUPS, SHOWN_OF_A_GROUP = 12, 3
+SHOWN_GROUPS, SHOWN_PER_GROUP = 12, 3
 
 
 @dataclass
 class Suspects:
+    """One kind of suspicious sample, as a section of the contact sheet and as records."""
+
     heading: str
-    shown: list[tuple[int, str]]
-    """Samples' numbers for the contact sheet, each with what to write below it."""
+    examples: list[tuple[int, str]]
+    """The ids of the samples to draw, each with the text to write below it."""
     rows: list[dict[str, Any]]
+    """The records to write as JSON."""
 
 
-def near_duplicates(dataset: Dataset, found: Findings) -> tuple[int, Suspects]:
-    """How many images look like an earlier one and have other bytes, and the groups of all that look alike."""
-    groups = found.lookalike_groups(dataset)
+class _ScoredPair(NamedTuple):
+    """Pairs sort by their scores."""
+
+    score: float
+    sample_id: int
+    caption: str
+
+
+def near_duplicates(dataset: Dataset, findings: Findings) -> tuple[int, Suspects]:
+    """Prints and returns the number of near-duplicates, and returns the groups of images that look alike.
+
+    A near-duplicate looks like an earlier image, and has other bytes.
+    """
+    groups = findings.lookalike_groups(dataset)
     count = sum(len(np.unique(group["digest"])) - 1 for group in groups)
-    rows = [{"samples": [dataset.name(number) for number in group["number"].tolist()]} for group in groups]
-    among = f", among the first {MOST_COMPARED:,} samples" if len(dataset) > MOST_COMPARED else ""
-    say(f"  lookalikes  {counted(count, 'more image')} with other bytes{among}; {counted(len(groups), 'group')} in all")
-    shown = [
-        (number, f"group {place}, of {len(group):,}\n{dataset.name(number)['key']}")
-        for place, group in enumerate(groups[:SHOWN_GROUPS], 1)
-        for number in _unlike_first(group)[:SHOWN_OF_A_GROUP]
+    rows = [{"samples": [dataset.name(sample_id) for sample_id in group["number"].tolist()]} for group in groups]
+    limit_note = f", among the first {MAX_COMPARED_SAMPLES:,} samples" if len(dataset) > MAX_COMPARED_SAMPLES else ""
+    say(
+        f"  lookalikes  {counted(count, 'more image')} with other bytes{limit_note}; "
+        f"{counted(len(groups), 'group')} in all"
+    )
+    examples = [
+        (sample_id, f"group {group_number}, of {len(group):,}\n{dataset.name(sample_id)['key']}")
+        for group_number, group in enumerate(groups[:SHOWN_GROUPS], 1)
+        for sample_id in _distinct_files_first(group)[:SHOWN_PER_GROUP]
     ]
-    return count, Suspects("Duplicates and near-duplicates", shown, rows)
+    return count, Suspects("Duplicates and near-duplicates", examples, rows)
 
 
-def _unlike_first(group: np.ndarray) -> list[int]:
-    """The group's numbers, with one of each file's copies before the others."""
-    _, firsts = np.unique(group["digest"], return_index=True)
-    return list(dict.fromkeys(group["number"][[*sorted(firsts), *range(len(group))]].tolist()))
+def _distinct_files_first(group: np.ndarray) -> list[int]:
+    """Returns the group's sample ids: first one for each distinct file, and then the byte-for-byte copies."""
+    _, first_occurrences = np.unique(group["digest"], return_index=True)
+    order = [*sorted(first_occurrences), *range(len(group))]
+    return list(dict.fromkeys(group["number"][order].tolist()))
 
 
 def worst_pairs(model: Model, dataset: Dataset, config: CheckConfig) -> Suspects:
-    """The images whose caption fits them least, each with its worst one."""
-    worst: list[tuple[float, int, str]] = []
+    """Returns the --worst images with the lowest similarity to one of their captions, each with that caption."""
+    lowest: list[_ScoredPair] = []
     for batch, scores in pair_scores(model, dataset, config.chunk, config.precision, config.data.workers):
-        pairs = zip(scores.tolist(), batch.sample_ids.tolist(), batch.captions, strict=True)
-        of_each_image = [min(own) for _, own in itertools.groupby(pairs, lambda pair: pair[1])]
-        worst = heapq.nsmallest(config.worst, worst + of_each_image)
-    rows = [dataset.name(number) | {"caption": caption, "score": score} for score, number, caption in worst]
-    least, _, its_caption = worst[0]
-    say(f"  worst fit   {least:.3f}, of {rows[0]['key']} to {its_caption[:60]!r}")
-    shown = [(pair[1], "{score:.3f}  {key}\n{caption}".format_map(row)) for pair, row in zip(worst, rows, strict=True)]
-    return Suspects(f"The pairs that fit worst, by {model.name}", shown, rows)
+        pairs = map(_ScoredPair._make, zip(scores.tolist(), batch.sample_ids.tolist(), batch.captions, strict=True))
+        pairs_by_image = itertools.groupby(pairs, key=lambda pair: pair.sample_id)
+        lowest_per_image = [min(image_pairs) for _, image_pairs in pairs_by_image]
+        lowest = heapq.nsmallest(config.worst, lowest + lowest_per_image)
+    rows = [dataset.name(pair.sample_id) | {"caption": pair.caption, "score": pair.score} for pair in lowest]
+    say(f"  worst fit   {lowest[0].score:.3f}, of {rows[0]['key']} to {lowest[0].caption[:60]!r}")
+    examples = [
+        (pair.sample_id, f"{pair.score:.3f}  {row['key']}\n{pair.caption}")
+        for pair, row in zip(lowest, rows, strict=True)
+    ]
+    return Suspects(f"The pairs that fit worst, by {model.name}", examples, rows)

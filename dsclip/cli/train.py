@@ -1,3 +1,5 @@
+"""`dsclip train`: trains a model."""
+
 from typing import Any
 
 from dsclip.config import TrainConfig
@@ -6,5 +8,6 @@ from dsclip.run.train import train
 
 
 def run(config: TrainConfig) -> dict[str, Any]:
+    """Trains on all ranks, and returns the run's folder."""
     with supervised(config.timeout) as (comm, supervisor):
         return {"out": train(config, comm, supervisor)}

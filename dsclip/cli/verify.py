@@ -1,3 +1,5 @@
+"""`dsclip verify`: checks two small training steps against plain PyTorch."""
+
 from typing import Any
 
 from dsclip.cli.options import VerifyConfig
@@ -6,6 +8,6 @@ from dsclip.verify.comparison import verdict
 
 
 def run(config: VerifyConfig) -> dict[str, Any]:
-    """Compare on every rank, and return the first rank's verdict."""
+    """Runs the comparison on every rank, and returns the first rank's verdict."""
     with supervised(config.timeout) as (comm, _):
         return comm.exchange("verdict", verdict(config, config.pairs, comm))[0]

@@ -14,82 +14,91 @@ from dsclip.data.workers import Workers
 from dsclip.utils.console import progress_bar
 from dsclip.utils.seeds import digest
 
-PIECE = 256
-MOST_COMPARED = 100_000
-"""Only the first so many samples are searched for near-duplicates, since the work grows with the square."""
-_IMAGE = np.dtype([("number", "i8"), ("digest", "i8"), ("shorter_side", "i4"), ("negatives", "i4")])
-_CAPTION = np.dtype([("digest", "i8"), ("tokens", "i4")])
+SAMPLES_PER_TASK = 256
+MAX_COMPARED_SAMPLES = 100_000
+"""Only this many samples, the first ones, are searched for near-duplicates, since the work is quadratic."""
+_IMAGE_DTYPE = np.dtype([("number", "i8"), ("digest", "i8"), ("shorter_side", "i4"), ("negatives", "i4")])
+_CAPTION_DTYPE = np.dtype([("digest", "i8"), ("tokens", "i4")])
 
 
 @dataclass
 class Findings:
-    """A row for each readable image and for each of their captions, and the bad samples by their numbers."""
+    """What reading every sample of a data set found."""
 
     images: np.ndarray
+    """A row of `_IMAGE_DTYPE` for each readable image. Its `number` is the sample's id."""
     captions: np.ndarray
+    """A row of `_CAPTION_DTYPE` for each caption of a readable image."""
     bad: dict[int, dict[str, str]]
+    """The name and the cause of each bad sample, by its id."""
     thumbnails: np.ndarray
-    """Those of the first readable images."""
+    """A thumbnail of each readable image among the first `MAX_COMPARED_SAMPLES`."""
     sizes: np.ndarray
-    """The width and the height of each of those."""
+    """The width and the height of each image that has a thumbnail."""
 
     def lookalike_groups(self, dataset: Dataset) -> list[np.ndarray]:
-        """The rows of `images` that show one picture, the largest group first."""
-        first = self.images[: len(self.thumbnails)]
-        groups = Originals(dataset, first["number"], first["digest"], self.sizes, self.thumbnails).groups()
+        """Returns the groups of rows of `images` that show the same picture, the largest group first."""
+        compared = self.images[: len(self.thumbnails)]
+        groups = Originals(dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails).groups()
         return [self.images[group] for group in sorted(groups, key=len, reverse=True)]
 
 
 def token_counts(tokenizer: Any, captions: list[str], context_length: int | None = None) -> np.ndarray:
-    """How many tokens each caption has before it is cut to the model's context."""
+    """Returns how many tokens each caption has before it is cut to the model's context length."""
     with_empty = tokenizer(["", *captions], context_length=context_length).numpy()
     padding, tokens = with_empty[0, -1], with_empty[1:]
-    room = tokens.shape[1]
-    counts = room - (tokens != padding)[:, ::-1].argmax(1)
-    # The second condition ends the search for a caption that has nothing but the padding token.
-    (filling,) = ((counts == room) & (tokens != padding).any(1)).nonzero()
-    if len(filling):
-        counts[filling] = token_counts(tokenizer, [captions[row] for row in filling], 4 * room)
+    width = tokens.shape[1]
+    is_token = tokens != padding
+    trailing_padding = is_token[:, ::-1].argmax(1)
+    counts = width - trailing_padding
+    # Captions that fill the context are counted again in a longer one. A row of nothing but padding seems to fill
+    # it too, and would recurse for ever.
+    (maybe_truncated,) = ((counts == width) & is_token.any(1)).nonzero()
+    if len(maybe_truncated):
+        counts[maybe_truncated] = token_counts(tokenizer, [captions[row] for row in maybe_truncated], 4 * width)
     return counts
 
 
-def _inspect_piece(dataset: Dataset, numbers: range, tokenizer: Any, side: int) -> Findings:
+def _inspect_samples(dataset: Dataset, sample_ids: range, tokenizer: Any, min_side: int) -> Findings:
+    """Reads and decodes these samples, in a worker."""
     images, captions, bad, previews = [], [], {}, []
-    for number in numbers:
+    for sample_id in sample_ids:
         try:
-            sample = dataset.read(number)
+            sample = dataset.read(sample_id)
             image = open_image(sample.image)
             shorter_side = min(image.size)
-            decoded = decode(image, max(side, PREVIEW_SIDE))
+            decoded = decode(image, max(min_side, PREVIEW_SIDE))
         except BadSample as cause:
-            bad[number] = dataset.fault(number, cause)
+            bad[sample_id] = dataset.fault(sample_id, cause)
             continue
-        images.append((number, digest(sample.image), shorter_side, len(sample.negatives)))
+        images.append((sample_id, digest(sample.image), shorter_side, len(sample.negatives)))
         captions += sample.captions
-        if number < MOST_COMPARED:
+        if sample_id < MAX_COMPARED_SAMPLES:
             previews.append(Preview.of(decoded))
     digests = (digest(caption.encode()) for caption in captions)
     caption_rows = list(zip(digests, token_counts(tokenizer, captions), strict=True))
     thumbnails = np.array([preview.thumbnail for preview in previews], np.uint8).reshape(-1, THUMBNAIL_BYTES)
     sizes = np.array([preview.size for preview in previews], np.int64).reshape(-1, 2)
-    return Findings(np.array(images, _IMAGE), np.array(caption_rows, _CAPTION), bad, thumbnails, sizes)
+    return Findings(np.array(images, _IMAGE_DTYPE), np.array(caption_rows, _CAPTION_DTYPE), bad, thumbnails, sizes)
 
 
-def inspect(dataset: Dataset, tokenizer: Any, side: int, workers: int) -> Findings:
-    """Try every sample, decoding its image at no less than `side` pixels."""
-    everything, pieces = range(len(dataset)), []
+def inspect(dataset: Dataset, tokenizer: Any, min_side: int, workers: int) -> Findings:
+    """Reads every sample, decoding its image at no less than `side` pixels, and returns what it found."""
+    all_ids = range(len(dataset))
+    tasks = (all_ids[start : start + SAMPLES_PER_TASK] for start in range(0, len(dataset), SAMPLES_PER_TASK))
+    results = []
     dataset.close()  # a database handle must not cross a fork
     with (
-        Workers(lambda numbers: _inspect_piece(dataset, numbers, tokenizer, side), workers) as pool,
+        Workers(lambda sample_ids: _inspect_samples(dataset, sample_ids, tokenizer, min_side), workers) as pool,
         progress_bar(len(dataset), "checking", unit="sample") as bar,
     ):
-        for piece in pool.map(everything[first : first + PIECE] for first in everything[::PIECE]):
-            pieces.append(piece)
-            bar.update(len(piece.images) + len(piece.bad))
+        for result in pool.map(tasks):
+            results.append(result)
+            bar.update(len(result.images) + len(result.bad))
     return Findings(
-        np.concatenate([piece.images for piece in pieces]),
-        np.concatenate([piece.captions for piece in pieces]),
-        {number: fault for piece in pieces for number, fault in piece.bad.items()},
-        np.concatenate([piece.thumbnails for piece in pieces]),
-        np.concatenate([piece.sizes for piece in pieces]),
+        images=np.concatenate([result.images for result in results]),
+        captions=np.concatenate([result.captions for result in results]),
+        bad={sample_id: fault for result in results for sample_id, fault in result.bad.items()},
+        thumbnails=np.concatenate([result.thumbnails for result in results]),
+        sizes=np.concatenate([result.sizes for result in results]),
     )

@@ -1,4 +1,4 @@
-"""Writes a folder of shards. They stay hidden until all are whole, so that nobody trains on a part."""
+"""Writes a folder of shards. They stay hidden until all are written, so that nobody trains on half of the data."""
 
 import io
 import itertools
@@ -26,45 +26,56 @@ from dsclip.storage import run_folder
 from dsclip.utils.console import progress_bar
 from dsclip.utils.files import drafted, remove, remove_drafts
 
-PIECE = 64
+SAMPLES_PER_TASK = 64
+MAX_JPEG_SIDE = 65_000
 Members = dict[str, Any]
+"""The content of a sample's files in a tar archive, by their names or their extensions."""
 
 
-def reduced(image: bytes, side: int, quality: int) -> bytes:
-    """An upright RGB JPEG whose shorter side is at most `side`. One that is so already stays as it is."""
+def reduced(image: bytes, max_shorter_side: int, quality: int) -> bytes:
+    """Returns the image as an upright RGB JPEG no larger than `max_shorter_side`.
+
+    One that is so already is unchanged.
+    """
     opened = open_image(image)
-    is_plain = opened.format == "JPEG" and opened.mode == "RGB" and "exif" not in opened.info
-    fits = is_plain and min(opened.size) <= side and orientation(opened) is None
-    decoded = decode(opened, side)
-    if fits:
+    is_plain_jpeg = opened.format == "JPEG" and opened.mode == "RGB" and "exif" not in opened.info
+    needs_no_change = is_plain_jpeg and min(opened.size) <= max_shorter_side and orientation(opened) is None
+    decoded = decode(opened, max_shorter_side)
+    if needs_no_change:  # it was decoded all the same, to find out whether it is damaged
         return image
-    shrink = min(1, side / min(decoded.size), 65_000 / max(decoded.size))  # JPEG's longest side
-    width, height = (max(1, round(length * shrink)) for length in decoded.size)
+    scale = min(1, max_shorter_side / min(decoded.size), MAX_JPEG_SIDE / max(decoded.size))
+    width, height = (max(1, round(length * scale)) for length in decoded.size)
     encoded = io.BytesIO()
     pixels = resized_in_torch(np.array(decoded), width, height, Image.Resampling.BICUBIC)
     Image.fromarray(pixels).save(encoded, "JPEG", quality=quality)
     return encoded.getvalue()
 
 
-def require_few_bad(bad: int, samples: int, limit: float, example: str) -> None:
-    """Refuse to write what would hide a loss that training would stop on."""
+def require_few_bad(bad_count: int, samples: int, max_bad_share: float, example: str) -> None:
+    """Raises `UserError` if so many samples are bad that training would stop. Leaving them out would hide that loss."""
     require(
-        not too_many_bad(bad, samples, limit),
-        f"{bad:,} of the {samples:,} samples cannot be read, above --data.max_bad_share {limit:g}. {example.strip()}\n"
+        not too_many_bad(bad_count, samples, max_bad_share),
+        f"{bad_count:,} of the {samples:,} samples cannot be read, "
+        f"above --data.max_bad_share {max_bad_share:g}. {example.strip()}\n"
         "`dsclip check` lists them. To do without them, raise that flag.",
     )
 
 
-def _members(sample: Sample, origin: dict[str, str], class_of: dict[str, int]) -> Members:
-    kind = str(open_image(sample.image).format).lower()
-    image = {{"jpeg": "jpg", "mpo": "jpg"}.get(kind, kind): sample.image}
+def _tar_members(sample: Sample, source_name: dict[str, str], class_indices: dict[str, int]) -> Members:
+    """Returns a sample's files by extension: the image, and its class or its captions.
+
+    `source_name` goes into the JSON.
+    """
+    image_format = str(open_image(sample.image).format).lower()
+    extension = "jpg" if image_format in ("jpeg", "mpo") else image_format
+    image = {extension: sample.image}
     if sample.label:
-        return image | {"cls": str(class_of[sample.label]).encode()}
+        return image | {"cls": str(class_indices[sample.label]).encode()}
     fields = {"captions": sample.captions} | ({"negatives": sample.negatives} if sample.negatives else {})
-    return image | {"txt": sample.captions[0].encode(), "json": json.dumps(fields | origin).encode()}
+    return image | {"txt": sample.captions[0].encode(), "json": json.dumps(fields | source_name).encode()}
 
 
-def _add(shard: tarfile.TarFile, members: Members) -> None:
+def _add_members(shard: tarfile.TarFile, members: Members) -> None:
     for name, content in members.items():
         header = tarfile.TarInfo(name)
         header.size = len(content)
@@ -72,91 +83,113 @@ def _add(shard: tarfile.TarFile, members: Members) -> None:
 
 
 class ShardFolder:
-    """The output of `dsclip pack` or `dsclip filter`."""
+    """The output folder of `dsclip pack` or `dsclip filter`."""
 
     def __init__(self, out: str, job: dict[str, Any]) -> None:
-        """Goes on with an interrupted `job`, and refuses a folder that holds anything else."""
+        """Resumes the job if it was interrupted, and refuses a folder that holds anything else.
+
+        `job` holds the flags and the data's identity, which must be the same to resume.
+        """
         self.path = Path(out).expanduser()
         require(not self.path.is_file(), f"{self.path} is a file. Give --out the name of a folder.")
-        self.work = self.path / ".unfinished"
-        self._job, self._progress = json.loads(json.dumps(job)), self.work / ".progress.json"
-        earlier = run_folder.read_json(self._progress)
+        self.staging = self.path / ".unfinished"
+        """The hidden folder in which files wait until all are written."""
+        self._job = json.loads(json.dumps(job))  # as it reads back from the progress file
+        self._progress_file = self.staging / ".progress.json"
+        progress = run_folder.read_json(self._progress_file)
         require(
-            earlier.get("job") == self._job or not any(self.path.glob("[!.]*")),
+            progress.get("job") == self._job or not any(self.path.glob("[!.]*")),
             f"{self.path} is not empty. Choose another --out.",
         )
         require(
-            earlier.get("job") in (None, self._job),
+            progress.get("job") in (None, self._job),
             f"{self.path} holds an unfinished job with other flags, data or model. Delete it, or choose another --out.",
         )
-        self._shards: dict[str, dict[str, Any]] = earlier.get("shards", {})
+        self._shards: dict[str, dict[str, Any]] = progress.get("shards", {})
         if not self._shards:
-            remove(self.work)
-        self.work.mkdir(parents=True, exist_ok=True)
-        remove_drafts(self.work)
+            remove(self.staging)
+        self.staging.mkdir(parents=True, exist_ok=True)
+        remove_drafts(self.staging)
 
     def write(
         self,
         dataset: Dataset,
+        *,
         count: int,
-        number_at: Callable[[int], int],
-        change: Callable[[int, Sample], Sample],
+        sample_id_at: Callable[[int], int],
+        transform: Callable[[int, Sample], Sample],
         shard_samples: int,
         workers: int | None,
         max_bad_share: float,
     ) -> dict[str, Any]:
-        """Write the samples at `count` positions, each through `change`, and show the folder."""
-        labelled = [source.classes.names for source in dataset.sources if source.classes]
-        require(len(labelled) in (0, len(dataset.sources)), "Shards hold either labels or captions. Write each apart.")
-        class_of = {name: index for index, name in enumerate(dict.fromkeys(itertools.chain(*labelled)))}
-        if class_of:
-            (self.work / NAMES_FILE).write_text("".join(f"{name}\n" for name in class_of), encoding="utf-8")
-        (self.path / PACKED_FROM).write_text(json.dumps([absolute(source.location) for source in dataset.sources]))
-        remove(self.path / pixel_range.FILE)  # that of a job which failed
-        if levels := dataset.pixel_range():
-            levels.save_in(self.path)
+        """Writes `count` samples as shards, moves them into view, and returns the folder and the counts.
 
-        def prepare(positions: range) -> tuple[list[Members], list[dict[str, str]]]:
+        `sample_id_at` gives the sample for each position in the output. `transform` takes a sample's id and the sample,
+        and returns the sample to write.
+        """
+        class_lists = [source.classes.names for source in dataset.sources if source.classes]
+        require(
+            len(class_lists) in (0, len(dataset.sources)), "Shards hold either labels or captions. Write each apart."
+        )
+        class_indices = {name: index for index, name in enumerate(dict.fromkeys(itertools.chain(*class_lists)))}
+        if class_indices:
+            (self.staging / NAMES_FILE).write_text("".join(f"{name}\n" for name in class_indices), encoding="utf-8")
+        (self.path / PACKED_FROM).write_text(json.dumps([absolute(source.location) for source in dataset.sources]))
+        remove(self.path / pixel_range.FILE)  # a job that failed may have left one
+        if value_range := dataset.pixel_range():
+            value_range.save_in(self.path)
+
+        def read_samples(positions: range) -> tuple[list[Members], list[dict[str, str]]]:
             samples, bad = [], []
             for position in positions:
-                number = number_at(position)
+                sample_id = sample_id_at(position)
                 try:
-                    members = _members(change(number, dataset.read(number)), dataset.name(number), class_of)
-                    samples.append({f"{position:010d}.{ending}": content for ending, content in members.items()})
+                    members = _tar_members(
+                        transform(sample_id, dataset.read(sample_id)), dataset.name(sample_id), class_indices
+                    )
+                    samples.append({f"{position:010d}.{extension}": content for extension, content in members.items()})
                 except BadSample as cause:
-                    bad.append(dataset.fault(number, cause))
+                    bad.append(dataset.fault(sample_id, cause))
             return samples, bad
 
         dataset.close()
-        with Workers(prepare, workers) as pool, progress_bar(count, "writing", unit="sample") as bar:
+        with Workers(read_samples, workers) as pool, progress_bar(count, "writing", unit="sample") as bar:
             for index, first in enumerate(range(0, count, shard_samples)):
                 name, positions = f"{index:05d}.tar", range(first, min(first + shard_samples, count))
                 if name in self._shards:
                     bar.update(len(positions))
                     continue
                 record: dict[str, Any] = {"samples": 0, "bad": []}
-                pieces = (positions[at : at + PIECE] for at in range(0, len(positions), PIECE))
-                with drafted(self.work / name) as draft, tarfile.open(draft, "w") as shard:
-                    for samples, bad in pool.map(pieces):
+                tasks = (
+                    positions[start : start + SAMPLES_PER_TASK] for start in range(0, len(positions), SAMPLES_PER_TASK)
+                )
+                with drafted(self.staging / name) as draft, tarfile.open(draft, "w") as shard:
+                    for samples, bad in pool.map(tasks):
                         for sample in samples:
-                            _add(shard, sample)
+                            _add_members(shard, sample)
                         record = {"samples": record["samples"] + len(samples), "bad": record["bad"] + bad}
                         bar.update(len(samples) + len(bad))
                 self._shards[name] = record
-                run_folder.write_json(self._progress, {"job": self._job, "shards": self._shards})
-        return self._show(max_bad_share)
+                run_folder.write_json(self._progress_file, {"job": self._job, "shards": self._shards})
+        return self._publish(max_bad_share)
 
-    def _show(self, max_bad_share: float) -> dict[str, Any]:
-        sizes = {name: record["samples"] for name, record in self._shards.items()}
+    def _publish(self, max_bad_share: float) -> dict[str, Any]:
+        """Moves the finished files into view, unless too many samples were bad, and returns the counts."""
+        shard_sizes = {name: record["samples"] for name, record in self._shards.items()}
         bad = [fault for record in self._shards.values() for fault in record["bad"]]
-        if not any(sizes.values()):
-            remove(self.work)
+        if not any(shard_sizes.values()):
+            remove(self.staging)
             raise UserError(f"No sample can be read. {describe_fault(bad[0])}")
-        (self.work / "sizes.json").write_text(json.dumps(sizes, indent=1))
+        (self.staging / "sizes.json").write_text(json.dumps(shard_sizes, indent=1))
         if bad:
-            require_few_bad(len(bad), sum(sizes.values()) + len(bad), max_bad_share, describe_fault(bad[0]))
-            run_folder.write_rows(self.work / run_folder.BAD_SAMPLES, bad)
-        for path in sorted(self.work.glob("[!.]*")):
+            require_few_bad(len(bad), sum(shard_sizes.values()) + len(bad), max_bad_share, describe_fault(bad[0]))
+            run_folder.write_rows(self.staging / run_folder.BAD_SAMPLES, bad)
+        for path in sorted(self.staging.glob("[!.]*")):
             path.replace(self.path / path.name)
-        remove(self.work)
-        return {"out": self.path, "shards": len(sizes), "samples": sum(sizes.values()), "bad_samples": len(bad)}
+        remove(self.staging)
+        return {
+            "out": self.path,
+            "shards": len(shard_sizes),
+            "samples": sum(shard_sizes.values()),
+            "bad_samples": len(bad),
+        }

@@ -51,7 +51,10 @@ def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, 
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """Returns what `describe` wrote into a model's folder or a checkpoint. Raises UserError if it is not there."""
+    """Returns what `describe` wrote into a model's folder or a checkpoint.
+
+    Raises UserError if the folder has no such description.
+    """
     description = read_json(folder / OWN_TOWERS_FILE)
     model_subfolders = [str(path.parent) for path in sorted(folder.glob(f"*/{OWN_TOWERS_FILE}"))]
     advice = f"Name {' or '.join(model_subfolders)}." if model_subfolders else "For any other model, leave towers= out."

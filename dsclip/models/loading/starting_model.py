@@ -34,8 +34,11 @@ def starting_model(
 ) -> Model:
     """Returns the model as a run trains it: with its towers locked, its adapters, its loss and its logit scale.
 
-    If `weights` is false, the model is on the meta device. `kept` holds the arguments of `Blueprint.keep`, for a run
-    that resumes. Pass `blueprint` if `describe_model` has made it already.
+    If `weights` is false, the model is on the meta device.
+
+    `kept` holds the arguments of `Blueprint.keep`, for a run that resumes.
+
+    Pass `blueprint` if `describe_model` has made it already.
     """
     blueprint = blueprint or describe_model(config.model)
     if kept:

@@ -61,8 +61,9 @@ class Towers(nn.Module):
         """Wraps the towers of `clip`, which is open_clip's module or an `OwnClip`.
 
         `head_dropouts` has an entry for each side of which only a new projection trains: the dropout before it.
-        `normalises` says whether outputs are scaled to unit length. `moving_norms` are the BatchNorm layers that use a
-        chunk's statistics in training. All others use their running statistics.
+        `normalises` says whether outputs are scaled to unit length.
+
+        Only the `moving_norms` use a chunk's statistics in training. The others use running statistics.
         """
         super().__init__()
         self._normalises = normalises

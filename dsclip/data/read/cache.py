@@ -1,4 +1,4 @@
-"""Files that dsclip derives from the data. Processes on a node share them, and make each once."""
+"""The on-disk cache of files that dsclip derives from the data. A node's processes share it, and make each once."""
 
 import errno
 import math
@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dsclip.config import DataConfig
 from dsclip.errors import UserError
@@ -16,67 +16,83 @@ from dsclip.utils.units import parse_size
 
 Opened = TypeVar("Opened")
 FORMAT = 6
+"""Part of every file's key, so that raising it makes all cached files again."""
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# A full cache is emptied to this fraction, so that its folder is not listed again for each new copy.
-KEPT_FRACTION = 0.9
+# A full cache is evicted down to this fraction of its limit, so that its folder is not listed again for each new copy.
+RETAINED_FRACTION = 0.9
 
 
 class Damaged(Exception):
-    """A file in the cache is cut off or spoilt, and must be made again."""
+    """A file in the cache is truncated or corrupt, and must be made again."""
 
 
 class Busy(UserError):
     """Another process is making the file."""
 
 
+class _CachedCopy(NamedTuple):
+    """A file in the cache that may be evicted. These sort by the time at which they were last opened."""
+
+    last_opened: float
+    size: int
+    path: Path
+
+
 class Cache:
-    """Holds indexes, which are small and stay, and copies of shards, which are bulky and are evicted."""
+    """Holds indexes, which are small and never evicted, and copies of shards, which are large and are evicted.
+
+    A file is named by a hash of its `key`, which is any JSON value that determines its content.
+    """
 
     def __init__(self, config: DataConfig) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.folder = Path(config.cache_dir).expanduser() if config.cache_dir else home / "dsclip"
         self.limit = parse_size(config.cache_size, "--data.cache_size")
-        self.kept_bytes = int(KEPT_FRACTION * self.limit)
-        """The most recently opened copies stay, up to this many bytes."""
+        self.kept_bytes = int(RETAINED_FRACTION * self.limit)
+        """After an eviction, the most recently opened copies remain, up to this many bytes."""
 
-    def path(self, identity: object, bulky: bool) -> Path:
-        """Where the file for `identity` is kept."""
-        return self.folder / ("copies" if bulky else "indexes") / stored_key(FORMAT, identity)
+    def path(self, key: object, bulky: bool) -> Path:
+        """Returns the path of the file for `key`, which need not exist."""
+        return self.folder / ("copies" if bulky else "indexes") / stored_key(FORMAT, key)
 
-    def mark(self, identity: object) -> None:
-        """Remember a fact for later starts."""
+    def mark(self, key: object) -> None:
+        """Records `key` as an empty file, so that later runs find it in `marks`."""
         (self.folder / "marks").mkdir(parents=True, exist_ok=True)
-        (self.folder / "marks" / stored_key(identity)).touch()
+        (self.folder / "marks" / stored_key(key)).touch()
 
     def marks(self) -> set[str]:
-        """The `stored_key` of every identity that has been marked."""
+        """Returns the `stored_key` of every key that `mark` has recorded."""
         return {path.name for path in self.folder.glob("marks/[0-9a-f]*")}
 
-    def forget(self, identity: object, bulky: bool) -> None:
-        """Remove the file for `identity`, so that the next `open` makes it again."""
-        with suppress(OSError):  # which that `open` reports
-            self.path(identity, bulky).unlink()
+    def forget(self, key: object, bulky: bool) -> None:
+        """Removes the file for `key`, so that the next `open` makes it again."""
+        with suppress(OSError):  # the next `open` reports a cache that cannot be written to
+            self.path(key, bulky).unlink()
 
     def open(
         self,
-        identity: object,
+        key: object,
         make: Callable[[Path], None],
         opener: Callable[[Path], Opened],
         bulky: bool,
         wait: bool = True,
     ) -> Opened:
-        """Open the file for `identity`, making it first if it is absent or `opener` raises `Damaged`."""
-        path = self.path(identity, bulky)
+        """Returns `opener(path)` of the file for `key`, making the file first if it is absent or `Damaged`.
+
+        `make` writes the file at the path that it is given. If another process is making it, this waits or, without
+        `wait`, raises `Busy`.
+        """
+        path = self.path(key, bulky)
         try:
             with suppress(FileNotFoundError, Damaged):
-                return self._opened(path, opener)
+                return self._open_existing(path, opener)
             with self._lock(path.name, wait):
                 with suppress(FileNotFoundError, Damaged):  # the process that held the lock may have made it
-                    return self._opened(path, opener)
+                    return self._open_existing(path, opener)
                 self._make(path, make)
                 if bulky:
-                    self._count_in(path)
-                return self._opened(path, opener)
+                    self._add_to_total(path)
+                return self._open_existing(path, opener)
         except Locked:
             raise Busy(f"Another process is writing {path}.") from None
         except (OSError, Damaged) as error:
@@ -89,13 +105,15 @@ class Cache:
         return locked(self.folder / "locks" / name, math.inf if wait else 0, elsewhere="--data.cache_dir")
 
     @staticmethod
-    def _opened(path: Path, opener: Callable[[Path], Opened]) -> Opened:
+    def _open_existing(path: Path, opener: Callable[[Path], Opened]) -> Opened:
+        """Opens a cached file, and marks it as recently used."""
         path.stat()  # raises FileNotFoundError, which not every opener does
         with suppress(OSError):  # a read-only cache serves what it holds
             os.utime(path)  # eviction goes by this time
         return opener(path)
 
     def _make(self, path: Path, make: Callable[[Path], None]) -> None:
+        """Writes a cached file atomically. If the disk is full, it evicts half of the copies and tries again."""
         path.parent.mkdir(parents=True, exist_ok=True)
         # Only the lock's holder writes here, so a fixed name also replaces what a killed process left.
         draft = path.with_name(f".{path.name}{PARTIAL}")
@@ -107,42 +125,46 @@ class Cache:
             except OSError as error:
                 draft.unlink(missing_ok=True)
                 # The disk may be smaller than --data.cache_size.
-                used = sum(size for _, size, _ in self._copies())
-                if error.errno not in DISK_FULL or self._evict(down_to=used // 2) >= used:
+                used_bytes = self._used_bytes()
+                if error.errno not in DISK_FULL or self._evict(down_to=used_bytes // 2) >= used_bytes:
                     raise
             finally:
                 draft.unlink(missing_ok=True)
 
-    def _count_in(self, copy: Path) -> None:
-        """Add a new copy to the running total, and evict others if that passes the limit."""
-        tally = self.folder / "copies.bytes"
-        with self._lock(tally.name):
+    def _add_to_total(self, copy: Path) -> None:
+        """Adds a new copy's size to the running total, and evicts other copies if the total passes the limit."""
+        total_file = self.folder / "copies.bytes"
+        with self._lock(total_file.name):
             try:
-                used = int(tally.read_text()) + copy.stat().st_size
+                used_bytes = int(total_file.read_text()) + copy.stat().st_size
             except (FileNotFoundError, ValueError):
-                used = sum(size for _, size, _ in self._copies())
-            if used > self.limit:
-                used = self._evict(down_to=self.kept_bytes)
-            tally.write_text(str(used))
+                used_bytes = self._used_bytes()
+            if used_bytes > self.limit:
+                used_bytes = self._evict(down_to=self.kept_bytes)
+            total_file.write_text(str(used_bytes))
 
-    def _copies(self) -> list[tuple[float, int, Path]]:
-        """Each copy's time, size and path, least recently opened first."""
+    def _copies(self) -> list[_CachedCopy]:
+        """Returns the files that may be evicted, least recently opened first."""
         copies = []
         for path in self.folder.glob("copies/*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
-                copies.append((status.st_mtime, status.st_size, path))
+                copies.append(_CachedCopy(status.st_mtime, status.st_size, path))
         return sorted(copies)
 
+    def _used_bytes(self) -> int:
+        return sum(copy.size for copy in self._copies())
+
     def _evict(self, down_to: int) -> int:
-        """Remove the least recently opened copies, and return the bytes that remain."""
+        """Removes the least recently opened copies until at most `down_to` bytes remain, and returns the bytes left."""
         copies = self._copies()
-        used = sum(size for _, size, _ in copies)
-        for _, size, path in copies:
-            if used <= down_to:
+        used_bytes = sum(copy.size for copy in copies)
+        for copy in copies:
+            if used_bytes <= down_to:
                 break
-            # A copy whose lock is held is just being made.
-            with suppress(Locked), self._lock(path.name.removesuffix(PARTIAL).lstrip("."), wait=False):
-                path.unlink(missing_ok=True)
-                used -= size
-        return used
+            # A copy whose lock is held is still being made. Its draft shares the lock of the finished file.
+            lock_name = copy.path.name.removesuffix(PARTIAL).lstrip(".")
+            with suppress(Locked), self._lock(lock_name, wait=False):
+                copy.path.unlink(missing_ok=True)
+                used_bytes -= copy.size
+        return used_bytes

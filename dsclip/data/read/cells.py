@@ -1,4 +1,4 @@
-"""A row's other cells, as the values that strict JSON can hold, and its columns' names."""
+"""Normalises the names of a table's columns, and converts its cells to values that strict JSON can hold."""
 
 import functools
 import math
@@ -8,20 +8,20 @@ from typing import Any
 
 @functools.lru_cache(1024)
 def plain_name(name: str) -> str:
-    """A column's name without what people vary in it: letter case, spaces, hyphens and underscores."""
+    """Returns a column's name in lower case and without spaces, hyphens or underscores, for comparing names."""
     return re.sub(r"[\s_\-]", "", name).lower()
 
 
 def plain_cells(cells: dict[str, Any]) -> dict[str, Any]:
-    """Text and numbers stay as they are, dates and decimals become text, and bytes and NaN become null."""
-    return {str(name): _plain(cell) for name, cell in cells.items()}
+    """Returns the cells as JSON values: dates and decimals become text, and bytes and NaN become None."""
+    return {str(name): _json_safe(cell) for name, cell in cells.items()}
 
 
-def _plain(cell: Any) -> Any:
+def _json_safe(cell: Any) -> Any:
     if isinstance(cell, dict):
         return plain_cells(cell)
     if isinstance(cell, list | tuple):
-        return list(map(_plain, cell))
+        return list(map(_json_safe, cell))
     if cell is None or isinstance(cell, bytes) or (isinstance(cell, float) and not math.isfinite(cell)):
         return None
     return cell if isinstance(cell, str | int | float) else str(cell)

@@ -1,11 +1,11 @@
-"""Notices data that has changed: between two starts by digests of its content, and in mid-run by its times."""
+"""Detects data that has changed: between two starts by digests of its content, and in mid-run by files' times."""
 
 import hashlib
 import os
 import time
 from abc import abstractmethod
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,28 +16,34 @@ from dsclip.errors import UserError
 from dsclip.utils.seeds import derive_seed, digest
 
 WHOLE_FILE_BYTES = 2**20
+"""`sampled_digest` reads all of a file up to this size."""
 BLOCKS, BLOCK_BYTES = 16, 4096
 END_BYTES = 2**14  # a tar archive may end in 10 KiB of zeros
 SPOT_CHECKS = 64
-READS_A_SPOT_CHECK = 128
-MOST_SIZES = 20_000
+"""How many samples have their files' digests recorded at the start."""
+READS_PER_SPOT_CHECK = 128
+MAX_STAT_SAMPLES = 20_000
+"""How many samples have their files' sizes and times recorded at the start."""
 
 
-def changed(what: str, can_go_on: bool = True) -> UserError:
-    """The error for data that changed in mid-run."""
+def changed_error(subject: str, can_accept: bool = True) -> UserError:
+    """Returns the error to raise for data that changed in mid-run.
+
+    `can_accept` says whether --data.accept_changes would let the run continue.
+    """
     advice = "Restore it to go on with the same data."
-    if can_go_on:
+    if can_accept:
         advice += " To go on with the new data, add --data.accept_changes."
-    return UserError(f"{what} changed while the run was reading it.\n{advice}")
+    return UserError(f"{subject} changed while the run was reading it.\n{advice}")
 
 
-def evenly_spaced(count: int, most: int) -> list[int]:
-    """Up to `most` of the numbers below `count`, with the first and the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+def evenly_spaced(count: int, limit: int) -> list[int]:
+    """Returns up to `limit` evenly spaced indices of `range(count)`, including the first and the last."""
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()
 
 
 def sampled_digest(file: BinaryIO) -> int:
-    """A digest of all of a small file, or of blocks from all over a large one."""
+    """Returns a digest of all of a small file, or of evenly spaced blocks of a large one."""
     size = os.fstat(file.fileno()).st_size
     if size <= WHOLE_FILE_BYTES:
         return digest(os.pread(file.fileno(), size, 0))
@@ -46,53 +52,66 @@ def sampled_digest(file: BinaryIO) -> int:
 
 
 def digest_of_ends(file: BinaryIO) -> int:
-    """A digest of a file's start and end. A shard is checked there anyway, so this costs no further seek."""
+    """Returns a digest of a file's start and end. A shard is checked there anyway, so this costs no further seek."""
     size = os.fstat(file.fileno()).st_size
     return digest(b"".join(os.pread(file.fileno(), END_BYTES, offset) for offset in (0, max(0, size - END_BYTES))))
 
 
 def whole_digest(file: BinaryIO) -> int:
-    """A digest of every byte of a file."""
+    """Returns a digest of every byte of a file."""
     return digest(hashlib.file_digest(file, "blake2b").digest())  # type: ignore[call-overload]
 
 
-def stamp(path: str) -> tuple[int, int]:
-    """A local file's size and modification time. Each rank takes its own, since each node may have its own copy."""
+class FileStamp(NamedTuple):
+    """What shows cheaply that a file has been rewritten."""
+
+    size: int
+    modified_ns: int
+
+    @property
+    def modified(self) -> float:
+        """The modification time in seconds."""
+        return self.modified_ns / 1e9
+
+
+def file_stamp(path: str) -> FileStamp:
+    """Returns a local file's size and modification time. Each rank calls it, since each node may have its own copy."""
     try:
         status = os.stat(path)
     except OSError as error:
         raise UserError(f"{path} can no longer be read: {error.strerror}") from error
-    return status.st_size, status.st_mtime_ns
+    return FileStamp(status.st_size, status.st_mtime_ns)
 
 
 class LooseFiles(Part):
-    """A part whose images are files of their own, any of which may be replaced.
+    """A part whose images are separate files, any of which may be replaced in mid-run.
 
-    A file that was written after the start shows by its times. Files that were moved into place keep their times,
-    so a few samples are spot-checked: read at the start, and again now and then.
+    A file that was written after the start is detected by its times. Files that were moved into place keep their old
+    times, so a few samples are also spot-checked: their digests are taken at the start, and again now and then.
     """
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, reading
         self._started = time.time()
-        self._reads = 0
+        self._read_count = 0
 
     def version(self) -> tuple[object, ...]:
         return super().version(), self.reading.choices()
 
     def close(self) -> None:
-        self._reads += -self._reads % READS_A_SPOT_CHECK  # so that the next read checks
+        # Round up to the next multiple, so that the next read makes a spot check.
+        self._read_count += -self._read_count % READS_PER_SPOT_CHECK
 
     @abstractmethod
     def _files(self, row: int) -> list[str]:
-        """The files that a sample is read from."""
+        """Returns the paths of the files that a row's sample is read from."""
 
     @abstractmethod
     def _read_row(self, row: int) -> Sample:
-        """A sample by its row, which counts the samples of every split."""
+        """Reads the sample in a row. Rows are numbered over all splits, unlike the indices that `read` takes."""
 
     def _digest_of_files(self, row: int) -> int | None:
-        """A digest of a sample's files, or None if one is missing."""
+        """Returns a digest of a sample's files, or None if one is missing."""
         files, digests = self._files(row), []
         with suppress(OSError):
             for path in filter(os.path.isfile, files):
@@ -100,42 +119,43 @@ class LooseFiles(Part):
                     digests.append(sampled_digest(file))
         return derive_seed(digests) if len(digests) == len(files) else None
 
-    def _record_files(self, survey: Survey, rows: int) -> None:
-        """Add the sizes and times of the samples' files, and the spot checks' digests, to a survey."""
+    def _add_files_to_survey(self, survey: Survey, row_count: int) -> None:
+        """Adds the sizes and times of the samples' files, and the spot checks' digests, to a survey."""
         sizes, newest_change = [], 0.0
-        for row in evenly_spaced(rows, MOST_SIZES):
+        for row in evenly_spaced(row_count, MAX_STAT_SAMPLES):
             for path in self._files(row):
                 with suppress(OSError):
                     status = os.stat(path)
                     sizes.append(status.st_size)
                     survey.modified = max(survey.modified, status.st_mtime)
                     newest_change = max(newest_change, status.st_ctime)
-        spot_checks = [(row, self._digest_of_files(row)) for row in evenly_spaced(rows, SPOT_CHECKS)]
+        spot_checks = [(row, self._digest_of_files(row)) for row in evenly_spaced(row_count, SPOT_CHECKS)]
         survey.content = derive_seed(survey.content, sizes, spot_checks)
         survey.details |= {"spot_checks": spot_checks, "newest_change": newest_change}
 
-    def _read_watched(self, row: int) -> Sample:
-        """Read a sample, and stop the run if its files are not those that were there at the start."""
+    def _read_checking_for_changes(self, row: int) -> Sample:
+        """Reads a sample. Raises `UserError` if its files, or those of a spot check, have changed since the start."""
         if self.reading.config.accept_changes:
             return self._read_row(row)
-        turn, since_check = divmod(self._reads, READS_A_SPOT_CHECK)
-        self._reads += 1
-        if not since_check:
+        check_number, reads_since_check = divmod(self._read_count, READS_PER_SPOT_CHECK)
+        self._read_count += 1
+        if not reads_since_check:
             spot_checks = self.surveyed.details["spot_checks"]
-            checked, expected = spot_checks[turn % len(spot_checks)]
-            if self._digest_of_files(checked) not in (expected, None):  # a missing file is only a bad sample
-                raise changed(" or ".join(self._files(checked)))
+            checked_row, expected_digest = spot_checks[check_number % len(spot_checks)]
+            if self._digest_of_files(checked_row) not in (expected_digest, None):  # a missing file is only a bad sample
+                raise changed_error(" or ".join(self._files(checked_row)))
         try:
             return self._read_row(row)
         finally:
-            self._require_old(row)
+            self._require_unmodified(row)
 
-    def _require_old(self, row: int) -> None:
+    def _require_unmodified(self, row: int) -> None:
+        """Raises `UserError` if one of a row's files was written after the run started."""
         # The file server's clock may be ahead of ours.
         start = max(self._started, self.surveyed.details["newest_change"])
         for path in self._files(row):
             with suppress(OSError):
                 status = os.stat(path)
-                # Both times, since a camera may date a file in the future, and chmod moves the other.
+                # Both times must be new: a camera may set mtime in the future, and chmod updates ctime.
                 if min(status.st_mtime, status.st_ctime) > start:
-                    raise changed(path)
+                    raise changed_error(path)

@@ -16,65 +16,68 @@ from dsclip.utils.seeds import digest
 
 
 def roles(reading: Reading) -> tuple[str, str, str]:
-    """What each of a sample's three paths is to it."""
+    """Returns the role of each of a sample's three files: its image, its label or caption file, and its JSON."""
     return "image", "cls" if reading.labelled else "txt", "json"
 
 
 class Folder(LooseFiles):
-    """The loose samples of one split under a folder, in the order of their paths."""
+    """The samples of one split that lie as separate files under a folder, in the order of their paths."""
 
     kind = "folder"
 
     def __init__(
         self, name: str, samples: Iterable[tuple[str, ...]], reading: Reading, split: str, label_of: dict[str, str]
     ) -> None:
-        """Each sample has a path inside the folder for each of its `roles`, which is empty where there is no file.
+        """`samples` gives each sample's paths inside the folder, one for each of `roles`, empty where it has no file.
 
-        `label_of` gives the label of each subfolder, for the images that have no file with one.
+        `label_of` gives the label of each subfolder, for the images that have no label file.
         """
         super().__init__(name, reading)
-        self.split, self._label_of = split, label_of
-        self._lines = reading.caption_lines(name)
-        # One array, because forked workers would each copy a list of strings by counting references.
+        self.split, self._folder_labels = split, label_of
+        self._caption_lines = reading.caption_lines(name)
+        # An array and not a list: Python's reference counts would make each forked worker copy a list's pages.
         self._paths = np.array(sorted(tuple(map(os.fsencode, sample)) for sample in samples))
 
     def survey(self) -> Survey:
         survey = Survey({"": len(self._paths)}, content=digest(self._paths.tobytes()))
-        self._record_files(survey, len(self._paths))
+        self._add_files_to_survey(survey, len(self._paths))
         if self.reading.labelled:
             survey.labels = sorted({label for row in range(len(self._paths)) for label in self._labels(row)})
         return survey
 
     def _labels(self, row: int) -> list[str]:
-        paths = self._roles(row)
+        """Returns a sample's label from its file or else from its folder, or an empty list if it cannot be read."""
+        paths = self._paths_by_role(row)
         if len(paths) == 1:
-            return [self._label_of[paths["image"].rpartition("/")[0]]]
+            subfolder = paths["image"].rpartition("/")[0]
+            return [self._folder_labels[subfolder]]
         with suppress(BadSample):
-            return pairing.read_sample(b"", paths, partial(self.text, row), self._lines, self.reading).captions
+            return pairing.read_sample(b"", paths, partial(self.text, row), self._caption_lines, self.reading).captions
         return []
 
     def key(self, index: int) -> str:
         return self._paths[index, 0].decode(errors="replace")
 
-    def _roles(self, row: int) -> dict[str, str]:
+    def _paths_by_role(self, row: int) -> dict[str, str]:
+        """Returns the path inside the folder of each file that a sample has, by its role."""
         paths = zip(roles(self.reading), self._paths[row].tolist(), strict=True)
         return {role: os.fsdecode(path) for role, path in paths if path}
 
     def _files(self, row: int) -> list[str]:
-        return [os.path.join(self.name, path) for path in self._roles(row).values()]
+        return [os.path.join(self.name, path) for path in self._paths_by_role(row).values()]
 
     def text(self, index: int, role: str) -> bytes:
-        path = self._roles(index).get(role)
+        path = self._paths_by_role(index).get(role)
         if not path:
             raise BadSample(f"it has no .{role} beside it")
         return read_file(os.path.join(self.name, path), MAX_TEXT_BYTES, "caption")
 
     def _read_row(self, row: int) -> Sample:
-        paths = self._roles(row)
+        paths = self._paths_by_role(row)
         image = read_file(os.path.join(self.name, paths["image"]), MAX_IMAGE_BYTES, "image")
         if self.reading.labelled and len(paths) == 1:
             return Sample(image, self._labels(row))
-        return pairing.read_sample(image, paths, partial(self.text, row), self._lines, self.reading)
+        return pairing.read_sample(image, paths, partial(self.text, row), self._caption_lines, self.reading)
 
     def read(self, index: int) -> Sample:
-        return self._read_watched(index)
+        return self._read_checking_for_changes(index)

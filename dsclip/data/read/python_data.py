@@ -19,38 +19,49 @@ from dsclip.data.sample import MAX_IMAGE_BYTES, BadSample, Sample, read_file
 from dsclip.errors import require
 from dsclip.utils.seeds import derive_seed, seeded_everywhere
 
-PROBED_PATHS, PROBED_FOR_RANDOMNESS = 1000, 32
+PROBED_PATHS = 1000
+"""How many of an image column's paths are checked for URLs."""
+RANDOMNESS_PROBE_SAMPLES = 32
+"""How many samples are read twice, to detect a random transform."""
+EXAMPLE_ROWS = 8
+"""How many of the first rows are read to choose the columns."""
 
 
 class PythonData(str):
-    """The value of --data.train or --data.val that stands for them. It is their name wherever flags are recorded."""
+    """A value of --data.train or --data.val that carries a program's samples in `rows`.
+
+    It is a string so that it passes through the config, and that string names the data wherever flags are recorded.
+    """
 
     rows: Any
 
     @classmethod
     def of(cls, rows: Any, split: str) -> "PythonData":
-        """Of a `DatasetDict`, it takes the split for training or for validation."""
+        """Wraps the samples given as train= or val=, which `split` names. Of a `DatasetDict`, it takes that split."""
         if isinstance(rows, Mapping):
-            rows = rows[_key_for(split, list(rows))]
+            rows = rows[_split_key(split, list(rows))]
         if hasattr(rows, "iloc"):  # pandas indexes by column or by label
             rows = rows.to_dict("records") if rows.ndim == 2 else rows.tolist()
         is_sequence = hasattr(rows, "__len__") and hasattr(rows, "__getitem__") and not isinstance(rows, str)
         require(is_sequence and len(rows), f"{split}= takes samples with a length and an index, not this {type(rows)}.")
         if hasattr(rows, "features") and not _has_transform(rows):
-            rows = _undecoded(rows)
-        named = cls(f"Python's {split} data")
-        named.rows = rows
-        return named
+            rows = _without_image_decoding(rows)
+        data = cls(f"Python's {split} data")
+        data.rows = rows
+        return data
 
     def require_no_random_transform(self) -> None:
-        """For a run of several epochs. A sample is read under one seed, so each epoch would repeat the first."""
-        for row in changes.evenly_spaced(len(self.rows), PROBED_FOR_RANDOMNESS):
-            readings = []
+        """Refuses samples that change from one read to the next. Runs of several epochs call this.
+
+        dsclip reads each sample under a fixed seed, so a random transform would make each epoch repeat the first.
+        """
+        for row in changes.evenly_spaced(len(self.rows), RANDOMNESS_PROBE_SAMPLES):
+            versions = []
             for seed in (row, row + 1):
                 with seeded_everywhere(seed):
-                    readings.append(_comparable(self.rows[row]))
+                    versions.append(_comparable(self.rows[row]))
             require(
-                readings[0] == readings[1],
+                versions[0] == versions[1],
                 f"Sample {row} of train= changes from one reading to the next, as under a random transform. dsclip "
                 "reads each sample under one seed, so every epoch would repeat the first.\n"
                 "Return the plain image, and give the transform to dsclip.fit as augment=. For a random caption, "
@@ -58,73 +69,81 @@ class PythonData(str):
             )
 
     def __deepcopy__(self, _: object) -> "PythonData":
-        return self
+        return self  # copying a config must not copy the samples
 
 
 def _comparable(cell: Any) -> Any:
-    """A sample's images and texts in a form that == compares."""
+    """Returns a sample's images and texts in a form that == can compare."""
     if isinstance(cell, Mapping):
         return list(map(_comparable, cell.values()))
     if isinstance(cell, tuple | list):
         return list(map(_comparable, cell))
     if isinstance(cell, Image.Image) or arrays.is_array(cell):
         with suppress(BadSample):
-            return _encoded(cell)
+            return _image_bytes(cell)
     return cell if isinstance(cell, str | bytes | os.PathLike) else None
 
 
 def _has_transform(rows: Any) -> bool:
-    """Whether a data set of `datasets` has one, which expects decoded images and whole rows."""
+    """Returns whether `rows` is a `datasets.Dataset` with a transform, which expects decoded images and whole rows."""
     return hasattr(rows, "features") and getattr(rows, "format", {}).get("type") == "custom"
 
 
-def _key_for(split: str, keys: list[Any]) -> Any:
-    """The one key of a `DatasetDict` that names the split for train= or val=."""
+def _split_key(split: str, keys: list[Any]) -> Any:
+    """Returns the one key of a `DatasetDict` that names the split for train= or val=. Raises `UserError` otherwise."""
     names = {key: str(key) for key in keys}
-    doubtful = splits.unconfirmed(names.values(), set()) if len(keys) > 1 else []
-    for wanted in splits.HELD_OUT if split == "val" else ["train"]:
+    ambiguous = splits.unconfirmed(names.values(), set()) if len(keys) > 1 else []
+    preferred_splits = splits.HELD_OUT if split == "val" else ["train"]
+    for wanted in preferred_splits:
         exact = [key for key, name in names.items() if splits.named_by_word(name) == wanted]
-        found = exact or [key for key, name in names.items() if splits.named_by_file(name) == wanted]
-        if len(found) == 1 and names[found[0]] not in doubtful:
-            return found[0]
-        if found:
+        matches = exact or [key for key, name in names.items() if splits.named_by_file(name) == wanted]
+        if len(matches) == 1 and names[matches[0]] not in ambiguous:
+            return matches[0]
+        if matches:
             break
-    is_alone = len(keys) == 1 and (split == "val" or not splits.suggests_held_out(names[keys[0]]))
+    is_only_key = len(keys) == 1 and (split == "val" or not splits.suggests_held_out(names[keys[0]]))
     require(
-        is_alone,
+        is_only_key,
         f"The data for {split}= has the keys {', '.join(list(names.values())[:10])}, and no one split for it among "
         f"them. Give the split that you mean, as in {split}=data[KEY].",
     )
     return keys[0]
 
 
-def _undecoded(rows: Any) -> Any:
-    """A data set of `datasets` that gives rows, with its images as they are stored. The loader decodes them once."""
+def _without_image_decoding(rows: Any) -> Any:
+    """Returns a `datasets.Dataset` that gives rows whose images are still encoded, so that only the loader decodes
+    them.
+    """
     if rows.format["type"] not in (None, "numpy", "torch"):  # the others give tables
         rows = rows.with_format(None, columns=rows.format["columns"])
     for name, feature in rows.features.items():
         if type(feature).__name__ == "Image":
-            paths = rows.data.column(name).flatten()[1].drop_null()[:PROBED_PATHS].to_pylist()
+            path_column = rows.data.column(name).flatten()[1]  # an image is stored as (bytes, path)
+            paths = path_column.drop_null()[:PROBED_PATHS].to_pylist()
             if not any("://" in path for path in paths):  # only the library can open zip://a.jpg::photos.zip
                 rows = rows.cast_column(name, type(feature)(decode=False))
     return rows
 
 
-def _encoded(image: Any) -> bytes:
+def _image_bytes(image: Any) -> bytes:
+    """Returns an image file's bytes for a path, bytes, a Pillow image or an array. Raises `BadSample` otherwise."""
     if isinstance(image, str | os.PathLike):
         if "://" in os.fspath(image):
             raise BadSample(f"the image is a URL; {columns.URL_ADVICE}")
         return read_file(os.fspath(image), MAX_IMAGE_BYTES, "image")
     if isinstance(image, bytes):
         return image
-    picture = arrays.as_image(image) if arrays.is_array(image) else image
-    if not isinstance(picture, Image.Image):
+    pillow_image = arrays.as_image(image) if arrays.is_array(image) else image
+    if not isinstance(pillow_image, Image.Image):
         raise BadSample("the image is not a path, bytes, a Pillow image or an array of height x width x RGB")
-    return _as_tiff(picture)
+    return _as_tiff(pillow_image)
 
 
 def _as_tiff(image: Image.Image) -> bytes:
-    """The upright pixels, uncompressed, which costs only a copy. EXIF stays out: its tags would be the file's own."""
+    """Returns the upright pixels as an uncompressed TIFF, which costs only a copy.
+
+    The EXIF data is left out, since a TIFF would take its tags for the file's own.
+    """
     image, file = images.upright(image), io.BytesIO()
     if image.has_transparency_data and image.mode not in ("RGBA", "LA") and not images.is_deep(image):
         image = image.convert("RGBA")  # a TIFF has no transparent colour
@@ -135,63 +154,76 @@ def _as_tiff(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _plain(cell: Any) -> Any:
-    """Python's own number, text or list in place of numpy's or torch's. An image stays an array."""
+def _to_python(cell: Any) -> Any:
+    """Returns a cell with numpy's or torch's scalars and vectors as Python's values. An image stays an array."""
     if isinstance(cell, dict):
-        return {name: _plain(value) for name, value in cell.items()}
+        return {name: _to_python(value) for name, value in cell.items()}
     if isinstance(cell, np.generic) or (arrays.is_array(cell) and cell.ndim < 2):
         return cell.tolist()
     return cell
 
 
 def _as_example(cell: Any) -> Any:
-    """Columns are chosen as a table's are, where an image is bytes."""
+    """Returns a cell as `columns.choose` expects it, which recognises an image by its being bytes."""
     if arrays.is_array(cell):
         return b"image" if cell.ndim > 1 else None
     return b"image" if isinstance(cell, Image.Image) else cell
 
 
 class PythonRows(Part):
+    """The part that reads a program's samples as the rows of a table."""
+
     kind = "python"
 
     def __init__(self, data: PythonData, reading: Reading) -> None:
         self.name, self.reading, self._rows = str(data), reading, data.rows
-        first = self._row(0)
-        is_pair = isinstance(first, tuple | list) and len(first) == 2
-        require(is_pair or isinstance(first, Mapping), f"A sample of {data} must be (image, caption), or a dict.")
-        is_label = is_pair and (reading.labelled or isinstance(_plain(first[1]), numbers.Integral))
-        self._names = ["image", (reading.label_field or "label") if is_label else "caption"] if is_pair else list(first)
-        require(all(isinstance(name, str) for name in self._names), f"The columns of {data} must have names.")
-        examples = [list(map(_as_example, self._cells(row))) for row in range(min(len(self._rows), 8))]
-        self._columns = columns.choose(self._names, examples, self.name, reading)
+        first_row = self._row(0)
+        is_pair = isinstance(first_row, tuple | list) and len(first_row) == 2
+        require(is_pair or isinstance(first_row, Mapping), f"A sample of {data} must be (image, caption), or a dict.")
+        if not is_pair:
+            self._column_names = list(first_row)
+        elif reading.labelled or isinstance(_to_python(first_row[1]), numbers.Integral):
+            self._column_names = ["image", reading.label_field or "label"]
+        else:
+            self._column_names = ["image", "caption"]
+        require(all(isinstance(name, str) for name in self._column_names), f"The columns of {data} must have names.")
+        examples = [list(map(_as_example, self._cells(row))) for row in range(min(len(self._rows), EXAMPLE_ROWS))]
+        self._columns = columns.choose(self._column_names, examples, self.name, reading)
 
     def _row(self, row: int) -> Any:
         with seeded_everywhere(row):  # so that a random transform gives the same sample each time
             return self._rows[row]
 
     def _cells(self, row: int) -> list[Any]:
+        """Returns a row's cells in the order of the columns."""
         cells = self._row(row)
-        return list(map(_plain, map(cells.get, self._names) if isinstance(cells, Mapping) else cells))
+        return list(map(_to_python, map(cells.get, self._column_names) if isinstance(cells, Mapping) else cells))
 
     def _column(self, position: int) -> Iterable[Any]:
+        """Returns one column's cells, without reading whole rows where the data set allows that."""
         if hasattr(self._rows, "features") and not _has_transform(self._rows):
-            return map(_plain, self._rows[self._names[position]])
+            return map(_to_python, self._rows[self._column_names[position]])
         return (self._cells(row)[position] for row in range(len(self._rows)))
 
     def survey(self) -> Survey:
-        count, chosen = len(self._rows), self._columns
-        self.surveyed = survey = Survey({"": count}, options=chosen.options or {})
-        survey.content = derive_seed(list(map(self._checksum, changes.evenly_spaced(count, changes.SPOT_CHECKS))))
+        count, table_columns = len(self._rows), self._columns
+        self.surveyed = survey = Survey({"": count}, options=table_columns.options or {})
+        checksums = [self._checksum(row) for row in changes.evenly_spaced(count, changes.SPOT_CHECKS)]
+        survey.content = derive_seed(checksums)
         check = SplitCheck(self.name)
-        for name, position in chosen.split.watched.items():
+        for name, position in table_columns.split.candidates.items():
             for cell in self._column(position):
                 check.add({name: cell})
         check.finish()
-        if (stated := chosen.split.position) is not None:
-            self.resplit([chosen.split.split_of({stated: cell}) for cell in self._column(stated)])
+        if (split_position := table_columns.split.position) is not None:
+            self.resplit(
+                [table_columns.split.split_of({split_position: cell}) for cell in self._column(split_position)]
+            )
         if self.reading.labelled:
-            survey.labels = sorted({str(label).strip() for label in self._column(chosen.captions[0])} - {"None", ""})
-            feature = getattr(self._rows, "features", {}).get(self._names[chosen.captions[0]])
+            survey.labels = sorted(
+                {str(label).strip() for label in self._column(table_columns.captions[0])} - {"None", ""}
+            )
+            feature = getattr(self._rows, "features", {}).get(self._column_names[table_columns.captions[0]])
             survey.details["class_names"] = list(getattr(feature, "names", None) or getattr(self._rows, "classes", []))
         return survey
 
@@ -201,10 +233,10 @@ class PythonRows(Part):
         return None
 
     def _sample(self, row: int) -> Sample:
-        read = self._columns.row("", self._cells(row))
-        if read.fault:
-            raise BadSample(read.fault)
-        return Sample(_encoded(read.image), list(read.captions), negatives=read.negatives)
+        parsed = self._columns.row("", self._cells(row))
+        if parsed.fault:
+            raise BadSample(parsed.fault)
+        return Sample(_image_bytes(parsed.image), list(parsed.captions), negatives=parsed.negatives)
 
     def key(self, index: int) -> str:
         return f"sample {self._row_of(index)}"

@@ -1,4 +1,4 @@
-"""How one source is to be read: the flags, with the source's own options on top."""
+"""The settings with which one source is read: the data flags, with the source's own options on top."""
 
 import dataclasses
 import functools
@@ -15,40 +15,47 @@ from dsclip.data.read.cache import Cache
 from dsclip.errors import require, suggestion
 from dsclip.utils.redaction import PIPE, is_remote, public_name
 
-_CHOICES = {
+_OPTION_CHOICES = {
     "quotes": ("auto", "quoted", "raw"),
     "caption_lines": ("auto", "joined", "separate"),
     "labels": ("true", "false"),
     "split": ("train", "val", "test", splits.OTHER, splits.ALL, splits.TRAIN_AND_NONE),
 }
-_AS_FLAGS = ("caption", "label", "negatives", "image", "image_root", "encoding", "class_names", "templates")
-OPTIONS = (*_AS_FLAGS, *_CHOICES, "split_column", "held_out", "lists", "ignore", "pixels", "name")
+_FLAG_OPTIONS = ("caption", "label", "negatives", "image", "image_root", "encoding", "class_names", "templates")
+OPTIONS = (*_FLAG_OPTIONS, *_OPTION_CHOICES, "split_column", "held_out", "lists", "ignore", "pixels", "name")
 FOLDER, CLS = "folder", "cls"
 """The values of --data.label that name no column: the image's folder, and a .cls file beside it."""
 
 
 def split_options(value: str) -> tuple[str, dict[str, str]]:
-    """Separate `a.csv::caption=title::split=val` into its path and its options."""
+    """Separates `a.csv::caption=title::split=val` into its path and its options. Refuses an unknown option."""
     options = {}
     while not os.path.exists(value) and (match := re.fullmatch(r"(.+)::(\w+)=(.*)", value, re.DOTALL)):
-        value, name, setting = match.groups()
-        shown = public_name(value)
+        value, name, option_value = match.groups()
+        public_path = public_name(value)
         require(
             name in OPTIONS,
-            f"{shown} has the unknown option {name}.{suggestion(name, OPTIONS)} A source takes {', '.join(OPTIONS)}.",
+            f"{public_path} has the unknown option {name}.{suggestion(name, OPTIONS)} "
+            f"A source takes {', '.join(OPTIONS)}.",
         )
         if name == "labels":
-            setting = setting.lower()
+            option_value = option_value.lower()
         if name == "split":
-            setting = splits.named_by_word(setting) or setting
-        choices = _CHOICES.get(name)
-        require(not choices or setting in choices, f"In {shown}, {name} must be one of {', '.join(choices or ())}.")
-        options[name] = setting
+            option_value = splits.named_by_word(option_value) or option_value
+        choices = _OPTION_CHOICES.get(name)
+        require(
+            not choices or option_value in choices,
+            f"In {public_path}, {name} must be one of {', '.join(choices or ())}.",
+        )
+        options[name] = option_value
     return value, options
 
 
 class Choices(NamedTuple):
-    """All that decides which samples a file gives. It is part of the keys of caches and of stored embeddings."""
+    """The settings that decide which samples a file gives.
+
+    They are part of the keys of caches and of stored embeddings, so the fields and their order must not change.
+    """
 
     image: str | None
     caption: str | None
@@ -66,28 +73,28 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """What all the parts of a source share."""
+    """The settings that all the parts of a source share, and access to the files that describe those parts."""
 
     config: DataConfig
     labelled: bool
     """The samples have class labels in place of captions."""
-    scope: str
-    """Copies of pipe: shards are reused within one scope."""
+    pipe_cache_id: str
+    """Cached copies of pipe: shards are reused only under the same id, such as within one run."""
     captions_optional: bool = False
     """An image without a usable caption is a sample too, and has none."""
     prefers_list: bool = False
-    """Where a sample's JSON lists its captions, its .txt holds only the first."""
+    """Whether to read the list of captions in a sample's JSON in place of its .txt, which holds only the first."""
     held_out: str | None = None
-    """COLUMN:VALUE for the rows to validate on, or the empty string where no such column is to be heeded."""
+    """COLUMN:VALUE for the rows to validate on, or the empty string to ignore columns that seem to mark such rows."""
     keeps_columns: bool = False
-    """Whether a sample brings what else its row holds, such as a price."""
+    """Whether a sample carries the other columns of its row, such as a price."""
     reads_every_split: bool = False
-    """If so, a column that may mark a split is no reason to stop."""
+    """Whether all splits are read, in which case a column that may mark a split is no reason to stop."""
     split_column: str | None = None
     """The column that the user names for the splits, or the empty string where none gives them."""
 
     def with_options(self, options: dict[str, str]) -> "Reading":
-        """The reading for a source that has options of its own."""
+        """Returns these settings with a source's own options applied."""
         flags: dict[str, Any] = {name: value for name, value in options.items() if hasattr(self.config, name)}
         held_out = options.get("held_out", self.held_out)
         config = dataclasses.replace(self.config, **flags)
@@ -96,7 +103,7 @@ class Reading:
 
     @property
     def folder_level(self) -> int | None:
-        """Which of an image's folders --data.label names, counted from 1, if it names one."""
+        """The N of --data.label folder:N, which is 1 for plain `folder`, or None if labels do not come from folders."""
         match = re.fullmatch(rf"{FOLDER}(?::([1-9]))?", self.config.label or "")
         return int(match[1] or 1) if match and self.labelled else None
 
@@ -111,6 +118,7 @@ class Reading:
         return None if self.labelled or self.captions_optional else self.config.negatives
 
     def choices(self) -> Choices:
+        """Returns the settings that decide which samples a file gives."""
         config = self.config
         return Choices(
             image=config.image,
@@ -134,53 +142,64 @@ class Reading:
 
     @functools.cached_property
     def _companions(self) -> dict[str, bytes | None]:
+        """The content of each companion file that has been looked for, by its location.
+
+        None stands for a missing one.
+        """
         return {}
 
     def _read_companion(self, location: str) -> bytes | None:
+        """Returns the content of a small file that describes the data, or None if there is none."""
         if location.startswith(PIPE) or (is_remote(location) and "?" in location):
             return None  # a command has no neighbours, and a signature is good for one URL only
         if is_remote(location):
             return remote.read_if_present(location, self.config.timeout)
         return Path(location).read_bytes() if os.path.isfile(location) else None
 
-    def _shared_companion(self, location: str) -> bytes | None:
+    def _read_companion_once(self, location: str) -> bytes | None:
+        """Returns what `_read_companion` does, reading each file only once for all the parts."""
         if location not in self._companions:
             self._companions[location] = self._read_companion(location)
         return self._companions[location]
 
     def beside(self, part: str, name: str) -> bytes | None:
-        """The file `name` in a part's folder or in the one above, where CLIP_benchmark describes its sets."""
+        """Returns the content of the file `name` in a part's folder or in the one above, or None if it is in neither.
+
+        That is where CLIP_benchmark describes its data sets.
+        """
         if "?" in part and is_remote(part):
             return None
         if not is_remote(part):
             part = os.path.join(os.path.abspath(part), "") if os.path.isdir(part) else os.path.abspath(part)
+        folder = part
         for _ in range(2):
-            part = part.rpartition("/")[0]
-            if not part.endswith("/") and (content := self._shared_companion(f"{part}/{name}")) is not None:
+            folder = folder.rpartition("/")[0]
+            if not folder.endswith("/") and (content := self._read_companion_once(f"{folder}/{name}")) is not None:
                 return content
         return None
 
     def caption_lines(self, part: str) -> str:
-        """joined, separate, or auto where nothing says which the lines of a caption file are."""
+        """Returns how to read the lines of a part's caption files: joined, separate, or auto if nothing says which."""
         if self.labelled:
             return "joined"
         if self.config.caption_lines != "auto":
             return self.config.caption_lines
-        kind = self.beside(part, "dataset_type.txt") or b""
-        return "separate" if kind.strip().lower().endswith(b"retrieval") else "auto"
+        dataset_type = self.beside(part, "dataset_type.txt") or b""
+        return "separate" if dataset_type.strip().lower().endswith(b"retrieval") else "auto"
 
     @functools.cached_property
-    def _sizes(self) -> dict[str, dict[str, Any]]:
+    def _sizes_files(self) -> dict[str, dict[str, Any]]:
+        """The content of each folder's sizes.json that has been read, by the folder."""
         return {}
 
     def declared_count(self, shard: str) -> int | None:
-        """The number of samples that sizes.json or img2dataset's _stats.json gives for a shard."""
+        """Returns the number of samples that sizes.json or img2dataset's _stats.json gives for a shard, if any."""
         if "?" in shard:
             return None
         folder, slash, name = shard.rpartition("/")
-        if folder not in self._sizes:
-            self._sizes[folder] = _json_object(self._read_companion(f"{folder}{slash}sizes.json"))
-        count = self._sizes[folder].get(name)
+        if folder not in self._sizes_files:
+            self._sizes_files[folder] = _json_object(self._read_companion(f"{folder}{slash}sizes.json"))
+        count = self._sizes_files[folder].get(name)
         if count is None:
             stats = self._read_companion(f"{folder}{slash}{name.split('.')[0]}_stats.json")
             count = _json_object(stats).get("successes")
@@ -188,7 +207,7 @@ class Reading:
 
 
 def _json_object(data: bytes | None) -> dict[str, Any]:
-    """A count file only saves time, so one that makes no sense is passed over."""
+    """Returns the JSON object in `data`, or an empty one. A count file only saves time, so a broken one is ignored."""
     try:
         content = json.loads(data or "{}")
     except ValueError:

@@ -11,75 +11,88 @@ from dsclip.data.part import Unsettled
 from dsclip.data.read import columns, pairing, splits
 
 LEVELS_UP = 3
-_USUAL_ENDINGS = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".JPG", ".JPEG", ".PNG")
+"""How many of the folders above a table's own are tried."""
+MANY_PATHS, PATHS_PER_ROOT = 100, 10
+_USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", ".JPG", ".JPEG", ".PNG")
 
 
-def existing(path: Path | str) -> str | None:
-    """The image file at this path, which may lack its ending."""
-    endings = ("",) if columns.is_image_name(str(path)) else ("", *_USUAL_ENDINGS)
-    return next(filter(os.path.isfile, (f"{path}{ending}" for ending in endings)), None)
+def existing_image(path: Path | str) -> str | None:
+    """Returns the image file at this path, trying the usual extensions if the path has none, or None."""
+    extensions = ("",) if columns.is_image_name(str(path)) else ("", *_USUAL_EXTENSIONS)
+    return next(filter(os.path.isfile, (f"{path}{extension}" for extension in extensions)), None)
 
 
-def within(root: Path | str, path: str) -> str:
-    """Where a table's path leads from `root`. An absolute one may be another machine's, and end in a relative one."""
-    if not path.startswith("/") or existing(path):
+def resolve_path(root: Path | str, path: str) -> str:
+    """Returns the file that a table's `path` names, starting from `root`.
+
+    An absolute path that does not exist may be from another machine, so ever shorter tails of it are tried under
+    `root`.
+    """
+    if not path.startswith("/") or existing_image(path):
         return os.path.join(root, path)
-    steps = path.lstrip("/").split("/")
+    components = path.lstrip("/").split("/")
     # The image's own folder stays, since it may be all that tells test/0.jpg from train/0.jpg.
-    endings = (os.path.join(root, *steps[first:]) for first in range(max(1, len(steps) - 1)))
-    return next(filter(existing, endings), path)
+    candidates = (os.path.join(root, *components[start:]) for start in range(max(1, len(components) - 1)))
+    return next(filter(existing_image, candidates), path)
 
 
 def _subfolders(folders: Sequence[Path]) -> list[Path]:
-    found = []
+    subfolders = []
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as entries:
-            found += [Path(entry.path) for entry in entries if entry.is_dir() and not pairing.is_hidden(entry.name)]
-    return sorted(found)
+            subfolders += [
+                Path(entry.path) for entry in entries if entry.is_dir() and not pairing.is_hidden(entry.name)
+            ]
+    return sorted(subfolders)
 
 
-def _places(table: Path) -> Iterator[list[Path]]:
-    """Where the images could be, nearest first. Folders in one list are equally likely."""
+def _candidate_roots(table: Path) -> Iterator[list[Path]]:
+    """Yields lists of folders in which the images could be, nearest first. Folders in one list are equally likely."""
     folder = table.parent
     yield [folder]
     ancestors = list(Path(os.path.abspath(folder)).parents[:LEVELS_UP])
-    # Beside a folder such as annotations/ lies the rest of its data set. Beside any other lie strangers.
-    is_for_tables = splits.is_for_tables(os.path.basename(os.path.abspath(folder)))
-    children = _subfolders([folder, *ancestors[:1]] if is_for_tables else [folder])
-    usual = [parent / name for parent in ancestors[:1] for name in ("images", table.stem.rpartition("_")[2]) if name]
-    yield [*children, *usual, *ancestors, Path()]
-    yield _subfolders([*children, *usual])
+    # Beside a folder such as annotations/ lies the rest of its data set. Beside any other may lie other data sets.
+    is_annotation_folder = splits.is_for_tables(os.path.basename(os.path.abspath(folder)))
+    children = _subfolders([folder, *ancestors[:1]] if is_annotation_folder else [folder])
+    usual_names = ("images", table.stem.rpartition("_")[2])  # captions_val2017.json describes ../val2017/
+    usual_folders = [parent / name for parent in ancestors[:1] for name in usual_names if name]
+    yield [*children, *usual_folders, *ancestors, Path()]
+    yield _subfolders([*children, *usual_folders])
 
 
 def find(table: str, paths: Sequence[str]) -> list[str]:
-    """The folders in which these paths from a table lead to files; none if they lead nowhere.
+    """Returns the folders from which these `paths`, a sample of a table's, lead to files. There may be none.
 
     Images may be spread over several folders, but no path may lead to two different files.
     """
-    for places in _places(Path(table)):
-        distinct = {os.path.realpath(place): place for place in reversed(places)}.values()
-        hits = {place: {path for path in paths if existing(within(place, path))} for place in sorted(distinct)}
-        roots = [place for place, found in hits.items() if found]
+    for candidates in _candidate_roots(Path(table)):
+        # Of several names for one folder, the first is kept.
+        folders = sorted({os.path.realpath(folder): folder for folder in reversed(candidates)}.values())
+        paths_found = {
+            folder: {path for path in paths if existing_image(resolve_path(folder, path))} for folder in folders
+        }
+        roots = [folder for folder in folders if paths_found[folder]]
         if not roots:
             continue
         # train.csv means train/0.jpg, and not test/0.jpg.
         split = splits.named_by_file(os.path.basename(table))
-        of_split = [root for root in roots if split and splits.named_by_folders(root.name) == split]
-        if set().union(*(hits[root] for root in of_split)) == set().union(*hits.values()):
-            roots = of_split
+        split_roots = [root for root in roots if split and splits.named_by_folders(root.name) == split]
+        found_in_split_roots = set().union(*(paths_found[root] for root in split_roots))
+        if found_in_split_roots == set().union(*paths_found.values()):
+            roots = split_roots
         for path in paths:
-            _require_one_image(table, {root: str(existing(within(root, path))) for root in roots if path in hits[root]})
-        # Among many folders, the few paths that are tried miss some.
-        return list(map(str, hits if len(roots) > len(paths) / 10 > 10 else roots))
+            files = {root: str(existing_image(resolve_path(root, path))) for root in roots if path in paths_found[root]}
+            _require_one_image(table, files)
+        # With only a few sampled paths in each root, the sample has probably missed other roots, so all are taken.
+        may_have_missed_roots = len(paths) > MANY_PATHS and len(paths) < PATHS_PER_ROOT * len(roots)
+        return list(map(str, folders if may_have_missed_roots else roots))
     return []
 
 
 def _require_one_image(table: str, files: dict[Path, str]) -> None:
-    """`files` has what one path leads to, by the folder that it starts from."""
+    """Raises a `UserError` if one path leads to different images. `files` gives the file under each root."""
     for first, other in itertools.pairwise(files.values()):
         if not filecmp.cmp(first, other, shallow=False):
-            tries = [
-                {"image_root": str(root)}
-                for root in sorted(files, key=lambda root: splits.suggests_held_out(root.name))
-            ]
-            raise Unsettled(f"An image in {table} could be {first} or {other}.", tries)
+            held_out_last = sorted(files, key=lambda root: splits.suggests_held_out(root.name))
+            suggestions = [{"image_root": str(root)} for root in held_out_last]
+            raise Unsettled(f"An image in {table} could be {first} or {other}.", suggestions)

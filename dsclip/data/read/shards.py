@@ -24,7 +24,7 @@ _BUFFER_BYTES = 2**16
 
 
 class Shard(Part):
-    """Samples are read at their offsets in a plain local archive: the shard itself, or its copy in the cache."""
+    """A part whose samples are read at their offsets in a plain local tar: the shard, or its copy in the cache."""
 
     kind = "shard"
 
@@ -32,15 +32,15 @@ class Shard(Part):
         self.name, self._address = public_name(address), address
         self.reading, self.split = reading, split
         self.is_remote = is_remote(address)
-        self._stamp = None if self.is_remote else changes.stamp(address)
-        self._lines = reading.caption_lines(address)
+        self._stamp = None if self.is_remote else changes.file_stamp(address)
+        self._caption_lines = reading.caption_lines(address)
         self._file: BinaryIO | None = None
         self._rows: np.ndarray | None = None
-        # Every attribute is set here. One that came later would give each of a million shards a dict of its own.
+        # Every attribute is set here, so that Python shares one table of attribute names among a million shards.
         self.trusts_count_file = True
-        """If so, a shard that has a declared count is not indexed until its window comes."""
+        """Whether to take the count in a count file on trust, and index the shard only when it is first read."""
         self.was_miscounted = False
-        """Whether a run has met more samples in it than its count file gives."""
+        """Whether an earlier run found more samples in the shard than its count file gives."""
         self.has_split_folders = False
         """Whether folders inside the archive, such as train/ and val/, are splits."""
         self.is_spot_checked = True
@@ -52,18 +52,17 @@ class Shard(Part):
         return self._address
 
     def declared_count(self) -> int | None:
-        """The number of samples that a count file gives."""
+        """Returns the number of samples that a count file, such as sizes.json, gives for this shard."""
         return self.reading.declared_count(self.address)
 
     def survey(self) -> Survey:
         self.surveyed = survey = self._survey_file()
         declared = self.declared_count()
-        # A shard that is said to be empty would never be opened, and so never be found out.
-        survey.details |= {
-            "declared": declared,
-            "indexed": not declared or not self.trusts_count_file or self.was_miscounted,
-        }
-        if not survey.details["indexed"]:
+        # A count of 0 is never trusted: the shard would not be opened, so a wrong count would go unnoticed.
+        needs_index = not declared or not self.trusts_count_file or self.was_miscounted
+        survey.details["declared"] = declared
+        survey.details["indexed"] = needs_index
+        if not needs_index:
             survey.samples = {"": int(declared or 0)}
             return survey
         index = self._index(with_rows=False)
@@ -78,25 +77,26 @@ class Shard(Part):
         return survey
 
     def _survey_file(self) -> Survey:
+        """Returns what can be learnt without indexing: the size, a digest, and whether it needs a copy in the cache."""
         if self.name.startswith(PIPE):
             if self.is_spot_checked:  # only running the command again shows whether its output has changed
-                self.reading.cache.forget(self._identity(), bulky=True)
-                self.reading.cache.forget(self._index_identity(), bulky=False)
+                self.reading.cache.forget(self._copy_key(), bulky=True)
+                self.reading.cache.forget(self._index_key(), bulky=False)
             return Survey(details={"copied": True})
         if self.is_remote:
-            size, tag = remote.version(self.address, self.reading.config.timeout)
+            size, tag = remote.size_and_tag(self.address, self.reading.config.timeout)
             return Survey(
                 size=size, content=derive_seed(tag), cached_bytes=size or 0, details={"copied": True, "tag": tag}
             )
-        size, nanoseconds = changes.stamp(self.name)
+        stamp = changes.file_stamp(self.name)
         with self._open_source() as file:
             is_gzipped = tarindex.is_gzipped(file)
             if not is_gzipped:
-                tarindex.check_end(file, self.name)
+                tarindex.require_complete(file, self.name)
             content = changes.sampled_digest(file) if self.is_spot_checked else changes.digest_of_ends(file)
-        survey = Survey(size=size, content=content, modified=nanoseconds / 1e9)
+        survey = Survey(size=stamp.size, content=content, modified=stamp.modified)
         survey.details["copied"] = is_gzipped
-        survey.cached_bytes = size if is_gzipped else 0  # images hardly compress
+        survey.cached_bytes = stamp.size if is_gzipped else 0  # images hardly compress
         return survey
 
     def version(self) -> tuple[object, ...]:
@@ -105,23 +105,25 @@ class Shard(Part):
         return version if self.name == self.address else (*version, stored_key(self.address))
 
     def miscount(self) -> tuple[object, ...]:
-        """What the cache marks once the count file has turned out too low."""
-        return self.name if self.is_remote else os.path.abspath(self.name), self.declared_count()
+        """Returns the key that is marked in the cache once this shard's declared count has turned out too low."""
+        location = self.name if self.is_remote else os.path.abspath(self.name)
+        return location, self.declared_count()
 
-    def _identity(self) -> tuple[object, ...]:
-        """The cache names its files by a digest of this."""
+    def _copy_key(self) -> tuple[object, ...]:
+        """Returns the cache key of the shard's copy, which changes when the shard does."""
         if self.name.startswith(PIPE):
             # Nothing tells whether a command's output has changed, so its copy serves one run only.
-            return self.address, self.reading.scope
+            return self.address, self.reading.pipe_cache_id
         if self.is_remote:
             return self.address, self.surveyed.size, self.surveyed.details["tag"]
         return os.path.abspath(self.name), self._stamp
 
-    def _index_identity(self) -> tuple[object, ...]:
+    def _index_key(self) -> tuple[object, ...]:
+        """Returns the cache key of the shard's index, which also depends on the settings that pair its members."""
         reading = self.reading
-        preferred_text = reading.config.caption if reading.config.caption in pairing.TEXT_EXTENSIONS else None
-        label = reading.labelled and (reading.config.label, reading.config.encoding)
-        return "index", self._identity(), label, reading.captions_optional, preferred_text
+        caption_extension = reading.config.caption if reading.config.caption in pairing.TEXT_EXTENSIONS else None
+        label_settings = reading.labelled and (reading.config.label, reading.config.encoding)
+        return "index", self._copy_key(), label_settings, reading.captions_optional, caption_extension
 
     def _open_source(self) -> BinaryIO:
         try:
@@ -130,44 +132,49 @@ class Shard(Part):
             raise UserError(f"The shard {self.name} cannot be read: {error.strerror}") from error
 
     def _open_archive(self, wait: bool = True) -> BinaryIO:
-        """The plain archive on a local disk."""
+        """Opens the shard as a plain local tar, first fetching or unpacking it into the cache if necessary."""
         if not self.surveyed.details["copied"]:
             return self._open_source()
-        # A shard that has been counted was there at the start, so a failure now is an outage.
-        needed_since = time.monotonic() if self.count else None
+        # A shard that has been counted was there at the start, so a failure to fetch it now is an outage.
+        waiting_since = time.monotonic() if self.count else None
         return self.reading.cache.open(
-            self._identity(), lambda target: self._copy(target, needed_since), _open_copy, bulky=True, wait=wait
+            self._copy_key(), lambda target: self._copy(target, waiting_since), _open_copy, bulky=True, wait=wait
         )
 
-    def _copy(self, target: Path, needed_since: float | None) -> None:
+    def _copy(self, target: Path, waiting_since: float | None) -> None:
+        """Writes the shard to `target` as a plain tar, downloading and unpacking it as needed."""
         if self.is_remote:
-            remote.download(self.address, target, self.reading.config.timeout, needed_since)
-            self._require_same_remote_file(needed_since)
+            remote.download(self.address, target, self.reading.config.timeout, waiting_since)
+            self._require_same_remote_file(waiting_since)
         with target.open("rb") if self.is_remote else self._open_source() as source:
             if tarindex.is_gzipped(source):
                 target.unlink(missing_ok=True)  # a download stays readable through `source`
                 with target.open("wb") as copy:
                     tarindex.gunzip(source, copy, self.name)
         with target.open("rb") as plain:
-            tarindex.check_end(plain, self.name)
+            tarindex.require_complete(plain, self.name)
         self._require_same_local_file()
 
-    def _require_same_remote_file(self, needed_since: float | None) -> None:
+    def _require_same_remote_file(self, waiting_since: float | None) -> None:
+        """Raises `UserError` if the server's file is no longer the one that was counted."""
         if not self.count or self.name.startswith(PIPE):
             return
         config = self.reading.config
-        size, tag = remote.version(self.address, config.timeout, needed_since)
+        size, tag = remote.size_and_tag(self.address, config.timeout, waiting_since)
         if size != self.surveyed.size:
-            raise changes.changed(f"The shard {self.name}", can_go_on=False)
+            raise changes.changed_error(f"The shard {self.name}", can_accept=False)
         if tag != self.surveyed.details["tag"] and not config.accept_changes:
-            raise changes.changed(f"The shard {self.name}")
+            raise changes.changed_error(f"The shard {self.name}")
 
     def _require_same_local_file(self) -> None:
-        if self._stamp and (stamp := changes.stamp(self.name)) != self._stamp:
-            same_size = stamp[0] == self._stamp[0]
-            raise changes.changed(f"The shard {self.name}", can_go_on=same_size)
+        """Raises `UserError` if a local shard has been rewritten since the start."""
+        if self._stamp and (stamp := changes.file_stamp(self.name)) != self._stamp:
+            same_size = stamp.size == self._stamp.size
+            raise changes.changed_error(f"The shard {self.name}", can_accept=same_size)
 
     def _index(self, wait: bool = True, with_rows: bool = True) -> tarindex.Index:
+        """Returns the shard's index from the cache, building it first if necessary."""
+
         def make(target: Path) -> None:
             with self._open_archive(wait) as archive:
                 index = tarindex.index_archive(archive, self.name, self.reading)
@@ -175,25 +182,26 @@ class Shard(Part):
             index.save(target)
 
         load = partial(tarindex.Index.load, with_rows=with_rows)
-        return self.reading.cache.open(self._index_identity(), make, load, bulky=False, wait=wait)
+        return self.reading.cache.open(self._index_key(), make, load, bulky=False, wait=wait)
 
     def prepare(self) -> None:
         if self.surveyed.details["copied"]:
             self._open_archive(wait=False).close()
-        if not self.reading.cache.path(self._index_identity(), bulky=False).exists():
+        if not self.reading.cache.path(self._index_key(), bulky=False).exists():
             self._index(wait=False, with_rows=False)
 
     def _open(self) -> np.ndarray:
+        """Opens the shard for reading, and returns the index's rows for the splits that are read."""
         self._require_same_local_file()
-        if self._stamp and self._stamp[0] != self.surveyed.size:
+        if self._stamp and self._stamp.size != self.surveyed.size:
             raise UserError(f"The shard {self.name} differs between the nodes. All need the same data.")
         with ExitStack() as on_failure:
             archive = on_failure.enter_context(self._open_archive())
             index = self._index()
             if self.is_remote and changes.sampled_digest(archive) != index.content:
                 # It was fetched again after an eviction. The next start must index what there is now.
-                self.reading.cache.forget(self._index_identity(), bulky=False)
-                raise changes.changed(f"The shard {self.name}")
+                self.reading.cache.forget(self._index_key(), bulky=False)
+                raise changes.changed_error(f"The shard {self.name}")
             on_failure.pop_all()
         rows = index.rows
         if self._taken is not None:
@@ -209,12 +217,14 @@ class Shard(Part):
         return rows
 
     def _row(self, index: int) -> Any:
+        """Returns a sample's row of the index, opening the shard if necessary."""
         rows = self._open() if self._rows is None else self._rows
         if index >= len(rows):
             raise BadSample("the shard has fewer samples than its count file says", f"{len(rows):,} of {self.count:,}")
         return rows[index]
 
-    def _member(self, row: Any, role: str) -> bytes:
+    def _read_member(self, row: Any, role: str) -> bytes:
+        """Returns the bytes of a sample's member in this role. Raises `BadSample` if it is missing or too large."""
         offset, size = row[role].tolist()
         if offset == tarindex.ABSENT:
             raise BadSample("it has no image member" if role == "image" else f"it has no .{role} member")
@@ -233,16 +243,16 @@ class Shard(Part):
 
     def read(self, index: int) -> Sample:
         row = self._row(index)
-        read = partial(self._member, row)
+        read = partial(self._read_member, row)
         roles = [role for role in ("txt", "json") if row[role].item(0) != tarindex.ABSENT]
         try:
-            return pairing.read_sample(read("image"), roles, read, self._lines, self.reading)
+            return pairing.read_sample(read("image"), roles, read, self._caption_lines, self.reading)
         finally:
-            # After the read, so that nothing that came from the old offsets of a new file is ever used.
+            # Checked after the read, so that bytes read from a new file at the old offsets are never used.
             self._require_same_local_file()
 
     def text(self, index: int, role: str) -> bytes:
-        return self._member(self._row(index), role)
+        return self._read_member(self._row(index), role)
 
     def close(self) -> None:
         if self._file:
@@ -251,8 +261,9 @@ class Shard(Part):
 
 
 def _open_copy(path: Path) -> BinaryIO:
+    """Opens a shard's copy in the cache. Raises `Damaged` if it is truncated."""
     copy = path.open("rb", buffering=_BUFFER_BYTES)
-    if not tarindex.is_whole(copy):
+    if not tarindex.is_complete(copy):
         copy.close()
         raise Damaged(f"{path} is cut off")
     return copy

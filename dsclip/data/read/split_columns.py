@@ -1,4 +1,4 @@
-"""Which column of a table gives the splits: one that is called so or that the user names, and never another."""
+"""Decides which column of a table gives the splits: one that is called so or that the user names, never another."""
 
 import math
 import re
@@ -14,14 +14,15 @@ from dsclip.data.read.cells import plain_name
 from dsclip.data.read.reading import Reading
 from dsclip.errors import require, suggestion
 
-_OTHER_NAMES = ("subset", "set", "partition")
-_MAY_MARK_A_SPLIT = re.compile(
+_SPLIT_SYNONYMS = ("subset", "set", "partition")
+"""A column with one of these names gives the splits too, unless its values say otherwise."""
+_SPLIT_LIKE_NAME = re.compile(
     r"(data|eval)?(split|partition)|(sub)?set|(is)?(train|val|valid|test)(ing|ation)?(image|set)?"
 )
 
 
-def _text(cell: Any) -> str:
-    """A cell in lower case, with a truth value as 1 or 0. An empty one gives the empty string."""
+def _cell_text(cell: Any) -> str:
+    """Returns a cell as lower-case text, with a boolean as 1 or 0, and an empty cell as the empty string."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if not isinstance(cell, str | int | float):
@@ -32,104 +33,122 @@ def _text(cell: Any) -> str:
 
 @dataclass(frozen=True)
 class SplitColumn:
-    """Where a table's rows state their splits, if they do."""
+    """The column in which a table's rows state their splits, if there is one."""
 
     position: int | None = None
     held_out: str | None = None
-    """The values, with + between them, that mark a row for validation, where the column holds no names."""
-    watched: dict[str, int] = field(default_factory=dict)
-    """The columns, by name, whose values over all the rows may yet put the splits in doubt."""
+    """For a column of codes and not of splits' names: the values that mark a validation row, joined by +."""
+    candidates: dict[str, int] = field(default_factory=dict)
+    """The positions, by name, of the columns that may or may not give splits. `SplitCheck` goes through their rows."""
 
     def split_of(self, cells: Any) -> str:
-        """A row's split, from its cells by position. The empty string stands for none."""
+        """Returns a row's split, from its cells by position, or the empty string if it has none."""
         if self.position is None:
             return ""
         if self.held_out is not None:
-            return "val" if _text(cells[self.position]) in self.held_out.split("+") else "train"
+            return "val" if _cell_text(cells[self.position]) in self.held_out.split("+") else "train"
         return splits.named_by_field(cells[self.position])
 
-    def watched_cells(self, cells: Any) -> dict[str, Any] | None:
-        """A row's cells for `SplitCheck.add`."""
-        return {name: cells[position] for name, position in self.watched.items()} if self.watched else None
+    def candidate_cells(self, cells: Any) -> dict[str, Any] | None:
+        """Returns a row's cells in the candidate columns, for `SplitCheck.add`, or None if there are no candidates."""
+        return {name: cells[position] for name, position in self.candidates.items()} if self.candidates else None
 
 
 def choose(
     names: Sequence[str], examples: Sequence[Sequence[Any]], taken: Sequence[int], table: str, reading: Reading
 ) -> SplitColumn:
-    """Find the column by its name. `examples` are the first rows, and the `taken` columns hold something else."""
+    """Chooses the split column by its name. `examples` are the first rows, and the `taken` columns have other roles."""
     if reading.held_out:
         name, _, value = reading.held_out.rpartition(":")
         return SplitColumn(_position(names, name, table, " Write held_out=COLUMN:VALUE."), held_out=value)
     if reading.split_column == "":
         return SplitColumn()
 
-    free = [position for position in range(len(names)) if position not in taken]
     if reading.split_column:
-        free = stated = [_position(names, reading.split_column, table, suggestion(reading.split_column, names))]
+        advice = suggestion(reading.split_column, names)
+        eligible = matches = [_position(names, reading.split_column, table, advice)]
     else:
-        stated = [position for position in free if plain_name(names[position]) == "split"][:1]
-        stated = stated or [position for position in free if plain_name(names[position]) in _OTHER_NAMES]
+        eligible = [position for position in range(len(names)) if position not in taken]
+        called_split = [position for position in eligible if plain_name(names[position]) == "split"]
+        synonyms = [position for position in eligible if plain_name(names[position]) in _SPLIT_SYNONYMS]
+        matches = called_split[:1] or synonyms
     if reading.reads_every_split:
-        return SplitColumn(stated[0] if stated else None)
+        return SplitColumn(matches[0] if matches else None)
 
-    values = {at: {_text(cells[at]) for cells in examples if at < len(cells)} - {""} for at in free}
-    for position in free if reading.held_out is None else []:
-        if reading.split_column or _MAY_MARK_A_SPLIT.fullmatch(plain_name(names[position])):
-            _require_no_marks(names[position], values[position], table)
-    if len(stated) > 1:
-        rivals = [names[position] for position in stated]
-        raise Unsettled(f"In {table}, {' and '.join(map(repr, rivals))} could each give the splits.", _tries(rivals))
-    if stated:
-        is_certain = reading.split_column or plain_name(names[stated[0]]) == "split"
-        return SplitColumn(stated[0], watched={} if is_certain else {names[stated[0]]: stated[0]})
-    alike = [position for position in free if names[position] and all(map(splits.named_by_word, values[position]))]
-    return SplitColumn(watched={names[position]: position for position in alike})
+    values = {position: _distinct_texts(examples, position) for position in eligible}
+    if reading.held_out is None:  # an empty ::held_out= says to ignore columns of codes
+        for position in eligible:
+            if reading.split_column or _SPLIT_LIKE_NAME.fullmatch(plain_name(names[position])):
+                _refuse_split_codes(names[position], values[position], table)
+    if len(matches) > 1:
+        match_names = [names[position] for position in matches]
+        message = f"In {table}, {' and '.join(map(repr, match_names))} could each give the splits."
+        raise Unsettled(message, _split_column_options(match_names))
+    if matches:
+        (position,) = matches
+        is_certain = reading.split_column or plain_name(names[position]) == "split"
+        return SplitColumn(position, candidates={} if is_certain else {names[position]: position})
+    with_only_split_names = {
+        names[position]: position
+        for position in eligible
+        if names[position] and all(map(splits.named_by_word, values[position]))
+    }
+    return SplitColumn(candidates=with_only_split_names)
+
+
+def _distinct_texts(examples: Sequence[Sequence[Any]], position: int) -> set[str]:
+    """Returns the distinct non-empty values of one column in the example rows."""
+    return {_cell_text(cells[position]) for cells in examples if position < len(cells)} - {""}
 
 
 def _position(names: Sequence[str], wanted: str, table: str, advice: str) -> int:
-    plain = list(map(plain_name, names))
-    require(plain_name(wanted) in plain, f"{table} has no column {wanted!r}.{advice}")
-    return names.index(wanted) if wanted in names else plain.index(plain_name(wanted))
+    """Returns the position of the column `wanted`. Raises `UserError`, with `advice`, if there is none."""
+    plain_names = list(map(plain_name, names))
+    require(plain_name(wanted) in plain_names, f"{table} has no column {wanted!r}.{advice}")
+    return names.index(wanted) if wanted in names else plain_names.index(plain_name(wanted))
 
 
-def _require_no_marks(name: str, values: set[str], table: str) -> None:
-    """Stop for a column of numbers or truth values, which does not say which of them is the training split."""
+def _refuse_split_codes(name: str, values: set[str], table: str) -> None:
+    """Refuses a column of 0, 1 and 2 or of booleans, since it does not say which value is the training split."""
     if values and values <= {"0", "1", "2"}:
-        tries = [{"held_out": f"{name}:{value}"} for value in ("1+2" if "2" in values else "1", "0")]
+        nonzero_codes = "1+2" if "2" in values else "1"
+        suggestions = [{"held_out": f"{name}:{codes}"} for codes in (nonzero_codes, "0")]
         message = f"In {table}, the column {name!r} may mark a split, and does not say which rows are held out."
-        raise Unsettled(message, [*tries, {"held_out": ""}])
+        raise Unsettled(message, [*suggestions, {"held_out": ""}])
 
 
-def _tries(names: Sequence[str]) -> list[Options]:
-    """The reading with each of these columns as the split, and the reading with none."""
+def _split_column_options(names: Sequence[str]) -> list[Options]:
+    """Returns the options to suggest: each of these columns as the split column, and no split column."""
     return [{"split_column": name} for name in [*names, ""]]
 
 
 class SplitCheck:
-    """Goes through all the rows of the watched columns, since a sorted table's first rows say little."""
+    """Checks the candidate split columns over all rows, since a sorted table's first rows say little."""
 
     def __init__(self, table: str) -> None:
         self._table = table
         self._splits: defaultdict[str, set[str]] = defaultdict(set)
         """For each column, the splits that its cells would give."""
         self._with_other_values: set[str] = set()
+        """The columns that have a cell which is no split's name."""
 
     def add(self, cells: Mapping[str, Any]) -> None:
+        """Takes one row's cells in the candidate columns, by the columns' names."""
         for name, cell in cells.items():
             self._splits[name].add(splits.named_by_field(cell))
-            # In a column that is named like a split, train2017 is as plain as train.
-            names_a_split = splits.named_by_folders if plain_name(name) in _OTHER_NAMES else splits.named_by_word
-            if (text := _text(cell)) and not names_a_split(text):
+            # In a column that is named like a split, train2017 counts as a split's name too.
+            parse_split = splits.named_by_folders if plain_name(name) in _SPLIT_SYNONYMS else splits.named_by_word
+            if (text := _cell_text(cell)) and not parse_split(text):
                 self._with_other_values.add(name)
 
     def finish(self) -> None:
-        """Stop if a column's name and its values disagree about whether it gives the splits."""
-        for name, found in self._splits.items():
-            if plain_name(name) not in _OTHER_NAMES:
-                is_doubtful = found != {""} and name not in self._with_other_values
+        """Raises a `UserError` if a column's name and its values disagree about whether it gives the splits."""
+        for name, column_splits in self._splits.items():
+            if plain_name(name) not in _SPLIT_SYNONYMS:
+                is_doubtful = column_splits != {""} and name not in self._with_other_values
                 fault = "holds only splits' names, but is not called split"
             else:  # a toy shop's sets may be "Cargo Train" and "Castle"
-                is_doubtful = name in self._with_other_values and len(found) > 1
+                is_doubtful = name in self._with_other_values and len(column_splits) > 1
                 fault = "is named like a split, but holds other values too"
             if is_doubtful:
-                raise Unsettled(f"In {self._table}, the column {name!r} {fault}.", _tries([name]))
+                raise Unsettled(f"In {self._table}, the column {name!r} {fault}.", _split_column_options([name]))

@@ -1,4 +1,7 @@
-"""Which split a file, a folder or a row belongs to, and which splits a source gives."""
+"""Tells from names which split a file, a folder or a row belongs to, and chooses the splits to read.
+
+A split is "train", "val", "test" or `OTHER`. The empty string stands for no split.
+"""
 
 import functools
 import posixpath
@@ -15,115 +18,125 @@ _SPLIT_OF_WORD = (
     | dict.fromkeys(("val", "valid", "validation", "dev", "eval", "holdout", "heldout"), "val")
     | dict.fromkeys(("test", "testing"), "test")
 )
-_FILLERS = {"image", "images", "img", "imgs", "data", "set", "split", "shards", "seg"}
+# Words that say nothing about which data a name stands for.
+_GENERIC_WORDS = {"image", "images", "img", "imgs", "data", "set", "split", "shards", "seg"}
 HELD_OUT = ("val", "test")
 _DIGITS, _HASH = re.compile(r"\d+"), re.compile(r"[0-9a-f]{16,}")
 _TABLE_FOLDER_WORD = re.compile("(annotation|caption|text|label|split|list)s?|meta(data)?")
 
 
 def words(name: str) -> list[str]:
-    """The words of a name such as Flickr_8k.trainImages, in lower case."""
+    """Returns the words of a name in lower case: flickr, k, train and images for Flickr_8k.trainImages."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def is_filler(name: str) -> bool:
-    """Whether a folder's name only says that it holds data, as images/ does."""
-    return bool(words(name)) and _FILLERS.issuperset(words(name))
+    """Returns whether a folder's name says only that it holds data, as images/ does."""
+    return bool(words(name)) and _GENERIC_WORDS.issuperset(words(name))
 
 
 def is_for_tables(name: str) -> bool:
-    """Whether a folder's name says that it describes data which lies beside it, as annotations/ does."""
+    """Returns whether a folder's name says that it describes data which lies beside it, as annotations/ does."""
     return any(map(_TABLE_FOLDER_WORD.fullmatch, words(name)))
 
 
 def named_by_word(word: str) -> str:
-    """train, val or test for a word that means one of them, and otherwise the empty string."""
+    """Returns train, val or test for a word that means one of them, and otherwise the empty string."""
     return _SPLIT_OF_WORD.get(word.strip().lower(), "")
 
 
 def named_by_field(value: Any) -> str:
-    """The split that a cell of a `split` column names. One that is unknown is not trained on beside the known."""
+    """Returns the split that a cell of a split column names.
+
+    An unknown name gives `OTHER`, which is not trained on if the table also has known splits.
+    """
     if not isinstance(value, str) or not value.strip():
         return ""
     return named_by_file(unicodedata.normalize("NFKC", value)) or OTHER
 
 
 def named_by_file(name: str) -> str:
-    """The split in the name of a shard, a table or a list, such as captions_val2017.json."""
-    return _named_by_any_word(_DIGITS.sub("0", name))  # so that a series of shards is one entry of the cache
+    """Returns the split in the name of a shard, a table or a list, such as val for captions_val2017.json."""
+    return _split_in_any_word(_DIGITS.sub("0", name))  # so that numbered shards share an entry of the LRU cache
 
 
 @functools.lru_cache(1024)
-def _named_by_any_word(name: str) -> str:
-    found = {_SPLIT_OF_WORD.get(word) for word in words(name)}
-    return next((split for split in ("train", "test", "val") if split in found), "")
+def _split_in_any_word(name: str) -> str:
+    named_splits = {_SPLIT_OF_WORD.get(word) for word in words(name)}
+    return next((split for split in ("train", "test", "val") if split in named_splits), "")
 
 
 def _other_words(file: str) -> frozenset[str]:
-    """What a file's name says besides its split, its number and its kind: tubes, for test_tubes.csv."""
+    """Returns the words of a file's name but its split, its number and generic words: tubes for test_tubes.csv."""
     stem = posixpath.splitext(_HASH.sub("", file).removesuffix(".gz"))[0]
-    usual = {*_SPLIT_OF_WORD, *_FILLERS, "of", "part", "shard"}
-    return frozenset(word for word in words(stem) if word not in usual and not is_for_tables(word))
+    ignored = {*_SPLIT_OF_WORD, *_GENERIC_WORDS, "of", "part", "shard"}
+    return frozenset(word for word in words(stem) if word not in ignored and not is_for_tables(word))
 
 
 def unconfirmed(files: Iterable[str], stated: set[str]) -> list[str]:
-    """The files whose longer names hold a split's word, while nothing beside them names another split.
+    """Returns the files whose names hold a split's word that may mean something else.
 
-    test_tubes.csv is one, unless it lies beside train.csv or train_tubes.csv. `stated` are the splits that folders
-    and columns name. Of a numbered series, one file is returned.
+    That is so if the name has other words too, and nothing beside the file names another split. test_tubes.csv is
+    such a file, unless it lies beside train.csv or train_tubes.csv. `stated` are the splits that folders and columns
+    name. Of a numbered series, one file is returned.
     """
-    series = {_DIGITS.sub("0", file): file for file in files}.values()
-    named = {file: (split, _other_words(file)) for file in series if (split := named_by_file(file))}
-    plain = stated | {split for split, rest in named.values() if not rest}
-    splits_with: defaultdict[str, set[str]] = defaultdict(set)
-    for split, rest in named.values():
-        for word in rest:
-            splits_with[word].add(split)
-    return [
-        file
-        for file, (split, rest) in named.items()
-        if rest and plain.union(*(splits_with[word] for word in rest)) <= {split}
-    ]
+    one_per_series = {_DIGITS.sub("0", file): file for file in files}.values()
+    parsed = {file: (split, _other_words(file)) for file in one_per_series if (split := named_by_file(file))}
+    certain_splits = stated | {split for split, other_words in parsed.values() if not other_words}
+    splits_by_word: defaultdict[str, set[str]] = defaultdict(set)
+    for split, other_words in parsed.values():
+        for word in other_words:
+            splits_by_word[word].add(split)
+    ambiguous = []
+    for file, (split, other_words) in parsed.items():
+        neighbouring_splits = certain_splits.union(*(splits_by_word[word] for word in other_words))
+        if other_words and neighbouring_splits <= {split}:
+            ambiguous.append(file)
+    return ambiguous
 
 
 @functools.lru_cache(1024)
 def named_by_folders(path: str) -> str:
-    """The split of the first folder in `path` that is named for nothing else: val2014/, but not blood_test/."""
+    """Returns the split of the first folder in `path` that is named for that alone: val2014/, not blood_test/."""
     for folder in path.split("/"):
-        telling = [word for word in words(folder) if word not in _FILLERS]
-        if len(telling) == 1 and telling[0] in _SPLIT_OF_WORD:
-            return _SPLIT_OF_WORD[telling[0]]
+        specific_words = [word for word in words(folder) if word not in _GENERIC_WORDS]
+        if len(specific_words) == 1 and specific_words[0] in _SPLIT_OF_WORD:
+            return _SPLIT_OF_WORD[specific_words[0]]
     return ""
 
 
 @functools.lru_cache(1024)
 def suggests_held_out(path: str) -> bool:
-    """Whether any word of a path is one for validation or test data."""
+    """Returns whether any word of a path means validation or test data."""
     return any(_SPLIT_OF_WORD.get(word) in HELD_OUT for word in words(path))
 
 
 def among_siblings(names: Iterable[str]) -> dict[str, str]:
-    """The split of each of one folder's subfolders. cars_train/ names one only beside the like of cars_test/."""
-    alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    """Returns the split of each of one folder's subfolders, by name.
+
+    A name such as cars_train/ counts as a split only beside one that differs in the split alone, such as cars_test/.
+    """
+    by_other_words: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for name in names:
-        alike[tuple(word for word in words(name) if word not in _SPLIT_OF_WORD)].append(name)
-    found: dict[str, str] = {}
-    for group in alike.values():
+        by_other_words[tuple(word for word in words(name) if word not in _SPLIT_OF_WORD)].append(name)
+    split_by_name: dict[str, str] = {}
+    for group in by_other_words.values():
         are_splits = len(set(map(named_by_file, group)) - {""}) > 1
-        found |= {name: named_by_file(name) if are_splits else named_by_folders(name) for name in group}
-    return found
+        split_by_name |= {name: named_by_file(name) if are_splits else named_by_folders(name) for name in group}
+    return split_by_name
 
 
 def of_folders(folders: Iterable[str]) -> dict[str, str]:
-    """The split of each of these relative paths, and of those above them: the first that a step of it names."""
-    found = {"": ""}
+    """Returns the split of each of these relative paths and of their parents. The outermost split on a path wins."""
+    split_by_path = {"": ""}
     for parent, names in sorted(subfolders(folders).items()):
-        found |= {posixpath.join(parent, name): found[parent] or split for name, split in among_siblings(names).items()}
-    return found
+        for name, split in among_siblings(names).items():
+            split_by_path[posixpath.join(parent, name)] = split_by_path[parent] or split
+    return split_by_path
 
 
 def subfolders(folders: Iterable[str]) -> dict[str, set[str]]:
-    """The names in each folder that lies above one of these relative paths."""
+    """Returns the names of the subfolders of each folder that lies above one of these relative paths."""
     children: defaultdict[str, set[str]] = defaultdict(set)
     for folder in folders:
         while folder:
@@ -133,15 +146,18 @@ def subfolders(folders: Iterable[str]) -> dict[str, set[str]]:
 
 
 def named_by_path(path: str) -> str:
-    """The split of a shard or a table, from its path inside the source."""
+    """Returns the split of a shard or a table, from its path inside the source."""
     folders, _, name = path.rpartition("/")
     return named_by_file(name) or named_by_folders(folders)
 
 
-def wanted(present: set[str], validation: bool, chosen: str | None) -> set[str]:
-    """The splits to read of those that a source has. The empty string stands for samples in no split."""
-    if chosen:
-        return {ALL: present, TRAIN_AND_NONE: {"train", ""}}.get(chosen, {chosen})
+def wanted(present: set[str], validation: bool, requested: str | None) -> set[str]:
+    """Returns which of a source's `present` splits to read, for validation or for training.
+
+    `requested` is the value of the source's ::split= option, if it has one.
+    """
+    if requested:
+        return {ALL: present, TRAIN_AND_NONE: {"train", ""}}.get(requested, {requested})
     if len(present) == 1:
         return present
     if not validation:

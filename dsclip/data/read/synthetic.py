@@ -17,7 +17,10 @@ SCENES = list(itertools.product(COLOURS, SHAPES, ("above", "beside"), COLOURS, S
 
 
 class Synthetic(Part):
-    """A validation part shows each caption at most once, in drawings that training never sees."""
+    """A part whose images are drawn on demand.
+
+    The validation part shows each caption at most once, in drawings that training never sees.
+    """
 
     def __init__(self, validation: bool = False) -> None:
         # The name seeds the images.
@@ -33,14 +36,14 @@ class Synthetic(Part):
         rng = random.Random(derive_seed(self.name, index))
         image = Image.new("RGB", (SIDE, SIDE), (rng.randrange(60),) * 3)
         canvas = ImageDraw.Draw(image)
-        for along, fill, form in ((0.27, colour, shape), (0.73, other_colour, other_shape)):
-            centre = (0.5, along) if relation == "above" else (along, 0.5)
-            x, y = (SIDE * (at + rng.uniform(-0.04, 0.04)) for at in centre)
+        for offset, fill, figure in ((0.27, colour, shape), (0.73, other_colour, other_shape)):
+            centre = (0.5, offset) if relation == "above" else (offset, 0.5)
+            x, y = (SIDE * (fraction + rng.uniform(-0.04, 0.04)) for fraction in centre)
             radius = SIDE * rng.uniform(0.16, 0.2)
-            if form == "triangle":
+            if figure == "triangle":
                 canvas.regular_polygon((x, y, radius), 3, fill=fill)
             else:
-                draw = canvas.ellipse if form == "circle" else canvas.rectangle
+                draw = canvas.ellipse if figure == "circle" else canvas.rectangle
                 draw((x - radius, y - radius, x + radius, y + radius), fill=fill)
         encoded = io.BytesIO()
         image.save(encoded, "BMP")

@@ -8,10 +8,10 @@ import json
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from dsclip.data.part import Leftovers, NotData, Survey
 from dsclip.data.read import changes, pairing, roots, rows, splits
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.columns import URL_ADVICE, Row
+from dsclip.data.read.parquet import Parquet
 from dsclip.data.read.reading import Reading
 from dsclip.data.read.split_columns import SplitCheck
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES, BadSample, Sample, check_size, read_file
@@ -26,7 +27,8 @@ from dsclip.errors import UserError, require
 from dsclip.utils.seeds import digest
 
 PROBED_PATHS = 200
-# Rows that name the same image file are one sample with several captions. Others have no path, and stay apart.
+"""How many of a table's image paths are tried, to find the folder that they start from."""
+# `_Record` describes the columns. Rows with the same `path` and split merge into one sample with several captions.
 _SCHEMA = """
     PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
     CREATE TABLE samples (
@@ -42,15 +44,35 @@ _INSERT = """
         negatives = trim(negatives || ',' || excluded.negatives, ','),
         others = trim(others || ',' || excluded.others, ',')
 """
-# A bad row keeps its image's path in `image`. Where other rows give that image a caption, it is no sample of its own.
-_HAS_GOOD_ROW = "fault IS NOT NULL AND coalesce(image IN (SELECT path FROM samples WHERE path IS NOT NULL), FALSE)"
-_WITHOUT_SPARE_ROWS = f"""
-    CREATE TABLE kept AS SELECT * FROM samples WHERE NOT ({_HAS_GOOD_ROW}) ORDER BY rowid;
+# A bad row is redundant if good rows give its image a caption. It is then left out, and not counted as a bad sample.
+_IS_REDUNDANT = "fault IS NOT NULL AND coalesce(image IN (SELECT path FROM samples WHERE path IS NOT NULL), FALSE)"
+_DROP_REDUNDANT_ROWS = f"""
+    CREATE TABLE kept AS SELECT * FROM samples WHERE NOT ({_IS_REDUNDANT}) ORDER BY rowid;
     DROP TABLE samples; ALTER TABLE kept RENAME TO samples;
 """
 
 
+class _Record(NamedTuple):
+    """A row of the database's `samples` table, in the order of its columns."""
+
+    split: str
+    location: str
+    """Where the row is in the table's file, such as "line 12"."""
+    path: bytes | None = None
+    """What rows are merged by: the image's path, or a digest of an embedded image. With None, the row stays apart."""
+    captions: str | None = None
+    """The items of a JSON list without its brackets, so that SQL can append to it."""
+    fault: str | None = None
+    """Why the row is a bad sample, if it is."""
+    image: Any = None
+    """An embedded image's bytes; or the image's path, in a bad row or one that must stay apart."""
+    negatives: str | None = None
+    other_columns: str | None = None
+    """This and `negatives` are stored as `captions` is."""
+
+
 def _image_path(image: Any) -> str:
+    """Returns a cell as a normalised path. Raises `BadSample` if it names no local file."""
     if not isinstance(image, str) or not image.strip() or "\0" in image:
         raise BadSample("the row names no image")
     if "://" in image:
@@ -58,30 +80,52 @@ def _image_path(image: Any) -> str:
     return os.path.normpath(image.strip().replace("\\", "/"))
 
 
-def _stored(row: Row, holds_images: bool, joins: bool) -> tuple[Any, ...]:
-    """A row of the database. Rows that hold equal images are one sample if it `joins` them."""
+def _to_record(row: Row, holds_images: bool, merges_images: bool) -> _Record:
+    """Returns the database's record for a table's row.
+
+    `holds_images` says whether the table embeds its images, and `merges_images` whether rows that embed equal images
+    are one sample.
+    """
     try:
         if row.fault:
             raise BadSample(row.fault)
-        captions, negatives = (json.dumps(texts)[1:-1] if texts else "" for texts in (row.captions, row.negatives))
-        others = json.dumps(row.others) if row.others else ""
         if isinstance(row.image, bytes):
             check_size(len(row.image), MAX_IMAGE_BYTES, "image")
-            same = digest(row.image).to_bytes(8, signed=True) if joins else None
-            return row.split, row.place, same, captions, None, row.image, negatives, others
-        path = _image_path(row.image)
-        if holds_images and not joins:  # its rows were counted unread
-            return row.split, row.place, None, captions, None, path, negatives, others
-        return row.split, row.place, os.fsencode(path), captions, None, None, negatives, others
+            path = digest(row.image).to_bytes(8, signed=True) if merges_images else None
+            image: bytes | str | None = row.image
+        elif holds_images and not merges_images:  # the rows were counted without their images, so none may merge
+            path, image = None, _image_path(row.image)
+        else:
+            path, image = os.fsencode(_image_path(row.image)), None
     except (BadSample, UnicodeError) as fault:
-        named = None
+        image_path = None
         with suppress(BadSample, UnicodeError):
-            named = os.fsencode(_image_path(row.image))
-        return row.split, row.place, None, None, str(fault), named, None, None
+            image_path = os.fsencode(_image_path(row.image))
+        return _Record(row.split, row.location, fault=str(fault), image=image_path)
+    return _Record(
+        row.split,
+        row.location,
+        path=path,
+        captions=_join_items(row.captions),
+        image=image,
+        negatives=_join_items(row.negatives),
+        other_columns=json.dumps(row.other_columns) if row.other_columns else "",
+    )
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    # Without workers, the thread that stages pixels reads too.
+def _join_items(texts: Sequence[str]) -> str:
+    """Returns the texts as a JSON list without its brackets."""
+    return json.dumps(texts)[1:-1] if texts else ""
+
+
+def _parse_items(items: str | None) -> list[Any]:
+    """Returns the list whose JSON, without its brackets, is `items`."""
+    return json.loads(f"[{items}]") if items else []
+
+
+def _open_database(path: Path) -> sqlite3.Connection:
+    """Opens a cached database for reading. Raises `Damaged` if it is truncated or corrupt."""
+    # Without loader workers, samples are also read from the thread that copies images to the GPU.
     database = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
     try:
         pages, page_bytes = (database.execute(f"PRAGMA page_{name}").fetchone()[0] for name in ("count", "size"))
@@ -95,15 +139,16 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 class Table(changes.LooseFiles):
-    """Its images are files that its rows name or, in Parquet, may be in the rows themselves."""
+    """A part whose images are files that its rows name or, in Parquet, may be embedded in the rows."""
 
     def __init__(self, name: str, reading: Reading, split: str = "") -> None:
         super().__init__(name, reading)
         self.split = split
-        self._stamp = changes.stamp(name)
+        self._stamp = changes.file_stamp(name)
         self._is_parquet = name.lower().endswith(".parquet")
         self._database: sqlite3.Connection | None = None
-        self._last_read: tuple[int, Any] = (-1, None)
+        self._last_read: tuple[int, _Record] | None = None
+        """The row that was last asked for, and its record."""
 
     @property
     def holds_images(self) -> bool:
@@ -121,49 +166,57 @@ class Table(changes.LooseFiles):
 
     @property
     def has_split_folders(self) -> bool:
-        """Whether the folders of its images may be all that tells its splits. Known after the survey."""
-        by_root = len(self.roots) > 1 and any(map(splits.suggests_held_out, self.roots))
-        return self.splits() == {""} and (by_root or "held_out_folders" in self.surveyed.details)
+        """Whether only the folders of its images may tell its splits apart. Known after the survey."""
+        roots_name_splits = len(self.roots) > 1 and any(map(splits.suggests_held_out, self.roots))
+        return self.splits() == {""} and (roots_name_splits or "held_out_folders" in self.surveyed.details)
 
     def survey(self) -> Survey:
         try:
             survey = self._survey_rows()
         except NotData as refusal:
             survey = Survey(refusal=refusal.args)
-        survey.size, survey.modified = self._stamp[0], self._stamp[1] / 1e9
+        survey.size, survey.modified = self._stamp.size, self._stamp.modified
         self.surveyed = survey
         count = sum(survey.samples.values())
         if count and not self.holds_images:
             survey.details["roots"] = self._find_roots(count)
-            self._record_files(survey, count)
+            self._add_files_to_survey(survey, count)
         return survey
 
     def _survey_rows(self) -> Survey:
-        parquet = rows.Parquet(self.name, self.reading) if self._is_parquet else None
-        details: dict[str, Any] = {"class_names": parquet.class_names()} if parquet else {}
+        """Counts the rows. A Parquet file whose rows are each one sample is counted without building the database."""
+        parquet = Parquet(self.name, self.reading) if self._is_parquet else None
+        survey = Survey()
+        details = survey.details
+        if parquet:
+            details["class_names"] = parquet.class_names()
         if parquet and parquet.holds_images:
-            details |= {"holds_images": True, "joins": parquet.repeats_images()}
-        self.surveyed = survey = Survey(details=details)
+            details["holds_images"] = True
+            details["joins"] = parquet.repeats_images()  # whether rows with equal images are merged
+        self.surveyed = survey
         if parquet and self.holds_images and not details["joins"]:
-            survey.samples = dict(Counter(row.split for row in self._kept(parquet.places(), survey)))
+            survey.samples = dict(
+                Counter(row.split for row in self._sample_rows(parquet.rows_without_images(), survey))
+            )
             survey.options = parquet.options
         else:
-            survey = Survey.from_json(json.loads(self._open().execute("SELECT json FROM survey").fetchone()[0]))
-            survey.details |= details
+            (survey_json,) = self._open().execute("SELECT json FROM survey").fetchone()
+            survey = Survey.from_json(json.loads(survey_json))
+            survey.details.update(details)
         if self.holds_images:
             with rows.open_file(self.name) as file:
-                survey.cached_bytes, survey.content = self._stamp[0], changes.sampled_digest(file)
+                survey.cached_bytes, survey.content = self._stamp.size, changes.sampled_digest(file)
         return survey
 
-    def _kept(self, all_rows: Iterable[Row], survey: Survey) -> Iterator[Row]:
-        """The rows that are samples. The survey gets their labels and columns, and the other rows."""
+    def _sample_rows(self, all_rows: Iterable[Row], survey: Survey) -> Iterator[Row]:
+        """Yields the rows that are samples, and notes in `survey` their labels, their columns and the rows left out."""
         labels: set[str] = set()
-        check = SplitCheck(self.name)
+        split_check = SplitCheck(self.name)
         for row in all_rows:
-            if row.watched:
-                check.add(row.watched)
+            if row.split_candidates:
+                split_check.add(row.split_candidates)
             if row.left_out:
-                survey.leftovers.leave_out(1, "row", row.left_out, f"{row.place} in {self.name}")
+                survey.leftovers.leave_out(1, "row", row.left_out, f"{row.location} in {self.name}")
                 continue
             if self.reading.labelled:
                 labels.update(row.captions)
@@ -171,47 +224,51 @@ class Table(changes.LooseFiles):
                 survey.details["held_out_folders"] = True
             survey.options = row.options or survey.options
             yield row
-        check.finish()
+        split_check.finish()
         survey.labels = sorted(labels)
 
     def _find_roots(self, count: int) -> list[str]:
-        given = self.reading.config.image_root
-        if given:
-            root = os.path.expanduser(given)
-            require(os.path.isdir(root), f"--data.image_root {given} is not a folder.")
+        """Returns the folders that the images' paths start from: --data.image_root, or those found near the table."""
+        image_root = self.reading.config.image_root
+        if image_root:
+            root = os.path.expanduser(image_root)
+            require(os.path.isdir(root), f"--data.image_root {image_root} is not a folder.")
             return [root]
         records = map(self._record, changes.evenly_spaced(count, PROBED_PATHS))
-        paths = (path or path_of_bad_row for _, path, _, _, path_of_bad_row, *_ in records)
+        paths = (record.path or record.image for record in records)  # a bad row has its path in `image`
         return roots.find(self.name, [os.fsdecode(path) for path in paths if path])
 
     def _fill(self, database: sqlite3.Connection, scratch: Path) -> Survey:
+        """Reads the table into an empty database, and returns its survey. Temporary files go into `scratch`."""
         survey = Survey()
-        joins = self.surveyed.details.get("joins", False)
+        merges_images = self.surveyed.details.get("joins", False)
         if self._is_parquet:
-            all_rows = rows.Parquet(self.name, self.reading).rows()
+            all_rows = Parquet(self.name, self.reading).rows()
         else:
             all_rows = rows.text_rows(self.name, self.reading, scratch)
-        kept = self._kept(all_rows, survey)
+        sample_rows = self._sample_rows(all_rows, survey)
         try:
-            database.executemany(_INSERT, (_stored(row, self.holds_images, joins) for row in kept))
+            database.executemany(_INSERT, (_to_record(row, self.holds_images, merges_images) for row in sample_rows))
         except NotData as refusal:  # stored too, so that a large file of another kind is read only once
             return Survey(refusal=refusal.args)
         if not self.holds_images:
-            self._drop_spare_rows(database, survey.leftovers)
+            self._drop_redundant_rows(database, survey.leftovers)
             with rows.open_file(self.name) as file:
                 survey.content = changes.whole_digest(file)
         survey.samples = dict(database.execute("SELECT split, count(*) FROM samples GROUP BY split"))
         return survey
 
-    def _drop_spare_rows(self, database: sqlite3.Connection, leftovers: Leftovers) -> None:
-        spare = database.execute(f"SELECT place, fault FROM samples WHERE {_HAS_GOOD_ROW}").fetchall()
-        for place, fault in spare:
+    def _drop_redundant_rows(self, database: sqlite3.Connection, leftovers: Leftovers) -> None:
+        """Removes the bad rows whose images also have good rows, and counts them as left out."""
+        redundant_rows = database.execute(f"SELECT place, fault FROM samples WHERE {_IS_REDUNDANT}").fetchall()
+        for location, fault in redundant_rows:
             reason = f"its image has other captions, but {fault}"
-            leftovers.leave_out(1, "row", reason, f"{place} in {self.name}")
-        if spare:
-            database.executescript(_WITHOUT_SPARE_ROWS)
+            leftovers.leave_out(1, "row", reason, f"{location} in {self.name}")
+        if redundant_rows:
+            database.executescript(_DROP_REDUNDANT_ROWS)
 
     def _make_database(self, target: Path) -> None:
+        """Writes the table's database, with its survey, to `target`."""
         try:
             with closing(sqlite3.connect(target)) as database, database:
                 database.executescript(_SCHEMA)
@@ -223,28 +280,30 @@ class Table(changes.LooseFiles):
         self._require_same_file()
 
     def _connect(self, wait: bool = True) -> sqlite3.Connection:
+        """Returns a new connection to the table's database in the cache, which is built first if necessary."""
         reading = self.reading
-        identity = (
+        cache_key = (
             os.path.abspath(self.name),
             self._stamp,
             reading.choices(),
             reading.negatives,
             reading.keeps_columns,
         )
-        return reading.cache.open(identity, self._make_database, _connect, self.holds_images, wait)
+        return reading.cache.open(cache_key, self._make_database, _open_database, bulky=self.holds_images, wait=wait)
 
     def prepare(self) -> None:
         if self.holds_images:
             self._connect(wait=False).close()
 
     def _open(self) -> sqlite3.Connection:
+        """Returns the connection that reads share, until `close`."""
         if self._database is None:
             self._database = self._connect()
         return self._database
 
     def _require_same_file(self) -> None:
-        if changes.stamp(self.name) != self._stamp:
-            raise changes.changed(f"The table {self.name}")
+        if changes.file_stamp(self.name) != self._stamp:
+            raise changes.changed_error(f"The table {self.name}")
 
     def _splits_of_rows(self) -> np.ndarray:
         if self._row_splits is not None:
@@ -253,57 +312,65 @@ class Table(changes.LooseFiles):
         in_order = self._open().execute("SELECT split FROM samples ORDER BY rowid")
         return np.fromiter((split for (split,) in in_order), "U5")
 
-    def _record(self, row: int) -> Any:
-        """The place, path, captions, fault, image, negatives and other cells of a row."""
-        if self._last_read[0] != row:
-            query = "SELECT place, path, captions, fault, image, negatives, others FROM samples WHERE rowid = ?"
+    def _record(self, row: int) -> _Record:
+        """Returns a row's record. The last one is remembered, since reading a sample asks for it several times."""
+        if self._last_read is None or self._last_read[0] != row:
             try:
-                self._last_read = (row, self._open().execute(query, (row + 1,)).fetchone())
+                values = self._open().execute("SELECT * FROM samples WHERE rowid = ?", (row + 1,)).fetchone()
             except sqlite3.DatabaseError as error:
                 raise UserError(
                     f"The cache's copy of {self.name} is damaged ({error}). Empty {self.reading.cache.folder}."
                 ) from None
-        require(self._last_read[1], f"{self.name} has fewer samples than when it was counted.")
+            require(values, f"{self.name} has fewer samples than when it was counted.")
+            self._last_read = (row, _Record._make(values))
         return self._last_read[1]
 
-    def _located(self, path: bytes | str) -> str:
-        places = [roots.within(root, os.fsdecode(path)) for root in self.roots or [os.path.dirname(self.name)]]
-        is_certain = len(places) == 1 and pairing.extension(places[0]) in IMAGE_EXTENSIONS
-        return places[0] if is_certain else next(filter(None, map(roots.existing, places)), places[0])
+    def _image_file(self, path: bytes | str) -> str:
+        """Returns the file that a row's path names: the first that exists under a root, or else the first guess."""
+        image_roots = self.roots or [os.path.dirname(self.name)]
+        candidates = [roots.resolve_path(root, os.fsdecode(path)) for root in image_roots]
+        if len(candidates) == 1 and pairing.extension(candidates[0]) in IMAGE_EXTENSIONS:
+            return candidates[0]
+        return next(filter(None, map(roots.existing_image, candidates)), candidates[0])
 
     def _files(self, row: int) -> list[str]:
-        path = self._record(row)[1]
-        return [self._located(path)] if path else []
+        path = self._record(row).path
+        return [self._image_file(path)] if path else []
 
     def image_files(self) -> Iterator[tuple[str, str]]:
-        """For each row of any split: the absolute path of its image file, or the empty string, and its own split."""
+        """Yields, for each row of any split, the absolute path of its image file or the empty string, and its split."""
         if not self.holds_images:
             with closing(self._connect()) as database:
                 for path, split in database.execute("SELECT coalesce(path, image), split FROM samples ORDER BY rowid"):
-                    yield os.path.abspath(self._located(path)) if path else "", split
+                    yield os.path.abspath(self._image_file(path)) if path else "", split
 
     def key(self, index: int) -> str:
-        place, path, *_ = self._record(self._row_of(index))
-        return path.decode(errors="replace") if path and not self.holds_images else place
+        record = self._record(self._row_of(index))
+        return record.path.decode(errors="replace") if record.path and not self.holds_images else record.location
 
     def _read_row(self, row: int) -> Sample:
-        _, path, captions, fault, image, *lists = self._record(row)
-        if fault:
-            raise BadSample(fault)
+        record = self._record(row)
+        if record.fault:
+            raise BadSample(record.fault)
+        image = record.image
         if not isinstance(image, bytes):
-            image = read_file(self._located(path or image), MAX_IMAGE_BYTES, "image")
-        negatives, others = (json.loads(f"[{entries}]") if entries else () for entries in lists)
-        return Sample(image, json.loads(f"[{captions}]"), negatives=negatives, columns=others)
+            image = read_file(self._image_file(record.path or image), MAX_IMAGE_BYTES, "image")
+        return Sample(
+            image,
+            _parse_items(record.captions),
+            negatives=_parse_items(record.negatives) or (),
+            columns=_parse_items(record.other_columns) or (),
+        )
 
     def read(self, index: int) -> Sample:
         if not self.reading.config.accept_changes:
             self._require_same_file()
         row = self._row_of(index)
-        return self._read_row(row) if self.holds_images else self._read_watched(row)
+        return self._read_row(row) if self.holds_images else self._read_checking_for_changes(row)
 
     def close(self) -> None:
         super().close()
         if self._database:
             self._database.close()
         self._database = None
-        self._last_read = (-1, None)
+        self._last_read = None

@@ -1,4 +1,4 @@
-"""Finds the samples in a tar archive: members grouped by name, wherever they lie."""
+"""Indexes a tar archive: finds its samples by grouping members by name, wherever they lie in it."""
 
 import gzip
 import json
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -25,36 +25,59 @@ from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_TEXT_BYTES, BadSample
 from dsclip.errors import UserError, require
 
 ABSENT = -1
+"""The offset of a member that is missing, or is not a regular file."""
+MAX_KEY_BYTES = 255
+_GZIP_MAGIC = b"\x1f\x8b"
 MAX_UNPACKED_MEMBER = 2**30
-_BLOCK = tarfile.BLOCKSIZE
+_BLOCK_BYTES = tarfile.BLOCKSIZE
+
+
+class _Span(NamedTuple):
+    """Where a member's content lies in the archive."""
+
+    offset: int
+    size: int
+
+
+_NO_CONTENT = _Span(ABSENT, 0)
+
+
+class _Member(NamedTuple):
+    path: str
+    span: _Span
 
 
 def is_gzipped(file: BinaryIO) -> bool:
-    """Whether a file is compressed with gzip, whatever its name."""
-    return os.pread(file.fileno(), 2, 0) == b"\x1f\x8b"
+    """Returns whether a file is compressed with gzip, whatever its name."""
+    return os.pread(file.fileno(), len(_GZIP_MAGIC), 0) == _GZIP_MAGIC
 
 
-def is_whole(file: BinaryIO) -> bool:
-    """Whether a plain archive ends as it must, in a block of zeros."""
+def is_complete(file: BinaryIO) -> bool:
+    """Returns whether a plain archive ends as it must, in a block of zeros."""
     size = os.fstat(file.fileno()).st_size
-    return size >= _BLOCK and size % _BLOCK == 0 and not any(os.pread(file.fileno(), _BLOCK, size - _BLOCK))
+    return (
+        size >= _BLOCK_BYTES
+        and size % _BLOCK_BYTES == 0
+        and not any(os.pread(file.fileno(), _BLOCK_BYTES, size - _BLOCK_BYTES))
+    )
 
 
-def check_end(file: BinaryIO, name: str) -> None:
-    """Refuse a plain archive that is not whole."""
-    require(is_whole(file), f"The shard {name} is cut off, or is not a tar archive. Fetch or write it again.")
+def require_complete(file: BinaryIO, name: str) -> None:
+    """Raises `UserError` if a plain archive is truncated."""
+    require(is_complete(file), f"The shard {name} is cut off, or is not a tar archive. Fetch or write it again.")
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _tar_errors(name: str) -> Iterator[None]:
+    """Turns the errors of tarfile and gzip into a `UserError` about the shard `name`."""
     try:
         yield
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"The shard {name} is cut off or damaged ({error}). Fetch or write it again.") from None
 
 
-class _Header(tarfile.TarInfo):
-    """tarfile reads a long name or an extended header into memory, whatever size it claims."""
+class _CheckedHeader(tarfile.TarInfo):
+    """A tar header that refuses absurd sizes. tarfile would read a long name or an extended header of any size."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         extended = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
@@ -64,6 +87,8 @@ class _Header(tarfile.TarInfo):
 
 
 class _Tee:
+    """A reader that also writes all that it reads to `copy`."""
+
     def __init__(self, source: Any, copy: BinaryIO) -> None:
         self._source, self._copy = source, copy
 
@@ -73,11 +98,11 @@ class _Tee:
         return block
 
 
-def gunzip(packed: BinaryIO, copy: BinaryIO, name: str) -> None:
-    """Unpack the compression only, watching the headers go by so that a bomb is refused at once."""
-    with _reading(name), gzip.open(packed) as stream:
+def gunzip(compressed: BinaryIO, copy: BinaryIO, name: str) -> None:
+    """Decompresses a gzipped tar into `copy`, checking the headers on the way so that a bomb is refused at once."""
+    with _tar_errors(name), gzip.open(compressed) as stream:
         tee: Any = _Tee(stream, copy)
-        with tarfile.open(fileobj=tee, mode="r|", tarinfo=_Header, bufsize=2**16) as archive:
+        with tarfile.open(fileobj=tee, mode="r|", tarinfo=_CheckedHeader, bufsize=2**16) as archive:
             for member in archive:
                 require(
                     member.size <= MAX_UNPACKED_MEMBER,
@@ -89,19 +114,19 @@ def gunzip(packed: BinaryIO, copy: BinaryIO, name: str) -> None:
         copy.write(rest)
 
 
-def _members(file: BinaryIO, name: str) -> Iterator[tuple[str, tuple[int, int]]]:
-    """Each file's name, offset and size."""
-    places: dict[str, tuple[int, int]] = {}
+def _members(file: BinaryIO, name: str) -> Iterator[_Member]:
+    """Yields each member of a plain archive but its folders."""
+    spans: dict[str, _Span] = {}
     file.seek(0)
-    with _reading(name), tarfile.open(fileobj=file, mode="r:", tarinfo=_Header) as archive:
+    with _tar_errors(name), tarfile.open(fileobj=file, mode="r:", tarinfo=_CheckedHeader) as archive:
         for member in archive:
             if member.isreg() and not member.issparse():
-                places[member.name] = (member.offset_data, member.size)
-            elif member.islnk() and member.linkname in places:  # GNU tar stores equal files once
-                places[member.name] = places[member.linkname]
+                spans[member.name] = _Span(member.offset_data, member.size)
+            elif member.islnk() and member.linkname in spans:  # GNU tar stores equal files once
+                spans[member.name] = spans[member.linkname]
             elif member.isdir():
                 continue
-            yield member.name, places.get(member.name, (ABSENT, 0))
+            yield _Member(member.name.removeprefix("./"), spans.get(member.name, _NO_CONTENT))
         # tarfile takes a damaged header for the end.
         file.seek(archive.offset)
         rest = file.read(MAX_TEXT_BYTES)
@@ -121,74 +146,93 @@ class Index:
     content: int
     """A digest of the archive that the offsets belong to."""
     size: int
+    """The archive's size in bytes."""
     refusal: Sequence[Any]
+    """If the archive holds no samples, the arguments of the `NotData` error that says why."""
     labels: list[str]
-    """Both as a `Survey`'s."""
+    """The distinct class labels, in a labelled source."""
 
     def save(self, path: Path) -> None:
-        """Write it as a zip file, whose checksums show any damage."""
-        facts = vars(self) | {"leftovers": asdict(self.leftovers)}
-        del facts["rows"]
+        """Writes the index as a zip file, whose checksums show any damage."""
+        metadata = vars(self) | {"leftovers": asdict(self.leftovers)}
+        del metadata["rows"]
         with path.open("wb") as file:
-            np.savez(file, rows=self.rows, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8))
+            np.savez(file, rows=self.rows, facts=np.frombuffer(json.dumps(metadata).encode(), np.uint8))
 
     @classmethod
     def load(cls, path: Path, with_rows: bool = True) -> "Index":
-        """Read what `save` wrote, or raise `Damaged`. The rows are nearly all of it, and counting needs none."""
+        """Reads what `save` wrote, or raises `Damaged`.
+
+        The rows are nearly all of the file, and counting needs none.
+        """
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                facts = json.loads(stored["facts"].tobytes())
+                metadata = json.loads(stored["facts"].tobytes())
                 rows = stored["rows"] if with_rows else np.empty(0)
-                return cls(rows, **facts | {"leftovers": Leftovers(**facts["leftovers"])})
+                return cls(rows, **metadata | {"leftovers": Leftovers(**metadata["leftovers"])})
         except (zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
             raise Damaged(error) from None
 
 
-def _visible(members: list[tuple[str, tuple[int, int]]]) -> list[tuple[str, tuple[int, int]]]:
-    """The members that are not hidden. The folder that holds them all may be, as one under .cache/ is."""
-    steps = [(member, *member[0].rpartition("/")[::2]) for member in members]
-    folders = {folder for _, folder, name in steps if not pairing.is_hidden(name)}
-    depth = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
-    shown = {folder for folder in folders if not any(map(pairing.lies_hidden, folder.split("/")[depth:]))}
-    return [member for member, folder, name in steps if folder in shown and not pairing.is_hidden(name)]
+def _visible_members(members: list[_Member]) -> list[_Member]:
+    """Returns the members that are not hidden. The folder that holds them all may be hidden, as .cache/data/ is."""
+    folders_by_member = []
+    for member in members:
+        folder, _, name = member.path.rpartition("/")
+        if not pairing.is_hidden(name):
+            folders_by_member.append((member, folder))
+    folders = {folder for _, folder in folders_by_member}
+    common_depth = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
+    hidden = {folder for folder in folders if any(map(pairing.lies_hidden, folder.split("/")[common_depth:]))}
+    return [member for member, folder in folders_by_member if folder not in hidden]
 
 
 def index_archive(file: BinaryIO, name: str, reading: Reading) -> Index:
-    """Find the samples in a plain archive, and account for its other members."""
-    members = [(path.removeprefix("./"), place) for path, place in _members(file, name)]
-    visible = _visible(members)
-    paths = [path for path, _ in visible]
+    """Finds the samples in a plain archive, and accounts for its other members."""
+    members = list(_members(file, name))
+    visible = _visible_members(members)
+    paths = [member.path for member in visible]
     paired = pairing.pair(paths, reading)
     leftovers = paired.leftovers(paths, lambda path: f"{path} in {name}")
     leftovers.companions += len(members) - len(visible)
 
     rows: list[tuple[Any, ...]] = []
     labels: set[str] = set()
-    for roles in paired.samples:
-        path, _ = visible[next(iter(roles.values()))]
-        key = os.fsencode(posixpath.splitext(path)[0])[-255:]
-        places = (visible[roles[role]][1] if role in roles else (ABSENT, 0) for role in pairing.ROLES)
+    for sample_files in paired.samples:
+        image_path = paths[sample_files["image"]]
+        key = os.fsencode(posixpath.splitext(image_path)[0])[-MAX_KEY_BYTES:]
+        spans = {role: visible[position].span for role, position in sample_files.items()}
         if reading.labelled:
-            labels.update(_labels(file, {role: visible[at][1] for role, at in roles.items()}, reading))
-        rows.append((key, splits.named_by_folders(posixpath.dirname(path)), *places))
-    longest_key = max((len(row[0]) for row in rows), default=1)
-    layout = [("key", f"S{longest_key}"), ("split", "S5"), *((role, "<i8", (2,)) for role in pairing.ROLES)]
-    refusal = _no_samples(paths, name, reading).args if paths and not rows else ()
-    counts, size = dict(Counter(split for _, split, *_ in rows)), os.fstat(file.fileno()).st_size
-    return Index(np.array(rows, dtype=layout), counts, leftovers, sampled_digest(file), size, refusal, sorted(labels))
+            labels.update(_read_labels(file, spans, reading))
+        split = splits.named_by_folders(posixpath.dirname(image_path))
+        rows.append((key, split, *(spans.get(role, _NO_CONTENT) for role in pairing.ROLES)))
+    longest_key = max((len(key) for key, *_ in rows), default=1)
+    row_dtype = [("key", f"S{longest_key}"), ("split", "S5"), *((role, "<i8", (2,)) for role in pairing.ROLES)]
+    return Index(
+        rows=np.array(rows, dtype=row_dtype),
+        samples=dict(Counter(split for _, split, *_ in rows)),
+        leftovers=leftovers,
+        content=sampled_digest(file),
+        size=os.fstat(file.fileno()).st_size,
+        refusal=_no_samples_error(paths, name, reading).args if paths and not rows else (),
+        labels=sorted(labels),
+    )
 
 
-def _labels(file: BinaryIO, places: dict[str, tuple[int, int]], reading: Reading) -> list[str]:
+def _read_labels(file: BinaryIO, spans: dict[str, _Span], reading: Reading) -> list[str]:
+    """Returns the label of the sample whose members lie at these spans, or an empty list if it cannot be read."""
+
     def read(role: str) -> bytes:
-        offset, size = places[role]
+        offset, size = spans[role]
         return os.pread(file.fileno(), min(size, MAX_TEXT_BYTES), max(0, offset))
 
     with suppress(BadSample):
-        return pairing.read_sample(b"", places, read, "joined", reading).captions
+        return pairing.read_sample(b"", spans, read, "joined", reading).captions
     return []
 
 
-def _no_samples(paths: list[str], name: str, reading: Reading) -> NotData:
+def _no_samples_error(paths: list[str], name: str, reading: Reading) -> NotData:
+    """Returns the error for an archive that has members but no sample."""
     extensions = {posixpath.basename(path).partition(".")[2].lower() or "none" for path in paths}
     missing, wanted = ("label", "cls") if reading.labelled else ("caption", "txt, caption or json")
     return NotData.about(

@@ -1,18 +1,17 @@
-"""The fixed map from a teacher's embeddings to the student's targets, whatever the two widths."""
+"""The fixed linear map from a teacher's embeddings to the student's targets. The two widths may differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsclip.objective.tiles import strict_fp32
-
-Sides = dict[str, Tensor]
+from dsclip.objective.tiles import TensorsBySide, strict_fp32
 
 
-def _centred(embeddings: Sides) -> Tensor:
-    """Both towers' embeddings as one matrix, each less its own tower's mean."""
+def _centred(embeddings: TensorsBySide) -> Tensor:
+    """Returns both towers' embeddings as one matrix, after subtracting each tower's mean."""
     return torch.cat([embeddings[side] - embeddings[side].mean(0) for side in ("image", "text")]).double()
 
 
@@ -21,39 +20,44 @@ class Alignment:
     """One matrix serves both towers, so that the targets match each other as the teacher's embeddings do."""
 
     matrix: Tensor
-    """The teacher's width x the student's."""
+    """Its shape is the teacher's width x the student's."""
     image_shift: Tensor
     text_shift: Tensor
 
-    def targets(self, side: str, teachers: Tensor) -> Tensor:
-        """Unit-length targets for these embeddings of the teacher's."""
-        with strict_fp32(teachers.device):
-            return F.normalize(torch.addmm(getattr(self, f"{side}_shift"), teachers, self.matrix), dim=-1)
+    def targets(self, side: str, teacher: Tensor) -> Tensor:
+        """Returns the unit-length targets for these embeddings of the teacher."""
+        with strict_fp32(teacher.device):
+            return F.normalize(torch.addmm(getattr(self, f"{side}_shift"), teacher, self.matrix), dim=-1)
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> "Alignment":
+        """Returns an alignment with the function applied to each of its three tensors."""
+        return Alignment(function(self.matrix), function(self.image_shift), function(self.text_shift))
 
     @classmethod
     def identity(cls, width: int) -> "Alignment":
-        """For a student that is in the teacher's space already."""
+        """Returns the alignment that changes nothing, for a student that is in the teacher's space already."""
         return cls(torch.eye(width), torch.zeros(width), torch.zeros(width))
 
     @classmethod
-    def principal(cls, teachers: Sides, width: int) -> "Alignment":
-        """For a student with no space of its own yet: the directions in which the teacher's embeddings vary most.
+    def principal(cls, teacher: TensorsBySide, width: int) -> "Alignment":
+        """Returns the projection onto the teacher's principal directions, for a student that is not trained yet.
 
-        What all of a tower's embeddings share tells nothing about a sample, and is most of their length. It is removed.
+        Each tower's mean is removed: it says nothing about a sample, yet makes up most of an embedding's length.
         """
-        centred = _centred(teachers)
+        centred = _centred(teacher)
         directions = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :width].float()
         matrix = F.pad(directions, (0, width - directions.shape[1]))
-        return cls(matrix, -teachers["image"].mean(0) @ matrix, -teachers["text"].mean(0) @ matrix)
+        return cls(matrix, -teacher["image"].mean(0) @ matrix, -teacher["text"].mean(0) @ matrix)
 
     @classmethod
-    def nearest(cls, teachers: Sides, students: Sides) -> "Alignment":
-        """For a trained student: the rotation that brings the teacher nearest to it (orthogonal Procrustes).
+    def nearest(cls, teacher: TensorsBySide, student: TensorsBySide) -> "Alignment":
+        """Returns the rotation that brings the teacher nearest to a trained student (orthogonal Procrustes).
 
-        The targets keep the student's own means and spread, so that its temperature still suits them.
+        The targets keep the student's means and spread, so that its temperature still suits them.
         """
-        source, goal = _centred(teachers), _centred(students)
+        source, goal = _centred(teacher), _centred(student)
         left, _, right = torch.linalg.svd(source.T @ goal, full_matrices=False)
         rotation = left @ right
         matrix = (rotation * goal.norm() / (source @ rotation).norm().clamp(min=1e-12)).float()
-        return cls(matrix, *(students[side].mean(0) - teachers[side].mean(0) @ matrix for side in ("image", "text")))
+        image_shift, text_shift = (student[side].mean(0) - teacher[side].mean(0) @ matrix for side in ("image", "text"))
+        return cls(matrix, image_shift, text_shift)

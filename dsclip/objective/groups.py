@@ -1,4 +1,4 @@
-"""Which pairs of a batch are positives for each other, since they share an image, a class or a caption."""
+"""Finds the pairs of a batch that are positives for each other, because they share an image, a class or a caption."""
 
 from collections.abc import Sequence
 
@@ -8,23 +8,26 @@ from torch import Tensor
 from dsclip.dist.comm import Comm
 
 
-def groups_of(keys: Sequence[Tensor], comm: Comm) -> Tensor | None:
-    """For each of this rank's pairs, the number of its group, or 0 if it is alone. None if every pair is alone.
+def groups_of(id_columns: Sequence[Tensor], comm: Comm) -> Tensor | None:
+    """Returns each local pair's group number, which is 0 if the pair is alone. Returns None if all pairs are alone.
 
-    Each key has a number for each pair, or 0 for none. Pairs with an equal number are in one group, and so are those
-    that a third pair links. Every rank must call it.
+    Each column has an id for each pair, or 0 for none. The groups are the connected components: pairs that share an id
+    are in one group, and so are those that a third pair links. Every rank must call it.
     """
-    own = torch.stack(list(keys), dim=1)
-    gathered = own if comm.world == 1 else comm.gather(own.to(comm.device)).cpu()
-    rows = torch.arange(len(gathered))
-    links = [column.where(column != 0, -1 - rows).unique(return_inverse=True)[1] for column in gathered.T]
-    first, before = rows, None
-    while before is None or not torch.equal(first, before):
-        before = first
-        for link in links:
-            first = rows.scatter_reduce(0, link, first, "amin", include_self=False)[link]
-    if torch.equal(first, rows):
+    local_ids = torch.stack(list(id_columns), dim=1)
+    global_ids = local_ids if comm.world == 1 else comm.gather(local_ids.to(comm.device)).cpu()
+    rows = torch.arange(len(global_ids))
+    # Each 0 becomes an id that no other pair has, and each column's ids are then numbered from 0.
+    dense_columns = [column.where(column != 0, -1 - rows).unique(return_inverse=True)[1] for column in global_ids.T]
+    # Each pair takes the lowest row of any pair with which it shares an id, until nothing changes.
+    lowest_row, previous = rows, None
+    while previous is None or not torch.equal(lowest_row, previous):
+        previous = lowest_row
+        for ids in dense_columns:
+            lowest_row = rows.scatter_reduce(0, ids, lowest_row, "amin", include_self=False)[ids]
+    if torch.equal(lowest_row, rows):
         return None
-    is_alone = first.bincount()[first] == 1
-    # Above every row's number, by which the losses know a pair that is alone.
-    return comm.own((first + len(rows)).masked_fill(is_alone, 0))
+    is_alone = lowest_row.bincount()[lowest_row] == 1
+    # The losses give a pair that is alone its row number as its group, so the real groups are numbered above those.
+    group_numbers = lowest_row + len(rows)
+    return comm.own(group_numbers.masked_fill(is_alone, 0))

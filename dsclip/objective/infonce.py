@@ -8,11 +8,11 @@ from torch import Tensor
 
 from dsclip.dist.comm import Comm
 from dsclip.objective.tiles import (
-    LEFT_OUT,
-    Contrast,
+    MASKED_LOGIT,
     HardNegatives,
+    LossAndGradients,
     all_groups,
-    positives,
+    positive_diagonal,
     spans,
     strict_fp32,
     tile_side,
@@ -29,61 +29,68 @@ def infonce(
     tile: int | None = None,
     groups: Tensor | None = None,
     negatives: HardNegatives | None = None,
-) -> Contrast:
-    """`weight` times the mean loss of all ranks' pairs, without those that `relevant` marks false.
+) -> LossAndGradients:
+    """Returns `weight` times the mean loss of all ranks' pairs, with its gradients. Every rank must call it.
 
-    Pairs with the same number in `groups`, which are hashes, share their target evenly. Hard `negatives` are more
-    captions for an image to choose among, and choose no image themselves.
+    Pairs that `relevant` marks false are left out. Pairs with the same number in `groups` share their target evenly.
+    Hard `negatives` are further captions for an image to choose among, and choose no image themselves.
 
-    Rows are all ranks' images and columns this rank's texts. A first sweep over the tiles finds each
-    row's and column's log-sum-exp; a second turns them into probabilities, and those into gradients.
+    The logits are computed in square tiles of side `tile`. Their rows are all ranks' images, and their columns this
+    rank's texts. A first sweep over the tiles finds each row's and each column's log-sum-exp (lse). A second sweep
+    turns the logits into probabilities, and those into gradients.
     """
     tile = tile or tile_side(images.device)
     with strict_fp32(images.device):
-        queries, offset = comm.gather(images) * scale, comm.rank * len(texts)
+        queries = comm.gather(images) * scale
+        offset = comm.rank * len(texts)  # the row of this rank's first pair
         all_relevant = None if relevant is None else comm.gather(relevant)
         row_spans, column_spans = spans(len(queries), tile), spans(len(texts), tile)
 
         def logits(rows: slice, columns: slice) -> Tensor:
-            values = queries[rows] @ texts[columns].T
+            tile_logits = queries[rows] @ texts[columns].T
             if relevant is not None and all_relevant is not None:
-                values.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), LEFT_OUT)
-            return values
+                tile_logits.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), MASKED_LOGIT)
+            return tile_logits
 
-        counted = texts.new_ones(len(texts)) if relevant is None else relevant.float()
+        is_counted = texts.new_ones(len(texts)) if relevant is None else relevant.float()
         if groups is not None:
-            _, group_of, sizes = all_groups(groups, relevant, comm).unique(return_inverse=True, return_counts=True)
-            own_group_of = comm.own(group_of)
-            each_target = counted / sizes[own_group_of]
+            global_groups = all_groups(groups, relevant, comm)
+            _, group_index, group_sizes = global_groups.unique(return_inverse=True, return_counts=True)
+            local_group_index = comm.own(group_index)
+            target_weight = is_counted / group_sizes[local_group_index]
 
         def targets(rows: slice, columns: slice) -> Tensor:
-            return (group_of[rows, None] == own_group_of[columns]) * each_target[columns]
+            return (group_index[rows, None] == local_group_index[columns]) * target_weight[columns]
 
-        positive = (comm.own(queries) * texts).sum(1) if groups is None else torch.zeros_like(counted)
-        row_lse, column_lse = (queries.new_full((len(queries),), LEFT_OUT), texts.new_full((len(texts),), LEFT_OUT))
+        # First sweep: the loss.
+        positive_logits = (comm.own(queries) * texts).sum(1) if groups is None else torch.zeros_like(is_counted)
+        row_lse = queries.new_full((len(queries),), MASKED_LOGIT)
+        column_lse = texts.new_full((len(texts),), MASKED_LOGIT)
         for rows, columns in product(row_spans, column_spans):
-            values = logits(rows, columns)
-            row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
-            column_lse[columns] = torch.logaddexp(column_lse[columns], values.logsumexp(0))
+            tile_logits = logits(rows, columns)
+            row_lse[rows] = torch.logaddexp(row_lse[rows], tile_logits.logsumexp(1))
+            column_lse[columns] = torch.logaddexp(column_lse[columns], tile_logits.logsumexp(0))
             if groups is not None:
-                positive[columns] += values.mul_(targets(rows, columns)).sum(0)
+                positive_logits[columns] += tile_logits.mul_(targets(rows, columns)).sum(0)
         if negatives:
-            for rows, _, values in _hard_tiles(queries, negatives, all_relevant, tile):
-                row_lse[rows] = torch.logaddexp(row_lse[rows], values.logsumexp(1))
+            for rows, _, tile_logits in _hard_negative_tiles(queries, negatives, all_relevant, tile):
+                row_lse[rows] = torch.logaddexp(row_lse[rows], tile_logits.logsumexp(1))
         row_lse = comm.logsumexp(row_lse)
-        losses = comm.own(row_lse) + column_lse - 2 * positive
+        losses = comm.own(row_lse) + column_lse - 2 * positive_logits
         if relevant is not None and all_relevant is not None:  # so that a dropped pair's probabilities are 0
             row_lse.masked_fill_(~all_relevant, 0)
             column_lse.masked_fill_(~relevant, 0)
 
+        # Second sweep: a logit's gradient is its probability in its row and in its column, less twice its target.
         query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
         for rows, columns in product(row_spans, column_spans):
-            values = logits(rows, columns)
-            grad_logits = (values - row_lse[rows, None]).exp_().add_(values.sub_(column_lse[columns]).exp_())
+            tile_logits = logits(rows, columns)
+            grad_logits = (tile_logits - row_lse[rows, None]).exp_()
+            grad_logits.add_(tile_logits.sub_(column_lse[columns]).exp_())
             if groups is None:
-                matches = positives(grad_logits, rows, columns, offset)
-                first = max(columns.start, rows.start - offset)
-                matches -= 2 * counted[first : first + len(matches)]
+                positive_entries = positive_diagonal(grad_logits, rows, columns, offset)
+                first_column = max(columns.start, rows.start - offset)
+                positive_entries -= 2 * is_counted[first_column : first_column + len(positive_entries)]
             else:
                 grad_logits.sub_(targets(rows, columns), alpha=2)
             query_gradient[rows].addmm_(grad_logits, texts[columns])
@@ -91,27 +98,31 @@ def infonce(
 
         gradients = {"text": text_gradient}
         # The logits are linear in the scale as in the texts, so one gradient gives the other.
-        own_scale_gradient = (text_gradient * texts).sum()
+        local_scale_gradient = (text_gradient * texts).sum()
         if negatives:
             gradients["negatives"] = torch.zeros_like(negatives.embeddings)
-            for rows, columns, values in _hard_tiles(queries, negatives, all_relevant, tile):
-                grad_logits = values.sub_(row_lse[rows, None]).exp_()
+            for rows, columns, tile_logits in _hard_negative_tiles(queries, negatives, all_relevant, tile):
+                grad_logits = tile_logits.sub_(row_lse[rows, None]).exp_()
                 query_gradient[rows].addmm_(grad_logits, negatives.embeddings[columns])
                 gradients["negatives"][columns].addmm_(grad_logits.T, queries[rows])
-            own_scale_gradient += (gradients["negatives"] * negatives.embeddings).sum()
+            local_scale_gradient += (gradients["negatives"] * negatives.embeddings).sum()
 
-        sums = [(losses * counted).sum(), own_scale_gradient, counted.sum()]
-        loss, log_scale_gradient, pairs = comm.sum_(torch.stack(sums))
-        mean = weight / (2 * pairs.clamp(min=1))
-        image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * mean)
-        gradients = {"image": image_gradient} | {name: gradient.mul_(mean) for name, gradient in gradients.items()}
-        return Contrast(loss * mean, gradients, log_scale_gradient * mean)
+        sums = [(losses * is_counted).sum(), local_scale_gradient, is_counted.sum()]
+        loss, log_scale_gradient, pair_count = comm.sum_(torch.stack(sums))
+        normaliser = weight / (2 * pair_count.clamp(min=1))
+        image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * normaliser)
+        gradients = {"image": image_gradient} | {
+            name: gradient.mul_(normaliser) for name, gradient in gradients.items()
+        }
+        return LossAndGradients(loss * normaliser, gradients, log_scale_gradient * normaliser)
 
 
-def _hard_tiles(
+def _hard_negative_tiles(
     queries: Tensor, negatives: HardNegatives, relevant: Tensor | None, tile: int
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each tile of the logits of all ranks' images with this rank's hard negatives, after its rows and columns."""
+    """Yields the rows, the columns and the logits of each tile of all ranks' images x this rank's hard negatives."""
     for rows, columns in product(spans(len(queries), tile), spans(len(negatives.counted), tile)):
-        counted = negatives.counted[columns] if relevant is None else negatives.counted[columns] & relevant[rows, None]
-        yield rows, columns, (queries[rows] @ negatives.embeddings[columns].T).masked_fill_(~counted, LEFT_OUT)
+        is_counted = negatives.counted[columns]
+        if relevant is not None:
+            is_counted = is_counted & relevant[rows, None]
+        yield rows, columns, (queries[rows] @ negatives.embeddings[columns].T).masked_fill_(~is_counted, MASKED_LOGIT)

@@ -1,4 +1,4 @@
-"""A loss that a user wrote, with its gradient for the embeddings and the logit scale."""
+"""Differentiates a user's custom loss with respect to the embeddings and the logit scale."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,50 +8,57 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsclip.errors import require
-from dsclip.objective.tiles import Contrast, strict_fp32
+from dsclip.objective.tiles import LossAndGradients, strict_fp32
 from dsclip.utils.seeds import seeded, seeded_everywhere
 
 OwnLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From the whole batch's image embeddings, its text embeddings and the logit scale, to a scalar."""
+"""Takes the global batch's image embeddings, its text embeddings and the logit scale, and returns a scalar."""
 PROBED_PAIRS, PROBED_SCALE = 256, 14.0
+"""The batch size and the logit scale at which a loss's signature is taken."""
 
 
-def differentiate(loss: OwnLoss, images: Tensor, texts: Tensor, scale: Tensor, seed: int = 0) -> Contrast:
-    """The loss and its gradients, in fp32. A loss that draws random numbers gets the same ones for the same seed."""
+def differentiate(loss: OwnLoss, images: Tensor, texts: Tensor, scale: Tensor, seed: int = 0) -> LossAndGradients:
+    """Returns the loss and its gradients, in fp32. A loss that draws random numbers gets the same ones for a `seed`."""
     inputs = [tensor.detach().requires_grad_() for tensor in (images, texts, scale)]
     with strict_fp32(images.device), torch.enable_grad(), seeded_everywhere(seed), seeded(seed, images.device):
-        value = loss(*(tensor.clone() for tensor in inputs))  # so that it may change them in place
+        value = loss(*(tensor.clone() for tensor in inputs))  # The loss may change its inputs in place.
         is_scalar = isinstance(value, Tensor) and value.numel() == 1
-        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        require(is_scalar, f"loss= must return one number as a tensor, and returned {found}. Take the mean.")
+        returned = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        require(is_scalar, f"loss= must return one number as a tensor, and returned {returned}. Take the mean.")
         require(value.requires_grad, "loss= returns a value that has no gradient. Do not detach the embeddings.")
         require(
-            all(any(leaf is own for own in inputs) for leaf in _leaves(value)),
+            all(any(leaf is tensor for tensor in inputs) for leaf in _leaves(value)),
             "loss= has parameters of its own, which dsclip would neither train nor save.\n"
             "Move them into a tower, or give them requires_grad=False.",
         )
-        of_images, of_texts, of_scale = torch.autograd.grad(value, inputs, materialize_grads=True)
-    return Contrast(value.detach().float().reshape(()), {"image": of_images, "text": of_texts}, of_scale * scale)
+        image_gradient, text_gradient, scale_gradient = torch.autograd.grad(value, inputs, materialize_grads=True)
+    return LossAndGradients(
+        loss=value.detach().float().reshape(()),
+        gradients={"image": image_gradient, "text": text_gradient},
+        log_scale_gradient=scale_gradient * scale,  # the chain rule, for scale = exp(log_scale)
+    )
 
 
 def _leaves(value: Tensor) -> Iterator[Tensor]:
-    """The tensors that a backward pass from this value would give a gradient."""
-    waiting, seen = [value.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += (before for before, _ in node.next_functions)
+    """Yields the tensors that a backward pass from this value would give a gradient."""
+    nodes_to_visit, visited = [value.grad_fn], set()
+    while nodes_to_visit:
+        node = nodes_to_visit.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            nodes_to_visit += (next_node for next_node, _ in node.next_functions)
             if hasattr(node, "variable"):
                 yield node.variable
 
 
 def signature(loss: OwnLoss, batch: int, width: int, device: torch.device) -> list[float]:
-    """Its value and the sizes of its gradients on fixed embeddings. They change when its code does."""
+    """Returns the loss's value and the sizes of its gradients on fixed embeddings. These change when its code does."""
     noise = np.random.RandomState(0).standard_normal((2, min(batch, PROBED_PAIRS), width)).astype(np.float32)
-    images, other = torch.from_numpy(noise).to(device)
-    images, texts = F.normalize(images, dim=1), F.normalize(images + 4 * other, dim=1)
-    found = differentiate(loss, images, texts, torch.tensor(PROBED_SCALE, device=device))
-    figures = torch.stack([found.loss, found.log_scale_gradient, *(each.norm() for each in found.gradients.values())])
-    require(figures.isfinite().all(), "On random embeddings, loss= or its gradient is not finite.")
-    return figures.tolist()
+    images, text_noise = torch.from_numpy(noise).to(device)
+    images, texts = F.normalize(images, dim=1), F.normalize(images + 4 * text_noise, dim=1)
+    result = differentiate(loss, images, texts, torch.tensor(PROBED_SCALE, device=device))
+    values = torch.stack(
+        [result.loss, result.log_scale_gradient, *(gradient.norm() for gradient in result.gradients.values())]
+    )
+    require(values.isfinite().all(), "On random embeddings, loss= or its gradient is not finite.")
+    return values.tolist()

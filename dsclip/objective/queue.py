@@ -1,4 +1,4 @@
-"""A FIFO of past keys, dealt out over the ranks like cards."""
+"""A FIFO queue of past keys, spread round-robin over the ranks. A key is an embedding that takes no gradient."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from dsclip.dist.comm import Comm
 
 @dataclass(frozen=True)
 class Keys:
-    """Some pairs as keys, with what tells a false negative: the ids of their images and their captions."""
+    """The keys of some pairs, with the ids of their images and captions, by which false negatives are recognised."""
 
     embeddings: dict[str, Tensor]
-    """For each side that is queued."""
+    """The embeddings of each side that is queued."""
     sample: Tensor
     caption: Tensor
 
@@ -27,68 +27,79 @@ class Keys:
 
 
 class Queue:
-    """A ring of `size` slots. Entry n lies in slot n % size, and slot s on rank s % world."""
+    """A ring buffer of `size` slots. Entry n lies in slot n % size, and slot s on rank s % world."""
 
     def __init__(self, size: int, width: int, sides: Sequence[str], comm: Comm) -> None:
         self.size, self.sides, self._comm = size, sides, comm
         self.pushed = 0
+        """How many entries have ever been added."""
         slots, device = len(range(comm.rank, size, comm.world)), comm.device
         self.columns = {side: torch.zeros(slots, width, device=device) for side in sides}
+        # Checkpoints store these names: an entry's image id, its caption id, and the step that added it.
         for name in ("sample", "caption", "step"):
             self.columns[name] = torch.zeros(slots, dtype=torch.long, device=device)
 
     @property
     def filled(self) -> int:
+        """How many slots hold an entry, over all ranks."""
         return min(self.pushed, self.size)
 
-    def _filled_here(self) -> int:
+    def _filled_locally(self) -> int:
         return len(range(self._comm.rank, self.filled, self._comm.world))
 
-    def _own(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of `slots` this rank holds, and where."""
-        own = slots % self._comm.world == self._comm.rank
-        return own, slots[own] // self._comm.world
+    def _local_slots(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a mask of the `slots` that this rank holds, and their indices in this rank's columns."""
+        is_local = slots % self._comm.world == self._comm.rank
+        return is_local, slots[is_local] // self._comm.world
 
     def push(self, keys: Keys, relevant: Tensor | None, step: int) -> None:
-        """Add all ranks' keys in the batch's order, without those that `relevant` marks false."""
+        """Adds all ranks' keys in the batch's order, without those that `relevant` marks false."""
         batch = len(keys) * self._comm.world
         rows = torch.arange(batch, device=self._comm.device)
         rows = rows if relevant is None else rows[self._comm.gather(relevant)]
         self.pushed += len(rows)
         rows = rows[-self.size :]
-        own, places = self._own(torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size)
+        slots = torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size
+        is_local, local_indices = self._local_slots(slots)
         for name, values in (keys.embeddings | {"sample": keys.sample, "caption": keys.caption}).items():
-            self.columns[name][places] = self._comm.gather(values)[rows[own]]
-        self.columns["step"][places] = step
+            self.columns[name][local_indices] = self._comm.gather(values)[rows[is_local]]
+        self.columns["step"][local_indices] = step
 
-    def negatives(self, draw: int | None = None, seed: int = 0) -> Keys:
-        """This rank's filled slots, or its part of `draw` slots chosen from the whole queue."""
-        held = Keys({side: self.columns[side] for side in self.sides}, self.columns["sample"], self.columns["caption"])
-        if draw is None or draw >= self.filled:
-            return held[: self._filled_here()]
-        slots = torch.randperm(self.filled, generator=torch.Generator().manual_seed(seed))[:draw]
-        return held[self._own(slots)[1].to(self._comm.device)]
+    def negatives(self, sample_size: int | None = None, seed: int = 0) -> Keys:
+        """Returns the keys that this rank holds, or its part of a random sample of the whole queue."""
+        local_keys = Keys(
+            {side: self.columns[side] for side in self.sides}, self.columns["sample"], self.columns["caption"]
+        )
+        if sample_size is None or sample_size >= self.filled:
+            return local_keys[: self._filled_locally()]
+        slots = torch.randperm(self.filled, generator=torch.Generator().manual_seed(seed))[:sample_size]
+        _, local_indices = self._local_slots(slots)
+        return local_keys[local_indices.to(self._comm.device)]
 
     def mean_age(self, step: int) -> float:
-        """In steps. Every rank must call it."""
-        ages = (step - self.columns["step"][: self._filled_here()]).sum()
+        """Returns the mean age of the entries, in steps. Every rank must call it."""
+        ages = (step - self.columns["step"][: self._filled_locally()]).sum()
         return int(self._comm.sum_(ages)) / max(1, self.filled)
 
     def drift(self, images: Tensor, texts: Tensor) -> float:
-        """How much more these images resemble their batch's text keys than the queue's. Every rank must call it.
+        """Returns how much more similar these images are to their batch's other captions than to the queued ones.
 
-        Both are random captions, so it is near 0 unless the keys show their age.
+        Both are random captions, so the result is near 0 unless the keys reveal their age. Every rank must call it.
         """
         sums = [images.sum(0), texts.sum(0), self.negatives().embeddings["text"].sum(0)]
-        image_sum, text_sum, queued = self._comm.sum_(torch.stack(sums))
-        pairs = len(images) * self._comm.world
-        others = (image_sum @ text_sum - self._comm.sum_((images * texts).sum())) / max(1, pairs - 1)
-        return float(others - image_sum @ queued / self.filled) / pairs if self.filled else 0.0
+        image_sum, text_sum, queue_sum = self._comm.sum_(torch.stack(sums))
+        pair_count = len(images) * self._comm.world
+        positives_sum = self._comm.sum_((images * texts).sum())
+        batch_similarity = (image_sum @ text_sum - positives_sum) / max(1, pair_count - 1)
+        return float(batch_similarity - image_sum @ queue_sum / self.filled) / pair_count if self.filled else 0.0
 
     def load(self, pushed: int, world: int, slices: Iterable[dict[str, Tensor]]) -> None:
-        """Take this rank's slots from the `columns` of a queue that lay on `world` ranks."""
+        """Restores this rank's slots from a queue that was saved by `world` ranks.
+
+        `slices` has each rank's `columns`.
+        """
         self.pushed = pushed
         for rank, columns in enumerate(slices):
-            own, places = self._own(rank + world * torch.arange(len(columns["step"])))
+            is_local, local_indices = self._local_slots(rank + world * torch.arange(len(columns["step"])))
             for name, values in columns.items():
-                self.columns[name][places] = values[own].to(self._comm.device)
+                self.columns[name][local_indices] = values[is_local].to(self._comm.device)

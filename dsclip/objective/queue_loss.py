@@ -1,4 +1,4 @@
-"""InfoNCE against momentum keys: those of the batch, the positive among them, and those of the queue."""
+"""InfoNCE against momentum keys: the batch's keys, which include the positive, and the queue's."""
 
 from dataclasses import dataclass
 
@@ -7,65 +7,77 @@ from torch import Tensor
 
 from dsclip.dist.comm import Comm
 from dsclip.objective.queue import Keys
-from dsclip.objective.tiles import LEFT_OUT, Contrast, spans, strict_fp32, tile_side
+from dsclip.objective.tiles import MASKED_LOGIT, LossAndGradients, spans, strict_fp32, tile_side
 
 OPPOSITE = {"image": "text", "text": "image"}
 
 
 @dataclass
 class QueueLoss:
-    """One step's keys. They take no gradient, so any chunk of queries can be scored on its own."""
+    """The loss against one step's keys. They take no gradient, so any chunk of queries can be scored on its own."""
 
-    batch: Keys
-    negatives: Keys
+    batch_keys: Keys
+    queue_keys: Keys
     scale: Tensor
     comm: Comm
     relevant: Tensor | None = None
-    """Which of the batch's keys serve as negatives. Default: all."""
+    """A mask of the batch's keys that serve as negatives. By default all do."""
     tile: int | None = None
 
     def __post_init__(self) -> None:
-        self._others = [self.batch if self.relevant is None else self.batch[self.relevant], self.negatives]
+        batch_negatives = self.batch_keys if self.relevant is None else self.batch_keys[self.relevant]
+        self._negative_keys = [batch_negatives, self.queue_keys]
 
-    def __call__(self, side: str, queries: Tensor, weights: Tensor, rows: Tensor | slice = slice(None)) -> Contrast:
-        """The weighted sum of the losses of these rows of the batch, in the direction from `side`.
+    def __call__(
+        self, side: str, queries: Tensor, weights: Tensor, rows: Tensor | slice = slice(None)
+    ) -> LossAndGradients:
+        """Returns the weighted sum of the losses of these queries, which are the batch's `rows` on one `side`.
 
-        Every rank must call it, and gets its own part of the scalars.
+        Every rank must call it. The scalars that it returns are this rank's part, and still have to be summed.
         """
-        opposite, own = OPPOSITE[side], self.batch[rows]
+        opposite, positive_keys = OPPOSITE[side], self.batch_keys[rows]
         with strict_fp32(queries.device):
-            # A dropped pair matches nothing, so it adds nothing to the count of masks.
-            ids = self.comm.gather(
-                torch.stack([own.sample, own.caption], dim=1).masked_fill_(weights[:, None] == 0, -1)
-            )
-            partial, pull, masked = self._sweep(self.comm.gather(queries) * self.scale, ids, opposite)
-            negative_lse = self.comm.logsumexp(partial)
-            pull = self.comm.own(self.comm.sum_(pull.mul_((partial - negative_lse).exp()[:, None])))
+            ids = torch.stack([positive_keys.sample, positive_keys.caption], dim=1)
+            # A dropped pair gets an id that matches no key, so that it adds nothing to the count of masked keys.
+            ids = self.comm.gather(ids.masked_fill_(weights[:, None] == 0, -1))
+            local_lse, expected_key, masked_count = self._sweep(self.comm.gather(queries) * self.scale, ids, opposite)
+            negative_lse = self.comm.logsumexp(local_lse)
+            local_probability = (local_lse - negative_lse).exp()  # the share of this rank's keys in the softmax
+            expected_key = self.comm.own(self.comm.sum_(expected_key.mul_(local_probability[:, None])))
 
-            # The sweep masked each pair's own key along with its other copies. It returns here.
-            positive = own.embeddings[opposite]
-            margin = self.comm.own(negative_lse) - self.scale * (queries * positive).sum(1)
-            gradient = (pull - positive).mul_((self.scale * weights * margin.sigmoid())[:, None])
-            losses = torch.logaddexp(margin, torch.zeros_like(margin))
+            # The sweep masked each pair's own key along with its other copies. It is added back here, as the positive.
+            positive = positive_keys.embeddings[opposite]
+            log_odds_of_error = self.comm.own(negative_lse) - self.scale * (queries * positive).sum(1)
+            gradient = (expected_key - positive).mul_((self.scale * weights * log_odds_of_error.sigmoid())[:, None])
+            losses = torch.logaddexp(log_odds_of_error, torch.zeros_like(log_odds_of_error))
             # Every direction masks the same entries; count them once.
-            masked = (masked - weights.count_nonzero()).float() / len(own.embeddings)
-            return Contrast((weights * losses).sum(), {side: gradient}, (gradient * queries).sum(), masked=masked)
+            masked_count = (masked_count - weights.count_nonzero()).float() / len(positive_keys.embeddings)
+            return LossAndGradients(
+                loss=(weights * losses).sum(),
+                gradients={side: gradient},
+                log_scale_gradient=(gradient * queries).sum(),
+                masked=masked_count,
+            )
 
     def _sweep(self, queries: Tensor, ids: Tensor, side: str) -> tuple[Tensor, Tensor, Tensor]:
-        """Over this rank's keys: each query's log-sum-exp, its softmax-weighted key, and a count of masks."""
+        """Scores all ranks' queries against this rank's keys, masking the keys that share an id with the query.
+
+        Returns each query's log-sum-exp, its softmax-weighted mean of the keys, and the number of masked logits.
+        """
         tile = self.tile or tile_side(queries.device)
-        peak, mass = queries.new_full((len(queries),), LEFT_OUT / 2), queries.new_zeros(len(queries))
-        pull, masked = torch.zeros_like(queries), ids.new_zeros(())
-        for keys in (held[columns] for held in self._others for columns in spans(len(held), tile)):
+        max_logit, exp_sum = queries.new_full((len(queries),), MASKED_LOGIT / 2), queries.new_zeros(len(queries))
+        expected_key, masked_count = torch.zeros_like(queries), ids.new_zeros(())
+        for keys in (key_set[columns] for key_set in self._negative_keys for columns in spans(len(key_set), tile)):
             for rows in spans(len(queries), tile):
-                false = (ids[rows, :1] == keys.sample).logical_or_(ids[rows, 1:] == keys.caption)
-                masked += false.count_nonzero()
-                logits = (queries[rows] @ keys.embeddings[side].T).masked_fill_(false, LEFT_OUT)
+                is_false_negative = ids[rows, :1] == keys.sample
+                is_false_negative.logical_or_(ids[rows, 1:] == keys.caption)
+                masked_count += is_false_negative.count_nonzero()
+                logits = (queries[rows] @ keys.embeddings[side].T).masked_fill_(is_false_negative, MASKED_LOGIT)
                 # A running softmax: what was summed so far shrinks when a larger logit turns up.
-                new_peak = torch.maximum(peak[rows], logits.amax(1))
-                shrink, odds = (peak[rows] - new_peak).exp_(), logits.sub_(new_peak[:, None]).exp_()
-                mass[rows] = mass[rows] * shrink + odds.sum(1)
-                pull[rows].mul_(shrink[:, None]).addmm_(odds, keys.embeddings[side])
-                peak[rows] = new_peak
-        mass.clamp_(min=1)  # the peak's own term is 1, unless every key was masked
-        return peak + mass.log(), pull.div_(mass[:, None]), masked
+                new_max = torch.maximum(max_logit[rows], logits.amax(1))
+                rescale, exps = (max_logit[rows] - new_max).exp_(), logits.sub_(new_max[:, None]).exp_()
+                exp_sum[rows] = exp_sum[rows] * rescale + exps.sum(1)
+                expected_key[rows].mul_(rescale[:, None]).addmm_(exps, keys.embeddings[side])
+                max_logit[rows] = new_max
+        exp_sum.clamp_(min=1)  # The largest logit's term is 1, unless every key was masked.
+        return max_logit + exp_sum.log(), expected_key.div_(exp_sum[:, None]), masked_count

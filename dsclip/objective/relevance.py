@@ -1,4 +1,4 @@
-"""The relevance filter."""
+"""The relevance filter, which drops the pairs whose image and caption match least."""
 
 import torch
 from torch import Tensor
@@ -7,16 +7,16 @@ from dsclip.config import FilterConfig
 from dsclip.dist.comm import Comm
 
 
-def most_similar(own_similarity: Tensor, config: FilterConfig, comm: Comm, first_row: int = 0) -> Tensor:
-    """Which of this rank's pairs stay, from each one's cosine similarity.
+def most_similar(local_similarity: Tensor, config: FilterConfig, comm: Comm, first_row: int = 0) -> Tensor:
+    """Returns a mask of this rank's pairs that pass the filter, given each pair's cosine similarity.
 
-    A micro batch gives its `first_row` in the local batch. The micro batches then drop the batch's share between
-    them, also where that is less than a pair in each.
+    A micro batch passes its `first_row` in the local batch. Together, the micro batches then drop the configured share
+    of the batch, even where that is less than one pair in each.
     """
-    similarity = comm.gather(own_similarity)
-    dropped = int(config.share * (first_row + len(similarity))) - int(config.share * first_row)
+    similarity = comm.gather(local_similarity)
+    drop_count = int(config.share * (first_row + len(similarity))) - int(config.share * first_row)
     relevant = torch.ones_like(similarity, dtype=torch.bool)
-    relevant[similarity.argsort(stable=True)[:dropped]] = False
+    relevant[similarity.argsort(stable=True)[:drop_count]] = False
     if config.threshold is not None:
         relevant &= similarity >= config.threshold
     return comm.own(relevant)

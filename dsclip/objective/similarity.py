@@ -1,6 +1,7 @@
-"""The distribution of a batch's similarities, from sums that need no batch x batch matrix."""
+"""Statistics of a batch's cosine similarities, computed from sums so that no batch x batch matrix is needed."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,60 +12,84 @@ from dsclip.dist.comm import Comm
 @dataclass(frozen=True)
 class Similarities:
     positive: float
-    """Mean cosine of an image and its own caption."""
+    """The mean cosine of an image and its own caption."""
     negative: float
-    """Mean cosine of an image and the captions of other groups."""
+    """The mean cosine of an image and the captions of other groups."""
     spread: float
-    """How far the embeddings of different groups lie apart, in the tower where that is less: from 0 to about 1."""
+    """How far apart the embeddings of different groups lie, from 0 to about 1.
+
+    It is the lower of the towers' values.
+    """
     positives_per_pair: float
-    """The mean size of a pair's group. If it is the whole batch, the last two say nothing."""
+    """The mean size of a pair's group. If one group is the whole batch, `negative` and `spread` mean nothing."""
+
+
+class _WithinGroupSums(NamedTuple):
+    """Sums over all ordered couples of two different pairs in one group: their count, and three kinds of cosine."""
+
+    couples: int = 0
+    image_text: float = 0
+    image_image: float = 0
+    text_text: float = 0
 
 
 def measure(images: Tensor, texts: Tensor, comm: Comm, groups: Tensor | None = None) -> Similarities:
-    """`groups` are those of `groups_of`. Without them, each pair is its own."""
-    pairs = len(images) * comm.world
+    """Returns the statistics of the global batch. `groups` comes from `groups_of`; without it, every pair is alone."""
+    pair_count, width = len(images) * comm.world, images.shape[1]
     sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), (images * texts).sum(1).sum(0, keepdim=True)]))
-    image_sum, text_sum, (own_sum,) = sums.double().cpu().split([images.shape[1]] * 2 + [1])
-    mates, across, among_images, among_texts = (0, 0, 0, 0) if groups is None else _mates(images, texts, groups, comm)
-    others = float(image_sum @ text_sum - own_sum)
-    negatives = max(1, pairs * (pairs - 1) - mates)
-    closest = max(float(image_sum.square().sum()) - among_images, float(text_sum.square().sum()) - among_texts)
-    spread = (1 - (closest - pairs) / negatives) * (pairs - 1) / pairs
-    negative = (others - across) / negatives
-    return Similarities(float(own_sum) / pairs, negative, spread, 1 + mates / pairs)
+    image_sum, text_sum, (positive_sum,) = sums.double().cpu().split([width, width, 1])
+    within_groups = _WithinGroupSums() if groups is None else _within_group_sums(images, texts, groups, comm)
+    negative_count = max(1, pair_count * (pair_count - 1) - within_groups.couples)
+
+    # The inner product of two sums of embeddings is the sum of the cosines between their members.
+    negative_sum = float(image_sum @ text_sum - positive_sum) - within_groups.image_text
+    image_image_sum = float(image_sum.square().sum()) - within_groups.image_image
+    text_text_sum = float(text_sum.square().sum()) - within_groups.text_text
+    # These two sums include each embedding's cosine with itself, which is 1.
+    mean_cosine_in_tower = (max(image_image_sum, text_text_sum) - pair_count) / negative_count
+    return Similarities(
+        positive=float(positive_sum) / pair_count,
+        negative=negative_sum / negative_count,
+        spread=(1 - mean_cosine_in_tower) * (pair_count - 1) / pair_count,
+        positives_per_pair=1 + within_groups.couples / pair_count,
+    )
 
 
 def negative_deviation(images: Tensor, texts: Tensor, comm: Comm) -> float | None:
-    """The root mean square of the negatives' similarities, with each side centred and scaled to a mean square of 1.
+    """Returns the root mean square of the negatives' similarities, or None if a side's embeddings are all equal.
 
-    Towers that are unsure, as on noisy data, crowd their embeddings together to soften the softmax. That does not
-    change this figure. A temperature that followed the raw deviation would undo it, and drive them closer still.
-    Returns None if a side's embeddings are all equal.
+    Each side is first centred, and scaled to a mean square of 1. Towers that are unsure, as on noisy data, crowd their
+    embeddings together to soften the softmax, and that does not change this figure. A temperature that followed the raw
+    deviation would undo the softening, and drive the embeddings closer still.
     """
-    pairs = len(images) * comm.world
+    pair_count = len(images) * comm.world
     centred = torch.stack([images, texts]).double()
-    centred -= comm.sum_(centred.sum(1, keepdim=True)) / pairs
-    image_covariance, text_covariance = comm.sum_(centred.mT @ centred) / pairs
+    centred -= comm.sum_(centred.sum(1, keepdim=True)) / pair_count
+    image_covariance, text_covariance = comm.sum_(centred.mT @ centred) / pair_count
     variances = float(image_covariance.trace() * text_covariance.trace())
     if not variances > 0:
         return None
     # The mean of all squared similarities is the inner product of the two covariance matrices.
-    all_squares = pairs**2 * (image_covariance * text_covariance).sum()
-    own_squares = comm.sum_(centred.prod(0).sum(1).square().sum())
-    mean_square = float(all_squares - own_squares) / (pairs * (pairs - 1))
+    all_squares = pair_count**2 * (image_covariance * text_covariance).sum()
+    positive_squares = comm.sum_(centred.prod(0).sum(1).square().sum())
+    mean_square = float(all_squares - positive_squares) / (pair_count * (pair_count - 1))
     return (max(mean_square, 0.0) / variances) ** 0.5
 
 
-def _mates(images: Tensor, texts: Tensor, groups: Tensor, comm: Comm) -> list[float]:
-    """Over every two different pairs of one group: their count, and the sums of three kinds of cosine."""
-    everyones = groups if comm.world == 1 else comm.gather(groups.to(comm.device)).cpu()
-    numbers, sizes = everyones[everyones != 0].unique(return_counts=True)
-    (rows,) = groups.nonzero(as_tuple=True)
-    places = torch.searchsorted(numbers, groups[rows]).to(images.device)
-    members = torch.stack([side[rows.to(images.device)] for side in (images, texts)], dim=1)
-    of_groups = comm.sum_(members.new_zeros(len(numbers), *members.shape[1:]).index_add_(0, places, members)).double()
+def _within_group_sums(images: Tensor, texts: Tensor, groups: Tensor, comm: Comm) -> _WithinGroupSums:
+    global_groups = groups if comm.world == 1 else comm.gather(groups.to(comm.device)).cpu()
+    group_numbers, group_sizes = global_groups[global_groups != 0].unique(return_counts=True)
+    (grouped_rows,) = groups.nonzero(as_tuple=True)
+    group_indices = torch.searchsorted(group_numbers, groups[grouped_rows]).to(images.device)
+    members = torch.stack([side[grouped_rows.to(images.device)] for side in (images, texts)], dim=1)
+    local_group_sums = members.new_zeros(len(group_numbers), *members.shape[1:]).index_add_(0, group_indices, members)
+    group_sums = comm.sum_(local_group_sums).double()
 
-    def products(both: Tensor) -> Tensor:
-        return torch.stack([(both[:, first] * both[:, second]).sum() for first, second in ((0, 1), (0, 0), (1, 1))])
+    def inner_products(stacked: Tensor) -> Tensor:
+        """Returns the image-text, image-image and text-text inner products, each summed over the rows."""
+        image, text = stacked[:, 0], stacked[:, 1]
+        return torch.stack([(image * text).sum(), (image * image).sum(), (text * text).sum()])
 
-    return [int((sizes * (sizes - 1)).sum()), *(products(of_groups) - comm.sum_(products(members))).tolist()]
+    # The products of a group's sums include those of each member with itself.
+    cosine_sums = inner_products(group_sums) - comm.sum_(inner_products(members))
+    return _WithinGroupSums(int((group_sizes * (group_sizes - 1)).sum()), *cosine_sums.tolist())

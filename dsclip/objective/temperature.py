@@ -5,16 +5,20 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dsclip.objective.tiles import Contrast
+from dsclip.objective.tiles import LossAndGradients
 
 MAX_SCALE = 100.0
 # Just inside the limit, because exp(log(100)) is above 100 in fp32.
 MAX_LOG_SCALE = math.log(MAX_SCALE) - 3e-7
 ADAPTIVE_RATE = 0.01
+"""The fraction of the way to its target that the adaptive log scale moves in each step."""
 
 
 class Temperature:
-    """The scalars of the loss. `mode` is learned, fixed or adaptive. The scale stays from 1 to exp(max_log_scale)."""
+    """The scalars of the loss: its logit scale and, for the sigmoid loss, its bias.
+
+    `mode` is "learned", "fixed" or "adaptive". The scale stays between 1 and exp(max_log_scale).
+    """
 
     def __init__(
         self,
@@ -35,19 +39,19 @@ class Temperature:
         return self.log_scale.detach().exp()
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """The scale's logarithm and any bias, under open_clip's names."""
+        """Returns the scale's logarithm and any bias, under open_clip's names."""
         return {"logit_scale": self.log_scale} | ({} if self.bias is None else {"logit_bias": self.bias})
 
-    def take_gradient(self, contrast: Contrast) -> None:
-        """Give the scalars that are learned their gradient for this step."""
+    def take_gradient(self, result: LossAndGradients) -> None:
+        """Gives the learned scalars their gradients from this step's loss."""
         if self.mode == "learned":
-            self.log_scale.grad = contrast.log_scale_gradient.clone()
-        if self.bias is not None and isinstance(contrast.bias_gradient, Tensor):
-            self.bias.grad = contrast.bias_gradient.clone()
+            self.log_scale.grad = result.log_scale_gradient.clone()
+        if self.bias is not None and isinstance(result.bias_gradient, Tensor):
+            self.bias.grad = result.bias_gradient.clone()
 
     @torch.no_grad()
     def after_update(self, negative_deviation: float | None, candidates: int) -> None:
-        """Adapt if that is the mode, and clamp.
+        """Moves an adaptive scale towards its target, and clamps the scale in every mode.
 
         The largest of N normal logits lies about sqrt(2 ln N) deviations above their mean. When the
         logits' own deviation is that same number, the softmax passes from weighing many negatives to

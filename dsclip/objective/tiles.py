@@ -1,4 +1,4 @@
-"""What the tiled losses share."""
+"""What the losses share. They compute their logits in tiles: square blocks of the batch x batch matrix."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,66 +13,71 @@ from torch._guards import active_fake_mode
 from dsclip.dist.comm import Comm
 from dsclip.utils.precision import allow_tf32, precision_restored
 
-# Stands for a logit that is left out. Unlike -inf, it gives no NaN when a whole row is left out.
-LEFT_OUT = -1e30
+TensorsBySide = dict[str, Tensor]
+"""A tensor for each of some sides: "image", "text", or "negatives" for the hard negatives."""
+
+# The value of a masked logit. Unlike -inf, it gives no NaN when a whole row is masked.
+MASKED_LOGIT = -1e30
 
 
 def tile_side(device: torch.device) -> int:
-    """A CPU is fastest while a tile stays in its cache, a GPU when there are few kernel launches.
+    """Returns the side length of a tile on this device.
 
-    The planner's fake tensors stand for a GPU's.
+    A CPU is fastest while a tile stays in its cache, and a GPU when there are few kernel launches. The memory planner's
+    fake tensors count as being on a GPU.
     """
     return 4096 if device.type == "cuda" or active_fake_mode() else 1024
 
 
 def spans(count: int, size: int) -> list[slice]:
-    """Consecutive slices of at most `size` that cover `count` rows."""
+    """Returns consecutive slices of at most `size` rows that cover `count` rows."""
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def positives(tile: Tensor, rows: slice, columns: slice, offset: int = 0) -> Tensor:
-    """A view of the entries of `tile` whose row is their column plus `offset`."""
+def positive_diagonal(tile: Tensor, rows: slice, columns: slice, offset: int = 0) -> Tensor:
+    """Returns a view of the tile's positive entries: those whose global row is their column plus `offset`."""
     return tile.diagonal(rows.start - columns.start - offset)
 
 
 def all_groups(groups: Tensor, relevant: Tensor | None, comm: Comm) -> Tensor:
-    """All ranks' groups of mutual positives. A pair in group 0, or one that is dropped, gets a group of its own."""
+    """Returns all ranks' group numbers. A pair in group 0, or one that is filtered out, gets a group of its own."""
     gathered = comm.gather(groups if relevant is None else groups * relevant)
     return gathered.where(gathered != 0, torch.arange(len(gathered), device=gathered.device))
 
 
 @dataclass(frozen=True)
 class HardNegatives:
-    """Embeddings of wrong captions, which every image meets. Each rank has equally many."""
+    """The embeddings of wrong captions, which every image is contrasted with. Each rank has equally many."""
 
     embeddings: Tensor
     counted: Tensor
-    """False for those that take no part."""
+    """A mask that is false for the negatives that the loss must ignore."""
 
 
 @contextmanager
 def strict_fp32(device: torch.device) -> Iterator[None]:
-    """No graph, no autocast and no TF32: the scale multiplies a product's rounding by up to 100."""
+    """Turns off autograd, autocast and TF32, because the logit scale multiplies rounding errors by up to 100."""
     with precision_restored(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         allow_tf32(False)
         yield
 
 
 @dataclass
-class Contrast:
+class LossAndGradients:
     """A loss over the whole batch, and its gradient for this rank's embeddings and for the scalars."""
 
     loss: Tensor
-    gradients: dict[str, Tensor]
+    gradients: TensorsBySide
     log_scale_gradient: Tensor
     bias_gradient: Tensor | float = 0.0
     masked: Tensor | float = 0.0
+    """How many logits the queue's loss has masked as false negatives."""
 
-    def __add__(self, other: "Contrast") -> "Contrast":
+    def __add__(self, other: "LossAndGradients") -> "LossAndGradients":
         gradients = self.gradients | other.gradients
         for side in self.gradients.keys() & other.gradients.keys():
             gradients[side] = self.gradients[side] + other.gradients[side]
-        return Contrast(
+        return LossAndGradients(
             self.loss + other.loss,
             gradients,
             self.log_scale_gradient + other.log_scale_gradient,
@@ -80,8 +85,8 @@ class Contrast:
             self.masked + other.masked,
         )
 
-    def summed_over(self, comm: Comm) -> "Contrast":
-        """For ranks that each computed a part of the scalars."""
+    def summed_over(self, comm: Comm) -> "LossAndGradients":
+        """Returns a copy with the scalars summed over the ranks, each of which has computed a part of them."""
         if comm.world == 1:
             return self
         scalars = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -89,6 +94,6 @@ class Contrast:
         return replace(self, **dict(zip(scalars, sums, strict=True)))
 
 
-def total(parts: Iterable[Contrast]) -> Contrast:
-    """The sum of one or more parts of a loss."""
+def sum_losses(parts: Iterable[LossAndGradients]) -> LossAndGradients:
+    """Returns the sum of one or more parts of a loss."""
     return reduce(add, parts)

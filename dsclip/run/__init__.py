@@ -1,1 +1,1 @@
-"""A training run: spec.py decides, build.py makes its parts, and loop.py trains. The rest is what the loop calls."""
+"""A training run: spec.py makes the decisions, build.py creates the components, and loop.py trains with them."""

@@ -1,4 +1,7 @@
-"""Keeps best/ as it was before a wsd run's decay, since a run that is made longer discards the decay."""
+"""Backs up best/ before the decay of a warmup-stable-decay (wsd) schedule, and restores it.
+
+A run that is made longer goes back to the last step before its decay, and best/ has to go back with it.
+"""
 
 import shutil
 from pathlib import Path
@@ -11,12 +14,13 @@ from dsclip.utils.files import drafted, remove
 BEST_BEFORE_DECAY = "checkpoints/best-before-decay"
 
 
-def _step_of(model: Path) -> int | None:
-    return read_json(model / PROBE_FILE).get("scores", {}).get("step")
+def _scored_step(model_folder: Path) -> int | None:
+    """Returns the step at which a saved model was scored, or None if the folder has no scores."""
+    return read_json(model_folder / PROBE_FILE).get("scores", {}).get("step")
 
 
-def keep_best(run: Path) -> None:
-    """Copy the files that differ between two steps' best/, and the examples that go with them."""
+def back_up_best(run: Path) -> None:
+    """Copies the files of best/ that change from step to step, and examples.json, to the backup folder."""
     remove(run / BEST_BEFORE_DECAY)
     with drafted(run / BEST_BEFORE_DECAY) as draft:
         draft.mkdir()
@@ -24,18 +28,22 @@ def keep_best(run: Path) -> None:
             shutil.copy(path, draft)
 
 
-def restore_best(folder: RunFolder, last_held_step: int) -> None:
-    """If best/ is of the decay, move it to best-decayed/, and put back the one before it. The first rank calls it."""
-    best, kept, examples = folder.path / BEST, folder.path / BEST_BEFORE_DECAY, folder.path / EXAMPLES
-    if (_step_of(best) or 0) <= last_held_step:
+def restore_best(folder: RunFolder, last_step_before_decay: int) -> None:
+    """Moves a best/ that was written during the decay to best-decayed/, and restores the backup in its place.
+
+    Only the first rank may call it.
+    """
+    best, backup, examples = folder.path / BEST, folder.path / BEST_BEFORE_DECAY, folder.path / EXAMPLES
+    if (_scored_step(best) or 0) <= last_step_before_decay:
         return
-    decayed = folder.set_aside(BEST, "decayed")
-    notice(f"best/ was of the decay, and is now {decayed}.")
+    decayed_best = folder.set_aside(BEST, "decayed")
+    notice(f"best/ was of the decay, and is now {decayed_best}.")
     remove(examples)
-    if (kept_step := _step_of(kept)) is not None and kept_step <= last_held_step:
+    backup_step = _scored_step(backup)
+    if backup_step is not None and backup_step <= last_step_before_decay:
         with drafted(best) as draft:
-            shutil.copytree(decayed, draft, symlinks=True)
-            shutil.copytree(kept, draft, dirs_exist_ok=True)
+            shutil.copytree(decayed_best, draft, symlinks=True)  # for the files that no step changes
+            shutil.copytree(backup, draft, dirs_exist_ok=True)
             if (draft / EXAMPLES).exists():
                 (draft / EXAMPLES).rename(examples)
-    remove(kept)
+    remove(backup)

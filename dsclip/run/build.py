@@ -1,4 +1,4 @@
-"""Makes a run's parts from its spec, in the order that memory and forking ask for."""
+"""Creates a run's components from its spec. The order matters, both for peak memory and for forking the workers."""
 
 import dataclasses
 from contextlib import ExitStack
@@ -15,13 +15,13 @@ from dsclip.evaluate.evaluator import Evaluator
 from dsclip.memory.budget import plan_loading, plan_training
 from dsclip.memory.fitting import Fitting
 from dsclip.migrate.image_ids import with_upgraded_queue
-from dsclip.run.data_watch import DataWatch
+from dsclip.run.data_monitor import DataMonitor
 from dsclip.run.health import Health
 from dsclip.run.loop import Run
+from dsclip.run.metrics_log import MetricsCallback, MetricsLog
 from dsclip.run.model_writer import ModelWriter, set_earlier_models_aside
-from dsclip.run.overlap_record import revision
+from dsclip.run.overlap_record import scored_data_revision
 from dsclip.run.precomputed import precompute
-from dsclip.run.records import Listener, Records
 from dsclip.run.resumption import Resumption
 from dsclip.run.saving import Saver, save_start
 from dsclip.run.scoring import Scoring
@@ -42,80 +42,93 @@ def build(
     comm: Comm,
     supervisor: Supervisor,
     resources: ExitStack,
-    on_metrics: Listener | None,
+    on_metrics: MetricsCallback | None,
 ) -> Run:
-    """Every rank must call it. `resources` closes what has to be closed."""
+    """Returns a run that is ready for its next step. Every rank must call it.
+
+    Whatever has to be closed afterwards is registered with `resources`. `on_metrics` is called with each row of
+    metrics.
+    """
     config, settings, model, workload = spec.config, spec.settings, spec.model, spec.workload
-    checkpoint, done = resumption.checkpoint, resumption.step
+    checkpoint, steps_done = resumption.checkpoint, resumption.steps_done
     chunking = plan_training(config, workload, settings, spec.rule, comm)
     if checkpoint:
         checkpoint = with_upgraded_queue(checkpoint, spec.training, config.seed, settings.batch, config.data, comm)
         model.load_state_dict(checkpoint.tensors("weights"))
-    host = plan_loading(config, workload, settings, spec.rule, chunking, comm.device)
+    loading_plan = plan_loading(config, workload, settings, spec.rule, chunking, comm.device)
     precomputed = precompute(spec, folder.path, checkpoint, chunking.image_chunk, comm)
 
-    # Workers are forked before the engine's memory is there to inherit.
+    # The workers are forked before the engine is built, so that they do not inherit its memory.
     workers = worker_count(config.data.workers)
     if spec.parts.augment and comm.device.type == "cuda":
-        workers = max(1, workers)  # or a side thread would seed the generators that the towers are using
-    loader = Loader(_reader(spec, precomputed), settings.local_batch, workers, host.buffer)
+        # Without a worker, a thread of this process would reseed the generators while the towers use them.
+        workers = max(1, workers)
+    loader = Loader(_training_reader(spec, precomputed), settings.local_batch, workers, loading_plan.buffer)
     resources.callback(loader.close)
-    revised = revision(spec.identity.kept, spec.sides)
-    evaluator = Evaluator(model, spec.sides, config.data, config.eval, comm, precomputed.for_scores, revised)
+    data_revision = scored_data_revision(spec.identity.pinned_settings, spec.sides)
+    evaluator = Evaluator(model, spec.sides, config.data, config.eval, comm, precomputed.for_scores, data_revision)
     resources.callback(evaluator.close)
 
     if not checkpoint:
         set_earlier_models_aside(folder, comm, resumption.is_unchanged)
         save_start(spec, folder, comm)
-    step, snapshot = assemble(config, model, workload, settings, chunking, spec.rule, comm, precomputed)
+    step, snapshot = assemble(
+        config, model, workload, settings, chunking, rule=spec.rule, comm=comm, precomputed=precomputed
+    )
     fitting = Fitting(step, config, model, folder)
 
     summary = step_summary(spec, step) | data_summary(spec) | precomputed.summary
-    summary["loader"] = "; ".join(
-        filter(None, [f"{counted(loader.workers, 'worker')} a rank", host.describe_loading()])
-    )
-    summary["out"] = f"{folder.path}, resuming after step {done:,}" if done else str(folder.path)
+    loader_facts = [f"{counted(loader.workers, 'worker')} a rank", loading_plan.describe_loading()]
+    summary["loader"] = "; ".join(filter(None, loader_facts))
+    summary["out"] = f"{folder.path}, resuming after step {steps_done:,}" if steps_done else str(folder.path)
     say("\n".join(f"{name:10} {text}" for name, text in summary.items()))
-    record: dict[str, Any] = {"summary": summary, "identity": dataclasses.asdict(spec.identity)}
-    for side, dataset in (("train", spec.training), ("val", spec.sides.validation)):
-        record[side] = [source.record() for source in dataset.sources] if dataset else []
-    record["working_folder"] = str(Path.cwd())
+    record = _run_record(spec, summary)
     folder.write(run_folder.SUMMARY, record)
-    comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.sides, done))
+    comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.sides, steps_done))
 
-    fitting.rehearse()  # which leaves the optimizer as new, so its state is loaded afterwards
+    fitting.rehearse()  # The rehearsal resets the optimizer, so the saved state is loaded afterwards.
     if checkpoint:
         with step.phase("start-up"):
             snapshot.load_state_dict(checkpoint)
     self_check = SelfCheck(step)
     self_check.at_start()
 
-    models = ModelWriter(spec, step, snapshot, folder.path)
-    records = Records(folder, settings, done, comm, on_metrics)
-    resources.callback(records.close)
-    data = DataWatch(spec, folder, comm)
-    data.begin()
+    model_writer = ModelWriter(spec, step, snapshot, folder.path)
+    metrics_log = MetricsLog(folder, settings, steps_done, comm, on_metrics)
+    resources.callback(metrics_log.close)
+    data_monitor = DataMonitor(spec, folder, comm)
+    data_monitor.warn_if_cache_is_too_small()
     saver = Saver(spec, snapshot, folder, resumption, comm)
     return Run(
         spec=spec,
         record=record,
-        done=done,
+        steps_done=steps_done,
         folder=folder,
         supervisor=supervisor,
         loader=loader,
-        data=data,
+        data_monitor=data_monitor,
         step=step,
         fitting=fitting,
         self_check=self_check,
-        records=records,
+        metrics_log=metrics_log,
         saver=saver,
-        health=Health(spec, resumption.vitals, saver),
-        scoring=Scoring(spec, evaluator, step, fitting, records, models),
-        models=models,
+        health=Health(spec, resumption.health_state, saver),
+        scoring=Scoring(spec, evaluator, step, fitting, metrics_log, model_writer),
+        model_writer=model_writer,
     )
 
 
-def _reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
+def _run_record(spec: RunSpec, summary: dict[str, str]) -> dict[str, Any]:
+    """Returns the content of run.json for a run that has not finished."""
+    record: dict[str, Any] = {"summary": summary, "identity": spec.identity.as_record()}
+    for key, dataset in (("train", spec.training), ("val", spec.sides.validation)):
+        record[key] = [source.record() for source in dataset.sources] if dataset else []
+    record["working_folder"] = str(Path.cwd())
+    return record
+
+
+def _training_reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
+    """Returns the reader of training samples, with the run's augmentation, copy filter, stores and image sizes."""
     reader = TrainingReader.of(spec.config, spec.training, spec.model.preprocess, spec.model.tokenizer)
     return dataclasses.replace(
         reader,

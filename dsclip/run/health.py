@@ -1,4 +1,4 @@
-"""Tells the user when a run goes wrong, and ends one that cannot succeed."""
+"""Warns the user when a run goes wrong, and ends a run that cannot succeed."""
 
 import math
 from collections import Counter, deque
@@ -17,31 +17,46 @@ from dsclip.step.step import Step
 from dsclip.utils.console import notice
 from dsclip.utils.units import counted
 
+# A run is ended after so many steps in a row with one of these symptoms.
 MAX_NOT_FINITE_STEPS = 10
 MAX_STEPS_BACK_AT_CHANCE = 500
-STEPS_TO_LEARN, STEPS_TO_END_COLLAPSED = 100, 20
-"""A shorter run may be a trial of speed or memory, so it need not beat chance."""
+MAX_OVERFILTERED_STEPS = 10
+MIN_UNFILTERED_FRACTION = 0.05
+"""A step in which fewer pairs pass the filter is overfiltered. Filters of web data keep a tenth or more."""
+
+STEPS_TO_LEARN = 100
+"""A run of this length fails unless it beats chance. A shorter one may be a trial of speed or memory."""
+FINAL_COLLAPSED_STEPS = 20
+"""A run fails if its embeddings were collapsed in this many of its last steps."""
+
+# A warning is given once MANY_SKIPS of the last RECENT_STEPS updates were skipped.
 MANY_SKIPS, RECENT_STEPS = 8, 50
-# In the ablation, healthy runs stay below 0.03, and a queue of the towers' own embeddings reaches 0.5.
+# The queue is stale once its drift exceeds STALE_DRIFT for STALE_STEPS steps. In the ablation, healthy runs stay
+# below 0.03, and a queue of the towers' own embeddings reaches 0.5.
 STALE_DRIFT, STALE_STEPS = 0.1, 50
+# The device is starved once it waits for the loader for this fraction of the time, in so many steps in a row.
 STARVED_FRACTION, STARVED_STEPS = 0.2, 5
-USUAL_MOMENTUM = QueueConfig.momentum
-SLOWER_EMA = f"Set --queue.momentum {USUAL_MOMENTUM}."
-CHECK_DATA = "See with `dsclip check` whether images and captions match. If so, try more steps or another --optim.lr."
-FILTER_LESS = "Lower --filter.threshold, or give a --filter.share in its place, which means the same for any model."
-LEAST_UNFILTERED_FRACTION, MAX_OVERFILTERED_STEPS = 0.05, 10
-"""Filters of web data keep a tenth or more."""
+
+DEFAULT_MOMENTUM = QueueConfig.momentum
+MIN_SAFE_MOMENTUM = 0.9
+"""With a lower one, the EMA encoders change so fast that the queue's keys go stale."""
+MOMENTUM_ADVICE = f"Set --queue.momentum {DEFAULT_MOMENTUM}."
+DATA_ADVICE = "See with `dsclip check` whether images and captions match. If so, try more steps or another --optim.lr."
+FILTER_ADVICE = "Lower --filter.threshold, or give a --filter.share in its place, which means the same for any model."
 
 
 def can_embed(step: Step, model: Model) -> bool:
-    """Whether both towers give embeddings of unit length, as ruined weights do not. Every rank must call it."""
+    """Returns whether both towers give embeddings of unit length. Every rank must call it.
+
+    Weights that have diverged give NaN or zero embeddings.
+    """
     with step.phase("evaluation"), step.towers.evaluating():
         lengths = probe.embeddings(model, step.engine.encode, step.comm.device).norm(dim=1)
     return all(step.comm.exchange("can embed", bool((lengths > 0.5).all())))
 
 
-def _lower_learning_rate(settings: Settings) -> str:
-    """The advice to lower it, which must name the place that sets it."""
+def _learning_rate_advice(settings: Settings) -> str:
+    """Returns the advice to lower the learning rate, naming the flag or JSON key that actually sets it."""
     for block, key in (("scheduler", "warmup_max_lr"), ("optimizer", "lr")):
         params = (settings.written.get(block) or {}).get("params") or {}
         if params.get(key, AUTO) != AUTO:
@@ -50,66 +65,80 @@ def _lower_learning_rate(settings: Settings) -> str:
 
 
 class Health:
-    """Every rank sees the same metrics, so all come to the same verdict at the same step."""
+    """Judges a run from its metrics.
 
-    def __init__(self, spec: RunSpec, vitals: Vitals, saver: Saver) -> None:
-        self._config, self._settings, self._vitals, self._saver = spec.config, spec.settings, vitals, saver
+    Every rank sees the same metrics, so all reach the same verdict at the same step.
+    """
+
+    def __init__(self, spec: RunSpec, state: Vitals, saver: Saver) -> None:
+        self._config, self._settings, self._state, self._saver = spec.config, spec.settings, state, saver
         self._streaks: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=RECENT_STEPS)
-        self._told: set[str] = set()
+        self._reported_topics: set[str] = set()
         self._last_row: dict[str, Any] = {}
 
     def check_step(self, row: dict[str, Any]) -> None:
-        """Judge a step before its checkpoint is written. If it raises, the state is not one to save."""
-        vitals = self._vitals
-        vitals.observe(row)
-        overfiltered_steps = self._streak("overfiltered", self._is_overfiltered(row))
-        # The first such step began with weights that the filter had not harmed.
-        self._saver.judge(row["step"] - 1, is_healthy=not vitals.unhealthy_steps and overfiltered_steps <= 1)
+        """Checks a step's row of metrics, and warns or raises if the run is going wrong.
+
+        Call it before the step's checkpoint is written: if it raises, the state must not be saved.
+        """
+        state = self._state
+        state.observe(row)
+        overfiltered_steps = self._update_streak("overfiltered", self._is_overfiltered(row))
+        # A step's metrics describe the weights after the step before it. The first overfiltered step still began
+        # with weights that the filter had not harmed.
+        is_healthy = not state.unhealthy_steps and overfiltered_steps <= 1
+        self._saver.record_health(row["step"] - 1, is_healthy)
         if overfiltered_steps >= MAX_OVERFILTERED_STEPS:
-            self._go_back(self._filter_diagnosis(row), FILTER_LESS)
-        is_back_at_chance = vitals.has_learnt and vitals.margin < CHANCE_MARGIN
-        is_beyond_recovery = is_back_at_chance and vitals.unhealthy_steps >= MAX_STEPS_BACK_AT_CHANCE
-        if is_beyond_recovery or vitals.not_finite_steps >= MAX_NOT_FINITE_STEPS:
-            self._go_back(self._diagnosis(), self._remedy())
-        self._notice_trouble()
+            self._roll_back_and_fail(self._filter_diagnosis(row), FILTER_ADVICE)
+        is_back_at_chance = state.has_learnt and state.margin < CHANCE_MARGIN
+        is_beyond_recovery = is_back_at_chance and state.unhealthy_steps >= MAX_STEPS_BACK_AT_CHANCE
+        if is_beyond_recovery or state.not_finite_steps >= MAX_NOT_FINITE_STEPS:
+            self._roll_back_and_fail(self._diagnosis(), self._remedy())
+        self._notice_divergence()
         self._notice_skips(row)
         self._notice_stale_queue(row)
         self._notice_starvation(row)
         self._last_row = row
 
     def check_end(self, can_embed: bool) -> None:
-        """Raise unless the run has made a model to use. `can_embed` tells what the last update did."""
-        vitals = self._vitals
-        if vitals.trouble is Trouble.NOT_FINITE:
-            self._go_back(self._diagnosis(), self._remedy())
+        """Raises unless the run has produced a usable model.
+
+        `can_embed` says whether the final weights give embeddings, since no step's metrics describe the last update.
+        """
+        state = self._state
+        if state.trouble is Trouble.NOT_FINITE:
+            self._roll_back_and_fail(self._diagnosis(), self._remedy())
         if not can_embed:
-            self._go_back("The run diverged: its last weights give no finite embeddings.", self._remedy())
-        if vitals.steps and vitals.skipped == vitals.steps:
-            remedy = self._lower_loss_scale() if self._is_fp16 else self._remedy()
-            self._go_back("The run learnt nothing: the gradient of every step was not finite.", remedy, to_start=True)
-        if self._streaks["overfiltered"] >= min(MIN_STEPS, vitals.steps) > 0:
-            self._go_back(self._filter_diagnosis(self._last_row), FILTER_LESS)
-        if vitals.trouble or vitals.collapsed_steps >= STEPS_TO_END_COLLAPSED:
+            self._roll_back_and_fail("The run diverged: its last weights give no finite embeddings.", self._remedy())
+        if state.steps and state.skipped_steps == state.steps:
+            remedy = self._loss_scale_advice() if self._is_fp16 else self._remedy()
+            self._roll_back_and_fail(
+                "The run learnt nothing: the gradient of every step was not finite.", remedy, to_start=True
+            )
+        if self._streaks["overfiltered"] >= min(MIN_STEPS, state.steps) > 0:
+            self._roll_back_and_fail(self._filter_diagnosis(self._last_row), FILTER_ADVICE)
+        if state.trouble or state.collapsed_steps >= FINAL_COLLAPSED_STEPS:
             raise UserError(
                 f"{self._diagnosis()} model/ has its last weights all the same.\n"
-                f"{self._remedy()} {self._saver.way_back()}"
+                f"{self._remedy()} {self._saver.describe_resumption()}"
             )
-        if vitals.steps >= STEPS_TO_LEARN and vitals.best_margin < CHANCE_MARGIN:
+        if state.steps >= STEPS_TO_LEARN and state.best_margin < CHANCE_MARGIN:
             raise UserError(
-                f"The run learnt nothing: after {vitals.steps:,} steps, an image is no nearer to its own caption "
+                f"The run learnt nothing: after {state.steps:,} steps, an image is no nearer to its own caption "
                 "than to the others. model/ has its last weights all the same.\n"
-                f"{SLOWER_EMA if self._has_stale_keys else CHECK_DATA} Then start again in another --out."
+                f"{MOMENTUM_ADVICE if self._has_stale_keys else DATA_ADVICE} Then start again in another --out."
             )
-        if vitals.collapsed_steps >= MIN_STEPS:
+        if state.collapsed_steps >= MIN_STEPS:
             notice(f"The run ends with collapsed embeddings, so its model is of little use. {self._remedy()}")
-        if vitals.skipped >= max(MANY_SKIPS, vitals.steps / 100):
-            notice(f"{vitals.skipped:,} of the run's {vitals.steps:,} steps were skipped, and changed nothing.")
-        if not vitals.unhealthy_steps:
+        if state.skipped_steps >= max(MANY_SKIPS, state.steps / 100):
+            notice(f"{state.skipped_steps:,} of the run's {state.steps:,} steps were skipped, and changed nothing.")
+        if not state.unhealthy_steps:
             self._saver.finish()
 
-    def _go_back(self, diagnosis: str, remedy: str, to_start: bool = False) -> NoReturn:
-        raise UserError(f"{diagnosis}\n{remedy} {self._saver.go_back(to_start)}")
+    def _roll_back_and_fail(self, diagnosis: str, remedy: str, to_start: bool = False) -> NoReturn:
+        """Sets the unhealthy checkpoints aside, or all with `to_start`, and ends the run with this explanation."""
+        raise UserError(f"{diagnosis}\n{remedy} {self._saver.roll_back(to_start)}")
 
     @property
     def _is_fp16(self) -> bool:
@@ -117,23 +146,24 @@ class Health:
 
     @property
     def _has_stale_keys(self) -> bool:
-        return self._config.queue.size > 0 and self._config.queue.momentum < 0.9
+        return self._config.queue.size > 0 and self._config.queue.momentum < MIN_SAFE_MOMENTUM
 
     def _diagnosis(self) -> str:
-        vitals = self._vitals
-        if vitals.trouble is Trouble.NOT_FINITE:
-            steps = counted(vitals.not_finite_steps, "step")
+        """Returns a sentence that says at which step the run diverged, and how that shows."""
+        state = self._state
+        if state.trouble is Trouble.NOT_FINITE:
+            steps = counted(state.not_finite_steps, "step")
             symptom = f"the loss or its gradient was not finite for {steps} in a row, so none of them was applied"
-        elif vitals.collapsed_steps >= MIN_STEPS:
+        elif state.collapsed_steps >= MIN_STEPS:
             symptom = "the embeddings have collapsed, so that one tower gives all its inputs nearly the same one"
         else:
-            symptom = f"its loss has risen from {vitals.best_loss:.3g}, and it has lost most of what it had learnt"
-        return f"The run diverged at step {vitals.first_unhealthy_step:,}: {symptom}."
+            symptom = f"its loss has risen from {state.best_loss:.3g}, and it has lost most of what it had learnt"
+        return f"The run diverged at step {state.first_unhealthy_step:,}: {symptom}."
 
     def _is_overfiltered(self, row: dict[str, Any]) -> bool:
-        """Whether --filter.threshold has left almost no pair in this step."""
-        unfiltered = 1 - row["filtered_pairs"] / self._settings.batch
-        return self._config.filter.threshold is not None and unfiltered < LEAST_UNFILTERED_FRACTION
+        """Returns whether --filter.threshold has dropped almost every pair of this step."""
+        unfiltered_fraction = 1 - row["filtered_pairs"] / self._settings.batch
+        return self._config.filter.threshold is not None and unfiltered_fraction < MIN_UNFILTERED_FRACTION
 
     def _filter_diagnosis(self, row: dict[str, Any]) -> str:
         median, highest = row["filter_median_similarity"], row["filter_highest_similarity"]
@@ -144,66 +174,77 @@ class Health:
         )
 
     def _remedy(self) -> str:
-        lower_learning_rate = _lower_learning_rate(self._settings)
-        if self._vitals.not_finite_steps and self._is_fp16:
-            return f"{lower_learning_rate} fp16 overflows easily, so use bf16 if the GPU has it."
-        if not self._vitals.not_finite_steps and self._has_stale_keys:
-            return SLOWER_EMA
-        return lower_learning_rate
+        """Returns the advice that best fits the symptoms of the divergence."""
+        learning_rate_advice = _learning_rate_advice(self._settings)
+        if self._state.not_finite_steps and self._is_fp16:
+            return f"{learning_rate_advice} fp16 overflows easily, so use bf16 if the GPU has it."
+        if not self._state.not_finite_steps and self._has_stale_keys:
+            return MOMENTUM_ADVICE
+        return learning_rate_advice
 
-    def _lower_loss_scale(self) -> str:
-        power = int(math.log2(max(1, self._vitals.loss_scale)))
+    def _loss_scale_advice(self) -> str:
+        power = int(math.log2(max(1, self._state.loss_scale)))
         return f'fp16\'s loss scale has fallen to 2^{power}: set "fp16.initial_scale_power" to at most {power}.'
 
-    def _streak(self, name: str, holds: bool) -> int:
-        """For how many steps in a row, this one included, the condition has held."""
+    def _update_streak(self, name: str, holds: bool) -> int:
+        """Returns for how many steps in a row, this one included, the named condition has held."""
         self._streaks[name] = self._streaks[name] + 1 if holds else 0
         return self._streaks[name]
 
     def _notice_once(self, topic: str, message: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+        if topic not in self._reported_topics:
+            self._reported_topics.add(topic)
             notice(message)
 
-    def _notice_trouble(self) -> None:
-        """A loss that is still finite may come down again, so the run goes on and the user decides."""
-        if self._vitals.trouble in (Trouble.COLLAPSED, Trouble.FORGETTING) and "trouble" not in self._told:
-            advice = f"{self._remedy()} {self._saver.way_back()}"
+    def _notice_divergence(self) -> None:
+        """Warns of a divergence whose loss is still finite, and reports a recovery from one.
+
+        Such a loss may come down again, so the run goes on and the user decides.
+        """
+        if self._state.trouble in (Trouble.COLLAPSED, Trouble.FORGETTING) and "trouble" not in self._reported_topics:
+            advice = f"{self._remedy()} {self._saver.describe_resumption()}"
             self._notice_once("trouble", f"{self._diagnosis()}\nIt goes on, and may recover. If not, stop it. {advice}")
-        elif "trouble" in self._told and not self._vitals.unhealthy_steps:
-            self._told.remove("trouble")
-            notice(f"The run has recovered at step {self._vitals.last_step:,}.")
+        elif "trouble" in self._reported_topics and not self._state.unhealthy_steps:
+            self._reported_topics.remove("trouble")
+            notice(f"The run has recovered at step {self._state.last_step:,}.")
 
     def _notice_skips(self, row: dict[str, Any]) -> None:
-        """It waits for a step that is applied, whose loss scale is one that works."""
+        """Warns if many recent updates were skipped.
+
+        The warning waits for an update that is applied, so that it can name a loss scale that works.
+        """
         self._recent_skips.append(row["skipped"])
         skips = sum(self._recent_skips)
         if skips < MANY_SKIPS or row["skipped"]:
             return
         skipped = f"{skips} of the last {len(self._recent_skips)} steps were skipped"
         if not self._is_fp16:
-            message = f"{skipped}, because their gradient was not finite. {_lower_learning_rate(self._settings)}"
-        elif self._vitals.steps <= RECENT_STEPS:
-            message = f"{skipped}, because their gradient overflowed. {self._lower_loss_scale()}"
+            message = f"{skipped}, because their gradient was not finite. {_learning_rate_advice(self._settings)}"
+        elif self._state.steps <= RECENT_STEPS:
+            message = f"{skipped}, because their gradient overflowed. {self._loss_scale_advice()}"
         else:
             message = f"{skipped}, because their gradient overflowed fp16. Use bf16 if the GPU has it."
         self._notice_once("skips", message)
 
     def _notice_stale_queue(self, row: dict[str, Any]) -> None:
-        """Drift alone is no harm: a healthy run has it too, while the queue holds keys from its first steps."""
+        """Warns if the queue's keys drift while the model stays at chance.
+
+        Drift alone is harmless: a healthy run has it too, while the queue holds keys from its first steps.
+        """
         momentum = self._config.queue.momentum
         oldest_key_step = row["step"] - 2 * row.get("queue_age", 0)
         has_settled = oldest_key_step > 1 / (1 - momentum)  # until then, the EMA is a plain mean of all steps
-        is_stale = has_settled and row.get("queue_drift", 0) > STALE_DRIFT and self._vitals.margin < CHANCE_MARGIN
-        if self._streak("stale", is_stale) == STALE_STEPS:
-            advice = SLOWER_EMA if momentum < USUAL_MOMENTUM else "Lower --queue.size or --optim.lr."
+        is_stale = has_settled and row.get("queue_drift", 0) > STALE_DRIFT and self._state.margin < CHANCE_MARGIN
+        if self._update_streak("stale", is_stale) == STALE_STEPS:
+            advice = MOMENTUM_ADVICE if momentum < DEFAULT_MOMENTUM else "Lower --queue.size or --optim.lr."
             notice(
                 f"Training is collapsing: for {STALE_STEPS} steps, the towers have told the queue's keys apart by "
                 f"their age, not their content. {advice}"
             )
 
     def _notice_starvation(self, row: dict[str, Any]) -> None:
-        if self._streak("starved", row["wait_share"] > STARVED_FRACTION) == STARVED_STEPS:
+        """Warns if the device keeps waiting for the loader."""
+        if self._update_streak("starved", row["wait_share"] > STARVED_FRACTION) == STARVED_STEPS:
             self._notice_once(
                 "starved",
                 f"The device waits for the loader {row['wait_share']:.0%} of the time. "

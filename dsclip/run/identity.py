@@ -1,4 +1,7 @@
-"""What makes a run the same run: compared between ranks at the start, and with the checkpoint on resuming."""
+"""The settings that identify a run.
+
+They are compared between ranks at the start, and with the checkpoint on resuming.
+"""
 
 import dataclasses
 import time
@@ -24,14 +27,19 @@ from dsclip.utils.redaction import public_flags
 from dsclip.version import __version__
 
 _LIBRARIES = ("torch", "deepspeed", "open_clip_torch")
+MAX_LISTED_DIFFERENCES = 8
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[str]) -> list[str]:
+def describe_differences(old: dict[str, Any], new: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    """Returns a line "key: old -> new" for each of `keys` whose value differs."""
     return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in sorted(keys) if old.get(key) != new.get(key)]
 
 
-def _contents(dataset: Dataset) -> dict[str, str]:
-    """What each source holds. It may change only with --data.accept_changes, or where the source has moved."""
+def _source_records(dataset: Dataset) -> dict[str, str]:
+    """Returns settings that describe each source's files, their content and how they are read.
+
+    These may change only with --data.accept_changes, or because the source has moved.
+    """
     record: dict[str, str] = {}
     for number, source in enumerate(dataset.sources, 1):
         record |= {f"source {number} files": source.files(), f"source {number} content": source.content()}
@@ -43,26 +51,28 @@ def _contents(dataset: Dataset) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Identity:
-    """A `RunSpec` as checkpoints and run.json record it."""
+    """The settings of a `RunSpec`, as checkpoints and run.json record them."""
 
     essential: dict[str, Any] = field(default_factory=dict)
-    """The saved state means nothing if one of these changes."""
+    """The settings that must match for a run to resume, since its saved state depends on them."""
     adjustable: dict[str, Any] = field(default_factory=dict)
-    """A change in one of these is only pointed out."""
-    kept: dict[str, Any] = field(default_factory=dict)
-    """The `flags`, and the settings of the `model`, that it goes on with whatever is typed.
+    """The settings that may change on resuming. The user is told of each change."""
+    pinned_settings: dict[str, Any] = field(default_factory=dict)
+    """What a resumed run goes on with, whatever its flags say now. It is stored under the key "kept".
 
-    overlap_record.py keeps here what the run held out and scored on.
+    "flags" and "model" hold the settings with which an older release began the run. overlap_record.py adds the images
+    that the run held out and scored on, and own_parts.py the signatures of a user's towers and loss.
     """
 
     @classmethod
     def of(
         cls, config: TrainConfig, settings: Settings, model: Model, dataset: Dataset, rule: UpdateRule
     ) -> "Identity":
+        """Returns the identity of a run with these settings. It has no pinned settings yet."""
         flags = public_flags(flattened(dataclasses.asdict(config), "--"))
         del flags["--out"]
         if not config.queue.size:
-            flags["--queue.sides"] = QueueConfig.sides  # without a queue it means nothing, so it may change
+            flags["--queue.sides"] = QueueConfig.sides  # This flag has no effect without a queue, so it may change.
         fixed_flags = {name for name, flag in flag_fields(config, "--") if flag.metadata.get("fixed")}
         essential = {
             "model": starting_fingerprints(model),
@@ -76,35 +86,53 @@ class Identity:
             "ds_config": settings.written,
             "schedule": dataclasses.asdict(rule.schedule),
             "ranks": settings.world,
-            **_contents(dataset),
+            **_source_records(dataset),
             **{f"{name} version": version(name).split("+")[0] for name in _LIBRARIES},
             "dsclip version": __version__,
         }
         return cls(flattened(essential), flattened(adjustable) | flags)
 
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Identity":
+        """Reads what `as_record` wrote. An empty record gives an empty identity."""
+        return cls(record.get("essential", {}), record.get("adjustable", {}), record.get("kept", {}))
+
+    def as_record(self) -> dict[str, Any]:
+        """Returns the identity as run.json and a checkpoint's manifest store it."""
+        record = dataclasses.asdict(self)
+        record["kept"] = record.pop("pinned_settings")
+        return record
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no run was recorded, as in a new folder."""
+        return not self.essential
+
     def schedule(self) -> Schedule:
+        """Returns the recorded learning-rate schedule."""
         recorded = {key: value for key, value in self.adjustable.items() if key.startswith("schedule.")}
         return Schedule(**{key.removeprefix("schedule."): value for key, value in recorded.items()})
 
-    def agree(self, comm: Comm) -> None:
-        """Refuse to start unless all ranks have the same identity."""
-        everyone = comm.exchange("identity", self.essential | self.adjustable)
-        for rank, theirs in enumerate(everyone):
-            if different := _differences(everyone[0], theirs, everyone[0].keys() | theirs.keys()):
+    def require_same_on_all_ranks(self, comm: Comm) -> None:
+        """Raises if any rank's settings differ from the first rank's."""
+        settings_by_rank = comm.exchange("identity", self.essential | self.adjustable)
+        first_settings = settings_by_rank[0]
+        for rank, settings in enumerate(settings_by_rank):
+            if differences := describe_differences(first_settings, settings, first_settings.keys() | settings.keys()):
                 raise UserError(
                     f"Rank {rank} disagrees with rank 0. Give every node the same versions, flags and data.\n  "
-                    + "\n  ".join(different[:8])
+                    + "\n  ".join(differences[:MAX_LISTED_DIFFERENCES])
                 )
 
     def compare_with_saved(self, saved: "Identity", dataset: Dataset, out: Path) -> None:
-        """Refuse to resume the run in `out` if it differs in something essential, and name the other changes."""
+        """Raises if the run saved in `out` differs in an essential setting or in its data. Reports any other change."""
         keys = saved.essential.keys() | {key for key in self.essential if key.startswith("model.")}
-        if refused := _differences(saved.essential, self.essential, keys):
+        if conflicts := describe_differences(saved.essential, self.essential, keys):
             if saved.essential.get("data") not in (None, self.essential["data"]):
-                refused += [f"the data is now read as {source.spelled()}" for source in dataset.sources[:2]]
+                conflicts += [f"the data is now read as {source.spelled()}" for source in dataset.sources[:2]]
             raise UserError(
                 f"{out} holds a different run, which cannot be resumed with these changes:\n  "
-                + "\n  ".join(refused[:8])
+                + "\n  ".join(conflicts[:MAX_LISTED_DIFFERENCES])
                 + "\nUndo them, or choose another --out. `dsclip export` gives the old run's weights to start from."
             )
         check_old_reading(saved.adjustable, self.adjustable, dataset)
@@ -115,18 +143,20 @@ class Identity:
                 f"The data has changed since this run was saved: {source.describe()}.\n"
                 "Restore it, or choose another --out. To go on with the new data, add --data.accept_changes.",
             )
-            reading = saved.adjustable.get(f"source {number} reading", source.meaning())
+            saved_reading = saved.adjustable.get(f"source {number} reading", source.meaning())
             require(
-                self.adjustable["--data.accept_changes"] or reading == source.meaning(),
+                self.adjustable["--data.accept_changes"] or saved_reading == source.meaning(),
                 f"{source.location} would be read otherwise than when this run was saved.\n"
-                f"  then: {reading}\n  now:  {source.meaning()}\n"
+                f"  then: {saved_reading}\n  now:  {source.meaning()}\n"
                 "Undo the change, or choose another --out. To go on with the new reading, add --data.accept_changes.",
             )
-        if changed := _differences(saved.adjustable, self.adjustable, self.adjusted_since(saved)):
-            notice("Resuming with changes:\n  " + "\n  ".join(changed))
+        if changes := describe_differences(saved.adjustable, self.adjustable, self.adjusted_since(saved)):
+            notice("Resuming with changes:\n  " + "\n  ".join(changes))
 
     def adjusted_since(self, saved: "Identity") -> list[str]:
-        """The adjustable settings that differ. A flag that was not recorded has not changed."""
+        """Returns the names of the adjustable settings that differ from `saved`, leaving out flags that it did not
+        record.
+        """
         keys = saved.adjustable.keys() | {key for key in self.adjustable if key.startswith("ds_config.")}
-        keys -= {"schedule.rewarms_after", "schedule.rewarms_from"}  # which follow from the others
+        keys -= {"schedule.rewarms_after", "schedule.rewarms_from"}  # These follow from the other settings.
         return [key for key in keys if saved.adjustable.get(key) != self.adjustable.get(key)]

@@ -1,4 +1,4 @@
-"""The loop: step, record, evaluate, save. What each of these decides lies in an object of its own."""
+"""The training loop: take a step, record its metrics, evaluate and save."""
 
 import time
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.dist.supervisor import Supervisor
 from dsclip.memory.fitting import Fitting
-from dsclip.run.data_watch import DataWatch
+from dsclip.run.data_monitor import DataMonitor
 from dsclip.run.health import Health, can_embed
+from dsclip.run.metrics_log import MetricsLog
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.profiling import Profile, peak_memory
 from dsclip.run.progress import Progress
-from dsclip.run.records import Records
 from dsclip.run.saving import Saver
 from dsclip.run.scoring import Scoring
 from dsclip.run.spec import RunSpec
@@ -30,118 +30,130 @@ from dsclip.verify.self_check import SelfCheck
 
 @dataclass
 class Run:
-    """build.py makes it."""
+    """The components of one training run, which build.py creates, and the loop that drives them."""
 
     spec: RunSpec
     record: dict[str, Any]
     """The content of run.json."""
-    done: int
-    """The steps so far."""
+    steps_done: int
     folder: RunFolder
     supervisor: Supervisor
     loader: Loader
-    data: DataWatch
+    data_monitor: DataMonitor
     step: Step
     fitting: Fitting
     self_check: SelfCheck
-    records: Records
+    metrics_log: MetricsLog
     saver: Saver
     health: Health
     scoring: Scoring
-    models: ModelWriter
+    model_writer: ModelWriter
 
     def loop(self) -> None:
-        """Take the steps that remain."""
-        config, numbers, phase = self.spec.config, range(self.done + 1, self.spec.steps + 1), self.step.phase
-        self.supervisor.protect(self.done, self._save_on_stop)
-        is_profiled = config.profile and numbers and self.step.comm.rank == 0
-        profile = Profile(numbers, self.folder.path / run_folder.TRACE) if is_profiled else None
-        self.scoring.score_if_due(self.done)
-        with closing(Progress(self.spec, self.done)) as progress:
-            self.step.on_chunk = progress.encoded
-            batches = self.loader.batches(map(self._positions, numbers), progress.loaded)
-            for number in numbers:
+        """Takes the remaining steps, unless --eval.patience stops the run early."""
+        config, phase = self.spec.config, self.step.phase
+        step_numbers = range(self.steps_done + 1, self.spec.steps + 1)
+        self.supervisor.protect(self.steps_done, self._save_on_stop)
+        is_profiled = config.profile and step_numbers and self.step.comm.rank == 0
+        profile = Profile(step_numbers, self.folder.path / run_folder.TRACE) if is_profiled else None
+        self.scoring.score_if_due(self.steps_done)
+        with closing(Progress(self.spec, self.steps_done)) as progress:
+            self.step.on_chunk = progress.on_chunk_encoded
+            batches = self.loader.batches(map(self._sample_positions, step_numbers), progress.on_pairs_loaded)
+            for step_number in step_numbers:
                 if self.scoring.has_stalled():
                     say(f"Stopping early: {config.eval.patience} evaluations in a row brought no new best/.")
                     break
                 phase.seconds.clear()
                 progress.begin_step()
-                with profile.step(number, phase.seconds) if profile else nullcontext():
-                    row = self._take_step(batches, number)
-                progress.end_step(number, row["loss"], row["pairs_per_second"])
-                self.scoring.score_if_due(number)
+                with profile.step(step_number, phase.seconds) if profile else nullcontext():
+                    row = self._take_step(batches, step_number)
+                progress.end_step(step_number, row["loss"], row["pairs_per_second"])
+                self.scoring.score_if_due(step_number)
         if profile:
             profile.report()
 
-    def _positions(self, number: int) -> range:
-        """Where this rank's local batch of a step lies in the order of samples."""
+    def _sample_positions(self, step_number: int) -> range:
+        """Returns the positions, in the run's order of samples, of this rank's local batch for a step."""
         settings = self.spec.settings
-        first = (number - 1) * settings.batch + self.step.comm.rank * settings.local_batch
+        first = (step_number - 1) * settings.batch + self.step.comm.rank * settings.local_batch
         return range(first, first + settings.local_batch)
 
-    def _take_step(self, batches: Iterator[Batch], number: int) -> dict[str, Any]:
-        started = time.perf_counter()
+    def _take_step(self, batches: Iterator[Batch], step_number: int) -> dict[str, Any]:
+        """Loads the next batch, trains on it, and returns the step's row of metrics."""
+        start_time = time.perf_counter()
         with self.step.phase("wait"):
             batch = next(batches)
-        data_metrics = self.data.observe(batch, number)
-        return self.fitting.step(lambda: self._train_on(batch, number, data_metrics, started))
+        data_metrics = self.data_monitor.observe(batch, step_number)
+        return self.fitting.step(lambda: self._train_on(batch, step_number, data_metrics, start_time))
 
-    def _train_on(self, batch: Batch, number: int, data_metrics: dict[str, Any], started: float) -> dict[str, Any]:
-        pending = self.step.gradient(batch, number)
+    def _train_on(
+        self, batch: Batch, step_number: int, data_metrics: dict[str, Any], start_time: float
+    ) -> dict[str, Any]:
+        """Computes and applies the gradient, then records, checks and saves. Returns the step's row of metrics.
+
+        If memory runs out before the update, it is called again with smaller chunks.
+        """
+        pending = self.step.gradient(batch, step_number)
         self.self_check.after_gradient()
         self.fitting.reserve_for_update()
         with self.supervisor.updating():
             metrics = self.step.update(pending)
-            speed, overdue = self._measure(started)
-            row = self.records.add_step(number, metrics | speed | data_metrics)
-            self.done = number
+            speed, is_save_overdue = self._measure(start_time)
+            row = self.metrics_log.add_step(step_number, metrics | speed | data_metrics)
+            self.steps_done = step_number
             self.health.check_step(row)
-            saves = self.saver.is_due(number, overdue)
-            may_write_model = number == self.spec.steps or self.scoring.is_due(number)
-            self.self_check.after_step(writes_weights=saves or may_write_model)
-            if saves:
+            should_save = self.saver.is_due(step_number, is_save_overdue)
+            may_write_model = step_number == self.spec.steps or self.scoring.is_due(step_number)
+            self.self_check.after_step(writes_weights=should_save or may_write_model)
+            if should_save:
                 with self.step.phase("saving"):
-                    self.saver.save(number)
+                    self.saver.save(step_number)
         return row
 
-    def _measure(self, started: float) -> tuple[dict[str, float], bool]:
-        """The step's speed and memory, and whether any rank finds a checkpoint overdue."""
-        own_wait = self.step.phase.seconds["wait"] + self.loader.seconds_waited
-        local = [self.saver.is_overdue(), peak_memory(self.step.comm.device), own_wait]
-        overdue, memory, waited = self.step.comm.largest(local)
+    def _measure(self, start_time: float) -> tuple[dict[str, float], bool]:
+        """Returns the step's speed and memory metrics, and whether any rank finds a checkpoint overdue."""
+        local_wait = self.step.phase.seconds["wait"] + self.loader.seconds_waited
+        local_values = [self.saver.is_overdue(), peak_memory(self.step.comm.device), local_wait]
+        is_save_overdue, peak_bytes, wait_seconds = self.step.comm.largest(local_values)
         if self.step.comm.device.type == "cuda":
-            torch.cuda.synchronize()  # a stop may copy the state from another stream
-        seconds = time.perf_counter() - started
+            torch.cuda.synchronize()  # A stop signal may save the state from another stream.
+        seconds = time.perf_counter() - start_time
         metrics = {
             "pairs_per_second": self.spec.settings.batch / seconds,
-            "peak_memory_bytes": int(memory),
-            "wait_share": min(1.0, waited / seconds),
+            "peak_memory_bytes": int(peak_bytes),
+            "wait_share": min(1.0, wait_seconds / seconds),
         }
-        return metrics, bool(overdue)
+        return metrics, bool(is_save_overdue)
 
     def _save_on_stop(self) -> str:
-        outcome = self.saver.save_on_stop(self.done)
-        self.records.close()
+        """Saves the last whole step after a stop signal, and returns a message for the user."""
+        outcome = self.saver.save_on_stop(self.steps_done)
+        self.metrics_log.close()
         return outcome
 
     def finish(self) -> None:
-        """Write model/, check it, and mark the run as finished. A run that has failed still gets its finite weights."""
-        is_usable, is_early = can_embed(self.step, self.spec.model), self.done < self.spec.steps
+        """Writes model/, checks it, and marks the run as finished.
+
+        A run that has failed still gets a model/ if its weights are finite.
+        """
+        is_usable = can_embed(self.step, self.spec.model)
+        stopped_early = self.steps_done < self.spec.steps
         if is_usable:
             with self.step.phase("saving"):
-                self.models.write(run_folder.LAST)
-        with self.supervisor.updating():  # a failure may set checkpoints aside, and no stop may save after it
-            if is_early:
-                self.saver.save(self.done)
+                self.model_writer.write(run_folder.LAST)
+        # A failed check may set checkpoints aside, and a stop signal must not save another one after that.
+        with self.supervisor.updating():
+            if stopped_early:
+                self.saver.save(self.steps_done)
             self.health.check_end(is_usable)
         with self.step.phase("saving"):
-            self.models.check()
-        ending = {"finished": self.done} | ({"stopped_early": True} if is_early else {})
+            self.model_writer.check()
+        ending = {"finished": self.steps_done} | ({"stopped_early": True} if stopped_early else {})
         self.folder.write(run_folder.SUMMARY, self.record | ending)
-        self.records.close(has_finished=True)
-        say(f"Finished. {self.models.how_to_load()}")
-        if best := self.scoring.best():
-            which = (
-                f"step {best['step']:,}" if best["step"] else "step 0, the untuned model: no later step scored better"
-            )
-            say(f"{self.folder.path / run_folder.BEST} holds {which}.")
+        self.metrics_log.close(has_finished=True)
+        say(f"Finished. {self.model_writer.how_to_load()}")
+        if best := self.scoring.best_scores():
+            untuned = "step 0, the untuned model: no later step scored better"
+            best_step = f"step {best['step']:,}" if best["step"] else untuned
+            say(f"{self.folder.path / run_folder.BEST} holds {best_step}.")

@@ -23,7 +23,10 @@ PROBE_FORMAT = 1
 
 
 def set_earlier_models_aside(folder: RunFolder, comm: Comm, is_same_run: bool) -> None:
-    """For a run that starts from its beginning. best/ stays its own only if the earlier start was of the same run."""
+    """Renames the model folders that an earlier start left, for a run that starts from step 0.
+
+    best/ stays in place if `is_same_run`, that is, if the earlier start had the same settings.
+    """
     if comm.rank:
         return
     for name in [run_folder.LAST] if is_same_run else [run_folder.BEST, run_folder.LAST]:
@@ -38,11 +41,17 @@ def set_earlier_models_aside(folder: RunFolder, comm: Comm, is_same_run: bool) -
 class ModelWriter:
     """Writes the weights under training as model/ or best/. Every rank must call its methods."""
 
-    def __init__(self, spec: RunSpec, step: Step, snapshot: Snapshot, out: Path) -> None:
-        self._spec, self._model, self._step, self._snapshot, self._out = spec, spec.model, step, snapshot, out
-        self._is_own = isinstance(spec.model, OwnModel)
-        self.libraries = ["dsclip.load" if self._is_own else "open_clip"]
-        """Those that load the folders. A model that came from transformers goes back to it too."""
+    def __init__(self, spec: RunSpec, train_step: Step, snapshot: Snapshot, out: Path) -> None:
+        self._spec, self._model, self._train_step, self._snapshot, self._out = (
+            spec,
+            spec.model,
+            train_step,
+            snapshot,
+            out,
+        )
+        self._has_custom_towers = isinstance(spec.model, OwnModel)
+        self.libraries = ["dsclip.load" if self._has_custom_towers else "open_clip"]
+        """The libraries that can load the saved folders. A model from transformers is saved in that format too."""
         if spec.model.library == "transformers":
             if obstacle := transformers_folder.obstacle(spec.model):
                 notice(f"transformers cannot hold this model, so only open_clip will load it: {obstacle}.")
@@ -50,55 +59,59 @@ class ModelWriter:
                 self.libraries.append("transformers")
 
     def scores_of(self, name: str) -> dict[str, Any] | None:
-        """Those that a folder was written with."""
+        """Returns the scores that were saved in the named model folder, if it has any."""
         path = self._out / name / open_clip_folder.PROBE_FILE
-        return self._step.comm.on_first_rank("scores", lambda: run_folder.read_json(path).get("scores"))
+        return self._train_step.comm.on_first_rank("scores", lambda: run_folder.read_json(path).get("scores"))
 
     def write(self, name: str, scores: dict[str, Any] | None = None) -> None:
-        """Write the folder, with its scores and the probe's embeddings as the trainer computes them now."""
-        step = self._step
-        with step.towers.evaluating():
-            embeddings = probe.embeddings(self._model, step.engine.encode, step.comm.device)
+        """Writes the current weights to the named folder, with its scores.
+
+        The folder also gets the trainer's embeddings of a few fixed probe inputs, which `check` compares later.
+        """
+        train_step = self._train_step
+        with train_step.towers.evaluating():
+            embeddings = probe.embeddings(self._model, train_step.engine.encode, train_step.comm.device)
         weights = self._snapshot.model_weights()
-        if step.comm.rank == 0:
-            precision = arithmetic(self._spec.config, self._spec.settings, step.comm.device)
+        if train_step.comm.rank == 0:
+            precision = arithmetic(self._spec.config, self._spec.settings, train_step.comm.device)
             record: dict[str, Any] = {"format": PROBE_FORMAT, "precision": precision, "embeddings": embeddings.tolist()}
             record |= {"scores": scores} if scores else {}
-            if self._is_own:
+            if self._has_custom_towers:
                 own_folder.write(self._out / name, self._model, weights, record)
             else:
                 add_format = transformers_folder.write if "transformers" in self.libraries else None
                 open_clip_folder.write(self._out / name, self._model, weights, record, add_format)
 
     def how_to_load(self) -> str:
-        """A sentence on model/."""
+        """Returns a sentence that tells the user how to load model/."""
         path = self._out / run_folder.LAST
-        if self._is_own:
+        if self._has_custom_towers:
             return f"dsclip.load({str(path)!r}, towers=...) loads the model."
-        also = f", and transformers as {path}" if "transformers" in self.libraries else ""
-        return f"open_clip loads the model as local-dir:{path}{also}"
+        transformers_note = f", and transformers as {path}" if "transformers" in self.libraries else ""
+        return f"open_clip loads the model as local-dir:{path}{transformers_note}"
 
     def check(self) -> None:
-        """Load each folder through stock open_clip. Raise on every rank unless it embeds as the trainer did."""
-        distances = self._step.comm.on_first_rank("model check", self._distances)
+        """Reloads each saved model, and raises on every rank unless it gives the trainer's embeddings."""
+        distances = self._train_step.comm.on_first_rank("model check", self._embedding_distances)
         say(
             f"Loaded again through {' and '.join(self.libraries)}, the embeddings of {' and '.join(distances)} "
             f"lie within {max(distances.values(), default=0):.0e} of the trainer's."
         )
-        if self._is_own:
+        if self._has_custom_towers:
             return
         say(
             f"Unlike {self.libraries[-1]}, training turned images upright and painted transparent parts white: "
             f"{run_folder.LAST}/{model_card.FILE} shows how."
         )
 
-    def _distances(self) -> dict[str, float]:
+    def _embedding_distances(self) -> dict[str, float]:
+        """Returns, for each saved model, how far its embeddings lie from the trainer's. Raises if that is too far."""
         has_best = (self._out / run_folder.BEST / open_clip_folder.PROBE_FILE).is_file()
         names = [run_folder.LAST, run_folder.BEST] if has_best else [run_folder.LAST]
         try:
             return {f"{name}/": check_folder(self._out / name, self._spec.config.model) for name in names}
-        except UserError as fault:
-            lines = [str(fault), f"The run is not marked as finished, and nothing in {self._out} was removed."]
+        except UserError as error:
+            lines = [str(error), f"The run is not marked as finished, and nothing in {self._out} was removed."]
             if self._spec.config.save.keep:
                 lines += [
                     "The same command writes model/ again from the last checkpoint. Move a faulty best/ away first."

@@ -1,4 +1,7 @@
-"""What a run records of the images on both sides, so that a resume and `dsclip evaluate` score on the same ones."""
+"""Records how a run kept its training and evaluation images apart.
+
+With this record, a resumed run and `dsclip evaluate` score on the same images as the run did.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,46 +13,59 @@ from dsclip.dist.comm import Comm
 from dsclip.migrate.image_ids import overlap_rows, protected_by_watching, signed
 from dsclip.storage.run_folder import OVERLAP, OVERLAP_FORMAT, write_rows
 
-HELD_OUT, PROTECTED, FIRST_CHECKSUM = "held out", "protected", "first scored checksum"
-"""Keys of `Identity.kept`: `Sides.held_out`, `History.protected`, and the first `ScoredImages.checksum`."""
+# Keys in `Identity.pinned_settings`.
+HELD_OUT = "held out"
+"""The digests of the images that were taken out of training, to be scored on."""
+PROTECTED = "protected"
+"""The fingerprints of the evaluation sources whose copies training has skipped."""
+FIRST_CHECKSUM = "first scored checksum"
+"""The checksum of the evaluation images when the run began."""
 
 
 @dataclass(frozen=True)
 class OverlapRecord:
-    """A new run has an empty one."""
+    """What a run's earlier starts trained on and held out. A new run's record is empty."""
 
     history: History = field(default_factory=History)
     rows: list[dict[str, Any]] = field(default_factory=list)
-    """Those of overlap.jsonl."""
+    """The rows of overlap.jsonl: one for each image that was left out of the scores."""
 
     @classmethod
-    def read(cls, run: Path, kept: dict[str, Any], sides: Sides, config: DataConfig, comm: Comm) -> "OverlapRecord":
-        """That of the run with this `Identity.kept`, for the data that is given now. Every rank must call it."""
+    def read(
+        cls, run: Path, pinned_settings: dict[str, Any], sides: Sides, config: DataConfig, comm: Comm
+    ) -> "OverlapRecord":
+        """Reads the record of the run in folder `run`, for the data that is given now. Every rank must call it."""
         rows = overlap_rows(run, sides.scored(), config, comm)
         trained_on = {row["image"] for row in rows}
-        protected = kept.get(PROTECTED)
+        protected = pinned_settings.get(PROTECTED)
         if protected is None:
-            protected = protected_by_watching(kept, sides, trained_on, config, comm)
-        return cls(History(signed(kept.get(HELD_OUT, [])), trained_on, protected), rows)
+            protected = protected_by_watching(pinned_settings, sides, trained_on, config, comm)
+        return cls(History(signed(pinned_settings.get(HELD_OUT, [])), trained_on, protected), rows)
 
     def write(self, run: Path, sides: Sides, step: int) -> None:
-        """Write overlap.jsonl, with the images that have left the scores at this start."""
-        new = {row["image"]: {"step": step} | row | {"format": OVERLAP_FORMAT} for row in sides.left_out}
-        rows = self.rows + [row for image, row in new.items() if image not in self.history.trained_on]
+        """Writes overlap.jsonl, adding the images that this start, after `step`, leaves out of the scores."""
+        rows_by_image = {row["image"]: {"step": step} | row | {"format": OVERLAP_FORMAT} for row in sides.left_out}
+        rows = self.rows + [row for image, row in rows_by_image.items() if image not in self.history.trained_on]
         if rows:
             write_rows(run / OVERLAP, rows)
         else:
             (run / OVERLAP).unlink(missing_ok=True)
 
 
-def with_sides(kept: dict[str, Any], sides: Sides) -> dict[str, Any]:
-    """`Identity.kept` for a run that goes on with these sides."""
-    new = kept | {HELD_OUT: sides.held_out, PROTECTED: sides.images.fingerprints() if sides.images else []}
+def with_overlap_settings(pinned_settings: dict[str, Any], sides: Sides) -> dict[str, Any]:
+    """Returns the pinned settings, updated with what this data holds out of training and scores on."""
+    protected = sides.images.fingerprints() if sides.images else []
+    updated = pinned_settings | {HELD_OUT: sides.held_out, PROTECTED: protected}
     if sides.images:
-        new.setdefault(FIRST_CHECKSUM, sides.images.checksum)
-    return new
+        updated.setdefault(FIRST_CHECKSUM, sides.images.checksum)
+    return updated
 
 
-def revision(kept: dict[str, Any], sides: Sides) -> int | None:
-    """The checksum of the scored data, if that is not what the run began with. It shows edits that a survey misses."""
-    return sides.images.checksum if sides.images and sides.images.checksum != kept[FIRST_CHECKSUM] else None
+def scored_data_revision(pinned_settings: dict[str, Any], sides: Sides) -> int | None:
+    """Returns the checksum of the evaluation images if they have changed since the run began, and otherwise None.
+
+    The checksum shows edits that the files' names, sizes and sampled content do not.
+    """
+    if sides.images and sides.images.checksum != pinned_settings[FIRST_CHECKSUM]:
+        return sides.images.checksum
+    return None

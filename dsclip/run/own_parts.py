@@ -1,4 +1,7 @@
-"""A user's own towers, loss and augmentation: which flags they rule out, their checks, and what a run records."""
+"""Checks the custom towers, loss and augmentation that a user passes to `dsclip.fit`.
+
+A run cannot store their code, so it records a signature of each: its output on fixed inputs.
+"""
 
 import dataclasses
 import random
@@ -25,10 +28,10 @@ from dsclip.objective import own_loss
 from dsclip.objective.own_loss import OwnLoss
 
 OWN_TOWERS, OWN_LOSS = "own towers", "own loss"
-"""The keys of their signatures in what a run keeps."""
+"""The keys of the signatures in `Identity.pinned_settings`."""
 AUGMENTATION_TRIALS = 8
 _BUILD_IT_IN = "Build that into the towers"
-_NOT_WITH_OWN_TOWERS = {
+_ADVICE_FOR_UNSUPPORTED_FLAGS = {
     "model.pretrained": "Load the weights inside the function",
     "model.image_tower": _BUILD_IT_IN,
     "model.text_tower": _BUILD_IT_IN,
@@ -43,22 +46,23 @@ _NOT_WITH_OWN_TOWERS = {
     "optim.layer_decay": "dsclip does not know their layers",
     "small_images.size": "dsclip does not know how they take smaller images",
 }
+"""The flags that cannot be used with custom towers, each with what to do in its place."""
 
 
 def name_of(part: object) -> str:
-    """The name of a function, or of an object's class."""
+    """Returns the name of a function, or of an object's class."""
     return getattr(part, "__name__", type(part).__name__)
 
 
 @dataclass(frozen=True)
 class OwnParts:
-    """The loss and the augmentation that `dsclip.fit` was given. Its towers are the value of --model.name."""
+    """The custom loss and augmentation of a run. Custom towers are carried as the value of --model.name."""
 
     loss: OwnLoss | None = None
     augment: Augmentation | None = None
 
     def applied_to(self, config: TrainConfig) -> TrainConfig:
-        """The flags, with those filled in that these parts decide. Refuses those that cannot work with them."""
+        """Returns the config with the flags that a custom loss implies. Raises if a flag conflicts with these parts."""
         for name in ("loss", "augment"):
             part = getattr(self, name)
             require(part is None or callable(part), f"{name}= takes a function, not {type(part).__name__}.")
@@ -68,18 +72,18 @@ class OwnParts:
         )
         if not self.loss:
             return config
-        refusals = {
+        conflicts = {
             "--step.cache false, under which no pair meets the whole batch": not config.step.cache,
             "--loss.kind sigmoid, which it would replace": config.loss.kind == "sigmoid",
             "--loss.equal_captions true, since it is not told which pairs those are": config.loss.equal_captions,
             "--data.negatives, since it is not given the hard negatives": config.data.negatives_per_pair,
         }
-        for cause, applies in refusals.items():
+        for cause, applies in conflicts.items():
             require(not applies, f"loss= cannot go with {cause}.")
         return with_flags(config, {"loss.kind": "softmax", "loss.equal_captions": False})
 
     def check(self, config: TrainConfig, model: Model, settings: Settings, comm: Comm) -> dict[str, Any]:
-        """Try each part, and return the signatures for the run to keep. Every rank must call it."""
+        """Tries out each custom part, and returns the signatures for the run to record. Every rank must call it."""
         signatures: dict[str, Any] = {}
         if isinstance(model, OwnModel):
             checks.require_new_modules(model, own_model(config.model))
@@ -96,37 +100,46 @@ class OwnParts:
 
 
 def with_own_towers(config: TrainConfig, towers: Any) -> TrainConfig:
-    """The flags of a run on these towers. --model.name may be a folder that was saved from them, to start from."""
+    """Returns the config for a run on custom towers. Raises if a flag conflicts with them.
+
+    --model.name may name a folder that was saved from these towers, and the run then starts from its weights.
+    """
     name = config.model.name
     require(
         not name or has_own_towers(name),
         f"towers= takes the place of --model.name {name}. Set that to None, or name a model that they were saved as.",
     )
-    flags, defaults = (flattened(dataclasses.asdict(each)) for each in (config, TrainConfig()))
-    for flag, advice in _NOT_WITH_OWN_TOWERS.items():
+    flags = flattened(dataclasses.asdict(config))
+    defaults = flattened(dataclasses.asdict(TrainConfig()))
+    for flag, advice in _ADVICE_FOR_UNSUPPORTED_FLAGS.items():
         require(flags[flag] == defaults[flag], f"--{flag} cannot go with towers=. {advice}.")
     return with_flags(config, {"model.name": PythonTowers.of(towers, config.seed, name)})
 
 
-def require_given_again(kept: dict[str, Any], config: TrainConfig, parts: OwnParts, out: object) -> None:
-    """Refuse to resume a run without the towers or the loss that it began with, or with ones that it had not."""
-    given = {OWN_TOWERS: isinstance(config.model.name, PythonTowers), OWN_LOSS: bool(parts.loss)}
+def require_same_parts(pinned_settings: dict[str, Any], config: TrainConfig, parts: OwnParts, out: object) -> None:
+    """Raises unless a resumed run is given custom towers, or a custom loss, exactly if it began with them."""
+    is_given = {OWN_TOWERS: isinstance(config.model.name, PythonTowers), OWN_LOSS: bool(parts.loss)}
     for key, argument in ((OWN_TOWERS, "towers="), (OWN_LOSS, "loss=")):
         require(
-            given[key] or key not in kept,
+            is_given[key] or key not in pinned_settings,
             f"{out} holds a run with {argument} of its own. Resume it from Python: dsclip.fit(config, {argument}...)",
         )
         require(
-            key in kept or not given[key], f"{out} holds a run that began without {argument}. Choose another --out."
+            key in pinned_settings or not is_given[key],
+            f"{out} holds a run that began without {argument}. Choose another --out.",
         )
 
 
-def require_unchanged(kept: dict[str, Any], signatures: dict[str, Any], model: Model, out: object) -> None:
-    """Refuse to resume a run with towers or a loss that compute otherwise than they did."""
+def require_same_signatures(
+    pinned_settings: dict[str, Any], signatures: dict[str, Any], model: Model, out: object
+) -> None:
+    """Raises if the custom towers or loss of a resumed run give other results than when it began."""
     changed = []
     if isinstance(model, OwnModel):
-        changed += [f"the {side} tower" for side in model.changed_towers(kept[OWN_TOWERS])]
-    if OWN_LOSS in signatures and not np.allclose(signatures[OWN_LOSS], kept[OWN_LOSS], rtol=1e-4, atol=1e-6):
+        changed += [f"the {side} tower" for side in model.changed_towers(pinned_settings[OWN_TOWERS])]
+    if OWN_LOSS in signatures and not np.allclose(
+        signatures[OWN_LOSS], pinned_settings[OWN_LOSS], rtol=1e-4, atol=1e-6
+    ):
         changed.append("the loss")
     require(
         not changed,
@@ -136,7 +149,10 @@ def require_unchanged(kept: dict[str, Any], signatures: dict[str, Any], model: M
 
 
 def _require_seeded(transform: Transform) -> None:
-    """An image that is decoded again must get the pixels that its cached gradient belongs to."""
+    """Raises unless the augmentation gives the same pixels for the same seed.
+
+    An image that is decoded again for the replay must get the pixels that its cached gradient belongs to.
+    """
     image: Image.Image = probe.images()[0]
     for seed in range(AUGMENTATION_TRIALS):
         first, second = (transform.augmented(image.copy(), random.Random(seed)) for _ in range(2))

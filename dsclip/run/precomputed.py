@@ -1,4 +1,4 @@
-"""The embeddings that a run computes once, before its first step: a locked tower's, and a teacher's."""
+"""Computes the embeddings that stay the same for a whole run: those of a locked tower, and those of a teacher."""
 
 import gc
 from collections.abc import Sequence
@@ -25,48 +25,70 @@ from dsclip.storage.embedding_store import EmbeddingStore
 from dsclip.storage.shelf import Shelf
 
 
-def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk: int, comm: Comm) -> Precomputed:
-    """Run these towers over the data, unless an earlier process has. Every rank must call it."""
+def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_size: int, comm: Comm) -> Precomputed:
+    """Runs the locked towers and the teacher over the data, unless their embeddings are stored already.
+
+    `chunk_size` is the number of images that go through a tower at once. Every rank must call it.
+    """
     config, settings = spec.config, spec.settings
-    default = (Cache(config.data).folder if ranks_on_node() == comm.world else out) / "embeddings"
-    shelf = Shelf(Path(config.data.embeddings_dir or default).expanduser(), Cache(config.data).limit)
+    is_single_node = ranks_on_node() == comm.world
+    default_folder = (Cache(config.data).folder if is_single_node else out) / "embeddings"
+    store_cache = Shelf(Path(config.data.embeddings_dir or default_folder).expanduser(), Cache(config.data).limit)
     precision = settings.autocast_dtype or settings.weights_dtype
-    autocast = None if precision == torch.float32 else precision
+    autocast_dtype = None if precision == torch.float32 else precision
     choose_tf32(config, settings)
 
-    def stored(model: Model, sides: Sequence[str], what: str, dataset: Dataset = spec.training) -> EmbeddingStore:
-        job = EmbeddingJob(model, dataset, sides, chunk, config.data.workers, comm, autocast)
-        # Training checks each sample against its store, and scoring does not. A program's data has no time to go by.
+    def embed_and_store(
+        model: Model, sides: Sequence[str], model_label: str, dataset: Dataset = spec.training
+    ) -> EmbeddingStore:
+        """Returns the store of this model's embeddings of the dataset, which it fills first if need be."""
+        job = EmbeddingJob(model, dataset, sides, chunk_size, config.data.workers, comm, autocast_dtype)
+        # Training checks each sample against the store as it reads it. Evaluation does not, and data from Python has
+        # no modification time, so for these two the samples are compared with the store now.
         compares_samples = dataset is not spec.training or dataset.parts[0].kind == PythonRows.kind
-        return job.on_shelf(shelf, out, f"running the {what}", compares_samples)
+        return job.on_shelf(store_cache, out, f"running the {model_label}", compares_samples)
 
-    def locked(side: str, dataset: Dataset) -> EmbeddingStore:
+    def locked_tower_store(side: str, dataset: Dataset) -> EmbeddingStore:
+        """Returns the store of a locked tower's embeddings or, if a head trains on top of it, of the head's inputs."""
         has_head = side in spec.workload.trained_sides
-        return stored(spec.model.before_head(side) if has_head else spec.model, [side], f"locked {side} tower", dataset)
+        model = spec.model.before_head(side) if has_head else spec.model
+        return embed_and_store(model, [side], f"locked {side} tower", dataset)
 
-    stores = {side: locked(side, spec.training) for side in spec.workload.stored_sides}
-    heads = [side for side in stores if side in spec.workload.trained_sides]
+    stores = {side: locked_tower_store(side, spec.training) for side in spec.workload.stored_sides}
+    sides_with_heads = [side for side in stores if side in spec.workload.trained_sides]
     validation, classification = spec.sides.validation, spec.sides.classification
     for_scores = (
-        {side: locked(side, validation) for side in heads if validation},
-        {side: locked(side, classification) for side in heads if classification and side == "image"},
+        {side: locked_tower_store(side, validation) for side in sides_with_heads if validation},
+        {
+            side: locked_tower_store(side, classification)
+            for side in sides_with_heads
+            if classification and side == "image"
+        },
     )
-    places = [f"the locked {side} tower's embeddings, in {store.folder}" for side, store in stores.items()]
+    store_descriptions = [f"the locked {side} tower's embeddings, in {store.folder}" for side, store in stores.items()]
     if not spec.workload.teacher:
-        return Precomputed(stores, summary={"stored": "; ".join(places)} if places else {}, for_scores=for_scores)
+        summary = {"stored": "; ".join(store_descriptions)} if store_descriptions else {}
+        return Precomputed(stores, summary=summary, for_scores=for_scores)
 
     teacher_model = load_trained_model(spec.workload.teacher, is_recorded=bool(checkpoint))
-    teacher = stored(teacher_model, SIDES, "teacher")
+    teacher_store = embed_and_store(teacher_model, SIDES, "teacher")
     if checkpoint:
-        upgrade_teacher(checkpoint.manifest, teacher_model, teacher.manifest["model_key"])
+        upgrade_teacher(checkpoint.manifest, teacher_model, teacher_store.manifest["model_key"])
     del teacher_model
-    gc.collect()  # before the loader's workers inherit its weights
-    alignment = AlignmentFit(spec, teacher, chunk, comm).alignment(checkpoint)
-    distill, judge = config.distill, teacher if config.filter.teacher else None
-    term = DistillTerm(teacher, alignment, spec.workload.trained_sides, distill.weight, comm)
-    name = " ".join(filter(None, [distill.teacher, distill.pretrained]))
+    gc.collect()  # Free the teacher now, or the loader's workers would inherit its weights.
+    alignment = AlignmentFit(spec, teacher_store, chunk_size, comm).alignment(checkpoint)
+    distill = config.distill
+    filter_store = teacher_store if config.filter.teacher else None
+    term = DistillTerm(teacher_store, alignment, spec.workload.trained_sides, distill.weight, comm)
+    teacher_name = " ".join(filter(None, [distill.teacher, distill.pretrained]))
     summary = {
-        "teacher": f"{name}, weight {distill.weight:g}{'; it judges for the filter' if judge else ''}",
-        "stored": "; ".join([*places, f"the teacher's embeddings, in {teacher.folder}"]),
+        "teacher": f"{teacher_name}, weight {distill.weight:g}{'; it judges for the filter' if filter_store else ''}",
+        "stored": "; ".join([*store_descriptions, f"the teacher's embeddings, in {teacher_store.folder}"]),
     }
-    return Precomputed(stores | {"teacher": teacher}, [term] if distill.weight else [], judge, summary, for_scores)
+    return Precomputed(
+        stores=stores | {"teacher": teacher_store},
+        terms=[term] if distill.weight else [],
+        filter_store=filter_store,
+        summary=summary,
+        for_scores=for_scores,
+    )

@@ -1,4 +1,4 @@
-"""Where a run goes on from: its newest checkpoint or, once it has diverged, its last healthy one."""
+"""Finds the checkpoint that a run resumes from: its newest one or, after a divergence, its last healthy one."""
 
 import dataclasses
 import math
@@ -21,38 +21,40 @@ from dsclip.run.spec import RunSpec
 from dsclip.run.vitals import MIN_STEPS, Trouble, Vitals
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import Checkpoint, Damaged
-from dsclip.storage.history import DECAYED, CheckpointFolder
+from dsclip.storage.checkpoint_folder import DECAYED, CheckpointFolder
 from dsclip.storage.run_folder import RunFolder
 from dsclip.utils.console import notice
 
 # The groups of flags, and the blocks of the JSON, that a user changes to cure a divergence.
-_REMEDIES = {"--optim", "--queue", "--temperature", "--filter"}
-_REMEDIES |= {"optimizer", "scheduler", "gradient_clipping", "bf16", "fp16"}
+_REMEDY_GROUPS = {"--optim", "--queue", "--temperature", "--filter"}
+_REMEDY_GROUPS |= {"optimizer", "scheduler", "gradient_clipping", "bf16", "fp16"}
 
 
 @dataclass(frozen=True)
 class Resumption:
+    """The point from which a run continues. For a new run, that is step 0 without a checkpoint."""
+
     checkpoint: Checkpoint | None
-    step: int
-    """The steps that are done."""
+    steps_done: int
     healthy_step: int
-    """That of the last healthy checkpoint, or 0."""
-    vitals: Vitals
-    """As they were after `step`."""
+    """The step of the last healthy checkpoint, or 0 if there is none."""
+    health_state: Vitals
+    """The run's health after `steps_done` steps."""
     is_finished: bool
     is_unchanged: bool
-    """Whether the folder's record is of this same command, and the run has not diverged."""
+    """Whether the folder's run.json records the same settings as this command, and the run has not diverged."""
 
-    def continued(self, spec: RunSpec) -> RunSpec:
-        """The spec, as it goes on from the checkpoint."""
+    def resumed_spec(self, spec: RunSpec) -> RunSpec:
+        """Returns the spec with a learning-rate schedule that continues the checkpoint's."""
         if not self.checkpoint:
             return spec
         manifest = self.checkpoint.manifest
-        return spec.going_on_from(Identity(adjustable=manifest["identity"]["adjustable"]), manifest["updates"])
+        saved = Identity(adjustable=manifest["identity"]["adjustable"])
+        return spec.with_continued_schedule(saved, manifest["updates"])
 
 
 def earlier_identity(folder: RunFolder) -> dict[str, Any]:
-    """The recorded identity of the run that will be resumed from this folder. Empty if there is none."""
+    """Returns the stored identity of the run that would be resumed from this folder, or {} if there is none."""
     for path in sorted(folder.path.glob("checkpoints/step-*"), reverse=True):
         with suppress(Damaged):
             return upgraded_identity(Checkpoint(path).manifest["identity"], path)
@@ -61,121 +63,152 @@ def earlier_identity(folder: RunFolder) -> dict[str, Any]:
 
 
 def _recorded_identity(record: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    is_a_runs = "identity" in record and "format" in record
-    return upgraded_identity(record["identity"], folder.path / run_folder.LAST) if is_a_runs else {}
+    """Returns the identity in the content of run.json, in today's format, or {} if dsclip did not write that file."""
+    is_run_record = "identity" in record and "format" in record
+    return upgraded_identity(record["identity"], folder.path / run_folder.LAST) if is_run_record else {}
 
 
 def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
-    """Refuses a folder that holds another run, or somebody else's files. Every rank must call it."""
-    checkpoints, record = CheckpointFolder(folder.path, comm), folder.read(run_folder.SUMMARY)
-    recorded = Identity(**_recorded_identity(record, folder))
-    saved_steps = comm.exchange("steps", checkpoints.steps())[0]
-    if not recorded.essential and not saved_steps:
-        folder.require_unused()
-    adjusted = spec.identity.adjusted_since(recorded)
-    # A finished run goes on only if a flag asks for more.
-    lengthening = {"--eval.patience"} if record.get("stopped_early") else {"--steps", "--epochs"}
-    steps = record["finished"] if record.get("finished") and lengthening.isdisjoint(adjusted) else spec.steps
+    """Decides where the run continues, and sets aside the checkpoints after that point. Every rank must call it.
 
-    def vitals_after(step: int) -> Vitals:
-        replay = partial(_replay_metrics, folder.path, dataclasses.asdict(spec.identity), step)
+    Raises if the folder holds a different run, or files that are not dsclip's.
+    """
+    checkpoints, record = CheckpointFolder(folder.path, comm), folder.read(run_folder.SUMMARY)
+    recorded_identity = Identity.from_record(_recorded_identity(record, folder))
+    saved_steps = comm.exchange("steps", checkpoints.steps())[0]
+    if recorded_identity.is_empty and not saved_steps:
+        folder.require_unused()
+    changed_settings = spec.identity.adjusted_since(recorded_identity)
+    # A finished run continues only if a flag asks for more.
+    finished_step = record.get("finished", 0)
+    length_flags = {"--eval.patience"} if record.get("stopped_early") else {"--steps", "--epochs"}
+    target_steps = finished_step if finished_step and length_flags.isdisjoint(changed_settings) else spec.steps
+
+    def health_after(step: int) -> Vitals:
+        """Replays the metrics up to this step on the first rank, and gives all ranks the result."""
+        replay = partial(_replay_metrics, folder.path, spec.identity.as_record(), step)
         return Vitals(**comm.on_first_rank("vitals", lambda: dataclasses.asdict(replay())))
 
-    vitals = vitals_after(sys.maxsize)
-    healthy_step = _last_healthy_step(folder.read(run_folder.HEALTH), vitals)
-    goes_back = _has_to_go_back(vitals, bool(record.get("finished")), adjusted)
-    checkpoint, step = checkpoints.newest(at_most=healthy_step if goes_back else sys.maxsize), 0
+    health_state = health_after(sys.maxsize)
+    healthy_step = _last_healthy_step(folder.read(run_folder.HEALTH), health_state)
+    rolls_back = _must_roll_back(health_state, bool(finished_step), changed_settings)
+    checkpoint = checkpoints.newest(at_most=healthy_step if rolls_back else sys.maxsize)
+    step = 0
     if checkpoint:
-        saved = Identity(**upgraded_identity(checkpoint.manifest["identity"], checkpoint.folder))
+        saved = Identity.from_record(upgraded_identity(checkpoint.manifest["identity"], checkpoint.folder))
         _require_same_run(spec, saved, folder.path, comm)
-        step, held = checkpoint.manifest["step"], saved.schedule().last_held_step
-        is_extended = spec.rule.schedule.shape == "wsd" and steps > saved.schedule().steps
-        if is_extended and held and held < step and held in saved_steps and not goes_back:
-            checkpoint, step = checkpoints.newest(at_most=held), held
-            require(checkpoint and checkpoint.manifest["step"] == held, f"The checkpoint of step {held:,} is damaged.")
-            comm.on_first_rank("best", partial(restore_best, folder, held))
-            checkpoints.set_aside_after(held, DECAYED)
-            notice(f"The run is now longer, so it goes on from step {held:,}, the last before its decay.")
-    elif record.get("finished") and not goes_back:
-        _require_same_run(spec, recorded, folder.path, comm)
-        step = record["finished"]
-        require(step >= steps, f"{folder.path} kept no checkpoint to go on from. Choose another --out.")
-    elif recorded.essential and not goes_back:
+        step, step_before_decay = checkpoint.manifest["step"], saved.schedule().last_held_step
+        is_extended = spec.rule.schedule.shape == "wsd" and target_steps > saved.schedule().steps
+        can_undo_decay = step_before_decay in saved_steps and not rolls_back
+        if is_extended and can_undo_decay and step_before_decay and step_before_decay < step:
+            checkpoint, step = _undo_decay(step_before_decay, checkpoints, folder, comm), step_before_decay
+    elif finished_step and not rolls_back:
+        _require_same_run(spec, recorded_identity, folder.path, comm)
+        step = finished_step
+        require(step >= target_steps, f"{folder.path} kept no checkpoint to go on from. Choose another --out.")
+    elif not recorded_identity.is_empty and not rolls_back:
         notice(
             f"The run in {folder.path} has no checkpoint to go on from, so it starts again. "
             f"Any metrics that it has move to {run_folder.DISCARDED_METRICS}."
         )
-    if goes_back:
+    if rolls_back:
         checkpoints.set_aside_after(step)
-        where = f"goes back to step {step:,}, its last healthy checkpoint"
-        where = where if step else "starts again: it has no healthy checkpoint"
-        notice(f"The run diverged at step {vitals.first_unhealthy_step:,}, so it {where}.")
+        if step:
+            outcome = f"goes back to step {step:,}, its last healthy checkpoint"
+        else:
+            outcome = "starts again: it has no healthy checkpoint"
+        notice(f"The run diverged at step {health_state.first_unhealthy_step:,}, so it {outcome}.")
 
     has_model = (folder.path / run_folder.LAST).is_dir()
+    healthy_saved_steps = [saved_step for saved_step in saved_steps if saved_step <= min(healthy_step, step)]
+    has_same_settings = recorded_identity.essential == spec.identity.essential and not changed_settings
     return Resumption(
-        checkpoint,
-        step,
-        healthy_step=max((each for each in saved_steps if each <= min(healthy_step, step)), default=0),
-        vitals=vitals_after(step) if vitals.last_step > step else vitals,
-        is_finished=has_model and not goes_back and record.get("finished", 0) >= max(steps, step),
-        is_unchanged=recorded.essential == spec.identity.essential and not adjusted and not goes_back,
+        checkpoint=checkpoint,
+        steps_done=step,
+        healthy_step=max(healthy_saved_steps, default=0),
+        health_state=health_after(step) if health_state.last_step > step else health_state,
+        is_finished=has_model and not rolls_back and finished_step >= max(target_steps, step),
+        is_unchanged=has_same_settings and not rolls_back,
     )
+
+
+def _undo_decay(step: int, checkpoints: CheckpointFolder, folder: RunFolder, comm: Comm) -> Checkpoint | None:
+    """Sets aside what was saved after `step`, the last before the learning rate decayed. Returns its checkpoint."""
+    checkpoint = checkpoints.newest(at_most=step)
+    require(checkpoint and checkpoint.manifest["step"] == step, f"The checkpoint of step {step:,} is damaged.")
+    comm.on_first_rank("best", partial(restore_best, folder, step))
+    checkpoints.set_aside_after(step, DECAYED)
+    notice(f"The run is now longer, so it goes on from step {step:,}, the last before its decay.")
+    return checkpoint
 
 
 def _require_same_run(spec: RunSpec, saved: Identity, out: Path, comm: Comm) -> None:
-    upgrade = partial(require_same_model, saved, spec.identity, spec.model, out)
-    comparable = Identity(**comm.on_first_rank("start", lambda: dataclasses.asdict(upgrade())))
-    spec.identity.compare_with_saved(comparable, spec.training, out)
+    """Raises unless the saved run has the spec's starting model, essential settings and data."""
+    comparable = comm.on_first_rank(
+        "start", lambda: require_same_model(saved, spec.identity, spec.model, out).as_record()
+    )
+    spec.identity.compare_with_saved(Identity.from_record(comparable), spec.training, out)
 
 
-def _has_to_go_back(vitals: Vitals, has_finished: bool, adjusted: list[str]) -> bool:
-    """A finite loss may recover, so then only a remedy sends the run back, and being queued again does not."""
-    if vitals.trouble is Trouble.NOT_FINITE:
+def _must_roll_back(health_state: Vitals, has_finished: bool, changed_settings: list[str]) -> bool:
+    """Returns whether the run must go back to its last healthy checkpoint.
+
+    A loss that is not finite always sends it back. A finite loss may recover, so the run then goes back only if the
+    user has changed a setting that could cure it, and not when a scheduler merely restarts the job.
+    """
+    if health_state.trouble is Trouble.NOT_FINITE:
         return True
-    is_failing = vitals.trouble or (vitals.collapsed_steps >= MIN_STEPS and not has_finished)
-    groups = {key.removeprefix("ds_config.").partition(".")[0] for key in adjusted}
-    return bool(is_failing and groups & _REMEDIES)
+    is_failing = health_state.trouble or (health_state.collapsed_steps >= MIN_STEPS and not has_finished)
+    changed_groups = {key.removeprefix("ds_config.").partition(".")[0] for key in changed_settings}
+    return bool(is_failing and changed_groups & _REMEDY_GROUPS)
 
 
-def _replay_metrics(run: Path, identity: dict[str, Any], until: int = sys.maxsize) -> Vitals:
+def _replay_metrics(run: Path, identity_record: dict[str, Any], until: int = sys.maxsize) -> Vitals:
+    """Returns the run's health after step `until`, computed from its metrics.jsonl."""
     rows = takewhile(lambda row: row["step"] <= until, run_folder.stream_rows(run / run_folder.METRICS))
-    essential = identity["essential"]
-    # Nobody knows what a user's own loss is at chance, so no value of it counts as too high.
-    candidates = math.inf if OWN_LOSS in identity.get("kept", {}) else essential["batch"] + essential["--queue.size"]
-    return Vitals.replay(rows, candidates, essential["--loss.kind"] == "sigmoid")
+    identity = Identity.from_record(identity_record)
+    if OWN_LOSS in identity.pinned_settings:
+        candidates = math.inf  # A custom loss's value at chance is unknown, so no value counts as too high.
+    else:
+        candidates = identity.essential["batch"] + identity.essential["--queue.size"]
+    return Vitals.replay(rows, candidates, sums_positives=identity.essential["--loss.kind"] == "sigmoid")
 
 
-def _last_healthy_step(health: dict[str, Any], vitals: Vitals) -> int:
-    """From the content of health.json or, if that is missing, from the metrics."""
-    # The weights that an unhealthy step began with are those after the step before it.
-    unsuspected = vitals.first_unhealthy_step - 2 if vitals.unhealthy_steps else sys.maxsize
-    return health.get("healthy_step", unsuspected)
+def _last_healthy_step(health_record: dict[str, Any], health_state: Vitals) -> int:
+    """Returns the last step that left healthy weights: from health.json or, if that is missing, from the metrics."""
+    # If step N is the first unhealthy one, then the weights after step N - 1, which it began with, are suspect too.
+    step_from_metrics = health_state.first_unhealthy_step - 2 if health_state.unhealthy_steps else sys.maxsize
+    return health_record.get("healthy_step", step_from_metrics)
 
 
 def newest_healthy(run: Path, needs_checkpoint: bool) -> Checkpoint | Path | None:
-    """A run's newest weights that are finite and from before any divergence. It changes nothing."""
-    checkpoints, finished = (
-        CheckpointFolder(run, Comm()),
-        run_folder.read_json(run / run_folder.SUMMARY).get("finished"),
-    )
-    last, best = run / run_folder.LAST, run / run_folder.BEST
-    found = newest = checkpoints.newest(set_aside=False)
-    if newest is None or (not needs_checkpoint and (finished or 0) > newest.manifest["step"]):
-        # A run that failed has a model/ too.
-        preferred = (last, newest, best) if finished else (best, last)
-        return next((each for each in preferred if isinstance(each, Checkpoint) or (each and each.is_dir())), None)
-    vitals = _replay_metrics(run, newest.manifest["identity"])
+    """Returns a run's newest weights that are finite and from before any divergence. It changes no file.
+
+    The result is a checkpoint, a model folder, or None if the run has neither. With `needs_checkpoint`, the newest
+    checkpoint is preferred even to a later model/.
+    """
+    checkpoints = CheckpointFolder(run, Comm())
+    finished_step = run_folder.read_json(run / run_folder.SUMMARY).get("finished") or 0
+    final_model, best = run / run_folder.LAST, run / run_folder.BEST
+    checkpoint = newest = checkpoints.newest(set_aside=False)
+    if newest is None:
+        # A run that failed has a model/ too, so that comes first only if the run finished.
+        model_folders = (final_model, best) if finished_step else (best, final_model)
+        return next((model_folder for model_folder in model_folders if model_folder.is_dir()), None)
+    if not needs_checkpoint and finished_step > newest.manifest["step"]:
+        return final_model if final_model.is_dir() else newest
+    health_state = _replay_metrics(run, newest.manifest["identity"])
     # Under a loss that is not finite, the weights are ruined or about to be, however few the steps.
-    if vitals.trouble or vitals.not_finite_steps:
-        healthy_step = _last_healthy_step(run_folder.read_json(run / run_folder.HEALTH), vitals)
-        found = checkpoints.newest(set_aside=False, at_most=healthy_step)
-    while found and not all(tensor.isfinite().all() for tensor in found.tensors("weights").values()):
-        found = checkpoints.newest(set_aside=False, at_most=found.manifest["step"] - 1)
-    if not found or found.folder != newest.folder:
-        diverged = f"The run diverged at step {vitals.first_unhealthy_step:,}"
+    if health_state.trouble or health_state.not_finite_steps:
+        healthy_step = _last_healthy_step(run_folder.read_json(run / run_folder.HEALTH), health_state)
+        checkpoint = checkpoints.newest(set_aside=False, at_most=healthy_step)
+    while checkpoint and not all(tensor.isfinite().all() for tensor in checkpoint.tensors("weights").values()):
+        checkpoint = checkpoints.newest(set_aside=False, at_most=checkpoint.manifest["step"] - 1)
+    if not checkpoint or checkpoint.folder != newest.folder:
+        diagnosis = f"The run diverged at step {health_state.first_unhealthy_step:,}"
         require(
-            found or best.is_dir(),
-            f"{diverged}, and has no healthy checkpoint. To export it anyway, name {newest.folder}.",
+            checkpoint or best.is_dir(),
+            f"{diagnosis}, and has no healthy checkpoint. To export it anyway, name {newest.folder}.",
         )
-        notice(f"{diverged}, so its {'last healthy checkpoint' if found else 'best/'} is taken.")
-    return found or best
+        notice(f"{diagnosis}, so its {'last healthy checkpoint' if checkpoint else 'best/'} is taken.")
+    return checkpoint or best

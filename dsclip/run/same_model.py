@@ -7,47 +7,49 @@ from dsclip.errors import require
 from dsclip.migrate import models as old_records
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
-from dsclip.run.identity import Identity
+from dsclip.run.identity import MAX_LISTED_DIFFERENCES, Identity, describe_differences
 from dsclip.storage.checkpoint import START_WEIGHTS
 
-_WEIGHTS = [f"model.{side}.weights" for side in SIDES]
-_NAMING_FLAGS = {"--model.name", "--model.image_tower", "--model.text_tower"}
+_WEIGHT_KEYS = [f"model.{side}.weights" for side in SIDES]
+_MODEL_NAME_FLAGS = {"--model.name", "--model.image_tower", "--model.text_tower"}
 
 
-def require_same_model(saved: Identity, now: Identity, model: Model, out: Path) -> Identity:
-    """Refuse a model that has the run's shape, but not the weights that the run began from.
+def require_same_model(saved: Identity, current: Identity, model: Model, out: Path) -> Identity:
+    """Raises if the model has the saved run's architecture, but not the weights that the run began from.
 
-    Returns `saved` in a form that `Identity.compare_with_saved` can compare, which names any other difference.
+    Returns `saved` in a form that `Identity.compare_with_saved` can compare, which reports any other difference.
     """
-    start, then = out / "checkpoints" / START_WEIGHTS, _of_the_model(saved.essential)
-    if old_records.lacks_fingerprints(then):
-        config = old_records.old_config_now(then, model)
-        _require_same_config(then, config, out)
-        has_same_weights = old_records.began_from(model, start, _NAMING_FLAGS.isdisjoint(now.adjusted_since(saved)))
-        others = {key: value for key, value in saved.essential.items() if key not in then}
-        saved = dataclasses.replace(saved, essential=others | _of_the_model(now.essential))
+    start_weights = out / "checkpoints" / START_WEIGHTS
+    saved_model, current_model = _model_settings(saved), _model_settings(current)
+    if old_records.lacks_fingerprints(saved_model):
+        _require_same_config(saved_model, old_records.old_config_now(saved_model, model), out)
+        has_same_name = _MODEL_NAME_FLAGS.isdisjoint(current.adjusted_since(saved))
+        has_same_weights = old_records.began_from(model, start_weights, has_same_name)
+        other_settings = {key: value for key, value in saved.essential.items() if key not in saved_model}
+        saved = dataclasses.replace(saved, essential=other_settings | current_model)
+        only_weights_differ = not has_same_weights
     else:
-        changed = {key for key, value in _of_the_model(now.essential).items() if then.get(key) != value}
-        has_same_weights = not changed or not changed.issubset(_WEIGHTS)
-    has_copy = start.is_file() and model.origin != "towers"
+        changed_keys = {key for key, value in current_model.items() if saved_model.get(key) != value}
+        only_weights_differ = bool(changed_keys) and changed_keys.issubset(_WEIGHT_KEYS)
+    has_copy = start_weights.is_file() and model.origin != "towers"
     require(
-        has_same_weights,
+        not only_weights_differ,
         f"{out} holds a run that began from other weights than {model.name} has.\n"
         "Name the model that it began from, or choose another --out."
-        + (f" {start.parent} is a copy of that model." if has_copy else ""),
+        + (f" {start_weights.parent} is a copy of that model." if has_copy else ""),
     )
     return saved
 
 
-def _of_the_model(essential: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in essential.items() if key.startswith("model.")}
+def _model_settings(identity: Identity) -> dict[str, object]:
+    return {key: value for key, value in identity.essential.items() if key.startswith("model.")}
 
 
-def _require_same_config(then: dict[str, object], now: dict[str, object], out: Path) -> None:
-    changed = [key for key in sorted(then.keys() | now.keys()) if then.get(key) != now.get(key)]
+def _require_same_config(saved: dict[str, object], current: dict[str, object], out: Path) -> None:
+    differences = describe_differences(saved, current, saved.keys() | current.keys())
     require(
-        not changed,
+        not differences,
         f"{out} holds a run of another model:\n  "
-        + "\n  ".join(f"{key}: {then.get(key)} -> {now.get(key)}" for key in changed[:8])
+        + "\n  ".join(differences[:MAX_LISTED_DIFFERENCES])
         + "\nName the model that it began from, or choose another --out.",
     )

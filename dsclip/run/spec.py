@@ -1,4 +1,4 @@
-"""Every choice of a run, made once and before anything goes to the device."""
+"""Makes every decision of a run, once and before anything goes to the device."""
 
 import dataclasses
 import uuid
@@ -26,119 +26,148 @@ from dsclip.models.loading.starting_model import (
 )
 from dsclip.models.model import Model
 from dsclip.run.identity import Identity
-from dsclip.run.overlap_record import OverlapRecord, with_sides
-from dsclip.run.own_parts import OwnParts, name_of, require_given_again, require_unchanged
+from dsclip.run.overlap_record import OverlapRecord, with_overlap_settings
+from dsclip.run.own_parts import OwnParts, name_of, require_same_parts, require_same_signatures
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE
 
-_COPIES = "data copies"
+_PIPE_CACHE_ID = "data copies"
+"""The key, among a run's adjustable settings, of the id under which it caches the output of `pipe:` sources."""
 
 
 @dataclass(frozen=True)
 class RunSpec:
+    """Everything that a run has decided: its flags, model, data, length and optimizer."""
+
     config: TrainConfig
-    """The flags, with those filled in that follow from the model and the data."""
+    """The flags, including the defaults that follow from the model and the data."""
     settings: Settings
+    """The DeepSpeed JSON, with the batch sizes and the precision resolved."""
     model: Model
     training: Dataset
     sides: Sides
-    """The training data again, with the data to score on."""
+    """The training, validation and zero-shot data. Its training data is `training`."""
     overlap: OverlapRecord
-    """As the run had it before this start."""
+    """What the run trained on and held out before this start."""
     steps: int
     rule: UpdateRule
+    """The optimizer and its learning-rate schedule."""
     workload: Workload
     identity: Identity
     parts: OwnParts
+    """The user's custom loss and augmentation, if any."""
 
     @classmethod
     def of(cls, config: TrainConfig, out: Path, earlier: Identity, parts: OwnParts, comm: Comm) -> "RunSpec":
-        """`earlier` is the identity of the run that resumes in `out`, or an empty one. Every rank must call it."""
-        if earlier.essential:
-            require_given_again(earlier.kept, config, parts, out)
-        config = _going_on_from(earlier, parts.applied_to(config).with_default_model())
-        written = read_ds_config(config.ds_config)
-        copies = earlier.adjustable.get(_COPIES, "") if earlier.essential else _name_for_copies(config, comm)
-        scope = f"{out.absolute()}{copies}"
+        """Opens the data, loads the model and decides everything else. Every rank must call it.
+
+        `earlier` is the identity of the run that is being resumed in `out`, and is empty for a new run.
+        """
+        is_resumed = not earlier.is_empty
+        if is_resumed:
+            require_same_parts(earlier.pinned_settings, config, parts, out)
+        config = _resumed_with(earlier, parts.applied_to(config).with_default_model())
+        ds_config = read_ds_config(config.ds_config)
+        pipe_cache_id = earlier.adjustable.get(_PIPE_CACHE_ID, "") if is_resumed else _new_pipe_cache_id(config, comm)
+        cache_scope = f"{out.absolute()}{pipe_cache_id}"
         blueprint = describe_model(config.model)
-        if not earlier.essential:
+        if not is_resumed:
             blueprint.require_unambiguous()
         require(
-            config.data.train or earlier.essential or blueprint.origin == "scratch",
+            config.data.train or is_resumed or blueprint.origin == "scratch",
             "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
         )
-        sides = find_sides(config.data, config.eval, comm, scope, pixel_range=blueprint.pixel_range)
+        sides = find_sides(config.data, config.eval, comm, cache_scope, pixel_range=blueprint.pixel_range)
         sides, overlap = _with_scored_images(sides, config.data, out, earlier, comm)
         training = sides.training
         assert training
-        model = starting_model(config, kept=earlier.kept.get("model"), blueprint=blueprint)
+        model = starting_model(config, kept=earlier.pinned_settings.get("model"), blueprint=blueprint)
         model.keep_pixel_range(training.pixel_range())
 
         batch = config.step.batch
-        if not batch and leaves_batch_open(written):
-            sized = sizing.batch_for(len(training), comm.world, config.model.trains_only_heads)
-            batch = earlier.essential.get("batch", sized if model.is_pretrained and config.data.train else None)
-        settings = resolve(written, comm.world, comm.device, batch)
+        if not batch and leaves_batch_open(ds_config):
+            batch_for_data = sizing.batch_for(len(training), comm.world, config.model.trains_only_heads)
+            is_fine_tuning = model.is_pretrained and config.data.train
+            batch = earlier.essential.get("batch", batch_for_data if is_fine_tuning else None)
+        settings = resolve(ds_config, comm.world, comm.device, batch)
         steps = config.length(len(training), settings.batch, model.is_pretrained)
         if not config.steps and not config.epochs:
             steps = earlier.adjustable.get("schedule.steps", steps)
-        config = _filled_in(config, model, steps)
+        config = _with_derived_defaults(config, model, steps)
         schedule = default_schedule(config.optim, model, settings.batch, steps)
         if config.optim.warmup is None and steps >= earlier.adjustable.get("schedule.steps", 0):
-            # A run that is made longer has had its warm-up.
+            # A run that is made longer keeps its warm-up, although the default would grow with its length.
             schedule = dataclasses.replace(schedule, warmup=earlier.adjustable.get("schedule.warmup", schedule.warmup))
         rule = UpdateRule.read(settings, schedule, config.optim, earlier.adjustable)
         epochs = steps * settings.batch / len(training)
         workload = Workload.of(config, model, steps, epochs, parts.loss)
 
         signatures = parts.check(config, model, settings, comm)
-        if earlier.essential:
-            require_unchanged(earlier.kept, signatures, model, out)
+        if is_resumed:
+            require_same_signatures(earlier.pinned_settings, signatures, model, out)
         else:
             if epochs > 1 and isinstance(config.data.train, PythonData):
                 comm.on_first_rank("random transform", config.data.train.require_no_random_transform)
             comm.on_first_rank("learnable", lambda: _require_learnable(config, settings, model, training))
 
-        own = Identity.of(config, settings, model, training, rule)
-        kept = with_sides(signatures | earlier.kept, sides)
-        adjustable = own.adjustable | {"augment=": parts.augment and name_of(parts.augment)}
-        identity = Identity(own.essential, adjustable | ({_COPIES: copies} if copies else {}), kept)
-        identity.agree(comm)
-        return cls(config, settings, model, training, sides, overlap, steps, rule, workload, identity, parts)
+        base_identity = Identity.of(config, settings, model, training, rule)
+        adjustable = base_identity.adjustable | {"augment=": parts.augment and name_of(parts.augment)}
+        if pipe_cache_id:
+            adjustable[_PIPE_CACHE_ID] = pipe_cache_id
+        pinned_settings = with_overlap_settings(signatures | earlier.pinned_settings, sides)
+        identity = Identity(base_identity.essential, adjustable, pinned_settings)
+        identity.require_same_on_all_ranks(comm)
+        return cls(
+            config=config,
+            settings=settings,
+            model=model,
+            training=training,
+            sides=sides,
+            overlap=overlap,
+            steps=steps,
+            rule=rule,
+            workload=workload,
+            identity=identity,
+            parts=parts,
+        )
 
-    def going_on_from(self, saved: Identity, updates: int) -> "RunSpec":
-        """The same, with the schedule that joins on to that of a checkpoint."""
+    def with_continued_schedule(self, saved: Identity, updates: int) -> "RunSpec":
+        """Returns the spec with a schedule that continues the saved one, after this many optimizer updates."""
         schedule = self.rule.schedule.going_on_from(saved.schedule(), updates)
-        recorded = self.identity.adjustable | flattened(dataclasses.asdict(schedule), "schedule.")
-        rule = dataclasses.replace(self.rule, schedule=schedule)
-        return dataclasses.replace(self, rule=rule, identity=dataclasses.replace(self.identity, adjustable=recorded))
+        adjustable = self.identity.adjustable | flattened(dataclasses.asdict(schedule), "schedule.")
+        return dataclasses.replace(
+            self,
+            rule=dataclasses.replace(self.rule, schedule=schedule),
+            identity=dataclasses.replace(self.identity, adjustable=adjustable),
+        )
 
 
 def _with_scored_images(
     sides: Sides, data: DataConfig, out: Path, earlier: Identity, comm: Comm
 ) -> tuple[Sides, OverlapRecord]:
-    """The data, with the images that every score of the run will be on."""
+    """Fixes the images that the run will be evaluated on. Returns the data, and the run's earlier overlap record."""
     overlap = OverlapRecord()
     if not sides.training:
         return or_synthetic(sides), overlap
-    if earlier.essential:
-        overlap = OverlapRecord.read(out, earlier.kept, sides, data, comm)
+    if not earlier.is_empty:
+        overlap = OverlapRecord.read(out, earlier.pinned_settings, sides, data, comm)
         sides = after_training(sides, overlap.history, data, comm)
     else:
         sides = before_training(sides, data, comm)
     sides = sides.with_images(data, comm)
-    for source, bad in zip(sides.scored_sources(), sides.images.bad_counts() if sides.images else [], strict=True):
-        require_scorable(source, bad, data.max_bad_share)
+    bad_counts = sides.images.bad_counts() if sides.images else []
+    for source, bad_count in zip(sides.scored_sources(), bad_counts, strict=True):
+        require_scorable(source, bad_count, data.max_bad_share)
     return sides, overlap
 
 
 def _require_learnable(config: TrainConfig, settings: Settings, model: Model, training: Dataset) -> None:
-    """Refuse a new run that cannot learn. A teacher teaches without negatives."""
+    """Raises if a new run could learn nothing, as when no pair has a negative. Distillation needs no negatives."""
     needs_negatives = not (config.distill.teacher and config.distill.weight)
-    contrasted = settings.batch if config.step.cache else settings.micro
+    pairs_contrasted = settings.batch if config.step.cache else settings.micro
     require(
-        not needs_negatives or contrasted != 1 or config.queue.size or config.data.negatives_per_pair,
+        not needs_negatives or pairs_contrasted != 1 or config.queue.size or config.data.negatives_per_pair,
         f"The model cannot learn: no pair has a negative in a {'batch' if config.step.cache else 'micro batch'} of 1.\n"
         "Make that larger, or add a --queue.size.",
     )
@@ -146,29 +175,38 @@ def _require_learnable(config: TrainConfig, settings: Settings, model: Model, tr
     require(not cause, cause)
 
 
-def _going_on_from(earlier: Identity, config: TrainConfig) -> TrainConfig:
-    """What is left open is as the run recorded it, whatever the default or its recipe has become."""
-    now = flattened(dataclasses.asdict(config))
-    names = ["loss.kind", "loss.equal_captions", "eval.every"]
-    names += ["step.batch"] if leaves_batch_open(read_ds_config(config.ds_config)) else []
-    names += [] if config.steps or config.epochs else ["steps", "epochs"]
-    recorded = {name: earlier.adjustable.get(f"--{name}") for name in names if now[name] is None}
-    kept = earlier.kept.get("flags", {})
+def _resumed_with(earlier: Identity, config: TrainConfig) -> TrainConfig:
+    """Returns the config with the earlier run's pinned flags, and its values for the flags that are left unset.
+
+    A resumed run thus behaves as before, even if a default or its recipe has changed since.
+    """
+    current_flags = flattened(dataclasses.asdict(config))
+    inherited_names = ["loss.kind", "loss.equal_captions", "eval.every"]
+    inherited_names += ["step.batch"] if leaves_batch_open(read_ds_config(config.ds_config)) else []
+    inherited_names += [] if config.steps or config.epochs else ["steps", "epochs"]
+    inherited_flags = {
+        name: earlier.adjustable.get(f"--{name}") for name in inherited_names if current_flags[name] is None
+    }
+    pinned_flags = earlier.pinned_settings.get("flags", {})
     defaults = {name: flag.default for name, flag in flag_fields(config)}
-    for flag in kept:
-        if now[flag] not in (kept[flag], defaults[flag]):
+    for flag in pinned_flags:
+        if current_flags[flag] not in (pinned_flags[flag], defaults[flag]):
             notice(f"This run keeps the --{flag} that it began with.")
-    return with_flags(config, recorded | kept)
+    return with_flags(config, inherited_flags | pinned_flags)
 
 
-def _filled_in(config: TrainConfig, model: Model, steps: int) -> TrainConfig:
-    every = sizing.steps_between_evaluations(steps) if model.is_pretrained else sizing.MOST_STEPS_APART
+def _with_derived_defaults(config: TrainConfig, model: Model, steps: int) -> TrainConfig:
+    """Returns the config with the defaults that depend on the model and on the run's length."""
+    eval_every = sizing.steps_between_evaluations(steps) if model.is_pretrained else sizing.MOST_STEPS_APART
     flags = {"loss.kind": model.loss, "loss.equal_captions": counts_equal_captions(config, model)}
-    return with_flags(config, flags | ({"eval.every": every} if config.eval.every is None else {}))
+    return with_flags(config, flags | ({"eval.every": eval_every} if config.eval.every is None else {}))
 
 
-def _name_for_copies(config: TrainConfig, comm: Comm) -> str:
-    """Keeps a new run from the copies that an earlier run in the same folder left in the cache."""
+def _new_pipe_cache_id(config: TrainConfig, comm: Comm) -> str:
+    """Returns a random id, the same on all ranks, if any source is a `pipe:` command, and otherwise "".
+
+    The id keeps a new run from reading the command output that an earlier run in the same folder left in the cache.
+    """
     values = [*listed(config.data.train), *listed(config.data.val), *listed(config.eval.zero_shot)]
     has_pipe = any(value.startswith(PIPE) for value in values)
-    return comm.exchange(_COPIES, uuid.uuid4().hex if has_pipe else "")[0]
+    return comm.exchange(_PIPE_CACHE_ID, uuid.uuid4().hex if has_pipe else "")[0]

@@ -9,33 +9,35 @@ from dsclip.utils.units import counted, format_epochs
 
 
 def step_summary(spec: RunSpec, step: Step) -> dict[str, str]:
-    """The lines about the model, the batch, the precision and the optimizer."""
+    """Returns the summary's lines about the model, the batch, the precision and the optimizer, by their labels."""
     settings = spec.settings
     micro_batch = settings.micro or step.chunking.image_chunk
     accumulation = settings.local_batch // micro_batch
-    batch = (
+    batch_description = (
         f"{settings.batch:,} = {micro_batch:,} micro batch x {accumulation:,} accumulation steps "
         f"x {counted(settings.world, 'rank')} on {step.comm.device.type}"
     )
     precision = settings.describe()
     if step.chunking.image_checkpointing:
         precision += ", activation checkpointing"
-    own_loss = f"Python's {name_of(spec.parts.loss)}" if spec.parts.loss else ""
-    lines = model_summary(spec.config, spec.model, spec.workload.parameters.trained, own_loss) | {"batch": batch}
+    custom_loss_name = f"Python's {name_of(spec.parts.loss)}" if spec.parts.loss else ""
+    lines = model_summary(spec.config, spec.model, spec.workload.parameters.trained, custom_loss_name) | {
+        "batch": batch_description
+    }
     if spec.parts.augment:
         lines["augment"] = f"Python's {name_of(spec.parts.augment)}"
     return lines | spec.workload.summary() | {"precision": precision, "optimizer": spec.rule.describe()}
 
 
 def data_summary(spec: RunSpec) -> dict[str, str]:
-    """The lines about the data and the run's length."""
-    dataset, validation, drawn = spec.training, spec.sides.validation, spec.steps * spec.settings.batch
+    """Returns the summary's lines about the data and the run's length, by their labels."""
+    dataset, validation, samples_drawn = spec.training, spec.sides.validation, spec.steps * spec.settings.batch
     lines = {"data": dataset.describe()}
     if len(dataset.sources) > 1:
         for number, (source, fraction) in enumerate(zip(dataset.sources, dataset.fractions(), strict=True), 1):
             lines[f"source {number}"] = (
                 f"{source.name}: {counted(len(source), 'sample')}, {float(fraction):.1%} of each batch, "
-                f"each seen {float(drawn * fraction / len(source)):,.2f} times"
+                f"each seen {float(samples_drawn * fraction / len(source)):,.2f} times"
             )
     for number, source in enumerate(dataset.sources if spec.config.data.train else [], 1):
         suffix = f" {number}" if len(dataset.sources) > 1 else ""
@@ -45,4 +47,4 @@ def data_summary(spec: RunSpec) -> dict[str, str]:
     if validation:
         sizes = (f"{counted(len(source), 'sample')} in {source.name}" for source in validation.sources)
         lines["validation"] = validation.describe() if len(validation.sources) == 1 else ", ".join(sizes)
-    return lines | {"length": f"{counted(spec.steps, 'step')}, {format_epochs(drawn / len(dataset))}"}
+    return lines | {"length": f"{counted(spec.steps, 'step')}, {format_epochs(samples_drawn / len(dataset))}"}

@@ -1,4 +1,4 @@
-"""Chooses, before the first step, how a teacher's embeddings become the student's targets."""
+"""Fits the map from a teacher's embeddings to the student's targets, before the first step."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import LOADED_AT_ONCE, Embedder
 from dsclip.errors import require
 from dsclip.models.towers.pair import SIDES
-from dsclip.objective.alignment import Alignment, Sides
+from dsclip.objective.alignment import Alignment
+from dsclip.objective.tiles import TensorsBySide
 from dsclip.run.spec import RunSpec
 from dsclip.step.terms.distill import stored_alignment
 from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
@@ -22,11 +23,13 @@ from dsclip.utils.console import notice
 from dsclip.utils.state import Stored
 
 PRINCIPAL_PAIRS = 16_384
+"""How many pairs the principal directions are estimated from."""
 PAIRS_PER_DIMENSION = 4
-"""For fitting a rotation, times the student's width."""
+"""A rotation is fitted on this many pairs for each dimension of the student's embeddings."""
 PROBED_PAIRS = 16
-SAME_SPACE = 0.5
-"""The least mean cosine of the two models' embeddings if one was made from the other. Otherwise it is near 0."""
+"""How many pairs are compared to find out whether both models share an embedding space."""
+SAME_SPACE_COSINE = 0.5
+"""The two models' embeddings have at least this mean cosine if one was made from the other. Otherwise it is near 0."""
 
 
 @dataclass
@@ -35,61 +38,77 @@ class AlignmentFit:
 
     spec: RunSpec
     store: EmbeddingStore
-    chunk: int
+    chunk_size: int
     comm: Comm
 
     def alignment(self, checkpoint: Stored | None) -> Alignment:
-        """The run's own, or else a new one, equal on every rank. The student has the checkpoint's weights."""
+        """Returns the checkpoint's alignment, or else fits a new one. The result is equal on every rank.
+
+        If there is a checkpoint, the student must have its weights already.
+        """
         comm, width = self.comm, self.spec.model.embed_dim
-        if checkpoint and (stored := stored_alignment(checkpoint, self.store, width)):
-            return stored
+        if checkpoint and (saved_alignment := stored_alignment(checkpoint, self.store, width)):
+            return saved_alignment
         if checkpoint:
             notice("The checkpoint was not trained with this teacher, which is now aligned to its weights.")
         if comm.rank == 0:
-            own = self._fit(is_trained=bool(checkpoint) or self.spec.model.origin == "pretrained")
+            alignment = self._fit(is_trained=bool(checkpoint) or self.spec.model.origin == "pretrained")
         else:
-            own = Alignment(torch.zeros(self.store.manifest["width"], width), torch.zeros(width), torch.zeros(width))
-        comm.exchange("aligned")  # which waits for any time, unlike a collective
-        return Alignment(*(comm.sum_(part.contiguous().to(comm.device)).cpu() for part in vars(own).values()))
+            alignment = Alignment(
+                torch.zeros(self.store.manifest["width"], width), torch.zeros(width), torch.zeros(width)
+            )
+        comm.exchange("aligned")  # The ranks wait here, because a collective would time out during a long fit.
+        # The other ranks hold zeros, so the sum broadcasts the first rank's alignment.
+        return alignment.map_tensors(lambda tensor: comm.sum_(tensor.contiguous().to(comm.device)).cpu())
 
     def _fit(self, is_trained: bool) -> Alignment:
+        """Returns the alignment that suits the student. `is_trained` says whether it has an embedding space already."""
         width = self.spec.model.embed_dim
         if not is_trained:
-            return Alignment.principal(self._teachers_across_the_data(), width)
+            return Alignment.principal(self._sampled_teacher_embeddings(), width)
         if self.store.manifest["width"] == width:
-            teachers, students = self._both_models(PROBED_PAIRS)
-            if all((teachers[side] * students[side]).sum(1).mean() > SAME_SPACE for side in SIDES):
+            teacher_embeddings, student_embeddings = self._teacher_and_student_embeddings(PROBED_PAIRS)
+            mean_cosines = [(teacher_embeddings[side] * student_embeddings[side]).sum(1).mean() for side in SIDES]
+            if all(cosine > SAME_SPACE_COSINE for cosine in mean_cosines):
                 return Alignment.identity(width)
-        return Alignment.nearest(*self._both_models(PAIRS_PER_DIMENSION * width))
+        return Alignment.nearest(*self._teacher_and_student_embeddings(PAIRS_PER_DIMENSION * width))
 
-    def _teachers(self, samples: np.ndarray, caption_numbers: np.ndarray) -> Sides:
+    def _teacher_embeddings(self, samples: np.ndarray, caption_numbers: np.ndarray) -> TensorsBySide:
         return {side: torch.from_numpy(self.store.look_up(side, samples, caption_numbers)) for side in SIDES}
 
-    def _teachers_across_the_data(self) -> Sides:
+    def _sampled_teacher_embeddings(self) -> TensorsBySide:
+        """Returns the teacher's embeddings of random pairs from all over the data."""
         readable = np.flatnonzero(self.store.checksums != UNREADABLE)
         require(len(readable), "No sample can be read. `dsclip check` gives the causes.")
         rng = np.random.default_rng(0)
         samples = np.sort(rng.choice(readable, min(len(readable), PRINCIPAL_PAIRS), replace=False))
-        starts = self.store.caption_starts
-        return self._teachers(samples, rng.integers(starts[samples + 1] - starts[samples]))
+        caption_starts = self.store.caption_starts
+        caption_counts = caption_starts[samples + 1] - caption_starts[samples]
+        return self._teacher_embeddings(samples, rng.integers(caption_counts))
 
-    def _both_models(self, pairs: int) -> tuple[Sides, Sides]:
-        """The teacher's and the student's embeddings of the run's first pairs, without augmentation."""
-        student, positions = self.spec.model, range(min(pairs, len(self.spec.training)))
+    def _teacher_and_student_embeddings(self, pair_count: int) -> tuple[TensorsBySide, TensorsBySide]:
+        """Returns the teacher's and the student's embeddings of the run's first pairs, without augmentation."""
+        student, positions = self.spec.model, range(min(pair_count, len(self.spec.training)))
         transform = Transform.of(student.preprocess)
-        seed, copies = self.spec.config.seed, CopyFilter.of(self.spec.sides)
-        reader = TrainingReader(self.spec.training, transform, student.tokenizer, seed, augment=False, copies=copies)
-        parts = [positions[first : first + LOADED_AT_ONCE] for first in positions[::LOADED_AT_ONCE]]
-        teachers, students = [], []
+        seed, copy_filter = self.spec.config.seed, CopyFilter.of(self.spec.sides)
+        reader = TrainingReader(
+            self.spec.training, transform, student.tokenizer, seed, augment=False, copies=copy_filter
+        )
+        position_batches = [positions[first : first + LOADED_AT_ONCE] for first in positions[::LOADED_AT_ONCE]]
+        teacher_embeddings, student_embeddings = [], []
         with (
-            closing(Loader(reader, len(parts[0]), self.spec.config.data.workers)) as loader,
-            Embedder.of(student, self.chunk, self.comm.alone()).on_device() as embedder,
+            closing(Loader(reader, len(position_batches[0]), self.spec.config.data.workers)) as loader,
+            Embedder.of(student, self.chunk_size, self.comm.alone()).on_device() as embedder,
         ):
-            for batch in loader.batches(parts):
-                teachers.append(self._teachers(batch.sample_ids.numpy(), batch.caption_numbers.numpy()))
-                students.append({side: torch.from_numpy(rows) for side, rows in embedder.batch(batch).items()})
-        return _joined(teachers), _joined(students)
+            for batch in loader.batches(position_batches):
+                teacher_embeddings.append(
+                    self._teacher_embeddings(batch.sample_ids.numpy(), batch.caption_numbers.numpy())
+                )
+                student_embeddings.append(
+                    {side: torch.from_numpy(rows) for side, rows in embedder.batch(batch).items()}
+                )
+        return _concatenated(teacher_embeddings), _concatenated(student_embeddings)
 
 
-def _joined(parts: list[Sides]) -> Sides:
+def _concatenated(parts: list[TensorsBySide]) -> TensorsBySide:
     return {side: torch.cat([part[side] for part in parts]) for side in SIDES}

@@ -1,4 +1,4 @@
-"""A run from its flags to its end: decide, build, loop."""
+"""Carries out a run, from its flags to its end: decide, build, loop."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,8 +9,8 @@ from dsclip.dist.supervisor import Supervisor
 from dsclip.migrate.runs import repair_for_resuming, upgrade_bad_samples, upgrade_checkpoints
 from dsclip.run.build import build
 from dsclip.run.identity import Identity
+from dsclip.run.metrics_log import MetricsCallback
 from dsclip.run.own_parts import OwnParts
-from dsclip.run.records import Listener
 from dsclip.run.resumption import earlier_identity, find_resumption
 from dsclip.run.spec import RunSpec
 from dsclip.storage.run_folder import RunFolder
@@ -21,31 +21,32 @@ def train(
     config: TrainConfig,
     comm: Comm,
     supervisor: Supervisor,
-    on_metrics: Listener | None = None,
+    on_metrics: MetricsCallback | None = None,
     parts: OwnParts | None = None,
 ) -> Path:
-    """Run or resume training, and return the run's folder."""
+    """Starts or resumes training, and returns the run's folder."""
     unrecorded_notices.clear()  # an earlier call in this process may have left some
     folder = RunFolder(config.out, comm)
     is_new = not folder.holds_a_run()
     if not is_new:
         folder.claim()
         comm.on_first_rank("repair", lambda: repair_for_resuming(folder.path))
-    earlier = Identity(**comm.on_first_rank("identity", lambda: earlier_identity(folder)))
+    earlier = Identity.from_record(comm.on_first_rank("identity", lambda: earlier_identity(folder)))
     spec = RunSpec.of(config, folder.path, earlier, parts or OwnParts(), comm)
     if is_new:
         folder.claim()  # only now, so that a mistake in the flags leaves no folder behind
 
     resumption = find_resumption(spec, folder, comm)
     if resumption.is_finished:
-        say(f"The run in {folder.path} is finished: it has done {resumption.step:,} steps. Its model is in model/.")
+        steps = resumption.steps_done
+        say(f"The run in {folder.path} is finished: it has done {steps:,} steps. Its model is in model/.")
     else:
         comm.on_first_rank("upgrade", lambda: upgrade_checkpoints(folder.path))
         comm.on_first_rank("upgrade", lambda: upgrade_bad_samples(folder.path))
         with ExitStack() as resources:
-            run = build(resumption.continued(spec), folder, resumption, comm, supervisor, resources, on_metrics)
+            run = build(resumption.resumed_spec(spec), folder, resumption, comm, supervisor, resources, on_metrics)
             run.loop()
             run.finish()
-    # After an error the command still saves, so it must hold the folder until it exits.
+    # Not in a `finally`: after an error the command still saves, so it must hold the folder until it exits.
     folder.release()
     return folder.path

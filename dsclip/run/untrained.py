@@ -1,4 +1,4 @@
-"""The images on which a trained model may be scored: those that its run, as far as that is known, did not train on."""
+"""Opens the data on which to evaluate a trained model, without the images that its run is known to have trained on."""
 
 import dataclasses
 import os
@@ -15,6 +15,7 @@ from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, first_line, require
 from dsclip.migrate.runs import upgraded_identity
 from dsclip.models.model import Model
+from dsclip.run.identity import Identity
 from dsclip.run.overlap_record import OverlapRecord
 from dsclip.storage.run_folder import METRICS, SUMMARY, read_json
 from dsclip.utils.console import notice
@@ -24,45 +25,46 @@ _READING_FLAGS = ("caption", "image", "encoding", "quotes", "caption_lines", "la
 _PATH_FLAGS = ("image_root", "class_names")
 
 
-def untrained_sides(model: Model, name: str, data: DataConfig, scoring: EvalConfig, comm: Comm) -> Sides:
-    """The data to score on, without what --data.train or else the model's own run has. Every rank must call it.
+def untrained_sides(model: Model, model_name: str, data: DataConfig, eval_config: EvalConfig, comm: Comm) -> Sides:
+    """Returns the evaluation data, without the images in --data.train or else in the training data of the model's run.
 
-    `name` is the value of --model.name.
+    `model_name` is the value of --model.name. Every rank must call it.
     """
-    sides = find_sides(data, scoring, comm, pixel_range=model.pixel_range)
-    folder = Path(name.removeprefix("local-dir:")).expanduser().resolve()
-    record = read_json(folder.parent / SUMMARY) if (folder.parent / METRICS).exists() else {}
+    sides = find_sides(data, eval_config, comm, pixel_range=model.pixel_range)
+    model_folder = Path(model_name.removeprefix("local-dir:")).expanduser().resolve()
+    record = read_json(model_folder.parent / SUMMARY) if (model_folder.parent / METRICS).exists() else {}
     if "identity" not in record:
         return after_training(sides, OverlapRecord().history, data, comm)
 
-    identity = upgraded_identity(record["identity"], folder)
-    history = OverlapRecord.read(folder.parent, identity["kept"], sides, data, comm).history
-    if sides.training or not identity["adjustable"].get("--data.train"):
+    identity = Identity.from_record(upgraded_identity(record["identity"], model_folder))
+    history = OverlapRecord.read(model_folder.parent, identity.pinned_settings, sides, data, comm).history
+    if sides.training or not identity.adjustable.get("--data.train"):
         return after_training(sides, history, data, comm)
 
     sides = after_training(sides, history, data, comm)
-    if not (unknown := unprotected(sides, history, data, comm)):
+    if not (unchecked_sources := unprotected(sides, history, data, comm)):
         return sides
+    # The run did not skip copies of these sources as it trained, so its training data is searched for them now.
     try:
-        recorded = _recorded_flags(identity["adjustable"], record.get("working_folder", ""), data)
-        training = find_sides(recorded, EvalConfig(), comm, pixel_range=model.pixel_range).training
+        recorded_config = _recorded_data_config(identity.adjustable, record.get("working_folder", ""), data)
+        training = find_sides(recorded_config, EvalConfig(), comm, pixel_range=model.pixel_range).training
         assert training
-        is_shared = any(is_read_from(source, training) for source in unknown.values())
-        require(is_shared or len(training) <= QUICKLY_SEARCHED, f"it has {len(training):,} samples.")
-    except UserError as obstacle:
-        _require_other_sources(list(unknown.values()), listed(identity["adjustable"]["--data.train"]))
+        shares_a_source = any(is_read_from(source, training) for source in unchecked_sources.values())
+        require(shares_a_source or len(training) <= QUICKLY_SEARCHED, f"it has {len(training):,} samples.")
+    except UserError as error:
+        _require_not_trained_on(list(unchecked_sources.values()), listed(identity.adjustable["--data.train"]))
         notice(
-            f"The run's training data was not searched for these images: {first_line(obstacle)}\n"
+            f"The run's training data was not searched for these images: {first_line(error)}\n"
             "If it may hold any of them, give it as --data.train."
         )
         return sides
     return after_training(dataclasses.replace(sides, training=training), history, data, comm)
 
 
-def _require_other_sources(scored: list[SourceSpec], trained: list[str]) -> None:
-    """Refuse a source that has the name of one that the run trained on, and no split of its own."""
-    locations = {split_options(value)[0] for value in trained}
-    for source in scored:
+def _require_not_trained_on(scored_sources: list[SourceSpec], training_values: list[str]) -> None:
+    """Raises if a source to score on is one that the run trained on, unless its val or test split is chosen."""
+    locations = {split_options(value)[0] for value in training_values}
+    for source in scored_sources:
         require(
             source.location not in locations or source.options.get("split") in ("val", "test"),
             f"The run was trained on {source.location}.\n"
@@ -70,16 +72,19 @@ def _require_other_sources(scored: list[SourceSpec], trained: list[str]) -> None
         )
 
 
-def _recorded_flags(flags: dict[str, Any], working_folder: str, data: DataConfig) -> DataConfig:
-    """Those that open a run's training data. A folder may be a stranger's, so nothing that it names is fetched."""
+def _recorded_data_config(flags: dict[str, Any], working_folder: str, data: DataConfig) -> DataConfig:
+    """Returns the config that opens a run's training data, from the flags that the run recorded.
 
-    def located(path: str) -> str:
+    Raises if that data is remote: the run's folder may come from a stranger, so nothing that it names is fetched.
+    """
+
+    def resolved(path: str) -> str:
         return os.path.join(working_folder, os.path.expanduser(path))
 
     sources = listed(flags["--data.train"])
     require(not any(map(is_remote, sources)), "it is remote.")
-    recorded = {name: flags[f"--data.{name}"] for name in _READING_FLAGS if f"--data.{name}" in flags}
+    options = {name: flags[f"--data.{name}"] for name in _READING_FLAGS if f"--data.{name}" in flags}
     for name in _PATH_FLAGS:
         value = flags.get(f"--data.{name}")
-        recorded[name] = located(value) if value and os.path.exists(located(value)) else value
-    return DataConfig(list(map(located, sources)), workers=data.workers, cache_dir=data.cache_dir, **recorded)
+        options[name] = resolved(value) if value and os.path.exists(resolved(value)) else value
+    return DataConfig(list(map(resolved, sources)), workers=data.workers, cache_dir=data.cache_dir, **options)

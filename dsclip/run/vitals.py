@@ -1,10 +1,10 @@
-"""Whether a run is healthy, judged from its steps' metrics alone, so that a resumed run can replay them.
+"""Judges a run's health from its metrics alone, so that a resumed run can restore the verdict by replaying them.
 
-A step's metrics describe the weights that it began with. So they tell nothing about a checkpoint that is written
-after that step: only the next step does.
+A step's metrics describe the weights that the step began with. So they say nothing about a checkpoint that is written
+after that step: only the next step's metrics do.
 
-What a model has learnt is measured by its margin: how far the logit of a matching pair lies above the mean logit of
-the others. It is 0 at chance under every loss and batch size, and above 10 for a trained CLIP.
+What a model has learnt is measured by its margin: how far the logit of a matching pair lies above the mean logit of the
+others. It is 0 at chance under every loss and batch size, and above 10 for a trained CLIP.
 """
 
 import math
@@ -13,15 +13,21 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-CHANCE_MARGIN, LEARNT_MARGIN = 0.1, 0.5
+CHANCE_MARGIN = 0.1
+"""A model with a lower margin is at chance."""
+LEARNT_MARGIN = 0.5
+"""A model that reaches this margin is clearly better than chance."""
 SMOOTHING = 0.1
+"""The weight of the newest step in the moving averages."""
 COLLAPSED_SPREAD = 1e-3
+"""Embeddings whose spread is lower have collapsed to one point."""
 MIN_STEPS = 3
-"""Fewer unhealthy steps in a row may be due to their batches."""
+"""A symptom counts after this many steps in a row. Fewer may be due to bad batches."""
+# A model that has learnt nothing yet often collapses for some steps, and recovers. So a collapse that begins before
+# any learning, or in the first EARLY_STEPS steps, counts only after EARLY_COLLAPSE_STEPS.
 EARLY_STEPS, EARLY_COLLAPSE_STEPS = 10, 50
-"""A model that has learnt nothing yet often collapses for some steps, and recovers."""
 MAX_SHORTFALL = 30
-"""Missing margin or excess loss, summed over steps. So a large setback counts soon, and one within the noise late."""
+"""The `shortfall` at which a run counts as forgetting. A large setback reaches it soon, and a small one late."""
 
 
 class Trouble(Enum):
@@ -34,67 +40,70 @@ class Trouble(Enum):
 
 @dataclass
 class Vitals:
-    """What the steps so far add up to."""
+    """A summary of a run's metrics so far, from which its health is judged."""
 
     chance_loss: float
     """The loss of a model that guesses."""
     sums_positives: bool = False
     """Whether the loss grows with the number of a pair's positives, as the sigmoid loss does."""
     steps: int = 0
-    skipped: int = 0
+    skipped_steps: int = 0
     last_step: int = 0
+    # These three count the steps in a row, up to the last one, that had the symptom.
     unhealthy_steps: int = 0
-    """In a row, up to the last step. The same holds for the next three."""
     not_finite_steps: int = 0
     collapsed_steps: int = 0
     shortfall: float = 0.0
+    """The margin that was lost or the loss that was in excess, summed over the steps of the current setback."""
+    # Moving averages.
     margin: float = 0.0
-    """A moving average, as is the loss."""
     loss: float | None = None
+    # The moving averages at the last step at which either of them improved.
     best_margin: float = 0.0
-    """The moving averages when one of the two last improved."""
     best_loss: float = math.inf
     loss_scale: float = math.inf
     image_size: int | None = None
 
     @classmethod
     def replay(cls, rows: Iterable[dict[str, Any]], candidates: float, sums_positives: bool = False) -> "Vitals":
-        """From the rows of metrics.jsonl. An image chooses among at most `candidates` captions."""
-        vitals = cls(math.log(candidates), sums_positives)
+        """Returns the state after these rows of metrics.jsonl. An image chooses among at most `candidates` captions."""
+        state = cls(math.log(candidates), sums_positives)
         for row in rows:
             if "loss" in row:
-                vitals.observe(row)
-        return vitals
+                state.observe(row)
+        return state
 
     def observe(self, row: dict[str, Any]) -> None:
-        """Take in one step's metrics."""
+        """Updates the state with one step's metrics."""
         self.steps += 1
-        self.skipped += row["skipped"]
+        self.skipped_steps += row["skipped"]
         self.last_step = row["step"]
-        if row.get("image_size") != self.image_size:  # the setback that another size brings is no divergence
+        if row.get("image_size") != self.image_size:  # a new size raises the loss, but is no divergence
             self.image_size, self.loss, self.best_loss = row.get("image_size"), None, math.inf
         if self._is_finite(row):
             self.not_finite_steps = 0
-            is_healthy = self._follow_learning(row)
+            is_healthy = self._track_learning(row)
         else:
             self.not_finite_steps += 1
             is_healthy = False
         self.unhealthy_steps = 0 if is_healthy else self.unhealthy_steps + 1
 
     def _is_finite(self, row: dict[str, Any]) -> bool:
+        """Returns whether the step's loss and gradient count as finite, and notes its loss scale."""
         scale, previous_scale = row.get("loss_scale", 1.0), self.loss_scale
         self.loss_scale = scale
-        figures = (row[name] for name in ("loss", "logit_scale", "positive_similarity"))
-        if not all(figure is not None and math.isfinite(figure) for figure in figures):
+        values = (row[name] for name in ("loss", "logit_scale", "positive_similarity"))
+        if not all(value is not None and math.isfinite(value) for value in values):
             return False
-        # While fp16's loss scale still falls under a finite loss, it is only finding its level.
+        # A skipped update is normal while fp16's loss scale is still falling towards a value that works.
         return not row["skipped"] or 1 <= scale < previous_scale
 
-    def _follow_learning(self, row: dict[str, Any]) -> bool:
-        """Returns whether the model still tells its pairs apart about as well as it once did."""
+    def _track_learning(self, row: dict[str, Any]) -> bool:
+        """Updates the moving averages, and returns whether the model matches pairs about as well as it once did."""
         positive, negative, loss = row["positive_similarity"], row["negative_similarity"], row["loss"]
         positives = row.get("positives_per_pair", 1)
-        if positives * row["step"] >= row["samples"] > row["step"]:  # one group has no negatives to be judged by
+        batch_size = row["samples"] / row["step"]
+        if positives >= batch_size > 1:  # All pairs are positives for each other, so there is no margin to judge by.
             return not self.unhealthy_steps
         loss /= positives if self.sums_positives else 1
         margin = row["logit_scale"] * (positive - negative)
@@ -104,7 +113,7 @@ class Vitals:
         # An embedding whose length overflows is normalised to zero.
         is_collapsed = row["embedding_spread"] < COLLAPSED_SPREAD or positive == negative == 0
         # An overconfident model lowers its loss by giving margin up, so both must have worsened. A margin near
-        # chance is mostly noise: it cannot begin an unhealthy stretch, but has to be regained to end one.
+        # chance is mostly noise, so losing it cannot begin an unhealthy stretch, but it has to be regained to end one.
         has_worsened = margin < self.best_margin / 2 and loss > self.best_loss
         is_forgetting = has_worsened and (self.has_learnt or self.unhealthy_steps > 0)
         excess_loss = loss - max(self.best_loss, self.chance_loss) - 1
@@ -124,16 +133,17 @@ class Vitals:
 
     @property
     def first_unhealthy_step(self) -> int:
-        """Where the present stretch of unhealthy steps began. In a healthy run, it is the step to come."""
+        """The step at which the current stretch of unhealthy steps began. In a healthy run, it is the next step."""
         return self.last_step + 1 - self.unhealthy_steps
 
     @property
     def trouble(self) -> Trouble | None:
-        """What is wrong with the run, once it has lasted too long to be noise."""
+        """The way in which the run has diverged, once a symptom has lasted too long to be noise. Otherwise None."""
         if self.not_finite_steps >= MIN_STEPS:
             return Trouble.NOT_FINITE
         had_begun_to_learn = self.best_margin >= CHANCE_MARGIN and self.first_unhealthy_step > EARLY_STEPS
-        if self.collapsed_steps >= (MIN_STEPS if self.has_learnt or had_begun_to_learn else EARLY_COLLAPSE_STEPS):
+        collapse_limit = MIN_STEPS if self.has_learnt or had_begun_to_learn else EARLY_COLLAPSE_STEPS
+        if self.collapsed_steps >= collapse_limit:
             return Trouble.COLLAPSED
         if self.unhealthy_steps >= MIN_STEPS and self.shortfall >= MAX_SHORTFALL:
             return Trouble.FORGETTING

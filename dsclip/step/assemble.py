@@ -1,4 +1,4 @@
-"""Puts a step together from a model and the flags. Training and `dsclip verify` share it."""
+"""Builds the training step from a model and the flags. Training and `dsclip verify` share it."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.queue import Queue
 from dsclip.objective.temperature import Temperature
+from dsclip.step.context import StepContext
 from dsclip.step.cutting import Cutter
-from dsclip.step.ops import Ops
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.phases import Phases
 from dsclip.step.snapshot import Snapshot
@@ -40,51 +40,56 @@ PRETRAINED_TOWER_LR_FACTOR = 0.1
 
 @dataclass(frozen=True)
 class Precomputed:
-    """What a run has computed once, before its first step."""
+    """The embeddings that a run has computed once before its first step, and what depends on them."""
 
     stores: dict[str, EmbeddingStore] = field(default_factory=dict)
-    """Every store that the step reads. Those of the workload's stored sides go by their side."""
+    """Every store that the step reads: a locked tower's under "image" or "text", and a teacher's under "teacher"."""
     terms: list[Term] = field(default_factory=list)
-    """Further terms of the loss."""
-    judge: EmbeddingStore | None = None
-    """Embeddings for the relevance filter to go by."""
+    """Further terms of the loss, such as distillation."""
+    filter_store: EmbeddingStore | None = None
+    """The teacher's embeddings, if the relevance filter judges pairs by them."""
     summary: dict[str, str] = field(default_factory=dict)
+    """Lines for the run's summary, by their labels."""
     for_scores: tuple[dict[str, EmbeddingStore], dict[str, EmbeddingStore]] = ({}, {})
-    """By side, the features for a head: of the validation data, and of the data to classify."""
+    """The stored inputs of the trained heads, by side: first for the validation data, then for the zero-shot data."""
 
 
 def _lr_factor(config: TrainConfig, side: str, rule: UpdateRule) -> float:
-    """A tower's learning rate, as a fraction of the run's."""
-    own_lr = getattr(config.optim, f"{side}_lr")
+    """Returns a tower's learning rate, as a fraction of the run's."""
+    tower_lr = getattr(config.optim, f"{side}_lr")
     is_pretrained = getattr(config.model, f"{side}_tower")
-    return rule.lr_factor(own_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
+    return rule.lr_factor(tower_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
 
 
-def _layers_below_top(model: Model) -> dict[str, int]:
-    """For each parameter, how many layers of its tower lie above it. The projection has none."""
-    towers = (reversed(model.layers(side).values()) for side in SIDES)
-    return {name: above for layers in towers for above, names in enumerate(layers) for name in names}
+def _depth_from_top(model: Model) -> dict[str, int]:
+    """Returns, for each parameter, how many layers of its tower lie above it. That is 0 for the projection."""
+    depths: dict[str, int] = {}
+    for side in SIDES:
+        for depth, names in enumerate(reversed(model.layers(side).values())):
+            depths |= dict.fromkeys(names, depth)
+    return depths
 
 
 def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: UpdateRule) -> list[Group]:
-    """The trained parameters, grouped by tower, learning rate, weight decay and the rule that updates them."""
-    in_towers, without_decay = set(towers.parameters()), model.without_weight_decay()
-    below_top = _layers_below_top(model) if config.optim.layer_decay < 1 else {}
+    """Returns the trained parameters, grouped by tower, learning rate, weight decay and whether Muon updates them."""
+    tower_parameters, without_decay = set(towers.parameters()), model.without_weight_decay()
+    depths = _depth_from_top(model) if config.optim.layer_decay < 1 else {}
     matrices = model.matrices() if rule.kind is Muon else {}
     groups: defaultdict[tuple[str, float, bool, bool], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.trained_parameters().items():
-        if parameter in in_towers:
+        if parameter in tower_parameters:
             side = str(model.side_of(name))
             factor = rule.lr_factor(None) if model.is_new(name) else _lr_factor(config, side, rule)
-            factor *= config.optim.layer_decay ** below_top.get(name, 0)
-            groups[side, factor, name not in without_decay, name in matrices][name] = parameter
+            factor *= config.optim.layer_decay ** depths.get(name, 0)
+            decays, uses_muon = name not in without_decay, name in matrices
+            groups[side, factor, decays, uses_muon][name] = parameter
     return [
         Group(parameters, factor, decays, {name: matrices[name] for name in parameters if name in matrices})
         for (_, factor, decays, _), parameters in groups.items()
     ]
 
 
-def _terms(
+def _contrastive_terms(
     config: TrainConfig,
     model: Model,
     workload: Workload,
@@ -93,26 +98,38 @@ def _terms(
     temperature: Temperature,
     comm: Comm,
 ) -> list[Term]:
-    """The contrastive terms of the loss. The in-batch term and the queue's are averaged."""
+    """Returns the contrastive terms of the loss. If there are both an in-batch and a queue term, they are averaged."""
     terms: list[Term] = []
     weight = 0.5 if workload.mode.has_in_batch_term and workload.queued_sides else 1.0
     if workload.own_loss:
         terms.append(OwnLossTerm(workload.own_loss, temperature, weight, config.seed, comm))
     elif workload.mode.has_in_batch_term:
-        in_batch = SigmoidTerm if workload.loss == "sigmoid" else SoftmaxTerm
-        terms.append(in_batch(temperature, weight, comm))
+        in_batch_term = SigmoidTerm if workload.loss == "sigmoid" else SoftmaxTerm
+        terms.append(in_batch_term(temperature, weight, comm))
     if workload.queued_sides:
         queue = Queue(config.queue.size, model.embed_dim, workload.queued_sides, comm)
-        averaged = {name for side in workload.averaged_sides for name in model.parameters(side)} & set(
-            engine.masters.shapes
+        ema_names = {name for side in workload.averaged_sides for name in model.parameters(side)}
+        ema_names &= set(engine.masters.shapes)  # Only the trained parameters have master weights.
+        ema = EmaEncoders(engine.masters, ema_names, config.queue) if ema_names else None
+        queue_term = QueueTerm(
+            config=config.queue,
+            queue=queue,
+            ema=ema,
+            towers=towers,
+            temperature=temperature,
+            weight=weight,
+            seed=config.seed,
+            comm=comm,
+            keyed_sides=workload.keyed_sides,
         )
-        ema = EmaEncoders(engine.masters, averaged, config.queue) if averaged else None
-        keyed = workload.keyed_sides
-        terms.append(QueueTerm(config.queue, queue, ema, towers, temperature, weight, config.seed, comm, keyed))
+        terms.append(queue_term)
     return terms
 
 
-def _towers(config: TrainConfig, model: Model, workload: Workload, settings: Settings, chunking: Chunking) -> Towers:
+def _prepared_towers(
+    config: TrainConfig, model: Model, workload: Workload, settings: Settings, chunking: Chunking
+) -> Towers:
+    """Returns the model's towers, set up for the run's image sizes, activation checkpointing and compilation."""
     towers = model.towers()
     if towers.statistics():
         notice(
@@ -129,12 +146,12 @@ def _towers(config: TrainConfig, model: Model, workload: Workload, settings: Set
 
 
 def choose_tf32(config: TrainConfig, settings: Settings) -> None:
-    """Allow or forbid TF32 in the towers."""
+    """Allows TF32 in the towers, unless the run asks for plain fp32."""
     allow_tf32(config.step.tf32 or settings.precision != "fp32")
 
 
 def arithmetic(config: TrainConfig, settings: Settings, device: torch.device) -> str:
-    """What the towers' products round to: fp32, tf32, fp16 or bf16."""
+    """Returns the precision of the towers' matrix products: "fp32", "tf32", "fp16" or "bf16"."""
     uses_tf32 = config.step.tf32 and settings.precision == "fp32" and device.type == "cuda"
     return "tf32" if uses_tf32 else settings.precision
 
@@ -149,11 +166,11 @@ def assemble(
     comm: Comm,
     precomputed: Precomputed | None = None,
 ) -> tuple[Step, Snapshot]:
-    """Move the model to the device under DeepSpeed, and return its step and what saves the step's state."""
+    """Moves the model to the device under DeepSpeed. Returns its step, and the object that saves the step's state."""
     precomputed = precomputed or Precomputed()
-    merges = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
-    towers = _towers(config, model, workload, settings, chunking)
-    packs = config.step.shortcuts and towers.text.takes_ragged
+    merges_captions = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
+    towers = _prepared_towers(config, model, workload, settings, chunking)
+    packs_captions = config.step.shortcuts and towers.text.takes_ragged
     if config.queue.size and not config.queue.momentum:
         notice(
             "With --queue.momentum 0 the queue holds the towers' own stale embeddings, which is known to "
@@ -163,18 +180,36 @@ def assemble(
 
     groups = parameter_groups(config, model, towers, rule)
     trained = {name for group in groups for name in group.parameters}
-    # Taken before the engine rounds them, so that what does not train leaves the run as it came.
+    # These are taken before the engine rounds them, so that untrained weights are saved exactly as they were loaded.
     untrained = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
-    phases = Phases(comm.device, exact=config.profile)
+    phases = Phases(comm.device, synchronize=config.profile)
     with phases("start-up"):
         temperature = starting_temperature(config.temperature.mode, model, comm.device)
         scalars = list(temperature.parameters().values())
-        engine = Engine(towers, groups, scalars, settings, settings.micro or chunking.image_chunk, rule, comm)
+        micro_batch = settings.micro or chunking.image_chunk
+        engine = Engine(towers, groups, scalars, settings, micro_batch, rule, comm)
         if settings.weights_dtype != torch.float32:
             towers.lend_norms_fp32_weights()
-        terms = _terms(config, model, workload, towers, engine, temperature, comm) + precomputed.terms
-        cutter = Cutter(workload, engine, towers, comm, config.seed, precomputed.stores, merges, packs)
-        ops = Ops(terms, comm, phases, engine, towers, config.filter, precomputed.judge)
-        step = Step(workload, cutter, ops, chunking, towers, engine, temperature)
+        terms = _contrastive_terms(config, model, workload, towers, engine, temperature, comm) + precomputed.terms
+        cutter = Cutter(
+            workload=workload,
+            engine=engine,
+            towers=towers,
+            comm=comm,
+            seed=config.seed,
+            stores=precomputed.stores,
+            merges_captions=merges_captions,
+            packs_captions=packs_captions,
+        )
+        context = StepContext(
+            terms=terms,
+            comm=comm,
+            phase=phases,
+            engine=engine,
+            towers=towers,
+            filter_config=config.filter,
+            filter_store=precomputed.filter_store,
+        )
+        step = Step(workload, cutter, context, chunking, towers, engine, temperature)
     phases.seconds.clear()
     return step, Snapshot(step, model, untrained)

@@ -6,137 +6,156 @@ import torch
 from torch import Tensor
 
 from dsclip.dist.comm import Comm
-from dsclip.objective.tiles import total
-from dsclip.step.ops import Ops
+from dsclip.objective.tiles import sum_losses
+from dsclip.step.context import StepContext
 from dsclip.step.passes.chunks import Chunking, TokenChunks
-from dsclip.step.passes.work import Pairs, Pending, Work
+from dsclip.step.passes.work import Pairs, Pending, StepWork
 
 BACKWARD_PASS = 2
-"""What one costs, in forward passes."""
+"""The cost of a backward pass, in forward passes."""
 
 
 class Mode(ABC):
-    meets: str
-    """What each pair is contrasted with, in words."""
+    """A way to compute the gradient of one step."""
+
+    description: str
+    """What each pair is contrasted with, in words for the run's summary."""
     cached_sides: tuple[str, ...] = ()
-    """The towers that embed the whole batch first, and are then replayed. Only they can keep graphs."""
+    """The towers that use the gradient cache: they embed the whole batch first, and are then replayed with a graph.
+
+    Only these towers can keep graphs from their first pass.
+    """
     pairs_chunks = False
     """Whether a chunk's images and captions are scored together. If so, the size of a chunk changes the loss."""
     has_in_batch_term = True
+    """Whether the loss contrasts a pair with the embeddings of the batch's other pairs, and not only with keys."""
 
     @abstractmethod
-    def gradient(self, ops: Ops, work: Work) -> Pending:
-        """Leave the gradient of the step's loss in the engine."""
+    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+        """Accumulates the gradient of the step's loss in the engine, and returns what the update needs."""
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
-        """Cut the local batch's captions into chunks."""
+        """Cuts the local batch's captions into chunks."""
         return TokenChunks.by_length(tokens, lengths, chunking.text_tokens, comm)
 
     def candidates(self, global_batch: int, chunking: Chunking) -> int:
-        """How many of the batch's captions an image chooses among."""
+        """Returns how many of the batch's captions an image chooses among."""
         return global_batch
 
 
 class GradientCache(Mode):
-    """Each pair meets the whole batch: embed it, differentiate the loss, and replay each chunk."""
+    """Contrasts each pair with the whole batch: embeds the batch, differentiates the loss, and replays each chunk."""
 
-    meets = "the whole batch"
+    description = "the whole batch"
     cached_sides = ("image", "text")
 
-    def gradient(self, ops: Ops, work: Work) -> Pending:
-        with ops.phase("embed"):
-            ops.prepare(work)
-            embeddings = dict(work.constants)
+    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+        with context.phase("embed"):
+            context.prepare(work)
+            embeddings = dict(work.frozen_embeddings)
             # Images come last, so that their graphs, which are the larger, are alive for the least time.
-            for side, tower in reversed(work.trained.items()):
-                embeddings[side] = tower.embed(tower.graphs_to_keep)
-        with ops.phase("contrast"):
-            relevant = ops.relevant(work, Pairs(embeddings, ops.comm))
-            contrast = total(ops.contrast(Pairs(embeddings, ops.comm, relevant)))
-        with ops.phase("replay"):
-            ops.replay([(tower, contrast.gradients[side]) for side, tower in work.trained.items()])
-        return Pending(work.number, contrast, embeddings, relevant)
+            for side, tower_pass in reversed(work.trained.items()):
+                embeddings[side] = tower_pass.embed(tower_pass.graphs_to_keep)
+        with context.phase("contrast"):
+            relevant = context.relevance_mask(work, Pairs(embeddings, context.comm))
+            result = sum_losses(context.contrast(Pairs(embeddings, context.comm, relevant)))
+        with context.phase("replay"):
+            context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in work.trained.items()])
+        return Pending(work.number, result, embeddings, relevant)
 
 
 class OnePass(Mode):
-    """The sigmoid loss has no normaliser, so an image's gradient needs only that image and all the captions."""
+    """Contrasts each pair with the whole batch, but runs the image tower only once. It needs the sigmoid loss.
 
-    meets = "the whole batch, with one pass over the images"
+    That loss has no normaliser, so an image's gradient depends only on that image and on all the captions.
+    """
+
+    description = "the whole batch, with one pass over the images"
     cached_sides = ("text",)
 
-    def gradient(self, ops: Ops, work: Work) -> Pending:
-        images = work.trained["image"]
-        texts = {side: tower for side, tower in work.trained.items() if tower is not images}
-        with ops.phase("embed"):
-            ops.prepare(work)
-            work.keys |= work.constants
-            for side, tower in reversed(texts.items()):
-                work.keys[side] = tower.embed(tower.graphs_to_keep)
+    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+        image_pass = work.trained["image"]
+        text_passes = {side: tower_pass for side, tower_pass in work.trained.items() if tower_pass is not image_pass}
+        with context.phase("embed"):
+            context.prepare(work)
+            work.keys |= work.frozen_embeddings
+            for side, tower_pass in reversed(text_passes.items()):
+                work.keys[side] = tower_pass.embed(tower_pass.graphs_to_keep)
             embeddings = {"image": torch.zeros_like(work.keys["text"])} | work.keys
-            ops.begin_scoring(work)
-        with ops.phase("replay"), ops.around_backward():
-            parts = []
-            for index, chunk in images.run():
-                rows = images.chunks.rows[index]
+            context.set_text_embeddings(work)
+        with context.phase("replay"), context.sync_after_backward():
+            loss_parts = []
+            for index, chunk in image_pass.run():
+                rows = image_pass.chunks.rows[index]
                 embeddings["image"][rows] = chunk.detach()
-                parts.append(ops.backward(Pairs({"image": chunk}, ops.comm, rows=rows)))
-        with ops.phase("contrast"):
-            contrast = total([*parts, *ops.contrast(Pairs(work.keys, ops.comm))])
-        with ops.phase("replay"):
-            ops.replay([(tower, contrast.gradients[side]) for side, tower in texts.items()])
-        return Pending(work.number, contrast, embeddings, relevant=None)
+                loss_parts.append(context.score_and_backward(Pairs({"image": chunk}, context.comm, rows=rows)))
+        with context.phase("contrast"):
+            result = sum_losses([*loss_parts, *context.contrast(Pairs(work.keys, context.comm))])
+        with context.phase("replay"):
+            context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in text_passes.items()])
+        return Pending(work.number, result, embeddings, relevant=None)
 
 
 class AgainstKeys(Mode):
-    """Each pair meets only keys, which take no gradient. So a chunk goes backward as soon as it is embedded."""
+    """Contrasts each pair only with keys, as MoCo does.
 
-    meets = "the batch's keys"
+    Keys are embeddings that take no gradient, so a chunk can go backward as soon as it is embedded.
+    """
+
+    description = "the batch's keys"
     has_in_batch_term = False
 
-    def gradient(self, ops: Ops, work: Work) -> Pending:
-        with ops.phase("embed"):
-            ops.prepare(work)
-            embeddings = dict(work.constants)
-        with ops.phase("contrast"):
-            relevant = ops.relevant(work, Pairs(work.keys, ops.comm))
-            parts = list(ops.contrast(Pairs(embeddings, ops.comm, relevant)))
-        with ops.phase("replay"):
-            for side, tower in work.trained.items():
+    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+        with context.phase("embed"):
+            context.prepare(work)
+            embeddings = dict(work.frozen_embeddings)
+        with context.phase("contrast"):
+            relevant = context.relevance_mask(work, Pairs(work.keys, context.comm))
+            loss_parts = list(context.contrast(Pairs(embeddings, context.comm, relevant)))
+        with context.phase("replay"):
+            for side, tower_pass in work.trained.items():
                 embeddings[side] = torch.empty_like(work.keys[side])
-                for index, queries in tower.run():
-                    rows = tower.chunks.rows[index]
+                for index, queries in tower_pass.run():
+                    rows = tower_pass.chunks.rows[index]
                     embeddings[side][rows] = queries.detach()
-                    parts.append(ops.backward(Pairs({side: queries}, ops.comm, relevant, rows)))
-        return Pending(work.number, total(parts), embeddings, relevant)
+                    pairs = Pairs({side: queries}, context.comm, relevant=relevant, rows=rows)
+                    loss_parts.append(context.score_and_backward(pairs))
+        return Pending(work.number, sum_losses(loss_parts), embeddings, relevant)
 
 
 class PlainAccumulation(Mode):
-    """Each pair meets its own micro batch, as in ordinary gradient accumulation, and its image any queued captions."""
+    """Contrasts each pair with its own micro batch, as ordinary gradient accumulation does.
 
-    meets = "its micro batch"
+    Each image is also contrasted with any queued captions.
+    """
+
+    description = "its micro batch"
     pairs_chunks = True
 
-    def gradient(self, ops: Ops, work: Work) -> Pending:
-        micro_batches, alone = work.passes["image"].chunks.rows, ops.comm.alone()
-        weight = 1 / (len(micro_batches) * ops.comm.world)
-        parts, masks = [], []
-        seen: dict[str, list[Tensor]] = {side: [] for side in work.trained}
-        with ops.phase("embed"):
-            ops.prepare(work)
-        with ops.phase("replay"):
-            for encoded in zip(*(tower.run() for tower in work.trained.values()), strict=True):
-                rows = micro_batches[encoded[0][0]]
-                chunk = {side: embeddings[rows] for side, embeddings in work.constants.items()}
-                for side, (_, embeddings) in zip(work.trained, encoded, strict=True):
+    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+        micro_batches, single_rank = work.passes["image"].chunks.rows, context.comm.alone()
+        weight = 1 / (len(micro_batches) * context.comm.world)
+        loss_parts, masks = [], []
+        embedded_chunks: dict[str, list[Tensor]] = {side: [] for side in work.trained}
+        with context.phase("embed"):
+            context.prepare(work)
+        with context.phase("replay"):
+            # The towers run in lockstep, and each yields the index and the embeddings of the same micro batch.
+            for tower_outputs in zip(*(tower_pass.run() for tower_pass in work.trained.values()), strict=True):
+                index, _ = tower_outputs[0]
+                rows = micro_batches[index]
+                chunk = {side: embeddings[rows] for side, embeddings in work.frozen_embeddings.items()}
+                for side, (_, embeddings) in zip(work.trained, tower_outputs, strict=True):
                     chunk[side] = embeddings
-                    seen[side].append(embeddings.detach())
-                relevant = ops.relevant(work, Pairs(chunk, alone, rows=rows))
-                parts.append(ops.backward(Pairs(chunk, alone, relevant, rows, weight, is_micro_batch=True)))
+                    embedded_chunks[side].append(embeddings.detach())
+                relevant = context.relevance_mask(work, Pairs(chunk, single_rank, rows=rows))
+                pairs = Pairs(chunk, single_rank, relevant=relevant, rows=rows, weight=weight, is_micro_batch=True)
+                loss_parts.append(context.score_and_backward(pairs))
                 if relevant is not None:
                     masks.append(relevant)
-        whole_batch = work.constants | {side: torch.cat(chunks) for side, chunks in seen.items()}
-        contrast = total(parts).summed_over(ops.comm)
-        return Pending(work.number, contrast, whole_batch, torch.cat(masks) if masks else None)
+        whole_batch = work.frozen_embeddings | {side: torch.cat(chunks) for side, chunks in embedded_chunks.items()}
+        result = sum_losses(loss_parts).summed_over(context.comm)
+        return Pending(work.number, result, whole_batch, torch.cat(masks) if masks else None)
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         return TokenChunks.in_order(tokens, lengths, chunking.image_chunk, comm)

@@ -1,4 +1,4 @@
-"""Running out of GPU memory: how it is recognised, and how ranks learn of it together."""
+"""Recognises that the GPU has run out of memory, and lets all ranks learn of it together."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from dsclip.dist.comm import Comm
 from dsclip.engine.zero.runtime import Engine
 from dsclip.errors import UserError
 
-# Only torch's own allocator raises OutOfMemoryError. The others are known by their words.
-_SIGNS = re.compile(
+# Only torch's own allocator raises OutOfMemoryError. Other libraries' failures are known by their messages.
+_MESSAGE_PATTERN = re.compile(
     r"out of memory"  # the CUDA runtime, the driver, Triton and NCCL
     r"|ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"  # cuBLAS and cuDNN
     r"|unable to find (an engine|a valid cuDNN algorithm)"  # no convolution has room for its workspace
@@ -19,7 +19,7 @@ _SIGNS = re.compile(
     r"|can't allocate memory",  # the CPU's allocator
     re.IGNORECASE,
 )
-_SMALLER_CHUNKS = (
+_SMALLER_CHUNKS_ADVICE = (
     'Lower "train_micro_batch_size_per_gpu" in the DeepSpeed JSON or set it to "auto", lower --memory, '
     'or add an "activation_checkpointing" block. With the gradient cache, the batch stays the same.'
 )
@@ -27,42 +27,47 @@ LESS_STATE = (
     'Stop other programs on the GPU, add "offload_optimizer" to "zero_optimization" in the DeepSpeed JSON '
     'as 24gb-large does, or raise its "stage".'
 )
-_ADVICE = {
+_ADVICE_BY_PHASE = {
     "start-up": LESS_STATE,
     "update": LESS_STATE,
     "saving": LESS_STATE,
     "scoring": "Lower --chunk.",
     "embedding": "One image at a time does not fit either. Stop other programs on the GPU.",
-    "contrast": f"Lower --queue.size, or leave the loss more room. {_SMALLER_CHUNKS}",
+    "contrast": f"Lower --queue.size, or leave the loss more room. {_SMALLER_CHUNKS_ADVICE}",
 }
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether torch raised this because an allocation failed."""
-    return isinstance(error, torch.OutOfMemoryError) or bool(_SIGNS.search(str(error)))
+    """Returns whether this error means that an allocation failed."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(_MESSAGE_PATTERN.search(str(error)))
 
 
 class OutOfMemory(UserError):
-    def __init__(self, phase: str, on_all_ranks: bool = False, report: str = "") -> None:
-        """`report` is what a library said, where that may also have another cause."""
+    """Memory ran out in the named phase of a step. The message has advice for that phase."""
+
+    def __init__(self, phase: str, on_all_ranks: bool = False, library_message: str = "") -> None:
+        """`library_message` is the original error's text, for errors that may also have another cause."""
         self.phase = phase
         self.on_all_ranks = on_all_ranks
-        """Whether every rank raises it at this same point, so that they can go on together."""
+        """Whether every rank raises this error at the same point, so that they can retry together."""
         self.changed_nothing = phase != "saving"
         """Whether the state is still that of the last whole step."""
-        self.headline = f"The GPU ran out of memory in the {phase} phase{f' ({report})' if report else ''}."
-        super().__init__(
-            f"{self.headline}\n{_ADVICE.get(phase, _SMALLER_CHUNKS)}\n`dsclip plan` finds settings that fit."
-        )
+        detail = f" ({library_message})" if library_message else ""
+        self.headline = f"The GPU ran out of memory in the {phase} phase{detail}."
+        advice = _ADVICE_BY_PHASE.get(phase, _SMALLER_CHUNKS_ADVICE)
+        super().__init__(f"{self.headline}\n{advice}\n`dsclip plan` finds settings that fit.")
 
 
 class SomeRankRanOut(torch.OutOfMemoryError):
-    pass
+    """Raised on every rank when memory ran out on any of them."""
 
 
 @contextmanager
 def agreement(comm: Comm) -> Iterator[None]:
-    """Wraps a block that has no collective. If memory runs out there on any rank, it does so on all."""
+    """Raises `SomeRankRanOut` on every rank if memory runs out on any rank within the block.
+
+    The block must contain no collective, in which the other ranks would wait for the one that failed.
+    """
     if comm.world == 1:
         yield
         return
@@ -78,5 +83,8 @@ def agreement(comm: Comm) -> Iterator[None]:
 
 
 def around_forward(engine: Engine, comm: Comm) -> AbstractContextManager[None]:
-    """Below ZeRO 3 a forward pass has no collective, so ranks can agree afterwards that memory ran out."""
+    """Returns a context for forward passes, in which all ranks run out of memory if one does.
+
+    Under ZeRO 3 that is impossible, since a forward pass contains collectives, and the context does nothing.
+    """
     return agreement(comm) if engine.settings.stage < 3 else nullcontext()

@@ -1,4 +1,4 @@
-"""Names the phase that a step is in: for its timing, its trace, and advice when memory runs out."""
+"""Tracks which phase a step is in: for its timing, its trace, and the advice when memory runs out."""
 
 import time
 from collections import defaultdict
@@ -12,14 +12,16 @@ from dsclip.step.out_of_memory import OutOfMemory, SomeRankRanOut, is_out_of_mem
 
 
 class Phases:
-    def __init__(self, device: torch.device, exact: bool = False) -> None:
-        """With `exact`, each phase waits for the device, so that it is charged for its own kernels."""
-        self._waits = exact and device.type == "cuda"
+    """Adds up the seconds that are spent in each phase. Use it as `with phases("embed"): ...`."""
+
+    def __init__(self, device: torch.device, synchronize: bool = False) -> None:
+        """With `synchronize`, each phase waits for the GPU, so that its time includes its own kernels."""
+        self._synchronizes = synchronize and device.type == "cuda"
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        """Time a block under this name. If memory runs out in it, raise `OutOfMemory`."""
+        """Times a block under this name. Raises `OutOfMemory` if memory runs out in it."""
         start = time.perf_counter()
         try:
             with torch.profiler.record_function(name):
@@ -27,8 +29,10 @@ class Phases:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            report = "" if isinstance(error, torch.OutOfMemoryError) else first_line(error)
-            raise OutOfMemory(name, isinstance(error, SomeRankRanOut), report) from None
-        if self._waits:
+            library_message = "" if isinstance(error, torch.OutOfMemoryError) else first_line(error)
+            raise OutOfMemory(
+                name, on_all_ranks=isinstance(error, SomeRankRanOut), library_message=library_message
+            ) from None
+        if self._synchronizes:
             torch.cuda.synchronize()
         self.seconds[name] += time.perf_counter() - start

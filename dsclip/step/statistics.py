@@ -1,4 +1,4 @@
-"""BatchNorm's running statistics, the one state that a forward pass changes."""
+"""BatchNorm's running statistics, which are the only state that a forward pass changes."""
 
 from torch import Tensor
 
@@ -6,19 +6,21 @@ from dsclip.dist.comm import Comm
 
 
 class BatchNormStatistics:
+    """Keeps a copy of the statistics from the last whole step, so that a step can be undone."""
+
     def __init__(self, buffers: list[Tensor], comm: Comm) -> None:
         self.buffers, self._comm = buffers, comm
         self.committed = [buffer.clone() for buffer in buffers]
-        """Their values after the last whole step, which a checkpoint holds."""
+        """The buffers' values after the last whole step. Checkpoints hold these."""
 
     def commit(self) -> None:
-        """Give all ranks the mean of their statistics."""
+        """Averages the statistics over the ranks, and keeps the result as that of the last whole step."""
         for buffer, committed in zip(self.buffers, self.committed, strict=True):
             if buffer.is_floating_point():
                 self._comm.sum_(buffer).div_(self._comm.world)
             committed.copy_(buffer)
 
     def roll_back(self) -> None:
-        """Forget what a skipped or abandoned step did to them."""
+        """Restores the statistics of the last whole step, after a step that was skipped or abandoned."""
         for buffer, committed in zip(self.buffers, self.committed, strict=True):
             buffer.copy_(committed)

@@ -1,4 +1,4 @@
-"""One training step. Its mode computes the gradient of its terms, and `update` applies it."""
+"""One training step: `gradient` computes the gradient of the loss, and `update` applies it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +12,8 @@ from dsclip.engine.zero.runtime import Engine
 from dsclip.models.towers.pair import Towers
 from dsclip.objective import similarity
 from dsclip.objective.temperature import Temperature
+from dsclip.step.context import StepContext
 from dsclip.step.cutting import Cutter, OnChunk
-from dsclip.step.ops import Ops
 from dsclip.step.out_of_memory import OutOfMemory
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.passes.work import Pending
@@ -23,9 +23,11 @@ from dsclip.step.workload import Workload
 
 @dataclass
 class Step:
+    """Takes training steps. One object serves a whole run."""
+
     workload: Workload
     cutter: Cutter
-    ops: Ops
+    ops: StepContext
     chunking: Chunking
     towers: Towers
     engine: Engine
@@ -38,19 +40,19 @@ class Step:
         self.gradients = Gradients(self.engine)
 
     def use(self, chunking: Chunking) -> None:
-        """Cut the following steps into these chunks."""
+        """Makes the following steps use these chunk sizes and this activation checkpointing."""
         self.chunking = chunking
         self.towers.checkpoint(chunking.image_checkpointing, chunking.text_checkpointing)
 
-    def gradient(self, batch: Batch, number: int) -> Pending:
-        """Compute the gradient of step `number`. Nothing that a checkpoint holds changes until `update`."""
+    def gradient(self, batch: Batch, step_number: int) -> Pending:
+        """Computes the gradient of a step. Nothing that a checkpoint holds changes until `update`."""
         with self.phase("embed"):
-            work = self.cutter.cut(batch, number, self.chunking, self.on_chunk)
+            work = self.cutter.cut(batch, step_number, self.chunking, self.on_chunk)
         pending = self.workload.mode.gradient(self.ops, work)
         return replace(pending, groups=work.groups, filter_similarities=work.filter_similarities)
 
     def update(self, pending: Pending) -> dict[str, float]:
-        """Apply the gradient, unless it overflowed, and return the step's metrics."""
+        """Applies the gradient, unless it overflowed, and returns the step's metrics."""
         try:
             with self.phase("update"), self.gradients.undoable():
                 return self._update(pending)
@@ -59,13 +61,13 @@ class Step:
             raise
 
     def _update(self, pending: Pending) -> dict[str, float]:
-        metrics = {"loss": float(pending.contrast.loss), "logit_scale": float(self.temperature.scale)}
+        metrics = {"loss": float(pending.result.loss), "logit_scale": float(self.temperature.scale)}
         images, texts = pending.embeddings["image"], pending.embeddings["text"]
         cosines = similarity.measure(images, texts, self.comm, pending.groups)
         is_adaptive = self.temperature.mode == "adaptive"
         deviation = similarity.negative_deviation(images, texts, self.comm) if is_adaptive else None
 
-        self.temperature.take_gradient(pending.contrast)
+        self.temperature.take_gradient(pending.result)
         update = self.engine.step()
         if update.applied:
             self.temperature.after_update(deviation, self._candidates())
@@ -85,9 +87,9 @@ class Step:
             "filtered_pairs": 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum())),
         }
         if pending.filter_similarities:
-            judged = self.comm.gather(torch.cat(pending.filter_similarities))
-            metrics["filter_median_similarity"] = float(judged.median())
-            metrics["filter_highest_similarity"] = float(judged.max())
+            filter_similarities = self.comm.gather(torch.cat(pending.filter_similarities))
+            metrics["filter_median_similarity"] = float(filter_similarities.median())
+            metrics["filter_highest_similarity"] = float(filter_similarities.max())
         if pending.groups is not None:
             metrics["positives_per_pair"] = cosines.positives_per_pair
         for term in self.terms:
@@ -97,21 +99,24 @@ class Step:
         return metrics
 
     def abandon(self) -> None:
-        """Undo what a step that broke off has done: drop its gradient, and restore BatchNorm's statistics."""
+        """Undoes a step that broke off: drops its gradient, and restores BatchNorm's statistics."""
         self.gradients.drop()
         self.statistics.roll_back()
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Within the block each term is at its largest, and `gradients.rehearse_update` stands for `update`."""
+        """Sets up dry runs of the step, which measure its memory or its speed and train nothing.
+
+        Within the block each term takes its peak memory. Call `gradients.rehearse_update` in place of `update`.
+        """
         with ExitStack() as stack:
             stack.enter_context(self.gradients.rehearsing())
             for term in self.terms:
-                stack.enter_context(term.at_its_largest())
+                stack.enter_context(term.at_peak_memory())
             yield
         self.statistics.roll_back()
 
     def _candidates(self) -> int:
-        """How many captions an image chooses among."""
+        """Returns how many captions an image chooses among, in the batch and in the queue."""
         in_batch = self.workload.mode.candidates(self.engine.settings.batch, self.chunking)
         return in_batch + sum(term.extra_candidates() for term in self.terms)

@@ -1,4 +1,4 @@
-"""What one step computes and holds. It is decided here, once, for the step, the planner and the forecast alike."""
+"""Describes what one step computes and holds. The step, the memory planner and the forecast all read it here."""
 
 from dataclasses import dataclass
 
@@ -17,27 +17,28 @@ from dsclip.utils.console import notice
 from dsclip.utils.units import counted
 
 FP32, TOKEN_BYTES = 4, 8
+"""The bytes of one fp32 number, and of one token id."""
 
 
 @dataclass(frozen=True)
 class ParameterCounts:
+    """How many numbers the model's parameters hold."""
+
     total: int
     trained_by_side: dict[str, int]
     largest: int
-    """Of one tensor that trains."""
+    """The size of the largest trained tensor."""
     matrices: tuple[tuple[int, int, int], ...] = ()
-    """The shapes of those whose update is orthogonalised."""
+    """The shapes of the matrices whose update Muon orthogonalises."""
 
     @classmethod
-    def of(cls, model: Model, orthogonalises: bool = False) -> "ParameterCounts":
-        trained = {side: [p.numel() for p in model.trained_parameters(side).values()] for side in SIDES}
-        total = sum(p.numel() for p in model.parameters().values())
-        largest = max(trained["image"] + trained["text"], default=0)
+    def of(cls, model: Model, uses_muon: bool = False) -> "ParameterCounts":
+        sizes = {side: [tensor.numel() for tensor in model.trained_parameters(side).values()] for side in SIDES}
         return cls(
-            total,
-            {side: sum(counts) for side, counts in trained.items()},
-            largest,
-            tuple(model.matrices().values()) if orthogonalises else (),
+            total=sum(tensor.numel() for tensor in model.parameters().values()),
+            trained_by_side={side: sum(side_sizes) for side, side_sizes in sizes.items()},
+            largest=max(sizes["image"] + sizes["text"], default=0),
+            matrices=tuple(model.matrices().values()) if uses_muon else (),
         )
 
     @property
@@ -46,23 +47,25 @@ class ParameterCounts:
 
     @property
     def largest_group(self) -> int:
-        """DeepSpeed flattens and updates the matrices of one tower at a time."""
+        """An upper bound on the size of an optimizer group: DeepSpeed flattens and updates one tower at a time."""
         return max(self.trained_by_side.values())
 
 
 @dataclass(frozen=True)
 class ImageSize:
-    """One of the sizes that a run's images have."""
+    """One of the image sizes that a run trains at."""
 
     size: Size
     fraction: float
-    """Of the run's steps."""
+    """The fraction of the run's steps that use this size."""
     per_full_image: int
-    """How many of these go into a chunk in place of one of the model's own size."""
+    """How many images of this size take the room of one full-size image in a chunk."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """What each step of a run computes and holds. A "side" is "image" or "text", and names a tower."""
+
     mode: Mode
     loss: LossKind
     equal_captions: bool
@@ -72,52 +75,56 @@ class Workload:
     context_length: int
     trained_sides: tuple[str, ...]
     stored_sides: tuple[str, ...]
-    """The locked towers that never run in a step, since a store has their embeddings, or the features for a head."""
+    """The locked towers that never run in a step, because their outputs are precomputed and read from a store."""
     queue: QueueConfig
     queued_sides: tuple[str, ...]
+    """The sides whose embeddings the queue holds."""
     keyed_sides: tuple[str, ...]
-    """The towers that run once more, for the queue's keys."""
+    """The towers that run once more in each step, to make the keys that enter the queue."""
     images: list[ImageSize]
-    """In the run's order. The last is the model's own size."""
-    early_steps: int
-    """So many steps take the first of those sizes."""
+    """The image sizes in the order in which the run uses them. The last is the model's own size."""
+    small_image_steps: int
+    """How many steps, from the first on, use small images."""
     extra_captions: int
     """The most hard negatives that a pair brings. They go through the text tower, and join the candidates."""
     teacher: ModelConfig | None
     chunk_dependence: str | None
     """What makes the gradient depend on the size of a chunk, if anything does."""
     own_loss: OwnLoss | None = None
-    """A user's loss, which takes the place of the batch's own term."""
+    """A user's custom loss, which replaces the in-batch term."""
 
     @classmethod
     def of(
         cls, config: TrainConfig, model: Model, steps: int = 1, epochs: float = 1, own_loss: OwnLoss | None = None
     ) -> "Workload":
-        """The workload of a run of this length."""
-        trained = tuple(side for side in SIDES if model.trained_parameters(side))
-        require(trained, "Both towers are locked, so nothing would train. Unlock one, or some layers.")
-        queued = _queued_sides(config.queue, trained)
-        mode = _mode(config, model, trained, queued)
-        # Without EMA encoders, a first pass gives the keys for nothing.
+        """Returns the workload of a run of this length."""
+        trained_sides = tuple(side for side in SIDES if model.trained_parameters(side))
+        require(trained_sides, "Both towers are locked, so nothing would train. Unlock one, or some layers.")
+        queued_sides = _queued_sides(config.queue, trained_sides)
+        mode = _choose_mode(config, model, trained_sides, queued_sides)
+        # Without EMA encoders, the gradient cache's first pass already gives the keys.
         needs_key_pass = config.queue.momentum > 0 or not mode.cached_sides
-        dependence = "BatchNorm" if model.moving_norms() else None
+        norm_dependence = "BatchNorm" if model.moving_norms() else None
         return cls(
             mode=mode,
             loss=model.loss or "softmax",
             equal_captions=counts_equal_captions(config, model),
-            parameters=ParameterCounts.of(model, config.optim.kind == "muon"),
+            parameters=ParameterCounts.of(model, uses_muon=config.optim.kind == "muon"),
             embed_dim=model.embed_dim,
             context_length=model.context_length,
-            trained_sides=trained,
-            stored_sides=_stored_sides(config, model, trained) if config.step.shortcuts and epochs > 1 else (),
+            trained_sides=trained_sides,
+            stored_sides=_stored_sides(config, model, trained_sides) if config.step.shortcuts and epochs > 1 else (),
             queue=config.queue,
-            queued_sides=queued,
-            keyed_sides=tuple(side for side in queued if side in trained and needs_key_pass),
-            images=[*_small_images(config.small_images, model, mode), _full_images(config.small_images, model)],
-            early_steps=config.small_images.steps(steps),
+            queued_sides=queued_sides,
+            keyed_sides=tuple(side for side in queued_sides if side in trained_sides and needs_key_pass),
+            images=[
+                *_small_image_sizes(config.small_images, model, mode),
+                _full_image_size(config.small_images, model),
+            ],
+            small_image_steps=config.small_images.steps(steps),
             extra_captions=config.data.negatives_per_pair,
             teacher=config.distill.model if config.distill.teacher else None,
-            chunk_dependence="plain accumulation" if mode.pairs_chunks else dependence,
+            chunk_dependence="plain accumulation" if mode.pairs_chunks else norm_dependence,
             own_loss=own_loss,
         )
 
@@ -127,68 +134,80 @@ class Workload:
         return self.keyed_sides if self.queue.momentum else ()
 
     def passes(self, side: str) -> int:
-        """How often a pair goes forward through this tower in one step, if no graph is kept."""
-        if side in self.stored_sides or side not in self.trained_sides:
-            return int(side not in self.stored_sides)
-        return 1 + (side in self.mode.cached_sides) + (side in self.keyed_sides)
+        """Returns how often a pair goes forward through this tower in one step, if no graph is kept."""
+        if side in self.stored_sides:
+            return 0
+        if side not in self.trained_sides:
+            return 1
+        is_replayed, makes_keys = side in self.mode.cached_sides, side in self.keyed_sides
+        return 1 + is_replayed + makes_keys
 
     def image_size_at(self, step: int) -> Size:
-        """Steps count from 1."""
-        return self.images[0 if step <= self.early_steps else -1].size
+        """Returns the size of the images in this step. Steps count from 1."""
+        return self.images[0 if step <= self.small_image_steps else -1].size
 
     def images_per_chunk(self, size: Size, chunking: Chunking) -> int:
-        """A chunk takes the same tokens, and so the same memory, at every size."""
-        return chunking.image_chunk * next(each.per_full_image for each in self.images if each.size == size)
+        """Returns how many images of this size fill a chunk, which has the same tokens and memory at every size."""
+        per_full_image = next(image_size.per_full_image for image_size in self.images if image_size.size == size)
+        return chunking.image_chunk * per_full_image
 
     def bytes_per_pair(self) -> dict[str, int]:
-        """What stays on the device throughout a step, for each pair of the local batch."""
-        vector, tokens = FP32 * self.embed_dim, TOKEN_BYTES * self.context_length
+        """Returns the bytes that stay on the device throughout a step for each pair of the local batch, by purpose."""
+        embedding_bytes, caption_bytes = FP32 * self.embed_dim, TOKEN_BYTES * self.context_length
         return {
-            # Each tower has embeddings and their gradients, and a queued one its keys.
-            "embeddings": (4 + len(self.queued_sides)) * vector + tokens,
-            "hard negatives": self.extra_captions * (2 * vector + tokens),
-            "teacher's targets": 2 * vector if self.teacher else 0,
+            # Each of the two towers has an embedding and its gradient, and a queued tower also has a key.
+            "embeddings": (4 + len(self.queued_sides)) * embedding_bytes + caption_bytes,
+            "hard negatives": self.extra_captions * (2 * embedding_bytes + caption_bytes),
+            "teacher's targets": 2 * embedding_bytes if self.teacher else 0,
         }
 
     def metrics(self, batch: Batch, comm: Comm) -> dict[str, int]:
-        """What varies about the work from step to step. Every rank must call it."""
+        """Returns the step's image size and its number of hard negatives, where these vary. Every rank must call it."""
         metrics = {"image_size": batch.pixels.size[0]} if len(self.images) > 1 else {}
         if self.extra_captions:
             (metrics["hard_negatives"],) = comm.add_up([batch.caption_count - len(batch.tokens)])
         return metrics
 
     def summary(self) -> dict[str, str]:
-        """Its lines of the run's summary."""
-        lines = {"contrast": f"each pair meets {self.mode.meets}"}
+        """Returns the workload's lines of the run's summary, by their labels."""
+        lines = {"contrast": f"each pair meets {self.mode.description}"}
         if self.queued_sides:
             entry = "pair" if "image" in self.queued_sides else "caption"
             lines["contrast"] += f" and a queue of {counted(self.queue.size, entry)}"
         if self.extra_captions:
             lines["contrast"] += f", with up to {counted(self.extra_captions, 'hard negative')} from each pair"
         if len(self.images) > 1:
-            first, last = (each.size[0] for each in self.images)
-            lines["images"] = f"{first} px up to step {self.early_steps:,}, then {last} px"
+            first, last = (image_size.size[0] for image_size in self.images)
+            lines["images"] = f"{first} px up to step {self.small_image_steps:,}, then {last} px"
         return lines
 
 
-def _queued_sides(queue: QueueConfig, trained: tuple[str, ...]) -> tuple[str, ...]:
-    """Queued captions teach only the image tower. A locked one learns nothing, and its keys cost nothing."""
+def _queued_sides(queue: QueueConfig, trained_sides: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the sides whose embeddings the queue holds.
+
+    Queued captions teach only the image tower. If that tower is locked, images are queued too, so that the text tower
+    learns from the queue. A locked tower's keys cost nothing.
+    """
     if not queue.size:
         return ()
-    return ("text",) if queue.sides == "text" and "image" in trained else SIDES
+    return ("text",) if queue.sides == "text" and "image" in trained_sides else SIDES
 
 
-def _mode(config: TrainConfig, model: Model, trained: tuple[str, ...], queued: tuple[str, ...]) -> Mode:
+def _choose_mode(
+    config: TrainConfig, model: Model, trained_sides: tuple[str, ...], queued_sides: tuple[str, ...]
+) -> Mode:
     if not config.step.cache:
         # Without image keys, the captions have only their micro batch's images to learn from.
-        return AgainstKeys() if "image" in queued else PlainAccumulation()
-    # The filter needs every pair's similarity first. A locked image tower has only one pass anyway.
-    can_score_chunks = model.loss == "sigmoid" and not config.filter.is_on and "image" in trained
+        return AgainstKeys() if "image" in queued_sides else PlainAccumulation()
+    # OnePass cannot serve the filter, which needs every pair's similarity before the loss. And it gains nothing for a
+    # locked image tower, which has only one pass anyway.
+    can_score_chunks = model.loss == "sigmoid" and not config.filter.is_on and "image" in trained_sides
     return OnePass() if can_score_chunks and config.step.shortcuts else GradientCache()
 
 
-def _stored_sides(config: TrainConfig, model: Model, trained: tuple[str, ...]) -> tuple[str, ...]:
-    frozen = [side for side in SIDES if side not in trained or model.trains_only_its_head(side)]
+def _stored_sides(config: TrainConfig, model: Model, trained_sides: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the locked towers whose outputs are the same in every epoch, and so can be computed once."""
+    frozen = [side for side in SIDES if side not in trained_sides or model.trains_only_its_head(side)]
     if "image" in frozen and config.data.augment:
         notice(
             "The locked image tower runs at every step, since augmentation crops an image differently each time. "
@@ -198,22 +217,24 @@ def _stored_sides(config: TrainConfig, model: Model, trained: tuple[str, ...]) -
     return tuple(frozen)
 
 
-def _full_images(small: SmallImagesConfig, model: Model) -> ImageSize:
-    return ImageSize(model.image_size, 1 - small.fraction if small.size else 1, per_full_image=1)
+def _full_image_size(config: SmallImagesConfig, model: Model) -> ImageSize:
+    return ImageSize(model.image_size, 1 - config.fraction if config.size else 1, per_full_image=1)
 
 
-def _small_images(small: SmallImagesConfig, model: Model, mode: Mode) -> list[ImageSize]:
-    if not small.size:
+def _small_image_sizes(config: SmallImagesConfig, model: Model, mode: Mode) -> list[ImageSize]:
+    """Returns the small size that the run begins with, or [] if it has none. Raises if the model cannot take it."""
+    if not config.size:
         return []
     grid = model.towers().image.patch_grid
     if not grid or grid.grid[0] != grid.grid[1] or grid.patch[0] != grid.patch[1]:
         raise UserError("--small_images.size needs a plain ViT for square images. This image tower is none.")
     is_locked = not model.trained_parameters("image") or model.trains_only_its_head("image")
     require(not is_locked, "A locked image tower cannot learn small images. Unlock it.")
-    sides = [patches * grid.patch[0] for patches in range(1, grid.grid[0])]
+    allowed_sizes = [patches * grid.patch[0] for patches in range(1, grid.grid[0])]
     require(
-        small.size in sides,
-        f"--small_images.size must be a whole number of patches, below the model's own size: one of {sides}.",
+        config.size in allowed_sizes,
+        f"--small_images.size must be a whole number of patches, below the model's own size: one of {allowed_sizes}.",
     )
-    size = (small.size, small.size)
-    return [ImageSize(size, small.fraction, 1 if mode.pairs_chunks else grid.images_in_place_of_one(size))]
+    size = (config.size, config.size)
+    per_full_image = 1 if mode.pairs_chunks else grid.images_in_place_of_one(size)
+    return [ImageSize(size, config.fraction, per_full_image)]

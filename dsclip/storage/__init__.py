@@ -1,1 +1,1 @@
-"""What dsclip keeps on disk: a run's folder and its checkpoints."""
+"""What dsclip keeps on disk: a run's folder, its checkpoints, stored embeddings and search indexes."""

@@ -1,10 +1,10 @@
-"""The checkpoint format. It names no ZeRO stage and no number of ranks, so any layout reads any other.
+"""The checkpoint format. It depends on no ZeRO stage and no number of ranks, so any layout can read any other's.
 
-A checkpoint is a folder. Each rank writes the pieces that it holds to KIND.RANK.safetensors, under the
-key NAME@START: elements of the flattened tensor NAME, from START on. manifest.json lists the files
-with their checksums, and holds everything that is not a tensor.
+A checkpoint is a folder. Each rank writes the pieces that it holds to KIND.RANK.safetensors, where KIND is, for
+example, "weights" or "queue". The key NAME@START holds the elements of the flattened tensor NAME from START on.
+manifest.json lists the files with their checksums, and holds everything that is not a tensor.
 
-The weights that a manifest calls frozen are left out, and read from start/ beside the checkpoint.
+The weights that the manifest lists as frozen are left out, and are read from start/ beside the checkpoint.
 """
 
 import json
@@ -27,6 +27,7 @@ from dsclip.utils.state import Pieces, Reader
 FORMAT = 5
 MANIFEST = "manifest.json"
 START = "start"
+"""The folder, beside the checkpoints, that holds the pretrained model from which the run began."""
 START_WEIGHTS = f"{START}/open_clip_model.safetensors"
 
 
@@ -35,7 +36,7 @@ class Damaged(Exception):
 
 
 def checksum(path: Path) -> int:
-    """The CRC-32 of a file."""
+    """Returns the CRC-32 of a file."""
     value = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -44,7 +45,7 @@ def checksum(path: Path) -> int:
 
 
 def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str, int]:
-    """Write one rank's pieces of one kind, and return the file's name and checksum."""
+    """Writes one rank's pieces of one kind, and returns {the file's name: its checksum}."""
     path = folder / f"{kind}.{rank}.safetensors"
     with with_usual_mode(path):
         save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
@@ -53,32 +54,32 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str
 
 
 def write_manifest(folder: Path, content: dict[str, Any], version: int = FORMAT) -> None:
-    """Write the manifest, with the format's version and a checksum of its own."""
-    sealed = {"format": version, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
+    """Writes the manifest, together with the format's version and a checksum of the content."""
+    envelope = {"format": version, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
     with drafted(folder / MANIFEST) as draft:
-        draft.write_text(json.dumps(sealed, indent=1))
+        draft.write_text(json.dumps(envelope, indent=1))
 
 
 class Checkpoint:
-    """A checkpoint's folder, for reading. Opening it reads only the manifest."""
+    """Reads a checkpoint's folder. Opening it reads only the manifest, and raises `Damaged` if that is unusable."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            sealed = json.loads((folder / MANIFEST).read_bytes())
+            envelope = json.loads((folder / MANIFEST).read_bytes())
             require(
-                sealed["format"] <= FORMAT,
-                f"{folder} has format {sealed['format']}, from a newer dsclip. Upgrade dsclip to use it.",
+                envelope["format"] <= FORMAT,
+                f"{folder} has format {envelope['format']}, from a newer dsclip. Upgrade dsclip to use it.",
             )
-            if sealed["checksum"] != zlib.crc32(json.dumps(sealed["content"]).encode()):
+            if envelope["checksum"] != zlib.crc32(json.dumps(envelope["content"]).encode()):
                 raise ValueError
         except (OSError, ValueError, KeyError, TypeError):
             raise Damaged(f"{MANIFEST} is missing or damaged") from None
-        self.manifest: dict[str, Any] = sealed["content"]
-        self.format: int = sealed["format"]
+        self.manifest: dict[str, Any] = envelope["content"]
+        self.format: int = envelope["format"]
 
     def verify(self, rank: int = 0, world: int = 1) -> None:
-        """Check this rank's part of the files, and raise `Damaged` if the checkpoint cannot be used."""
+        """Checks this rank's share of the files against their checksums. Raises `Damaged` if one differs."""
         for name, expected in list(self.manifest["files"].items())[rank::world]:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != expected:
                 raise Damaged(f"{name} is missing or damaged")
@@ -91,7 +92,7 @@ class Checkpoint:
         return [self.folder / name for name in self.manifest["files"] if name.startswith(f"{kind}.")]
 
     def pieces(self, kind: str) -> Iterator[tuple[str, int, int, Any]]:
-        """Each stored piece's name, start and rank, with a slice that reads it on demand."""
+        """Yields each stored piece's tensor name, start and rank, and a safetensors slice that reads it on demand."""
         for path in self._files(kind):
             file, rank = safe_open(path, "pt"), int(path.name.split(".")[-2])
             for key in file.keys():  # noqa: SIM118
@@ -99,19 +100,22 @@ class Checkpoint:
                 yield name, int(start), rank, file.get_slice(key)
 
     def has(self, kind: str) -> bool:
-        """Whether it holds tensors of this kind, such as "momentum" or "queue"."""
+        """Returns whether the checkpoint holds tensors of this kind, such as "momentum" or "queue"."""
         return bool(self._files(kind))
 
     def reader(self, kind: str) -> Reader:
-        """Reads only the elements asked for. State that a parameter never had reads as zeros."""
-        held = defaultdict(list)
+        """Returns a function (name, start, size) that reads those elements of a flattened tensor of this kind.
+
+        It reads nothing else from disk. State that a parameter never had reads as zeros.
+        """
+        pieces_by_name = defaultdict(list)
         for name, start, _, piece in self.pieces(kind):
-            held[name].append((start, piece))
+            pieces_by_name[name].append((start, piece))
 
         def read(name: str, start: int, size: int) -> Tensor:
             parts = []
-            for first, piece in sorted(held[name], key=lambda entry: entry[0]):
-                low, high = max(start - first, 0), min(start + size - first, piece.get_shape()[0])
+            for piece_start, piece in sorted(pieces_by_name[name], key=lambda entry: entry[0]):
+                low, high = max(start - piece_start, 0), min(start + size - piece_start, piece.get_shape()[0])
                 if low < high:
                     parts.append(piece[low:high])
             return torch.cat(parts) if parts else torch.zeros(size)
@@ -119,18 +123,19 @@ class Checkpoint:
         return read
 
     def tensors(self, kind: str) -> dict[str, Tensor]:
-        """The model's whole state dict, from `kind` as far as that goes, and otherwise from the weights."""
-        of_kind, rest = self.reader(kind), self.reader("weights")
-        held = {name for name, *_ in self.pieces(kind)}
-        frozen = set(self.manifest.get("frozen", ()))
-        start = load_file(self.folder.absolute().parent / START_WEIGHTS) if frozen else {}
-        return {name: start[name] for name in frozen} | {
-            name: (of_kind if name in held else rest)(name, 0, math.prod(shape)).view(shape)
-            for name, shape in self.manifest["shapes"].items()
-            if name not in frozen
-        }
+        """Returns the model's whole state dict. A tensor that `kind` lacks is taken from the weights."""
+        read_kind, read_weights = self.reader(kind), self.reader("weights")
+        names_of_kind = {name for name, *_ in self.pieces(kind)}
+        frozen_names = set(self.manifest.get("frozen", ()))
+        start_weights = load_file(self.folder.absolute().parent / START_WEIGHTS) if frozen_names else {}
+        state = {name: start_weights[name] for name in frozen_names}
+        for name, shape in self.manifest["shapes"].items():
+            if name not in frozen_names:
+                read = read_kind if name in names_of_kind else read_weights
+                state[name] = read(name, 0, math.prod(shape)).view(shape)
+        return state
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:
-        """The queue's columns as that rank held them."""
+        """Returns the queue's columns as the given rank of the saved run held them."""
         stored = load_file(self.folder / f"queue.{rank}.safetensors")
         return {key.rpartition("@")[0]: values for key, values in stored.items()}

@@ -1,7 +1,8 @@
-"""An index's folder, which docs/reference.md describes, and how a new state of it replaces the old.
+"""Reads an index's folder, which docs/reference.md describes, and replaces its state with a new one.
 
-A new state counts once it is whole in `.next/`. From there its files move up one by one, and a reader looks in both
-places. So this needs no more of a file system than renaming, and a kill at any point leaves one state or the other.
+A new state becomes the valid one once it is complete in `.next/`. Its files then move up into the folder one by one,
+and a reader looks in both places. So this needs nothing but renaming from the file system, and a kill at any point
+leaves either the old state or the new one.
 """
 
 import json
@@ -27,28 +28,28 @@ Opened = TypeVar("Opened")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """That of the state which counts. Empty if the folder holds no index."""
+    """Returns the manifest of the index's valid state, or {} if the folder holds no index."""
     return embedding_store.read_manifest(folder / _NEXT) or embedding_store.read_manifest(folder)
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def _memory_map(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class IndexFolder:
-    """One state of a finished index, by memory map. It stays whole while a later state replaces it."""
+    """Reads one state of a finished index through memory maps, which stay valid while a later state replaces it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        while True:
+        while True:  # If a writer replaces the state while its files are being opened, the new state is opened.
             self.manifest = read_manifest(folder)
             require(self.manifest, f"{folder} holds no embeddings. `dsclip embed` makes them.")
             require("model" in self.manifest, f"{folder} was stored by a training run, and not by `dsclip embed`.")
             require(self.manifest["finished"], f"{folder} is not finished. Give the command that began it again.")
             try:
                 self.images, self.texts, self.checksums = map(self.array, ("images.npy", "texts.npy", "checksums.npy"))
-                self._lines = self._open(SAMPLES, _mapped)
+                self._lines = self._open(SAMPLES, _memory_map)
             except UserError:
                 if self.is_current():
                     raise
@@ -60,13 +61,15 @@ class IndexFolder:
         return len(self.checksums)
 
     def is_current(self) -> bool:
-        """Whether no later state has replaced this one."""
+        """Returns whether no later state has replaced this one."""
         return read_manifest(self.folder) == self.manifest
 
     def array(self, name: str) -> np.ndarray:
+        """Returns the named .npy file as a memory-mapped array."""
         return np.asarray(self._open(name, partial(np.load, mmap_mode="r")))
 
     def _open(self, name: str, opener: Callable[[Path], Opened]) -> Opened:
+        """Opens a file from `.next/` if it is still there, and otherwise from the folder itself."""
         with library_call(f"The embeddings in {self.folder} are damaged, so delete that folder"):
             try:
                 return opener(self.folder / _NEXT / name)
@@ -75,10 +78,13 @@ class IndexFolder:
 
     @cached_property
     def _line_starts(self) -> np.ndarray:
+        """The offset of each line of samples.jsonl, followed by the offset of its end."""
         text = np.frombuffer(self._lines, np.uint8)
-        blocks = range(0, len(text), _SCANNED_AT_ONCE)
-        ends = [first + np.flatnonzero(text[first : first + _SCANNED_AT_ONCE] == ord("\n")) for first in blocks]
-        starts = np.concatenate([[-1], *ends]) + 1
+        block_starts = range(0, len(text), _SCANNED_AT_ONCE)
+        line_ends = [
+            start + np.flatnonzero(text[start : start + _SCANNED_AT_ONCE] == ord("\n")) for start in block_starts
+        ]
+        starts = np.concatenate([[-1], *line_ends]) + 1
         require(len(starts) > len(self), f"{self.folder / SAMPLES} is cut off. Delete the folder, and embed again.")
         return starts
 
@@ -87,9 +93,9 @@ class IndexFolder:
         """The rows of the samples that could not be read."""
         return np.flatnonzero(self.checksums == embedding_store.UNREADABLE)
 
-    def row(self, number: int) -> dict[str, Any]:
-        """A sample's line of samples.jsonl."""
-        return json.loads(self._lines[self._line_starts[number] : self._line_starts[number + 1]])
+    def row(self, sample: int) -> dict[str, Any]:
+        """Returns a sample's line of samples.jsonl."""
+        return json.loads(self._lines[self._line_starts[sample] : self._line_starts[sample + 1]])
 
     def rows(self) -> Iterator[dict[str, Any]]:
         return map(self.row, range(len(self)))
@@ -97,7 +103,7 @@ class IndexFolder:
 
 @contextmanager
 def next_state(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
-    """Yield a folder to write the other files in. They become the index if the block succeeds."""
+    """Yields a folder in which to write all files but the manifest. They become the index if the block succeeds."""
     with drafted(folder / _NEXT) as draft:
         draft.mkdir()
         yield draft
@@ -106,14 +112,15 @@ def next_state(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 
 
 def settle(folder: Path) -> None:
-    """Move up what is left of a new state. Only the folder's one writer may."""
-    waiting = folder / _NEXT
-    if not waiting.is_dir():
+    """Moves the files of a new state that are still in `.next/` up into the folder. Only the one writer may call it."""
+    next_folder = folder / _NEXT
+    if not next_folder.is_dir():
         return
-    # The names go first and come back last, so that no program pairs them with another state's embeddings.
-    if (waiting / SAMPLES).exists():
+    # The old samples.jsonl is removed first, and the new one arrives after the arrays. So no program can pair it with
+    # another state's embeddings. The manifest moves last of all.
+    if (next_folder / SAMPLES).exists():
         (folder / SAMPLES).unlink(missing_ok=True)
-    for path in sorted(waiting.iterdir(), key=lambda path: (path.name == MANIFEST, path.name == SAMPLES)):
+    for path in sorted(next_folder.iterdir(), key=lambda path: (path.name == MANIFEST, path.name == SAMPLES)):
         path.replace(folder / path.name)
     flush_to_disk(folder)
-    waiting.rmdir()
+    next_folder.rmdir()

@@ -1,4 +1,4 @@
-"""Makes an index's next state from a listing of the collection, and from every embedding that is known by its id."""
+"""Writes an index's next state, from a listing of the collection's samples and from embeddings looked up by id."""
 
 import json
 import uuid
@@ -15,122 +15,140 @@ from dsclip.storage.index_folder import IMAGE_IDS, SAMPLES
 from dsclip.utils.files import drafted, remove, remove_drafts
 
 NO_IMAGE = 0
-"""In place of a bad sample's id."""
+"""Stands in for the image id of a sample that could not be read."""
 
 
 class Entry(NamedTuple):
     """One sample of the collection. An id is a digest of the image's bytes, or of a caption."""
 
     row: dict[str, Any]
-    """Its line of samples.jsonl."""
+    """The sample's line of samples.jsonl."""
     checksum: int = UNREADABLE
     image_id: int = NO_IMAGE
     caption_ids: Sequence[int] = ()
 
 
 class Known:
-    """Embeddings by their ids. They lie in arrays and in files, of which there may be too many to keep open."""
+    """Looks up embeddings by their ids, in arrays and in files. There may be too many files to keep them open."""
 
     def __init__(self, width: int, arrays: Sequence[tuple[np.ndarray, np.ndarray]], files: Sequence[Path]) -> None:
-        """Each of the `arrays` is some ids with their embeddings."""
-        nothing = (np.array([NO_IMAGE]), np.zeros((1, width), np.float32))
-        self._width, self._holders = width, [nothing, *arrays, *files]
-        ids = [np.array(self._open(holder)[0]) for holder in range(len(self._holders))]
-        self._starts = np.cumsum([0, *map(len, ids)])
-        self._ids, self._places = np.unique(np.concatenate(ids), return_index=True)
+        """Each of the `arrays` is a pair: some ids, and their embeddings."""
+        zero_for_bad_samples = (np.array([NO_IMAGE]), np.zeros((1, width), np.float32))
+        self._width, self._tables = width, [zero_for_bad_samples, *arrays, *files]
+        ids_by_table = [np.array(self._open(index)[0]) for index in range(len(self._tables))]
+        self._table_starts = np.cumsum([0, *map(len, ids_by_table)])
+        # The sorted ids, and for each its row among the rows of all tables.
+        self._ids, self._rows = np.unique(np.concatenate(ids_by_table), return_index=True)
 
-    def _open(self, holder: int) -> Any:
-        found: Any = self._holders[holder]
-        if not isinstance(found, Path):
-            return found
-        with library_call(f"{found} is damaged, so delete it"):
-            table = np.load(found, mmap_mode="r")
-        return table["id"], table["embedding"]
+    def _open(self, table_index: int) -> Any:
+        """Returns a table's ids and its embeddings."""
+        table: Any = self._tables[table_index]
+        if not isinstance(table, Path):
+            return table
+        with library_call(f"{table} is damaged, so delete it"):
+            records = np.load(table, mmap_mode="r")
+        return records["id"], records["embedding"]
 
-    def __contains__(self, wanted: int) -> bool:
-        return self._ids.take(self._ids.searchsorted(wanted), mode="clip") == wanted
+    def __contains__(self, wanted_id: int) -> bool:
+        return self._ids.take(self._ids.searchsorted(wanted_id), mode="clip") == wanted_id
 
     def look_up(self, ids: np.ndarray) -> np.ndarray:
-        found = self._ids.searchsorted(ids).clip(max=len(self._ids) - 1)
-        if (self._ids[found] != ids).any():
+        """Returns the embedding of each id. Raises if one is missing."""
+        positions = self._ids.searchsorted(ids).clip(max=len(self._ids) - 1)
+        if (self._ids[positions] != ids).any():
             raise OSError("Some embeddings that were just written cannot be found. Do all ranks share the folder?")
-        places = self._places[found]
-        holders = self._starts.searchsorted(places, side="right") - 1
+        rows = self._rows[positions]
+        table_indices = self._table_starts.searchsorted(rows, side="right") - 1
         embeddings = np.empty((len(ids), self._width), np.float32)
-        for holder in np.unique(holders):
-            embeddings[holders == holder] = self._open(holder)[1][places[holders == holder] - self._starts[holder]]
+        for table_index in np.unique(table_indices):
+            is_in_table = table_indices == table_index
+            _, table_embeddings = self._open(table_index)
+            embeddings[is_in_table] = table_embeddings[rows[is_in_table] - self._table_starts[table_index]]
         return embeddings
 
 
 class IndexWriter:
-    """Any process may add a piece. What is encoded outlives a kill, and the listing is made anew each time."""
+    """Collects new embeddings and a listing of the samples, piece by piece and from any process, and then joins them.
+
+    The embeddings survive a kill, so they are not computed twice. The listing is made anew each time.
+    """
 
     def __init__(
         self, folder: Path, model_key: str, width: int, pieces: int, stored: Sequence[tuple[np.ndarray, np.ndarray]]
     ) -> None:
-        """`stored` has the present state's ids and embeddings."""
-        self._folder, self._width, self._stored = folder, width, stored
-        self._model_key = model_key  # the hidden work of another model outlives an `rm index/*`
-        self._work = folder / ".work"
-        self._listings = [self._work / "listing" / f"{index}.npz" for index in range(pieces)]
+        """`pieces` is the number of parts of the listing. `stored` has the current state's ids and embeddings."""
+        self._folder, self._width, self._existing = folder, width, stored
+        # The work files carry the model's key, because another model's hidden files survive an `rm index/*`.
+        self._model_key = model_key
+        self._work_folder = folder / ".work"
+        self._listing_paths = [self._work_folder / "listing" / f"{index}.npz" for index in range(pieces)]
 
     def begin(self) -> None:
-        """Clear what a killed process left that is of no use."""
-        remove(self._work / "listing")
-        for folder in (self._folder, self._work):
+        """Removes the listing and the half-written files that a killed process left."""
+        remove(self._work_folder / "listing")
+        for folder in (self._folder, self._work_folder):
             remove_drafts(folder)
-        (self._work / "listing").mkdir(parents=True)
+        (self._work_folder / "listing").mkdir(parents=True)
 
     def known(self) -> Known:
-        return Known(self._width, self._stored, sorted(self._work.glob(f"{self._model_key}-*.npy")))
+        """Returns the embeddings that exist so far: those of the current state, and those that have been added."""
+        return Known(self._width, self._existing, sorted(self._work_folder.glob(f"{self._model_key}-*.npy")))
 
     def add_embeddings(self, ids: Sequence[int], embeddings: np.ndarray) -> None:
+        """Writes newly computed embeddings to a work file."""
         table = np.empty(len(ids), [("id", "<i8"), ("embedding", "<f4", (self._width,))])
         table["id"], table["embedding"] = ids, embeddings
-        with drafted(self._work / f"{self._model_key}-{uuid.uuid4().hex}.npy") as draft, draft.open("wb") as file:
+        with (
+            drafted(self._work_folder / f"{self._model_key}-{uuid.uuid4().hex}.npy") as draft,
+            draft.open("wb") as file,
+        ):
             np.save(file, table)
 
     def add_listing(self, index: int, entries: Sequence[Entry]) -> None:
+        """Writes piece number `index` of the listing, which says which samples the new state has."""
         np.savez(
-            self._listings[index],
+            self._listing_paths[index],
             lines=np.frombuffer("".join(json.dumps(entry.row) + "\n" for entry in entries).encode(), np.uint8),
             checksums=np.array([entry.checksum for entry in entries], np.int64),
             image_ids=np.array([entry.image_id for entry in entries], np.int64),
             caption_counts=np.array([len(entry.caption_ids) for entry in entries], np.int64),
-            caption_ids=np.array([each for entry in entries for each in entry.caption_ids], np.int64),
+            caption_ids=np.array([caption_id for entry in entries for caption_id in entry.caption_ids], np.int64),
         )
 
-    def _parts(self, name: str) -> Iterator[np.ndarray]:
-        for path in self._listings:
+    def _from_each_listing(self, name: str) -> Iterator[np.ndarray]:
+        """Yields the named array of each piece of the listing, in order."""
+        for path in self._listing_paths:
             with np.load(path) as listing:
                 yield listing[name]
 
     def image_ids(self) -> np.ndarray:
-        """Those of all the samples that are listed."""
-        return np.concatenate(list(self._parts("image_ids")))
+        """Returns the image ids of all listed samples."""
+        return np.concatenate(list(self._from_each_listing("image_ids")))
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """The line of samples.jsonl of each sample that is listed."""
-        return (json.loads(line) for lines in self._parts("lines") for line in lines.tobytes().splitlines())
+        """Yields each listed sample's line of samples.jsonl."""
+        return (json.loads(line) for lines in self._from_each_listing("lines") for line in lines.tobytes().splitlines())
 
     def first_fault(self) -> dict[str, str] | None:
-        """The row of the first bad sample that is listed."""
-        for ids, lines in zip(self._parts("image_ids"), self._parts("lines"), strict=True):
+        """Returns the line of the first listed sample that could not be read, or None if there is none."""
+        for ids, lines in zip(self._from_each_listing("image_ids"), self._from_each_listing("lines"), strict=True):
             if NO_IMAGE in ids:
                 return json.loads(lines.tobytes().splitlines()[ids.tolist().index(NO_IMAGE)])
         return None
 
     def finish(self, manifest: dict[str, Any]) -> None:
-        """Once every piece is listed, replace the present state."""
+        """Replaces the index's current state with the new one. Every piece of the listing must have been added."""
         ids, known = self.image_ids(), self.known()
-        caption_starts = np.cumsum(np.concatenate([[0], *self._parts("caption_counts")]))
+        caption_starts = np.cumsum(np.concatenate([[0], *self._from_each_listing("caption_counts")]))
         counts = {"samples": len(ids), "captions": int(caption_starts[-1]), "bad_samples": int((ids == NO_IMAGE).sum())}
         with index_folder.next_state(self._folder, manifest | counts) as draft:
             np.save(draft / IMAGE_IDS, ids)
             np.save(draft / "caption_starts.npy", caption_starts)
-            np.save(draft / "checksums.npy", np.concatenate(list(self._parts("checksums"))))
+            np.save(draft / "checksums.npy", np.concatenate(list(self._from_each_listing("checksums"))))
             for name, key, rows in (("images", "image_ids", len(ids)), ("texts", "caption_ids", counts["captions"])):
-                write_rows(draft / f"{name}.npy", map(known.look_up, self._parts(key)), "<f4", (rows, self._width))
+                write_rows(
+                    draft / f"{name}.npy", map(known.look_up, self._from_each_listing(key)), "<f4", (rows, self._width)
+                )
             with (draft / SAMPLES).open("wb") as file:
-                file.writelines(part.tobytes() for part in self._parts("lines"))
-        remove(self._work)
+                file.writelines(part.tobytes() for part in self._from_each_listing("lines"))
+        remove(self._work_folder)

@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and its records."""
+"""A run's folder: the names of its files, the lock that gives it one writer, and its JSON and JSONL records."""
 
 import fcntl
 import json
@@ -18,21 +18,22 @@ if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.dist.comm import Comm
 
 LAST, BEST = "model", "best"
+"""The folders of the final model, and of the model with the best scores."""
 METRICS, BAD_SAMPLES, NOTICES = _LOGS = "metrics.jsonl", "bad_samples.jsonl", "notices.jsonl"
 OVERLAP, OVERLAP_FORMAT = "overlap.jsonl", 2
 DISCARDED_METRICS = "discarded_metrics.jsonl"
-"""The rows of the steps that a run went back from."""
+"""Holds the metrics of the steps that a resumed run has undone."""
 SUMMARY, EXAMPLES, TRACE = "run.json", "examples.json", "trace.json"
 PROBE_FILE = "dsclip_probe.json"
-"""In a model's folder. That of best/ holds its scores."""
+"""A file in a model's folder with its embeddings of fixed inputs. In best/, it also holds the model's scores."""
 CHUNKING, HEALTH, WANDB = "chunking.json", "health.json", "wandb.json"
 FORMATS = {SUMMARY: 3}
-"""The version of each JSON record that is past its first."""
+"""The format version of each JSON record, where that is not 1."""
 SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
 
 
 def _rows_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each row of a JSONL file with the offset at which it ends, without a line that a kill has torn."""
+    """Yields each row of a JSONL file, with the offset at which it ends. It skips a line that a kill has cut off."""
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -48,14 +49,17 @@ def _rows_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def stream_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of a JSONL file, one at a time, since a run may have millions. A missing file has none."""
+    """Yields the rows of a JSONL file one at a time, since a run may have millions. A missing file has none."""
     return (row for row, _ in _rows_and_ends(path))
 
 
-def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
-    """Drop a JSONL file's rows after this step. Metrics move to another file. Returns the remaining evaluations."""
+def _truncate_after_step(path: Path, step: int) -> list[dict[str, Any]]:
+    """Removes a JSONL file's rows after this step, and returns the evaluation rows that remain.
+
+    Rows that are removed from metrics.jsonl are appended to discarded_metrics.jsonl.
+    """
     evaluations, length = [], 0
-    for row, end in takewhile(lambda found: found[0]["step"] <= step, _rows_and_ends(path)):
+    for row, end in takewhile(lambda row_and_end: row_and_end[0]["step"] <= step, _rows_and_ends(path)):
         length = end
         if path.name == METRICS and "loss" not in row:
             evaluations.append(row)
@@ -73,24 +77,24 @@ def _cut_after(path: Path, step: int) -> list[dict[str, Any]]:
 
 
 def as_written(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, so what is not finite becomes null."""
+    """Returns the row with None in place of each number that is not finite, since JSON has no NaN."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    """Write a whole JSONL file."""
+    """Writes a whole JSONL file."""
     with drafted(path) as draft, draft.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Write a JSON record with the format's version."""
+    """Writes a JSON record, together with its format version."""
     with drafted(path) as draft:
         draft.write_text(json.dumps({"format": FORMATS.get(path.name, 1)} | content, indent=1))
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON record, and refuse one of a newer format. A missing file gives an empty one."""
+    """Reads a JSON record, or returns {} if the file is missing. Raises if it is damaged or of a newer format."""
     if not path.is_file():
         return {}
     try:
@@ -98,32 +102,31 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}") from None
     require(isinstance(content, dict), f"{path} was not written by dsclip.")
-    is_known = content.get("format", 1) <= FORMATS.get(path.name, 1)
-    require(is_known, f"{path} is from a newer dsclip. Upgrade dsclip to read it.")
+    is_supported = content.get("format", 1) <= FORMATS.get(path.name, 1)
+    require(is_supported, f"{path} is from a newer dsclip. Upgrade dsclip to read it.")
     return content
 
 
 class RunFolder:
-    """Only the first rank writes records."""
+    """The folder of one run. Every rank has this object, but only the first rank writes through it."""
 
     def __init__(self, out: str | None, comm: "Comm") -> None:
-        fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        self.path = Path(out or comm.exchange("out", fresh)[0]).expanduser()
-        self._comm, self._writes = comm, comm.rank == 0
+        default_out = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        self.path = Path(out or comm.exchange("out", default_out)[0]).expanduser()
+        self._comm, self._is_writer = comm, comm.rank == 0
         self._lock: int | None = None
         self.same_command = "the same command" if out else f"the same command with --out {self.path}"
-        """For messages: what resumes this run."""
+        """How messages refer to the command that resumes this run."""
 
     def holds_a_run(self) -> bool:
-        """Whether an earlier process has left its record or a checkpoint here. Every rank must call it."""
-        return self._comm.exchange("run", (self.path / SUMMARY).exists() or any(self.path.glob("checkpoints/step-*")))[
-            0
-        ]
+        """Returns whether an earlier process has left a run.json or a checkpoint here. Every rank must call it."""
+        has_run = (self.path / SUMMARY).exists() or any(self.path.glob("checkpoints/step-*"))
+        return self._comm.exchange("run", has_run)[0]
 
     def claim(self) -> None:
-        """Refuse a folder that another live run holds, or that the ranks do not share."""
+        """Creates and locks the folder. Raises if another live run holds it, or if the ranks do not share it."""
         token = uuid.uuid4().hex
-        if self._writes:
+        if self._is_writer:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -138,63 +141,72 @@ class RunFolder:
             (self.path / f".{token}").touch()
         token = self._comm.exchange("claim", token)[0]
         deadline = time.monotonic() + SHARED_WITHIN_SECONDS
-        while not (seen := any(self.path.glob(f".{token[:-1]}?"))) and time.monotonic() < deadline:
+        # The first rank has left a file with a random name. A rank that finds it shares the folder.
+        while not (is_visible := any(self.path.glob(f".{token[:-1]}?"))) and time.monotonic() < deadline:
             time.sleep(0.2)
-        blind = [rank for rank, sees in enumerate(self._comm.exchange("claim", seen)) if not sees]
-        if self._writes:
+        ranks_without_access = [
+            rank for rank, can_see in enumerate(self._comm.exchange("claim", is_visible)) if not can_see
+        ]
+        if self._is_writer:
             (self.path / f".{token}").unlink()
-        require(not blind, f"Ranks {blind} do not see rank 0's {self.path}. Put --out on a file system that all share.")
+        require(
+            not ranks_without_access,
+            f"Ranks {ranks_without_access} do not see rank 0's {self.path}. Put --out on a file system that all share.",
+        )
 
     def require_unused(self) -> None:
-        """For a folder with no run in it: what has one of a run's names there is somebody else's."""
+        """Raises if the folder, which holds no run, has files that a run would overwrite."""
         names = (LAST, BEST, *_LOGS, OVERLAP, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH, WANDB)
-        taken = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
+        taken_names = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
         require(
-            not taken,
-            f"{self.path} is not a run's folder, and a run would write over its {', '.join(taken)}. "
+            not taken_names,
+            f"{self.path} is not a run's folder, and a run would write over its {', '.join(taken_names)}. "
             "Choose another --out.",
         )
 
-    def set_aside(self, name: str, ending: str) -> Path:
-        """Rename a model's folder, if it is there, to NAME-ENDING, and return the new path."""
-        names = (f"{name}-{ending}" + f"-{turn}" * (turn > 1) for turn in count(1))
-        kept = next(path for path in map(self.path.joinpath, names) if not path.exists())
-        if self._writes and (self.path / name).is_dir():
-            (self.path / name).rename(kept)
-        return kept
+    def set_aside(self, name: str, suffix: str) -> Path:
+        """Renames a model's folder, if it exists, to NAME-SUFFIX, and returns the new path.
+
+        A number keeps that unique.
+        """
+        names = (f"{name}-{suffix}-{attempt}" if attempt > 1 else f"{name}-{suffix}" for attempt in count(1))
+        new_path = next(path for path in map(self.path.joinpath, names) if not path.exists())
+        if self._is_writer and (self.path / name).is_dir():
+            (self.path / name).rename(new_path)
+        return new_path
 
     def release(self) -> None:
-        """Let another process claim the folder."""
+        """Unlocks the folder, so that another process can claim it."""
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Forget what was recorded after this step. Returns the evaluation rows that remain."""
+        """Removes the rows after this step from the run's logs. Returns the evaluation rows that remain."""
         evaluations = []
-        step = step or -1  # an earlier start's score at step 0 may be another model's
+        step = step or -1  # At step 0 nothing stays, since an earlier start may have scored another model.
         for name in _LOGS:
-            if self._writes and (self.path / name).exists():
-                evaluations += _cut_after(self.path / name, step)
+            if self._is_writer and (self.path / name).exists():
+                evaluations += _truncate_after_step(self.path / name, step)
         return self._comm.exchange("rewind", evaluations)[0]
 
     def append(self, name: str, rows: list[dict[str, Any]]) -> None:
-        """Add rows to one of the run's JSONL files."""
-        if self._writes and rows:
+        """Adds rows to one of the run's JSONL files."""
+        if self._is_writer and rows:
             with (self.path / name).open("a") as file:
                 file.writelines(json.dumps(as_written(row)) + "\n" for row in rows)
 
     def flush(self) -> None:
-        """Put the rows on disk, so that a checkpoint never outlives the rows of its steps."""
+        """Flushes the logs to disk, so that no checkpoint can survive a crash without the rows of its steps."""
         for name in _LOGS:
-            if self._writes and (self.path / name).exists():
+            if self._is_writer and (self.path / name).exists():
                 flush_to_disk(self.path / name)
 
     def read(self, name: str) -> dict[str, Any]:
-        """One of the run's JSON records, as the first rank sees it. Every rank must call it."""
+        """Returns one of the run's JSON records, as the first rank sees it. Every rank must call it."""
         return self._comm.on_first_rank("read", lambda: read_json(self.path / name))
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        """Replace one of the run's JSON records."""
-        if self._writes:
+        """Replaces one of the run's JSON records."""
+        if self._is_writer:
             write_json(self.path / name, content)

@@ -1,4 +1,4 @@
-"""The folder in which runs keep their stores of embeddings. It stays within a bound, as far as the runs allow."""
+"""The folder in which runs keep their stores of embeddings. Stores that no run needs are evicted to bound its size."""
 
 import os
 from contextlib import suppress
@@ -10,33 +10,43 @@ from dsclip.storage import run_folder
 from dsclip.utils.files import remove
 from dsclip.utils.keys import stored_key
 
-USERS = ".runs"
-"""In a store: a file for each run that has used it, with the run's path. A store without it is never removed."""
+RUNS_FOLDER = ".runs"
+"""A folder in each store, with a file for each run that has used it. The file holds the run's path.
+
+A store without this folder is never removed.
+"""
 
 
 @dataclass(frozen=True)
 class Shelf:
     folder: Path
     limit: int
-    """In bytes."""
+    """The size in bytes above which stores are evicted."""
 
     def use(self, store: Path, run: Path) -> None:
-        """Note that a run needs this store, and remove the least recently used that no run needs any more."""
+        """Records that a run needs this store. Then evicts the least recently used stores that exceed the limit.
+
+        A store stays as long as any run that has used it is unfinished.
+        """
         if not os.access(store, os.W_OK):
-            return  # a finished store serves from a read-only folder, where nothing can be removed either
-        (store / USERS).mkdir(exist_ok=True)
-        (store / USERS / stored_key(str(run.absolute()))).write_bytes(bytes(run.absolute()))
-        (store / USERS).touch()
-        total = 0
+            return  # A finished store can be used from a read-only folder, where nothing can be removed either.
+        (store / RUNS_FOLDER).mkdir(exist_ok=True)
+        (store / RUNS_FOLDER / stored_key(str(run.absolute()))).write_bytes(bytes(run.absolute()))
+        (store / RUNS_FOLDER).touch()
+        total_bytes = 0
         with suppress(FileNotFoundError):  # another run is removing stores too
-            for users in sorted(self.folder.glob(f"*/{USERS}"), key=lambda path: -path.stat().st_mtime):
-                total += sum(path.stat().st_size for path in users.parent.iterdir())
-                if total > self.limit and not any(map(_is_unfinished, users.iterdir())):
-                    remove(users.parent)
+            for runs_folder in sorted(self.folder.glob(f"*/{RUNS_FOLDER}"), key=lambda path: -path.stat().st_mtime):
+                total_bytes += sum(path.stat().st_size for path in runs_folder.parent.iterdir())
+                if total_bytes > self.limit and not any(map(_is_unfinished, runs_folder.iterdir())):
+                    remove(runs_folder.parent)
 
 
-def _is_unfinished(user: Path) -> bool:
-    run = Path(os.fsdecode(user.read_bytes()))
+def _is_unfinished(run_entry: Path) -> bool:
+    """Returns whether the run that this file names may still need its store.
+
+    A run that cannot be read counts as such.
+    """
+    run = Path(os.fsdecode(run_entry.read_bytes()))
     with suppress(UserError, PermissionError):
         return run.is_dir() and not run_folder.read_json(run / run_folder.SUMMARY).get("finished")
     return True

@@ -20,53 +20,64 @@ SMALL_CHUNK = 32
 # Flash attention's backward pass pads every caption to 128 positions, so on a GPU a chunk of very short
 # captions would take more memory than its tokens say. There, a caption counts as at least this long.
 MIN_CAPTION_TOKENS = 16
-# That pass may also index the padded buffer with 32 bits. So many captions stay below 2**31 up to a width of 4,095.
+# That pass may also index the padded buffer with 32 bits. This many captions stay below 2**31 up to a width of 4,095.
 MAX_CAPTIONS = 4096
 MAX_PACKED_FILL = 0.8
-"""A chunk with less padding gains too little for the copies around attention, and might take more memory."""
+"""A chunk is packed only if real tokens fill at most this fraction of it.
+
+With less padding, packing gains too little to pay for the copies around attention, and might take more memory.
+"""
 
 
 @dataclass(frozen=True)
 class Chunking:
-    """How a step spends memory. With the gradient cache, none of it changes the gradient."""
+    """The chunk sizes and the other settings that trade memory for time.
+
+    With the gradient cache, none of them changes the gradient.
+    """
 
     image_chunk: int
+    """The images in one chunk."""
     text_tokens: int
+    """The tokens in one chunk of captions, padding included."""
     kept_image_chunks: int = 1
-    """Chunks whose graph is kept from the first pass, and so need no replay."""
+    """How many chunks keep their graph from the first pass, and so need no replay."""
     kept_text_chunks: int = 0
     image_checkpointing: float = 0.0
     """The fraction of the tower's blocks that are recomputed in the backward pass."""
     text_checkpointing: float = 0.0
 
     def kept_chunks(self, side: str) -> int:
-        """How many of this tower's chunks keep their graph from the first pass."""
+        """Returns how many of this tower's chunks keep their graph from the first pass."""
         return self.kept_image_chunks if side == "image" else self.kept_text_chunks
 
     def checkpointing(self, side: str) -> float:
-        """The fraction of this tower's blocks that are recomputed in the backward pass."""
+        """Returns the fraction of this tower's blocks that are recomputed in the backward pass."""
         return self.image_checkpointing if side == "image" else self.text_checkpointing
 
     def halved(self) -> "Chunking":
-        """The same with chunks of half the size."""
+        """Returns a copy with chunks of half the size."""
         return replace(self, image_chunk=max(1, self.image_chunk // 2), text_tokens=max(1, self.text_tokens // 2))
 
     def leaner(self, may_shrink: bool) -> "Chunking | None":
-        """The next chunking that takes less memory, at the least cost in time. None if there is none."""
+        """Returns the next chunking that takes less memory, at the least cost in time, or None if there is none.
+
+        Without `may_shrink`, the chunks keep their size.
+        """
         # One kept graph is free: it is the one that the first backward pass needs anyway.
-        free_image = min(1, self.kept_image_chunks)
-        free_text = min(1 - free_image, self.kept_text_chunks)
-        in_order = [
-            replace(self, kept_image_chunks=free_image, kept_text_chunks=free_text),
+        free_image_graphs = min(1, self.kept_image_chunks)
+        free_text_graphs = min(1 - free_image_graphs, self.kept_text_chunks)
+        cheapest_first = [
+            replace(self, kept_image_chunks=free_image_graphs, kept_text_chunks=free_text_graphs),
             self.halved() if may_shrink and self.image_chunk > SMALL_CHUNK else self,
             replace(self, image_checkpointing=1.0, text_checkpointing=1.0),
             self.halved() if may_shrink and self.image_chunk > 1 else self,
             replace(self, kept_image_chunks=0, kept_text_chunks=0),
         ]
-        return next((chunking for chunking in in_order if chunking != self), None)
+        return next((chunking for chunking in cheapest_first if chunking != self), None)
 
     def describe(self) -> str:
-        """In a few words, for the plan and for notices."""
+        """Returns a short description, for the plan and for notices."""
         return (
             f"chunks of {self.image_chunk:,} images and {self.text_tokens:,} tokens, keeping "
             f"{self.kept_image_chunks} and {self.kept_text_chunks} graphs, "
@@ -75,30 +86,36 @@ class Chunking:
 
 
 class Chunks(Protocol):
+    """One tower's inputs for a local batch, cut into chunks."""
+
     @property
     def rows(self) -> Sequence[Tensor | slice]:
-        """Each chunk's rows of the local batch."""
+        """For each chunk, the slice or the indices of its rows in the local batch."""
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
-        """These chunks on the device. One is valid until the next is asked for."""
+        """Yields these chunks on the device. Each is valid only until the next is asked for.
+
+        `is_last_use` says that they will not be needed again, so that their room on the host can be reused.
+        """
 
 
 class ReadyChunks:
-    """Rows that are on the device already."""
+    """Chunks of a tensor that is on the device already."""
 
-    def __init__(self, values: Tensor, size: int) -> None:
-        self._values, self.rows = values, spans(len(values), size)
+    def __init__(self, values: Tensor, chunk_size: int) -> None:
+        self._values = values
+        self.rows = spans(len(values), chunk_size)  # one slice for each chunk
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         return (self._values[self.rows[index]] for index in indices)
 
 
 class PixelChunks:
-    """Images that come from the host."""
+    """Chunks of images that are on the host, and are copied to the device one by one."""
 
-    def __init__(self, pixels: "Pixels", size: int, device: torch.device) -> None:
+    def __init__(self, pixels: "Pixels", chunk_size: int, device: torch.device) -> None:
         self._pixels, self._device = pixels, device
-        self.rows = spans(len(pixels), size)
+        self.rows = spans(len(pixels), chunk_size)  # one slice for each chunk
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         is_gpu = self._device.type == "cuda"
@@ -108,30 +125,30 @@ class PixelChunks:
 
 @dataclass(frozen=True)
 class TokenChunks:
-    """Captions cut to the longest in their chunk."""
+    """Chunks of captions. Each chunk is padded only to the length of its longest caption."""
 
     tokens: Tensor
     rows: Sequence[Tensor | slice]
     lengths: Sequence[Tensor]
-    """Of each chunk's captions, on the host."""
+    """For each chunk, the lengths of its captions, on the host."""
     packs: bool = False
-    """Whether the tower takes `Ragged` chunks."""
+    """Whether the tower takes `Ragged` chunks, in which it skips the padding."""
 
     @classmethod
-    def in_order(cls, tokens: Tensor, lengths: Tensor, size: int, comm: Comm) -> "TokenChunks":
-        """Chunks of `size` captions, in the batch's order."""
-        return cls(tokens.to(comm.device), spans(len(tokens), size), lengths.split(size))
+    def in_order(cls, tokens: Tensor, lengths: Tensor, chunk_size: int, comm: Comm) -> "TokenChunks":
+        """Cuts the captions into chunks of `chunk_size`, in the batch's order."""
+        return cls(tokens.to(comm.device), spans(len(tokens), chunk_size), lengths.split(chunk_size))
 
     @classmethod
     def by_length(cls, tokens: Tensor, lengths: Tensor, budget: int, comm: Comm) -> "TokenChunks":
-        """Longest first, in chunks of at most `budget` tokens, padding included."""
+        """Sorts the captions, longest first, and cuts them into chunks of at most `budget` tokens, padding included."""
         lengths, order = lengths.sort(descending=True, stable=True)
         # ZeRO 2 and 3 need the same number of chunks on every rank.
         longest = comm.max(lengths)
         cuts, start = [], 0
         while start < len(longest):
-            most = most_captions(budget, int(longest[start]), tokens.shape[1], comm.device)
-            count = _worth_joining(longest[start : start + most], budget)
+            max_count = most_captions(budget, int(longest[start]), tokens.shape[1], comm.device)
+            count = _chunk_size_to_save_padding(longest[start : start + max_count], budget)
             cuts.append(slice(start, start + count))
             start += count
         order = order.to(comm.device)
@@ -139,24 +156,28 @@ class TokenChunks:
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
         for index in indices:
-            width, count = int(self.lengths[index].max()), int(self.lengths[index].sum())
+            width, real_tokens = int(self.lengths[index].max()), int(self.lengths[index].sum())
             tokens = self.tokens[self.rows[index], :width].contiguous()
-            yield Ragged(tokens, count) if self.packs and count <= MAX_PACKED_FILL * tokens.numel() else tokens
+            yield (
+                Ragged(tokens, real_tokens)
+                if self.packs and real_tokens <= MAX_PACKED_FILL * tokens.numel()
+                else tokens
+            )
 
 
 def most_captions(budget: int, length: int, context_length: int, device: torch.device) -> int:
-    """How many captions of this length go into a chunk of `budget` tokens."""
+    """Returns how many captions of this length fit into a chunk of `budget` tokens."""
     if device.type != "cuda":
         return max(1, budget // length)
     counted_length = max(length, min(MIN_CAPTION_TOKENS, context_length))
     return max(1, min(budget // counted_length, MAX_CAPTIONS))
 
 
-def _worth_joining(lengths: Tensor, budget: int) -> int:
-    """How many of these captions, longest first, to put in one chunk.
+def _chunk_size_to_save_padding(lengths: Tensor, budget: int) -> int:
+    """Returns how many of these captions, which are sorted longest first, to put into one chunk.
 
-    It ends early where a second chunk would save a quarter of the budget in padding.
+    That is all of them, unless starting a second chunk would save over a quarter of the budget in padding.
     """
     captions_from_here = torch.arange(len(lengths), 0, -1)
-    saved = (lengths[0] - lengths) * captions_from_here
-    return int(saved.argmax()) if saved.max() > budget / 4 else len(lengths)
+    padding_saved = (lengths[0] - lengths) * captions_from_here
+    return int(padding_saved.argmax()) if padding_saved.max() > budget / 4 else len(lengths)

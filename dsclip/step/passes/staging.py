@@ -16,6 +16,7 @@ _gatherers: dict[torch.device, ThreadPoolExecutor] = {}
 
 
 def _gatherer(device: torch.device) -> ThreadPoolExecutor:
+    """Returns the thread that gathers pixels into pinned memory for this GPU."""
     if device not in _gatherers:
         # A thread starts on GPU 0, and pinning would open a context there.
         _gatherers[device] = ThreadPoolExecutor(1, "dsclip-staging", torch.cuda.set_device, (device,))
@@ -23,7 +24,7 @@ def _gatherer(device: torch.device) -> ThreadPoolExecutor:
 
 
 def finish_gathering() -> None:
-    """After a pass that broke off, wait for the chunk that is still being gathered, so that the loader is free."""
+    """Waits for any chunk that is still being gathered after a pass broke off, so that the loader is free again."""
     while _gatherers:
         _gatherers.popitem()[1].shutdown()
 
@@ -34,12 +35,12 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def staged(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """These chunks on the GPU. The first must be the largest, and one is valid until the next is asked for."""
+    """Yields these chunks on the GPU. The first must be the largest, and each is valid until the next is asked for."""
     return _copied_ahead(_gathered_ahead(chunks, device), device)
 
 
 def _gathered_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Make each chunk while the one before it is used, so that the thread that launches kernels touches no pixel."""
+    """Gathers each chunk in a thread while the previous one is used, so that the main thread only launches kernels."""
     take_next = functools.partial(next, chunks, None)
     upcoming = _gatherer(device).submit(take_next)
     while (chunk := upcoming.result()) is not None:
@@ -48,29 +49,29 @@ def _gathered_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[
 
 
 def _copied_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Copy each chunk on a stream of its own while the one before it computes."""
-    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    """Copies each chunk on a separate stream while the previous one is used. Two slots on the GPU take turns."""
+    compute_stream, copy_stream = torch.cuda.current_stream(device), _copy_stream(device)
     slots: list[Tensor] = []
-    copied: deque[torch.cuda.Event] = deque(maxlen=COPIES_IN_FLIGHT)
-    arrived: Tensor | None = None
+    copy_events: deque[torch.cuda.Event] = deque(maxlen=COPIES_IN_FLIGHT)
+    ready_chunk: Tensor | None = None
     try:
         for index, chunk in enumerate(chunks):
             if index < 2:
                 slots.append(torch.empty(chunk.shape, dtype=chunk.dtype, device=device))
             # The host waits only when it is so far ahead that the GPU has work. That bounds the pinned memory.
-            if len(copied) == copied.maxlen and not copied[0].query():
-                copied[0].synchronize()
+            if len(copy_events) == copy_events.maxlen and not copy_events[0].query():
+                copy_events[0].synchronize()
             slot = slots[index % 2][: len(chunk)]
-            copies.wait_stream(compute)  # until the slot's last reader is done
-            with torch.cuda.stream(copies):
+            copy_stream.wait_stream(compute_stream)  # until the slot's last reader is done
+            with torch.cuda.stream(copy_stream):
                 slot.copy_(chunk, non_blocking=True)
-            copied.append(copies.record_event())
-            if arrived is not None:
-                yield arrived
-            compute.wait_event(copied[-1])
-            arrived = slot
-        if arrived is not None:
-            yield arrived
+            copy_events.append(copy_stream.record_event())
+            if ready_chunk is not None:
+                yield ready_chunk
+            compute_stream.wait_event(copy_events[-1])
+            ready_chunk = slot
+        if ready_chunk is not None:
+            yield ready_chunk
     finally:
         # If a step breaks off, a copy may still be writing to a slot that the allocator is about to hand out.
-        compute.wait_stream(copies)
+        compute_stream.wait_stream(copy_stream)

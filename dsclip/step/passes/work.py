@@ -1,4 +1,4 @@
-"""What a step's mode and its loss terms hand each other."""
+"""The data that a step's mode and its loss terms pass to each other."""
 
 from dataclasses import dataclass, field
 
@@ -6,27 +6,28 @@ from torch import Tensor
 
 from dsclip.data.load.batch import Batch, Negatives
 from dsclip.dist.comm import Comm
-from dsclip.objective.tiles import Contrast
+from dsclip.objective.tiles import LossAndGradients, TensorsBySide
 from dsclip.step.passes.gradcache import TowerPass
 
-Sides = dict[str, Tensor]
-"""A tensor for the image tower, for the text tower, or for each. Hard negatives are a side of their own."""
 NEGATIVES = "negatives"
+"""The hard negatives have a pass of their own, and this is its side beside "image" and "text"."""
 
 
 @dataclass
-class Work:
-    """One attempt at one step, on this rank."""
+class StepWork:
+    """One attempt at one step on this rank: the batch, the towers' passes over it, and their intermediate results."""
 
     number: int
     batch: Batch
     passes: dict[str, TowerPass]
     groups: Tensor | None = None
-    """On the host: the pairs that are positives for each other, as `groups_of` numbers them."""
-    constants: Sides = field(default_factory=dict)
-    """The embeddings from the passes that take no gradient, once the step has prepared them."""
-    keys: Sides = field(default_factory=dict)
-    """Embeddings of the whole local batch that a chunk is scored against, where the mode or a term has made them."""
+    """For each pair, the number of its group of mutual positives, as `groups_of` returns it. It is on the host."""
+    frozen_embeddings: TensorsBySide = field(default_factory=dict)
+    """The embeddings of the sides that take no gradient, once the step has prepared them."""
+    keys: TensorsBySide = field(default_factory=dict)
+    """The detached embeddings of the whole local batch that a chunk is scored against, if the mode or a term needs
+    them.
+    """
     negatives: Negatives | None = None
     """The batch's hard negatives, padded so that every rank has equally many."""
     filter_similarities: list[Tensor] = field(default_factory=list)
@@ -40,29 +41,34 @@ class Work:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Embeddings to score: the local batch, or a chunk of it."""
+    """The input of the loss: the embeddings of the local batch, or of one chunk of it."""
 
-    embeddings: Sides
+    embeddings: TensorsBySide
     comm: Comm
-    """The ranks whose pairs meet these."""
+    """The ranks whose pairs these pairs are contrasted with."""
     relevant: Tensor | None = None
-    """Which pairs the relevance filter lets through. None while it is off."""
+    """A mask of the pairs that pass the relevance filter. It is None while the filter is off."""
     rows: Tensor | slice = field(default_factory=lambda: slice(None))
     """The chunk's rows of the local batch."""
     weight: float = 1.0
-    """The fraction of the step's loss that falls to these pairs, where they meet no others."""
+    """The share of these pairs in the step's loss, if they are a micro batch."""
     is_micro_batch: bool = False
-    """Whether they are a batch of their own. Then `relevant` covers only them, and not the local batch."""
+    """Whether these pairs are contrasted only with each other.
+
+    `relevant` then covers only them, not the local batch.
+    """
 
 
 @dataclass(frozen=True)
 class Pending:
-    """A step whose gradient is in the engine, and which has changed nothing yet."""
+    """A step whose gradient is in the engine, but has not been applied yet."""
 
     number: int
-    contrast: Contrast
-    embeddings: Sides
+    result: LossAndGradients
+    embeddings: TensorsBySide
     relevant: Tensor | None
+    """A mask of the local batch's pairs that passed the relevance filter. It is None while the filter is off."""
     groups: Tensor | None = None
-    """As in `Work`, and so is the next."""
+    """The step's `Work.groups`."""
     filter_similarities: list[Tensor] = field(default_factory=list)
+    """The step's `Work.filter_similarities`."""

@@ -10,73 +10,83 @@ from dsclip.dist.comm import Comm
 from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
-from dsclip.objective.tiles import Contrast, HardNegatives
-from dsclip.step.passes.work import NEGATIVES, Pairs, Work
+from dsclip.objective.tiles import HardNegatives, LossAndGradients
+from dsclip.step.passes.work import NEGATIVES, Pairs, StepWork
 from dsclip.step.terms.term import Term
 
 
 @dataclass
 class InBatchTerm(Term):
-    """Knows which pairs are positives for each other, and which hard negatives count."""
+    """The base of the in-batch losses.
+
+    It works out which pairs are mutual positives, and which hard negatives count.
+    """
 
     temperature: Temperature
     weight: float
     comm: Comm
 
-    def prepare(self, work: Work) -> None:
+    def prepare(self, work: StepWork) -> None:
         device = self.comm.device
         self._groups = None if work.groups is None else work.groups.to(device)
         if work.negatives:
-            # A wrong caption that is some pair's right one is a candidate already, and must stay that pair's positive.
-            in_batch = self.comm.gather(work.batch.caption_ids.to(device))
-            self._is_new = ~torch.isin(work.negatives.caption_ids.to(device), in_batch)
-            self._owners = work.negatives.owners.to(device)
+            # A hard negative that equals some pair's caption is a candidate already, and must stay its positive.
+            batch_caption_ids = self.comm.gather(work.batch.caption_ids.to(device))
+            self._is_outside_batch = ~torch.isin(work.negatives.caption_ids.to(device), batch_caption_ids)
+            self._negative_owners = work.negatives.owners.to(device)
 
-    def _negatives(self, pairs: Pairs) -> HardNegatives | None:
+    def _hard_negatives(self, pairs: Pairs) -> HardNegatives | None:
+        """Returns the hard negatives, if there are any. Those of a pair that the filter has dropped do not count."""
         if NEGATIVES not in pairs.embeddings:
             return None
-        counted = self._is_new if pairs.relevant is None else self._is_new & pairs.relevant[self._owners]
+        counted = (
+            self._is_outside_batch
+            if pairs.relevant is None
+            else self._is_outside_batch & pairs.relevant[self._negative_owners]
+        )
         return HardNegatives(pairs.embeddings[NEGATIVES], counted)
 
-    def _options(self, pairs: Pairs) -> dict[str, Any]:
+    def _loss_options(self, pairs: Pairs) -> dict[str, Any]:
+        """Returns the keyword arguments that both in-batch losses take."""
         return {
             "comm": pairs.comm,
             "relevant": pairs.relevant,
             "weight": self.weight * pairs.weight,
             "groups": None if self._groups is None else self._groups[pairs.rows],
-            "negatives": self._negatives(pairs),
+            "negatives": self._hard_negatives(pairs),
         }
 
 
 class SoftmaxTerm(InBatchTerm):
     """CLIP's symmetric InfoNCE."""
 
-    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
+    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
         images, texts = pairs.embeddings["image"], pairs.embeddings["text"]
-        yield infonce(images, texts, self.temperature.scale, **self._options(pairs))
+        yield infonce(images, texts, self.temperature.scale, **self._loss_options(pairs))
 
 
 class SigmoidTerm(InBatchTerm):
     """SigLIP's sigmoid loss."""
 
-    def _loss(self, pairs: Pairs) -> SigmoidLoss:
+    def _new_loss(self, pairs: Pairs) -> SigmoidLoss:
         assert self.temperature.bias is not None
         return SigmoidLoss(
-            pairs.embeddings["text"], self.temperature.scale, self.temperature.bias, **self._options(pairs)
+            pairs.embeddings["text"], self.temperature.scale, self.temperature.bias, **self._loss_options(pairs)
         )
 
-    def prepare(self, work: Work) -> None:
+    def prepare(self, work: StepWork) -> None:
         super().prepare(work)
-        self._in_one_pass: SigmoidLoss | None = None
+        self._one_pass_loss: SigmoidLoss | None = None
 
-    def begin_scoring(self, work: Work) -> None:
-        self._in_one_pass = self._loss(Pairs(work.keys, self.comm))
+    def set_text_embeddings(self, work: StepWork) -> None:
+        self._one_pass_loss = self._new_loss(Pairs(work.keys, self.comm))
 
-    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
-        loss = self._in_one_pass or self._loss(pairs)
+    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+        """Yields the images' gradient if `pairs` has images, and then everything else if it has texts."""
+        loss = self._one_pass_loss or self._new_loss(pairs)
         if "image" in pairs.embeddings:
-            first_row = cast(slice, pairs.rows).start if self._in_one_pass else 0
+            first_row = cast(slice, pairs.rows).start if self._one_pass_loss else 0
             yield loss.score(pairs.embeddings["image"], first_row)
         if "text" in pairs.embeddings:
-            self._in_one_pass = None
+            self._one_pass_loss = None
             yield loss.finish()

@@ -1,4 +1,4 @@
-"""A user's own loss, in the place of the batch's own term."""
+"""A user's custom loss, which replaces the in-batch term."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,48 +11,53 @@ from dsclip.dist.comm import Comm
 from dsclip.models.towers.pair import SIDES
 from dsclip.objective.own_loss import OwnLoss, differentiate
 from dsclip.objective.temperature import Temperature
-from dsclip.objective.tiles import Contrast
-from dsclip.step.passes.work import Pairs, Work
+from dsclip.objective.tiles import LossAndGradients
+from dsclip.step.passes.work import Pairs, StepWork
 from dsclip.step.terms.term import Term
 from dsclip.utils.seeds import derive_seed
 
 
 @dataclass
 class OwnLossTerm(Term):
-    """Every rank computes the loss of the whole batch, and keeps the gradient of its own rows."""
+    """Every rank computes the user's loss on the global batch, and keeps the gradient of its local rows."""
 
     loss: OwnLoss
     temperature: Temperature
     weight: float
     seed: int
     comm: Comm
-    _is_rehearsal: bool = False
+    _is_dry_run: bool = False
 
-    def prepare(self, work: Work) -> None:
+    def prepare(self, work: StepWork) -> None:
         self._step_seed = derive_seed(self.seed, "loss", work.number)
 
-    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
+    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
         comm, scale = self.comm, self.temperature.scale
-        whole = {side: comm.gather(pairs.embeddings[side].detach()) for side in SIDES}
-        if self._is_rehearsal:  # its embeddings are zeros, of which a loss may take the logarithm
-            whole = {side: F.normalize(torch.randn_like(rows), dim=1) for side, rows in whole.items()}
-        rows = slice(None) if pairs.relevant is None else comm.gather(pairs.relevant)
-        images, texts = whole["image"][rows], whole["text"][rows]
-        gradients = {side: torch.zeros_like(embeddings) for side, embeddings in whole.items()}
-        loss, of_scale = torch.zeros_like(scale), torch.zeros_like(scale)
-        if len(images):  # the filter may have dropped every pair
-            found = differentiate(self.loss, images, texts, scale, self._step_seed)
+        global_batch = {side: comm.gather(pairs.embeddings[side].detach()) for side in SIDES}
+        if self._is_dry_run:
+            # A dry run's embeddings are zeros, which a custom loss may not cope with, as when it takes a logarithm.
+            global_batch = {side: F.normalize(torch.randn_like(global_batch[side]), dim=1) for side in SIDES}
+        relevant_rows = slice(None) if pairs.relevant is None else comm.gather(pairs.relevant)
+        images, texts = global_batch["image"][relevant_rows], global_batch["text"][relevant_rows]
+        gradients = {side: torch.zeros_like(embeddings) for side, embeddings in global_batch.items()}
+        loss, log_scale_gradient = torch.zeros_like(scale), torch.zeros_like(scale)
+        if len(images):  # The filter may have dropped every pair.
+            result = differentiate(self.loss, images, texts, scale, self._step_seed)
             for side in SIDES:
-                gradients[side][rows] = self.weight * found.gradients[side]
-            loss, of_scale = self.weight * found.loss, self.weight * found.log_scale_gradient
-        # The first rank's scalars stand for all, since the ranks' temperatures must stay equal to the bit.
-        loss, of_scale = comm.sum_(torch.stack([loss, of_scale]).where(scale.new_tensor(comm.rank) == 0, 0))
-        yield Contrast(loss, {side: comm.own(gradients[side]) for side in SIDES}, of_scale)
+                gradients[side][relevant_rows] = self.weight * result.gradients[side]
+            loss, log_scale_gradient = self.weight * result.loss, self.weight * result.log_scale_gradient
+        # The ranks' temperatures must stay equal to the bit, so all use the first rank's scalars. The other ranks add
+        # zeros, which makes the sum a broadcast.
+        is_first_rank = scale.new_tensor(comm.rank) == 0
+        scalars = torch.stack([loss, log_scale_gradient]).where(is_first_rank, 0)
+        loss, log_scale_gradient = comm.sum_(scalars)
+        local_gradients = {side: comm.own(gradients[side]) for side in SIDES}
+        yield LossAndGradients(loss, local_gradients, log_scale_gradient)
 
     @contextmanager
-    def at_its_largest(self) -> Iterator[None]:
-        self._is_rehearsal = True
+    def at_peak_memory(self) -> Iterator[None]:
+        self._is_dry_run = True
         try:
             yield
         finally:
-            self._is_rehearsal = False
+            self._is_dry_run = False

@@ -12,8 +12,8 @@ from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.queue import Keys, Queue
 from dsclip.objective.queue_loss import OPPOSITE, QueueLoss
 from dsclip.objective.temperature import Temperature
-from dsclip.objective.tiles import Contrast
-from dsclip.step.passes.work import Pairs, Pending, Work
+from dsclip.objective.tiles import LossAndGradients
+from dsclip.step.passes.work import Pairs, Pending, StepWork
 from dsclip.step.terms.ema import EmaEncoders
 from dsclip.step.terms.term import Term
 from dsclip.utils.seeds import derive_seed
@@ -22,7 +22,10 @@ from dsclip.utils.state import StateDict, Stored
 
 @dataclass
 class QueueTerm(Term):
-    """InfoNCE against each queued side's keys: those of the batch, the positive among them, and those of the queue."""
+    """InfoNCE against the keys of each queued side: the batch's keys, which include the positive, and the queue's.
+
+    A key is an embedding that takes no gradient. It comes from the EMA encoders if there are any.
+    """
 
     config: QueueConfig
     queue: Queue
@@ -33,49 +36,54 @@ class QueueTerm(Term):
     seed: int
     comm: Comm
     keyed_sides: Sequence[str]
-    """The towers that it runs. For any other side, the step's own embeddings serve as the keys."""
+    """The towers that this term runs to make keys. For any other side, the step's embeddings serve as the keys."""
 
-    def prepare(self, work: Work) -> None:
+    def prepare(self, work: StepWork) -> None:
         self._loss: QueueLoss | None = None
-        work.keys = dict(work.constants)
+        work.keys = dict(work.frozen_embeddings)
         if self.keyed_sides:
             # Without dropout and batch statistics, a key does not depend on its chunk or its rank.
             with self.towers.evaluating(), self.ema.in_towers() if self.ema else nullcontext():
                 work.keys |= {side: work.passes[side].embed() for side in self.keyed_sides}
-        self._number, self._batch, self._key_embeddings = work.number, work.batch, work.keys
+        self._step_number, self._batch, self._key_embeddings = work.number, work.batch, work.keys
         self._drift = 0.0
 
-    def contrast(self, pairs: Pairs) -> Iterator[Contrast]:
+    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
         if self._loss is None:
-            self._loss = self._loss_of_this_step(pairs)
+            self._loss = self._new_loss(pairs)
             if not pairs.is_micro_batch:
-                self._batch_weights = self._weights(pairs, len(self._batch.tokens))
+                self._batch_weights = self._query_weights(pairs, len(self._batch.tokens))
         for side in SIDES:
             if side in pairs.embeddings and OPPOSITE[side] in self.queue.sides:
                 queries = pairs.embeddings[side]
-                weights = (
-                    self._weights(pairs, len(queries)) if pairs.is_micro_batch else self._batch_weights[pairs.rows]
-                )
+                if pairs.is_micro_batch:
+                    weights = self._query_weights(pairs, len(queries))
+                else:
+                    weights = self._batch_weights[pairs.rows]
                 yield self._loss(side, queries, weights, pairs.rows).summed_over(pairs.comm)
 
-    def _loss_of_this_step(self, pairs: Pairs) -> QueueLoss:
+    def _new_loss(self, pairs: Pairs) -> QueueLoss:
+        """Returns the loss against this step's keys, which every chunk of the step shares."""
         embeddings, device = pairs.embeddings | self._key_embeddings, self.comm.device
         queued = {side: embeddings[side] for side in self.queue.sides}
         keys = Keys(queued, self._batch.image_ids.to(device), self._batch.meaning_ids.to(device))
-        negatives = self.queue.negatives(self.config.sample, derive_seed(self.seed, "queue", self._number))
+        negatives = self.queue.negatives(self.config.sample, derive_seed(self.seed, "queue", self._step_number))
         # The filter judges a micro batch only when its turn comes, so there every key of the batch is a negative.
         relevant = None if pairs.is_micro_batch else pairs.relevant
         return QueueLoss(keys, negatives, self.temperature.scale, self.comm, relevant)
 
-    def _weights(self, pairs: Pairs, judged: int) -> Tensor:
-        """Each query's factor in a mean over the directions, and over the pairs that the filter lets through."""
-        counted = self.temperature.scale.new_ones(judged) if pairs.relevant is None else pairs.relevant.float()
-        count = pairs.comm.sum_(counted.sum()).clamp(min=1)
-        return counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
+    def _query_weights(self, pairs: Pairs, query_count: int) -> Tensor:
+        """Returns each query's weight in the loss, which is a mean over the directions and the pairs that pass the
+        filter.
+        """
+        is_counted = self.temperature.scale.new_ones(query_count) if pairs.relevant is None else pairs.relevant.float()
+        count = pairs.comm.sum_(is_counted.sum()).clamp(min=1)
+        return is_counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
 
     def commit(self, pending: Pending, updates: int) -> None:
+        """Measures the queue's drift, updates the EMA encoders, and adds the step's keys to the queue."""
         assert self._loss
-        keys = self._loss.batch
+        keys = self._loss.batch_keys
         embeddings = pending.embeddings | keys.embeddings
         self._drift = self.queue.drift(embeddings["image"], embeddings["text"])
         if self.ema:
@@ -88,14 +96,14 @@ class QueueTerm(Term):
             "queue_drift": self._drift,
             "queue_fill": self.queue.filled / self.queue.size,
             "queue_age": self.queue.mean_age(pending.number),
-            "masked_pairs": round(float(pending.contrast.masked)),
+            "masked_pairs": round(float(pending.result.masked)),
         }
 
     def extra_candidates(self) -> int:
         return min(self.queue.filled, self.config.sample or self.queue.size)
 
     @contextmanager
-    def at_its_largest(self) -> Iterator[None]:
+    def at_peak_memory(self) -> Iterator[None]:
         pushed, self.queue.pushed = self.queue.pushed, self.queue.size
         try:
             yield

@@ -1,4 +1,4 @@
-"""A run's checkpoints/ folder. A checkpoint gets its name only once every rank's part is on disk."""
+"""A run's checkpoints/ folder. A checkpoint gets its final name only once every rank's part is on disk."""
 
 import sys
 from collections.abc import Callable
@@ -15,28 +15,38 @@ from dsclip.utils.files import PARTIAL, publish, remove
 from dsclip.utils.state import Pieces
 
 DIVERGED, DECAYED = "diverged-", "decayed-"
+"""The prefixes of checkpoints that were set aside: after a divergence, or because the run was made longer."""
+
+
+_STEP_PATTERN = "step-" + "[0-9]" * 9
 
 
 def _discard(checkpoint: Path) -> None:
-    """It is renamed first, so that a kill in mid-removal leaves nothing that looks like a checkpoint."""
+    """Removes a checkpoint. It is renamed first, so that a kill halfway leaves nothing that looks like a checkpoint."""
     remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{PARTIAL}")))
 
 
 class CheckpointFolder:
-    """Every rank calls the methods that change the folder, and the first rank makes the change."""
+    """Finds, writes and removes checkpoints. Every rank calls the methods that change the folder."""
 
     def __init__(self, out: Path, comm: Comm) -> None:
         self.path, self._comm = out / "checkpoints", comm
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, in order. A shared file system may show another rank an older list."""
-        return sorted(int(folder.name.removeprefix("step-")) for folder in self.path.glob("step-" + "[0-9]" * 9))
+        """Returns the steps that have a checkpoint, in order.
+
+        A shared file system may show other ranks an older list.
+        """
+        return sorted(int(folder.name.removeprefix("step-")) for folder in self.path.glob(_STEP_PATTERN))
 
     def _folder(self, step: int) -> Path:
         return self.path / f"step-{step:09d}"
 
     def newest(self, set_aside: bool = True, at_most: int = sys.maxsize) -> Checkpoint | None:
-        """The newest whole checkpoint up to step `at_most`. Damaged ones are named, and with `set_aside` renamed."""
+        """Returns the newest undamaged checkpoint up to step `at_most`, or None if there is no checkpoint.
+
+        Damaged ones are reported, and with `set_aside` renamed. Raises if all are damaged.
+        """
         steps = self._comm.exchange("resume", self.steps())[0]
         names = [self._folder(step).name for step in steps if step <= at_most]
         damaged: list[Path] = []
@@ -49,38 +59,43 @@ class CheckpointFolder:
                 cause = str(error)
             cause = next(filter(None, self._comm.exchange("resume", cause)), None)
             if cause is None:
-                for folder in damaged if set_aside and self._comm.rank == 0 else []:
-                    publish(folder, folder.with_name(f"damaged-{folder.name}"))
+                if set_aside and self._comm.rank == 0:
+                    for folder in damaged:
+                        publish(folder, folder.with_name(f"damaged-{folder.name}"))
                 return checkpoint
             notice(f"The checkpoint {self.path / name} cannot be used: {cause}.")
             damaged.append(self.path / name)
         require(not damaged, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again.")
         return None
 
-    def prune(self, keep: int, healthy_step: int, spared: int | None = None) -> None:
-        """Remove all but the newest `keep` checkpoints, the newest one up to `healthy_step`, and that of `spared`."""
+    def prune(self, keep: int, healthy_step: int, protected_step: int | None = None) -> None:
+        """Removes all but the newest `keep` checkpoints, the newest up to `healthy_step`, and `protected_step`'s."""
         if self._comm.rank == 0 and keep:
             steps = self.steps()
-            healthy = [step for step in steps if step <= healthy_step]
-            for step in set(steps[:-keep]) - {*healthy[-1:], spared}:
+            healthy_steps = [step for step in steps if step <= healthy_step]
+            for step in set(steps[:-keep]) - {*healthy_steps[-1:], protected_step}:
                 _discard(self._folder(step))
 
     def set_aside_after(self, step: int, prefix: str = DIVERGED) -> None:
-        """Rename the later checkpoints, as to diverged-step-N. They take the place of any that have that prefix."""
-        later = [self._folder(later) for later in self.steps() if later > step]
-        if self._comm.rank == 0 and later:
-            for folder in list(self.path.glob(f"{prefix}step-" + "[0-9]" * 9)):
+        """Adds the prefix to the names of the checkpoints after this step. Older ones with that prefix are removed."""
+        later_folders = [self._folder(saved_step) for saved_step in self.steps() if saved_step > step]
+        if self._comm.rank == 0 and later_folders:
+            for folder in list(self.path.glob(prefix + _STEP_PATTERN)):
                 _discard(folder)
-            for folder in later:
+            for folder in later_folders:
                 publish(folder, folder.with_name(prefix + folder.name))
         self._comm.exchange("set aside")
 
     def save(
-        self, step: int, tensors: dict[str, Pieces], manifest: dict[str, Any], describe: Callable[[Path], None]
+        self, step: int, tensors: dict[str, Pieces], manifest: dict[str, Any], write_model_files: Callable[[Path], None]
     ) -> None:
-        """Write a checkpoint. It uses no collective, so it is safe while another thread is in one."""
+        """Writes a checkpoint. `tensors` has this rank's pieces by kind, and `write_model_files` adds the model's
+        config.
+
+        It uses no collective, so it is safe to call while another thread is in one.
+        """
         target = self._folder(step)
-        draft, first = self.path / f".{target.name}{PARTIAL}", self._comm.rank == 0
+        draft, is_first_rank = self.path / f".{target.name}{PARTIAL}", self._comm.rank == 0
 
         def write() -> dict[str, int]:
             draft.mkdir(parents=True, exist_ok=True)
@@ -90,16 +105,16 @@ class CheckpointFolder:
             return files
 
         def commit() -> None:
-            describe(draft)
+            write_model_files(draft)
             files.update({path.name: checksum(path) for path in draft.iterdir() if path.name not in files})
             write_manifest(draft, manifest | {"step": step, "world": self._comm.world, "files": files})
             publish(draft, target)
 
-        files = {name: value for written in self._together(write, draft) for name, value in written.items()}
-        self._together(commit if first else dict, draft)
+        files = {name: value for rank_files in self._on_all_ranks(write, draft) for name, value in rank_files.items()}
+        self._on_all_ranks(commit if is_first_rank else lambda: None, draft)
 
-    def _together(self, action: Callable[[], Any], draft: Path) -> list[Any]:
-        """Every rank's result, or on every rank the first failure."""
+    def _on_all_ranks(self, action: Callable[[], Any], draft: Path) -> list[Any]:
+        """Runs the action, and returns every rank's result. If it fails on any rank, all remove the draft and raise."""
         try:
             outcome = {"result": action()}
         except (OSError, SafetensorError) as error:

@@ -1,0 +1,96 @@
+"""The operations from which a mode builds a step. A mode sees nothing else: no flags, chunk sizes or update."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsclip.config import FilterConfig
+from dsclip.dist.comm import Comm
+from dsclip.engine.zero.runtime import Engine
+from dsclip.models.towers.pair import SIDES, Towers
+from dsclip.objective.relevance import most_similar
+from dsclip.objective.tiles import LossAndGradients, sum_losses
+from dsclip.step.out_of_memory import agreement
+from dsclip.step.passes.gradcache import TowerPass, replay, unchanged
+from dsclip.step.passes.work import Pairs, StepWork
+from dsclip.step.phases import Phases
+from dsclip.step.terms.term import Term
+from dsclip.storage.embedding_store import EmbeddingStore
+
+
+@dataclass(frozen=True)
+class StepContext:
+    """Runs the towers, the relevance filter and the terms of the loss on behalf of a mode."""
+
+    terms: list[Term]
+    comm: Comm
+    phase: Phases
+    engine: Engine
+    towers: Towers
+    filter_config: FilterConfig
+    filter_store: EmbeddingStore | None
+    """The teacher's embeddings, if the relevance filter judges pairs by them and not by the model's own."""
+
+    def prepare(self, work: StepWork) -> None:
+        """Embeds the sides that take no gradient, and prepares each term. This must come before the first graph."""
+        work.frozen_embeddings = {
+            side: tower_pass.embed() for side, tower_pass in work.passes.items() if not tower_pass.trains
+        }
+        for term in self.terms:
+            term.prepare(work)
+
+    def set_text_embeddings(self, work: StepWork) -> None:
+        """Tells each term that the captions' embeddings are in `work.keys`, and that the images will come in chunks."""
+        for term in self.terms:
+            term.set_text_embeddings(work)
+
+    def relevance_mask(self, work: StepWork, pairs: Pairs) -> Tensor | None:
+        """Returns a mask of the pairs that pass the relevance filter, or None while the filter is off."""
+        if self.filter_store:
+            samples, captions = work.batch.sample_ids[pairs.rows], work.batch.caption_numbers[pairs.rows]
+            stored = (self.filter_store.look_up(side, samples.numpy(), captions.numpy()) for side in SIDES)
+            cosines = np.einsum("ij,ij->i", *stored)  # of each image with its caption
+            similarity = torch.from_numpy(cosines).to(pairs.comm.device)
+        elif self.filter_config.is_on and work.number > self.filter_config.after:
+            similarity = (pairs.embeddings["image"].detach() * pairs.embeddings["text"].detach()).sum(1)
+        else:
+            return None
+        work.filter_similarities.append(similarity)
+        first_row = pairs.rows.start if isinstance(pairs.rows, slice) else None
+        return most_similar(similarity, self.filter_config, pairs.comm, first_row=first_row or 0)
+
+    def contrast(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+        """Yields the parts of these pairs' loss, each with its gradients, term after term."""
+        for term in self.terms:
+            yield from term.compute_loss(pairs)
+
+    def replay(self, gradients: Sequence[tuple[TowerPass, Tensor]]) -> None:
+        """Takes each pass's cached gradient backward through its tower, chunk by chunk."""
+        # The first pass has already moved BatchNorm's statistics.
+        with self.sync_after_backward(), unchanged(self.towers.statistics()):
+            replay(gradients, self.engine.backward)
+
+    def score_and_backward(self, pairs: Pairs) -> LossAndGradients:
+        """Computes the loss of embeddings that have a graph, and takes its gradient backward at once.
+
+        The result keeps only the scalars, since the embeddings' gradients have been used.
+        """
+        result = sum_losses(self.contrast(pairs))
+        gradients, result.gradients = result.gradients, {}
+        embeddings_and_gradients = [
+            (embeddings, gradients[side]) for side, embeddings in pairs.embeddings.items() if embeddings.requires_grad
+        ]
+        with unchanged(self.towers.statistics()):  # Checkpointed blocks run forward again.
+            self.engine.backward(embeddings_and_gradients)
+        return result
+
+    def sync_after_backward(self) -> AbstractContextManager[None]:
+        """Returns a context for backward passes, in which all ranks run out of memory if one does.
+
+        From ZeRO 2 on that is impossible, since a backward pass contains collectives, and the context does nothing.
+        """
+        return agreement(self.comm) if self.engine.settings.stage < 2 else nullcontext()

@@ -1,4 +1,4 @@
-"""Charts as SVG text."""
+"""Draws line charts and histograms as SVG text."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,15 @@ from html import escape
 
 import numpy as np
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 250, 62, 22, 46, 38
+WIDTH, HEIGHT = 440, 250
+LEFT, RIGHT, TOP, BOTTOM = 62, 22, 46, 38
+"""The margins around the plotted area."""
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 GREY = "#999"
-"""For a line to compare with, such as chance."""
+"""The colour of a baseline, such as chance."""
 DASHES = ("", "6 3", "2 3")
 MAX_POINTS, MAX_MARKED_POINTS = 400, 30
+"""A longer curve is thinned to MAX_POINTS. One with up to MAX_MARKED_POINTS gets a dot at each point."""
 
 
 @dataclass(frozen=True)
@@ -23,22 +26,25 @@ class Line:
     colour: str
     dash: str = ""
     label: str = ""
-    """For the legend, which tells a chart's figures apart by their dashes."""
+    """The line's entry in the legend, which tells a chart's metrics apart by their dashes."""
 
     def stroke(self, colour: str) -> str:
+        """Returns the SVG attributes that draw this line's dashes in the given colour."""
         return f'fill="none" stroke="{colour}" stroke-width="1.5" stroke-dasharray="{self.dash or "none"}"'
 
 
 class _Axis:
-    """Round ticks that cover some values, and where a value lies between two pixels."""
+    """An axis with round ticks that cover the values. Calling it maps a value to a pixel from `start` to `end`."""
 
-    def __init__(self, values: np.ndarray, start: int, end: int, finest: float = 0) -> None:
+    def __init__(self, values: np.ndarray, start: int, end: int, min_tick_step: float = 0) -> None:
         low, high = float(values.min()), float(values.max())
         span = max(high - low, abs(high) * 1e-3) or 1
         unit = 10 ** math.floor(math.log10(span / 4))
-        step = max(finest, next(unit * size for size in (1, 2, 5, 10) if span / (unit * size) <= 5))
+        round_step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 5)
+        step = max(min_tick_step, round_step)
         first = math.floor(low / step)
-        self.ticks = [step * n for n in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+        last = max(first + 1, math.ceil(high / step))
+        self.ticks = [step * index for index in range(first, last + 1)]
         self._pixels = (start, end)
 
     def __call__(self, value: float) -> float:
@@ -49,31 +55,36 @@ def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = ""
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" {style}>{escape(text)}</text>'
 
 
-def _label(tick: float) -> str:
+def _tick_label(tick: float) -> str:
     return f"{tick:,.0f}" if abs(tick) >= 1000 else f"{tick:.5g}"
 
 
-def _chart(title: str, along: str, x: _Axis, y: _Axis, marks: list[str]) -> str:
-    parts = [_text(8, 18, title, "start", 'font-size="13" font-weight="bold"'), _text(WIDTH / 2, HEIGHT - 4, along)]
-    for tick in y.ticks:
-        parts.append(f'<path d="M{LEFT} {y(tick)}H{WIDTH - RIGHT}" stroke="#ddd"/>')
-        parts.append(_text(LEFT - 6, y(tick) + 4, _label(tick), "end"))
-    parts += [_text(x(tick), HEIGHT - BOTTOM + 15, _label(tick)) for tick in x.ticks]
+def _chart(title: str, x_label: str, x_axis: _Axis, y_axis: _Axis, shapes: list[str]) -> str:
+    """Returns a whole SVG element: the title, the axes and the given shapes."""
+    parts = [_text(8, 18, title, "start", 'font-size="13" font-weight="bold"'), _text(WIDTH / 2, HEIGHT - 4, x_label)]
+    for tick in y_axis.ticks:
+        parts.append(f'<path d="M{LEFT} {y_axis(tick)}H{WIDTH - RIGHT}" stroke="#ddd"/>')
+        parts.append(_text(LEFT - 6, y_axis(tick) + 4, _tick_label(tick), "end"))
+    parts += [_text(x_axis(tick), HEIGHT - BOTTOM + 15, _tick_label(tick)) for tick in x_axis.ticks]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" '
-        f'aria-label="{escape(title)}" font-family="sans-serif" font-size="11">{"".join(parts + marks)}</svg>'
+        f'aria-label="{escape(title)}" font-family="sans-serif" font-size="11">{"".join(parts + shapes)}</svg>'
     )
 
 
 def thinned(points: np.ndarray) -> np.ndarray:
-    """Fewer points for a long curve, whose y is the last column. Each stretch keeps its extremes, so spikes show."""
+    """Returns at most MAX_POINTS of a curve's points, whose y is the last column.
+
+    Each segment of the curve keeps its lowest and its highest point, so that spikes stay visible.
+    """
     if len(points) <= MAX_POINTS:
         return points
-    stretches = np.array_split(points, MAX_POINTS // 2)
-    return np.concatenate([part[sorted({part[:, -1].argmin(), part[:, -1].argmax()})] for part in stretches])
+    segments = np.array_split(points, MAX_POINTS // 2)
+    return np.concatenate([part[sorted({part[:, -1].argmin(), part[:, -1].argmax()})] for part in segments])
 
 
 def _legend(lines: Sequence[Line]) -> list[str]:
+    """Returns the legend's shapes. With several runs its lines are black, since there a colour stands for a run."""
     entries = {line.label: line for line in lines if line.label}
     has_one_run = len({line.colour for line in lines} - {GREY}) == 1
     parts, left = [], 8
@@ -85,27 +96,32 @@ def _legend(lines: Sequence[Line]) -> list[str]:
     return parts
 
 
-def line_chart(title: str, along: str, lines: Sequence[Line], marks_at: Sequence[float] = ()) -> str:
-    """Curves on shared axes, with a vertical line at each of `marks_at`. `along` names the x axis."""
+def line_chart(title: str, x_label: str, lines: Sequence[Line], marks_at: Sequence[float] = ()) -> str:
+    """Returns a chart of these curves on shared axes, with a vertical line at each x in `marks_at`."""
     curves = [thinned(line.points) for line in lines]
-    everything = np.concatenate(curves)
-    x, y = _Axis(everything[:, 0], LEFT, WIDTH - RIGHT, finest=1), _Axis(everything[:, 1], HEIGHT - BOTTOM, TOP)
-    marks = [f'<path d="M{x(at)} {TOP}V{HEIGHT - BOTTOM}" stroke="#999"/>' for at in marks_at]
+    all_points = np.concatenate(curves)
+    x_axis = _Axis(all_points[:, 0], LEFT, WIDTH - RIGHT, min_tick_step=1)
+    y_axis = _Axis(all_points[:, 1], HEIGHT - BOTTOM, TOP)
+    shapes = [f'<path d="M{x_axis(mark)} {TOP}V{HEIGHT - BOTTOM}" stroke="#999"/>' for mark in marks_at]
     for line, points in zip(lines, curves, strict=True):
-        places = [(x(across), y(up)) for across, up in points]
-        path = " ".join(f"{across},{up}" for across, up in places)
-        marks.append(f'<polyline points="{path}" {line.stroke(line.colour)}/>')
-        if len(places) <= MAX_MARKED_POINTS and line.colour != GREY:
-            marks += [f'<circle cx="{across}" cy="{up}" r="2.5" fill="{line.colour}"/>' for across, up in places]
-    return _chart(title, along, x, y, marks + _legend(lines))
+        pixels = [(x_axis(point_x), y_axis(point_y)) for point_x, point_y in points]
+        path = " ".join(f"{point_x},{point_y}" for point_x, point_y in pixels)
+        shapes.append(f'<polyline points="{path}" {line.stroke(line.colour)}/>')
+        if len(pixels) <= MAX_MARKED_POINTS and line.colour != GREY:
+            shapes += [
+                f'<circle cx="{point_x}" cy="{point_y}" r="2.5" fill="{line.colour}"/>' for point_x, point_y in pixels
+            ]
+    return _chart(title, x_label, x_axis, y_axis, shapes + _legend(lines))
 
 
 def histogram(title: str, counts: np.ndarray, edges: np.ndarray, cut: float) -> str:
-    """Bars, with a vertical line at `cut`."""
-    x, y = _Axis(edges, LEFT, WIDTH - RIGHT), _Axis(np.append(counts, 0), HEIGHT - BOTTOM, TOP, finest=1)
-    marks = [
-        f'<path d="M{x(low)} {y(0)}V{y(count)}H{x(high)}V{y(0)}Z" fill="{COLOURS[0]}" stroke="white"/>'
+    """Returns a histogram, with a vertical line at `cut`, the lowest value that a filter keeps."""
+    x_axis = _Axis(edges, LEFT, WIDTH - RIGHT)
+    y_axis = _Axis(np.append(counts, 0), HEIGHT - BOTTOM, TOP, min_tick_step=1)
+    shapes = [
+        f'<path d="M{x_axis(low)} {y_axis(0)}V{y_axis(count)}H{x_axis(high)}V{y_axis(0)}Z" '
+        f'fill="{COLOURS[0]}" stroke="white"/>'
         for count, low, high in zip(counts, edges, edges[1:], strict=False)
     ]
-    marks.append(f'<path d="M{x(cut)} {TOP}V{y(0)}" stroke="{COLOURS[1]}" stroke-width="2"/>')
-    return _chart(title, f"kept from {cut:.3f} up", x, y, marks)
+    shapes.append(f'<path d="M{x_axis(cut)} {TOP}V{y_axis(0)}" stroke="{COLOURS[1]}" stroke-width="2"/>')
+    return _chart(title, f"kept from {cut:.3f} up", x_axis, y_axis, shapes)

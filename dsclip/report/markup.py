@@ -1,21 +1,21 @@
-"""HTML in which users' text stays text."""
+"""Builds HTML in which users' text is always escaped."""
 
 from html import escape
 
 
 def head(title: str) -> str:
-    """The start of a page that can run no script and fetch nothing. `title` is a whole element."""
+    """Returns the start of a page that can run no script and fetch nothing. `title` is a whole <title> element."""
     return f"""<!doctype html><html lang="en"><meta charset="utf-8">{title}
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 
 
 def tag(name: str, text: object = "", **attributes: str) -> str:
-    """An element, with its text and attributes escaped."""
-    written = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
-    return f"<{name}{written}>" + ("" if name == "img" else f"{escape(str(text))}</{name}>")
+    """Returns an element with its text and attributes escaped. Write `class_` for the attribute `class`."""
+    attribute_text = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
+    return f"<{name}{attribute_text}>" + ("" if name == "img" else f"{escape(str(text))}</{name}>")
 
 
 def jpeg_tag(base64: str, **attributes: str) -> str:
-    """An image that is inside the page."""
+    """Returns an <img> element that embeds this base64-encoded JPEG."""
     return tag("img", src=f"data:image/jpeg;base64,{base64}", alt="", **attributes)

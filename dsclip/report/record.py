@@ -1,4 +1,4 @@
-"""What the report needs of a run's folder. Rows are read a block at a time, so a long run takes no more memory."""
+"""Reads what the report needs from a run's folder. Rows are read in blocks, so a long run takes no more memory."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ MAX_CAUSES = 20
 _AXES = ("step", "samples")
 
 
-class Record:
-    """One run, with a curve for each of the `charted` metrics that it has, and a total for each `summed` one."""
+class RunRecord:
+    """The records of one run, with a curve for each of `charted_metrics` and a total for each of `summed_metrics`."""
 
-    def __init__(self, folder: Path, charted: Sequence[str], summed: Sequence[str]) -> None:
+    def __init__(self, folder: Path, charted_metrics: Sequence[str], summed_metrics: Sequence[str]) -> None:
         self.name = str(folder)
         self.curves: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self.totals: Counter[str] = Counter()
@@ -34,8 +34,8 @@ class Record:
         rows = run_folder.stream_rows(folder / run_folder.METRICS)
         rows = (row for row in rows if all(axis in row for axis in _AXES))
         while block := list(islice(rows, BLOCK_ROWS)):
-            self._extend_curves(block, charted)
-            self.totals.update({name: sum(row.get(name) or 0 for row in block) for name in summed})
+            self._extend_curves(block, charted_metrics)
+            self.totals.update({name: sum(row.get(name) or 0 for row in block) for name in summed_metrics})
             self.evaluations += [row for row in block if "loss" not in row]
             self.last_step = block[-1]["step"]
         require(
@@ -43,7 +43,7 @@ class Record:
             f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.",
         )
         faults = run_folder.stream_rows(folder / run_folder.BAD_SAMPLES)
-        self.causes = list(by_cause(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
+        self.bad_sample_causes = list(by_cause(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
         record = redacted(run_folder.read_json(folder / run_folder.SUMMARY))
         self.summary: dict[str, str] = record.get("summary", {})
         self.is_finished = bool(record.get("finished"))
@@ -58,17 +58,17 @@ class Record:
         for row in run_folder.stream_rows(folder / run_folder.NOTICES):
             self.notices.setdefault(row["notice"], row["step"])
 
-    def best(self) -> dict[str, Any]:
-        """The scores of best/, which may be of steps that the run has gone back from."""
+    def best_scores(self) -> dict[str, Any]:
+        """Returns the scores of best/. They may be from a step that the run has since undone by resuming."""
         return self._scores_in_best or self.evaluations[best_of(self.evaluations)]
 
-    def position(self, step: int, along: str) -> int:
-        """Where a step lies on the axis "step" or "samples"."""
+    def position(self, step: int, axis: str) -> int:
+        """Returns where a step lies on the axis "step" or "samples"."""
         last = self.evaluations[-1]
-        return step * last[along] // max(1, last["step"])
+        return step * last[axis] // max(1, last["step"])
 
-    def progress(self) -> str:
-        """How far the run has come, in words."""
+    def describe_progress(self) -> str:
+        """Returns how far the run has come, in words."""
         if self.is_finished:
             return f"finished at step {self.last_step:,}"
         if not self.planned_steps:
@@ -81,6 +81,6 @@ class Record:
             if points:
                 self.curves[name].append(thinned(np.array(points, dtype=float)))
 
-    def curve(self, name: str, along: str) -> np.ndarray:
-        """A metric's points, a row each. `along` is "step" or "samples"."""
-        return np.concatenate(self.curves[name])[:, [_AXES.index(along), -1]]
+    def curve(self, name: str, axis: str) -> np.ndarray:
+        """Returns a metric's points, as rows of x and y. `axis` is "step" or "samples"."""
+        return np.concatenate(self.curves[name])[:, [_AXES.index(axis), -1]]

@@ -1,10 +1,10 @@
-"""A run's settings in one spelling, so that two runs differ only where they would train differently."""
+"""Normalises runs' settings, so that two runs differ only where they would train differently."""
 
 import os
 from typing import Any
 
-# Each of these is one way among several to give a value. The report compares the value that came of them.
-_SPELLINGS = {
+# Each of these is one of several ways to set a value. The report leaves them out, and compares the resulting values.
+_INDIRECT_SETTINGS = {
     "--ds_config",
     "--step.batch",
     "ds_config.train_batch_size",
@@ -16,7 +16,7 @@ _SPELLINGS = {
     "--optim.weight_decay",
     "--temperature.start",
 }
-_OUTCOMES = {
+_RESOLVED_LABELS = {
     "schedule.steps": "steps",
     "schedule.peak": "peak learning rate",
     "schedule.warmup": "steps of warm-up",
@@ -25,34 +25,37 @@ _OUTCOMES = {
 }
 
 
-def _in_one_spelling(value: Any) -> Any:
+def _normalised(value: Any) -> Any:
+    """Returns the value with lists joined and local paths in their shortest form."""
     if isinstance(value, list):
-        return " ".join(str(_in_one_spelling(each)) for each in value)
+        return " ".join(str(_normalised(item)) for item in value)
     if isinstance(value, str) and value and "://" not in value:
         return os.path.normpath(value.removeprefix("local-dir:"))
     return value
 
 
 def effective_settings(identity: dict[str, Any], first_logit_scale: float | None) -> dict[str, Any]:
-    """By name, from the identity in run.json. A flag that is left to its default has the value None."""
+    """Returns a run's settings by name, from the identity in its run.json. A flag that was left unset is None."""
     recorded = identity.get("adjustable", {})
-    settings = {label: recorded[name] for name, label in _OUTCOMES.items() if name in recorded}
+    settings = {label: recorded[name] for name, label in _RESOLVED_LABELS.items() if name in recorded}
     if batch := identity.get("essential", {}).get("batch"):
         settings["batch"] = batch
     if first_logit_scale:
         settings["first temperature"] = f"{1 / first_logit_scale:.3g}"
     for name, value in recorded.items():
-        is_switched_off = name.startswith("ds_config.") and value is False  # which the JSON need not say
-        if name.startswith(("--", "ds_config.")) and name not in _SPELLINGS and not is_switched_off:
-            settings[name] = _in_one_spelling(value)
+        is_switched_off = name.startswith("ds_config.") and value is False  # the same as a missing key
+        if name.startswith(("--", "ds_config.")) and name not in _INDIRECT_SETTINGS and not is_switched_off:
+            settings[name] = _normalised(value)
     return settings
 
 
-def differing_settings(of_each_run: list[dict[str, Any]]) -> list[str]:
-    """The names of those in which the runs differ. A flag that a run has no record of is no difference."""
-    differing = []
-    for name in dict.fromkeys(name for settings in of_each_run for name in settings):
-        values = [each.get(name) for each in of_each_run if name in each or name.startswith("ds_config.")]
+def differing_settings(settings_by_run: list[dict[str, Any]]) -> list[str]:
+    """Returns the names of the settings in which the runs differ. A flag that a run did not record is no difference."""
+    differing_names = []
+    for name in dict.fromkeys(name for settings in settings_by_run for name in settings):
+        values = [
+            settings.get(name) for settings in settings_by_run if name in settings or name.startswith("ds_config.")
+        ]
         if any(value != values[0] for value in values):
-            differing.append(name)
-    return differing
+            differing_names.append(name)
+    return differing_names

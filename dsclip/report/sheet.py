@@ -1,4 +1,4 @@
-"""Contact sheets: images in a grid, each above its caption."""
+"""Draws contact sheets: images in a grid, each above its caption."""
 
 import base64
 import io
@@ -11,7 +11,11 @@ from PIL import Image, ImageDraw
 from dsclip.data.transform import Transform
 from dsclip.report.markup import head, jpeg_tag, tag
 
-COLUMNS, CELL, GAP, CAPTION_HEIGHT, HEADING_HEIGHT = 6, 224, 8, 56, 32
+COLUMNS = 6
+CELL, GAP, CAPTION_HEIGHT, HEADING_HEIGHT = 224, 8, 56, 32
+"""In pixels. CELL is the side of each image."""
+CAPTION_COLUMNS = 38
+"""The characters in one line of a caption."""
 TITLE = "<title>dsclip contact sheet</title>"
 _STYLE = f"""<style>
 figure {{ display: inline-block; width: {CELL}px; margin: {GAP // 2}px; vertical-align: top; overflow-wrap: anywhere }}
@@ -20,48 +24,50 @@ figcaption {{ font: 13px/1.35 system-ui, sans-serif; white-space: pre-line }}
 </style>"""
 
 Cells = Sequence[tuple[Image.Image, str]]
+"""Images, each with its caption."""
 Sections = Sequence[tuple[str, Cells]]
-"""Each has a heading."""
+"""Groups of cells, each with its heading."""
 
 
 def whole(image: bytes) -> Image.Image:
-    """A cell that shows all of an image."""
+    """Decodes an image into a cell, with white padding in place of a crop."""
     return Image.fromarray(Transform(CELL, CELL, resize_mode="longest", fill=255)(image))
 
 
-def _sized(image: Image.Image) -> Image.Image:
+def _resized_to_cell(image: Image.Image) -> Image.Image:
     return image.resize((CELL, CELL), Image.Resampling.NEAREST)
 
 
 def as_page(sections: Sections) -> str:
-    """A browser has the fonts and the shaping for captions in any script."""
+    """Returns the sheet as an HTML page. A browser can show captions in any script, which `as_image` cannot."""
     parts = [head(TITLE), _STYLE]
     for heading, cells in sections:
         parts.append(tag("h2", heading, dir="auto"))
         for image, caption in cells:
             encoded = io.BytesIO()
-            _sized(image).save(encoded, "JPEG", quality=90)
+            _resized_to_cell(image).save(encoded, "JPEG", quality=90)
             picture = jpeg_tag(base64.b64encode(encoded.getvalue()).decode())
             parts.append(f"<figure>{picture}{tag('figcaption', caption, dir='auto')}</figure>")
     return "\n".join([*parts, "</html>\n"])
 
 
 def _in_ascii(text: str) -> str:
-    """Pillow's own font has only ASCII, so other characters are written as their codes."""
+    """Returns the text with other characters than ASCII written as their codes, since Pillow's font lacks them."""
     return text.encode("ascii", "backslashreplace").decode()
 
 
 def as_image(sections: Sections) -> Image.Image:
+    """Returns the sheet as one image."""
     heights = [HEADING_HEIGHT + math.ceil(len(cells) / COLUMNS) * (CELL + CAPTION_HEIGHT) for _, cells in sections]
     sheet = Image.new("RGB", (COLUMNS * (CELL + GAP), sum(heights)), "white")
     canvas = ImageDraw.Draw(sheet)
     for number, (heading, cells) in enumerate(sections):
-        start = sum(heights[:number])
-        canvas.text((GAP // 2, start + GAP), _in_ascii(heading), "black", font_size=17)
+        section_top = sum(heights[:number])
+        canvas.text((GAP // 2, section_top + GAP), _in_ascii(heading), "black", font_size=17)
         for index, (image, caption) in enumerate(cells):
             row, column = divmod(index, COLUMNS)
-            left, top = GAP // 2 + column * (CELL + GAP), start + HEADING_HEIGHT + row * (CELL + CAPTION_HEIGHT)
-            sheet.paste(_sized(image), (left, top))
-            text = textwrap.fill(_in_ascii(caption), 38, max_lines=3)
+            left, top = GAP // 2 + column * (CELL + GAP), section_top + HEADING_HEIGHT + row * (CELL + CAPTION_HEIGHT)
+            sheet.paste(_resized_to_cell(image), (left, top))
+            text = textwrap.fill(_in_ascii(caption), CAPTION_COLUMNS, max_lines=3)
             canvas.text((left, top + CELL + 2), text, "black", font_size=11)
     return sheet

@@ -1,7 +1,8 @@
 # Dynamic negatives: ViT-B/32 from scratch on one 24 GB GPU, by gradient accumulation in fp16, with negatives drawn
-# from a queue of captions. Add --data.train and --out. docs/queue.md gives the reason for each setting.
-# The defaults give the rest: a learning rate of 5e-4 x sqrt(batch / 2048), 5,000 steps of warm-up (or a fifth of a
-# shorter run), and a temperature that starts at 0.07.
+# from a queue of captions. Add --data.train and --out. docs/queue.md explains the settings.
+# By default, the learning rate is 5e-4 x sqrt(batch / 2048), the warm-up takes 5,000 steps (or a fifth of a shorter
+# run), and the temperature starts at 0.07.
+# Not yet run at full size.
 ds_config: 24gb-fp16
 epochs: 32
 model:

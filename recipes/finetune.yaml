@@ -1,5 +1,5 @@
-# Adapts a pretrained CLIP to your own pairs. Add --data.train, --data.val and --out.
-# The batch, the length and the scoring are left open, so they follow the size of the data.
+# Fine-tunes a pretrained CLIP on your own pairs. Add --data.train, --data.val (or --data.val_fraction) and --out.
+# The batch size, the number of steps and the steps between evaluations follow from the size of the data.
 ds_config: auto
 model:
   name: ViT-B-32

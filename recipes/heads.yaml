@@ -1,5 +1,5 @@
-# Trains only the heads on two frozen towers, which run once over the data. Add --data.train, --data.val and --out.
-# It needs the extra: pip install '.[transformers]'
+# Trains only a projection (head) on each of two frozen towers, which run once over the data.
+# Add --data.train, --data.val and --out. It needs: pip install '.[transformers]'
 ds_config: auto
 epochs: 30
 model:

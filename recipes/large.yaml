@@ -1,4 +1,5 @@
-# ViT-L/14 at a batch of 32,768 on one 24 GB GPU. Add --data.train and --out.
+# ViT-L/14 from scratch at a batch of 32,768 on one 24 GB GPU. Add --data.train and --out.
+# Not yet run at full size.
 ds_config: 24gb-large
 epochs: 32
 model:

@@ -1,6 +1,6 @@
-# Adapts SigLIP to your own pairs or class folders with LoRA. Add --data.train, --data.val and --out.
-# It needs the extra: pip install '.[transformers]'
-# The batch, the length and the scoring are left open, so they follow the size of the data.
+# Fine-tunes SigLIP with LoRA on your own pairs or class folders. Add --data.train, --data.val and --out.
+# It needs: pip install '.[transformers]'
+# The batch size, the number of steps and the steps between evaluations follow from the size of the data.
 ds_config: auto
 model:
   name: hf-hub:google/siglip-base-patch16-224

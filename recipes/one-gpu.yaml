@@ -1,5 +1,6 @@
-# NOT YET RUN at this scale. ViT-B/32 from scratch on one GPU, with a teacher and Muon, in 35% of main.yaml's operations.
-# docs/from-scratch.md says what those are worth on small tasks. Add --data.train and --out.
+# ViT-B/32 from scratch on one GPU, with a teacher and Muon, in 35% of main.yaml's operations. See docs/teaching.md.
+# Add --data.train and --out. It needs: pip install '.[transformers]'
+# Not yet run at full size.
 ds_config: 24gb-bf16
 epochs: 11
 model:

@@ -1,4 +1,5 @@
-# ViT-B/32 at a batch of 2,048, with the main recipe's queue. Add --data.train and --out.
+# ViT-B/32 from scratch at a batch of 2,048, with a queue of 65,536 captions. Add --data.train and --out.
+# Not yet run at full size.
 ds_config: auto
 epochs: 32
 model:

@@ -1,4 +1,5 @@
-# Makes a CLIP of a pretrained image tower and text tower. Add --data.train, --data.val and --out.
+# Joins a pretrained image tower and a pretrained text tower into a CLIP, and trains both.
+# Add --data.train, --data.val and --out. It needs: pip install '.[transformers]'
 ds_config: cpu
 model:
   image_tower: timm/resnet18.a1_in1k

@@ -2,25 +2,20 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 import sysconfig
 
 import pytest
 from support.harness import ROOT, SLOW, dsclip, free_port, launcher, shell, words
+from support.manual import DOCS, blocks, commands_in, dsclip_arguments
 from support.samples import rows, steps
-
-DOCS = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def documented(path):
     """The dsclip commands that a page shows, each as its command and flags."""
-    for block in re.findall(r"```sh\n(.*?)```", path.read_text(), re.DOTALL):
-        for line in block.replace("\\\n", " ").splitlines():
-            typed = re.sub(r"^.*(dsclip/train.py|dsclip\.train)", "dsclip train", line)
-            if typed.startswith("dsclip "):
-                yield shlex.split(typed, comments=True)[1:]
+    commands = (words for block in blocks(path, "sh") for words in commands_in(block))
+    return [typed for typed in map(dsclip_arguments, commands) if typed]
 
 
 def lay_out_a_users_folder(job):
@@ -90,7 +85,8 @@ def test_the_commands_in_the_docs_run(job, path):
     for typed in documented(path):
         assert Ranks(1, run_command, typed, partial(_as_typed_but_small, job.model), job.folder).succeeded().text
     if path.stem == "search":
-        (program,) = re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+        with_dsclip, program = blocks(path, "python")
+        assert len(re.findall(r"^\S+ \d+\.50$", shell(sys.executable, "-c", with_dsclip, cwd=job.folder), re.M)) == 5
         without_torch = f"import sys; sys.modules.update(torch=None, dsclip=None)\n{program}"
         served = shell(sys.executable, "-c", without_torch, cwd=job.folder).splitlines()
         hits = dsclip("search index a red boat --json", {"top": 5}, cwd=job.folder).json["results"]
@@ -98,11 +94,11 @@ def test_the_commands_in_the_docs_run(job, path):
 
 
 def test_the_python_in_the_docs_runs(job):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.DOTALL)
+    examples = blocks(ROOT / "docs/reference.md", "python")
     (job.folder / "example.py").write_text(
-        "\n".join(blocks).replace('"ViT-B-32"', f'"local-dir:{job.model}"').replace("224", "16")
+        "\n".join(examples).replace('"ViT-B-32"', f'"local-dir:{job.model}"').replace("224", "16")
     )
-    assert len(blocks) == 2 and "Finished" in shell(sys.executable, "example.py", cwd=job.folder)
+    assert len(examples) == 2 and "Finished" in shell(sys.executable, "example.py", cwd=job.folder)
 
 
 def test_the_ways_to_start_are_one_program(job):

@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from support.harness import ROOT
-from support.manual import meanings
+from support.manual import DOCS, meanings
 
 import dsclip as package
 from dsclip.cli.parsing import COMMANDS, parse
@@ -41,7 +41,6 @@ LAYERS = """
     errors version
 """
 SOURCES = sorted((ROOT / "dsclip").rglob("*.py"))
-DOCS = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def imports(path):

@@ -1,4 +1,4 @@
-"""Faults that the user can mend. They are printed as a few lines, without a traceback."""
+"""Errors that the user can fix. They are printed as a few lines, without a traceback."""
 
 import difflib
 import importlib
@@ -8,40 +8,48 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+_MAX_SUGGESTIONS = 3
+_MAX_LINE_LENGTH = 300
+
 
 class UserError(Exception):
-    """The message names the cause and the fix."""
+    """An error that the user can fix. Its message names the cause and the fix."""
 
 
 def require(condition: object, message: str) -> None:
-    """Raise a `UserError` with this message unless the condition holds."""
+    """Raises a `UserError` with this message unless the condition holds."""
     if not condition:
         raise UserError(message)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence to append that offers the known words nearest to `word`, if any are near."""
-    by_lower = {name.lower(): name for name in known}
-    in_group = [name for name in by_lower if name.endswith(f".{word.lower().lstrip('-')}")]  # --lr for --optim.lr
-    nearest = in_group[:3] or difflib.get_close_matches(word.lower(), by_lower, n=3)
+def suggestion(word: str, known_words: Iterable[str]) -> str:
+    """Returns " Did you mean ...?" with the known words nearest to `word`, or the empty string if none is near."""
+    by_lower_case = {name.lower(): name for name in known_words}
+    suffix = f".{word.lower().lstrip('-')}"
+    with_group_prefix = [name for name in by_lower_case if name.endswith(suffix)]  # --optim.lr for --lr
+    nearest = with_group_prefix[:_MAX_SUGGESTIONS]
+    if not nearest:
+        nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=_MAX_SUGGESTIONS)
     if not nearest:
         return ""
-    return f" Did you mean {' or '.join(by_lower[name] for name in nearest)}?"
+    return f" Did you mean {' or '.join(by_lower_case[name] for name in nearest)}?"
 
 
 def first_line(error: BaseException) -> str:
-    """An error's message in one line. A line that ends at a colon takes the next one with it."""
+    """Returns the first line of an error's message, joined to the second if the first ends in a colon."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
-    return " ".join(lines[:2] if lines[0].endswith(":") else lines[:1])[:300]
+    line_count = 2 if lines[0].endswith(":") else 1
+    return " ".join(lines[:line_count])[:_MAX_LINE_LENGTH]
 
 
 @contextmanager
-def library_call(failure: str) -> Iterator[None]:
-    """Wrap one call that hands the user's input to a library. What it raises is reported after `failure`.
+def library_call(message: str) -> Iterator[None]:
+    """Turns any exception from the block into a `UserError` that reads "`message`: cause".
 
-    Keep dsclip's own code outside the block, so that its bugs stay tracebacks. DSCLIP_VERBOSE keeps them all.
+    Wrap one call that hands the user's input to a library. Keep dsclip's own code outside the block, so that its
+    bugs stay tracebacks. With DSCLIP_VERBOSE set, every exception stays a traceback.
     """
     try:
         yield
@@ -51,18 +59,18 @@ def library_call(failure: str) -> Iterator[None]:
         if os.environ.get("DSCLIP_VERBOSE"):
             raise
         cause = f"the key {error} is unknown or missing" if isinstance(error, KeyError) else first_line(error)
-        raise UserError(f"{failure}: {cause}") from error
+        raise UserError(f"{message}: {cause}") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which of dsclip's extras installs it."""
+    """Imports an optional dependency, or raises a `UserError` that says how to install dsclip's `extra` for it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         is_checkout = Path(__file__).parents[1].joinpath("recipes").is_dir()
-        how = (
+        advice = (
             f"In dsclip's folder, run: pip install '.[{extra}]'"
             if is_checkout
             else f"Run: pip install 'dsclip[{extra}]'"
         )
-        raise UserError(f"This needs {module}. {how}") from error
+        raise UserError(f"This needs {module}. {advice}") from error

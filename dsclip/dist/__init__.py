@@ -1,1 +1,1 @@
-"""The ranks of a run: their machine, their collectives, and what watches over them."""
+"""Distributed training: a rank's machine, the collectives between ranks, and the supervisor that stops them."""

@@ -1,8 +1,9 @@
 """Watches a rank from side threads, so that a signal or a lost rank ends the run whatever it is doing.
 
-A step changes nothing until its update, so the last whole step can be saved while the next is being
-computed. The ranks only have to agree which step that is. One value in the store, the gate, holds the
-last step whose update has begun anywhere: a rank moves it on before it updates, and a stop closes it.
+A step changes nothing until its update, so the last whole step can be saved while the next is being computed. The
+ranks only have to agree which step that is. They do so through a step counter in the store, which holds the last
+step whose update has begun on any rank. A rank advances the counter before it updates. A stop closes the counter,
+after which no rank may begin an update.
 """
 
 import itertools
@@ -27,26 +28,36 @@ from dsclip.errors import UserError, first_line
 from dsclip.utils.console import notice
 from dsclip.utils.files import explained
 
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 GRACE_SECONDS = 10
-"""In which a rank may meet the same exception as another, before it is ended."""
-_LAUNCHERS = ("deepspeed", "torchrun", "torch.distributed.run")
-_runs = itertools.count()
+"""After another rank has raised, how long this rank has to leave `failing_together` by itself before it is ended."""
+_STORE_TIMEOUT_SECONDS = 3
+"""How long a failing rank waits for the store before it exits anyway."""
+_STOP_EXIT_SECONDS = 5
+"""During a stop, how long a rank that has lost contact waits for its own orderly exit."""
+_SIGNAL_STATUS_BASE = 128
+"""By the shell's convention, a process that a signal ended exits with this plus the signal's number."""
+_LAUNCHER_NAMES = ("deepspeed", "torchrun", "torch.distributed.run")
+_run_numbers = itertools.count()
 
 
-def _launchers() -> list[psutil.Process]:
-    """`deepspeed` starts a second process, which starts the ranks. Either may die alone."""
-    found = []
+def _launcher_processes() -> list[psutil.Process]:
+    """Returns the launcher processes above this one.
+
+    There may be two: `deepspeed` starts a second process, which starts the ranks. Either may die without the other.
+    """
+    launchers = []
     with suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
-            if not any(os.path.basename(word).startswith(_LAUNCHERS) for word in ancestor.cmdline()[:4]):
+            first_words = ancestor.cmdline()[:4]  # as in: python -u -m deepspeed.launcher.launch
+            if not any(os.path.basename(word).startswith(_LAUNCHER_NAMES) for word in first_words):
                 break
-            found.append(ancestor)
-    return found
+            launchers.append(ancestor)
+    return launchers
 
 
 def _wake_the_listener(*_: object) -> None:
-    """A signal's handler. It has nothing to do, since Python has already written the signal to the wakeup socket."""
+    """Handles a signal by doing nothing, since Python has already written the signal to the wakeup socket."""
 
 
 def _alive(process: psutil.Process) -> bool:
@@ -55,59 +66,69 @@ def _alive(process: psutil.Process) -> bool:
     return False
 
 
-def _ask_to_stop(store: dist.Store, reason: str, status: int) -> None:
-    """Have every rank save and exit with this status. The first request stands."""
+def _request_stop(store: dist.Store, reason: str, status: int) -> None:
+    """Asks every rank to save and exit with this status. Only the first request counts."""
     store.compare_set("stop", "", f"{status} {reason}")
 
 
 class Supervisor:
-    """One on each rank. `timeout` is how long another rank may give no sign of life."""
+    """Stops or fails all ranks together, and saves the last whole step where it can. Each rank has one.
+
+    `timeout` is how many seconds another rank may go without a heartbeat before it counts as lost.
+    """
 
     def __init__(self, comm: Comm, timeout: float) -> None:
         self._comm, self._timeout = comm, timeout
         self._store = comm.store.clone() if comm.world > 1 else comm.store
-        self._gate = f"gate/{next(_runs)}"  # a process may train several runs, all with one store
-        self._state = threading.Lock()
+        self._step_counter_key = f"gate/{next(_run_numbers)}"  # a process may train several runs, all with one store
+        self._state_lock = threading.Lock()
+        """Held while the run's state is being updated or saved."""
         self._step = 0
         self._save: Callable[[], str] | None = None
-        self._heartbeats_heard = 0
+        """Saves the last whole step. It is None whenever the state must not be saved."""
+        self._neighbour_heartbeats = 0
         self._has_agreed_to_stop = False
         self._finished, self._stopping = threading.Event(), threading.Event()
-        self._exiting = threading.Lock()
+        self._exit_lock = threading.Lock()
         self._listener: threading.Thread | None = None
-        self._is_interrupted: bool | None = None
-        """None outside `saving_on_interrupt`."""
+        self._handles_interrupts = False
+        """Whether each update ends by asking all ranks if one of them was interrupted."""
+        self._is_interrupted = False
 
     def watch(self) -> None:
-        """Take over the signals that ask for a stop, and end this process when the run cannot go on."""
-        # Python runs a handler only between the main thread's instructions. The socket hears at once.
-        self._signals, self._wakeup = socket.socketpair()
-        self._wakeup.setblocking(False)
-        signal.set_wakeup_fd(self._wakeup.fileno())
+        """Takes over the stop signals, and starts the threads that end this process when the run cannot go on."""
+        # Python runs a handler only between the main thread's instructions, but writes to the wakeup socket at once.
+        self._signal_reader, self._signal_writer = socket.socketpair()
+        self._signal_writer.setblocking(False)
+        signal.set_wakeup_fd(self._signal_writer.fileno())
         for number in STOP_SIGNALS:
             # A signal that is ignored, as SIGHUP is under nohup, or that has a handler, would not have ended us.
             if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _wake_the_listener)
-        self._listener = threading.Thread(target=self._listen, args=(_launchers(),), daemon=True)
+        self._listener = threading.Thread(target=self._listen, args=(_launcher_processes(),), daemon=True)
         self._listener.start()
         if self._comm.world > 1:
-            threading.Thread(target=self._time_silence, daemon=True).start()
+            threading.Thread(target=self._watch_heartbeats, daemon=True).start()
 
     @contextmanager
     def saving_on_interrupt(self) -> Iterator[None]:
-        """For a program that is not ours to end: Ctrl-C saves the last whole step, and then raises as usual."""
+        """During the block, Ctrl-C saves the last whole step and then raises `KeyboardInterrupt` as usual.
 
-        def interrupt(*_: object) -> None:
+        The Python API uses this instead of `watch`, because a signal must not end the user's program.
+        """
+
+        def on_ctrl_c(*_: object) -> None:
             # An update must not be broken off, and several ranks must stop at the same one.
-            if self._is_interrupted or not (self._state.locked() or (self._save and self._comm.world > 1)):
+            must_defer = self._state_lock.locked() or (self._save and self._comm.world > 1)
+            if self._is_interrupted or not must_defer:  # a second Ctrl-C is never deferred
                 raise KeyboardInterrupt
             self._is_interrupted = True
 
-        is_main = threading.current_thread() is threading.main_thread()
-        takes_over = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        self._is_interrupted = False
-        if takes_over:
-            signal.signal(signal.SIGINT, interrupt)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        replaces_handler = is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        self._handles_interrupts, self._is_interrupted = True, False
+        if replaces_handler:
+            signal.signal(signal.SIGINT, on_ctrl_c)
         try:
             yield
         except KeyboardInterrupt:
@@ -116,29 +137,30 @@ class Supervisor:
                 self.finish()
             raise
         finally:
-            if takes_over:
+            if replaces_handler:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For a program that is not ours to end: an exception on one rank ends the ranks that would wait for it.
+        """During the block, an exception on one rank ends the other ranks, which would otherwise wait for it.
 
-        A rank that leaves the block by itself, as all do at a refusal, is left to handle its own exception.
+        The Python API uses this. A rank that leaves the block by itself within `GRACE_SECONDS`, as all ranks do
+        when they raise the same `UserError`, is not ended and handles its own exception.
         """
         if self._comm.world == 1:
             yield
             return
-        key, has_left = f"{self._gate}/exception", threading.Event()
+        exception_key, left_block = f"{self._step_counter_key}/exception", threading.Event()
 
         def listen() -> None:
             try:
-                while not self._store.check([key]):
-                    if has_left.wait(BEAT_SECONDS):
+                while not self._store.check([exception_key]):
+                    if left_block.wait(HEARTBEAT_SECONDS):
                         return
-                cause = self._store.get(key).decode()
+                cause = self._store.get(exception_key).decode()
             except RuntimeError:
                 cause = "Contact with rank 0 was lost."
-            if not has_left.wait(GRACE_SECONDS):
+            if not left_block.wait(GRACE_SECONDS):
                 self._exit(f"error: {cause}", 1)
 
         listener = threading.Thread(target=listen, daemon=True)
@@ -148,95 +170,107 @@ class Supervisor:
         except Exception as error:
             with suppress(RuntimeError):
                 cause = f"Rank {self._comm.rank} failed with {type(error).__name__}: {first_line(error)}"
-                self._comm.store.compare_set(key, "", cause)
-                time.sleep(2 * BEAT_SECONDS)  # for the others to read it, since the first rank takes the store with it
+                self._comm.store.compare_set(exception_key, "", cause)
+                # Let the other ranks read the cause. The store is gone once rank 0 exits.
+                time.sleep(2 * HEARTBEAT_SECONDS)
             raise
         finally:
-            has_left.set()
-            listener.join(BEAT_SECONDS)
+            left_block.set()
+            listener.join(HEARTBEAT_SECONDS)
 
     def interrupt(self) -> None:
-        """Within `saving_on_interrupt`: have every rank stop after the present or the next update, as at Ctrl-C."""
-        self._is_interrupted = True
+        """Within `saving_on_interrupt`, makes every rank stop after the current or next update, as Ctrl-C does."""
+        self._handles_interrupts = self._is_interrupted = True
 
     def protect(self, step: int, save: Callable[[], str]) -> None:
-        """From now on a stop calls `save`, which returns what to tell the user."""
-        with self._state:
-            self._comm.store.compare_set(self._gate, "", str(step))
+        """Makes a stop call `save` from now on. `step` is the last whole step, and `save` returns a message."""
+        with self._state_lock:
+            self._comm.store.compare_set(self._step_counter_key, "", str(step))
             self._step, self._save = step, save
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Wraps all that changes the run's state in one step.
+        """Wraps everything that changes the run's state in one step, so that a stop never saves half an update.
 
-        After an exception the state is not one to keep, unless the exception's `changed_nothing` is true. Then a rank
-        on its own can still save the last whole step, or enter again. Other ranks may be halfway through the update.
+        If a stop has closed the step counter, the block is not entered, and this waits for the process to exit.
+
+        An exception from the block turns saving off, because the state may be inconsistent. It stays on only if the
+        error's `changed_nothing` is true and the world has one rank, which may then also retry the update. With
+        several ranks, the others may be halfway through theirs.
         """
-        with self._state:
-            admitted = self._move_gate(self._comm.store, str(self._step + 1))
-            if admitted:
-                save, self._save = self._save, None
+        with self._state_lock:
+            may_update = self._set_step_counter(self._comm.store, str(self._step + 1))
+            if may_update:
+                save, self._save = self._save, None  # a half-updated state must not be saved
                 try:
                     yield
                 except Exception as error:
                     if getattr(error, "changed_nothing", False) and self._comm.world == 1:
-                        self._comm.store.set(self._gate, str(self._step))
+                        self._comm.store.set(self._step_counter_key, str(self._step))
                         self._save = save
                     raise
                 self._step, self._save = self._step + 1, save
-        if not admitted:
+        if not may_update:
             threading.Event().wait()  # the stopping thread saves and exits
-        if self._is_interrupted is not None and self._comm.largest([self._is_interrupted])[0]:
-            self._has_agreed_to_stop = True
-            raise KeyboardInterrupt
+        if self._handles_interrupts:
+            (is_any_rank_interrupted,) = self._comm.largest([self._is_interrupted])
+            if is_any_rank_interrupted:
+                self._has_agreed_to_stop = True
+                raise KeyboardInterrupt
 
     def finish(self) -> None:
-        """Part in order, since the first rank takes the store with it."""
+        """Waits for all ranks and ends the listener thread. Rank 0 returns last, because it hosts the store."""
         self._comm.exchange("finish")
         self._finished.set()
         if self._listener:  # a thread that is inside torch when Python ends aborts the process
-            self._listener.join(20 * BEAT_SECONDS)
+            self._listener.join(20 * HEARTBEAT_SECONDS)
         if self._comm.world > 1:
             with suppress(RuntimeError):
-                self._comm.store.set(f"{self._gate}/left/{self._comm.rank}", "")
+                self._comm.store.set(f"{self._step_counter_key}/left/{self._comm.rank}", "")
                 if self._comm.rank == 0:
-                    self._comm.store.wait([f"{self._gate}/left/{rank}" for rank in range(self._comm.world)])
+                    self._comm.store.wait([f"{self._step_counter_key}/left/{rank}" for rank in range(self._comm.world)])
 
     def give_up(self, message: str) -> NoReturn:
-        """End every rank with this cause, after saving the last whole step if there is one."""
+        """Ends every rank with this error message, after saving the last whole step if there is one."""
         if self._save is None:
             self.fail(message)
         with suppress(RuntimeError):
-            _ask_to_stop(self._comm.store, f"error: {message}", 1)
+            _request_stop(self._comm.store, f"error: {message}", 1)
         while True:
             time.sleep(60)  # the stopping thread exits
 
     def fail(self, message: str) -> NoReturn:
-        """End every rank with this cause, or with an earlier one, of which this is likely an echo."""
+        """Ends every rank without saving.
+
+        If another rank has failed already, its message is printed instead, since this failure likely follows from
+        it.
+        """
         if self._comm.world > 1:
-            threading.Timer(3, self._exit, (f"error: {message}", 1)).start()  # the store hangs on a cut link
+            # The store hangs if the network link is cut, so a timer exits in any case.
+            threading.Timer(_STORE_TIMEOUT_SECONDS, self._exit, (f"error: {message}", 1)).start()
             with suppress(RuntimeError):
                 message = self._comm.store.compare_set("failure", "", message).decode()
-                time.sleep(4 * BEAT_SECONDS)  # for the others to read it
+                time.sleep(4 * HEARTBEAT_SECONDS)  # let the other ranks read the message
         self._exit(f"error: {message}", 1)
 
     def lost_contact(self, cause: str) -> NoReturn:
-        """End this rank, because another cannot be reached."""
+        """Ends the run because another rank cannot be reached."""
         if self._stopping.is_set():
-            time.sleep(5)  # ranks that have saved and left are no fault
+            time.sleep(_STOP_EXIT_SECONDS)  # the other ranks may just have saved and left
         self.fail(
             f"Contact with another rank was lost: {cause}\n"
             "A rank died or its link is down. The same command resumes from the last checkpoint."
         )
 
     def _exit(self, message: str, status: int) -> NoReturn:
-        self._exiting.acquire()
-        speaker = f"[rank {self._comm.rank}] " if self._comm.world > 1 else ""
+        """Prints the message and ends the process at once, from any thread."""
+        self._exit_lock.acquire()  # never released, so only one thread prints its message
+        rank_prefix = f"[rank {self._comm.rank}] " if self._comm.world > 1 else ""
         # The terminal, or the other end of a pipe, may be gone.
         with suppress(OSError):
             sys.stdout.flush()
         with suppress(OSError):
-            print(f"\n{speaker}{message}", file=sys.stderr, flush=True)
+            print(f"\n{rank_prefix}{message}", file=sys.stderr, flush=True)
         os._exit(status)
 
     @property
@@ -245,70 +279,84 @@ class Supervisor:
         return (self._comm.rank + 1) % self._comm.world
 
     def _listen(self, launchers: list[psutil.Process]) -> None:
+        """Runs in a thread: turns a signal or a dead launcher into a stop request, and sends heartbeats."""
         try:
             while not self._finished.is_set():
-                if received := self._wait_for_signal():
-                    _ask_to_stop(self._store, f"Stopped by {received.name}.", 128 + received)
+                if stop_signal := self._wait_for_signal():
+                    _request_stop(self._store, f"Stopped by {stop_signal.name}.", _SIGNAL_STATUS_BASE + stop_signal)
                 elif not all(map(_alive, launchers)):
-                    _ask_to_stop(self._store, "Stopped, because the launcher is gone.", 1)
+                    _request_stop(self._store, "Stopped, because the launcher is gone.", 1)
                 self._store.add(f"beat/{self._comm.rank}", 1)
-                self._heartbeats_heard = self._store.add(f"beat/{self._neighbour}", 0)
-                self._follow_requests()
+                self._neighbour_heartbeats = self._store.add(f"beat/{self._neighbour}", 0)  # adding 0 reads it
+                self._handle_requests()
         except RuntimeError as error:
             if not self._finished.is_set():
                 self.lost_contact(f"rank 0 does not answer ({first_line(error)}).")
 
     def _wait_for_signal(self) -> signal.Signals | None:
-        """Wait for one heartbeat's time. The socket also hears signals that a library handles for its own ends."""
-        readable, _, _ = select.select([self._signals], [], [], BEAT_SECONDS)
+        """Returns a stop signal if one arrives within a heartbeat's time, and otherwise None.
+
+        The socket also receives signals that a library handles for its own purposes. Those are ignored.
+        """
+        readable, _, _ = select.select([self._signal_reader], [], [], HEARTBEAT_SECONDS)
         if not readable:
             return None
-        number = self._signals.recv(1)[0]
+        number = self._signal_reader.recv(1)[0]
         return signal.Signals(number) if signal.getsignal(number) is _wake_the_listener else None
 
-    def _follow_requests(self) -> None:
-        """Act on a failure or a stop that any rank has put in the store."""
+    def _handle_requests(self) -> None:
+        """Acts on a failure or a stop request that any rank has put in the store."""
         if self._store.check(["failure"]):
             self.fail(self._store.get("failure").decode())
         if not self._stopping.is_set() and self._store.check(["stop"]):
             self._stopping.set()
             status, reason = self._store.get("stop").decode().split(" ", 1)
-            threading.Thread(target=self._stop, args=(reason, int(status)), daemon=True).start()
+            threading.Thread(target=self._save_and_exit, args=(reason, int(status)), daemon=True).start()
 
-    def _time_silence(self) -> None:
-        """Apart from `_listen`, which itself hangs when the link to the store is cut."""
+    def _watch_heartbeats(self) -> None:
+        """Ends the run if the neighbour's heartbeats cease.
+
+        This has a thread of its own, because `_listen` hangs when the link to the store is cut.
+        """
         silence, heartbeats = Countdown(self._timeout), 0
-        while not self._finished.wait(BEAT_SECONDS):
-            if heartbeats != self._heartbeats_heard:
-                heartbeats = self._heartbeats_heard
+        while not self._finished.wait(HEARTBEAT_SECONDS):
+            if heartbeats != self._neighbour_heartbeats:
+                heartbeats = self._neighbour_heartbeats
                 silence.restart()
             elif silence.has_expired():
                 self.lost_contact(f"no sign of rank {self._neighbour} for {self._timeout:g} s (--timeout).")
 
-    def _stop(self, reason: str, status: int) -> None:
-        patience = Countdown(self._timeout)
+    def _save_and_exit(self, reason: str, status: int) -> None:
+        """Runs in a thread: closes the step counter at a step that all ranks share, saves that step, and exits."""
+        deadline = Countdown(self._timeout)
         try:
-            while not patience.has_expired():
-                with self._state:
+            while not deadline.has_expired():
+                with self._state_lock:
                     if self._save is None:
                         self._exit(reason, status)
-                    if self._move_gate(self._store, f"closed after {self._step}"):
-                        outcome = self._save()
+                    if self._set_step_counter(self._store, f"closed after {self._step}"):
+                        save_message = self._save()
                         self.finish()
-                        self._exit(f"{reason}\n{outcome}".rstrip(), status)
+                        self._exit(f"{reason}\n{save_message}".rstrip(), status)
                 time.sleep(0.01)  # another rank has begun the next update, which this one must join
             self.fail(f"{reason}\nThe ranks did not reach a common step to save.")
         except Exception as error:  # whatever it is, the main thread is waiting for this one to end the process
             self.fail(f"{reason}\nThe last step could not be saved. {error}")
 
-    def _move_gate(self, store: dist.Store, value: str) -> bool:
-        """Move the gate from this rank's step to `value`. True if it is now there, whichever rank moved it."""
-        return store.compare_set(self._gate, str(self._step), value) == value.encode()
+    def _set_step_counter(self, store: dist.Store, value: str) -> bool:
+        """Changes the step counter from this rank's step to `value`.
+
+        Returns whether the counter now holds `value`, whichever rank set it.
+        """
+        return store.compare_set(self._step_counter_key, str(self._step), value) == value.encode()
 
 
 @contextmanager
 def supervised(timeout: float = 60) -> Iterator[tuple[Comm, Supervisor]]:
-    """Join the other ranks. Whatever goes wrong on one then ends them all, with its cause. It is for commands."""
+    """Joins the other ranks for a command, and yields the `Comm` and the `Supervisor`.
+
+    Whatever goes wrong on one rank within the block ends them all, with a message that names the cause.
+    """
     comm = join()
     supervisor = Supervisor(comm, timeout)
     supervisor.watch()
@@ -318,7 +366,8 @@ def supervised(timeout: float = 60) -> Iterator[tuple[Comm, Supervisor]]:
     except (UserError, OSError) as error:
         supervisor.give_up(explained(error))
     except Exception as error:
-        if "Timed out waiting" in str(error):  # gloo's words. The other ranks live, or the supervisor would have said
+        # This is gloo's timeout. The other ranks are alive, or the supervisor would have ended the run by now.
+        if "Timed out waiting" in str(error):
             supervisor.give_up(
                 f"Rank {comm.rank} waited {COLLECTIVE_TIMEOUT.seconds // 60} minutes for the others. "
                 "One of them is stuck, or the run was paused for that long."

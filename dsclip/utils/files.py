@@ -1,4 +1,7 @@
-"""Writes that are either whole or absent, even after a power cut; locks; and the files that come with dsclip."""
+"""Atomic writes, which are whole or absent even after a power cut; file locks; and the files shipped with dsclip.
+
+An atomic write first fills a *draft*, a hidden file or folder beside its target, and then renames it.
+"""
 
 import ctypes
 import errno
@@ -14,13 +17,17 @@ from pathlib import Path
 
 from dsclip.errors import UserError, require
 
-PARTIAL, _REPLACED = ".partial", ".replaced"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
-"""How file systems such as FUSE's, SMB's and Lustre answer a call that they do not have."""
+PARTIAL = ".partial"
+_REPLACED_SUFFIX = ".replaced"
+"""Ends the name of a folder that has been moved aside for its successor."""
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's constants for renameat2
+_LOCK_POLL_SECONDS = 0.05
+_HEADER_BYTES = 4096
+_UNSUPPORTED_ERRNOS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+"""The error numbers with which FUSE, SMB, Lustre and the like answer a call that they do not support."""
 WITHOUT_LOCKS = "DSCLIP_WITHOUT_LOCKS"
 """The environment variable by which a user promises to run one command at a time in a folder that has no locks."""
-_ADVICE = {
+_ADVICE_BY_ERRNO = {
     errno.EROFS: "It is on a read-only file system. Name a folder that can be written to, or copy this one there.",
     errno.EACCES: "You have no right to it. Change its permissions, or name another place.",
     errno.ENOSPC: "The disk is full. Make room, and give the command again.",
@@ -35,48 +42,56 @@ class Locked(UserError):
 
 
 def explained(error: Exception) -> str:
-    """An error's message for the user. One of the file system says what it is about, and what to do."""
+    """Returns an error's message for the user. For a file system error, it names the file and says what to do."""
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
-    place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
-    return f"{place}{error.strerror}. {_ADVICE.get(error.errno or 0, '')}".rstrip()
+    path_prefix = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
+    return f"{path_prefix}{error.strerror}. {_ADVICE_BY_ERRNO.get(error.errno or 0, '')}".rstrip()
 
 
 def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], elsewhere: str | None = None) -> bool:
-    """Lock an open file in `folder`, by flock or by lockf. Returns False if another live process has.
+    """Locks an open file in `folder` without waiting. Returns False if another live process holds the lock.
 
-    Without locks two writers would spoil each other's files, so that is an error unless the user rules them out.
-    Where one command's own processes share the folder, nobody can: then give the flag that puts it `elsewhere`.
+    `lock` is `fcntl.flock` or `fcntl.lockf`. On a file system without locks, two writers would spoil each other's
+    files, so this raises a `UserError` unless the user has set DSCLIP_WITHOUT_LOCKS.
+
+    That variable cannot help where one command's own processes share the folder. For such a folder, pass
+    `elsewhere`, the flag that moves it. The variable is then ignored, and the error names the flag.
     """
     try:
         lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:
-        if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
+        if error.errno not in (errno.ENOLCK, *_UNSUPPORTED_ERRNOS):
             raise
-        promise = (
-            f"another folder. Or set {WITHOUT_LOCKS}=1, and see to it that only one command at a time writes there"
-        )
+        if elsewhere:
+            alternative = f"a folder on a local disk with {elsewhere}."
+        else:
+            alternative = (
+                f"another folder. Or set {WITHOUT_LOCKS}=1, and see to it that only one command at a time writes there."
+            )
         require(
             os.environ.get(WITHOUT_LOCKS) == "1" and not elsewhere,
             f"{folder} is on a file system without locks, so two processes could write over each other's files.\n"
-            "Mount it with locks (on Lustre, -o flock), or choose "
-            + (f"a folder on a local disk with {elsewhere}." if elsewhere else f"{promise}."),
+            f"Mount it with locks (on Lustre, -o flock), or choose {alternative}",
         )
     return True
 
 
 @contextmanager
-def locked(path: Path, seconds: float = math.inf, elsewhere: str | None = None) -> Iterator[None]:
-    """Hold the lock of this file during the block, as `try_lock` takes it. Raises `Locked` after so many `seconds`."""
+def locked(path: Path, timeout: float = math.inf, elsewhere: str | None = None) -> Iterator[None]:
+    """Holds a lock on `path` during the block. Raises `Locked` if it is not free within `timeout` seconds.
+
+    `elsewhere` is passed to `try_lock`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + timeout
     with path.open("ab") as file:
         while not try_lock(file.fileno(), path.parent, fcntl.flock, elsewhere):
             if time.monotonic() >= deadline:
                 raise Locked(f"Another process is writing to {path.parent}. Wait for it.")
-            time.sleep(0.05)
+            time.sleep(_LOCK_POLL_SECONDS)
         try:
             yield
         finally:
@@ -85,19 +100,25 @@ def locked(path: Path, seconds: float = math.inf, elsewhere: str | None = None) 
 
 
 def shipped_files(pattern: str) -> dict[str, Path]:
-    """Files that come with dsclip, by their stems. A wheel has them inside the package, and a checkout beside it."""
+    """Returns the files shipped with dsclip that match a glob, by their stems.
+
+    A wheel has them inside the package, and a checkout has them beside it.
+    """
     package = Path(__file__).parents[1]
     root = package if any(package.glob(pattern)) else package.parent
     return {path.stem: path for path in root.glob(pattern)}
 
 
 def flush_to_disk(path: Path) -> None:
-    """Where the file system cannot, a power cut may cost the newest checkpoint, which its checksums then show."""
+    """Calls fsync on a file or folder, unless the file system does not support it.
+
+    On such a file system a power cut may damage the newest checkpoint, which its checksums then show.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in _UNSUPPORTED_ERRNOS:
             raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
@@ -105,7 +126,7 @@ def flush_to_disk(path: Path) -> None:
 
 @contextmanager
 def with_usual_mode(path: Path) -> Iterator[None]:
-    """For safetensors, which makes its files private: the file gets the mode that the umask gives a new one."""
+    """Gives the file that the block writes the permissions of an ordinary new file. safetensors makes it private."""
     path.touch()
     mode = path.stat().st_mode
     yield
@@ -114,30 +135,34 @@ def with_usual_mode(path: Path) -> Iterator[None]:
 
 
 def remove(path: Path) -> None:
+    """Deletes a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
 
 
-def _swap(draft: Path, target: Path) -> None:
-    """Exchange two folders in one step. NFS cannot, so there a kill may leave neither until `remove_drafts`."""
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    if exchange and exchange(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE) == 0:
+def _swap_folders(draft: Path, target: Path) -> None:
+    """Replaces the folder `target` with `draft`, in one atomic exchange where the file system has one.
+
+    NFS has none, and needs two renames. A kill between them leaves no `target`, until `remove_drafts` restores it.
+    """
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 and renameat2(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE) == 0:
         return
-    replaced = target.with_name(f".{target.name}{_REPLACED}")
-    remove(replaced)
-    target.rename(replaced)
+    old_folder = target.with_name(f".{target.name}{_REPLACED_SUFFIX}")
+    remove(old_folder)
+    target.rename(old_folder)
     draft.rename(target)
-    remove(replaced)
+    remove(old_folder)
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Put a finished file or folder in the place of `target`."""
+    """Flushes a finished draft, a file or a folder, to disk, and atomically puts it in the place of `target`."""
     for path in [*draft.rglob("*"), draft]:
         flush_to_disk(path)
     if draft.is_dir() and target.is_dir():
-        _swap(draft, target)
+        _swap_folders(draft, target)
     else:
         draft.replace(target)
     flush_to_disk(target.parent)
@@ -145,7 +170,7 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Copy a file, a link or a folder, with its mode and its times where the file system has them."""
+    """Copies a file, a link or a folder, with its permissions and its times where the file system has them."""
     if source.is_dir() and not source.is_symlink():
         target.mkdir()
         for name in os.listdir(source):
@@ -158,9 +183,9 @@ def _copy(source: Path, target: Path) -> None:
 
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
-    """Yield a hidden path to write a file or folder at. It becomes `target` if the block succeeds.
+    """Yields a hidden path at which to write a file or folder. If the block succeeds, that replaces `target`.
 
-    A folder is replaced whole, and keeps what the draft has no namesake for.
+    A folder is replaced as a whole, but entries of the old one that the block did not write are carried over.
     """
     target = target.resolve() if target.is_dir() else target  # a link to a folder stays a link
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -175,21 +200,27 @@ def drafted(target: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def require_replaceable(path: Path, mark: str, kind: str) -> None:
-    """An --out file may replace only one of its own kind, which `mark` near its start tells."""
+def require_replaceable(path: Path, marker: str, kind: str) -> None:
+    """Raises a `UserError` if the --out file `path` would overwrite something that is not the same kind of file.
+
+    A file is of the same kind if `marker` occurs near its start. `kind` names it in the error: "a DeepSpeed JSON".
+    """
     require(not path.is_dir(), f"{path} is a folder. Give --out the name of a file.")
     if path.is_file():
         with path.open("rb") as file:
-            start = file.read(4096)
-        require(not start or mark.encode() in start, f"{path} exists and is not {kind}. Choose another --out.")
+            header = file.read(_HEADER_BYTES)
+        require(not header or marker.encode() in header, f"{path} exists and is not {kind}. Choose another --out.")
 
 
 def remove_drafts(folder: Path) -> None:
-    """Clear what a killed process left behind. The caller must be the folder's only writer."""
-    for replaced in folder.glob(f".*{_REPLACED}"):
-        target = replaced.with_name(replaced.name[1:].removesuffix(_REPLACED))
+    """Deletes the drafts that a killed process left behind, and restores any folder that it was replacing.
+
+    The caller must be the folder's only writer.
+    """
+    for old_folder in folder.glob(f".*{_REPLACED_SUFFIX}"):
+        target = old_folder.with_name(old_folder.name[1:].removesuffix(_REPLACED_SUFFIX))
         if not target.exists():
-            replaced.rename(target)
-        remove(replaced)
+            old_folder.rename(target)
+        remove(old_folder)
     for draft in folder.glob(f".*{PARTIAL}"):
         remove(draft)

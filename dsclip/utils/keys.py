@@ -1,13 +1,14 @@
-"""The keys under which stored things are found again."""
+"""Hashes values into the keys that name cached and stored data."""
 
 import hashlib
 import json
 
 
 def stored_key(*parts: object) -> str:
-    """16 hexadecimal digits that stand for these values, whatever the order of a dict's entries.
+    """Returns a hash of these values as 16 hexadecimal digits. The order of a dict's entries does not matter.
 
-    The values must be JSON's. Any other type raises `TypeError`, so no class's name or `repr` becomes part of a format.
+    The values must be JSON types. Any other raises `TypeError`, so that no class's name or `repr` becomes part of a
+    stored format.
     """
-    written = json.dumps(parts, sort_keys=True, separators=(",", ":"))
-    return hashlib.blake2b(written.encode(), digest_size=8).hexdigest()
+    canonical_json = json.dumps(parts, sort_keys=True, separators=(",", ":"))
+    return hashlib.blake2b(canonical_json.encode(), digest_size=8).hexdigest()

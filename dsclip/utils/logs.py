@@ -1,4 +1,4 @@
-"""What the libraries log. Only a command routes it; a program that imports dsclip keeps its own `logging`."""
+"""Filters what libraries log. Only commands reroute `logging`; a program that imports dsclip keeps its own setup."""
 
 import functools
 import logging.config
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dsclip.utils.console import print_above_bars
 from dsclip.utils.redaction import without_secrets
 
-# What libraries say that no user of dsclip can act on, by a phrase of the message. All else is shown.
+# Matches the libraries' warnings that no user of dsclip can act on. All others are shown.
 NOISE = re.compile(
     "|".join(
         [
@@ -36,18 +36,20 @@ NOISE = re.compile(
     re.DOTALL,
 )
 
-_WITH_OWN_HANDLERS = ("torch", "transformers", "huggingface_hub")
+_LOGGERS_WITH_HANDLERS = ("torch", "transformers", "huggingface_hub")
 
 
-@functools.cache  # so that each is shown once
-def _show_warning(source: str, message: str) -> None:
-    """Show a library's warning unless it is known noise. Nodes differ, so the first rank of each one speaks."""
-    first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
-    if first_on_node and not NOISE.search(message):
-        print_above_bars(f"warning: {source}: {without_secrets(message.strip())}", sys.stderr)
+@functools.cache  # so that each warning is shown once
+def _show_warning(library: str, message: str) -> None:
+    """Prints a library's warning unless it is known noise. Nodes differ, so the first rank of each node prints."""
+    is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    if is_first_on_node and not NOISE.search(message):
+        print_above_bars(f"warning: {library}: {without_secrets(message.strip())}", sys.stderr)
 
 
 class _Handler(logging.Handler):
+    """Prints each warning once and every error, without the credentials that they may quote."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
             _show_warning(record.name.partition(".")[0], record.getMessage())
@@ -55,15 +57,17 @@ class _Handler(logging.Handler):
             print_above_bars(without_secrets(self.format(record)), sys.stderr)
 
 
-def _hand_to_root(record: logging.LogRecord) -> bool:
+def _forward_to_root_logger(record: logging.LogRecord) -> bool:
+    """As a logging filter, sends the record to the root logger instead of its own logger's handlers."""
     logging.getLogger().handle(record)
     return False
 
 
 def quieten_libraries() -> None:
-    """Drop the libraries' progress messages and known noise, and show each of their other warnings once.
+    """Hides the libraries' progress messages and known noise, and shows each of their other warnings once.
 
-    A library adds handlers when it is imported, so call it both before and after. DSCLIP_VERBOSE turns it off.
+    A library adds handlers when it is imported, so call this both before and after the imports. It does nothing if
+    DSCLIP_VERBOSE is set.
     """
     if os.environ.get("DSCLIP_VERBOSE"):
         return
@@ -74,11 +78,11 @@ def quieten_libraries() -> None:
             "disable_existing_loggers": False,
             "handlers": {"dsclip": {"()": _Handler}},
             "root": {"handlers": ["dsclip"]},
-            "loggers": {name: {"propagate": True} for name in _WITH_OWN_HANDLERS},
+            "loggers": {name: {"propagate": True} for name in _LOGGERS_WITH_HANDLERS},
         }
     )
     # DeepSpeed is imported later still, and its handler writes to standard output.
-    logging.getLogger("DeepSpeed").addFilter(_hand_to_root)
+    logging.getLogger("DeepSpeed").addFilter(_forward_to_root_logger)
     warnings.showwarning = lambda message, category, *_, **__: _show_warning(category.__name__, str(message))
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # torch's C++ log warns with a page of stack for each poll of a lost rank, which dsclip names in one line.
@@ -88,14 +92,14 @@ def quieten_libraries() -> None:
 
 @contextmanager
 def without_noise(logger_name: str) -> Iterator[None]:
-    """Drop one logger's known noise for a block, also in a program that has not called `quieten_libraries`."""
+    """Hides one logger's known noise during the block, even in a program that has not called `quieten_libraries`."""
     logger = logging.getLogger(logger_name)
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_not_noise(record: logging.LogRecord) -> bool:
         return not NOISE.search(record.getMessage())
 
-    logger.addFilter(is_news)
+    logger.addFilter(is_not_noise)
     try:
         yield
     finally:
-        logger.removeFilter(is_news)
+        logger.removeFilter(is_not_noise)

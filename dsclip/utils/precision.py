@@ -1,4 +1,8 @@
-"""How torch rounds products of fp32 tensors. It has an older and a newer set of switches, and a user may set either."""
+"""Controls whether torch rounds fp32 matrix products and convolutions, as TF32 does.
+
+torch has an older set of switches (`allow_tf32`, `set_float32_matmul_precision`) and a newer one
+(`fp32_precision`), and a user may have set either.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,31 +21,31 @@ _OPERATIONS = (
 
 
 def allow_tf32(is_allowed: bool) -> None:
-    """Allow or forbid TF32 on CUDA, and forbid any rounding on a CPU. Both sets of switches then agree."""
+    """Allows or forbids TF32 on CUDA, and forbids any rounding on a CPU. It sets both sets of switches alike."""
     torch.set_float32_matmul_precision("highest")
     _backends.cuda.matmul.allow_tf32 = _backends.cudnn.allow_tf32 = is_allowed
-    # Left as they are, these would follow the one switch for all backends.
+    # Unless they are set, these inherit `torch.backends.fp32_precision`.
     _backends.cudnn.conv.fp32_precision = _backends.cudnn.rnn.fp32_precision = "tf32" if is_allowed else "ieee"
     _backends.mkldnn.conv.fp32_precision = "ieee"
 
 
 @contextmanager
 def precision_restored() -> Iterator[None]:
-    """After the block, every switch is as it was before it."""
-    for_all = _backends.fp32_precision
+    """Restores all of these switches after the block."""
+    global_precision = _backends.fp32_precision
     _backends.fp32_precision = "none"  # so that each operation shows its own value, and not one that it inherits
-    newer = [operation.fp32_precision for operation in _OPERATIONS]
+    operation_precisions = [operation.fp32_precision for operation in _OPERATIONS]
     # torch refuses to read an older switch that a newer one contradicts. Then it is taken to be at its default.
-    matmul, cudnn = "highest", True
+    matmul_precision, cudnn_allows_tf32 = "highest", True
     with suppress(RuntimeError):
-        matmul = torch.get_float32_matmul_precision()
+        matmul_precision = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):
-        cudnn = _backends.cudnn.allow_tf32
-    _backends.fp32_precision = for_all
+        cudnn_allows_tf32 = _backends.cudnn.allow_tf32
+    _backends.fp32_precision = global_precision
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(matmul)
-        _backends.cudnn.allow_tf32 = cudnn
-        for operation, value in zip(_OPERATIONS, newer, strict=True):
+        torch.set_float32_matmul_precision(matmul_precision)
+        _backends.cudnn.allow_tf32 = cudnn_allows_tf32
+        for operation, value in zip(_OPERATIONS, operation_precisions, strict=True):
             operation.fp32_precision = value

@@ -1,4 +1,4 @@
-"""The public name of a source, which is all that dsclip writes or prints of it.
+"""Hides the credentials in a data source. What remains is its *public name*, which is all that is printed or stored.
 
 A URL's user, password and query may be credentials, and so may any word of a pipe: command. Only the code that
 fetches a source sees those.
@@ -12,42 +12,47 @@ from urllib.parse import unquote
 
 PIPE = "pipe:"
 HIDDEN = "<hidden>"
-SHORTEST_SECRET = 4
+MIN_SECRET_LENGTH = 4
 """A shorter piece of a query, such as the 2 of v=2, is not searched for in a library's message."""
 _SOURCE_FLAGS = ("data.train", "data.val", "eval.zero_shot")
-_OPTIONS = re.compile(r"::\w+=")
+_MAX_MISSING_SHOWN = 5
+# A source may end in options for its reader, as in table.csv::image=path.
+_OPTIONS_START = re.compile(r"::\w+=")
 # A password may hold an unescaped / or @. A port's number is no password, and a path may hold an @.
-_USER = re.compile(r"(?<=://)(?:[^/:@\[\s]*:(?!\d+[/?])[^@\n]*@(?:[^/?\s]*@)?|[^/?\s]*@)")
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/:@\[\s]*:(?!\d+[/?])[^@\n]*@(?:[^/?\s]*@)?|[^/?\s]*@)")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 _QUERY_IN_TEXT = re.compile(rf"(://[^\n?]*\?)(?!{HIDDEN}(?:$|[\s'\".,:)]))\S*[^\s'\".,:)]")
 _PROGRAM = re.compile(r"\s*(?:\S*/)?([\w.+-]+)\s")
 _SHARD_FILE = re.compile(r"(?<=[/\s])[\w.{},-]+\.(?:tar\.gz|tar|tgz)(?![\w.])(?: -$)?")
-_PUBLIC_COMMAND = re.compile(r"pipe:(?:[\w.+-]+ )?<hidden [0-9a-f]{12}>")
+_REDACTED_COMMAND = re.compile(r"pipe:(?:[\w.+-]+ )?<hidden [0-9a-f]{12}>")
 
 
 def is_remote(source: str) -> bool:
-    """Whether a source is a URL or a pipe: command."""
+    """Returns whether a source is a URL or a pipe: command."""
     return source.startswith(PIPE) or "://" in source
 
 
 def public_name(source: str) -> str:
-    """A source without what may be a credential. Its options stay, and so does a local path or a public name.
+    """Returns a source with all that may be a credential hidden.
+
+    Its `::key=value` options stay. A local path, or a source that is already redacted, is returned unchanged.
 
     `https://me:pw@host/a.tar?sig=1` gives `https://<hidden>@host/a.tar?<hidden>`, whatever the signature.
     `pipe:curl -H KEY host/a.tar` gives `pipe:curl <hidden 0123456789ab> a.tar`, with a digest of the whole command.
     """
-    if not is_remote(source) or _PUBLIC_COMMAND.match(source):
+    if not is_remote(source) or _REDACTED_COMMAND.match(source):
         return source
-    address = _OPTIONS.split(source, maxsplit=1)[0]
+    address = _OPTIONS_START.split(source, maxsplit=1)[0]
     options = without_secrets(source.removeprefix(address))
     if address.startswith(PIPE):
-        return _public_command(address.removeprefix(PIPE)) + options
+        return _redacted_command(address.removeprefix(PIPE)) + options
     if is_remote(address):
-        address = _QUERY.sub(f"?{HIDDEN}", _USER.sub(f"{HIDDEN}@", address))
+        address = _QUERY.sub(f"?{HIDDEN}", _USER_AND_PASSWORD.sub(f"{HIDDEN}@", address))
     return address + options
 
 
-def _public_command(command: str) -> str:
+def _redacted_command(command: str) -> str:
+    """Returns a pipe: source that shows only the command's program, a digest of it, and its shard's name."""
     program = _PROGRAM.match(command)
     checksum = hashlib.blake2b(command.encode(errors="surrogatepass"), digest_size=6).hexdigest()
     words = [program and program[1], f"<hidden {checksum}>", shard_file(command)]
@@ -55,26 +60,31 @@ def _public_command(command: str) -> str:
 
 
 def shard_file(command: str) -> str:
-    """The name of the shard that a pipe: command fetches, such as 00001.tar, or the empty string."""
-    found = _SHARD_FILE.search(command)
-    return found[0] if found else ""
+    """Returns the name of the shard that a pipe: command fetches, such as 00001.tar, or the empty string."""
+    match = _SHARD_FILE.search(command)
+    return match[0] if match else ""
 
 
 def describe_missing(missing: Sequence[str], values: Sequence[str]) -> str:
-    """The error for local files that do not exist, among the `values` of one flag."""
-    if any(value.startswith(PIPE) and len(value.split()) == 1 for value in values):  # the others may be its words
+    """Returns the error message for `missing` local files. `values` are all the values of the flag that named them."""
+    # The shell splits an unquoted pipe: command, whose later words then look like files and may be credentials.
+    if any(value.startswith(PIPE) and len(value.split()) == 1 for value in values):
         return "Data is missing. If it is a part of a pipe: command, put the whole command in quotation marks."
-    more = f" and {len(missing) - 5:,} more" if len(missing) > 5 else ""
-    return f"Data is missing: {', '.join(missing[:5])}{more}\nRestore it, or correct the path."
+    shown, omitted = missing[:_MAX_MISSING_SHOWN], missing[_MAX_MISSING_SHOWN:]
+    more = f" and {len(omitted):,} more" if omitted else ""
+    return f"Data is missing: {', '.join(shown)}{more}\nRestore it, or correct the path."
 
 
 def is_redacted(source: str) -> bool:
-    """Whether this is a public name that lacks a part of its source, so that nothing can be read from it."""
+    """Returns whether a part of this source has been hidden, so that no data can be read from it."""
     return is_remote(source) and "<hidden" in source
 
 
 def public_flags(flags: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A copy of flags, by dotted names such as --data.train or nested, with the public name of each source."""
+    """Returns a copy of the flags in which each data source is replaced by its public name.
+
+    The flags may be nested dicts, or have dotted names such as --data.train.
+    """
     public = dict(flags)
     for name, value in flags.items():
         if isinstance(value, Mapping):
@@ -85,35 +95,40 @@ def public_flags(flags: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def with_public_names(text: str, sources: Sequence[str]) -> str:
-    """A message with the public name in the place of each of these sources."""
+    """Returns the text with each of these sources replaced by its public name."""
     for source in sorted(sources, key=len, reverse=True):
         text = text.replace(source, public_name(source))
     return text
 
 
 def without_secrets(text: str, sources: Sequence[str] = ()) -> str:
-    """A message without the user, password and query of any URL in it, and without the secrets of these sources.
+    """Returns the text with the user, password and query of every URL hidden, and the secrets of `sources` too.
 
-    A library may quote a piece of a URL on its own, so each piece of the `sources` is searched for.
+    A library may quote a part of a URL on its own, so each secret of the `sources` is also searched for separately.
     """
-    text = _USER.sub(f"{HIDDEN}@", with_public_names(text, sources))
+    text = _USER_AND_PASSWORD.sub(f"{HIDDEN}@", with_public_names(text, sources))
     text = _QUERY_IN_TEXT.sub(rf"\1{HIDDEN}", text)
-    pieces = {piece for source in sources if not source.startswith(PIPE) for piece in _secret_pieces(source)}
-    for piece in sorted(pieces, key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(piece)}(?![^\W_])", HIDDEN, text)
+    urls = [source for source in sources if not source.startswith(PIPE)]
+    secrets = {secret for url in urls for secret in _secrets_in_url(url)}
+    for secret in sorted(secrets, key=len, reverse=True):
+        as_whole_word = rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"  # with no letter or digit beside it
+        text = re.sub(as_whole_word, HIDDEN, text)
     return text
 
 
 def redacted_text(text: str) -> str:
-    """Text that may quote a source which is not known. Nothing marks a command's end, so all after it is hidden."""
+    """Hides the credentials in text that may quote an unknown source.
+
+    Nothing marks the end of a pipe: command, so all the text after "pipe:" is treated as the command.
+    """
     before, pipe, command = text.partition(PIPE)
     return without_secrets(before) + public_name(pipe + command)
 
 
-def _secret_pieces(url: str) -> set[str]:
-    """A URL's user, its password and the values in its query, as they are written and decoded."""
-    address = _OPTIONS.split(url, maxsplit=1)[0]
-    pieces = [piece for user in _USER.findall(address) for piece in re.split("[:/@]", user)]
-    for query in _QUERY.findall(_USER.sub("", address)):
-        pieces += [field.split("=", 1)[-1] for field in query[1:].split("&")]
-    return {form for piece in pieces for form in (piece, unquote(piece)) if len(form) >= SHORTEST_SECRET}
+def _secrets_in_url(url: str) -> set[str]:
+    """Returns a URL's user, its password and the values in its query, both as written and percent-decoded."""
+    address = _OPTIONS_START.split(url, maxsplit=1)[0]
+    secrets = [secret for user in _USER_AND_PASSWORD.findall(address) for secret in re.split("[:/@]", user)]
+    for query in _QUERY.findall(_USER_AND_PASSWORD.sub("", address)):
+        secrets += [field.split("=", 1)[-1] for field in query[1:].split("&")]
+    return {form for secret in secrets for form in (secret, unquote(secret)) if len(form) >= MIN_SECRET_LENGTH}

@@ -1,4 +1,4 @@
-"""Every random choice derives from the seed and the place where it is made, so none needs saving."""
+"""Seeds. Each derives from the run's seed and from where it is used, so no random state needs saving."""
 
 import hashlib
 import random
@@ -10,17 +10,19 @@ import torch
 
 
 def digest(data: bytes) -> int:
-    """64 bits that stand for `data`, signed so that a tensor can hold them."""
+    """Returns a 64-bit hash of `data`, signed so that an int64 tensor can hold it."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), signed=True)
 
 
-def derive_seed(*place: object) -> int:
-    return digest(repr(place).encode()) % 2**64 >> 1
+def derive_seed(*context: object) -> int:
+    """Returns a non-negative 63-bit seed from the `repr` of the arguments, such as the run's seed, step and rank."""
+    unsigned = digest(repr(context).encode()) % 2**64
+    return unsigned >> 1
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Run a block on its own random state, on the host and on `device`."""
+    """Seeds torch's generators on the host and on `device` for the block, and restores their states after it."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
@@ -36,13 +38,13 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded_everywhere(seed: int) -> Iterator[None]:
-    """For a user's code, which may draw from Python's, numpy's or torch's generator on the host."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    """Seeds Python's, numpy's and torch's host generators for the block, since a user's code may draw from any."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
         with seeded(seed, torch.device("cpu")):
             yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,4 +1,4 @@
-"""How each part of a run hands its state to a checkpoint, and takes it back."""
+"""The types through which each part of a run saves its state in a checkpoint, and loads it again."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 Pieces = dict[tuple[str, int], Tensor]
-"""Stretches of flattened tensors, by their name and start."""
+"""Slices of flattened tensors, keyed by the tensor's name and the index of the slice's first element."""
 Reader = Callable[[str, int, int], Tensor]
-"""Gives `size` elements of a flattened tensor: read(name, start, size)."""
+"""read(name, start, size) returns `size` elements of the flattened tensor `name`, from index `start` on."""
 
 
 @dataclass
@@ -17,24 +17,24 @@ class StateDict:
     """What one part of a run saves on this rank."""
 
     tensors: dict[str, Pieces] = field(default_factory=dict)
-    """For each kind of file."""
+    """By kind, such as "weights" or "momentum". Each kind goes into files of its own."""
     values: dict[str, Any] = field(default_factory=dict)
-    """JSON for the manifest."""
+    """JSON values, which go into the checkpoint's manifest."""
 
     def __or__(self, other: "StateDict") -> "StateDict":
         return StateDict(self.tensors | other.tensors, self.values | other.values)
 
 
 class Stored(Protocol):
-    """A checkpoint, as a part of a run reads it."""
+    """The interface through which a part of a run reads a checkpoint."""
 
     manifest: dict[str, Any]
 
     def has(self, kind: str) -> bool:
-        """Whether it holds tensors of this kind."""
+        """Returns whether the checkpoint holds tensors of this kind."""
 
     def reader(self, kind: str) -> Reader:
-        """Reads the tensors of this kind."""
+        """Returns a function that reads slices of the tensors of this kind."""
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:
-        """The queue's columns as that rank held them."""
+        """Returns the part of the queue that this rank saved, by column."""

@@ -126,7 +126,7 @@ class Muon(torch.optim.Optimizer):
             for owner, matrix in enumerate(in_turn):
                 whole = torch.zeros(matrix.shape, device=comm.device)
                 whole.view(-1).narrow(0, matrix.start, matrix.size).copy_(nesterov(matrix))
-                comm.sum_on_(owner, whole)
+                comm.reduce_to_(owner, whole)
                 own = whole if owner == comm.rank else own
             update = None if own is None else orthogonalised(own)
             for owner, matrix in enumerate(in_turn):
@@ -135,4 +135,4 @@ class Muon(torch.optim.Optimizer):
                     if update is not None and owner == comm.rank
                     else torch.empty(matrix.shape, device=comm.device)
                 )
-                apply(matrix, comm.copy_from_(owner, whole))
+                apply(matrix, comm.broadcast_from_(owner, whole))

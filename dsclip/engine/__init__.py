@@ -1,1 +1,1 @@
-"""DeepSpeed: its JSON, its engine and its traps. No other package imports deepspeed."""
+"""Everything that touches DeepSpeed: its JSON config, its engine and its workarounds. No other package imports it."""

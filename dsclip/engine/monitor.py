@@ -1,6 +1,6 @@
-"""TensorBoard, CSV, W&B and Comet logs, as the DeepSpeed JSON asks for them.
+"""Writes the TensorBoard, CSV, W&B and Comet logs that the DeepSpeed JSON asks for.
 
-Their blocks are kept from the engine, which would log the replay's surrogate as the loss.
+DeepSpeed's engine is not given these blocks, because it would log the surrogate of `Engine.backward` as the loss.
 """
 
 import os
@@ -14,37 +14,38 @@ from dsclip.errors import import_extra, library_call
 
 
 def enabled_monitors(settings: Settings) -> dict[str, dict[str, Any]]:
-    """The JSON's monitor blocks that are switched on. Raises if a library is missing."""
-    blocks = {name: block for name in MONITORS if (block := settings.written.get(name) or {}).get("enabled")}
+    """Returns the JSON's enabled monitor blocks by name. Raises a `UserError` if one's library is missing."""
+    all_blocks = {name: settings.written.get(name) or {} for name in MONITORS}
+    blocks = {name: block for name, block in all_blocks.items() if block.get("enabled")}
     for name in blocks.keys() & {"tensorboard", "wandb"}:
         import_extra(name, name)
     return blocks
 
 
 class Monitors:
-    """Only the first rank makes one. It continues the W&B run `wandb_id`, or creates it."""
+    """The writers of the enabled monitors, on rank 0 only. It resumes the W&B run `wandb_id`, or creates it."""
 
     def __init__(self, blocks: dict[str, dict[str, Any]], wandb_id: str) -> None:
         monitor = deepspeed().monitor
         with library_call("A monitor block of the DeepSpeed JSON cannot be used"):
             config = monitor.config.get_monitor_config(blocks)
             config.wandb.enabled = False  # DeepSpeed's writer would begin a new run in each process
-            self._deepspeed = monitor.monitor.MonitorMaster(config)
-        if csv := self._deepspeed.csv_monitor:
-            # It would write each file's header again.
-            csv.filenames = [path.stem for path in Path(csv.log_dir).glob("*.csv")]
-        self._wandb = _open_wandb(config.wandb, wandb_id) if "wandb" in blocks else None
+            self._deepspeed_writers = monitor.monitor.MonitorMaster(config)
+        if csv_writer := self._deepspeed_writers.csv_monitor:
+            # Tell it which files exist, or after a resume it would write each one's header again.
+            csv_writer.filenames = [path.stem for path in Path(csv_writer.log_dir).glob("*.csv")]
+        self._wandb_run = _open_wandb(config.wandb, wandb_id) if "wandb" in blocks else None
 
-    def write(self, figures: dict[str, float], samples: int) -> None:
-        """Log figures against the count of samples seen."""
-        self._deepspeed.write_events([(name, value, samples) for name, value in figures.items()])
-        if self._wandb:
-            self._wandb.log(figures | {"samples": samples})
+    def write(self, metrics: dict[str, float], samples: int) -> None:
+        """Logs the metrics, with the number of samples seen as the x-axis."""
+        self._deepspeed_writers.write_events([(name, value, samples) for name, value in metrics.items()])
+        if self._wandb_run:
+            self._wandb_run.log(metrics | {"samples": samples})
 
     def close(self, has_finished: bool) -> None:
-        """Send what W&B has not sent yet. The other writers keep nothing back."""
-        if self._wandb:
-            self._wandb.finish(exit_code=0 if has_finished else 1)
+        """Sends what W&B has not sent yet. The other writers buffer nothing."""
+        if self._wandb_run:
+            self._wandb_run.finish(exit_code=0 if has_finished else 1)
 
 
 def _open_wandb(block: Any, run_id: str) -> Any:

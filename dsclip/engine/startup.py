@@ -14,7 +14,7 @@ from dsclip.utils.precision import allow_tf32
 
 @functools.cache
 def deepspeed() -> Any:
-    """The deepspeed module, imported on first use."""
+    """Returns the deepspeed module, which is imported on first use."""
     with silenced():
         import deepspeed as module
 
@@ -24,7 +24,7 @@ def deepspeed() -> Any:
 
 
 def make_process_group() -> None:
-    """Make the copy of the world group that DeepSpeed communicates in. Every rank must call it.
+    """Creates the copy of the world group that DeepSpeed communicates in. Every rank must call it.
 
     DeepSpeed's own copy would have NCCL's timeout of 10 minutes, which a slow save or evaluation can outlast.
     """
@@ -34,7 +34,7 @@ def make_process_group() -> None:
 
 
 def use_deterministic_kernels() -> None:
-    """Do what the JSON's "deterministic_mode" asks for. DeepSpeed itself would refuse it on a CPU."""
+    """Applies the JSON's "deterministic_mode". DeepSpeed itself would refuse that key on a CPU."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     allow_tf32(False)

@@ -104,7 +104,7 @@ def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Co
     if estimator.workload.teacher:
         teacher = Estimator.of(TrainConfig(model=estimator.workload.teacher), estimator.device)
         teachers = sum(_forward(teacher, side, settings) for side in SIDES)
-    update = sum(map(muon.operations, estimator.workload.parameters.matrices)) / settings.batch
+    update = sum(map(muon.orthogonalisation_flops, estimator.workload.parameters.matrices)) / settings.batch
     stored = sum(_forward(estimator, side, settings) for side in estimator.workload.stored_sides)
     per_pair = towers + _heads(estimator.workload) + _loss(estimator.workload, settings, chunking) + update
     return Cost(per_pair, teachers, stored)

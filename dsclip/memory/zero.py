@@ -49,7 +49,7 @@ class _Formulas:
         self.whole = FP32 * sizes.trained
         self.shard = self.whole // settings.world if settings.stage else self.whole
         self.group = FP32 * sizes.largest_group // settings.world
-        self.bucket_elements = settings.bucket("reduce_bucket_size", sizes.total)
+        self.bucket_elements = settings.bucket_elements("reduce_bucket_size", sizes.total)
         # Under autocast, ZeRO 1 and 2 keep one bucket for what they send in 16 bits, and one for the rest.
         self.buckets = 2 if settings.autocast_dtype else 1
         # A 16-bit gradient is widened before it is added up, and both copies are alive for a moment.
@@ -93,7 +93,7 @@ class _Formulas:
         resident = {"buckets": (self.weight_bytes + sent_bytes) * self.bucket_elements}
         if not settings.offload_optimizer:
             resident["fp32 gradients"] = self.shard
-        live = min(sizes.total, int(settings.zero("stage3_max_live_parameters", 1e9)))
+        live = min(sizes.total, int(settings.zero_option("stage3_max_live_parameters", 1e9)))
         gathered = self.weight_bytes * live if settings.world > 1 or settings.offload_weights else 0
         reduced = max(min(self.bucket_elements, sizes.largest_group), sizes.largest)
         if settings.offload_optimizer:  # a gradient comes back from the host to be added to, and to be measured
@@ -119,7 +119,7 @@ class _Formulas:
 def _pinned(sizes: ParameterCounts, settings: Settings, element_bytes: int) -> int:
     """The bytes of a host vector for each tower. torch rounds a pinned block up to a power of two."""
     blocks = [element_bytes * count // settings.world for count in sizes.trained_by_side.values() if count]
-    if settings.zero("offload_optimizer.pin_memory", True):
+    if settings.zero_option("offload_optimizer.pin_memory", True):
         blocks = [1 << (size - 1).bit_length() for size in blocks]
     return sum(blocks)
 

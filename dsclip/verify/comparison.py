@@ -98,7 +98,7 @@ def _take_step(step: Step, batch: Batch, number: int) -> Gradient:
         if state.get("momentum_buffer") is not None:
             state["momentum_buffer"].zero_()
     metrics = _until_applied(step, batch, number)
-    values = masters.gather(masters.state()[0]["momentum_buffer"])
+    values = masters.gather(masters.optimizer_state()["momentum_buffer"])
     values["logit_scale"] = scalars.state[step.temperature.log_scale]["momentum_buffer"].to("cpu", copy=True)
     return Gradient(metrics["loss"], values)
 
@@ -237,7 +237,7 @@ def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: 
     first = comm.rank * settings.local_batch
     _until_applied(step, next(loader.batches([range(first, first + settings.local_batch)])), 1)
     masters = step.engine.masters
-    momentum, weights = masters.gather(masters.state()[0][muon.STATE]), masters.gather(masters.weights)
+    momentum, weights = masters.gather(masters.optimizer_state()[muon.MOMENTUM_KEY]), masters.gather(masters.weights)
     if comm.rank:
         return {}
     # From the run's own momentum, since orthogonalising magnifies the gradient's rounding.

@@ -37,7 +37,9 @@ def orthogonalised_plainly(matrices: Tensor) -> Tensor:
     left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
     values = F.normalize(values, dim=-1)
     for _ in range(muon.NEWTON_SCHULZ_STEPS):
-        values = sum(factor * values**power for factor, power in zip(muon.POLYNOMIAL, (1, 3, 5), strict=True))
+        values = sum(
+            factor * values**power for factor, power in zip(muon.NEWTON_SCHULZ_COEFFICIENTS, (1, 3, 5), strict=True)
+        )
     return (muon.ADAMW_RMS * max(matrices.shape[1:]) ** 0.5 * (left * values[:, None]) @ right).float()
 
 

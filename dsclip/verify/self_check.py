@@ -31,7 +31,7 @@ class SelfCheck:
         self.averages = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
         self._first_update = step.engine.updates + 1
         self._has_checked_an_update = False
-        self._unreached = dict(step.engine.trained)
+        self._unreached = dict(step.engine.trained_parameters)
         self._hooks = [p.register_hook(partial(self._note_gradient, name)) for name, p in self._unreached.items()]
 
     def _note_gradient(self, name: str, _: Tensor) -> None:
@@ -81,7 +81,7 @@ class SelfCheck:
 
     def _check_state(self) -> None:
         self._compare(self._masters.weights, "the weights")
-        if self._comm.max(torch.tensor(int(self._masters.misses_state()))):
+        if self._comm.max(torch.tensor(int(self._masters.has_unmapped_state()))):
             _fail("misses some of the optimizer's state")
         for ema in self.averages:
             with ema.in_towers():

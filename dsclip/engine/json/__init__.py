@@ -1,1 +1,1 @@
-"""Reads a DeepSpeed JSON, and decides what it comes to for one run."""
+"""Reads and checks a DeepSpeed JSON, and resolves it into one run's `Settings`."""

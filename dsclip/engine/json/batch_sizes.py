@@ -15,74 +15,81 @@ ACCUMULATION = "gradient_accumulation_steps"
 DEFAULT_BATCH = {"cuda": 32768, "cpu": 64}
 
 
-def _count(written: dict[str, Any], key: str) -> int | None:
-    size = lookup(written, key)
-    is_count = size is None or (type(size) is int and size > 0)
-    require(is_count, f'"{key}" is {json.dumps(size)}, and must be a count, such as 64, or "auto".')
+def _read_size(user_json: dict[str, Any], key: str) -> int | None:
+    """Returns the positive integer under this key, or None if it is missing or "auto". Raises for anything else."""
+    size = lookup(user_json, key)
+    is_valid = size is None or (type(size) is int and size > 0)
+    require(is_valid, f'"{key}" is {json.dumps(size)}, and must be a count, such as 64, or "auto".')
     return size
 
 
-def _stated_batch(written: dict[str, Any], world: int) -> int | None:
-    """The global batch, if the JSON gives it or all its factors."""
-    micro, accumulation = _count(written, MICRO), _count(written, ACCUMULATION)
-    product = micro * accumulation * world if micro and accumulation else None
-    return _count(written, BATCH) or product
+def _stated_batch(user_json: dict[str, Any], world: int) -> int | None:
+    """Returns the global batch if the JSON gives it or all its factors, and otherwise None."""
+    micro_batch, accumulation = _read_size(user_json, MICRO), _read_size(user_json, ACCUMULATION)
+    product = micro_batch * accumulation * world if micro_batch and accumulation else None
+    return _read_size(user_json, BATCH) or product
 
 
-def leaves_batch_open(written: dict[str, Any]) -> bool:
-    return _stated_batch(written, 1) is None and _count(written, MICRO) is None
+def leaves_batch_open(user_json: dict[str, Any]) -> bool:
+    """Returns whether the JSON gives neither a global batch nor a micro batch, so that dsclip may choose the batch."""
+    return _stated_batch(user_json, 1) is None and _read_size(user_json, MICRO) is None
 
 
-def with_batch(written: dict[str, Any], world: int, batch: int) -> dict[str, Any]:
-    """The JSON as --step.batch changes it. A notice names each value that the flag overrules."""
-    lower = max(1, batch // world) * world
-    require(batch % world == 0, f"A batch of {batch:,} does not divide among {world} ranks; {lower:,} would.")
+def with_batch(user_json: dict[str, Any], world: int, batch: int) -> dict[str, Any]:
+    """Returns a copy of the JSON whose sizes agree with --step.batch. A notice names each value that is overruled."""
+    nearest_batch = max(1, batch // world) * world
+    require(batch % world == 0, f"A batch of {batch:,} does not divide among {world} ranks; {nearest_batch:,} would.")
     local_batch = batch // world
-    stated = _stated_batch(written, world)
-    micro, accumulation = _count(written, MICRO), _count(written, ACCUMULATION)
+    json_batch = _stated_batch(user_json, world)
+    micro_batch, accumulation = _read_size(user_json, MICRO), _read_size(user_json, ACCUMULATION)
     changes: dict[str, Any] = {}
 
-    if stated not in (None, batch):
-        notice(f"--step.batch {batch:,} overrules the DeepSpeed JSON's batch of {stated:,}.")
+    if json_batch not in (None, batch):
+        notice(f"--step.batch {batch:,} overrules the DeepSpeed JSON's batch of {json_batch:,}.")
         changes[BATCH] = batch
-        if accumulation and not micro:
+        if accumulation and not micro_batch:
             # The JSON implied a micro batch, and that is what its author knew to fit in memory.
-            micro = changes[MICRO] = max(1, stated // (accumulation * world))
-    if micro and local_batch % micro:
-        fitting = max(size for size in range(1, min(micro, local_batch) + 1) if local_batch % size == 0)
+            micro_batch = changes[MICRO] = max(1, json_batch // (accumulation * world))
+    if micro_batch and local_batch % micro_batch:
+        divisor = max(size for size in range(1, min(micro_batch, local_batch) + 1) if local_batch % size == 0)
         notice(
-            f"The JSON's micro batch of {micro:,} does not divide the local batch of {local_batch:,}, so it is "
-            f"{fitting:,}. That changes the result only with BatchNorm or --step.cache false."
+            f"The JSON's micro batch of {micro_batch:,} does not divide the local batch of {local_batch:,}, so it is "
+            f"{divisor:,}. That changes the result only with BatchNorm or --step.cache false."
         )
-        micro = changes[MICRO] = fitting
-    if accumulation and not micro and local_batch % accumulation:
+        micro_batch = changes[MICRO] = divisor
+    if accumulation and not micro_batch and local_batch % accumulation:
         notice(f"{accumulation:,} accumulation steps do not divide the local batch of {local_batch:,}, so they follow.")
         changes[ACCUMULATION] = AUTO
-    if accumulation and micro and micro * accumulation != local_batch:
+    if accumulation and micro_batch and micro_batch * accumulation != local_batch:
         changes[ACCUMULATION] = AUTO
-    return written | changes | ({BATCH: batch} if changes else {})
+    if changes:
+        changes[BATCH] = batch
+    return user_json | changes
 
 
 def batch_sizes(
-    written: dict[str, Any], world: int, device: torch.device, wanted: int | None
+    user_json: dict[str, Any], world: int, device: torch.device, requested_batch: int | None
 ) -> tuple[int, int | None]:
-    """The global batch, and the micro batch if the JSON decides it. `wanted` fills in a batch that is left open."""
-    micro, accumulation = _count(written, MICRO), _count(written, ACCUMULATION)
-    batch = _stated_batch(written, world) or wanted
-    if batch is None and micro:
-        batch = micro * world
+    """Returns the global batch, and the micro batch or None if the JSON leaves that to the planner.
+
+    `requested_batch` is used if the JSON does not determine the batch. Raises a `UserError` if the sizes disagree.
+    """
+    micro_batch, accumulation = _read_size(user_json, MICRO), _read_size(user_json, ACCUMULATION)
+    batch = _stated_batch(user_json, world) or requested_batch
+    if batch is None and micro_batch:
+        batch = micro_batch * world
     if batch is None:
         batch = DEFAULT_BATCH[device.type] // world * world
         notice(f'The JSON leaves the batch open, so it is {batch:,}. Set "{BATCH}" or --step.batch.')
 
-    known_factors = (micro or 1) * (accumulation or 1) * world
-    multiple = 1 if micro and accumulation else max(1, round(batch / known_factors))
-    if batch != multiple * known_factors:
+    known_product = (micro_batch or 1) * (accumulation or 1) * world
+    missing_factor = 1 if micro_batch and accumulation else max(1, round(batch / known_product))
+    if batch != missing_factor * known_product:
         raise UserError(
             f'The batch sizes do not multiply out: "{BATCH}" is {batch}, and must equal\n'
-            f'"{MICRO}" ({micro or AUTO}) x "{ACCUMULATION}" ({accumulation or AUTO}) x ranks ({world}).\n'
-            f'Set "{BATCH}" to {multiple * known_factors}, or change one of the others.'
+            f'"{MICRO}" ({micro_batch or AUTO}) x "{ACCUMULATION}" ({accumulation or AUTO}) x ranks ({world}).\n'
+            f'Set "{BATCH}" to {missing_factor * known_product}, or change one of the others.'
         )
-    if accumulation and not micro:
-        micro = batch // known_factors
-    return batch, micro
+    if accumulation and not micro_batch:
+        micro_batch = batch // known_product
+    return batch, micro_batch

@@ -11,12 +11,12 @@ AUTO = "auto"
 
 
 def shipped_configs() -> dict[str, Path]:
-    """The JSON files that come with dsclip, by the name that --ds_config takes."""
+    """Returns the paths of the JSON files that come with dsclip, by the name that --ds_config takes."""
     return shipped_files("ds_configs/*.json")
 
 
 def read_ds_config(name: str | None) -> dict[str, Any]:
-    """The content of the file or shipped config that --ds_config names, with every "auto" in lower case."""
+    """Returns the content of the file or shipped config that --ds_config names, with every "auto" in lower case."""
     shipped = shipped_configs()
     choices = f"a DeepSpeed JSON file, or one of {', '.join(sorted(shipped))}"
     if name is None:
@@ -25,22 +25,26 @@ def read_ds_config(name: str | None) -> dict[str, Any]:
     if path is None:
         raise UserError(f"--ds_config {name} was not found. Give {choices}.{suggestion(name, shipped)}")
 
-    def block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         for key in keys:
             require(keys.count(key) == 1, f'{path} sets "{key}" twice. Remove one.')
         return {key: AUTO if str(value).strip().lower() == AUTO else value for key, value in pairs}
 
     try:
-        written = json.loads(path.read_bytes(), object_pairs_hook=block)
+        user_json = json.loads(path.read_bytes(), object_pairs_hook=parse_object)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
-    require(isinstance(written, dict), f"{path} must hold one JSON object.")
-    return written
+    require(isinstance(user_json, dict), f"{path} must hold one JSON object.")
+    return user_json
 
 
 def lookup(block: Any, path: str, default: Any = None, keep_auto: bool = False) -> Any:
-    """The value at a dotted path such as "fp16.enabled", or `default` if it is missing, null or "auto"."""
+    """Returns the value at a dotted path such as "fp16.enabled", or `default` if it is missing, null or "auto".
+
+    With `keep_auto`, "auto" is returned as it is.
+    """
     for key in path.split("."):
         block = block.get(key) if isinstance(block, dict) else None
-    return default if block is None or (block == AUTO and not keep_auto) else block
+    is_unset = block is None or (block == AUTO and not keep_auto)
+    return default if is_unset else block

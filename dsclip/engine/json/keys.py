@@ -1,7 +1,9 @@
-"""A verdict on each key of DeepSpeed's JSON. Only a key that is named here as passed on can reach DeepSpeed.
+"""Says what dsclip does with each key of DeepSpeed's JSON: apply it, pass it on, ignore it or refuse it.
 
-A test walks DeepSpeed's config classes and fails on a key that this table lacks. Another trains with every key
-that is passed on, and compares the result with plain PyTorch's.
+That decision is the key's *verdict*. Only a key whose verdict is `Passed` can reach DeepSpeed.
+
+A test walks DeepSpeed's config classes and fails on a key that this table lacks. Another trains with every key that
+is passed on, and compares the result with plain PyTorch's.
 """
 
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ MONITORS = ("tensorboard", "csv_monitor", "wandb", "comet")
 
 @dataclass(frozen=True)
 class Block:
-    """Holds keys that have verdicts of their own."""
+    """The key holds a JSON object, whose keys have verdicts of their own."""
 
 
 @dataclass(frozen=True)
@@ -27,89 +29,98 @@ class Passed:
     """DeepSpeed gets the key, and the step stays exact."""
 
     kind: type
-    least: int = 0
+    """The type that the value is converted to."""
+    minimum: int = 0
 
 
 @dataclass(frozen=True)
 class Ignored:
-    """The run is right without the key. A notice says so, unless the key asks for what dsclip does anyway."""
+    """The run is correct without the key, so it is dropped. A notice gives the reason, unless its value is harmless."""
 
     reason: str
     usual: Any = False
+    """The value that asks for what dsclip does anyway."""
 
 
 @dataclass(frozen=True)
 class Refused:
-    """The run would not be the one that the key asks for, unless the key is switched off."""
+    """dsclip cannot do what the key asks for, so the run does not start, unless the key's value is harmless."""
 
     reason: str
     usual: Any = False
+    """The value that asks for what dsclip does anyway."""
 
 
 Verdict = Block | Applied | Passed | Ignored | Refused
 
-_LOGS = "dsclip does its own logging, and --profile times the step"
-_SAVES = "dsclip writes its own checkpoints"
-_LOADS = "dsclip has its own data loader"
-_AVERAGES = "dsclip always takes the mean over ranks"
+# Reasons that several keys share.
+_OWN_LOGGING = "dsclip does its own logging, and --profile times the step"
+_OWN_CHECKPOINTS = "dsclip writes its own checkpoints"
+_OWN_LOADER = "dsclip has its own data loader"
+_ALWAYS_MEAN = "dsclip always takes the mean over ranks"
 _UNREAD = "DeepSpeed does not read it"
 _NVME = "it serves NVMe offload"
-_NO_USE = "it serves a kind of model or optimizer that dsclip does not train"
+_OTHER_MODELS = "it serves a kind of model or optimizer that dsclip does not train"
 _ONE_CHUNK = "only one chunk of activations is ever on the GPU"
 _INEXACT = "it changes the gradient"
 _REMOVED = "DeepSpeed no longer has this feature"
-_SPLITS = "dsclip does not split a model's layers or sequences over ranks"
+_NO_MODEL_PARALLELISM = "dsclip does not split a model's layers or sequences over ranks"
 _MISPLACED = 'it would be ignored there, and belongs inside "params"'
 
 
-def _each(verdict: Verdict, keys: str) -> dict[str, Verdict]:
+def _for_keys(verdict: Verdict, keys: str) -> dict[str, Verdict]:
+    """Gives the same verdict to each of these space-separated keys."""
     return dict.fromkeys(keys.split(), verdict)
 
 
 _TOP_LEVEL: dict[str, Verdict] = {
     **dict.fromkeys((BATCH, MICRO, ACCUMULATION, *MONITORS), Applied()),
-    **_each(Applied(), "gradient_clipping communication_data_type deterministic_mode"),
+    **_for_keys(Applied(), "gradient_clipping communication_data_type deterministic_mode"),
     "managed_gradient_accumulation": Ignored("dsclip decides when a step ends"),
     "zero_allow_untested_optimizer": Ignored("dsclip uses torch's optimizers", usual=True),
     "zero_force_ds_cpu_optimizer": Ignored("dsclip uses torch's optimizers"),
     "gradient_accumulation_dtype": Ignored("gradients always add up in fp32", usual="fp32"),
-    "gradient_allreduce_op": Ignored(_AVERAGES, usual="mean"),
-    "gradient_predivide_factor": Ignored(_AVERAGES, usual=1),
-    "prescale_gradients": Ignored(_AVERAGES),
+    "gradient_allreduce_op": Ignored(_ALWAYS_MEAN, usual="mean"),
+    "gradient_predivide_factor": Ignored(_ALWAYS_MEAN, usual=1),
+    "prescale_gradients": Ignored(_ALWAYS_MEAN),
     "sparse_gradients": Ignored("the towers' gradients are dense"),
     "disable_python_gc": Ignored("dsclip leaves Python's garbage collector on"),
     "data_parallel_size": Ignored("the launcher sets the number of ranks"),
     "compile": Ignored("--step.compile true compiles the towers"),
     "autotuning": Ignored("`dsclip plan` chooses the sizes"),
     "aio": Ignored(_NVME),
-    "seq_parallel_communication_data_type": Ignored(_SPLITS, usual="fp32"),
-    **_each(Ignored(_LOGS), "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level"),
-    **_each(Ignored(_LOGS), "timers flops_profiler comms_logger"),
-    **_each(Ignored(_SAVES), "checkpoint datastates_ckpt nebula"),
-    **_each(Ignored(_LOADS), "dataloader_drop_last data_efficiency"),
-    **_each(Ignored(_NO_USE), "pipeline hybrid_engine weight_quantization use_data_before_expert_parallelism"),
-    **_each(Ignored(_UNREAD), "disable_allgather vocabulary_size fp32_allreduce graph_harvesting"),
-    **_each(Ignored(_UNREAD), "comms_config monitor_config"),
+    "seq_parallel_communication_data_type": Ignored(_NO_MODEL_PARALLELISM, usual="fp32"),
+    **_for_keys(Ignored(_OWN_LOGGING), "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level"),
+    **_for_keys(Ignored(_OWN_LOGGING), "timers flops_profiler comms_logger"),
+    **_for_keys(Ignored(_OWN_CHECKPOINTS), "checkpoint datastates_ckpt nebula"),
+    **_for_keys(Ignored(_OWN_LOADER), "dataloader_drop_last data_efficiency"),
+    **_for_keys(
+        Ignored(_OTHER_MODELS), "pipeline hybrid_engine weight_quantization use_data_before_expert_parallelism"
+    ),
+    **_for_keys(Ignored(_UNREAD), "disable_allgather vocabulary_size fp32_allreduce graph_harvesting"),
+    **_for_keys(Ignored(_UNREAD), "comms_config monitor_config"),
     "amp": Refused('it needs Apex; use the "fp16" or "bf16" block'),
     "elasticity": Refused("it changes the batch; dsclip resumes on any number of ranks without it"),
-    **_each(Refused(_INEXACT), "quantization hifloat8 low_precision"),
+    **_for_keys(Refused(_INEXACT), "quantization hifloat8 low_precision"),
     "compile.deepcompile": Refused("it cannot take a gradient cache; use --step.compile true"),
-    "tensor_parallel": Ignored(_SPLITS),
-    "tensor_parallel.autotp_size": Refused(_SPLITS, usual=1),
-    "sequence_parallel_size": Refused(_SPLITS, usual=1),
-    "expert_parallel": Refused(_SPLITS),
-    **_each(Refused(_REMOVED), "compression_training quantize_training eigenvalue sparse_attention"),
-    **_each(Refused(_REMOVED), "curriculum_learning progressive_layer_drop"),
+    "tensor_parallel": Ignored(_NO_MODEL_PARALLELISM),
+    "tensor_parallel.autotp_size": Refused(_NO_MODEL_PARALLELISM, usual=1),
+    "sequence_parallel_size": Refused(_NO_MODEL_PARALLELISM, usual=1),
+    "expert_parallel": Refused(_NO_MODEL_PARALLELISM),
+    **_for_keys(Refused(_REMOVED), "compression_training quantize_training eigenvalue sparse_attention"),
+    **_for_keys(Refused(_REMOVED), "curriculum_learning progressive_layer_drop"),
 }
 
 _ZERO: dict[str, Verdict] = {
-    **_each(Applied(), "stage cpu_offload cpu_offload_param"),
-    **_each(Passed(bool), "overlap_comm contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce"),
-    **_each(Passed(bool), "memory_efficient_linear stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential"),
-    **_each(Passed(int, least=1), "reduce_bucket_size allgather_bucket_size"),
-    **_each(Passed(int), "sub_group_size stage3_prefetch_bucket_size"),
-    **_each(Passed(int), "stage3_param_persistence_threshold stage3_model_persistence_threshold"),
-    **_each(Passed(int), "stage3_max_live_parameters stage3_max_reuse_distance"),
+    **_for_keys(Applied(), "stage cpu_offload cpu_offload_param"),
+    **_for_keys(Passed(bool), "overlap_comm contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce"),
+    **_for_keys(
+        Passed(bool), "memory_efficient_linear stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential"
+    ),
+    **_for_keys(Passed(int, minimum=1), "reduce_bucket_size allgather_bucket_size"),
+    **_for_keys(Passed(int), "sub_group_size stage3_prefetch_bucket_size"),
+    **_for_keys(Passed(int), "stage3_param_persistence_threshold stage3_model_persistence_threshold"),
+    **_for_keys(Passed(int), "stage3_max_live_parameters stage3_max_reuse_distance"),
     "round_robin_gradients": Ignored("with it, DeepSpeed's map of its partitions is wrong"),
     "zero_hpz_partition_size": Ignored("its second copy of the weights would miss the EMA", usual=1),
     "allgather_partitions": Ignored(_UNREAD, usual=True),
@@ -118,30 +129,34 @@ _ZERO: dict[str, Verdict] = {
     "ignore_unused_parameters": Ignored("each chunk uses only one tower", usual=True),
     "retain_gpu_grad_partition_until_step": Ignored("the gradients stay on the GPU until the update anyway"),
     "override_module_apply": Ignored("dsclip builds the model before DeepSpeed starts", usual=True),
-    **_each(Ignored("leaf modules break the backward pass"), "leaf_module stage3_module_granularity_threshold"),
-    "save_muon_momentum_buffer_in_memory": Ignored(_NO_USE),
-    "load_from_fp32_weights": Ignored(_SAVES, usual=True),
-    **_each(Ignored(_SAVES), "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save"),
-    **_each(Ignored(_SAVES), "elastic_checkpoint pipeline_loading_checkpoint"),
-    **_each(Ignored(_LOGS), "log_trace_cache_warnings enable_sanity_checks"),
-    **_each(Ignored(_UNREAD), "legacy_stage1 cpu_offload_use_pin_memory"),
-    **_each(Ignored(_REMOVED), "mics_shard_size mics_hierarchical_params_gather"),
-    **_each(Refused(_INEXACT), "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients"),
-    **_each(Refused(_INEXACT), "zenflow zeropp_loco_param"),
+    **_for_keys(Ignored("leaf modules break the backward pass"), "leaf_module stage3_module_granularity_threshold"),
+    "save_muon_momentum_buffer_in_memory": Ignored(_OTHER_MODELS),
+    "load_from_fp32_weights": Ignored(_OWN_CHECKPOINTS, usual=True),
+    **_for_keys(
+        Ignored(_OWN_CHECKPOINTS), "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save"
+    ),
+    **_for_keys(Ignored(_OWN_CHECKPOINTS), "elastic_checkpoint pipeline_loading_checkpoint"),
+    **_for_keys(Ignored(_OWN_LOGGING), "log_trace_cache_warnings enable_sanity_checks"),
+    **_for_keys(Ignored(_UNREAD), "legacy_stage1 cpu_offload_use_pin_memory"),
+    **_for_keys(Ignored(_REMOVED), "mics_shard_size mics_hierarchical_params_gather"),
+    **_for_keys(
+        Refused(_INEXACT), "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients"
+    ),
+    **_for_keys(Refused(_INEXACT), "zenflow zeropp_loco_param"),
     "reflow": Refused("it cannot take a gradient cache"),
 }
 
 _OFFLOAD: dict[str, Verdict] = {
     "device": Applied(),
     "pin_memory": Passed(bool),
-    **_each(Ignored(_NVME), "nvme_path buffer_count"),
+    **_for_keys(Ignored(_NVME), "nvme_path buffer_count"),
 }
 
 _BLOCKS: dict[str, dict[str, Verdict]] = {
     "fp16": {
         "enabled": Applied(),
         "loss_scale": Passed(float),
-        **_each(Passed(int), "initial_scale_power loss_scale_window hysteresis min_loss_scale"),
+        **_for_keys(Passed(int), "initial_scale_power loss_scale_window hysteresis min_loss_scale"),
         "consecutive_hysteresis": Passed(bool),
         "auto_cast": Ignored("the towers cast their own inputs"),
         "fp16_master_weights_and_grads": Refused(_INEXACT),
@@ -153,7 +168,7 @@ _BLOCKS: dict[str, dict[str, Verdict]] = {
         "bf16_master_weights_and_grads": Refused(_INEXACT),
         "bf16_optimizer_states": Refused("it rounds the optimizer's state"),
     },
-    "torch_autocast": {**_each(Applied(), "enabled dtype"), "lower_precision_safe_modules": Passed(list)},
+    "torch_autocast": {**_for_keys(Applied(), "enabled dtype"), "lower_precision_safe_modules": Passed(list)},
     "data_types": {
         "grad_accum_dtype": Refused("gradients summed in 16 bits drift over many chunks", usual="fp32"),
         "param_dtype": Ignored('the "fp16" and "bf16" blocks set the precision'),
@@ -162,26 +177,26 @@ _BLOCKS: dict[str, dict[str, Verdict]] = {
     },
     "activation_checkpointing": {
         "enabled": Applied(),
-        **_each(Ignored(_ONE_CHUNK), "cpu_checkpointing partition_activations contiguous_memory_optimization"),
-        **_each(Ignored(_ONE_CHUNK), "number_checkpoints synchronize_checkpoint_boundary"),
-        "profile": Ignored(_LOGS),
+        **_for_keys(Ignored(_ONE_CHUNK), "cpu_checkpointing partition_activations contiguous_memory_optimization"),
+        **_for_keys(Ignored(_ONE_CHUNK), "number_checkpoints synchronize_checkpoint_boundary"),
+        "profile": Ignored(_OWN_LOGGING),
     },
     "optimizer": {
-        **_each(Applied(), "type params"),
+        **_for_keys(Applied(), "type params"),
         "legacy_fusion": Ignored("dsclip uses torch's optimizers"),
         "adam_w_mode": Refused(_MISPLACED, usual=True),
-        **_each(Refused(_MISPLACED, usual=None), "lr betas eps weight_decay momentum"),
+        **_for_keys(Refused(_MISPLACED, usual=None), "lr betas eps weight_decay momentum"),
     },
     "scheduler": {
-        **_each(Applied(), "type params"),
-        **_each(Refused(_MISPLACED, usual=None), "warmup_num_steps total_num_steps warmup_min_lr warmup_max_lr"),
+        **_for_keys(Applied(), "type params"),
+        **_for_keys(Refused(_MISPLACED, usual=None), "warmup_num_steps total_num_steps warmup_min_lr warmup_max_lr"),
     },
     "zero_optimization": _ZERO,
-    "zero_optimization.offload_param": _OFFLOAD | _each(Ignored(_NVME), "buffer_size max_in_cpu"),
+    "zero_optimization.offload_param": _OFFLOAD | _for_keys(Ignored(_NVME), "buffer_size max_in_cpu"),
     "zero_optimization.offload_optimizer": {
         **_OFFLOAD,
-        **_each(Ignored(_NVME), "pipeline_read pipeline_write fast_init"),
-        **_each(Ignored("it needs DeepSpeed's compiled optimizer"), "super_offload cpuadam_cores_perc"),
+        **_for_keys(Ignored(_NVME), "pipeline_read pipeline_write fast_init"),
+        **_for_keys(Ignored("it needs DeepSpeed's compiled optimizer"), "super_offload cpuadam_cores_perc"),
         "ratio": Applied(),
     },
 }
@@ -191,7 +206,7 @@ VERDICTS: dict[str, Verdict] = {
     **dict.fromkeys(_BLOCKS, Block()),
     **{f"{block}.{key}": verdict for block, keys in _BLOCKS.items() for key, verdict in keys.items()},
 }
-"""By dotted path. The verdict on a whole block, other than `Block`, covers all that the block holds."""
+"""Each key's verdict, by dotted path. Any verdict other than `Block` also covers the keys nested under its key."""
 
 ALIASES = {"bfloat16": "bf16"} | {path.replace(".stage3_", "."): path for path in VERDICTS if ".stage3_" in path}
-"""Other names that DeepSpeed takes for the same keys."""
+"""Maps each other name that DeepSpeed accepts for a key to the key's path in `VERDICTS`."""

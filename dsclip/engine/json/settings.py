@@ -1,4 +1,4 @@
-"""What a DeepSpeed JSON comes to for one run, once "auto" is filled in and its traps are mended or refused."""
+"""Resolves a DeepSpeed JSON for one run: fills in "auto", and corrects or refuses what DeepSpeed would get wrong."""
 
 import copy
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from dsclip.engine.json import precision
 from dsclip.engine.json.batch_sizes import ACCUMULATION, BATCH, MICRO, batch_sizes, with_batch
 from dsclip.engine.json.file import lookup, read_ds_config, shipped_configs
 from dsclip.engine.json.keys import MONITORS
-from dsclip.engine.json.screening import screen
+from dsclip.engine.json.screening import screen_keys
 from dsclip.errors import require
 from dsclip.utils.console import notice
 
-BUCKET_ELEMENTS = 25_000_000
+DEFAULT_BUCKET_ELEMENTS = 25_000_000
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What a DeepSpeed JSON comes to on this many ranks."""
+    """A DeepSpeed JSON as resolved for one run, with its checks passed and each "auto" decided."""
 
     written: dict[str, Any]
     """The user's JSON, with what --step.batch changed. DeepSpeed never sees it."""
@@ -27,48 +27,55 @@ class Settings:
     batch: int
     """The global batch."""
     micro: int | None
-    """None leaves it to the planner."""
+    """The micro batch, or None if the planner chooses it."""
     weights_dtype: torch.dtype
     autocast_dtype: torch.dtype | None
     stage: int
+    """The ZeRO stage in effect, which may differ from the JSON's."""
     offload_optimizer: bool
     offload_weights: bool
     checkpointing: bool
+    """Whether the JSON asks for activation checkpointing."""
     clipping: float
+    """The largest gradient norm, or 0 for no clipping."""
     passed: dict[str, Any]
-    """The values that DeepSpeed gets from the user, by dotted path."""
+    """The user's values that are passed on to DeepSpeed, by dotted path."""
 
     @property
     def local_batch(self) -> int:
-        """Pairs of the global batch on each rank."""
+        """The number of pairs that each rank takes in a step."""
         return self.batch // self.world
 
     @property
     def precision(self) -> str:
         """What the towers compute in: fp32, fp16 or bf16."""
-        return precision.NAMES[self.autocast_dtype or self.weights_dtype]
+        return precision.DTYPE_NAMES[self.autocast_dtype or self.weights_dtype]
 
     @property
     def reduces_whole_gradients(self) -> bool:
-        """Stage 0, and stage 1 in bf16 without offload, which has an optimizer of its own, use no ZeRO buckets."""
-        return self.stage == 0 or (self.stage, self.weights_dtype, self.offload_optimizer) == (1, torch.bfloat16, False)
+        """Whether DeepSpeed all-reduces whole gradients instead of using ZeRO's buckets.
+
+        It does at stage 0, and at stage 1 in bf16 without offload, where it uses its separate BF16_Optimizer.
+        """
+        uses_bf16_optimizer = self.stage == 1 and self.weights_dtype == torch.bfloat16 and not self.offload_optimizer
+        return self.stage == 0 or uses_bf16_optimizer
 
     @property
     def deterministic(self) -> bool:
         """Whether the JSON asks for torch's deterministic kernels."""
         return lookup(self.written, "deterministic_mode") is True
 
-    def zero(self, key: str, default: Any) -> Any:
-        """A value that the JSON passes on from its "zero_optimization" block."""
+    def zero_option(self, key: str, default: Any) -> Any:
+        """Returns a passed-on value from the JSON's "zero_optimization" block, or `default`."""
         return self.passed.get(f"zero_optimization.{key}", default)
 
-    def bucket(self, key: str, parameters: int) -> int:
-        """The elements in one of ZeRO's buckets, for a model with so many parameters."""
+    def bucket_elements(self, key: str, parameter_count: int) -> int:
+        """Returns the size of the ZeRO bucket that `key` configures, capped at the model's number of parameters."""
         # DeepSpeed's default, 5e8 elements, is three times all of ViT-B/32.
-        return min(self.zero(key, BUCKET_ELEMENTS), parameters)
+        return min(self.zero_option(key, DEFAULT_BUCKET_ELEMENTS), parameter_count)
 
     def describe(self) -> str:
-        """The precision, ZeRO's layout and the clipping, for the run's summary."""
+        """Returns the precision, ZeRO's layout and the clipping in one line, for the run's summary."""
         words = [f"{self.precision} autocast" if self.autocast_dtype else self.precision, f"ZeRO {self.stage}"]
         if self.stage < lookup(self.written, "zero_optimization.stage", 0):
             words[-1] += " (one rank has nothing to partition)"
@@ -79,12 +86,12 @@ class Settings:
         words.append(f"clipping at {self.clipping:g}" if self.clipping else "no clipping")
         return ", ".join(words)
 
-    def for_engine(self, micro: int, parameters: int) -> dict[str, Any]:
-        """The config that DeepSpeed gets. It is built anew, so it holds no key that was not named here or passed on."""
+    def for_engine(self, micro_batch: int, parameter_count: int) -> dict[str, Any]:
+        """Returns the config that DeepSpeed gets. It is built anew, from the passed-on keys and those set here."""
         values: dict[str, Any] = self.passed | {
             BATCH: self.batch,
-            MICRO: micro,
-            ACCUMULATION: self.local_batch // micro,
+            MICRO: micro_batch,
+            ACCUMULATION: self.local_batch // micro_batch,
             "managed_gradient_accumulation": False,
             # dsclip clips, so that the temperature's gradient counts in the norm.
             "gradient_clipping": 0.0,
@@ -98,18 +105,18 @@ class Settings:
             # Otherwise each chunk of one tower would add both towers' gradients to the fp32 sums.
             "bf16.immediate_grad_update": True,
             "torch_autocast.enabled": self.autocast_dtype is not None,
-            "torch_autocast.dtype": precision.NAMES[self.autocast_dtype or torch.bfloat16],
+            "torch_autocast.dtype": precision.DTYPE_NAMES[self.autocast_dtype or torch.bfloat16],
             "data_types.grad_accum_dtype": "fp32",
             "zero_optimization.stage": self.stage,
         }
         for key in ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"):
-            values[f"zero_optimization.{key}"] = self.bucket(key, parameters)
+            values[f"zero_optimization.{key}"] = self.bucket_elements(key, parameter_count)
         # DeepSpeed refuses an odd size, which a small model's count of parameters may be.
         values["zero_optimization.allgather_bucket_size"] += values["zero_optimization.allgather_bucket_size"] % 2
         if self.stage < 2:
             values["zero_optimization.overlap_comm"] = False  # there is one reduction a step, with nothing to overlap
 
-        config = _nested(values)
+        config = _unflatten(values)
         offloads = {"offload_optimizer": self.offload_optimizer, "offload_param": self.offload_weights}
         for key, offloaded in offloads.items():
             options = config["zero_optimization"].pop(key, {})
@@ -118,7 +125,8 @@ class Settings:
         return config
 
 
-def _nested(values: dict[str, Any]) -> dict[str, Any]:
+def _unflatten(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns a dict with dotted paths as keys into nested dicts."""
     tree: dict[str, Any] = {}
     for path, value in values.items():
         *blocks, key = path.split(".")
@@ -129,59 +137,63 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def _with_current_names(written: dict[str, Any]) -> dict[str, Any]:
-    """A copy in which DeepSpeed's older names for bf16 and for offload are replaced."""
-    written = {key: copy.deepcopy(value) for key, value in written.items() if value is not None}
-    if "bfloat16" in written:
-        written["bf16"] = written.pop("bfloat16")
-    zero = written.get("zero_optimization")
+def _with_current_names(user_json: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy without top-level nulls, in which DeepSpeed's older names for bf16 and offload are replaced."""
+    user_json = {key: copy.deepcopy(value) for key, value in user_json.items() if value is not None}
+    if "bfloat16" in user_json:
+        user_json["bf16"] = user_json.pop("bfloat16")
+    zero_block = user_json.get("zero_optimization")
     for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-        if isinstance(zero, dict) and zero.pop(old, False):
-            zero[new] = zero.get(new) or {"device": "cpu"}
-    return written
+        if isinstance(zero_block, dict) and zero_block.pop(old, False):
+            zero_block[new] = zero_block.get(new) or {"device": "cpu"}
+    return user_json
 
 
-def _offloads(written: dict[str, Any], key: str, stage: int, lowest_stage: int) -> bool:
+def _is_offloaded(user_json: dict[str, Any], key: str, stage: int, lowest_stage: int) -> bool:
+    """Returns whether the offload block `key` asks for the CPU. Raises a `UserError` for what it cannot honour."""
     path = f"zero_optimization.{key}"
-    place = lookup(written, f"{path}.device", "none")
-    require(place in ("none", "cpu"), f'Set "{path}.device" to "cpu" or "none", not "{place}".')
-    require(lookup(written, f"{path}.ratio", 1) == 1, f'Remove "{path}.ratio": offload is all or nothing.')
+    offload_device = lookup(user_json, f"{path}.device", "none")
+    require(offload_device in ("none", "cpu"), f'Set "{path}.device" to "cpu" or "none", not "{offload_device}".')
+    require(lookup(user_json, f"{path}.ratio", 1) == 1, f'Remove "{path}.ratio": offload is all or nothing.')
     require(
-        place == "none" or stage >= lowest_stage,
+        offload_device == "none" or stage >= lowest_stage,
         f'"{path}" does nothing at stage {stage}. Set "zero_optimization.stage" to {lowest_stage} or more.',
     )
-    return place == "cpu"
+    return offload_device == "cpu"
 
 
-def _is_made_for_a_gpu(written: dict[str, Any]) -> bool:
-    """Whether this is one of the shipped 24 GB configs."""
+def _is_shipped_gpu_config(user_json: dict[str, Any]) -> bool:
+    """Returns whether this is one of the shipped 24 GB configs."""
     paths = [path for name, path in shipped_configs().items() if name.startswith("24gb")]
-    return any(read_ds_config(str(path)) == written for path in paths)
+    return any(read_ds_config(str(path)) == user_json for path in paths)
 
 
-def resolve(written: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:
-    """Check a DeepSpeed JSON and decide all that it leaves open, except the micro batch. `batch` is --step.batch."""
-    written = _with_current_names(written)
-    passed = screen(written)
+def resolve(user_json: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:
+    """Checks a DeepSpeed JSON, and decides all that it leaves open except the micro batch.
+
+    `batch` is --step.batch, which overrules the JSON's batch.
+    """
+    user_json = _with_current_names(user_json)
+    passed_on = screen_keys(user_json)
     for path in (*MONITORS, "optimizer.params", "scheduler.params"):
-        is_block = isinstance(lookup(written, path, {}, keep_auto=True), dict)
+        is_block = isinstance(lookup(user_json, path, {}, keep_auto=True), dict)
         require(is_block, f'"{path}" in the DeepSpeed JSON must be a {{block}}.')
-    if device.type == "cpu" and _is_made_for_a_gpu(written):
+    if device.type == "cpu" and _is_shipped_gpu_config(user_json):
         notice("This config is made for a 24 GB GPU, but the run is on a CPU and will be slow. Try --ds_config cpu.")
     if batch:
-        written = with_batch(written, world, batch)
-    batch, micro = batch_sizes(written, world, device, batch)
+        user_json = with_batch(user_json, world, batch)
+    batch, micro_batch = batch_sizes(user_json, world, device, batch)
 
-    weights_dtype, autocast_dtype = precision.weights_and_autocast(written, device)
+    weights_dtype, autocast_dtype = precision.weights_and_autocast_dtypes(user_json, device)
     if weights_dtype == torch.float16:
-        precision.check_loss_scale(passed)
-    if sent_as := precision.communication(written, autocast_dtype or weights_dtype):
-        passed["communication_data_type"] = sent_as
+        precision.check_loss_scale(passed_on)
+    if communication_dtype := precision.communication_dtype(user_json, autocast_dtype or weights_dtype):
+        passed_on["communication_data_type"] = communication_dtype
 
-    stage = lookup(written, "zero_optimization.stage", 0)
+    stage = lookup(user_json, "zero_optimization.stage", 0)
     require(stage in (0, 1, 2, 3), '"zero_optimization.stage" must be 0, 1, 2 or 3.')
-    offload_optimizer = _offloads(written, "offload_optimizer", stage, lowest_stage=1)
-    offload_weights = _offloads(written, "offload_param", stage, lowest_stage=3)
+    offload_optimizer = _is_offloaded(user_json, "offload_optimizer", stage, lowest_stage=1)
+    offload_weights = _is_offloaded(user_json, "offload_param", stage, lowest_stage=3)
     if stage == 0 and weights_dtype != torch.float32:
         notice("At ZeRO 0, DeepSpeed mis-scales fp16 updates and sums bf16 gradients in bf16. Using ZeRO 1.")
         stage = 1
@@ -193,20 +205,20 @@ def resolve(written: dict[str, Any], world: int, device: torch.device, batch: in
     if stage == 1 and world == 1 and weights_dtype == torch.float32 and not offload_optimizer:
         stage = 0  # with nothing to partition, stage 1 would only copy the weights and every gradient
 
-    clipping = lookup(written, "gradient_clipping", 1.0)
+    clipping = lookup(user_json, "gradient_clipping", 1.0)
     require(type(clipping) in (int, float) and clipping >= 0, '"gradient_clipping" must be 0 (off) or more.')
-    has_checkpointing_block = "activation_checkpointing" in written
+    has_checkpointing_block = "activation_checkpointing" in user_json
     return Settings(
-        written=written,
+        written=user_json,
         world=world,
         batch=batch,
-        micro=micro,
+        micro=micro_batch,
         weights_dtype=weights_dtype,
         autocast_dtype=autocast_dtype,
         stage=int(stage),
         offload_optimizer=offload_optimizer,
         offload_weights=offload_weights,
-        checkpointing=has_checkpointing_block and bool(lookup(written, "activation_checkpointing.enabled", True)),
+        checkpointing=has_checkpointing_block and bool(lookup(user_json, "activation_checkpointing.enabled", True)),
         clipping=clipping,
-        passed=passed,
+        passed=passed_on,
     )

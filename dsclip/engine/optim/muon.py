@@ -14,50 +14,59 @@ from dsclip.dist.comm import Comm
 
 MOMENTUM = 0.9
 NEWTON_SCHULZ_STEPS = 5
-POLYNOMIAL = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's coefficients, which bring every singular value near 1 in few steps."""
 ADAMW_RMS = 0.2
 """An update is scaled to about the size of AdamW's, so that both share one learning rate and one weight decay."""
-STATE = "muon_momentum"
+MOMENTUM_KEY = "muon_momentum"
+"""The momentum's key in the optimizer's state, and so in checkpoints."""
 MatrixShape = tuple[int, int, int]
 """How many matrices a parameter stacks, and their rows and columns."""
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """The update for a stack of matrices, from their momentum."""
+    """Returns Muon's update for a stack of momentum matrices: orthogonalised by Newton-Schulz, and scaled."""
     is_tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.mT if is_tall else matrices
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
-    linear, cubic, quintic = POLYNOMIAL
+    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
     return (x.mT if is_tall else x).contiguous().mul_(ADAMW_RMS * math.sqrt(x.shape[-1]))
 
 
-def operations(shape: MatrixShape) -> int:
-    """Those of `orthogonalised`, in its matrix products."""
-    count, (short, long) = shape[0], sorted(shape[1:])
+def orthogonalisation_flops(shape: MatrixShape) -> int:
+    """Returns the floating-point operations in the matrix products of `orthogonalised`."""
+    count = shape[0]
+    short, long = sorted(shape[1:])
     return count * NEWTON_SCHULZ_STEPS * (4 * short**2 * long + 2 * short**3)
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """One parameter, of which this rank's vector holds `size` elements: those from `start` on, at `offset`."""
+class MatrixSlice:
+    """The slice of one matrix parameter that lies in one of this rank's flat vectors."""
 
     shape: MatrixShape
-    start: int = 0
-    size: int = 0
-    offset: int = 0
-    is_shared: bool = False
-    """Whether it straddles ranks."""
+    start: int
+    """The slice's first element, as an index into the flattened parameter."""
+    size: int
+    """The number of elements, which is 0 if other ranks hold the whole parameter."""
+    offset: int
+    """The slice's first element, as an index into the flat vector."""
+    spans_ranks: bool
+    """Whether the parameter is split between ranks."""
 
-    def part(self, vector: Tensor) -> Tensor:
+    def view_in(self, vector: Tensor) -> Tensor:
+        """Returns this slice of the flat vector, or of a tensor laid out like it."""
         return vector.view(-1).narrow(0, self.offset, self.size)
 
 
 class Muon(torch.optim.Optimizer):
-    """Until `bind` has told it where the matrices lie, it is AdamW. Every rank must step it together."""
+    """Muon for the flat vectors that hold matrices, and AdamW for the others. Every rank must step it together.
+
+    Until `bind` has told it where the matrices lie, it uses AdamW for everything.
+    """
 
     def __init__(
         self,
@@ -68,71 +77,88 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": True})
-        self._matrices: dict[Tensor, list[Matrix]] = {}
+        self._matrices: dict[Tensor, list[MatrixSlice]] = {}
         self._comm = Comm()
 
-    def bind(self, matrices: dict[Tensor, list[Matrix]], comm: Comm) -> None:
-        """For each vector of matrices, all that any rank's part of it holds, in the same order on every rank."""
+    def bind(self, matrices: dict[Tensor, list[MatrixSlice]], comm: Comm) -> None:
+        """Tells the optimizer which matrices each flat vector holds.
+
+        A vector's list has every matrix of its parameter group, also those on other ranks, in the same order on
+        every rank.
+        """
         self._matrices, self._comm = matrices, comm
 
-    def keeps(self, kind: str, vector: Tensor) -> bool:
-        """Whether it has this kind of state for this vector."""
-        return (kind == STATE) == (vector in self._matrices)
+    def has_state(self, kind: str, vector: Tensor) -> bool:
+        """Returns whether this kind of state exists for this vector: Muon's momentum for matrices, else AdamW's."""
+        if vector in self._matrices:
+            return kind == MOMENTUM_KEY
+        return kind != MOMENTUM_KEY
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             vectors = [vector for vector in group["params"] if vector.grad is not None]
-            self._adamw([vector for vector in vectors if vector not in self._matrices], group)
+            self._adamw_step([vector for vector in vectors if vector not in self._matrices], group)
             for vector in vectors:
                 if vector in self._matrices:
-                    self._muon(vector, group)
+                    self._muon_step(vector, group)
 
-    def _adamw(self, vectors: list[Tensor], group: dict[str, Any]) -> None:
-        states = defaultdict(list)
+    def _adamw_step(self, vectors: list[Tensor], group: dict[str, Any]) -> None:
+        tensors_by_kind = defaultdict(list)
         for vector in vectors:
             if not (state := self.state[vector]):
                 state["step"] = torch.zeros((), device=vector.device)
                 state |= {kind: torch.zeros_like(vector) for kind in ("exp_avg", "exp_avg_sq")}
             for kind, value in (state | {"grad": vector.grad}).items():
-                states[kind].append(value)
+                tensors_by_kind[kind].append(value)
         options = {name: group[name] for name in ("lr", "eps", "weight_decay", "fused")}
         options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
-        adamw(vectors, states["grad"], states["exp_avg"], states["exp_avg_sq"], [], states["step"], **options)
+        adamw(
+            vectors,
+            tensors_by_kind["grad"],
+            tensors_by_kind["exp_avg"],
+            tensors_by_kind["exp_avg_sq"],
+            [],
+            tensors_by_kind["step"],
+            **options,
+        )
 
-    def _muon(self, vector: Tensor, group: dict[str, Any]) -> None:
-        assert vector.grad is not None
-        state, comm = self.state[vector], self._comm
-        if STATE not in state:
-            state[STATE] = torch.zeros_like(vector)
-        torch.add(vector.grad, state[STATE], alpha=MOMENTUM, out=state[STATE])
+    def _muon_step(self, vector: Tensor, group: dict[str, Any]) -> None:
+        gradient, state, comm = vector.grad, self.state[vector], self._comm
+        assert gradient is not None
+        if MOMENTUM_KEY not in state:
+            state[MOMENTUM_KEY] = torch.zeros_like(vector)
+        momentum = state[MOMENTUM_KEY]
+        torch.add(gradient, momentum, alpha=MOMENTUM, out=momentum)
         vector.mul_(1 - group["lr"] * group["weight_decay"])
 
-        def nesterov(matrix: Matrix) -> Tensor:
-            return matrix.part(vector.grad).add(matrix.part(state[STATE]), alpha=MOMENTUM).to(comm.device)  # type: ignore[arg-type]
+        def nesterov_momentum(matrix: MatrixSlice) -> Tensor:
+            return matrix.view_in(gradient).add(matrix.view_in(momentum), alpha=MOMENTUM).to(comm.device)
 
-        def apply(matrix: Matrix, update: Tensor) -> None:
-            own = update.view(-1).narrow(0, matrix.start, matrix.size)
-            matrix.part(vector).sub_(own.to(vector.device), alpha=group["lr"])
+        def apply(matrix: MatrixSlice, update: Tensor) -> None:
+            local_update = update.view(-1).narrow(0, matrix.start, matrix.size)
+            matrix.view_in(vector).sub_(local_update.to(vector.device), alpha=group["lr"])
 
         for matrix in self._matrices[vector]:
-            if matrix.size and not matrix.is_shared:
-                apply(matrix, orthogonalised(nesterov(matrix).view(matrix.shape)))
+            if matrix.size and not matrix.spans_ranks:
+                apply(matrix, orthogonalised(nesterov_momentum(matrix).view(matrix.shape)))
 
-        # A matrix that straddles ranks goes to one of them. Each takes one at a time, so that they work side by side.
-        shared = [matrix for matrix in self._matrices[vector] if matrix.is_shared]
-        for first in range(0, len(shared), comm.world):
-            in_turn, own = shared[first : first + comm.world], None
-            for owner, matrix in enumerate(in_turn):
+        # A matrix that spans ranks is assembled on one of them, its owner, which computes the update and broadcasts
+        # it. In each round every rank owns one matrix, so that they work in parallel.
+        split_matrices = [matrix for matrix in self._matrices[vector] if matrix.spans_ranks]
+        for first in range(0, len(split_matrices), comm.world):
+            round_matrices = split_matrices[first : first + comm.world]
+            owned_momentum = None
+            for owner, matrix in enumerate(round_matrices):
                 whole = torch.zeros(matrix.shape, device=comm.device)
-                whole.view(-1).narrow(0, matrix.start, matrix.size).copy_(nesterov(matrix))
+                whole.view(-1).narrow(0, matrix.start, matrix.size).copy_(nesterov_momentum(matrix))
                 comm.reduce_to_(owner, whole)
-                own = whole if owner == comm.rank else own
-            update = None if own is None else orthogonalised(own)
-            for owner, matrix in enumerate(in_turn):
-                whole = (
-                    update
-                    if update is not None and owner == comm.rank
-                    else torch.empty(matrix.shape, device=comm.device)
-                )
+                if owner == comm.rank:
+                    owned_momentum = whole
+            owned_update = None if owned_momentum is None else orthogonalised(owned_momentum)
+            for owner, matrix in enumerate(round_matrices):
+                if owned_update is not None and owner == comm.rank:
+                    whole = owned_update
+                else:
+                    whole = torch.empty(matrix.shape, device=comm.device)
                 apply(matrix, comm.broadcast_from_(owner, whole))

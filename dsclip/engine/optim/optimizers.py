@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from dsclip.config import OptimConfig
 from dsclip.engine.json.file import AUTO
-from dsclip.engine.json.screening import parameters_of
+from dsclip.engine.json.screening import read_params
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.optim import json_schedulers
 from dsclip.engine.optim.muon import Muon
@@ -22,19 +22,21 @@ from dsclip.utils.units import counted
 
 CLIP_BETAS, CLIP_EPS = (0.9, 0.98), 1e-6
 
-# ZeRO flattens all layers into one vector, so only rules that treat each element alone stay right.
-_NAMES = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "RAdam")
-_KINDS: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in _NAMES} | {"lion": Lion}
+# ZeRO flattens all layers into one vector, so only element-wise optimizers stay correct.
+_TORCH_OPTIMIZER_NAMES = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "RAdam")
+_OPTIMIZER_CLASSES: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in _TORCH_OPTIMIZER_NAMES} | {
+    "lion": Lion
+}
 
 
-def _kind_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig) -> tuple[Any, dict[str, Any]]:
-    """The torch optimizer that does what DeepSpeed would do for the JSON's block, and its arguments."""
+def _class_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig) -> tuple[Any, dict[str, Any]]:
+    """Returns the torch optimizer class that does what DeepSpeed would for the JSON's block, and its arguments."""
     defaults = {"lr": schedule.peak, "betas": CLIP_BETAS, "eps": CLIP_EPS, "weight_decay": schedule.weight_decay}
     block = settings.written.get("optimizer") or {"type": "AdamW", "params": dict.fromkeys(defaults, AUTO)}
     name = str(block.get("type")).lower()
     require(name != "muon", 'For Muon, remove the JSON\'s "optimizer" block, and add --optim.kind muon.')
-    require(name in _KINDS, f'"optimizer.type" must be one of {", ".join(_NAMES)} or Lion.')
-    options = {"lr": schedule.peak} | parameters_of("optimizer", block, defaults)
+    require(name in _OPTIMIZER_CLASSES, f'"optimizer.type" must be one of {", ".join(_TORCH_OPTIMIZER_NAMES)} or Lion.')
+    options = {"lr": schedule.peak} | read_params("optimizer", block, defaults)
 
     # DeepSpeed's Adam decouples its weight decay unless told otherwise, and has none by default.
     if options.pop("adam_w_mode", True) and name == "adam":
@@ -51,120 +53,139 @@ def _kind_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig
         options.pop("fused", None)  # a fused step unscales inside its kernel, after dsclip has clipped
     elif name in ("adam", "adamw"):
         options.setdefault("fused", not options.get("foreach"))
-    return _KINDS[name], options
+    return _OPTIMIZER_CLASSES[name], options
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """One optimizer and one schedule, for the towers and the temperature alike."""
+    """Describes a run's optimizer and learning rate schedule, and builds them for the towers and the temperature."""
 
     kind: Any
+    """The optimizer's class."""
     options: dict[str, Any]
+    """The keyword arguments of that class."""
     schedule: Schedule
     scheduler_block: dict[str, Any] | None
-    only_own_rates: bool = False
-    """The run's learning rate is 0, and a tower has its own. The schedule then follows the fastest tower."""
+    """The JSON's "scheduler", which replaces the curve of `schedule` if it is given."""
+    only_tower_lrs: bool = False
+    """Whether the run's learning rate is 0 and a tower has its own. The schedule then peaks at the towers' highest."""
 
     @classmethod
     def read(
-        cls, settings: Settings, schedule: Schedule, flags: OptimConfig, recorded: Mapping[str, Any] | None = None
+        cls,
+        settings: Settings,
+        schedule: Schedule,
+        flags: OptimConfig,
+        recorded_settings: Mapping[str, Any] | None = None,
     ) -> "UpdateRule":
-        """Combine the JSON's blocks with the flags and their defaults. A wrong block is refused here, at the start.
+        """Combines the JSON's optimizer and scheduler blocks with the --optim flags and their defaults.
 
-        `recorded` has the adjustable settings of a run that resumes. What it began with gets a notice, and no refusal.
+        A wrong block raises a `UserError` here, before training starts. For a resumed run, `recorded_settings`
+        holds the adjustable settings that it was saved with. A problem that the run already had then gives only a
+        notice.
         """
-        recorded = recorded or {}
-        kind, options = _kind_and_options(settings, schedule, flags)
-        block = settings.written.get("scheduler") or None
+        recorded_settings = recorded_settings or {}
+        optimizer_class, options = _class_and_options(settings, schedule, flags)
+        scheduler_block = settings.written.get("scheduler") or None
         require(
-            not block or flags.schedule == "cosine", 'For --optim.schedule wsd, remove the JSON\'s "scheduler" block.'
+            not scheduler_block or flags.schedule == "cosine",
+            'For --optim.schedule wsd, remove the JSON\'s "scheduler" block.',
         )
-        scheduler_peak = json_schedulers.own_peak(block, schedule) if block else None
+        scheduler_peak = json_schedulers.overriding_peak(scheduler_block, schedule) if scheduler_block else None
         peak = options["lr"] if scheduler_peak is None else scheduler_peak
-        if block and peak != options["lr"]:
-            _explain_schedulers_peak(block, peak, options["lr"], is_resumed=bool(recorded))
+        if scheduler_block and peak != options["lr"]:
+            _report_scheduler_peak(scheduler_block, peak, options["lr"], is_resumed=bool(recorded_settings))
 
-        fastest_tower = max(flags.image_lr or 0, flags.text_lr or 0)
-        only_own_rates = peak == 0 and fastest_tower > 0
-        if only_own_rates:
+        highest_tower_lr = max(flags.image_lr or 0, flags.text_lr or 0)
+        only_tower_lrs = peak == 0 and highest_tower_lr > 0
+        if only_tower_lrs:
             require(scheduler_peak is None, "The JSON's scheduler has a peak learning rate of 0, so nothing trains.")
-            peak = options["lr"] = fastest_tower
+            peak = options["lr"] = highest_tower_lr
 
-        rule = cls(kind, options, dataclasses.replace(schedule, peak=peak), block, only_own_rates)
-        spare = rule.optimizer([torch.zeros(1)])
-        if block:
-            fault = json_schedulers.rehearse(block, rule.schedule, spare)
-            _refuse(fault, is_under_way=recorded.get("schedule.steps") == schedule.steps)
-        warmup = json_schedulers.warmup_steps(block, schedule) if block else schedule.warmup
-        in_effect = {
-            "lr": 0 if only_own_rates else peak,
+        rule = cls(optimizer_class, options, dataclasses.replace(schedule, peak=peak), scheduler_block, only_tower_lrs)
+        throwaway_optimizer = rule.optimizer([torch.zeros(1)])
+        if scheduler_block:
+            problem = json_schedulers.dry_run(scheduler_block, rule.schedule, throwaway_optimizer)
+            _refuse_or_notice(problem, run_began_with_it=recorded_settings.get("schedule.steps") == schedule.steps)
+        warmup = json_schedulers.warmup_steps(scheduler_block, schedule) if scheduler_block else schedule.warmup
+        effective_values = {
+            "lr": 0 if only_tower_lrs else peak,
             "weight_decay": options.get("weight_decay", 0),
             "warmup": warmup,
         }
-        for name, value in in_effect.items():
-            given = getattr(flags, name)
-            if given not in (None, value):
-                _refuse(_contradiction(name, given, value), is_under_way=recorded.get(f"--optim.{name}") == given)
+        _check_flags_take_effect(flags, effective_values, recorded_settings)
         if warmup > schedule.steps:
             notice("The run ends before its warm-up does, so it never reaches the peak learning rate.")
         return rule
 
-    def lr_factor(self, own_lr: float | None, fraction: float = 1.0) -> float:
-        """A group's learning rate over the schedule's. It peaks at `own_lr`, or else at this fraction of the run's."""
-        if own_lr is not None and self.schedule.peak:
-            return own_lr / self.schedule.peak
-        return 0.0 if self.only_own_rates else fraction
+    def lr_factor(self, tower_lr: float | None, fraction: float = 1.0) -> float:
+        """Returns the ratio of a parameter group's learning rate to the schedule's.
+
+        The group peaks at `tower_lr` if that is given, and otherwise at `fraction` times the run's learning rate.
+        """
+        if tower_lr is not None and self.schedule.peak:
+            return tower_lr / self.schedule.peak
+        return 0.0 if self.only_tower_lrs else fraction
 
     def describe(self) -> str:
-        """The optimizer and its schedule, for the run's summary."""
-        shape = f"{counted(self.schedule.warmup, 'step')} of warm-up, {self.schedule.describe_decay()}"
+        """Returns the optimizer and its schedule in one line, for the run's summary."""
+        curve = f"{counted(self.schedule.warmup, 'step')} of warm-up, {self.schedule.describe_decay()}"
         if self.scheduler_block:
-            shape = self.scheduler_block["type"]
-        scope = " (0 outside the towers that have their own)" if self.only_own_rates else ""
-        return f"{self.kind.__name__}, learning rate {self.schedule.peak:.3g}{scope}, {shape}"
+            curve = self.scheduler_block["type"]
+        scope = " (0 outside the towers that have their own)" if self.only_tower_lrs else ""
+        return f"{self.kind.__name__}, learning rate {self.schedule.peak:.3g}{scope}, {curve}"
 
     def averages(self) -> int:
-        """How many values the optimizer keeps for each parameter."""
+        """Returns how many state values the optimizer keeps for each weight, such as 2 for Adam's two moments."""
         probe = torch.zeros(2)
         probe.grad = torch.zeros(2)
         optimizer = self.optimizer([probe])
         optimizer.step()
-        return sum(torch.is_tensor(value) and value.shape == probe.shape for value in optimizer.state[probe].values())
+        state = optimizer.state[probe]
+        return sum(torch.is_tensor(value) and value.shape == probe.shape for value in state.values())
 
     def optimizer(self, groups: Iterable[Any]) -> Optimizer:
-        """A new optimizer over these parameters or parameter groups."""
+        """Returns a new optimizer over these parameters or parameter groups."""
         try:
             return self.kind(groups, **self.options)
         except (TypeError, ValueError, IndexError) as error:
             raise UserError(f'The JSON\'s "optimizer" block is wrong: {first_line(error)}') from error
 
     def scheduler(self, optimizer: Optimizer) -> Any:
-        """A new scheduler that drives this optimizer's learning rate."""
+        """Returns a new scheduler that drives this optimizer's learning rate."""
         if self.scheduler_block:
             return json_schedulers.build(self.scheduler_block, self.schedule, optimizer)
         return torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule.fraction_of_peak)
 
 
-def _refuse(fault: str | None, is_under_way: bool) -> None:
-    """A run that began in this way goes on in it."""
-    if fault and is_under_way:
-        notice(f"This run goes on as it began, by the DeepSpeed JSON. {fault}")
-    elif fault:
-        raise UserError(fault)
+def _refuse_or_notice(problem: str | None, run_began_with_it: bool) -> None:
+    """Raises the problem, if there is one. A resumed run that began with it gets only a notice, so it can finish."""
+    if problem and run_began_with_it:
+        notice(f"This run goes on as it began, by the DeepSpeed JSON. {problem}")
+    elif problem:
+        raise UserError(problem)
 
 
-def _contradiction(flag: str, given: float, in_json: float) -> str:
-    return (
-        f"--optim.{flag} is {given:g}, and the DeepSpeed JSON makes it {in_json:g}.\n"
-        f'For the flag\'s value, write "{AUTO}" in the JSON, or remove that block. '
-        f"For the JSON's, leave the flag out, or give --optim.{flag} null where a recipe sets it."
-    )
+def _check_flags_take_effect(
+    flags: OptimConfig, effective_values: dict[str, float], recorded_settings: Mapping[str, Any]
+) -> None:
+    """Refuses an --optim flag that was given, if the JSON makes the run use another value."""
+    for name, json_value in effective_values.items():
+        flag_value = getattr(flags, name)
+        if flag_value not in (None, json_value):
+            problem = (
+                f"--optim.{name} is {flag_value:g}, and the DeepSpeed JSON makes it {json_value:g}.\n"
+                f'For the flag\'s value, write "{AUTO}" in the JSON, or remove that block. '
+                f"For the JSON's, leave the flag out, or give --optim.{name} null where a recipe sets it."
+            )
+            _refuse_or_notice(problem, run_began_with_it=recorded_settings.get(f"--optim.{name}") == flag_value)
 
 
-def _explain_schedulers_peak(block: dict[str, Any], peak: float, optimizers_rate: float, is_resumed: bool) -> None:
-    said = f"The JSON's scheduler, {block.get('type')}, sets the peak learning rate to {peak:g}"
-    if json_schedulers.states_peak(block):
-        notice(f"{said}.")
+def _report_scheduler_peak(block: dict[str, Any], peak: float, optimizer_lr: float, is_resumed: bool) -> None:
+    """Reports that the scheduler overrides the optimizer's rate. Refuses if it does so only by its own default."""
+    statement = f"The JSON's scheduler, {block.get('type')}, sets the peak learning rate to {peak:g}"
+    if json_schedulers.gives_peak(block):
+        notice(f"{statement}.")
     else:
         advice = f'Add "warmup_max_lr": "{AUTO}" to its "params", or the rate that you mean.'
-        _refuse(f"{said} by a default of its own, in place of {optimizers_rate:g}. {advice}", is_resumed)
+        _refuse_or_notice(f"{statement} by a default of its own, in place of {optimizer_lr:g}. {advice}", is_resumed)

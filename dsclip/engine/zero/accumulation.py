@@ -8,38 +8,41 @@ from torch import Tensor
 
 from dsclip.engine.json.settings import Settings
 
-# A CPU widens one operand before it adds. So many elements at a time keep that copy in its cache.
-_CPU_PIECE = 2**17
+# A CPU copies the 16-bit operand to fp32 before it adds. With slices of this size, that copy stays in its cache.
+_CPU_SLICE_ELEMENTS = 2**17
 
 
 @torch.no_grad()
-def _add(total: Tensor, gradient: Tensor) -> None:
-    piece = _CPU_PIECE if total.is_cpu else total.numel()
-    for sums, values in zip(total.view(-1).split(piece), gradient.reshape(-1).split(piece), strict=True):
+def _add_into(total: Tensor, gradient: Tensor) -> None:
+    slice_size = _CPU_SLICE_ELEMENTS if total.is_cpu else total.numel()
+    for sums, values in zip(total.view(-1).split(slice_size), gradient.reshape(-1).split(slice_size), strict=True):
         sums.add_(values)
 
 
 def _accumulate_in_zero_1(parameter: Any) -> None:
+    """Moves a parameter's new gradient into the fp32 sum that ZeRO 1 keeps for it."""
     if parameter.grad is None:
         return
     if parameter.grad_accum is None:
         parameter.grad_accum = parameter.grad.float().contiguous()
     else:
-        _add(parameter.grad_accum, parameter.grad)
+        _add_into(parameter.grad_accum, parameter.grad)
     parameter.grad = None
 
 
 def _accumulate_in_bf16_optimizer(optimizer: Any, parameter: Any, group: int, index: int) -> None:
+    """Moves a parameter's new gradient into the fp32 sum that DeepSpeed's BF16_Optimizer keeps for it."""
     if parameter.grad is None:
         return
+    # `_hp_grad` is DeepSpeed's name for a parameter's fp32 ("high precision") gradient.
     parameter._hp_grad = optimizer.fp32_groups_gradients[group][index]
-    _add(parameter._hp_grad, parameter.grad)
+    _add_into(parameter._hp_grad, parameter.grad)
     optimizer.fp32_groups_has_gradients[group][index] = True
     parameter.grad = None
 
 
 def accumulate_without_copies(optimizer: Any, settings: Settings) -> None:
-    """Replace that step in DeepSpeed's optimizer. Only stage 1 adds up whole gradients in another type."""
+    """Patches DeepSpeed's optimizer with the functions above. Only stage 1 sums whole gradients in a wider type."""
     if settings.stage == 1 and settings.reduces_whole_gradients:
         optimizer.accumulate_hp_grads_and_remove_lp = partial(_accumulate_in_bf16_optimizer, optimizer)
     elif settings.stage == 1:

@@ -1,4 +1,4 @@
-"""Abandons or rehearses a step inside DeepSpeed, which has no call for either. It reads private attributes."""
+"""Abandons a step, or rehearses one, inside DeepSpeed. It has no API for either, so this uses private attributes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,12 +21,15 @@ class Gradients:
 
     @property
     def can_be_dropped(self) -> bool:
-        """At ZeRO 3, an abandoned pass leaves parameters half gathered."""
+        """Whether `drop` is safe. It is not at ZeRO 3, where an abandoned pass leaves parameters half gathered."""
         return self._engine.settings.stage < 3
 
     @contextmanager
     def undoable(self) -> Iterator[None]:
-        """Wraps an update. If it fails before the optimizer has begun, the loss scale is as it was."""
+        """Wraps an update, and restores the loss scale if it fails.
+
+        After a failure, `update_has_begun` tells whether any weight may have changed.
+        """
         self.update_has_begun = False
         scaler_state = self._engine.scaler_state()
         try:
@@ -36,7 +39,7 @@ class Gradients:
             raise
 
     def drop(self) -> None:
-        """Forget the gradient so far, wherever a forward pass, a backward pass or a reduction broke off."""
+        """Discards the gradient so far, wherever a forward pass, a backward pass or a reduction broke off."""
         deepspeed = self._engine.deepspeed
         self._engine.masters.recover()
         deepspeed._running_engine_step = False
@@ -52,20 +55,23 @@ class Gradients:
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Within the block, `rehearse_update` may be called on gradients of zero. Then the optimizer is as new."""
+        """Sets the learning rate and weight decay to 0 for the block, and resets the optimizer's state after it.
+
+        Within the block, `rehearse_update` may be called on gradients of zero.
+        """
         engine, optimizer = self._engine, self._engine.masters.optimizer
-        scaler_state, had_state = engine.scaler_state(), set(optimizer.state)
-        rates = [{key: group[key] for key in ("lr", "weight_decay")} for group in optimizer.param_groups]
+        scaler_state, vectors_with_state = engine.scaler_state(), set(optimizer.state)
+        saved_options = [{key: group[key] for key in ("lr", "weight_decay")} for group in optimizer.param_groups]
         for group in optimizer.param_groups:
             group.update(lr=0.0, weight_decay=0.0)
-        # DeepSpeed would keep views of the first state that it sees, and so keep that alive for good.
+        # DeepSpeed would keep views of the first state that it sees, and so never free the rehearsal's.
         engine.deepspeed.optimizer._hp_optimizer_states_linked = True
         try:
             yield
         finally:
-            for group, rate in zip(optimizer.param_groups, rates, strict=False):
-                group.update(rate)
-            for vector in set(optimizer.state) - had_state:
+            for group, options in zip(optimizer.param_groups, saved_options, strict=False):
+                group.update(options)
+            for vector in set(optimizer.state) - vectors_with_state:
                 del optimizer.state[vector]
             for state in optimizer.state.values():  # Adagrad has a state from the start
                 if "step" in state:
@@ -73,13 +79,13 @@ class Gradients:
             engine.load_scaler_state(scaler_state)
 
     def rehearse_update(self) -> None:
-        """Make all the allocations of an update, at a learning rate of 0."""
+        """Runs DeepSpeed's update within `rehearsing`, which makes all its allocations and changes no weight."""
         self._engine.deepspeed.step()
 
 
 def _empty_buckets(zero: Any) -> None:
-    """Clear what ZeRO 1 and 2 keep between a backward pass and the update."""
-    for bucket in zero.ipg_buckets.values():
+    """Clears what the ZeRO 1 or 2 optimizer `zero` keeps between a backward pass and the update."""
+    for bucket in zero.ipg_buckets.values():  # "ipg" buckets hold the gradients that await reduction
         bucket.clear()
     zero._release_ipg_buffers()
     zero._clear_previous_reduced_grads()

@@ -14,13 +14,13 @@ class OptimizerState:
         self._engine, self._scalars = engine, scalars
 
     def state_dict(self) -> StateDict:
-        """This rank's part of the running averages, and the values that all ranks share."""
+        """Returns this rank's slices of the optimizer's state, and the values that all ranks share."""
         engine = self._engine
-        averages, count = engine.masters.state()
-        tensors = {f"optimizer-{kind}": engine.masters.pieces(vectors) for kind, vectors in averages.items()}
+        state, count = engine.masters.optimizer_state(), engine.masters.update_count()
+        tensors = {f"optimizer-{kind}": engine.masters.pieces(vectors) for kind, vectors in state.items()}
         values = {
             "updates": engine.updates,
-            "optimizer": {"kinds": list(averages), "count": count},
+            "optimizer": {"kinds": list(state), "count": count},
             "scalar_optimizer": {name: self._scalar_state(scalar) for name, scalar in self._scalars.items()},
             "loss_scaler": engine.scaler_state(),
         }
@@ -31,10 +31,10 @@ class OptimizerState:
         return {key: float(value) for key, value in state.items() if value is not None}
 
     def load_state_dict(self, stored: Stored) -> None:
-        """Take this rank's part from a checkpoint of any layout."""
+        """Loads this rank's part from a checkpoint of any ZeRO stage and number of ranks."""
         engine, manifest = self._engine, stored.manifest
         readers = {kind: stored.reader(f"optimizer-{kind}") for kind in manifest["optimizer"]["kinds"]}
-        engine.masters.load_state(readers, manifest["optimizer"]["count"])
+        engine.masters.load_optimizer_state(readers, manifest["optimizer"]["count"])
         engine.advance_schedule(manifest["updates"])
         engine.load_scaler_state(manifest["loss_scaler"])
         for name, scalar in self._scalars.items():

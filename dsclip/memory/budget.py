@@ -1,4 +1,4 @@
-"""The planner's part in a real run: "auto", --memory, and the check of the host."""
+"""Applies the planner to a training run: chooses its chunks for "auto" or --memory, and checks the host's memory."""
 
 import psutil
 import torch
@@ -14,7 +14,7 @@ from dsclip.errors import UserError, require
 from dsclip.memory.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.host import HostPlan, plan_host
 from dsclip.memory.search import default_chunking, leanest_chunking, least_memory, ranked_chunkings
-from dsclip.memory.zero import states
+from dsclip.memory.zero import zero_memory
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
@@ -22,14 +22,15 @@ from dsclip.utils.console import notice, say
 from dsclip.utils.units import format_size, parse_size
 
 
-def _estimator(config: TrainConfig, workload: Workload, rule: UpdateRule, device: torch.device) -> Estimator:
+def _make_estimator(config: TrainConfig, workload: Workload, rule: UpdateRule, device: torch.device) -> Estimator:
     return Estimator(config, starting_model(config, weights=False), workload, device, rule.averages())
 
 
 def _host_limit(config: TrainConfig) -> tuple[int, str]:
+    """Returns the bytes of host memory that this node's ranks may use, and a phrase that names the limit in errors."""
     if config.host_memory:
         return parse_size(config.host_memory, "--host_memory"), "--host_memory gives it"
-    # What the ranks have taken so far is part of what they need.
+    # The estimate includes what the ranks have already allocated, so add that back to what is free.
     return free_host_memory() + ranks_on_node() * psutil.Process().memory_info().rss, "the node can give it"
 
 
@@ -41,41 +42,47 @@ def plan_loading(
     chunking: Chunking,
     device: torch.device,
 ) -> HostPlan:
-    """How many images this rank keeps. A run that does not fit the host even without them is refused."""
-    ranks, (limit, source) = ranks_on_node(), _host_limit(config)
-    held = states(workload, settings, rule.averages())
+    """Returns this rank's host plan, which decides how many decoded images it keeps.
 
-    def plan_with(on_device: int) -> HostPlan:
-        parts = held.host | {"weights and their step": on_device * (device.type == "cpu")}
+    Raises a `UserError` if the run does not fit the host even with the smallest image buffer.
+    """
+    ranks = ranks_on_node()
+    limit, limit_phrase = _host_limit(config)
+    deepspeed_memory = zero_memory(workload, settings, rule.averages())
+
+    def plan_with(device_bytes: int) -> HostPlan:
+        # On a CPU, the device's memory is host memory too.
+        parts = deepspeed_memory.host | {"weights and their step": device_bytes if device.type == "cpu" else 0}
         workers = worker_count(config.data.workers)
         return plan_host(config, workload, settings, parts, chunking.image_chunk, workers, limit / ranks)
 
-    plan = plan_with(sum(held.resident.values()) + held.gradients.sums)
-    needed = ranks * (plan.total - plan.parts["pixels"])
-    if device.type == "cpu" and ranks * plan.total > limit / 2 and needed <= limit:
+    plan = plan_with(sum(deepspeed_memory.resident.values()) + deepspeed_memory.gradients.sums)
+    bytes_without_pixels = ranks * (plan.total - plan.parts["pixels"])
+    if device.type == "cpu" and ranks * plan.total > limit / 2 and bytes_without_pixels <= limit:
         # Tracing takes seconds, so the activations are counted only where they can matter.
-        plan = plan_with(_estimator(config, workload, rule, device).estimate(settings, chunking).peak)
-    largest = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
-    listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest)
+        plan = plan_with(_make_estimator(config, workload, rule, device).estimate(settings, chunking).peak)
+    largest_parts = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
+    listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest_parts)
     require(
         ranks * plan.total <= limit,
         f"This run needs {format_size(ranks * plan.total)} of host memory ({listing}), "
-        f"and {source} {format_size(limit)}.\nUse fewer --data.workers, less offload, smaller chunks or more nodes. "
+        f"and {limit_phrase} {format_size(limit)}.\n"
+        "Use fewer --data.workers, less offload, smaller chunks or more nodes. "
         "If more is free than that, say how much with --host_memory.",
     )
     return plan
 
 
 def free_budget(device: torch.device) -> int:
-    """The memory that a run on this device can count on now."""
+    """Returns the bytes that one rank on this device can count on now."""
     if device.type == "cuda":
-        # An estimate counts the context, about half of which is already out of what is free.
+        # An estimate includes the whole CUDA context, about half of which is already allocated, so add that back.
         return torch.cuda.mem_get_info(device)[0] + CUDA_CONTEXT_BYTES // 2
-    return free_host_memory() // (2 * ranks_on_node())
+    return free_host_memory() // (2 * ranks_on_node())  # half of this rank's share
 
 
 def refuse_auto_if_it_matters(workload: Workload) -> None:
-    """Refuse to choose the micro batch where it changes the gradient."""
+    """Raises a `UserError` if the gradient depends on the micro batch, which then must not be left at "auto"."""
     require(
         not workload.chunk_dependence,
         f"With {workload.chunk_dependence}, the micro batch changes the gradient, so dsclip will not choose it. "
@@ -83,32 +90,36 @@ def refuse_auto_if_it_matters(workload: Workload) -> None:
     )
 
 
-def _budget(config: TrainConfig, comm: Comm) -> tuple[int, bool]:
-    """The budget of every rank, and whether it is --memory's and not merely what is free."""
-    free = min(comm.exchange("budget", free_budget(comm.device)))
+def _device_budget(config: TrainConfig, comm: Comm) -> tuple[int, bool]:
+    """Returns each rank's budget in bytes, and True if --memory set it or False if it is just what is free."""
+    free_bytes = min(comm.exchange("budget", free_budget(comm.device)))
     if config.memory in (None, "auto"):
-        return free, False
-    asked = parse_size(str(config.memory), "--memory")
-    if comm.device.type == "cuda" and asked > free:
-        notice(f"--memory is {format_size(asked)}, and the GPU has {format_size(free)} free. Planning for that.")
-        return free, False
-    return asked, True
+        return free_bytes, False
+    requested_bytes = parse_size(str(config.memory), "--memory")
+    if comm.device.type == "cuda" and requested_bytes > free_bytes:
+        notice(
+            f"--memory is {format_size(requested_bytes)}, and the GPU has {format_size(free_bytes)} free. "
+            "Planning for that."
+        )
+        return free_bytes, False
+    return requested_bytes, True
 
 
 def plan_training(
     config: TrainConfig, workload: Workload, settings: Settings, rule: UpdateRule, comm: Comm
 ) -> Chunking:
-    """The chunks that a run begins with. Every rank must call it."""
+    """Returns the chunking that a run begins with. Every rank must call it."""
     if settings.micro and not config.memory:
         return default_chunking(settings, settings.micro, workload)
     if not settings.micro:
         refuse_auto_if_it_matters(workload)
-    budget, is_users_limit = _budget(config, comm)
-    estimator = _estimator(config, workload, rule, comm.device)
-    if fitting := ranked_chunkings(estimator, settings, budget):
-        chunking = fitting[0]
+    budget, is_users_limit = _device_budget(config, comm)
+    estimator = _make_estimator(config, workload, rule, comm.device)
+    if chunkings := ranked_chunkings(estimator, settings, budget):
+        chunking = chunkings[0]
     elif comm.device.type == "cuda" and not is_users_limit:
-        chunking = leanest_chunking(estimator, settings)  # the margin may be too wide, and the rehearsal will tell
+        # The estimate's margin may be too wide. The rehearsal will show whether this really fits.
+        chunking = leanest_chunking(estimator, settings)
     else:
         raise UserError(
             f"With this DeepSpeed JSON a step needs {format_size(least_memory(estimator, settings))}, "

@@ -1,4 +1,4 @@
-"""How long a plan's run will take: estimated for a notional GPU, or measured on this machine."""
+"""Forecasts how long a plan's run will take: estimated for the reference GPU, or measured on this machine."""
 
 import math
 from dataclasses import dataclass
@@ -14,52 +14,52 @@ from dsclip.errors import require
 from dsclip.memory.cost import Cost
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.layouts import DECODES_PER_SECOND, Plan, assumed_workers
-from dsclip.memory.search import FLOPS, overhead_seconds, relative_time, seconds_per_operation
-from dsclip.memory.timing import LoaderTiming, StepTiming, Trial, time_loader, time_steps
+from dsclip.memory.speed_model import FLOPS, overhead_seconds, relative_time, seconds_per_operation
+from dsclip.memory.timing import LoaderTiming, StepTiming, TimingJob, time_loader, time_steps
 from dsclip.utils.console import notice, say
 from dsclip.utils.units import counted, format_speed
 
 CHUNKINGS_TIMED = 3
-CLOSE_ENOUGH = 1.15
-"""Another layout is timed too if the planner expects it to take at most this much longer."""
-WORTH_COMPILING = 1.05
-"""A smaller gain is within the noise, and not worth the wait at each start."""
+MAX_RIVAL_SLOWDOWN = 1.15
+"""A second layout is timed too, if it is expected to take at most this many times as long as the best."""
+MIN_COMPILE_SPEEDUP = 1.05
+"""A smaller gain from torch.compile is within the noise, and not worth the wait at each start."""
 READING_COST = 0.15
-"""Of reading a sample and tokenizing its caption, in whole decodes."""
+"""The time to read a sample and tokenize its caption, as a fraction of the time to decode its image."""
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """The times of one rank."""
+    """The expected speed of a plan. Its times are those of one rank."""
 
     plan: Plan
     step_seconds: float
-    """With the batch already loaded."""
+    """The time of a step whose batch is already loaded."""
     loading_seconds: float
-    """That the loader takes for a local batch."""
+    """The time that the loader takes for a local batch."""
     workers: int
     contention: float = 0.0
     """The fraction of the loading time that the workers take from the step, for lack of cores."""
     seconds_per_stored_sample: float = 0.0
-    """In the passes before the first step."""
+    """The time to precompute one sample's embeddings before the first step."""
     compiled: bool = False
     is_measured: bool = False
 
     @property
     def pairs_per_second(self) -> float:
-        """Of the whole run, with loading."""
+        """The speed of all ranks together, including loading."""
         if not self.workers:
             return self.plan.settings.batch / (self.step_seconds + self.loading_seconds)
-        computing = self.step_seconds + self.contention * self.loading_seconds
-        return self.plan.settings.batch / max(self.loading_seconds, computing)
+        compute_seconds = self.step_seconds + self.contention * self.loading_seconds
+        return self.plan.settings.batch / max(self.loading_seconds, compute_seconds)
 
     @property
     def cores_needed(self) -> int:
-        """For each rank: the workers that keep up with the model, and the rank itself."""
+        """The cores that a rank needs: one for itself, and one for each worker needed to keep up with the model."""
         return math.ceil(self.loading_seconds * max(1, self.workers) / self.step_seconds) + 1
 
     def figures(self, steps: int | None, samples: int = 0) -> dict[str, Any]:
-        """What --json adds. `samples` is the size of the data, where it is known."""
+        """Returns the forecast's entries for --json. `samples` is the size of the data, or 0 if that is unknown."""
         settings = self.plan.settings
         figures = {
             "pairs_per_second": self.pairs_per_second,
@@ -70,32 +70,32 @@ class Forecast:
         }
         if not steps:
             return figures
-        storing = samples * self.seconds_per_stored_sample / settings.world
-        return figures | {"hours": (storing + steps * settings.batch / self.pairs_per_second) / 3600}
+        precompute_seconds = samples * self.seconds_per_stored_sample / settings.world
+        return figures | {"hours": (precompute_seconds + steps * settings.batch / self.pairs_per_second) / 3600}
 
     def describe(self, steps: int | None, samples: int = 0) -> str:
-        """The same in a few lines."""
+        """Returns the forecast as a few lines of text."""
         figures = self.figures(steps, samples)
-        model, loader = figures["model_pairs_per_second"], figures["loader_pairs_per_second"]
-        how = "measured" if self.is_measured else "estimated"
-        limit = "loader" if loader < model else "model"
+        model_speed, loader_speed = figures["model_pairs_per_second"], figures["loader_pairs_per_second"]
+        method = "measured" if self.is_measured else "estimated"
+        bottleneck = "loader" if loader_speed < model_speed else "model"
         lines = [
-            f"Speed: {format_speed(self.pairs_per_second)}, limited by the {limit} ({how})",
-            f"  the model takes {format_speed(model)}{', compiled' if self.compiled else ''}",
-            f"  the loader gives {format_speed(loader)} with {counted(self.workers, 'worker')} a rank",
+            f"Speed: {format_speed(self.pairs_per_second)}, limited by the {bottleneck} ({method})",
+            f"  the model takes {format_speed(model_speed)}{', compiled' if self.compiled else ''}",
+            f"  the loader gives {format_speed(loader_speed)} with {counted(self.workers, 'worker')} a rank",
             f"  to keep up, a rank needs {counted(self.cores_needed, 'core')}",
         ]
         if not self.is_measured:
             lines.append(
                 f"  this assumes a GPU of {FLOPS / 1e12:g} TFLOP/s and images of 256 px; --measure times yours"
             )
-        elif loader < model:
+        elif loader_speed < model_speed:
             lines.append("  `dsclip pack` shrinks large images once, which makes them faster to load")
         if steps:
-            lines.append(f"Time: {_format_hours(figures['hours'])}, without scoring and saving ({how})")
+            lines.append(f"Time: {_format_hours(figures['hours'])}, without scoring and saving ({method})")
         else:
             hours = 1e6 / self.pairs_per_second / 3600
-            lines.append(f"Time: {_format_hours(hours)} for each million pairs ({how})")
+            lines.append(f"Time: {_format_hours(hours)} for each million pairs ({method})")
         return "\n".join(lines)
 
 
@@ -104,56 +104,68 @@ def _format_hours(hours: float) -> str:
 
 
 def estimate(estimator: Estimator, plan: Plan, cost: Cost) -> Forecast:
-    """The forecast for a notional 24 GB GPU, from the traced operations."""
+    """Returns the forecast for the reference GPU of speed_model.py, from the traced operations."""
     settings, workers = plan.settings, assumed_workers(estimator.config)
-    per_operation = seconds_per_operation(settings)
-    per_decode = 1 / DECODES_PER_SECOND / max(1, workers)
-    products = settings.local_batch * cost.per_pair * per_operation
+    operation_seconds = seconds_per_operation(settings)
+    decode_seconds = 1 / DECODES_PER_SECOND / max(1, workers)
+    matmul_seconds = settings.local_batch * cost.per_pair * operation_seconds
+    precompute_seconds = 0.0
+    if cost.once_per_sample:
+        precompute_seconds = max(cost.once_per_sample * operation_seconds, decode_seconds)
     return Forecast(
         plan,
-        step_seconds=products + overhead_seconds(estimator, settings, plan.chunking),
-        loading_seconds=settings.local_batch * (plan.loading.decodes_per_image or READING_COST) * per_decode,
+        step_seconds=matmul_seconds + overhead_seconds(estimator, settings, plan.chunking),
+        loading_seconds=settings.local_batch * (plan.loading.decodes_per_image or READING_COST) * decode_seconds,
         workers=workers,
-        seconds_per_stored_sample=cost.once_per_sample and max(cost.once_per_sample * per_operation, per_decode),
+        seconds_per_stored_sample=precompute_seconds,
     )
 
 
 def _measured(plan: Plan, timing: StepTiming, loader: LoaderTiming, device: torch.device) -> Forecast:
+    """Returns the forecast that follows from a timed step and a timed loader."""
     decodes = plan.loading.decodes_per_image
-    per_pair = decodes / loader.pairs_per_second if decodes else 1 / loader.pairs_per_second_undecoded
+    seconds_per_pair = decodes / loader.pairs_per_second if decodes else 1 / loader.pairs_per_second_undecoded
     # On a CPU, the workers may have to take their time from the towers' cores.
     wanted_cores = loader.workers + (torch.get_num_threads() if device.type == "cpu" else 1)
     missing_cores = min(loader.workers, max(0, wanted_cores - cores_per_rank()))
-    storing = timing.seconds_per_stored_sample
+    precompute_seconds = 0.0
+    if timing.seconds_per_stored_sample:
+        precompute_seconds = max(timing.seconds_per_stored_sample, 1 / loader.pairs_per_second)
     return Forecast(
         plan,
         step_seconds=timing.seconds,
-        loading_seconds=plan.settings.local_batch * per_pair,
+        loading_seconds=plan.settings.local_batch * seconds_per_pair,
         workers=loader.workers,
         contention=missing_cores / cores_per_rank(),
-        seconds_per_stored_sample=storing and max(storing, 1 / loader.pairs_per_second),
+        seconds_per_stored_sample=precompute_seconds,
         compiled=timing.compiled,
         is_measured=True,
     )
 
 
 def _shortlist(estimator: Estimator, plans: list[Plan]) -> list[list[Plan]]:
-    """The best plans of the best layout, and the best one that offloads otherwise if it comes close."""
+    """Returns the plans to time, grouped by layout.
+
+    They are the best few of the best layout, and the best with the other choice of offload if that comes close.
+    """
     best = plans[0]
-    limit = CLOSE_ENOUGH * relative_time(estimator, best.settings, best.chunking)
+    max_seconds = MAX_RIVAL_SLOWDOWN * relative_time(estimator, best.settings, best.chunking)
     rivals = [
         plan
         for plan in plans
         if plan.settings.offload_optimizer != best.settings.offload_optimizer
         and plan.chunking != best.chunking  # with the same chunks, offload can only be slower
-        and relative_time(estimator, plan.settings, plan.chunking) <= limit
+        and relative_time(estimator, plan.settings, plan.chunking) <= max_seconds
     ]
-    own = [plan for plan in plans if plan.settings == best.settings]
-    return [own[:CHUNKINGS_TIMED], *([rivals[:1]] if rivals and estimator.device.type == "cuda" else [])]
+    same_layout = [plan for plan in plans if plan.settings == best.settings]
+    groups = [same_layout[:CHUNKINGS_TIMED]]
+    if rivals and estimator.device.type == "cuda":
+        groups.append(rivals[:1])
+    return groups
 
 
 def measure(estimator: Estimator, plans: list[Plan], dataset: Dataset, ranks_on_node: int) -> Forecast:
-    """Time the loader and the best of these plans, which come fastest first, and return the winner's forecast."""
+    """Times the loader and the best of these plans, which come fastest first, and returns the winner's forecast."""
     config, settings, device = estimator.config, plans[0].settings, estimator.device
     if device.type == "cpu":
         notice("This machine has no GPU, so the plan and its times are for the CPU.")
@@ -171,9 +183,22 @@ def measure(estimator: Estimator, plans: list[Plan], dataset: Dataset, ranks_on_
     for group in _shortlist(estimator, plans):
         say(f"Timing {group[0].settings.describe()}")
         by_chunking = {plan.chunking: plan for plan in group}
-        to_beat = min((forecast.step_seconds for forecast in forecasts if not forecast.compiled), default=math.inf)
-        trial = Trial(config, estimator.workload, group[0].settings, list(by_chunking), loader, to_beat)
-        forecasts += (_measured(by_chunking[each.chunking], each, loader, device) for each in time_steps(trial))
+        uncompiled_seconds = [forecast.step_seconds for forecast in forecasts if not forecast.compiled]
+        job = TimingJob(
+            config=config,
+            workload=estimator.workload,
+            settings=group[0].settings,
+            chunkings=list(by_chunking),
+            loader_timing=loader,
+            seconds_to_beat=min(uncompiled_seconds, default=math.inf),
+        )
+        for timing in time_steps(job):
+            forecasts.append(_measured(by_chunking[timing.chunking], timing, loader, device))
     require(forecasts, "Every plan ran out of memory. Stop other programs on the GPU, or lower --memory.")
     say("")
-    return min(forecasts, key=lambda forecast: forecast.step_seconds * (WORTH_COMPILING if forecast.compiled else 1))
+    return min(forecasts, key=_ranking_seconds)
+
+
+def _ranking_seconds(forecast: Forecast) -> float:
+    """Returns the step's time, with a handicap if it needs compiling."""
+    return forecast.step_seconds * (MIN_COMPILE_SPEEDUP if forecast.compiled else 1)

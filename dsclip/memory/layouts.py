@@ -1,4 +1,4 @@
-"""The fastest DeepSpeed JSON for a GPU: its ZeRO stage, offload and checkpointing."""
+"""Finds the fastest DeepSpeed JSON for a GPU. A *layout* is a ZeRO stage with a choice of what is offloaded."""
 
 import math
 from collections.abc import Iterator
@@ -12,19 +12,22 @@ from dsclip.engine.json.batch_sizes import BATCH, MICRO
 from dsclip.engine.json.file import AUTO
 from dsclip.engine.json.settings import Settings, resolve
 from dsclip.errors import UserError
-from dsclip.memory.estimate import Estimate, Estimator, Parts
+from dsclip.memory.estimate import BytesByPart, Estimate, Estimator
 from dsclip.memory.host import HostPlan, plan_host
-from dsclip.memory.search import leanest_chunking, least_memory, ranked_chunkings, relative_time
+from dsclip.memory.search import leanest_chunking, least_memory, ranked_chunkings
+from dsclip.memory.speed_model import relative_time
 from dsclip.step.passes.chunks import Chunking
 from dsclip.utils.units import format_size
 
 ASSUMED_WORKERS = 8
 DECODES_PER_SECOND = 700
-"""By one worker, from shards of 256 px. It ranks the plans, and gives the cores where nothing is measured."""
+"""The images of 256 px that one worker decodes in a second. It is assumed wherever the loader is not timed."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One way to run: DeepSpeed's settings and a chunking, with the memory that they take on the device and host."""
+
     settings: Settings
     chunking: Chunking
     device: Estimate
@@ -32,8 +35,8 @@ class Plan:
     ranks_on_node: int
 
     @property
-    def host(self) -> Parts:
-        """For one node."""
+    def host(self) -> BytesByPart:
+        """The host memory of all ranks on one node, by part."""
         return {name: size * self.ranks_on_node for name, size in self.loading.parts.items() if size}
 
     @property
@@ -41,69 +44,82 @@ class Plan:
         return sum(self.host.values())
 
     def ds_config(self) -> dict[str, Any]:
-        """The DeepSpeed JSON that runs this plan."""
-        written = self.settings.written | {BATCH: self.settings.batch, MICRO: self.chunking.image_chunk}
+        """Returns the DeepSpeed JSON that runs this plan."""
+        ds_json = self.settings.written | {BATCH: self.settings.batch, MICRO: self.chunking.image_chunk}
         if not self.chunking.image_checkpointing:
-            written.pop("activation_checkpointing", None)
-        return written
+            ds_json.pop("activation_checkpointing", None)
+        return ds_json
 
 
 def assumed_workers(config: TrainConfig) -> int:
-    """A rank's loader workers, on a machine that may not be this one."""
+    """Returns a rank's loader workers: --data.workers, or a typical number, since the plan may be for elsewhere."""
     return ASSUMED_WORKERS if config.data.workers is None else config.data.workers
 
 
 def layouts(device: torch.device, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
-    """The ZeRO stages and offloads worth trying, from the most memory to the least."""
+    """Yields the settings of each layout worth trying, from the most memory to the least."""
     offload = {"device": "cpu", "pin_memory": True}
     base: dict[str, Any] = {BATCH: batch, MICRO: AUTO, "gradient_clipping": 1.0, "activation_checkpointing": {}}
     if precision != "fp32":
         base |= {precision: {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
-    lean = {"stage": 3, "stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance": 0}
-    for zero in (
+    lean_stage_3 = {"stage": 3, "stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance": 0}
+    for zero_block in (
         {"stage": 1},
         {"stage": 2},
-        lean,
+        lean_stage_3,
         {"stage": 1, "offload_optimizer": offload},
-        lean | {"offload_optimizer": offload},
-        lean | {"offload_optimizer": offload, "offload_param": offload},
+        lean_stage_3 | {"offload_optimizer": offload},
+        lean_stage_3 | {"offload_optimizer": offload, "offload_param": offload},
     ):
-        yield resolve(base | {"zero_optimization": zero}, ranks, device)
+        yield resolve(base | {"zero_optimization": zero_block}, ranks, device)
 
 
 def ranked_plans(
-    estimator: Estimator, choices: list[Settings], memory: int, host_limit: int | None = None, nodes: int = 1
+    estimator: Estimator,
+    candidate_settings: list[Settings],
+    device_limit: int,
+    host_limit: int | None = None,
+    nodes: int = 1,
 ) -> list[Plan]:
-    """The plans that fit, the fastest first. If none does, the error says what would."""
+    """Returns the plans that fit, the fastest first. If none does, raises a `UserError` that says what would.
+
+    `device_limit` is the bytes of one GPU, and `host_limit` those of one node.
+    """
     config = estimator.config
     workers = assumed_workers(config)
 
-    def plan(settings: Settings, chunking: Chunking) -> Plan:
-        ranks, held = settings.world // nodes, estimator.states(settings).host
+    def make_plan(settings: Settings, chunking: Chunking) -> Plan:
+        ranks, engine_parts = settings.world // nodes, estimator.states(settings).host
         budget = host_limit / ranks if host_limit else math.inf
-        loading = plan_host(config, estimator.workload, settings, held, chunking.image_chunk, workers, budget)
+        loading = plan_host(config, estimator.workload, settings, engine_parts, chunking.image_chunk, workers, budget)
         return Plan(settings, chunking, estimator.estimate(settings, chunking), loading, ranks)
 
-    def seconds(plan: Plan) -> tuple[float, float]:
-        computing = relative_time(estimator, plan.settings, plan.chunking)
+    def ranking_key(plan: Plan) -> tuple[float, float]:
+        """Returns the step's time, whether the model or the loader limits it, and the model's time to break ties."""
+        compute_seconds = relative_time(estimator, plan.settings, plan.chunking)
         decodes = plan.settings.local_batch * plan.loading.decodes_per_image
-        return max(computing, decodes / DECODES_PER_SECOND / max(1, workers)), computing
+        loading_seconds = decodes / DECODES_PER_SECOND / max(1, workers)
+        return max(compute_seconds, loading_seconds), compute_seconds
 
-    plans = [plan(settings, each) for settings in choices for each in ranked_chunkings(estimator, settings, memory)]
-    allowed = [plan for plan in plans if host_limit is None or plan.host_bytes <= host_limit]
-    if allowed:
-        return sorted(allowed, key=seconds)
+    plans = [
+        make_plan(settings, chunking)
+        for settings in candidate_settings
+        for chunking in ranked_chunkings(estimator, settings, device_limit)
+    ]
+    plans_within_host_limit = [plan for plan in plans if host_limit is None or plan.host_bytes <= host_limit]
+    if plans_within_host_limit:
+        return sorted(plans_within_host_limit, key=ranking_key)
     if plans:
-        least_host = min(plan.host_bytes for plan in plans)
+        least_host_bytes = min(plan.host_bytes for plan in plans)
         raise UserError(
-            f"What fits the GPU needs {format_size(least_host)} of host memory, above --host_memory.\n"
+            f"What fits the GPU needs {format_size(least_host_bytes)} of host memory, above --host_memory.\n"
             "That much would do, as might more nodes or fewer --data.workers."
         )
-    leanest = min(choices, key=lambda settings: least_memory(estimator, settings))
-    least = plan(leanest, leanest_chunking(estimator, leanest))
-    device_bytes, host_bytes = least.device.peak, least.host_bytes
+    leanest_settings = min(candidate_settings, key=lambda settings: least_memory(estimator, settings))
+    leanest_plan = make_plan(leanest_settings, leanest_chunking(estimator, leanest_settings))
+    device_bytes, host_bytes = leanest_plan.device.peak, leanest_plan.host_bytes
     raise UserError(
-        f"Nothing fits in {format_size(memory)}. A GPU of {format_size(device_bytes)} would do, "
-        f"with {leanest.describe()} and {format_size(host_bytes)} on the host.\n"
+        f"Nothing fits in {format_size(device_limit)}. A GPU of {format_size(device_bytes)} would do, "
+        f"with {leanest_settings.describe()} and {format_size(host_bytes)} on the host.\n"
         "So might more --ranks, or a smaller model, batch or queue."
     )

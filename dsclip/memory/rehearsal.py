@@ -1,4 +1,7 @@
-"""Meets a run's memory peaks before its first step, in a few chunks' time and without changing anything."""
+"""The *rehearsal*: a dry run that reaches a run's memory peaks before its first step.
+
+It takes only a few chunks' time, and changes no weight.
+"""
 
 import sys
 from collections.abc import Callable
@@ -18,36 +21,40 @@ from dsclip.step.workload import Workload
 
 @dataclass(frozen=True)
 class Peaks:
-    """In bytes."""
+    """The GPU memory, in bytes, that the rehearsal measured."""
 
     step: int
+    """The most that is allocated at any time."""
     first_update: int
-    """Beyond what is allocated when the update begins. The first one also makes the optimizer's state."""
+    """What the first update allocates beyond what is held when it begins. This includes the optimizer's state."""
     later_update: int
+    """The same for each later update."""
 
 
 def _blank_batch(workload: Workload, pairs: int, tokens: Tensor, size: Size) -> Batch:
-    """Black images under one caption. They take one image's memory."""
+    """Returns a batch of black images that all have this caption. It takes only one image's memory."""
     pixels = torch.zeros(1, *size, 3, dtype=torch.uint8).expand(pairs, -1, -1, -1)
     return Batch.made_up(pixels, tokens.expand(pairs, -1), workload.extra_captions)
 
 
-def _times_zero(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """All the work of `encode`, for a gradient of zero, which neither overflows nor moves a weight."""
+def _with_zero_output(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Wraps `encode` so that it does all its work, but its gradient is zero and cannot overflow or move a weight."""
     return lambda inputs: encode(inputs) * 0
 
 
-def _gradient(step: Step, batch: Batch) -> Pending:
-    """The real step with the whole batch's loss, but of each tower only the kept chunks and two more."""
+def _rehearse_gradient(step: Step, batch: Batch) -> Pending:
+    """Computes a gradient with the whole batch's loss, but runs only each tower's kept chunks and two more."""
     with step.phase("embed"):
-        work = step.cutter.cut(batch, sys.maxsize, step.chunking)  # late enough for the relevance filter to be on
+        late_step_number = sys.maxsize  # so that the relevance filter is on
+        work = step.cutter.cut(batch, late_step_number, step.chunking)
     most_chunks = max(tower.graphs_to_keep for tower in work.trained.values()) + 2
     for tower in work.passes.values():
-        tower.encode, tower.most_chunks = _times_zero(tower.encode), most_chunks
+        tower.encode, tower.most_chunks = _with_zero_output(tower.encode), most_chunks
     return step.workload.mode.gradient(step.ops, work)
 
 
-def _evaluation_chunk(step: Step, batch: Batch) -> None:
+def _rehearse_evaluation(step: Step, batch: Batch) -> None:
+    """Runs one chunk through each tower in evaluation mode."""
     with step.phase("evaluation"), step.towers.evaluating():
         work = step.cutter.cut(batch, 0, step.chunking)
         for tower in work.passes.values():
@@ -55,38 +62,41 @@ def _evaluation_chunk(step: Step, batch: Batch) -> None:
             tower.embed()
 
 
-def _update(step: Step) -> int:
-    """Returns the bytes that it took beyond those that were allocated."""
+def _rehearse_update(step: Step) -> int:
+    """Runs an update, and returns the most bytes that it allocated beyond those held when it began."""
     device = step.comm.device
     torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
+    allocated_before = torch.cuda.memory_allocated(device)
     try:
         with step.phase("update"):
             step.gradients.rehearse_update()
     except OutOfMemory as error:
         error.changed_nothing = False  # DeepSpeed may be halfway, and smaller chunks would not help
         raise
-    return torch.cuda.max_memory_allocated(device) - before
+    return torch.cuda.max_memory_allocated(device) - allocated_before
 
 
 def rehearse(step: Step, model: Model) -> Peaks:
-    """Run the worst chunks of each tower, the loss, the update and an evaluation chunk. Every rank must call it.
+    """Runs the worst chunks of each tower, the loss, the update and an evaluation chunk. Every rank must call it.
 
-    It leaves the optimizer as new, so a checkpoint's state is loaded afterwards.
+    It resets the optimizer's state, so a checkpoint must be loaded after it.
     """
     workload, device, pairs = step.workload, step.comm.device, step.engine.settings.local_batch
     # Long captions fill a chunk with tokens, and short ones fill it with rows.
-    *others, short = (_blank_batch(workload, pairs, model.tokenizer(["a"]), each.size) for each in workload.images)
-    long = _blank_batch(workload, pairs, model.tokenizer(["a " * model.context_length]), model.image_size)
-    peak, updates = 0, []
+    short_tokens, long_tokens = model.tokenizer(["a"]), model.tokenizer(["a " * model.context_length])
+    *small_image_batches, short_captions = (
+        _blank_batch(workload, pairs, short_tokens, each.size) for each in workload.images
+    )
+    long_captions = _blank_batch(workload, pairs, long_tokens, model.image_size)
+    peak, update_bytes = 0, []
     with step.rehearsing():
-        # The optimizer's state exists only from the first update on.
-        for batch in (short, long, *others, short):
-            pending = _gradient(step, batch)
+        # The first batch runs again at the end, because the optimizer's state exists only from the first update on.
+        for batch in (short_captions, long_captions, *small_image_batches, short_captions):
+            pending = _rehearse_gradient(step, batch)
             peak = max(peak, torch.cuda.max_memory_allocated(device))
-            updates.append(_update(step))
-            del pending
-        _evaluation_chunk(step, long)
+            update_bytes.append(_rehearse_update(step))
+            del pending  # held until here, as in a real step
+        _rehearse_evaluation(step, long_captions)
     peak = max(peak, torch.cuda.max_memory_allocated(device))
     torch.cuda.reset_peak_memory_stats(device)
-    return Peaks(peak, first_update=updates[0], later_update=updates[-1])
+    return Peaks(peak, first_update=update_bytes[0], later_update=update_bytes[-1])

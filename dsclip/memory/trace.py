@@ -16,82 +16,91 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-# A prime that no model has as a dimension. A tensor whose size it divides grows with the chunk and the
-# others do not, so one trace gives the memory at every chunk size.
+# The rows of a traced chunk: a prime that no model has as a dimension. A tensor whose size it divides grows with the
+# chunk and the others do not, so one trace gives the memory at every chunk size.
 ROWS = 1009
 MEASURED_ROWS = 2
+"""The size of the smaller of the two real chunks that `measure_chunk` runs."""
 # On a GPU, flash attention's backward pass adds up the queries' gradient in fp32, padded to this many positions.
 ATTENTION_TILE = 128
 
 
 class LiveBytes(TorchDispatchMode):
+    """While it is active, counts the bytes of live tensors, the FLOPs, and flash attention's largest workspace."""
+
     def __init__(self) -> None:
         super().__init__()
         self.live = np.zeros(2, dtype=np.int64)
-        """Bytes that are fixed, and bytes for each row."""
+        """The bytes alive now, as the pair (fixed bytes, bytes for each row of the chunk)."""
         self.history = [self.live.copy()]
+        """The value of `live` after each allocation."""
         self.flops = 0
         self.attention_workspace = 0
-        self._seen: set[int] = set()
+        self._live_storage_ids: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func._overloadpacket):
-            self.flops += formula(*args, **(kwargs or {}), out_val=output)
+        if count_flops := flop_registry.get(func._overloadpacket):
+            self.flops += count_flops(*args, **(kwargs or {}), out_val=output)
         if func._opname.startswith("_scaled_dot_product") and not func._opname.endswith("backward"):
             *batch_and_heads, positions, head_width = args[0].shape
-            padded = math.ceil(positions / ATTENTION_TILE) * ATTENTION_TILE
-            workspace = 4 * math.prod(batch_and_heads) * padded * head_width
+            padded_positions = math.ceil(positions / ATTENTION_TILE) * ATTENTION_TILE
+            workspace = torch.float32.itemsize * math.prod(batch_and_heads) * padded_positions * head_width
             self.attention_workspace = max(self.attention_workspace, workspace)
-        inputs = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+        input_storage_ids = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
         for storage in (t.untyped_storage() for t in tree_leaves(output) if isinstance(t, Tensor)):
-            if id(storage) not in inputs and id(storage) not in self._seen:
+            if id(storage) not in input_storage_ids and id(storage) not in self._live_storage_ids:
                 size = storage.nbytes()
-                parts = np.array([size, 0] if size % ROWS else [0, size // ROWS])
-                self._seen.add(id(storage))
-                self.live += parts
+                fixed_and_per_row = np.array([size, 0] if size % ROWS else [0, size // ROWS])
+                self._live_storage_ids.add(id(storage))
+                self.live += fixed_and_per_row
                 self.history.append(self.live.copy())
-                weakref.finalize(storage, self._free, id(storage), parts)
+                weakref.finalize(storage, self._free, id(storage), fixed_and_per_row)
         return output
 
-    def _free(self, key: int, parts: np.ndarray) -> None:
-        self._seen.discard(key)
-        self.live -= parts
+    def _free(self, storage_id: int, fixed_and_per_row: np.ndarray) -> None:
+        self._live_storage_ids.discard(storage_id)
+        self.live -= fixed_and_per_row
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The activations of one chunk, forward and backward."""
+    """A tower's activation memory and operations for one chunk, as a function of the chunk's rows."""
 
     history: np.ndarray
+    """A pair (fixed bytes, bytes for each row) for what is alive after each allocation."""
     graph: np.ndarray
+    """That pair at the end of the forward pass."""
     flops_per_row: float
-    """Of the forward pass."""
+    """The operations of the forward pass, for one image or caption."""
     workspace_per_row: int
     """Bytes that flash attention takes inside its kernel, where no trace sees them."""
 
-    def peak(self, rows: int) -> int:
-        """The most that is alive at any time."""
+    def peak_bytes(self, rows: int) -> int:
+        """Returns the most bytes alive at any time in the forward and backward pass."""
         return int((self.history @ (1, rows)).max())
 
-    def kept(self, rows: int) -> int:
-        """What stays alive between the forward and the backward pass."""
+    def graph_bytes(self, rows: int) -> int:
+        """Returns the bytes that stay alive between the forward and the backward pass."""
         return int(self.graph @ (1, rows))
 
 
 @contextmanager
 def faked(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -> Iterator[None]:
-    """Within the block tensors are fake, and so are those of `module`, which was built on the meta device."""
+    """Within the block, new tensors are fake, and so are those of `module`, which was built on the meta device.
+
+    The module's fake parameters have this `dtype`.
+    """
     with FakeTensorMode(allow_non_fake_inputs=True):
         fakes: dict[int, Any] = {}
         originals: list[tuple[Any, str, Tensor | None]] = []
-        for part in module.modules() if module else ():
-            for table in (part._parameters, part._buffers):
+        for submodule in module.modules() if module else ():
+            for table in (submodule._parameters, submodule._buffers):
                 for name, real in table.items():
                     if real is not None and id(real) not in fakes:
-                        weight = isinstance(real, nn.Parameter)
-                        fake = torch.empty(real.shape, dtype=dtype if weight else real.dtype)
-                        fakes[id(real)] = nn.Parameter(fake, real.requires_grad) if weight else fake
+                        is_parameter = isinstance(real, nn.Parameter)
+                        fake = torch.empty(real.shape, dtype=dtype if is_parameter else real.dtype)
+                        fakes[id(real)] = nn.Parameter(fake, real.requires_grad) if is_parameter else fake
                     originals.append((table, name, real))
                     table[name] = fakes.get(id(real))
         try:
@@ -103,7 +112,7 @@ def faked(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -
 
 @contextmanager
 def autocast_as_on_cuda() -> Iterator[None]:
-    """Within the block, the CPU's autocast widens what CUDA's does. A norm then keeps an fp32 copy of its input."""
+    """Within the block, the CPU's autocast runs norms and softmax in fp32 as CUDA's does, and so keeps fp32 inputs."""
 
     def in_fp32(operation: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -117,7 +126,10 @@ def autocast_as_on_cuda() -> Iterator[None]:
 
 
 def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
-    """Call it within `faked`. The parameters' gradients pass by, since the engine's buffers hold them."""
+    """Returns the footprint of `forward`, on `ROWS` rows, and of its backward pass. Call it within `faked`.
+
+    The parameters' gradients are freed at once, because they are counted with the engine's buffers.
+    """
     for parameter in module.parameters():
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
@@ -126,29 +138,44 @@ def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
         graph, flops = counter.live.copy(), counter.flops
         if output.requires_grad:
             (output * torch.empty_like(output)).sum().backward()
-    return Footprint(np.array(counter.history), graph, flops / ROWS, counter.attention_workspace // ROWS)
+    return Footprint(
+        history=np.array(counter.history),
+        graph=graph,
+        flops_per_row=flops / ROWS,
+        workspace_per_row=counter.attention_workspace // ROWS,
+    )
 
 
 def measure_chunk(module: nn.Module, forward: Callable[[int], Tensor]) -> Footprint:
-    """For code that cannot run on fake tensors: real chunks of two sizes in fp32, and a line through their bytes."""
-    few, more = (trace_chunk(module, partial(forward, rows)) for rows in (MEASURED_ROWS, 2 * MEASURED_ROWS))
+    """Returns the footprint of code that cannot run on fake tensors.
 
-    def fixed_and_per_row(of_few: int, of_more: int) -> np.ndarray:
-        per_row = max(0, of_more - of_few) // MEASURED_ROWS
-        return np.array([of_few - MEASURED_ROWS * per_row, per_row])
+    It runs real chunks of two sizes in fp32, and fits a line through their bytes. `forward` takes the number of
+    rows.
+    """
+    small, large = (trace_chunk(module, partial(forward, rows)) for rows in (MEASURED_ROWS, 2 * MEASURED_ROWS))
 
-    # Each trace took its chunk for one of ROWS rows, so its figures at ROWS are its totals.
-    graph = fixed_and_per_row(few.kept(ROWS), more.kept(ROWS))
-    peak = fixed_and_per_row(few.peak(ROWS), more.peak(ROWS))
-    # In so small a chunk the peak may be that of a weight's gradient, so the graph with a margin bounds it too.
-    history = np.array([peak, graph * 3 // 2])
+    def fit_line(small_bytes: int, large_bytes: int) -> np.ndarray:
+        per_row = max(0, large_bytes - small_bytes) // MEASURED_ROWS
+        return np.array([small_bytes - MEASURED_ROWS * per_row, per_row])
+
+    # `trace_chunk` assumes a chunk of ROWS rows, so its figures at ROWS are the totals of the chunk that really ran.
+    graph = fit_line(small.graph_bytes(ROWS), large.graph_bytes(ROWS))
+    peak_bytes = fit_line(small.peak_bytes(ROWS), large.peak_bytes(ROWS))
+    # In so small a chunk the peak may be that of a weight's gradient, so 1.5 times the graph is a second bound.
+    history = np.array([peak_bytes, graph * 3 // 2])
     return Footprint(
-        history, graph, few.flops_per_row * ROWS / MEASURED_ROWS, few.workspace_per_row * ROWS // MEASURED_ROWS
+        history=history,
+        graph=graph,
+        flops_per_row=small.flops_per_row * ROWS / MEASURED_ROWS,
+        workspace_per_row=small.workspace_per_row * ROWS // MEASURED_ROWS,
     )
 
 
 def trace_peak(action: Callable[[], object], rows: int = ROWS) -> int:
-    """The most bytes that `action` keeps alive. Call it within `faked`."""
+    """Returns the most bytes that `action` keeps alive. Call it within `faked`.
+
+    Tensors with a dimension of `ROWS` are counted as if that dimension were `rows`.
+    """
     with LiveBytes() as counter:
         action()
     return int((np.array(counter.history) @ (1, rows)).max())

@@ -1,10 +1,10 @@
-"""Two small steps with a save between them, through dsclip and through plain PyTorch in fp32."""
+"""`dsclip verify`: compares two small steps, with a save between them, with the same steps in plain fp32 PyTorch."""
 
 import dataclasses
 import gc
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -42,16 +42,21 @@ from dsclip.step.step import Step
 from dsclip.step.workload import Workload
 from dsclip.storage.checkpoint import Checkpoint, write_manifest, write_pieces
 from dsclip.utils.console import notice, say
-from dsclip.verify.plain_twin import Gradient, PlainTwin, ema_pull, orthogonalised_plainly
+from dsclip.verify.plain_twin import Gradient, PlainTwin, first_ema_rate, orthogonalised_by_svd
 from dsclip.verify.self_check import SelfCheck
 
-BOUNDS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
-CHUNKS = 4
-MUON_RATE = 0.01
+ERROR_BOUNDS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
+"""The largest relative error that passes, by the arithmetic that the towers use."""
+CHUNKS_PER_RANK = 4
+MAX_OVERFLOWS = 32
+"""How often a step is tried while fp16's loss scale comes down."""
+_TINY = 1e-30
+"""Keeps a divisor above zero."""
+MUON_LEARNING_RATE = 0.01
 LOSS_DROP = 0.05
-"""The fraction by which the first update should lower the loss: enough to show in the second step, and still tame."""
+"""The fraction by which the first update should lower the loss: enough to show in step 2, but not to diverge."""
 # Starting from zero, SGD's momentum buffer after one step is the gradient that the optimizer was given.
-_PROBE = {"type": "SGD", "params": {"lr": "auto", "momentum": 0.5}}
+_GRADIENT_REVEALING_SGD = {"type": "SGD", "params": {"lr": "auto", "momentum": 0.5}}
 _LABELS = {
     "image_tower": "step 1, image tower's gradient",
     "text_tower": "step 1, text tower's gradient",
@@ -71,20 +76,23 @@ class Overflow(Exception):
     """No loss scale gave a finite gradient."""
 
 
-def _norm(tensors: Any) -> float:
+def _total_norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(tensor.norm()) for tensor in tensors))
 
 
-def _plain_steps(twin: PlainTwin, batch_of: Callable[[int], Batch]) -> tuple[list[Gradient], float]:
-    """The twin's two gradients, and the learning rate of the update between them."""
-    first = twin.gradient(batch_of(1))
-    learning_rate = min(1.0, LOSS_DROP * first.loss / max(_norm(first.values.values()) ** 2, 1e-30))
+def _plain_steps(twin: PlainTwin, load_batch: Callable[[int], Batch]) -> tuple[list[Gradient], float]:
+    """Returns the twin's gradients of steps 1 and 2, and the learning rate of the update between them."""
+    first = twin.gradient(load_batch(1))
+    # To first order, an SGD step lowers the loss by the learning rate times the squared norm of the gradient.
+    squared_norm = _total_norm(first.values.values()) ** 2
+    learning_rate = min(1.0, LOSS_DROP * first.loss / max(squared_norm, _TINY))
     twin.first_update(learning_rate)
-    return [first, twin.gradient(batch_of(2))], learning_rate
+    return [first, twin.gradient(load_batch(2))], learning_rate
 
 
-def _until_applied(step: Step, batch: Batch, number: int) -> dict[str, float]:
-    for _ in range(32):  # until fp16's loss scale has come down
+def _step_until_applied(step: Step, batch: Batch, number: int) -> dict[str, float]:
+    """Repeats a step until it does not overflow, and returns its metrics. Raises `Overflow` if it always does."""
+    for _ in range(MAX_OVERFLOWS):
         metrics = step.update(step.gradient(batch, number))
         if not metrics["skipped"]:
             return metrics
@@ -92,46 +100,52 @@ def _until_applied(step: Step, batch: Batch, number: int) -> dict[str, float]:
 
 
 def _take_step(step: Step, batch: Batch, number: int) -> Gradient:
-    """Take one step, and return the gradient that reached the optimizer. Only the first rank gets the towers'."""
-    masters, scalars = step.engine.masters, step.engine.scalar_optimizer
-    for state in (*masters.optimizer.state.values(), *scalars.state.values()):
+    """Takes one step, and returns the gradient that reached the optimizer. Only rank 0 gets the towers' part."""
+    masters, scalar_optimizer = step.engine.masters, step.engine.scalar_optimizer
+    for state in (*masters.optimizer.state.values(), *scalar_optimizer.state.values()):
         if state.get("momentum_buffer") is not None:
             state["momentum_buffer"].zero_()
-    metrics = _until_applied(step, batch, number)
+    metrics = _step_until_applied(step, batch, number)
     values = masters.gather(masters.optimizer_state()["momentum_buffer"])
-    values["logit_scale"] = scalars.state[step.temperature.log_scale]["momentum_buffer"].to("cpu", copy=True)
+    values["logit_scale"] = scalar_optimizer.state[step.temperature.log_scale]["momentum_buffer"].to("cpu", copy=True)
     return Gradient(metrics["loss"], values)
 
 
-def _gradient_errors(model: Model, found: Weights, plain: Weights, prefix: str = "") -> dict[str, float]:
-    def error(names: list[str], floor: float = 1e-30) -> float:
-        difference = _norm(found[name] - plain[name].view_as(found[name]) for name in names)
-        return difference / max(floor, _norm(plain[name] for name in names))
+def _gradient_errors(model: Model, actual: Weights, expected: Weights, prefix: str = "") -> dict[str, float]:
+    """Returns the relative error of each tower's gradient and of the temperature's, under keys with this prefix."""
+
+    def error(names: list[str], floor: float = _TINY) -> float:
+        difference = _total_norm(actual[name] - expected[name].view_as(actual[name]) for name in names)
+        return difference / max(floor, _total_norm(expected[name] for name in names))
 
     errors = {}
     for side in ("image", "text"):
-        if names := [name for name in found if name in plain and model.side_of(name) == side]:
+        if names := [name for name in actual if name in expected and model.side_of(name) == side]:
             errors[f"{prefix}{side}_tower"] = error(names)
     # One number can lie near zero by chance, where a relative error means nothing.
     errors[f"{prefix}temperature"] = error(["logit_scale"], floor=0.1)
     return errors
 
 
-def _update_error(start: Weights, found: Weights, gradient: Weights, learning_rate: float) -> float:
-    """How far `found` is from SGD's step, as a fraction of that step. What fp32 must round away is no error."""
+def _update_error(initial: Weights, actual: Weights, gradient: Weights, learning_rate: float) -> float:
+    """Returns how far the `actual` weights lie from one SGD step after `initial`, as a fraction of that step.
 
-    def miss(name: str) -> Tensor:
-        expected = start[name] - learning_rate * gradient[name]
-        rounding = 2 * torch.finfo(torch.float32).eps * expected.abs()
-        return ((found[name] - expected).abs() - rounding).clamp(min=0)
+    Differences within fp32's rounding of the weights do not count.
+    """
 
-    return _norm(map(miss, found)) / max(1e-30, learning_rate * _norm(gradient[name] for name in found))
+    def excess_error(name: str) -> Tensor:
+        expected = initial[name] - learning_rate * gradient[name]
+        fp32_rounding = 2 * torch.finfo(torch.float32).eps * expected.abs()
+        return ((actual[name] - expected).abs() - fp32_rounding).clamp(min=0)
+
+    step_size = learning_rate * _total_norm(gradient[name] for name in actual)
+    return _total_norm(map(excess_error, actual)) / max(_TINY, step_size)
 
 
-def _save_error(state: Snapshot, comm: Comm) -> float:
-    """The largest fraction of a rank's pieces that come back changed from a checkpoint in its temporary folder."""
-    with tempfile.TemporaryDirectory() as scratch, state.copying():
-        folder, saved = Path(scratch), state.state_dict()
+def _save_error(snapshot: Snapshot, comm: Comm) -> float:
+    """Writes a temporary checkpoint and reads it back. Returns the fraction of changed pieces, on the worst rank."""
+    with tempfile.TemporaryDirectory() as scratch, snapshot.copying():
+        folder, saved = Path(scratch), snapshot.state_dict()
         files: dict[str, int] = {}
         try:
             for kind, pieces in saved.tensors.items():
@@ -149,14 +163,17 @@ def _save_error(state: Snapshot, comm: Comm) -> float:
     return max(comm.exchange("saved", sum(changed) / max(1, len(changed))))
 
 
-def _small(config: TrainConfig, pairs: int, comm: Comm) -> tuple[TrainConfig, Settings]:
-    """The run's flags and JSON, with a small batch and without what is random or hides a gradient's size."""
+def _shrink_run(config: TrainConfig, pairs: int, comm: Comm) -> tuple[TrainConfig, Settings]:
+    """Returns the run's config and settings with `pairs` on each rank.
+
+    Whatever is random, or hides the size of a gradient as Adam and clipping do, is switched off.
+    """
     settings = resolve(read_ds_config(config.ds_config), comm.world, comm.device, config.step.batch)
     settings = dataclasses.replace(
         settings,
-        written=settings.written | {"optimizer": _PROBE, "scheduler": None},
+        written=settings.written | {"optimizer": _GRADIENT_REVEALING_SGD, "scheduler": None},
         batch=pairs * comm.world,
-        micro=pairs // CHUNKS,
+        micro=pairs // CHUNKS_PER_RANK,
         clipping=0,
     )
     if config.distill.teacher or config.small_images.size:
@@ -175,27 +192,34 @@ def _small(config: TrainConfig, pairs: int, comm: Comm) -> tuple[TrainConfig, Se
 def _compare(
     config: TrainConfig, model: Model, settings: Settings, loader: Loader, comm: Comm
 ) -> tuple[dict[str, float], list[tuple[float, float]]]:
-    """On the first rank: each relative error, and each step's loss beside plain PyTorch's."""
-    micro, is_first = settings.local_batch // CHUNKS, comm.rank == 0
+    """Takes both steps. On rank 0, returns the relative errors by name, and each step's (loss, plain loss)."""
+    micro_batch, is_first_rank = settings.local_batch // CHUNKS_PER_RANK, comm.rank == 0
 
-    def load(number: int, first: int = 0, size: int = settings.batch) -> Batch:
-        start = (number - 1) * settings.batch + first
+    def load(number: int, offset: int = 0, size: int = settings.batch) -> Batch:
+        start = (number - 1) * settings.batch + offset
         return next(loader.batches([range(start, start + size)]))
 
-    plain: list[Gradient] = []
+    plain_gradients: list[Gradient] = []
     learning_rate = 0.0
-    if is_first:
-        plain, learning_rate = _plain_steps(PlainTwin(config, model, micro, comm.device), load)
+    if is_first_rank:
+        plain_gradients, learning_rate = _plain_steps(PlainTwin(config, model, micro_batch, comm.device), load)
     learning_rate = comm.exchange("learning rate", learning_rate)[0]
-    start = {name: p.detach().clone() for name, p in model.trained_parameters().items() if is_first}
+    initial_weights = {name: p.detach().clone() for name, p in model.trained_parameters().items() if is_first_rank}
 
     optim = OptimConfig(image_lr=learning_rate, text_lr=learning_rate, warmup=0)
     rule = UpdateRule.read(settings, Schedule(learning_rate, warmup=0, steps=2, weight_decay=0.0), optim)
-    checkpointed = float(settings.checkpointing)
-    chunking = Chunking(micro, micro * model.context_length // 4, 1, 0, checkpointed, checkpointed)
+    checkpointed_fraction = float(settings.checkpointing)
+    chunking = Chunking(
+        image_chunk=micro_batch,
+        text_tokens=micro_batch * model.context_length // 4,
+        kept_image_chunks=1,
+        kept_text_chunks=0,
+        image_checkpointing=checkpointed_fraction,
+        text_checkpointing=checkpointed_fraction,
+    )
     workload = Workload.of(config, model)
-    step, state = assemble(dataclasses.replace(config, optim=optim), model, workload, settings, chunking, rule, comm)
-    # Dropout's masks and BatchNorm's statistics follow the chunks, so neither side uses them.
+    step, snapshot = assemble(dataclasses.replace(config, optim=optim), model, workload, settings, chunking, rule, comm)
+    # Dropout's masks and BatchNorm's statistics follow the chunks, so neither dsclip nor the twin uses them.
     step.towers.hold_in_evaluation()
     self_check, masters = SelfCheck(step), step.engine.masters
     self_check.at_start()
@@ -203,61 +227,67 @@ def _compare(
     errors: dict[str, float] = {}
     losses = []
     for number, prefix in ((1, ""), (2, "second_")):
-        own = _take_step(step, load(number, comm.rank * settings.local_batch, settings.local_batch), number)
+        local_batch = load(number, offset=comm.rank * settings.local_batch, size=settings.local_batch)
+        actual_gradient = _take_step(step, local_batch, number)
         self_check.after_step(writes_weights=True)
-        if is_first:
-            expected = plain.pop(0)
-            errors |= _gradient_errors(model, own.values, expected.values, prefix)
-            losses.append((own.loss, expected.loss))
+        if is_first_rank:
+            expected = plain_gradients.pop(0)
+            errors |= _gradient_errors(model, actual_gradient.values, expected.values, prefix)
+            losses.append((actual_gradient.loss, expected.loss))
         if number == 1:
-            errors["update"] = _update_error(start, masters.gather(masters.weights), own.values, learning_rate)
+            weights = masters.gather(masters.weights)
+            errors["update"] = _update_error(initial_weights, weights, actual_gradient.values, learning_rate)
+            del weights  # a whole model on the host
             for ema in self_check.averages:
-                ema_rate = learning_rate * ema_pull(config.queue.momentum)
-                averages = {name: value for name, value in masters.gather(ema.weights).items() if name in ema.names}
-                errors["ema"] = _update_error(start, averages, own.values, ema_rate)
-            errors["save"] = _save_error(state, comm)
+                ema_rate = learning_rate * first_ema_rate(config.queue.momentum)
+                ema_weights = {name: value for name, value in masters.gather(ema.weights).items() if name in ema.names}
+                errors["ema"] = _update_error(initial_weights, ema_weights, actual_gradient.values, ema_rate)
+            errors["save"] = _save_error(snapshot, comm)
     return errors, losses
 
 
 def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: Comm) -> dict[str, float]:
-    """On the first rank: how far one step of Muon lies from the plain gradient, and from its orthogonalisation."""
-    model, micro = starting_model(config), settings.local_batch // CHUNKS
+    """Takes one step with Muon. On rank 0, returns the relative errors of its momentum and of its update."""
+    model, micro_batch = starting_model(config), settings.local_batch // CHUNKS_PER_RANK
     shapes = model.matrices()
-    start = {name: p.detach().clone() for name, p in model.trained_parameters().items() if comm.rank == 0}
+    initial_weights = {name: p.detach().clone() for name, p in model.trained_parameters().items() if comm.rank == 0}
     if comm.rank == 0:
-        plain = PlainTwin(config, model, micro, comm.device).gradient(next(loader.batches([range(settings.batch)])))
-    comm.exchange("plain")
-    optim = OptimConfig(image_lr=MUON_RATE, text_lr=MUON_RATE, warmup=0, kind="muon")
+        twin = PlainTwin(config, model, micro_batch, comm.device)
+        plain_gradient = twin.gradient(next(loader.batches([range(settings.batch)])))
+        del twin  # frees its copy of the model before the engine is built
+    comm.exchange("plain")  # the other ranks wait here for rank 0
+    optim = OptimConfig(image_lr=MUON_LEARNING_RATE, text_lr=MUON_LEARNING_RATE, warmup=0, kind="muon")
     config = dataclasses.replace(config, optim=optim)
     settings = dataclasses.replace(settings, written=settings.written | {"optimizer": None})
-    rule = UpdateRule.read(settings, Schedule(MUON_RATE, warmup=0, steps=2, weight_decay=0.0), optim)
-    chunking = Chunking(micro, micro * model.context_length)
+    rule = UpdateRule.read(settings, Schedule(MUON_LEARNING_RATE, warmup=0, steps=2, weight_decay=0.0), optim)
+    chunking = Chunking(micro_batch, micro_batch * model.context_length)
     step, _ = assemble(config, model, Workload.of(config, model), settings, chunking, rule, comm)
     step.towers.hold_in_evaluation()
-    first = comm.rank * settings.local_batch
-    _until_applied(step, next(loader.batches([range(first, first + settings.local_batch)])), 1)
+    first_sample = comm.rank * settings.local_batch
+    _step_until_applied(step, next(loader.batches([range(first_sample, first_sample + settings.local_batch)])), 1)
     masters = step.engine.masters
     momentum, weights = masters.gather(masters.optimizer_state()[muon.MOMENTUM_KEY]), masters.gather(masters.weights)
     if comm.rank:
         return {}
-    # From the run's own momentum, since orthogonalising magnifies the gradient's rounding.
+    # The expected update starts from dsclip's own momentum, since orthogonalising magnifies rounding errors.
     updates = {
-        name: orthogonalised_plainly(momentum[name].view(shape)).view_as(start[name]) for name, shape in shapes.items()
+        name: orthogonalised_by_svd(momentum[name].view(shape)).view_as(initial_weights[name])
+        for name, shape in shapes.items()
     }
-    missed = _norm(momentum[name] - plain.values[name] for name in shapes)
+    momentum_error = _total_norm(momentum[name] - plain_gradient.values[name] for name in shapes)
+    matrix_weights = {name: weights[name] for name in shapes}
     return {
-        "muon_momentum": missed / _norm(plain.values[name] for name in shapes),
-        "muon_update": _update_error(start, {name: weights[name] for name in shapes}, updates, MUON_RATE),
+        "muon_momentum": momentum_error / _total_norm(plain_gradient.values[name] for name in shapes),
+        "muon_update": _update_error(initial_weights, matrix_weights, updates, MUON_LEARNING_RATE),
     }
 
 
 def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
-    """Compare with so many pairs on each rank. The first rank shows the errors and returns them."""
-    config, settings = _small(config.with_default_model(), pairs, comm)
+    """Runs the comparison with `pairs` on each rank. Rank 0 prints the errors, and returns them for --json."""
+    config, settings = _shrink_run(config.with_default_model(), pairs, comm)
     model = starting_model(config)
-    dataset = open_for_training(
-        dataclasses.replace(config.data, val=None), EvalConfig(), comm, model.pixel_range
-    ).training
+    training_data = dataclasses.replace(config.data, val=None)
+    dataset = open_for_training(training_data, EvalConfig(), comm, model.pixel_range).training
     assert dataset
     reader = TrainingReader.of(config, dataset, model.preprocess, model.tokenizer)
     with closing(Loader(reader, settings.batch, workers=0)) as loader:
@@ -273,7 +303,7 @@ def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     if comm.rank:
         return {}
 
-    bound = BOUNDS[arithmetic(config, settings, comm.device)]
+    bound = ERROR_BOUNDS[arithmetic(config, settings, comm.device)]
     passed = all(error <= bound for error in errors.values())
     sizes = f"{settings.batch} pairs in chunks of {settings.micro}"
     say(f"{model.name} on {comm.device.type}, {settings.describe()}, {sizes}")
@@ -285,4 +315,5 @@ def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
         say("The gradient is right, and so are the update and the save.")
     else:
         say("The step is WRONG. Do not train with these settings.")
-    return {"passed": passed, "bound": bound, "errors": errors, "loss": losses[0][0], "plain_loss": losses[0][1]}
+    first_loss, first_plain_loss = losses[0]
+    return {"passed": passed, "bound": bound, "errors": errors, "loss": first_loss, "plain_loss": first_plain_loss}

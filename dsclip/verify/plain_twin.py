@@ -27,24 +27,24 @@ class Gradient:
     values: dict[str, Tensor]
 
 
-def ema_pull(momentum: float) -> float:
-    """How far the EMA moves towards the weights in the first update, when it is still a running mean."""
+def first_ema_rate(momentum: float) -> float:
+    """Returns how far the EMA moves towards the weights in the first update, when it is still a running mean."""
     return max(1 - momentum, 0.5)
 
 
-def orthogonalised_plainly(matrices: Tensor) -> Tensor:
-    """Muon's update through the singular values, on which its iteration is a polynomial."""
-    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
-    values = F.normalize(values, dim=-1)
+def orthogonalised_by_svd(matrices: Tensor) -> Tensor:
+    """Returns Muon's update, computed by applying the Newton-Schulz polynomial to the singular values."""
+    left, singular_values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    singular_values = F.normalize(singular_values, dim=-1)
+    linear, cubic, quintic = muon.NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(muon.NEWTON_SCHULZ_STEPS):
-        values = sum(
-            factor * values**power for factor, power in zip(muon.NEWTON_SCHULZ_COEFFICIENTS, (1, 3, 5), strict=True)
-        )
-    return (muon.ADAMW_RMS * max(matrices.shape[1:]) ** 0.5 * (left * values[:, None]) @ right).float()
+        singular_values = linear * singular_values + cubic * singular_values**3 + quintic * singular_values**5
+    scale = muon.ADAMW_RMS * max(matrices.shape[1:]) ** 0.5
+    return (scale * (left * singular_values[:, None]) @ right).float()
 
 
 class StockCopy:
-    """The model through open_clip's own code, in fp32 and in evaluation mode.
+    """A copy of the model that runs open_clip's own code, in fp32 and in evaluation mode.
 
     Its parameters have the same names as the model's.
     """
@@ -57,24 +57,24 @@ class StockCopy:
         lora.merge_at_each_use(self._clip)
 
     def embed(self, pixels: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Unit-length embeddings of uint8 images (height x width x RGB) and of tokenized captions."""
+        """Returns the unit-length embeddings of uint8 images (height x width x RGB), and those of the captions."""
         images = ((pixels.to(self._device) / 255 - self._mean) / self._std).permute(0, 3, 1, 2).contiguous()
         return self._clip.encode_image(images, normalize=True), self.embed_texts(tokens)
 
     def embed_texts(self, tokens: Tensor) -> Tensor:
-        """Unit-length embeddings of tokenized captions."""
+        """Returns the unit-length embeddings of tokenized captions."""
         return self._clip.encode_text(tokens.to(self._device), normalize=True)
 
 
 class PlainTwin:
-    """Takes whole global batches in one process. It shares no code with dsclip's step."""
+    """The reference trainer. It takes whole global batches in one process, and shares no code with dsclip's step."""
 
-    def __init__(self, config: TrainConfig, model: Model, micro: int, device: torch.device) -> None:
+    def __init__(self, config: TrainConfig, model: Model, micro_batch: int, device: torch.device) -> None:
         allow_tf32(False)
-        needed = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters().values())
-        if device.type == "cuda" and needed > torch.cuda.mem_get_info(device)[0]:
+        needed_bytes = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters().values())
+        if device.type == "cuda" and needed_bytes > torch.cuda.mem_get_info(device)[0]:
             device = torch.device("cpu")  # the model would crowd the GPU
-        self._config, self._micro, self._device = config, micro, device
+        self._config, self._micro_batch, self._device = config, micro_batch, device
         self._model = StockCopy(model, device)
         self._ema = StockCopy(model, device) if config.queue.size and config.queue.momentum else None
         self._workload = Workload.of(config, model)
@@ -83,10 +83,10 @@ class PlainTwin:
         self._log_scale = self._model.parameters["logit_scale"]
         self._max_log_scale = model.max_log_scale
         self._queue: dict[str, Tensor] = {}
-        self._keys: dict[str, Tensor] = {}
+        self._batch_keys: dict[str, Tensor] = {}
 
     def gradient(self, batch: Batch) -> Gradient:
-        """The loss of a batch at the present weights, and its gradient."""
+        """Returns the loss of a batch at the present weights, and its gradient."""
         images, texts = self._model.embed(batch.pixels.whole(), batch.tokens)
         terms = []
         if self._config.step.cache or "image" not in self._queued_sides:
@@ -98,39 +98,52 @@ class PlainTwin:
         trained = {name: p.grad for name, p in self._model.parameters.items() if p.grad is not None}
         return Gradient(loss.item(), {name: gradient.cpu() for name, gradient in trained.items()})
 
-    def _in_batch_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
-        size = len(images) if self._config.step.cache else self._micro
-        meanings = batch.meaning_ids if self._workload.equal_captions else batch.label_ids
-        linked = (batch.image_ids[:, None] == batch.image_ids) | ((meanings[:, None] == meanings) & (meanings != 0))
-        for _ in range(len(linked).bit_length()):
+    def _positive_groups(self, batch: Batch) -> Tensor:
+        """Returns, for each pair, the index of the first pair linked to it by equal images, classes or captions."""
+        text_ids = batch.meaning_ids if self._workload.equal_captions else batch.label_ids
+        same_image = batch.image_ids[:, None] == batch.image_ids
+        same_text = (text_ids[:, None] == text_ids) & (text_ids != 0)  # 0 means that the pair has no such id
+        linked = same_image | same_text
+        for _ in range(len(linked).bit_length()):  # the transitive closure, by repeated squaring
             linked = linked.float() @ linked.float() > 0
-        groups = linked.int().argmax(1).to(self._device)
+        return linked.int().argmax(1)
+
+    def _in_batch_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
+        """Returns the contrastive loss within the batch, or within each micro batch if the gradient cache is off."""
+        contrast_size = len(images) if self._config.step.cache else self._micro_batch
+        groups = self._positive_groups(batch).to(self._device)
         negatives = texts[:0]
-        if batch.negatives and (is_new := ~torch.isin(batch.negatives.caption_ids, batch.caption_ids)).any():
-            negatives = self._model.embed_texts(batch.negatives.tokens[is_new])
+        if batch.negatives:
+            is_new = ~torch.isin(batch.negatives.caption_ids, batch.caption_ids)
+            if is_new.any():
+                negatives = self._model.embed_texts(batch.negatives.tokens[is_new])
         losses = []
-        for some_images, some_texts, ids in zip(images.split(size), texts.split(size), groups.split(size), strict=True):
-            logits = self._log_scale.exp() * some_images @ some_texts.T
-            is_positive = (ids[:, None] == ids).float()
-            hard_logits = self._log_scale.exp() * some_images @ negatives.T
-            with_hard = torch.cat([logits, hard_logits], dim=1)
+        parts = zip(images.split(contrast_size), texts.split(contrast_size), groups.split(contrast_size), strict=True)
+        for image_part, text_part, part_groups in parts:
+            logits = self._log_scale.exp() * image_part @ text_part.T
+            is_positive = (part_groups[:, None] == part_groups).float()
+            hard_logits = self._log_scale.exp() * image_part @ negatives.T
+            all_logits = torch.cat([logits, hard_logits], dim=1)
             if self._is_sigmoid:
                 signs = 2 * F.pad(is_positive, (0, len(negatives))) - 1
-                losses.append(-F.logsigmoid(signs * (with_hard + self._model.parameters["logit_bias"])).sum() / size)
+                biased_logits = all_logits + self._model.parameters["logit_bias"]
+                losses.append(-F.logsigmoid(signs * biased_logits).sum() / contrast_size)
             else:
                 targets = is_positive / is_positive.sum(1, keepdim=True)
-                image_to_text = F.cross_entropy(with_hard, F.pad(targets, (0, len(negatives))))
-                losses.append((image_to_text + F.cross_entropy(logits.T, targets)) / 2)
+                image_to_text = F.cross_entropy(all_logits, F.pad(targets, (0, len(negatives))))
+                text_to_image = F.cross_entropy(logits.T, targets)
+                losses.append((image_to_text + text_to_image) / 2)
         return torch.stack(losses).mean()
 
     def _queue_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
+        """Returns the loss of each pair against the batch's keys and the queue, without false negatives."""
         with torch.no_grad():
             image_keys, text_keys = (
                 self._ema.embed(batch.pixels.whole(), batch.tokens) if self._ema else (images, texts)
             )
         keys = {"image": image_keys.detach(), "text": text_keys.detach()}
         keys |= {"sample": batch.image_ids.to(self._device), "caption": batch.meaning_ids.to(self._device)}
-        self._keys = keys
+        self._batch_keys = keys
         candidates = {name: torch.cat([new, self._queue.get(name, new[:0])]) for name, new in keys.items()}
 
         same_sample = keys["sample"][:, None] == candidates["sample"]
@@ -146,12 +159,12 @@ class PlainTwin:
 
     @torch.no_grad()
     def first_update(self, learning_rate: float) -> None:
-        """Apply the gradient of the first batch, move the EMA, and put that batch's keys in the queue."""
+        """Applies the gradient of the first batch, moves the EMA, and puts that batch's keys in the queue."""
         for name, parameter in self._model.parameters.items():
             if parameter.grad is not None:
                 parameter.sub_(learning_rate * parameter.grad)
                 parameter.grad = None
                 if self._ema:
-                    self._ema.parameters[name].lerp_(parameter, ema_pull(self._config.queue.momentum))
+                    self._ema.parameters[name].lerp_(parameter, first_ema_rate(self._config.queue.momentum))
         self._log_scale.clamp_(0, self._max_log_scale)
-        self._queue = {name: keys[-self._config.queue.size :] for name, keys in self._keys.items()}
+        self._queue = {name: keys[-self._config.queue.size :] for name, keys in self._batch_keys.items()}

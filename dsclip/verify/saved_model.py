@@ -12,15 +12,15 @@ from dsclip.models.own.dual_encoder import PythonTowers
 from dsclip.models.own.model import own_model
 
 FP32_BOUND = 1e-3
-"""The distance between unit-length embeddings that another order of fp32 sums stays well below."""
+"""The allowed distance between unit-length embeddings. Another order of fp32 sums stays well below it."""
 ROUNDING_MARGIN = 10
-"""A 16-bit pass rounds every activation as well as every weight, so it strays a few times as far."""
-# The step between neighbouring numbers, as a fraction of bf16's.
-_COARSENESS = {"fp32": 0.0, "tf32": 1 / 8, "fp16": 1 / 8, "bf16": 1.0}
+"""A 16-bit pass also rounds every activation, so it strays a few times as far as rounding the weights alone."""
+# Each precision's rounding error, as a fraction of bf16's.
+_ROUNDING_VS_BF16 = {"fp32": 0.0, "tf32": 1 / 8, "fp16": 1 / 8, "bf16": 1.0}
 
 
 class _ReloadedTowers:
-    """A folder of a user's own towers, as `dsclip.load` gives it."""
+    """A user's own towers, loaded from a folder as `dsclip.load` would. It has the methods of `StockModel`."""
 
     def __init__(self, folder: Path, towers: PythonTowers) -> None:
         self._model = own_model(ModelConfig(PythonTowers.of(towers.build, folder=str(folder))))
@@ -34,9 +34,10 @@ class _ReloadedTowers:
 
 
 def check_folder(folder: Path, flags: ModelConfig | None = None) -> float:
-    """How far the folder's embeddings lie from those that the trainer recorded. Raises if rounding cannot explain it.
+    """Loads a saved model again, and returns how far its embeddings lie from those that the trainer recorded.
 
-    open_clip loads it, unless the run's `flags` name towers of a user's own.
+    Raises a `UserError` if rounding cannot explain the distance. open_clip loads the folder, unless the run's
+    `flags` name towers of a user's own.
     """
     path = folder / open_clip_folder.PROBE_FILE
     with library_call(f"{path} is damaged"):
@@ -44,17 +45,23 @@ def check_folder(folder: Path, flags: ModelConfig | None = None) -> float:
         expected, precision = torch.tensor(record["embeddings"]), record["precision"]
     require(expected.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")
     towers = flags and flags.name
-    is_own = isinstance(towers, PythonTowers)
-    stock = _ReloadedTowers(folder, towers) if isinstance(towers, PythonTowers) else open_clip_folder.StockModel(folder)
-    found = stock.embeddings()
-    if not is_own and (folder / transformers_folder.WEIGHTS_FILE).is_file():
-        apart = probe.distance(transformers_folder.embeddings(folder, probe.images()), found)
-        require(apart <= FP32_BOUND, f"In {folder}, transformers' embeddings lie {apart:.1e} from open_clip's.")
-    distance, bound = probe.distance(found, expected), FP32_BOUND
-    if distance > bound and _COARSENESS[precision]:
+    reloaded: _ReloadedTowers | open_clip_folder.StockModel
+    if isinstance(towers, PythonTowers):
+        reloaded = _ReloadedTowers(folder, towers)
+    else:
+        reloaded = open_clip_folder.StockModel(folder)
+    embeddings = reloaded.embeddings()
+    if not isinstance(towers, PythonTowers) and (folder / transformers_folder.WEIGHTS_FILE).is_file():
+        library_distance = probe.distance(transformers_folder.embeddings(folder, probe.images()), embeddings)
+        require(
+            library_distance <= FP32_BOUND,
+            f"In {folder}, transformers' embeddings lie {library_distance:.1e} from open_clip's.",
+        )
+    distance, bound = probe.distance(embeddings, expected), FP32_BOUND
+    if distance > bound and _ROUNDING_VS_BF16[precision]:
         # Models differ a hundredfold in how far rounding moves them, so measure it for this one.
-        stock.round_weights(torch.bfloat16)
-        bound += ROUNDING_MARGIN * _COARSENESS[precision] * probe.distance(stock.embeddings(), found)
+        reloaded.round_weights(torch.bfloat16)
+        bound += ROUNDING_MARGIN * _ROUNDING_VS_BF16[precision] * probe.distance(reloaded.embeddings(), embeddings)
     require(
         distance <= bound,
         f"The model in {folder} is not the one that was trained. Loaded again, its embeddings lie "

@@ -1,8 +1,8 @@
 """Checks that every run makes of itself.
 
-Checkpoints, model/ and the EMA all find the weights through one map of ZeRO's partitions. If that map were wrong,
-training would look well and all that is saved would be scrambled. So the map must rebuild, bit for bit, the weights
-that the towers compute with.
+Checkpoints, model/ and the EMA all find the weights through one map of ZeRO's partitions, `MasterWeights`. If that
+map were wrong, training would look fine while everything saved was scrambled. So the weights assembled through the
+map must equal, bit for bit, those that the towers compute with.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,11 +19,14 @@ from dsclip.step.step import Step
 from dsclip.step.terms.queue import QueueTerm
 from dsclip.utils.units import counted
 
-_DISTINCT_MARKS = 250  # bf16 holds whole numbers exactly up to 256
+_DISTINCT_FILL_VALUES = 250  # bf16 holds whole numbers exactly up to 256
 
 
 class SelfCheck:
-    """Compares the map with the towers. It uses collectives, so a save on a signal relies on the last check."""
+    """Checks the map against the towers, and that every trained parameter gets a gradient.
+
+    The checks use collectives, which a save after a signal cannot run, so such a save relies on the last check.
+    """
 
     def __init__(self, step: Step) -> None:
         self._engine, self._masters = step.engine, step.engine.masters
@@ -31,20 +34,26 @@ class SelfCheck:
         self.averages = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
         self._first_update = step.engine.updates + 1
         self._has_checked_an_update = False
-        self._unreached = dict(step.engine.trained_parameters)
-        self._hooks = [p.register_hook(partial(self._note_gradient, name)) for name, p in self._unreached.items()]
+        self._without_gradient = dict(step.engine.trained_parameters)
+        self._hooks = [
+            p.register_hook(partial(self._note_gradient, name)) for name, p in self._without_gradient.items()
+        ]
 
     def _note_gradient(self, name: str, _: Tensor) -> None:
-        self._unreached.pop(name, None)
+        self._without_gradient.pop(name, None)
 
     def after_gradient(self) -> None:
-        """Call it on every rank before each update. This process's first gradient must reach all that is to train."""
+        """Raises a `UserError` if this process's first gradient missed a trained parameter on every rank.
+
+        Call it on every rank before each update.
+        """
         if not self._hooks:
             return
         while self._hooks:
             self._hooks.pop().remove()
-        own = list(self._unreached)
-        if unreached := sorted(set(own).intersection(*self._comm.exchange("unreached", own))):
+        local_names = list(self._without_gradient)
+        names_by_rank = self._comm.exchange("unreached", local_names)
+        if unreached := sorted(set(local_names).intersection(*names_by_rank)):
             raise UserError(
                 f"No gradient reaches {counted(len(unreached), 'parameter')} that should train: "
                 f"{', '.join(unreached[:4])}{', ...' if unreached[4:] else ''}\n"
@@ -53,73 +62,77 @@ class SelfCheck:
             )
 
     def at_start(self) -> None:
-        """Call it on every rank once the state is loaded, before the first step."""
+        """Checks the map before the first step. Call it on every rank, once the state is loaded."""
         masters = self._masters
         with self._phase("start-up"):
             self._compare(masters.weights, "the weights")
-            # So far the EMA equals the weights, and a 16-bit run has filled the weights through the map itself,
-            # so either could match by default. Swapping in other values tests both.
+            # That comparison could pass even with a wrong map: a 16-bit run has just filled its master weights
+            # through the same map, and the EMA still equals the weights. So compare again with altered values.
             for ema in self.averages:
-                with _marked(masters, ema.weights), ema.in_towers():
+                with _temporarily_altered(masters, ema.weights), ema.in_towers():
                     self._compare(ema.weights, "the EMA")
             if not self.averages:
-                with _marked(masters, masters.weights):
+                with _temporarily_altered(masters, masters.weights):
                     masters.compute_with(masters.weights)
                     self._compare(masters.weights, "the weights")
-            masters.compute_with(masters.weights)  # without their marks
+            masters.compute_with(masters.weights)  # the towers get the unaltered weights back
 
     def after_step(self, writes_weights: bool) -> None:
-        """Call it on every rank after each update. It checks if a checkpoint or a model is about to be written.
+        """Checks the map if `writes_weights` says that a checkpoint or a model is about to be written.
 
-        It also checks this process's first update, so that no signal saves through a map that an update breaks.
+        Call it on every rank after each update. It also checks after this process's first update, so that a signal
+        never saves through a map that updates break.
         """
-        is_updated = self._engine.updates >= self._first_update
-        if writes_weights or (is_updated and not self._has_checked_an_update):
+        has_updated = self._engine.updates >= self._first_update
+        if writes_weights or (has_updated and not self._has_checked_an_update):
             with self._phase("saving"):
                 self._check_state()
-            self._has_checked_an_update = is_updated
+            self._has_checked_an_update = has_updated
 
     def _check_state(self) -> None:
         self._compare(self._masters.weights, "the weights")
-        if self._comm.max(torch.tensor(int(self._masters.has_unmapped_state()))):
+        has_unmapped_state = torch.tensor(int(self._masters.has_unmapped_state()))
+        if self._comm.max(has_unmapped_state):  # on any rank
             _fail("misses some of the optimizer's state")
         for ema in self.averages:
             with ema.in_towers():
                 self._compare(ema.weights, "the EMA")
 
-    def _compare(self, vectors: Sequence[Tensor], what: str) -> None:
-        if wrong := self._masters.mismatches(vectors):
+    def _compare(self, vectors: Sequence[Tensor], description: str) -> None:
+        """Raises a `UserError` unless `vectors`, assembled through the map, equal the towers' weights."""
+        if mismatched := self._masters.mismatches(vectors):
             _fail(
-                f"does not rebuild {what} that the towers compute with, "
-                f"in {len(wrong)} of {len(self._masters.shapes)} parameters, such as {wrong[0]}"
+                f"does not rebuild {description} that the towers compute with, "
+                f"in {len(mismatched)} of {len(self._masters.shapes)} parameters, such as {mismatched[0]}"
             )
 
 
-def _fail(fault: str) -> NoReturn:
+def _fail(problem: str) -> NoReturn:
     raise UserError(
-        f"The run failed its self-check: the map of ZeRO's partitions {fault}.\n"
+        f"The run failed its self-check: the map of ZeRO's partitions {problem}.\n"
         "Nothing more is saved, and earlier checkpoints are kept. This is a fault in dsclip or DeepSpeed: "
         'please report it with your JSON. Another "zero_optimization.stage" may avoid it.'
     )
 
 
 @contextmanager
-def _marked(masters: MasterWeights, vectors: Sequence[Tensor]) -> Iterator[None]:
-    """Within the block, every weight has another value. The change is undone exactly, and takes no memory."""
-    # A new model's gains are all 1 and its biases all 0, so a map could confuse them unseen. Each gets its own mark.
-    marks = {name: 2 + index % _DISTINCT_MARKS for index, name in enumerate(masters.shapes)}
+def _temporarily_altered(masters: MasterWeights, vectors: Sequence[Tensor]) -> Iterator[None]:
+    """Changes every value of `vectors` in place for the block. The change is undone exactly, and takes no memory."""
+    # Most pieces are negated. But a new model's gains are all 1 and its biases all 0, so a map could confuse them
+    # unseen. Each constant piece is therefore filled with a value of its own, from 2 up.
+    fill_values = {name: 2 + index % _DISTINCT_FILL_VALUES for index, name in enumerate(masters.shapes)}
     pieces = masters.pieces(vectors)
-    constants = {place: float(piece[0]) for place, piece in pieces.items() if piece.min() == piece.max()}
+    constants = {piece_key: float(piece[0]) for piece_key, piece in pieces.items() if piece.min() == piece.max()}
     for (name, start), piece in pieces.items():
         if (name, start) in constants:
-            piece.fill_(marks[name])
+            piece.fill_(fill_values[name])
         else:
             piece.neg_()
     try:
         yield
     finally:
-        for place, piece in pieces.items():
-            if place in constants:
-                piece.fill_(constants[place])
+        for piece_key, piece in pieces.items():
+            if piece_key in constants:
+                piece.fill_(constants[piece_key])
             else:
                 piece.neg_()

@@ -1,0 +1,81 @@
+"""A rough model of a step's time on a reference GPU: a typical card of 24 GB, computing in 16 bits.
+
+It ranks the planner's candidates, and gives the run's hours where nothing is measured.
+"""
+
+import math
+
+from dsclip.engine.json.settings import Settings
+from dsclip.memory.estimate import Estimator
+from dsclip.step.modes import BACKWARD_PASS
+from dsclip.step.passes.chunks import Chunking
+
+FLOPS = 60e12
+"""Floating-point operations a second."""
+FP32_SLOWDOWN = 3
+CHUNK_SECONDS = 0.008
+"""The fixed cost of starting a chunk."""
+DEVICE_BYTES_PER_SECOND = 900e9
+LINK_BYTES_PER_SECOND = 10e9
+"""The bandwidth to the host, or to another rank."""
+HOST_UPDATES_PER_SECOND = 0.25e9
+"""How many weights an offloaded optimizer updates in a second."""
+TYPICAL_CAPTION_TOKENS = 18
+OFFLOAD_PENALTY = 1.05
+"""Offload takes host memory and cores from the loader, so it has to gain more than this factor."""
+_ACCUMULATION_BYTES = 12
+"""The memory traffic of adding one value to an fp32 sum: two reads and a write."""
+_TRANSFER_BYTES = 4
+_STAGE_3_HOOK_COST = 0.2
+"""The time in ZeRO 3's hooks, counted as this fraction of a transfer."""
+
+
+def _seconds_per_parameter(settings: Settings) -> float:
+    """Returns the time that each chunk spends on one parameter: adding up its gradient, and any transfers."""
+    transfers = 0.0
+    if settings.stage >= 2:  # every chunk's gradients travel
+        transfers += 2 * settings.offload_optimizer  # to the host and back
+        transfers += settings.world > 1  # to the other ranks
+    if settings.stage == 3:
+        transfers += _STAGE_3_HOOK_COST
+        gathers_weights = settings.world > 1 or settings.offload_weights
+        transfers += 2 * gathers_weights  # for the forward and for the backward pass
+    return _ACCUMULATION_BYTES / DEVICE_BYTES_PER_SECOND + _TRANSFER_BYTES * transfers / LINK_BYTES_PER_SECOND
+
+
+def seconds_per_operation(settings: Settings) -> float:
+    """Returns the time of one floating-point operation in the settings' precision."""
+    return (FP32_SLOWDOWN if settings.precision == "fp32" else 1) / FLOPS
+
+
+def chunk_counts(estimator: Estimator, settings: Settings, chunking: Chunking) -> dict[str, int]:
+    """Returns how many chunks each tower runs in a step, with captions of typical length."""
+    tokens = settings.local_batch * min(TYPICAL_CAPTION_TOKENS, estimator.model.context_length)
+    return {"image": settings.local_batch // chunking.image_chunk, "text": math.ceil(tokens / chunking.text_tokens)}
+
+
+def overhead_seconds(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
+    """Returns a step's time apart from its matrix products: starting chunks, moving gradients, and offload."""
+    counts = estimator.workload.parameters
+    seconds = counts.trained / settings.world / HOST_UPDATES_PER_SECOND if settings.offload_optimizer else 0.0
+    for side, chunks in chunk_counts(estimator, settings, chunking).items():
+        seconds += chunks * (CHUNK_SECONDS + counts.trained_by_side[side] * _seconds_per_parameter(settings))
+    return seconds
+
+
+def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) -> float:
+    """Returns the part of a step's seconds that differs between candidates, by which they are ranked."""
+    # Captions are trimmed of their padding, so a typical one costs only a fraction of the full context.
+    length_fraction = {"image": 1.0, "text": min(1, TYPICAL_CAPTION_TOKENS / estimator.model.context_length)}
+    seconds = overhead_seconds(estimator, settings, chunking)
+    for side, chunks in chunk_counts(estimator, settings, chunking).items():
+        if side in estimator.workload.stored_sides:
+            continue
+        is_replayed = side in estimator.mode.cached_sides
+        replayed_fraction = max(0, 1 - chunking.kept_chunks(side) / chunks) if is_replayed else 0
+        recomputed_fraction = estimator.checkpointed_fraction(side, chunking.checkpointing(side))
+        forward_passes = 1 + BACKWARD_PASS + replayed_fraction + recomputed_fraction
+        flops_per_row = estimator.footprint(side, settings).flops_per_row
+        forward_flops = length_fraction[side] * settings.local_batch * flops_per_row
+        seconds += forward_passes * forward_flops / FLOPS
+    return seconds * (OFFLOAD_PENALTY if settings.offload_optimizer else 1)

@@ -23,8 +23,10 @@ def differentiate(loss: OwnLoss, images: Tensor, texts: Tensor, scale: Tensor, s
     with strict_fp32(images.device), torch.enable_grad(), seeded_everywhere(seed), seeded(seed, images.device):
         value = loss(*(tensor.clone() for tensor in inputs))  # The loss may change its inputs in place.
         is_scalar = isinstance(value, Tensor) and value.numel() == 1
-        returned = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        require(is_scalar, f"loss= must return one number as a tensor, and returned {returned}. Take the mean.")
+        result_description = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        require(
+            is_scalar, f"loss= must return one number as a tensor, and returned {result_description}. Take the mean."
+        )
         require(value.requires_grad, "loss= returns a value that has no gradient. Do not detach the embeddings.")
         require(
             all(any(leaf is tensor for tensor in inputs) for leaf in _leaves(value)),

@@ -55,12 +55,12 @@ class SigmoidLoss:
 
     def _append_hard_negatives(self, negatives: HardNegatives) -> None:
         """Adds the hard negatives as further columns, which are no row's positive."""
-        counted = self._comm.gather(negatives.counted)
-        relevant = counted.new_ones(self._caption_count) if self._relevant is None else self._relevant
-        self._relevant = torch.cat([relevant, counted])
+        is_counted = self._comm.gather(negatives.counted)
+        relevant = is_counted.new_ones(self._caption_count) if self._relevant is None else self._relevant
+        self._relevant = torch.cat([relevant, is_counted])
         self._texts = torch.cat([self._texts, self._comm.gather(negatives.embeddings)])
         if self._groups is not None:
-            self._groups = F.pad(self._groups, (0, len(counted)), value=-1)
+            self._groups = F.pad(self._groups, (0, len(is_counted)), value=-1)
 
     def score(self, images: Tensor, first_row: int = 0) -> LossAndGradients:
         """Returns the gradient of these images, which begin at `first_row` of the local batch.

@@ -11,6 +11,8 @@ from dsclip.dist.comm import Comm
 
 @dataclass(frozen=True)
 class Similarities:
+    """The statistics by which a run's health is judged."""
+
     positive: float
     """The mean cosine of an image and its own caption."""
     negative: float
@@ -34,7 +36,10 @@ class _WithinGroupSums(NamedTuple):
 
 
 def measure(images: Tensor, texts: Tensor, comm: Comm, groups: Tensor | None = None) -> Similarities:
-    """Returns the statistics of the global batch. `groups` comes from `groups_of`; without it, every pair is alone."""
+    """Returns the statistics of the global batch.
+
+    `groups` comes from `groups_of`. Without it, every pair is its own group.
+    """
     pair_count, width = len(images) * comm.world, images.shape[1]
     sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), (images * texts).sum(1).sum(0, keepdim=True)]))
     image_sum, text_sum, (positive_sum,) = sums.double().cpu().split([width, width, 1])
@@ -77,6 +82,7 @@ def negative_deviation(images: Tensor, texts: Tensor, comm: Comm) -> float | Non
 
 
 def _within_group_sums(images: Tensor, texts: Tensor, groups: Tensor, comm: Comm) -> _WithinGroupSums:
+    """Returns the sums that `measure` subtracts, so that the pairs of one group do not count as negatives."""
     global_groups = groups if comm.world == 1 else comm.gather(groups.to(comm.device)).cpu()
     group_numbers, group_sizes = global_groups[global_groups != 0].unique(return_counts=True)
     (grouped_rows,) = groups.nonzero(as_tuple=True)

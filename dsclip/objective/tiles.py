@@ -41,8 +41,8 @@ def positive_diagonal(tile: Tensor, rows: slice, columns: slice, offset: int = 0
 
 def all_groups(groups: Tensor, relevant: Tensor | None, comm: Comm) -> Tensor:
     """Returns all ranks' group numbers. A pair in group 0, or one that is filtered out, gets a group of its own."""
-    gathered = comm.gather(groups if relevant is None else groups * relevant)
-    return gathered.where(gathered != 0, torch.arange(len(gathered), device=gathered.device))
+    global_groups = comm.gather(groups if relevant is None else groups * relevant)
+    return global_groups.where(global_groups != 0, torch.arange(len(global_groups), device=global_groups.device))
 
 
 @dataclass(frozen=True)

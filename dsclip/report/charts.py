@@ -41,10 +41,10 @@ class _Axis:
         span = max(high - low, abs(high) * 1e-3) or 1
         unit = 10 ** math.floor(math.log10(span / 4))
         round_step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 5)
-        step = max(min_tick_step, round_step)
-        first = math.floor(low / step)
-        last = max(first + 1, math.ceil(high / step))
-        self.ticks = [step * index for index in range(first, last + 1)]
+        tick_step = max(min_tick_step, round_step)
+        first_tick = math.floor(low / tick_step)
+        last_tick = max(first_tick + 1, math.ceil(high / tick_step))
+        self.ticks = [tick_step * index for index in range(first_tick, last_tick + 1)]
         self._pixels = (start, end)
 
     def __call__(self, value: float) -> float:

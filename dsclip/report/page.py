@@ -79,12 +79,9 @@ def _table(rows: Iterable[Iterable[object]], header: Sequence[object] = (), bold
         )
         return f"<tr>{''.join(tags)}</tr>"
 
-    return (
-        "<table>"
-        + (table_row("th", header) if header else "")
-        + "".join(table_row("td", row) for row in rows)
-        + "</table>"
-    )
+    header_row = table_row("th", header) if header else ""
+    body = "".join(table_row("td", row) for row in rows)
+    return f"<table>{header_row}{body}</table>"
 
 
 def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
@@ -93,13 +90,13 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
     They give each score before training, at the step that best/ holds and at the last step, then its value at chance
     and the number of images that it was measured on.
     """
-    first, best, last = run.evaluations[0], run.best_scores(), run.evaluations[-1]
-    is_comparable = first["step"] == 0 and first.get("scored_on") == last.get("scored_on")
-    evaluations = {"Before": first} if is_comparable else {}
-    evaluations[f"Best, step {best['step']:,}"] = best
-    evaluations[f"{'End' if run.is_finished else 'Latest'}, step {last['step']:,}"] = last
+    first_row, best_row, last_row = run.evaluations[0], run.best_scores(), run.evaluations[-1]
+    is_comparable = first_row["step"] == 0 and first_row.get("scored_on") == last_row.get("scored_on")
+    evaluations = {"Before": first_row} if is_comparable else {}
+    evaluations[f"Best, step {best_row['step']:,}"] = best_row
+    evaluations[f"{'End' if run.is_finished else 'Latest'}, step {last_row['step']:,}"] = last_row
     columns: dict[str, dict[str, str]] = {heading: {} for heading in (*evaluations, "Chance", "Images")}
-    for name in last:
+    for name in last_row:
         source, _, score = name.rpartition("/")
         if score not in _SCORE_LABELS:
             continue
@@ -107,11 +104,11 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
         for heading, row in evaluations.items():
             if row.get(name) is not None:
                 columns[heading][label] = f"{row[name]:.3f}" if score == "val_loss" else f"{row[name]:.1%}"
-        if name + CHANCE in last:
-            columns["Chance"][label] = f"{last[name + CHANCE]:.1%}"
+        if name + CHANCE in last_row:
+            columns["Chance"][label] = f"{last_row[name + CHANCE]:.1%}"
         count_metric = name.removesuffix(score) + ("zero_shot_images" if "zero_shot" in score else "val_pictures")
-        if count_metric in last:
-            columns["Images"][label] = str(last[count_metric])
+        if count_metric in last_row:
+            columns["Images"][label] = str(last_row[count_metric])
     return {heading: cells for heading, cells in columns.items() if cells}
 
 
@@ -147,11 +144,13 @@ def _scores_section(runs: Sequence[RunRecord]) -> Iterable[str]:
 
 
 def _progress_section(runs: Sequence[tuple[RunRecord, str]]) -> Iterable[str]:
+    """Yields a line for each run that says how far it has come. `runs` pairs each run with its colour."""
     for run, colour in runs:
         yield f"<p>{tag('b', run.name, style=f'color: {colour}')}: {tag('span', run.describe_progress())}</p>"
 
 
 def _notices_section(runs: Sequence[tuple[RunRecord, str]]) -> Iterable[str]:
+    """Yields a table of each run's notices. `runs` pairs each run with its colour."""
     for run, colour in runs:
         if run.notices:
             yield tag("h2", f"Notices of {run.name}", style=f"color: {colour}")
@@ -215,9 +214,11 @@ def _run_section(run: RunRecord, colour: str) -> Iterable[str]:
                 jpeg_tag(image["jpeg"], class_="right" if image["right"] else "") for image in example["pictures"]
             ]
             captions = [tag("figcaption", example["caption"], dir="auto")]
-            if missed := example.get("missed"):
-                images.append(jpeg_tag(missed["jpeg"], class_="missed"))
-                captions.append(tag("small", f"Missed: the right image, dashed, came at place {missed['place']:,}."))
+            if missed_image := example.get("missed"):
+                images.append(jpeg_tag(missed_image["jpeg"], class_="missed"))
+                captions.append(
+                    tag("small", f"Missed: the right image, dashed, came at place {missed_image['place']:,}.")
+                )
             yield f"<figure>{''.join(images + captions)}</figure>"
 
 

@@ -36,13 +36,13 @@ def _normalised(value: Any) -> Any:
 
 def effective_settings(identity: dict[str, Any], first_logit_scale: float | None) -> dict[str, Any]:
     """Returns a run's settings by name, from the identity in its run.json. A flag that was left unset is None."""
-    recorded = identity.get("adjustable", {})
-    settings = {label: recorded[name] for name, label in _RESOLVED_LABELS.items() if name in recorded}
+    recorded_settings = identity.get("adjustable", {})
+    settings = {label: recorded_settings[name] for name, label in _RESOLVED_LABELS.items() if name in recorded_settings}
     if batch := identity.get("essential", {}).get("batch"):
         settings["batch"] = batch
     if first_logit_scale:
         settings["first temperature"] = f"{1 / first_logit_scale:.3g}"
-    for name, value in recorded.items():
+    for name, value in recorded_settings.items():
         is_switched_off = name.startswith("ds_config.") and value is False  # the same as a missing key
         if name.startswith(("--", "ds_config.")) and name not in _INDIRECT_SETTINGS and not is_switched_off:
             settings[name] = _normalised(value)

@@ -44,9 +44,9 @@ def as_page(sections: Sections) -> str:
     for heading, cells in sections:
         parts.append(tag("h2", heading, dir="auto"))
         for image, caption in cells:
-            encoded = io.BytesIO()
-            _resized_to_cell(image).save(encoded, "JPEG", quality=90)
-            picture = jpeg_tag(base64.b64encode(encoded.getvalue()).decode())
+            jpeg = io.BytesIO()
+            _resized_to_cell(image).save(jpeg, "JPEG", quality=90)
+            picture = jpeg_tag(base64.b64encode(jpeg.getvalue()).decode())
             parts.append(f"<figure>{picture}{tag('figcaption', caption, dir='auto')}</figure>")
     return "\n".join([*parts, "</html>\n"])
 

@@ -51,27 +51,33 @@ class DataMonitor:
         source_indices = self._dataset.sources_of(batch.sample_ids.numpy())
         local_per_source = np.bincount(source_indices, minlength=len(sources)).tolist()
         local_counts = [len(batch.bad), batch.truncated, batch.skipped_copies, *local_per_source]
-        bad, truncated, skipped, *per_source = comm.add_up(local_counts)
-        faults = [fault for rank_faults in comm.exchange("bad", batch.bad) for fault in rank_faults] if bad else []
+        bad_samples, truncated_captions, skipped_copies, *per_source = comm.add_up(local_counts)
+        faults = (
+            [fault for rank_faults in comm.exchange("bad", batch.bad) for fault in rank_faults] if bad_samples else []
+        )
         self._folder.append(BAD_SAMPLES, [{"step": step_number} | fault for fault in faults])
         self._check_bad_samples(faults, self._folder.path / BAD_SAMPLES)
-        self._check_copies(skipped)
-        metrics = {"bad_samples": bad, "skipped_copies": skipped, "truncated_captions": truncated}
+        self._check_copies(skipped_copies)
+        metrics = {
+            "bad_samples": bad_samples,
+            "skipped_copies": skipped_copies,
+            "truncated_captions": truncated_captions,
+        }
         metrics |= self._spec.workload.metrics(batch, comm)
         if len(sources) > 1:
             for source, count in zip(sources, per_source, strict=True):
                 metrics[f"source_samples/{source.name}"] = count
         return metrics
 
-    def _check_copies(self, skipped: int) -> None:
+    def _check_copies(self, skipped_copies: int) -> None:
         """Adds this step's skipped copies to the total, and raises if the training data is mostly copies.
 
         The check at start-up looks at only a few samples, so it can miss that.
         """
-        if skipped and not self._copies_skipped:
+        if skipped_copies and not self._copies_skipped:
             notice("Training skips its copies of the images that are scored. The metric skipped_copies counts them.")
         self._samples_drawn += self._spec.settings.batch
-        self._copies_skipped += skipped
+        self._copies_skipped += skipped_copies
         if self._copies_skipped > MAX_SKIPPED_FRACTION * max(
             self._samples_drawn, len(self._dataset), MIN_JUDGED_SAMPLES
         ):

@@ -166,6 +166,7 @@ class Health:
         return self._config.filter.threshold is not None and unfiltered_fraction < MIN_UNFILTERED_FRACTION
 
     def _filter_diagnosis(self, row: dict[str, Any]) -> str:
+        """Returns the explanation for a run whose filter drops almost every pair."""
         median, highest = row["filter_median_similarity"], row["filter_highest_similarity"]
         return (
             f"The filter has dropped almost every pair for {counted(self._streaks['overfiltered'], 'step')}, so the "
@@ -183,6 +184,7 @@ class Health:
         return learning_rate_advice
 
     def _loss_scale_advice(self) -> str:
+        """Returns the advice to start fp16's loss scale at the value to which it has fallen."""
         power = int(math.log2(max(1, self._state.loss_scale)))
         return f'fp16\'s loss scale has fallen to 2^{power}: set "fp16.initial_scale_power" to at most {power}.'
 
@@ -214,16 +216,16 @@ class Health:
         The warning waits for an update that is applied, so that it can name a loss scale that works.
         """
         self._recent_skips.append(row["skipped"])
-        skips = sum(self._recent_skips)
-        if skips < MANY_SKIPS or row["skipped"]:
+        skip_count = sum(self._recent_skips)
+        if skip_count < MANY_SKIPS or row["skipped"]:
             return
-        skipped = f"{skips} of the last {len(self._recent_skips)} steps were skipped"
+        symptom = f"{skip_count} of the last {len(self._recent_skips)} steps were skipped"
         if not self._is_fp16:
-            message = f"{skipped}, because their gradient was not finite. {_learning_rate_advice(self._settings)}"
+            message = f"{symptom}, because their gradient was not finite. {_learning_rate_advice(self._settings)}"
         elif self._state.steps <= RECENT_STEPS:
-            message = f"{skipped}, because their gradient overflowed. {self._loss_scale_advice()}"
+            message = f"{symptom}, because their gradient overflowed. {self._loss_scale_advice()}"
         else:
-            message = f"{skipped}, because their gradient overflowed fp16. Use bf16 if the GPU has it."
+            message = f"{symptom}, because their gradient overflowed fp16. Use bf16 if the GPU has it."
         self._notice_once("skips", message)
 
     def _notice_stale_queue(self, row: dict[str, Any]) -> None:

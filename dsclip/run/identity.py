@@ -44,8 +44,8 @@ def _source_records(dataset: Dataset) -> dict[str, str]:
     for number, source in enumerate(dataset.sources, 1):
         record |= {f"source {number} files": source.files(), f"source {number} content": source.content()}
         record[f"source {number} reading"] = source.meaning()
-        if modified := max(part.surveyed.modified for part in source.parts):
-            record[f"source {number} modified"] = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(modified))
+        if modified_time := max(part.surveyed.modified for part in source.parts):
+            record[f"source {number} modified"] = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(modified_time))
     return record
 
 
@@ -110,8 +110,8 @@ class Identity:
 
     def schedule(self) -> Schedule:
         """Returns the recorded learning-rate schedule."""
-        recorded = {key: value for key, value in self.adjustable.items() if key.startswith("schedule.")}
-        return Schedule(**{key.removeprefix("schedule."): value for key, value in recorded.items()})
+        schedule_settings = {key: value for key, value in self.adjustable.items() if key.startswith("schedule.")}
+        return Schedule(**{key.removeprefix("schedule."): value for key, value in schedule_settings.items()})
 
     def require_same_on_all_ranks(self, comm: Comm) -> None:
         """Raises if any rank's settings differ from the first rank's."""
@@ -154,8 +154,9 @@ class Identity:
             notice("Resuming with changes:\n  " + "\n  ".join(changes))
 
     def adjusted_since(self, saved: "Identity") -> list[str]:
-        """Returns the names of the adjustable settings that differ from `saved`, leaving out flags that it did not
-        record.
+        """Returns the names of the adjustable settings that differ from `saved`.
+
+        A flag that `saved` did not record counts as unchanged.
         """
         keys = saved.adjustable.keys() | {key for key in self.adjustable if key.startswith("ds_config.")}
         keys -= {"schedule.rewarms_after", "schedule.rewarms_from"}  # These follow from the other settings.

@@ -76,8 +76,8 @@ class Run:
     def _sample_positions(self, step_number: int) -> range:
         """Returns the positions, in the run's order of samples, of this rank's local batch for a step."""
         settings = self.spec.settings
-        first = (step_number - 1) * settings.batch + self.step.comm.rank * settings.local_batch
-        return range(first, first + settings.local_batch)
+        first_position = (step_number - 1) * settings.batch + self.step.comm.rank * settings.local_batch
+        return range(first_position, first_position + settings.local_batch)
 
     def _take_step(self, batches: Iterator[Batch], step_number: int) -> dict[str, Any]:
         """Loads the next batch, trains on it, and returns the step's row of metrics."""
@@ -99,8 +99,8 @@ class Run:
         self.fitting.reserve_for_update()
         with self.supervisor.updating():
             metrics = self.step.update(pending)
-            speed, is_save_overdue = self._measure(start_time)
-            row = self.metrics_log.add_step(step_number, metrics | speed | data_metrics)
+            speed_metrics, is_save_overdue = self._measure(start_time)
+            row = self.metrics_log.add_step(step_number, metrics | speed_metrics | data_metrics)
             self.steps_done = step_number
             self.health.check_step(row)
             should_save = self.saver.is_due(step_number, is_save_overdue)
@@ -149,11 +149,11 @@ class Run:
             self.health.check_end(is_usable)
         with self.step.phase("saving"):
             self.model_writer.check()
-        ending = {"finished": self.steps_done} | ({"stopped_early": True} if stopped_early else {})
-        self.folder.write(run_folder.SUMMARY, self.record | ending)
+        finish_entries = {"finished": self.steps_done} | ({"stopped_early": True} if stopped_early else {})
+        self.folder.write(run_folder.SUMMARY, self.record | finish_entries)
         self.metrics_log.close(has_finished=True)
         say(f"Finished. {self.model_writer.how_to_load()}")
         if best := self.scoring.best_scores():
-            untuned = "step 0, the untuned model: no later step scored better"
-            best_step = f"step {best['step']:,}" if best["step"] else untuned
+            untuned_note = "step 0, the untuned model: no later step scored better"
+            best_step = f"step {best['step']:,}" if best["step"] else untuned_note
             say(f"{self.folder.path / run_folder.BEST} holds {best_step}.")

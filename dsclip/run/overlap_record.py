@@ -37,10 +37,10 @@ class OverlapRecord:
         """Reads the record of the run in folder `run`, for the data that is given now. Every rank must call it."""
         rows = overlap_rows(run, sides.scored(), config, comm)
         trained_on = {row["image"] for row in rows}
-        protected = pinned_settings.get(PROTECTED)
-        if protected is None:
-            protected = protected_by_watching(pinned_settings, sides, trained_on, config, comm)
-        return cls(History(signed(pinned_settings.get(HELD_OUT, [])), trained_on, protected), rows)
+        protected_sources = pinned_settings.get(PROTECTED)
+        if protected_sources is None:
+            protected_sources = protected_by_watching(pinned_settings, sides, trained_on, config, comm)
+        return cls(History(signed(pinned_settings.get(HELD_OUT, [])), trained_on, protected_sources), rows)
 
     def write(self, run: Path, sides: Sides, step: int) -> None:
         """Writes overlap.jsonl, adding the images that this start, after `step`, leaves out of the scores."""
@@ -54,11 +54,11 @@ class OverlapRecord:
 
 def with_overlap_settings(pinned_settings: dict[str, Any], sides: Sides) -> dict[str, Any]:
     """Returns the pinned settings, updated with what this data holds out of training and scores on."""
-    protected = sides.images.fingerprints() if sides.images else []
-    updated = pinned_settings | {HELD_OUT: sides.held_out, PROTECTED: protected}
+    protected_sources = sides.images.fingerprints() if sides.images else []
+    new_settings = pinned_settings | {HELD_OUT: sides.held_out, PROTECTED: protected_sources}
     if sides.images:
-        updated.setdefault(FIRST_CHECKSUM, sides.images.checksum)
-    return updated
+        new_settings.setdefault(FIRST_CHECKSUM, sides.images.checksum)
+    return new_settings
 
 
 def scored_data_revision(pinned_settings: dict[str, Any], sides: Sides) -> int | None:

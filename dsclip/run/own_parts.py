@@ -134,16 +134,16 @@ def require_same_signatures(
     pinned_settings: dict[str, Any], signatures: dict[str, Any], model: Model, out: object
 ) -> None:
     """Raises if the custom towers or loss of a resumed run give other results than when it began."""
-    changed = []
+    changed_parts = []
     if isinstance(model, OwnModel):
-        changed += [f"the {side} tower" for side in model.changed_towers(pinned_settings[OWN_TOWERS])]
+        changed_parts += [f"the {side} tower" for side in model.changed_towers(pinned_settings[OWN_TOWERS])]
     if OWN_LOSS in signatures and not np.allclose(
         signatures[OWN_LOSS], pinned_settings[OWN_LOSS], rtol=1e-4, atol=1e-6
     ):
-        changed.append("the loss")
+        changed_parts.append("the loss")
     require(
-        not changed,
-        f"{out} holds a run in which {' and '.join(changed)} computed otherwise than now.\n"
+        not changed_parts,
+        f"{out} holds a run in which {' and '.join(changed_parts)} computed otherwise than now.\n"
         "Undo the change, or choose another --out.",
     )
 
@@ -155,9 +155,9 @@ def _require_seeded(transform: Transform) -> None:
     """
     image: Image.Image = probe.images()[0]
     for seed in range(AUGMENTATION_TRIALS):
-        first, second = (transform.augmented(image.copy(), random.Random(seed)) for _ in range(2))
+        first_pixels, second_pixels = (transform.augmented(image.copy(), random.Random(seed)) for _ in range(2))
         require(
-            np.array_equal(first, second),
+            np.array_equal(first_pixels, second_pixels),
             "augment= gives another image when it is called again under the same seed, so a run could not repeat it.\n"
             "Draw from torch, numpy.random or random, which dsclip seeds. If a library keeps a generator of its own, "
             "seed that inside the function, as from random.getrandbits(32).",

@@ -57,14 +57,11 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
     stores = {side: locked_tower_store(side, spec.training) for side in spec.workload.stored_sides}
     sides_with_heads = [side for side in stores if side in spec.workload.trained_sides]
     validation, classification = spec.sides.validation, spec.sides.classification
-    for_scores = (
-        {side: locked_tower_store(side, validation) for side in sides_with_heads if validation},
-        {
-            side: locked_tower_store(side, classification)
-            for side in sides_with_heads
-            if classification and side == "image"
-        },
-    )
+    validation_stores = {side: locked_tower_store(side, validation) for side in sides_with_heads if validation}
+    zero_shot_stores = {}
+    if classification and "image" in sides_with_heads:
+        zero_shot_stores["image"] = locked_tower_store("image", classification)
+    for_scores = (validation_stores, zero_shot_stores)
     store_descriptions = [f"the locked {side} tower's embeddings, in {store.folder}" for side, store in stores.items()]
     if not spec.workload.teacher:
         summary = {"stored": "; ".join(store_descriptions)} if store_descriptions else {}

@@ -46,6 +46,7 @@ def _model_settings(identity: Identity) -> dict[str, object]:
 
 
 def _require_same_config(saved: dict[str, object], current: dict[str, object], out: Path) -> None:
+    """Raises if the saved run's model has another architecture or preprocessing than the current one."""
     differences = describe_differences(saved, current, saved.keys() | current.keys())
     require(
         not differences,

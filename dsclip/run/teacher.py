@@ -94,7 +94,7 @@ class AlignmentFit:
         reader = TrainingReader(
             self.spec.training, transform, student.tokenizer, seed, augment=False, copies=copy_filter
         )
-        position_batches = [positions[first : first + LOADED_AT_ONCE] for first in positions[::LOADED_AT_ONCE]]
+        position_batches = [positions[start : start + LOADED_AT_ONCE] for start in positions[::LOADED_AT_ONCE]]
         teacher_embeddings, student_embeddings = [], []
         with (
             closing(Loader(reader, len(position_batches[0]), self.spec.config.data.workers)) as loader,

@@ -179,9 +179,9 @@ def assemble(
     choose_tf32(config, settings)
 
     groups = parameter_groups(config, model, towers, rule)
-    trained = {name for group in groups for name in group.parameters}
+    trained_names = {name for group in groups for name in group.parameters}
     # These are taken before the engine rounds them, so that untrained weights are saved exactly as they were loaded.
-    untrained = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
+    untrained_tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in trained_names}
     phases = Phases(comm.device, synchronize=config.profile)
     with phases("start-up"):
         temperature = starting_temperature(config.temperature.mode, model, comm.device)
@@ -212,4 +212,4 @@ def assemble(
         )
         step = Step(workload, cutter, context, chunking, towers, engine, temperature)
     phases.seconds.clear()
-    return step, Snapshot(step, model, untrained)
+    return step, Snapshot(step, model, untrained_tensors)

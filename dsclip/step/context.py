@@ -52,8 +52,8 @@ class StepContext:
         """Returns a mask of the pairs that pass the relevance filter, or None while the filter is off."""
         if self.filter_store:
             samples, captions = work.batch.sample_ids[pairs.rows], work.batch.caption_numbers[pairs.rows]
-            stored = (self.filter_store.look_up(side, samples.numpy(), captions.numpy()) for side in SIDES)
-            cosines = np.einsum("ij,ij->i", *stored)  # of each image with its caption
+            teacher_embeddings = (self.filter_store.look_up(side, samples.numpy(), captions.numpy()) for side in SIDES)
+            cosines = np.einsum("ij,ij->i", *teacher_embeddings)  # of each image with its caption
             similarity = torch.from_numpy(cosines).to(pairs.comm.device)
         elif self.filter_config.is_on and work.number > self.filter_config.after:
             similarity = (pairs.embeddings["image"].detach() * pairs.embeddings["text"].detach()).sum(1)

@@ -69,8 +69,8 @@ class Cutter:
 
     def _stored_pass(self, side: str, batch: Batch, chunking: Chunking) -> TowerPass:
         """Returns a pass over a locked tower's stored outputs, which go through its head if that trains."""
-        stored = self.stores[side].look_up(side, batch.sample_ids.numpy(), batch.caption_numbers.numpy())
-        embeddings = torch.from_numpy(stored).to(self.comm.device)
+        stored_rows = self.stores[side].look_up(side, batch.sample_ids.numpy(), batch.caption_numbers.numpy())
+        embeddings = torch.from_numpy(stored_rows).to(self.comm.device)
         head = partial(self.engine.encode, side) if side in self.workload.trained_sides else lambda rows: rows
         return TowerPass(head, ReadyChunks(embeddings, chunking.image_chunk))
 

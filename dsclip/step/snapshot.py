@@ -44,8 +44,8 @@ class Snapshot:
 
     def model_weights(self) -> dict[str, Tensor]:
         """Returns the model's whole state dict in fp32, on the first rank. Every rank must call it."""
-        trained = self.masters.gather(self.masters.weights)
-        return trained | {name: tensor.cpu() for name, tensor in self._tensors_outside_engine().items()}
+        trained_weights = self.masters.gather(self.masters.weights)
+        return trained_weights | {name: tensor.cpu() for name, tensor in self._tensors_outside_engine().items()}
 
     def copying(self) -> AbstractContextManager[Any]:
         """Returns a context in which copies to the host use their own CUDA stream.
@@ -61,8 +61,10 @@ class Snapshot:
         """Returns this rank's part of the run's state."""
         weights = self.masters.pieces(self.masters.weights)
         if self._comm.rank == 0:
-            outside = self._tensors_outside_engine()
-            weights |= {(name, 0): outside[name].flatten() for name in outside if name not in self._frozen_names}
+            other_tensors = self._tensors_outside_engine()
+            weights |= {
+                (name, 0): other_tensors[name].flatten() for name in other_tensors if name not in self._frozen_names
+            }
         shapes = self.masters.shapes | {name: tuple(tensor.shape) for name, tensor in self._untrained.items()}
         state = StateDict({"weights": weights}, {"shapes": shapes, "trained": list(self.masters.shapes)})
         if self._frozen_names:

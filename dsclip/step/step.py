@@ -61,6 +61,7 @@ class Step:
             raise
 
     def _update(self, pending: Pending) -> dict[str, float]:
+        """Steps the optimizer, commits or rolls back the rest of the state, and returns the step's metrics."""
         metrics = {"loss": float(pending.result.loss), "logit_scale": float(self.temperature.scale)}
         images, texts = pending.embeddings["image"], pending.embeddings["text"]
         cosines = similarity.measure(images, texts, self.comm, pending.groups)

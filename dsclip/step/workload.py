@@ -177,8 +177,8 @@ class Workload:
         if self.extra_captions:
             lines["contrast"] += f", with up to {counted(self.extra_captions, 'hard negative')} from each pair"
         if len(self.images) > 1:
-            first, last = (image_size.size[0] for image_size in self.images)
-            lines["images"] = f"{first} px up to step {self.small_image_steps:,}, then {last} px"
+            small_size, full_size = (image_size.size[0] for image_size in self.images)
+            lines["images"] = f"{small_size} px up to step {self.small_image_steps:,}, then {full_size} px"
         return lines
 
 
@@ -196,6 +196,7 @@ def _queued_sides(queue: QueueConfig, trained_sides: tuple[str, ...]) -> tuple[s
 def _choose_mode(
     config: TrainConfig, model: Model, trained_sides: tuple[str, ...], queued_sides: tuple[str, ...]
 ) -> Mode:
+    """Returns the way of computing the gradient that suits these flags and this model."""
     if not config.step.cache:
         # Without image keys, the captions have only their micro batch's images to learn from.
         return AgainstKeys() if "image" in queued_sides else PlainAccumulation()

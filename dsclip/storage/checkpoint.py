@@ -61,7 +61,10 @@ def write_manifest(folder: Path, content: dict[str, Any], version: int = FORMAT)
 
 
 class Checkpoint:
-    """Reads a checkpoint's folder. Opening it reads only the manifest, and raises `Damaged` if that is unusable."""
+    """Reads a checkpoint's folder.
+
+    Opening it reads only the manifest, and raises `Damaged` if that is unusable.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -80,8 +83,8 @@ class Checkpoint:
 
     def verify(self, rank: int = 0, world: int = 1) -> None:
         """Checks this rank's share of the files against their checksums. Raises `Damaged` if one differs."""
-        for name, expected in list(self.manifest["files"].items())[rank::world]:
-            if not (self.folder / name).is_file() or checksum(self.folder / name) != expected:
+        for name, expected_checksum in list(self.manifest["files"].items())[rank::world]:
+            if not (self.folder / name).is_file() or checksum(self.folder / name) != expected_checksum:
                 raise Damaged(f"{name} is missing or damaged")
         if "start_checksum" in self.manifest and rank == 0:
             start = self.folder.absolute().parent / START_WEIGHTS
@@ -137,5 +140,5 @@ class Checkpoint:
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:
         """Returns the queue's columns as the given rank of the saved run held them."""
-        stored = load_file(self.folder / f"queue.{rank}.safetensors")
-        return {key.rpartition("@")[0]: values for key, values in stored.items()}
+        tensors = load_file(self.folder / f"queue.{rank}.safetensors")
+        return {key.rpartition("@")[0]: values for key, values in tensors.items()}

@@ -49,7 +49,7 @@ class CheckpointFolder:
         """
         steps = self._comm.exchange("resume", self.steps())[0]
         names = [self._folder(step).name for step in steps if step <= at_most]
-        damaged: list[Path] = []
+        damaged_folders: list[Path] = []
         for name in reversed(names):
             cause = None
             try:
@@ -60,12 +60,14 @@ class CheckpointFolder:
             cause = next(filter(None, self._comm.exchange("resume", cause)), None)
             if cause is None:
                 if set_aside and self._comm.rank == 0:
-                    for folder in damaged:
+                    for folder in damaged_folders:
                         publish(folder, folder.with_name(f"damaged-{folder.name}"))
                 return checkpoint
             notice(f"The checkpoint {self.path / name} cannot be used: {cause}.")
-            damaged.append(self.path / name)
-        require(not damaged, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again.")
+            damaged_folders.append(self.path / name)
+        require(
+            not damaged_folders, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again."
+        )
         return None
 
     def prune(self, keep: int, healthy_step: int, protected_step: int | None = None) -> None:
@@ -89,15 +91,15 @@ class CheckpointFolder:
     def save(
         self, step: int, tensors: dict[str, Pieces], manifest: dict[str, Any], write_model_files: Callable[[Path], None]
     ) -> None:
-        """Writes a checkpoint. `tensors` has this rank's pieces by kind, and `write_model_files` adds the model's
-        config.
+        """Writes a checkpoint. It uses no collective, so it is safe to call while another thread is in one.
 
-        It uses no collective, so it is safe to call while another thread is in one.
+        `tensors` has this rank's pieces by kind, and `write_model_files` adds the model's config to the folder.
         """
         target = self._folder(step)
         draft, is_first_rank = self.path / f".{target.name}{PARTIAL}", self._comm.rank == 0
 
         def write() -> dict[str, int]:
+            """Writes this rank's pieces, and returns the checksum of each file by its name."""
             draft.mkdir(parents=True, exist_ok=True)
             files: dict[str, int] = {}
             for kind, pieces in tensors.items():
@@ -105,6 +107,7 @@ class CheckpointFolder:
             return files
 
         def commit() -> None:
+            """Adds the model's files and the manifest, and gives the draft its final name."""
             write_model_files(draft)
             files.update({path.name: checksum(path) for path in draft.iterdir() if path.name not in files})
             write_manifest(draft, manifest | {"step": step, "world": self._comm.world, "files": files})

@@ -141,9 +141,7 @@ class StoreWriter:
             yield part
 
     def _distinct_texts(self) -> tuple[np.ndarray, Iterator[np.ndarray]]:
-        """Returns each caption's row among the distinct captions, and an iterator over their embeddings, piece by
-        piece.
-        """
+        """Returns each caption's row among the distinct captions, and their embeddings, one array for each piece."""
         ids_by_piece = list(self._from_each_piece("distinct_ids"))
         ids = np.concatenate(ids_by_piece)
         distinct_ids, first_indices = np.unique(ids, return_index=True)
@@ -157,6 +155,7 @@ class StoreWriter:
         return rows, (part[mask] for part, mask in zip(self._from_each_piece("texts"), masks, strict=True))
 
     def _join(self) -> None:
+        """Concatenates the pieces into the store's .npy files, and marks the manifest as finished."""
         checksums = np.concatenate(list(self._from_each_piece("checksums")))
         caption_starts = np.cumsum(np.concatenate([[0], *self._from_each_piece("caption_counts")]))
         row_counts = {"image": len(checksums), "text": int(caption_starts[-1])}

@@ -19,6 +19,8 @@ A store without this folder is never removed.
 
 @dataclass(frozen=True)
 class Shelf:
+    """A folder of embedding stores, from which the least recently used are evicted."""
+
     folder: Path
     limit: int
     """The size in bytes above which stores are evicted."""

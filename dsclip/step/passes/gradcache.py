@@ -106,9 +106,7 @@ def replay(passes: Sequence[tuple[TowerPass, Tensor]], backward: Backward) -> No
     """Takes each tower's cached gradient backward. The kept graphs go first, which frees memory for the replays."""
     passes = [(tower_pass, tower_pass.sum_duplicate_gradients(gradient)) for tower_pass, gradient in passes]
     kept_graphs = [(tower_pass, gradient, tower_pass.take_kept_graphs()) for tower_pass, gradient in passes]
-    replayed = [
-        (tower_pass, gradient, tower_pass.run(tower_pass.chunks_to_replay())) for tower_pass, gradient in passes
-    ]
-    for tower_pass, gradient, chunks in kept_graphs + replayed:
+    replays = [(tower_pass, gradient, tower_pass.run(tower_pass.chunks_to_replay())) for tower_pass, gradient in passes]
+    for tower_pass, gradient, chunks in kept_graphs + replays:
         for index, embeddings in chunks:
             backward([(embeddings, gradient[tower_pass.chunks.rows[index]])])

@@ -21,13 +21,11 @@ class StepWork:
     batch: Batch
     passes: dict[str, TowerPass]
     groups: Tensor | None = None
-    """For each pair, the number of its group of mutual positives, as `groups_of` returns it. It is on the host."""
+    """On the host: for each pair, the number of its group of mutual positives. See `groups_of`."""
     frozen_embeddings: TensorsBySide = field(default_factory=dict)
     """The embeddings of the sides that take no gradient, once the step has prepared them."""
     keys: TensorsBySide = field(default_factory=dict)
-    """The detached embeddings of the whole local batch that a chunk is scored against, if the mode or a term needs
-    them.
-    """
+    """Detached embeddings of the whole local batch, against which chunks are scored. The mode or a term sets them."""
     negatives: Negatives | None = None
     """The batch's hard negatives, padded so that every rank has equally many."""
     filter_similarities: list[Tensor] = field(default_factory=list)

@@ -60,6 +60,7 @@ class DistillTerm(Term):
         return targets
 
     def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+        """Yields each side's gradient. The squared distances are added up for `metrics`, and the loss is left at 0."""
         zero = torch.zeros_like(self._squared_distance)
         for side in self.sides:
             if side in pairs.embeddings:

@@ -27,6 +27,7 @@ class InBatchTerm(Term):
     comm: Comm
 
     def prepare(self, work: StepWork) -> None:
+        """Moves the step's groups to the device, and finds the hard negatives that are not captions of the batch."""
         device = self.comm.device
         self._groups = None if work.groups is None else work.groups.to(device)
         if work.negatives:
@@ -39,12 +40,12 @@ class InBatchTerm(Term):
         """Returns the hard negatives, if there are any. Those of a pair that the filter has dropped do not count."""
         if NEGATIVES not in pairs.embeddings:
             return None
-        counted = (
+        is_counted = (
             self._is_outside_batch
             if pairs.relevant is None
             else self._is_outside_batch & pairs.relevant[self._negative_owners]
         )
-        return HardNegatives(pairs.embeddings[NEGATIVES], counted)
+        return HardNegatives(pairs.embeddings[NEGATIVES], is_counted)
 
     def _loss_options(self, pairs: Pairs) -> dict[str, Any]:
         """Returns the keyword arguments that both in-batch losses take."""

@@ -32,6 +32,7 @@ class OwnLossTerm(Term):
         self._step_seed = derive_seed(self.seed, "loss", work.number)
 
     def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+        """Yields the user's loss on the global batch, with the gradients of this rank's rows and of the log scale."""
         comm, scale = self.comm, self.temperature.scale
         global_batch = {side: comm.gather(pairs.embeddings[side].detach()) for side in SIDES}
         if self._is_dry_run:
@@ -56,6 +57,7 @@ class OwnLossTerm(Term):
 
     @contextmanager
     def at_peak_memory(self) -> Iterator[None]:
+        """Marks the steps within the block as dry runs, in which the loss gets random embeddings."""
         self._is_dry_run = True
         try:
             yield

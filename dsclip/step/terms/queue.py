@@ -39,6 +39,7 @@ class QueueTerm(Term):
     """The towers that this term runs to make keys. For any other side, the step's embeddings serve as the keys."""
 
     def prepare(self, work: StepWork) -> None:
+        """Makes the step's keys, and leaves them in `work.keys`."""
         self._loss: QueueLoss | None = None
         work.keys = dict(work.frozen_embeddings)
         if self.keyed_sides:
@@ -49,6 +50,7 @@ class QueueTerm(Term):
         self._drift = 0.0
 
     def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+        """Yields the loss of each side of `pairs` against the keys of the opposite side, if that side is queued."""
         if self._loss is None:
             self._loss = self._new_loss(pairs)
             if not pairs.is_micro_batch:
@@ -65,17 +67,15 @@ class QueueTerm(Term):
     def _new_loss(self, pairs: Pairs) -> QueueLoss:
         """Returns the loss against this step's keys, which every chunk of the step shares."""
         embeddings, device = pairs.embeddings | self._key_embeddings, self.comm.device
-        queued = {side: embeddings[side] for side in self.queue.sides}
-        keys = Keys(queued, self._batch.image_ids.to(device), self._batch.meaning_ids.to(device))
+        queued_embeddings = {side: embeddings[side] for side in self.queue.sides}
+        keys = Keys(queued_embeddings, self._batch.image_ids.to(device), self._batch.meaning_ids.to(device))
         negatives = self.queue.negatives(self.config.sample, derive_seed(self.seed, "queue", self._step_number))
         # The filter judges a micro batch only when its turn comes, so there every key of the batch is a negative.
         relevant = None if pairs.is_micro_batch else pairs.relevant
         return QueueLoss(keys, negatives, self.temperature.scale, self.comm, relevant)
 
     def _query_weights(self, pairs: Pairs, query_count: int) -> Tensor:
-        """Returns each query's weight in the loss, which is a mean over the directions and the pairs that pass the
-        filter.
-        """
+        """Returns each query's weight in a mean over the directions and over the pairs that pass the filter."""
         is_counted = self.temperature.scale.new_ones(query_count) if pairs.relevant is None else pairs.relevant.float()
         count = pairs.comm.sum_(is_counted.sum()).clamp(min=1)
         return is_counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
@@ -104,11 +104,12 @@ class QueueTerm(Term):
 
     @contextmanager
     def at_peak_memory(self) -> Iterator[None]:
-        pushed, self.queue.pushed = self.queue.pushed, self.queue.size
+        """Makes the queue count as full within the block."""
+        real_count, self.queue.pushed = self.queue.pushed, self.queue.size
         try:
             yield
         finally:
-            self.queue.pushed = pushed
+            self.queue.pushed = real_count
             self._loss, self._key_embeddings = None, {}
 
     def state_dict(self) -> StateDict:

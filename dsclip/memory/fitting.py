@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dsclip.config import TrainConfig
-from dsclip.engine.json.batch_sizes import MICRO
+from dsclip.engine.json.batch_sizes import ACCUMULATION, MICRO
 from dsclip.errors import UserError
 from dsclip.memory.chunking_file import ChunkingFile
 from dsclip.memory.estimate import term_update_bytes
@@ -170,4 +170,4 @@ class Fitting:
         local_batch = self._step.engine.settings.local_batch
         limit = self._step.chunking.halved().image_chunk
         micro_batch = next(size for size in range(limit, 0, -1) if local_batch % size == 0)
-        return f'set "{MICRO}" to {micro_batch} in the DeepSpeed JSON, and any "gradient_accumulation_steps" to "auto".'
+        return f'set "{MICRO}" to {micro_batch} in the DeepSpeed JSON, and any "{ACCUMULATION}" to "auto".'

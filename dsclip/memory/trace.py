@@ -126,8 +126,9 @@ def autocast_as_on_cuda() -> Iterator[None]:
 
 
 def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
-    """Returns the footprint of `forward`, on `ROWS` rows, and of its backward pass. Call it within `faked`.
+    """Returns the footprint of `forward`, on `ROWS` rows, and of its backward pass.
 
+    Call it within `faked`.
     The parameters' gradients are freed at once, because they are counted with the engine's buffers.
     """
     for parameter in module.parameters():
@@ -158,7 +159,7 @@ def measure_chunk(module: nn.Module, forward: Callable[[int], Tensor]) -> Footpr
         per_row = max(0, large_bytes - small_bytes) // MEASURED_ROWS
         return np.array([small_bytes - MEASURED_ROWS * per_row, per_row])
 
-    # `trace_chunk` assumes a chunk of ROWS rows, so its figures at ROWS are the totals of the chunk that really ran.
+    # `trace_chunk` assumes a chunk of `ROWS` rows, so its figures at that size are the real chunk's totals.
     graph = fit_line(small.graph_bytes(ROWS), large.graph_bytes(ROWS))
     peak_bytes = fit_line(small.peak_bytes(ROWS), large.peak_bytes(ROWS))
     # In so small a chunk the peak may be that of a weight's gradient, so 1.5 times the graph is a second bound.

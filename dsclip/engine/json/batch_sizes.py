@@ -87,7 +87,8 @@ def batch_sizes(
     if batch != missing_factor * known_product:
         raise UserError(
             f'The batch sizes do not multiply out: "{BATCH}" is {batch}, and must equal\n'
-            f'"{MICRO}" ({micro_batch or AUTO}) x "{ACCUMULATION}" ({accumulation or AUTO}) x ranks ({world}).\n'
+            f'"{MICRO}" ({micro_batch or AUTO}) x "{ACCUMULATION}" ({accumulation or AUTO}) '
+            f"x ranks ({world}).\n"
             f'Set "{BATCH}" to {missing_factor * known_product}, or change one of the others.'
         )
     if accumulation and not micro_batch:

@@ -1,1 +1,1 @@
-"""From paths to batches. The modules here are what find/, read/, load/ and tools/ share."""
+"""Turns paths into batches. The modules at this level are shared by find/, read/, load/ and tools/."""

@@ -1,4 +1,4 @@
-"""The captions in a table's cell, a JSON field or a text file, however they are wrapped."""
+"""Extracts captions from a table's cell, a JSON field or a text file, where they may be nested in lists or objects."""
 
 import ast
 import json
@@ -12,18 +12,21 @@ from dsclip.data.sample import BadSample
 MAX_CAPTION_CHARACTERS = 20_000
 TEXT_FIELDS = ("raw", "caption", "captions", "text", "sentence", "value", "content")
 """The fields in which an object keeps its text, in order of preference."""
-_ANSWERERS = ("gpt", "assistant")
+_ASSISTANT_ROLES = ("gpt", "assistant")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST_OF_QUOTED = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")
+_CONTAINER_START = re.compile(r"""[\[{\s]+["']|\[\]$""")  # brackets and then a quote, or an empty list
 
 
 def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> list[str]:
-    """The usable captions in a value, or `BadSample` if there is none.
+    """Returns the non-empty captions in a value. Raises `BadSample` if there is none, or if one is unusable.
 
-    `path` names the fields to follow into nested objects. With `literal`, nothing is unwrapped but a plain list.
+    `path` names the fields to follow into nested objects. With `literal`, the value is taken as a caption or a plain
+    list of captions, and is not parsed or searched.
     """
     try:
-        values = (value if isinstance(value, list) else [value]) if literal else _unwrapped(value, path)
+        items = value if isinstance(value, list) else [value]
+        values = items if literal else _flatten(value, path)
     except RecursionError:
         raise BadSample("the caption is nested too deeply") from None
     # NaN, which is how pandas writes an empty cell, differs from itself.
@@ -41,38 +44,40 @@ def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> 
 
 
 def as_negatives(value: Any, path: Sequence[str] = ()) -> list[str]:
-    """The wrong captions in a value. A sample need not have any."""
+    """Returns the hard negative captions in a value, or an empty list: a sample need not have any."""
     try:
         return as_captions(value, path)
     except BadSample:
         return []
 
 
-def _unwrapped(value: Any, path: Sequence[str]) -> list[Any]:
+def _flatten(value: Any, path: Sequence[str]) -> list[Any]:
+    """Returns the innermost values of nested lists and objects, taking only the text field of each object."""
     if isinstance(value, bytes):  # Parquet files from older writers do not mark their strings
         value = value.decode(errors="surrogateescape")
     if isinstance(value, str):
-        value = _parsed(value)
+        value = _parse_container(value)
     if isinstance(value, str):
         return [value.replace("\N{NO-BREAK SPACE}", " ")]
     if isinstance(value, list | tuple):
-        return [text for item in _answer_only(list(value)) for text in _unwrapped(item, path)]
+        return [text for item in _answer_only(list(value)) for text in _flatten(item, path)]
     if isinstance(value, dict) and value:
-        return _unwrapped(_text_field(value, path[:1]), path[1:])
+        return _flatten(_text_field(value, path[:1]), path[1:])
     return [value]
 
 
-def _parsed(text: str) -> Any:
-    """The list or object that JSON, Python or numpy printed as this text. Any other text is returned as it is."""
+def _parse_container(text: str) -> Any:
+    """Parses a list or object that JSON, Python or numpy printed as text. Any other text is returned unchanged."""
     text = text.strip()
-    if text[:1] + text[-1:] not in ("[]", "{}") or not re.match(r"""[\[{\s]+["']|\[\]$""", text):
+    is_bracketed = text[:1] + text[-1:] in ("[]", "{}")
+    if not is_bracketed or not _CONTAINER_START.match(text):
         return text
     try:
         return json.loads(text)
     except ValueError:
         pass
     try:
-        with warnings.catch_warnings(action="ignore"):  # of backslashes that escape nothing
+        with warnings.catch_warnings(action="ignore"):  # Python warns of backslashes that escape nothing
             if _LIST_OF_QUOTED.fullmatch(text):
                 # One by one, because numpy prints no commas, and Python would then join the strings.
                 return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
@@ -83,17 +88,18 @@ def _parsed(text: str) -> Any:
 
 
 def _answer_only(items: list[Any]) -> list[Any]:
-    """In a conversation, as LLaVA stores them, the caption is the answer. Any other list is returned as it is."""
+    """Returns the assistant's turn if the list is a conversation in LLaVA's format, and otherwise the whole list."""
     speakers = [item.get("from") or item.get("role") if isinstance(item, dict) else None for item in items]
     if not any(speakers):
         return items
-    answers = [item for item, speaker in zip(items, speakers, strict=True) if str(speaker).lower() in _ANSWERERS]
+    answers = [item for item, speaker in zip(items, speakers, strict=True) if str(speaker).lower() in _ASSISTANT_ROLES]
     if len(answers) > 1:
         raise BadSample("the caption is a conversation with several answers, and only a single answer is a caption")
     return answers
 
 
 def _text_field(fields: dict[Any, Any], wanted: Sequence[str]) -> Any:
+    """Returns the field named in `wanted` or, without one, the usual text field or the object's only field."""
     by_name = {str(name).lower(): value for name, value in fields.items()}
     for name in wanted or TEXT_FIELDS:
         if name.lower() in by_name:

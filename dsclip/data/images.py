@@ -18,8 +18,9 @@ MAX_PIXELS = 100_000_000
 # Not EPS and its like, which Pillow hands to another program to run.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 JPEG_SIGNATURE = b"\xff\xd8\xff"
-_TIFF_SIGNATURES, _HEIC_BRANDS = (b"II*\0", b"MM\0*"), (b"heic", b"heix", b"hevc")
-_TURNS = {
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc")
+_TRANSPOSE_FOR_EXIF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -32,6 +33,7 @@ _TURNS = {
 
 @contextmanager
 def _decoding() -> Iterator[None]:
+    """Turns an error that Pillow raises within the block into `BadSample`."""
     try:
         yield
     except (BadSample, MemoryError):
@@ -43,6 +45,7 @@ def _decoding() -> Iterator[None]:
 
 
 def _require_one_picture(tiff: bytes) -> None:
+    """Raises `BadSample` for a TIFF that has more bands than RGBA, or is a stack of pages."""
     file, page = io.BytesIO(tiff), TiffImagePlugin.ImageFileDirectory_v2(tiff[:8])
 
     def next_size() -> tuple[int, int]:
@@ -58,7 +61,7 @@ def _require_one_picture(tiff: bytes) -> None:
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Read an image's header, and refuse an image that is too large to decode."""
+    """Reads an image's header without decoding it. Raises `BadSample` if it is unreadable or too large to decode."""
     is_jpeg = data.startswith(JPEG_SIGNATURE)
     image: Image.Image
     with _decoding():
@@ -79,82 +82,93 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def _low_bytes(image: Image.Image) -> Image.Image | None:
-    """Of 16-bit RGB, Pillow keeps each value's high byte. Read with the other byte order, it gives the low one."""
+    """Returns the low byte of each value of a 16-bit RGB image, or None for any other image.
+
+    Pillow keeps only the high bytes. Opening the file again with the opposite byte order makes it keep the low ones.
+    """
     if image.format not in ("PNG", "TIFF") or not image.mode.startswith("RGB") or ";16" not in str(image.tile):  # type: ignore[attr-defined]
         return None
 
-    def swapped(raw_mode: str) -> str:
+    def swap_byte_order(raw_mode: str) -> str:
         return raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
+
+    def swap_tile(tile: Any) -> Any:
+        if isinstance(tile.args, str):
+            return tile._replace(args=swap_byte_order(tile.args))
+        return tile._replace(args=(swap_byte_order(tile.args[0]), *tile.args[1:]))
 
     file: Any = image.fp  # type: ignore[attr-defined]
     file.seek(0)  # Pillow seeks to each tile by itself afterwards
-    twin: Any = Image.open(io.BytesIO(file.read()))
-    twin.tile = [
-        tile._replace(
-            args=swapped(tile.args) if isinstance(tile.args, str) else (swapped(tile.args[0]), *tile.args[1:])
-        )
-        for tile in twin.tile
-    ]
-    return twin
+    reopened: Any = Image.open(io.BytesIO(file.read()))
+    reopened.tile = [swap_tile(tile) for tile in reopened.tile]
+    return reopened
 
 
 def orientation(image: Image.Image) -> Image.Transpose | None:
-    """How an image's EXIF says to turn it. A block that cannot be read says nothing, and spoils no pixel."""
+    """Returns the transpose that the image's EXIF asks for, if any. Damaged EXIF is ignored: the pixels are fine."""
     try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSE_FOR_EXIF_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Pillow's parser raises errors of many kinds
         return None
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Decode an image, and return it or a turned copy. Pillow's `exif_transpose` fails on any damaged tag."""
+    """Decodes an image and applies its EXIF orientation. Pillow's `exif_transpose` would fail on any damaged tag."""
     with _decoding():
-        image.load()  # which turns a TIFF, and drops its tag
+        image.load()  # for a TIFF, this applies the orientation and drops its tag
         if (turn := orientation(image)) is None:
             return image
         turned = image.transpose(turn)
-    turned.info = {key: value for key, value in turned.info.items() if key == "transparency"}  # so it turns only once
+    # Drop the EXIF, so that the orientation cannot be applied a second time.
+    turned.info = {key: value for key, value in turned.info.items() if key == "transparency"}
     return turned
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether its mode holds more than 8 bits a channel."""
+    """Returns whether the image's mode has more than 8 bits per channel."""
     return image.mode.startswith(("I", "F"))
 
 
 def _upright_with_values(image: Image.Image) -> tuple[Image.Image, np.ndarray | None]:
+    """Returns the upright image and, if it has more than 8 bits per channel, its values at full depth."""
     with _decoding():
-        low, image = _low_bytes(image), upright(image)
-        if low:
-            return image, (256 * np.asarray(image, np.int32) + np.asarray(upright(low)))[..., :3]
-        return image, np.nan_to_num(np.asarray(image), posinf=0, neginf=0) if is_deep(image) else None
+        low_bytes = _low_bytes(image)
+        image = upright(image)
+        if low_bytes:
+            return image, (256 * np.asarray(image, np.int32) + np.asarray(upright(low_bytes)))[..., :3]
+        if is_deep(image):
+            return image, np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+        return image, None
 
 
-def load(image: Image.Image) -> np.ndarray | None:
-    """Decode an image. If it is deeper than 8 bits, return its values, upright."""
-    return _upright_with_values(image)[1]
+def full_depth_values(image: Image.Image) -> np.ndarray | None:
+    """Decodes an image. Returns its upright values if it has more than 8 bits per channel, and otherwise None."""
+    _, values = _upright_with_values(image)
+    return values
 
 
-def _in_eight_bits(image: Image.Image, values: np.ndarray, levels: PixelRange | None) -> Image.Image:
+def _scale_to_8_bits(image: Image.Image, values: np.ndarray, levels: PixelRange | None) -> Image.Image:
+    """Returns `values` as an 8-bit image, with the alpha channel of `image` if that has one."""
     if levels:
         levels.require_fit(values)
-    shown = Image.fromarray((levels or PixelRange.of([values])).to_eight_bits(values))
+    scaled = Image.fromarray((levels or PixelRange.of([values])).to_eight_bits(values))
     if image.mode == "RGBA":
-        shown.putalpha(image.getchannel("A"))
-    return shown
+        scaled.putalpha(image.getchannel("A"))
+    return scaled
 
 
 def decode(image: Image.Image, shortest_side: int | None = None, levels: PixelRange | None = None) -> Image.Image:
-    """Decode an image, upright and in RGB. Given a `shortest_side`, a JPEG may be decoded smaller, down to that.
+    """Decodes an image to upright 8-bit RGB, with any transparency on white. Raises `BadSample` if that fails.
 
-    A deep image is scaled by `levels`, or else by its own values.
+    Given a `shortest_side`, a JPEG may be decoded at a reduced size, but no smaller than that.
+    An image with more than 8 bits per channel is scaled by `levels`, or else by its own values.
     """
     with _decoding():
         if shortest_side:
             image.draft(None, (shortest_side, shortest_side))
         image, values = _upright_with_values(image)
         if values is not None:  # Pillow's own conversion would clip them to white
-            image = _in_eight_bits(image, values, levels)
+            image = _scale_to_8_bits(image, values, levels)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

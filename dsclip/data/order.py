@@ -1,6 +1,7 @@
-"""Which sample stands at each position of a run: a pure function of the seed and the position.
+"""The order in which training draws samples, as a pure function of the seed and the position.
 
-A checkpoint stores only a position, so an order can never change.
+A position counts the samples drawn since the run began. A checkpoint stores only its position, so this code must
+give the same order in every release.
 """
 
 import functools
@@ -14,79 +15,92 @@ import numpy as np
 
 from dsclip.utils.seeds import derive_seed
 
-OWN_CANDIDATES = 20
+CANDIDATES_FROM_SAME_STREAM = 20
+"""After this many bad samples at one position, substitutes are taken from every stream."""
 
 
 class Order:
-    """Each epoch shuffles the parts, cuts them into windows, and shuffles the samples within each window."""
+    """The order of one stream's samples.
+
+    Each epoch shuffles the parts, groups them into windows of a few parts, and shuffles the samples within each window.
+    """
 
     def __init__(self, starts: np.ndarray, window: int, seed: int) -> None:
-        """`starts` holds the number of each part's first sample, and then one past the last part's last."""
+        """`starts` holds the number of each part's first sample, and then one past the last part's last sample.
+
+        `window` is the largest number of parts in a window.
+        """
         self._starts, self._seed = starts, seed
-        self._samples = int(starts[-1] - starts[0])
-        self._windows = math.ceil((len(starts) - 1) / window)
-        self._epoch = functools.lru_cache(2)(self._deal_parts)
-        self._window = functools.lru_cache(2)(self._deal_samples)
+        self._sample_count = int(starts[-1] - starts[0])
+        self._window_count = math.ceil((len(starts) - 1) / window)
+        self._windows_of_epoch = functools.lru_cache(2)(self._shuffle_parts)
+        self._samples_of_window = functools.lru_cache(2)(self._shuffle_samples)
 
-    def _shuffled(self, count: int, *place: object) -> np.ndarray:
-        # Sorted raw bits, because numpy keeps those the same across releases, and not its shuffles.
-        return np.random.PCG64(derive_seed(self._seed, *place)).random_raw(count).argsort(kind="stable")
+    def _permutation(self, count: int, *seed_keys: object) -> np.ndarray:
+        """Returns a permutation of `range(count)` that depends only on the seed and `seed_keys`."""
+        # This sorts raw random bits, because numpy keeps those the same across releases, and not its shuffles.
+        return np.random.PCG64(derive_seed(self._seed, *seed_keys)).random_raw(count).argsort(kind="stable")
 
-    def _deal_parts(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """The parts in each window, and the place in the epoch at which each window begins."""
+    def _shuffle_parts(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Returns the parts in each of the epoch's windows, and the offset in the epoch at which each window begins."""
         counts = np.diff(self._starts)
+        shuffled_parts = self._permutation(len(counts), epoch)
         # Sorted, so that within a window it does not matter how the samples are divided into files.
-        windows = [np.sort(parts) for parts in np.array_split(self._shuffled(len(counts), epoch), self._windows)]
+        windows = [np.sort(parts) for parts in np.array_split(shuffled_parts, self._window_count)]
         return windows, np.cumsum([0, *(counts[parts].sum() for parts in windows)])
 
-    def _deal_samples(self, epoch: int, window: int) -> np.ndarray:
+    def _shuffle_samples(self, epoch: int, window: int) -> np.ndarray:
+        """Returns the numbers of a window's samples, in the order in which they are drawn."""
         parts = self._parts(epoch, window)
         samples = np.concatenate([np.arange(self._starts[part], self._starts[part + 1]) for part in parts])
-        return samples[self._shuffled(len(samples), epoch, window)]
+        return samples[self._permutation(len(samples), epoch, window)]
 
     def _parts(self, epoch: int, window: int) -> list[int]:
         return self.windows(epoch)[window].tolist()
 
     def _locate(self, position: int) -> tuple[int, int, int]:
-        """The epoch, the window in it, and the place in that window."""
-        epoch, place = divmod(position, self._samples)
-        _, bounds = self._epoch(epoch)
-        window = int(bounds.searchsorted(place, side="right")) - 1
-        return epoch, window, int(place - bounds[window])
+        """Returns the position's epoch, its window in that epoch, and its offset in that window."""
+        epoch, offset = divmod(position, self._sample_count)
+        _, window_starts = self._windows_of_epoch(epoch)
+        window = int(window_starts.searchsorted(offset, side="right")) - 1
+        return epoch, window, int(offset - window_starts[window])
 
     def candidates(self, position: int) -> Iterator[int]:
-        """The sample at this position, then endless substitutes for it from the same window."""
-        epoch, window, place = self._locate(position)
-        samples = self._window(epoch, window)
-        yield int(samples[place])
+        """Yields the number of the sample at this position, then endless substitutes for it from the same window."""
+        epoch, window, offset = self._locate(position)
+        samples = self._samples_of_window(epoch, window)
+        yield int(samples[offset])
         for attempt in itertools.count():
             yield int(samples[derive_seed(self._seed, "substitute", position, attempt) % len(samples)])
 
     def windows(self, epoch: int) -> list[np.ndarray]:
-        """The parts in each of an epoch's windows."""
-        windows, _ = self._epoch(epoch)
+        """Returns the indices of the parts in each of an epoch's windows."""
+        windows, _ = self._windows_of_epoch(epoch)
         return windows
 
     def windows_at(self, position: int) -> tuple[list[int], list[int]]:
-        """The parts in this position's window, and those in the next window."""
+        """Returns the indices of the parts in this position's window, and of the parts in the next window."""
         epoch, window, _ = self._locate(position)
-        following = divmod(epoch * self._windows + window + 1, self._windows)
-        return self._parts(epoch, window), self._parts(*following)
+        next_epoch, next_window = divmod(epoch * self._window_count + window + 1, self._window_count)
+        return self._parts(epoch, window), self._parts(next_epoch, next_window)
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A source's parts of one kind. They have an order and epochs of their own."""
+    """One source's parts of one kind, such as its shards. Each stream has its own order and its own epochs."""
 
     source: int
+    """The index of the source in the data set."""
     parts: range
+    """The indices of the parts in the data set."""
     samples: int
+    """The number of samples in those parts."""
     fraction: Fraction
-    """Of all the samples that are drawn."""
+    """The stream's share of all the samples that training draws."""
 
 
 class Mix:
-    """Interleaves streams evenly, so that any run of positions holds each in its fraction, to within a few samples.
+    """Interleaves streams evenly, so that any range of positions holds each stream's share, to within a few samples.
 
     The first stream takes evenly spaced positions, the second takes evenly spaced ones of those that are left,
     and so on. The arithmetic is exact: without weights, an epoch holds every sample once.
@@ -96,17 +110,17 @@ class Mix:
         self._streams = streams
         self._orders = []
         self._rates = []
-        """Each stream's fraction of the positions that the streams before it leave."""
+        """Each stream's share of the positions that the streams before it leave, as a numerator and a denominator."""
         unassigned = Fraction(1)
         for index, stream in enumerate(streams):
-            own_starts = starts[stream.parts.start : stream.parts.stop + 1]
-            own_seed = derive_seed(seed, "stream", index) if index else seed
-            self._orders.append(Order(own_starts, window, own_seed))
+            stream_starts = starts[stream.parts.start : stream.parts.stop + 1]
+            stream_seed = derive_seed(seed, "stream", index) if index else seed
+            self._orders.append(Order(stream_starts, window, stream_seed))
             self._rates.append((stream.fraction / unassigned).as_integer_ratio())
             unassigned -= stream.fraction
 
     def drawn_before(self, position: int) -> list[int]:
-        """How many of the earlier positions belong to each stream."""
+        """Returns how many samples have been drawn from each stream before this position."""
         counts = []
         for numerator, denominator in self._rates:
             counts.append(position * numerator // denominator)
@@ -114,31 +128,37 @@ class Mix:
         return counts
 
     def candidates(self, position: int) -> Iterator[int]:
-        """The sample at this position, then endless substitutes for it, at first from its own stream and window."""
-        own = self._own_candidates(position)
-        if len(self._orders) == 1:
-            return own
-        return itertools.chain(itertools.islice(own, OWN_CANDIDATES), self._from_every_stream(position))
+        """Yields the number of the sample at this position, then endless substitutes for it.
 
-    def _from_every_stream(self, position: int) -> Iterator[int]:
-        """For a stream with hardly a good sample, which must not end a run if it is a small part of the data."""
+        The first substitutes come from the same stream and window, and the later ones from every stream.
+        """
+        same_stream = self._candidates_from_same_stream(position)
+        if len(self._orders) == 1:
+            return same_stream
+        first_candidates = itertools.islice(same_stream, CANDIDATES_FROM_SAME_STREAM)
+        return itertools.chain(first_candidates, self._substitutes_from_every_stream(position))
+
+    def _substitutes_from_every_stream(self, position: int) -> Iterator[int]:
+        """Yields a substitute from each stream in turn, so that a small stream of bad samples cannot end a run."""
         streams = zip(self._orders, self.drawn_before(position), strict=True)
         substitutes = [itertools.islice(order.candidates(drawn), 1, None) for order, drawn in streams]
         yield from itertools.chain.from_iterable(zip(*substitutes, strict=True))
 
-    def _own_candidates(self, position: int) -> Iterator[int]:
+    def _candidates_from_same_stream(self, position: int) -> Iterator[int]:
+        """Finds the stream to which this position belongs, and returns that stream's candidates for it."""
         for order, (numerator, denominator) in zip(self._orders, self._rates, strict=True):
-            drawn = position * numerator // denominator
-            if (position + 1) * numerator // denominator > drawn:
-                return order.candidates(drawn)
-            position -= drawn
+            drawn_before = position * numerator // denominator
+            drawn_after = (position + 1) * numerator // denominator
+            if drawn_after > drawn_before:
+                return order.candidates(drawn_before)
+            position -= drawn_before
         raise AssertionError("The last stream takes every position that is left.")
 
     def windows_at(self, position: int) -> tuple[list[int], list[int]]:
-        """The parts that all the streams read at this position, and those that they read next."""
+        """Returns the indices of the parts in every stream's current window, and of those in its next window."""
         current, following = [], []
         for stream, order, drawn in zip(self._streams, self._orders, self.drawn_before(position), strict=True):
-            own_current, own_following = order.windows_at(drawn)
-            current += [stream.parts[part] for part in own_current]
-            following += [stream.parts[part] for part in own_following]
+            stream_current, stream_following = order.windows_at(drawn)
+            current += [stream.parts[part] for part in stream_current]
+            following += [stream.parts[part] for part in stream_following]
         return current, following

@@ -1,10 +1,10 @@
-"""A part of a data set, which is a shard, a table or a folder, and what it holds besides samples."""
+"""`Part`, the base class of a shard, a table or a folder of samples, and the types that describe one."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -13,14 +13,17 @@ from dsclip.errors import UserError
 from dsclip.utils.units import counted
 
 Options = dict[str, str]
-"""A source's own options, as in a.csv::caption=title."""
+"""The options that follow a source's path, as in a.csv::caption=title."""
 
 
 class Unsettled(UserError):
-    """A source cannot be read as it is named. `tries` are options that might settle it, and have yet to be tried."""
+    """A source cannot be read without further options from the user.
+
+    `tries` are sets of options that might work. The resolver tries them, and shows the user those that do.
+    """
 
     def __init__(self, message: str, tries: Sequence[Options] = (), reason: str = "") -> None:
-        """`reason` is what to say of a file in a list of those that are left out."""
+        """`reason` is a short form of the message, for the list of files that are left out."""
         super().__init__(message, tries, reason)
         self.message, self.tries, self.reason = message, tries, reason
 
@@ -29,29 +32,38 @@ class Unsettled(UserError):
 
 
 class NotData(Unsettled):
-    """A file holds no samples of the kind that is looked for. Unless the user named it, it is only left out."""
+    """A file holds no samples of the wanted kind. It is an error if the user named the file, and else is left out."""
 
     @classmethod
     def about(cls, name: str, fault: str, advice: str = "", tries: Sequence[Options] = ()) -> "NotData":
-        """`fault` completes a sentence that begins with the file's name."""
+        """Returns the error for the file `name`. `fault` completes a sentence that begins with that name."""
         return cls(f"{name} {fault}.\n{advice}".strip(), tries, f"it {fault}")
 
 
 ALSO_TRAINED_ON = "also in train"
-"""In place of the split of a held-out row whose image is trained on."""
+"""The split that is given to a validation or test row whose image is in the training split too."""
+
+
+class LeftOut(TypedDict):
+    """Everything that was left out for one reason."""
+
+    count: int
+    unit: str
+    """What is counted: "file", "row" or "sample"."""
+    reason: str
+    example: str
 
 
 @dataclass
 class Leftovers:
-    """What was found that is neither a sample nor part of one."""
+    """Counts the files, rows and samples of a source that are not used."""
 
     companions: int = 0
-    """Files that are known to come with data sets, such as a README or a count file."""
-    left_out: list[dict[str, Any]] = field(default_factory=list)
-    """For each reason: the `reason`, a `count` of some `unit`, and an `example`."""
+    """The number of files that usually come with a data set and hold no samples, such as a README or a count file."""
+    left_out: list[LeftOut] = field(default_factory=list)
 
     def leave_out(self, count: int, unit: str, reason: str, example: str) -> None:
-        """Count files, rows or samples as left out. A reason keeps its first example."""
+        """Counts files, rows or samples as left out. Only the first example of each reason is kept."""
         for entry in self.left_out:
             if (entry["unit"], entry["reason"]) == (unit, reason):
                 entry["count"] += count
@@ -59,27 +71,27 @@ class Leftovers:
         if count:
             self.left_out.append({"count": count, "unit": unit, "reason": reason, "example": example})
 
-    def take_back(self, entry: dict[str, Any]) -> None:
-        """One of the entry's files has turned out to be of use."""
+    def recount_as_companion(self, entry: LeftOut) -> None:
+        """Moves one of the entry's files to the count of companions, because it has turned out to be used."""
         entry["count"] -= 1
         self.companions += 1
-        self.left_out = [each for each in self.left_out if each["count"]]
+        self.left_out = [other for other in self.left_out if other["count"]]
 
     def add(self, other: "Leftovers") -> None:
-        """Take over other leftovers."""
+        """Adds the counts of `other` to these."""
         self.companions += other.companions
         for entry in other.left_out:
             self.leave_out(**entry)
 
     def totals(self) -> str:
-        """Such as "3 files, 12 rows", or the empty string if nothing is left out."""
+        """Returns the totals in words, such as "3 files, 12 rows", or the empty string if nothing is left out."""
         counts: Counter[str] = Counter()
         for entry in self.left_out:
             counts[entry["unit"]] += entry["count"]
         return ", ".join(counted(count, unit) for unit, count in sorted(counts.items()))
 
     def lines(self) -> list[str]:
-        """A line for each reason, commonest first."""
+        """Returns a line of text for each reason, commonest first."""
         lines = []
         for entry in sorted(self.left_out, key=lambda entry: -entry["count"]):
             example = entry["example"] if entry["count"] == 1 else f"such as {entry['example']}"
@@ -87,93 +99,135 @@ class Leftovers:
         return lines
 
 
+class SurveyDetails(TypedDict, total=False):
+    """The findings that only some kinds of part have. The cache stores them as JSON, under these keys."""
+
+    held_out_folders: bool
+    """Present, and true, if some samples lie in a folder such as val/ that has not been taken as a split."""
+    class_names: list[str]
+    """The names of numeric labels, where a Parquet file or a Python data set states them."""
+
+    # Shards.
+    declared: int | None
+    """The number of samples according to a count file such as sizes.json."""
+    indexed: bool
+    """Whether the samples were counted by reading the shard, as opposed to taken from the count file."""
+    first_count: int | None
+    """The count file's number, if a run started with it and then found it to be too low."""
+    copied: bool
+    """Whether the shard is read from a copy in the cache, because it is remote or gzipped."""
+    tag: str
+    """The server's ETag or date for a remote shard."""
+
+    # Tables.
+    holds_images: bool
+    """Whether the images are stored inside the table's file."""
+    joins: bool
+    """Whether a Parquet file repeats images, so that rows with the same image are joined into one sample."""
+    roots: list[str]
+    """The folders that the table's image paths are relative to."""
+
+    # Tables and folders, whose images are separate files.
+    spot_checks: list[tuple[int, int | None]]
+    """A few rows, each with a digest of its files. They are checked again during a run, to detect changes."""
+    newest_change: float
+    """The latest ctime among the files that were looked at."""
+
+
 @dataclass
 class Survey:
-    """What one rank finds out about a part at the start, and tells the others as JSON."""
+    """What one rank finds out about a part at the start of a command. It is sent to the other ranks as JSON."""
 
     samples: dict[str, int] = field(default_factory=dict)
-    """The number of samples in each split. Those that name no split are under the empty string."""
+    """The number of samples in each split. Samples that name no split are under the empty string."""
     size: int | None = 0
-    """The file's bytes, or None where a server does not say."""
+    """The file's size in bytes, or None if its server does not give one."""
     content: int = 0
-    """A digest of the content, which is the same wherever the data is copied to; or else of a server's tag for it."""
+    """A digest of the content, which stays the same when the data is copied. For a URL, of the server's tag."""
     modified: float = 0
     """When a local file last changed."""
     cached_bytes: int = 0
-    """The room that a copy takes in the cache, if the part needs one."""
+    """The bytes that the part's copy takes in the cache, if it needs a copy."""
     leftovers: Leftovers = field(default_factory=Leftovers)
     refusal: Sequence[Any] = ()
-    """If the file is not data, the arguments of the `NotData` that says why."""
+    """If the file is not data, the arguments of the `NotData` error that says why."""
     labels: list[str] = field(default_factory=list)
-    """The different class labels, as far as they have been seen."""
+    """The distinct class labels that have been seen."""
     options: Options = field(default_factory=dict)
-    """The options that spell out the columns that are read."""
-    details: dict[str, Any] = field(default_factory=dict)
-    """What only this kind of part needs."""
+    """The source options that name the columns which are read."""
+    details: SurveyDetails = field(default_factory=lambda: SurveyDetails())
 
     def as_json(self) -> dict[str, Any]:
-        """The fields that say anything. There may be a survey for each of a million shards."""
-        fields = vars(self) | {"leftovers": self.leftovers != Leftovers() and vars(self.leftovers)}
+        """Returns the fields as JSON values. Empty fields are omitted, since there may be a million surveys to send."""
+        leftovers = {} if self.leftovers == Leftovers() else vars(self.leftovers)
+        fields = vars(self) | {"leftovers": leftovers}
         return {name: value for name, value in fields.items() if value or value is None}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Survey":
-        """The inverse of `as_json`."""
+        """Rebuilds a survey from the output of `as_json`."""
         survey = cls(**fields)
         survey.leftovers = Leftovers(**fields.get("leftovers", {}))
         return survey
 
 
 class Part(ABC):
-    """The unit that is shuffled first. Its samples are read by number."""
+    """A shard, a table or a folder, whose samples are read by index. An epoch shuffles parts first, then samples.
+
+    It is set up in two steps: `survey` counts the samples of every split, and `select_splits` chooses which to read.
+    """
 
     name: str
-    """Its path or, if it is remote, its public name. It holds no credential."""
+    """The part's path or, if it is remote, its address without credentials."""
     reading: Any
-    """Its source's `Reading`."""
+    """The `Reading` of the part's source."""
     kind = "files"
     """A source's parts of one kind are shuffled together, and the kinds are mixed in proportion."""
     split = ""
-    """The split that its path names, for the samples that name none themselves."""
+    """The split that the part's path names. It applies to the samples that name none themselves."""
     count = 0
+    """The number of samples in the selected splits."""
     surveyed = Survey()
+    """The result of `survey`. It is empty until then."""
     _taken: Collection[str] | None = None
-    """The keys of `surveyed.samples` that are read, unless all are."""
+    """The keys of `surveyed.samples` that are read, or None if all are."""
     _row_splits: np.ndarray | None = None
-    _taken_rows: np.ndarray | None = None
+    _selected_rows: np.ndarray | None = None
 
     @property
     def address(self) -> str:
-        """What it is read from. It may hold a credential, so it is never written or printed."""
+        """The path, URL or command to read from. It may hold a credential, so it is never written or printed."""
         return self.name
 
     @property
-    def first_count(self) -> int:
-        """Its count before any correction in mid-run. A run is known by it, so that a correction does not end it."""
-        return self.surveyed.details.get("first_count", self.count)
+    def initial_count(self) -> int:
+        """The count before any correction of a wrong count file. Runs record this one, so they resume after that."""
+        initial_count = self.surveyed.details.get("first_count")
+        return self.count if initial_count is None else initial_count
 
     def survey(self) -> Survey:
-        """Count the samples, and raise `UserError` if the part is seen to be unusable."""
+        """Counts the samples. Raises `UserError` if the part turns out to be unusable."""
         return Survey({"": self.count})
 
     def splits(self) -> set[str]:
-        """The splits that it has samples of or, before its survey, that its path names."""
+        """Returns the splits in which the part has samples or, before its survey, the split that its path names."""
         if not self.surveyed.samples:
             return {self.split}
         return {split or self.split for split, count in self.surveyed.samples.items() if count}
 
-    def take(self, wanted: Collection[str], leftovers: Leftovers) -> None:
-        """Number the samples of the wanted splits, and count the others as left out."""
+    def select_splits(self, wanted: Collection[str], leftovers: Leftovers) -> None:
+        """Restricts the part to the samples of the `wanted` splits, and counts the other samples in `leftovers`."""
         self.close()
-        samples = self.surveyed.samples
-        taken = [split for split in samples if (split or self.split) in wanted]
-        self.count = sum(samples[split] for split in taken)
-        self._taken = taken if len(taken) < len(samples) else None
-        for split in sorted(samples.keys() - taken):
-            leftovers.leave_out(samples[split], "sample", other_split(split or self.split), f"one in {self.name}")
+        counts = self.surveyed.samples
+        selected = [split for split in counts if (split or self.split) in wanted]
+        self.count = sum(counts[split] for split in selected)
+        self._taken = selected if len(selected) < len(counts) else None
+        for split in sorted(counts.keys() - selected):
+            reason = unread_split_reason(split or self.split)
+            leftovers.leave_out(counts[split], "sample", reason, f"one in {self.name}")
 
     def resplit(self, row_splits: Sequence[str]) -> None:
-        """Give each row its split, after the survey."""
+        """Replaces the split of every row, and the survey's counts with them. Call it after the survey."""
         self._row_splits = np.array(row_splits)
         self.surveyed.samples = dict(sorted(Counter(row_splits).items()))
 
@@ -182,69 +236,75 @@ class Part(ABC):
         return self._row_splits
 
     def _row_of(self, index: int) -> int:
-        """The row, among those of every split, of the sample with this index."""
+        """Converts an index among the selected samples to a row among the samples of every split."""
         if self._taken is None:
             return index
-        if self._taken_rows is None:
-            self._taken_rows = np.flatnonzero(np.isin(self._splits_of_rows(), list(self._taken)))
-        return int(self._taken_rows[index])
+        if self._selected_rows is None:
+            self._selected_rows = np.flatnonzero(np.isin(self._splits_of_rows(), list(self._taken)))
+        return int(self._selected_rows[index])
 
     def version(self) -> tuple[object, ...]:
-        """What must be the same for the same numbers to mean the same samples."""
-        surveyed = self.surveyed
-        return self.name, self.split, self._taken, self.count, surveyed.size, surveyed.content, surveyed.modified
+        """Returns values for a cache key. While they stay the same, each index gives the same sample."""
+        survey = self.surveyed
+        return self.name, self.split, self._taken, self.count, survey.size, survey.content, survey.modified
 
     @abstractmethod
     def key(self, index: int) -> str:
-        """The name under which the user can find a sample."""
+        """Returns the name under which the user can find a sample in this part."""
 
     @abstractmethod
     def read(self, index: int) -> Sample:
-        """A sample, or `BadSample` if this one alone cannot be used."""
+        """Returns a sample. Raises `BadSample` if this sample alone cannot be used."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Fill the cache with what reading will need, unless another process is at it. Safe in any thread."""
+        """Fills the cache with what `read` will need, unless another process is doing so. Any thread may call it."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of files. The next read opens them again."""
+        """Closes the part's files. The next read opens them again."""
 
     def text(self, index: int, role: str) -> bytes:
-        """A sample's file in the role txt or json, or `BadSample`."""
+        """Returns a sample's caption file, where `role` is "txt" or "json". Raises `BadSample` if it has none."""
         raise BadSample("it has no caption files")
 
 
-class View(Part):
-    """Another part's samples, of which a subclass changes or chooses some."""
+class PartView(Part):
+    """Wraps another part. A subclass changes that part's samples, or selects some of them."""
 
-    def __init__(self, whole: Part) -> None:
-        self._whole = whole
-        self.name, self.kind, self.surveyed, self.count = whole.name, whole.kind, whole.surveyed, whole.count
+    def __init__(self, wrapped: Part) -> None:
+        self._wrapped = wrapped
+        self.name, self.kind, self.surveyed, self.count = (
+            wrapped.name,
+            wrapped.kind,
+            wrapped.surveyed,
+            wrapped.count,
+        )
 
     @property
     def address(self) -> str:
-        return self._whole.address
+        return self._wrapped.address
 
-    def _in_whole(self, index: int) -> int:
+    def _wrapped_index(self, index: int) -> int:
+        """Converts an index in this view to the same sample's index in the wrapped part."""
         return index
 
     def key(self, index: int) -> str:
-        return self._whole.key(self._in_whole(index))
+        return self._wrapped.key(self._wrapped_index(index))
 
     def read(self, index: int) -> Sample:
-        return self._whole.read(self._in_whole(index))
+        return self._wrapped.read(self._wrapped_index(index))
 
     def version(self) -> tuple[object, ...]:
-        return self._whole.version()
+        return self._wrapped.version()
 
     def prepare(self) -> None:
-        self._whole.prepare()
+        self._wrapped.prepare()
 
     def close(self) -> None:
-        self._whole.close()
+        self._wrapped.close()
 
 
-def other_split(split: str) -> str:
-    """The reason to give for leaving out a split."""
+def unread_split_reason(split: str) -> str:
+    """Returns the reason to show the user for leaving out the samples of this split."""
     if split == ALSO_TRAINED_ON:
         return "it is in the training split too, and counts only there"
     if not split:

@@ -1,4 +1,4 @@
-"""Which values are black and white in images that are deeper than 8 bits. Their files do not say."""
+"""The values that mean black and white in images with more than 8 bits per channel. Their files do not state them."""
 
 import json
 import math
@@ -13,25 +13,29 @@ from dsclip.data.sample import BadSample
 from dsclip.errors import UserError, library_call, require
 
 KEY = "pixel_range"
-"""Its name in a model's preprocessing settings, and in an index's manifest."""
+"""The key of the range in a model's preprocessing settings, and in an index's manifest."""
 FILE = ".pixel_range.json"
-"""Beside shards that dsclip wrote: the range by which their deep images were brought to 8 bits."""
-MOST_CLIPPED = 0.05
+"""A file beside shards that dsclip wrote. It holds the range by which their images were scaled to 8 bits."""
+MAX_CLIPPED_FRACTION = 0.05
 """The fraction of an image's values that may lie well outside the range."""
+_MAX_UNIT_FLOAT = 1.5
+"""Floats below this are taken to run from 0 to 1. It is above 1 because resampling overshoots a little."""
 
 
 class PixelRange(NamedTuple):
+    """The values that are scaled to 0 and 255. Stored files and keys contain the names of the class and its fields."""
+
     black: float
     white: float
     is_window: bool = False
-    """If so, values beyond it are clipped on purpose, as by a window on a CT scan."""
+    """Whether values beyond the range are clipped on purpose, as by a window on a CT scan."""
 
     def __str__(self) -> str:
         return f"{self.black:g}..{self.white:g}"
 
     @classmethod
     def parse(cls, option: str) -> "PixelRange":
-        """The window that a source's `::pixels=BLACK..WHITE` states."""
+        """Parses the value of a source's option `::pixels=BLACK..WHITE`."""
         number = r"-?\d*\.?\d+(?:e[+-]?\d+)?"
         match = re.fullmatch(rf"({number})\.\.({number})", option)
         if not match or float(match[1]) >= float(match[2]):
@@ -40,17 +44,20 @@ class PixelRange(NamedTuple):
 
     @classmethod
     def of(cls, images: Sequence[np.ndarray]) -> "PixelRange":
-        """The first of 8, 10, 12 bits and so on that holds these images' values, or 0 to 1 for floats."""
-        lowest, highest = float(min(each.min() for each in images)), float(max(each.max() for each in images))
-        white = 4 ** math.ceil(math.log2(max(highest, 255) + 1) / 2) - 1
-        if any(map(_is_float, images)) and highest < 1.5:  # resampling overshoots 1 a little
+        """Returns the smallest range of 8, 10, 12 or more bits that holds the images' values, or 0 to 1 for floats."""
+        lowest = float(min(image.min() for image in images))
+        highest = float(max(image.max() for image in images))
+        even_bits = 2 * math.ceil(math.log2(max(highest, 255) + 1) / 2)
+        white = 2**even_bits - 1
+        if any(map(_is_float, images)) and highest < _MAX_UNIT_FLOAT:
             white = 1
-        black = -(2 ** math.ceil(math.log2(-lowest))) if lowest < -white / 20 else 0
+        is_signed = lowest < -white / 20  # values just below zero are only clipped
+        black = -(2 ** math.ceil(math.log2(-lowest))) if is_signed else 0
         return cls(float(black), float(white))
 
     @classmethod
     def recorded_in(cls, settings: dict[str, Any]) -> "PixelRange | None":
-        """The range in a model's preprocessing settings or an index's manifest, if they have one."""
+        """Returns the range in a model's preprocessing settings or an index's manifest, or None if they have none."""
         if not settings.get(KEY):
             return None
         with library_call(f"{KEY} must have the numbers black and white"):
@@ -61,27 +68,28 @@ class PixelRange(NamedTuple):
 
     @classmethod
     def of_shards_in(cls, folder: Path) -> "PixelRange | None":
-        """The range that `save_in` has left in a folder, if it has."""
+        """Returns the range that `save_in` wrote to a folder of shards, or None if there is none."""
         if not (folder / FILE).is_file():
             return None
         with library_call(f"{folder / FILE} is damaged"):
             return cls.recorded_in(json.loads((folder / FILE).read_bytes()))
 
     def save_in(self, folder: Path) -> None:
-        """Leave the range beside shards, so that a model that is trained on them keeps it."""
+        """Writes the range to a folder of shards, so that a model that is trained on them records it."""
         (folder / FILE).write_text(json.dumps(self.record()))
 
     def record(self) -> dict[str, Any]:
-        """The entry that `recorded_in` reads."""
+        """Returns the range as an entry for settings or a manifest, which `recorded_in` reads."""
         return {KEY: self._asdict()}
 
     def require_fit(self, values: np.ndarray) -> None:
-        """Raise `BadSample` for an image of another depth, which would come out white or black."""
+        """Raises `BadSample` if an image's values suggest another bit depth, and would come out white or black."""
         if self.is_window:
             return
         middle, width = (self.black + self.white) / 2, self.white - self.black
-        is_clipped = (abs(values - middle) > 0.6 * width).mean() > MOST_CLIPPED
-        is_from_0_to_1 = _is_float(values) and 0 < values.max() < 1.5
+        is_far_outside = abs(values - middle) > 0.6 * width  # by more than a tenth of the range
+        is_clipped = is_far_outside.mean() > MAX_CLIPPED_FRACTION
+        is_from_0_to_1 = _is_float(values) and 0 < values.max() < _MAX_UNIT_FLOAT
         if is_clipped or (is_from_0_to_1 and self.white >= 255):
             raise BadSample(
                 f"its values do not fit the range {self}; scale it, or end its source in ::pixels=BLACK..WHITE",
@@ -89,7 +97,7 @@ class PixelRange(NamedTuple):
             )
 
     def to_eight_bits(self, values: np.ndarray) -> np.ndarray:
-        """The values from 0 for black to 255 for white."""
+        """Returns the values as uint8, scaled so that black is 0 and white is 255."""
         scaled = (values.astype(np.float32) - self.black) * (255 / (self.white - self.black))
         return scaled.round().clip(0, 255).astype(np.uint8)
 

@@ -1,4 +1,4 @@
-"""What every source gives, and the limits that it must keep to."""
+"""`Sample` and `BadSample`, with the helpers that read and decode a sample's files within size limits."""
 
 import codecs
 import functools
@@ -21,17 +21,17 @@ class BadSample(Exception):
     """One sample cannot be used. It is counted, and another takes its place."""
 
     def __init__(self, kind: str, detail: str = "") -> None:
-        """Many samples may share the `kind` of fault. The `detail` is this one's."""
+        """`kind` describes the fault in words that many samples may share. `detail` is particular to this sample."""
         super().__init__(f"{kind}: {detail}" if detail else kind)
         self.kind, self.detail = kind, detail
 
     def fields(self) -> dict[str, str]:
-        """Its part of a row in bad_samples.jsonl."""
+        """Returns the fields that describe the cause in a row of bad_samples.jsonl."""
         return {"cause": str(self)} | ({"kind": self.kind, "detail": self.detail} if self.detail else {})
 
 
 def describe_fault(fault: dict[str, str]) -> str:
-    """A sentence that names a bad sample and its cause."""
+    """Returns a sentence that names a bad sample and its cause, from its row in bad_samples.jsonl."""
     return "In {source}, {key}: {cause}.".format_map(fault)
 
 
@@ -41,16 +41,16 @@ class Sample:
 
     image: bytes
     captions: list[str]
-    """In a labelled source, the one label."""
+    """A labelled source's parts put the raw label here, and `LabelledPart` replaces it with prompts."""
     label: str = ""
-    """The name of its class, where the captions are prompts that were made from that."""
+    """The name of the sample's class, if its captions are prompts that were made from that name."""
     negatives: Sequence[str] = ()
-    """Wrong captions for the image."""
+    """Hard negatives: captions that are wrong for the image."""
     columns: Sequence[dict[str, Any]] = ()
-    """For an index: the other cells of each row that names the image, or the other fields of its JSON."""
+    """Metadata for a search index: the other cells of each row that names the image, or its JSON's other fields."""
 
     def checksum(self) -> int:
-        """Tells whether a sample is still what it was when it was read before."""
+        """Returns a CRC of the image and the captions, which shows whether the sample has changed between two reads."""
         return zlib.crc32("\n".join(self.captions).encode(), zlib.crc32(self.image))
 
 
@@ -60,7 +60,7 @@ def _encoding(name: str) -> Any:
 
 
 def decode_text(data: bytes, encoding: str) -> str:
-    """Decode text in the encoding of its byte-order mark or, if it has none, in `encoding`."""
+    """Decodes text by its byte-order mark or, if it has none, in `encoding`. Raises `BadSample` if that fails."""
     try:
         return webencodings.decode(data, _encoding(encoding), errors="strict")[0]
     except UnicodeError:
@@ -68,37 +68,40 @@ def decode_text(data: bytes, encoding: str) -> str:
 
 
 def decode_stream(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    """As `decode_text`, but bytes that do not decode stay, as surrogates, to spoil only their own row."""
+    """Decodes blocks of text by their byte-order mark or, if they have none, in `encoding`.
+
+    Bytes that do not decode become surrogates and raise no error, so that they spoil only their own row of a table.
+    """
     return webencodings.iter_decode(blocks, _encoding(encoding), errors="surrogateescape")[0]
 
 
 def undecodable(encoding: str) -> str:
-    """The cause to give for text that does not decode."""
+    """Returns the reason to show the user for text that is not valid in this encoding."""
     return f"the text is not {encoding}; name its encoding with --data.encoding"
 
 
 def check_size(size: int, limit: int, what: str) -> None:
-    """Make a sample bad if one of its files is above the limit, before the file is read."""
+    """Raises `BadSample` if a file's size is above the limit. `what` names the file's role in the message."""
     if size > limit:
         raise BadSample(f"the {what} has {size:,} bytes, above the limit of {limit:,}")
 
 
-def by_cause(faults: Iterable[dict[str, str]], most: int) -> Iterator[tuple[int, str, str]]:
-    """The commonest causes, each with its count and an example."""
+def by_cause(faults: Iterable[dict[str, str]], limit: int) -> Iterator[tuple[int, str, str]]:
+    """Yields (count, cause, example) for up to `limit` causes among these bad samples, commonest first."""
     counts: Counter[str] = Counter()
     examples: dict[str, dict[str, str]] = {}
     for fault in faults:
         cause = fault.get("kind", fault["cause"])
         counts[cause] += 1
         examples.setdefault(cause, fault)
-    for cause, count in counts.most_common(most):
+    for cause, count in counts.most_common(limit):
         first = examples[cause]
         detail = f": {first['detail']}" if "detail" in first else ""
         yield count, cause, f"such as {first['key']} in {first['source']}{detail}"
 
 
 def read_file(path: str, limit: int, what: str) -> bytes:
-    """Read one of a sample's files. Any failure makes the sample bad."""
+    """Returns a file's bytes, or raises `BadSample` if it cannot be read or is too large. `what` names its role."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end

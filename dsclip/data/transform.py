@@ -1,4 +1,4 @@
-"""From an image's bytes to the model's input, in uint8 throughout."""
+"""Turns an image's bytes into the model's input: decodes, crops, resizes and augments it, all in uint8."""
 
 import math
 import random
@@ -18,24 +18,29 @@ from dsclip.errors import require
 from dsclip.utils.seeds import seeded_everywhere
 
 CROP_SCALE, CROP_RATIO = 0.9, (3 / 4, 4 / 3)  # open_clip's
+CROP_ATTEMPTS = 10  # torchvision's
+THIN_STRIP_RATIO = 50
+SEED_BITS = 62
 Box = tuple[int, int, int, int]
+"""Left, top, right and bottom."""
 Augmentation = Callable[[Image.Image], Image.Image]
 
 
 @dataclass(frozen=True)
 class _Choices:
-    """What chance decides about one image."""
+    """The random choices that augment one image."""
 
     box: Box | None
     is_flipped: bool
     enhancements: list[tuple[Any, float]]
-    own_seed: int | None = None
-    """For a user's augmentation. It may change the image's size, so the other choices follow from this, after it."""
+    """Pillow's enhancers, each with its factor."""
+    user_seed: int | None = None
+    """The seed of a user's augmentation. That may resize the image, so the other choices are drawn after it has run."""
 
 
 @dataclass(frozen=True)
 class Transform:
-    """open_clip's or transformers' transforms, up to but without normalisation."""
+    """Reproduces open_clip's or transformers' image preprocessing, except for the normalisation."""
 
     height: int
     width: int
@@ -47,38 +52,63 @@ class Transform:
     flip: bool = False
     color_jitter: float = 0.0
     pixel_range: PixelRange | None = None
-    """Without one, an image deeper than 8 bits is scaled by its own values."""
+    """Scales images with more than 8 bits per channel. Without it, each such image is scaled by its own values."""
     augment: Augmentation | None = None
-    """A user's own, which comes before the crop."""
+    """The user's augmentation, which is applied before the crop."""
 
     @classmethod
     def of(cls, preprocess: dict[str, Any]) -> "Transform":
-        """The transform that a model's preprocessing settings describe."""
+        """Returns the transform that a model's preprocessing settings describe."""
         height, width = np.broadcast_to(preprocess["size"], 2).tolist()
-        bilinear = preprocess["interpolation"] == "bilinear"
-        resample = Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC
-        library = preprocess.get("library", "open_clip")
-        mode, fill, levels = preprocess["resize_mode"], preprocess["fill_color"], PixelRange.recorded_in(preprocess)
-        return cls(height, width, resample, mode, fill, library, pixel_range=levels)
+        is_bilinear = preprocess["interpolation"] == "bilinear"
+        return cls(
+            height,
+            width,
+            resample=Image.Resampling.BILINEAR if is_bilinear else Image.Resampling.BICUBIC,
+            resize_mode=preprocess["resize_mode"],
+            fill=preprocess["fill_color"],
+            library=preprocess.get("library", "open_clip"),
+            pixel_range=PixelRange.recorded_in(preprocess),
+        )
 
     def resizing(self) -> dict[str, Any]:
-        """How it brings an image to the model's size, as plain values. They are part of a tower's fingerprint."""
+        """Returns the settings that bring an image to the model's size. They are part of a tower's fingerprint."""
         settings = {name: getattr(self, name) for name in ("height", "width", "resize_mode", "fill", "library")}
         return settings | {"interpolation": self.resample.name.lower()}
 
     def augmenting(self, data: DataConfig, model: ModelConfig) -> "Transform":
-        """The same, with the augmentation that the flags ask for."""
+        """Returns a copy of the transform with the crop, flip and colour jitter that the flags ask for."""
         crop_scale = data.crop_scale or (1 if model.fit in ("squash", "pad") else CROP_SCALE)
         return replace(self, crop_scale=crop_scale, flip=data.flip, color_jitter=data.color_jitter)
 
     def __call__(self, data: bytes, rng: random.Random | None = None) -> np.ndarray:
-        """With `rng`, an augmented image. Without, the evaluation transform, to the bit."""
-        return self.apply(*self.decode(data, rng))
+        """Returns an image file's pixels: augmented if `rng` is given, else exactly as the library evaluates them."""
+        image, choices = self.decode(data, rng)
+        return self.apply(image, choices)
+
+    def decode(self, data: bytes, rng: random.Random | None = None) -> tuple[Image.Image, _Choices]:
+        """Decodes an image file and draws its random choices, for `apply`. Raises `BadSample` if it does not decode.
+
+        All failures and all draws from `rng` happen here, so a caller that needs no pixels can skip `apply`.
+        An augmentation that is switched off draws nothing. The caption is drawn from the same `rng` afterwards, so an
+        extra draw would change the captions of a resumed run.
+        """
+        no_choices = _Choices(box=None, is_flipped=False, enhancements=[])
+        if rng is None:
+            return decode(open_image(data), levels=self.pixel_range), no_choices
+        if self.augment:  # the user's augmentation sees the image at full size
+            image = decode(open_image(data), levels=self.pixel_range)
+            return image, replace(no_choices, user_seed=rng.getrandbits(SEED_BITS))
+        # No crop's side is less than this fraction of the image's shorter side.
+        least_crop_fraction = math.sqrt(self.crop_scale * CROP_RATIO[0])
+        shortest_side = math.ceil(max(self.height, self.width) / least_crop_fraction)
+        image = decode(open_image(data), shortest_side, self.pixel_range)
+        return image, self._draw_choices(image.size, rng)
 
     def apply(self, image: Image.Image, choices: _Choices) -> np.ndarray:
-        """The second half of a call."""
-        if choices.own_seed is not None:
-            return self.augmented(image, random.Random(choices.own_seed))
+        """Crops or resizes, flips and jitters a decoded image. Returns its pixels as height x width x RGB."""
+        if choices.user_seed is not None:
+            return self.augmented(image, random.Random(choices.user_seed))
         pixels = self._cropped(image, choices.box) if choices.box else self.fit(image)
         if choices.is_flipped:
             pixels = pixels[:, ::-1]
@@ -90,54 +120,43 @@ class Transform:
         return np.asarray(image)
 
     def augmented(self, image: Image.Image, rng: random.Random) -> np.ndarray:
-        """The user's augmentation, seeded from `rng`, and then dsclip's own."""
+        """Applies the user's augmentation, seeded from `rng`, and then the built-in one. Returns the pixels."""
         assert self.augment
-        with seeded_everywhere(rng.getrandbits(62)):
+        with seeded_everywhere(rng.getrandbits(SEED_BITS)):
             changed = self.augment(image)
         is_image = isinstance(changed, Image.Image) and min(changed.size) > 0
         require(is_image, f"augment= must return a Pillow image, not {type(changed).__name__}. dsclip normalises it.")
-        changed = decode(changed, levels=self.pixel_range)  # which brings any mode to RGB
-        return self.apply(changed, self._choices(changed.size, rng))
+        changed = decode(changed, levels=self.pixel_range)  # brings any mode to RGB
+        return self.apply(changed, self._draw_choices(changed.size, rng))
+
+    def fit(self, image: Image.Image) -> np.ndarray:
+        """Resizes a decoded image to the model's size without augmentation, and returns its pixels."""
+        return np.asarray(self._fit(image))
 
     def _cropped(self, image: Image.Image, box: Box) -> np.ndarray:
+        """Returns the pixels inside `box`, resized to the model's size."""
         left, top, right, bottom = box
         return resized_in_torch(np.array(image)[top:bottom, left:right], self.width, self.height, self.resample)
 
-    def fit(self, image: Image.Image) -> np.ndarray:
-        """The evaluation transform of a decoded image."""
-        return np.asarray(self._fit(image))
-
-    def decode(self, data: bytes, rng: random.Random | None = None) -> tuple[Image.Image, _Choices]:
-        """The first half of a call, which fails and draws from `rng` as the whole does.
-
-        What is switched off draws nothing, so that a stored run goes on with the captions that it would have.
-        """
-        if rng is None:
-            return decode(open_image(data), levels=self.pixel_range), _Choices(None, False, [])
-        if self.augment:  # it sees the image at full size
-            return decode(open_image(data), levels=self.pixel_range), _Choices(None, False, [], rng.getrandbits(62))
-        # No crop's side is less than this fraction of the image's shorter side.
-        least = math.sqrt(self.crop_scale * CROP_RATIO[0])
-        image = decode(open_image(data), math.ceil(max(self.height, self.width) / least), self.pixel_range)
-        return image, self._choices(image.size, rng)
-
-    def _choices(self, size: tuple[int, int], rng: random.Random) -> _Choices:
+    def _draw_choices(self, size: tuple[int, int], rng: random.Random) -> _Choices:
         box = _random_box(*size, self.crop_scale, rng) if self.crop_scale < 1 else None
         enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.color_jitter else ()
         enhancements = [(enhancer, 1 + self.color_jitter * rng.uniform(-1, 1)) for enhancer in enhancers]
-        return _Choices(box, self.flip and rng.random() < 0.5, enhancements)
+        is_flipped = self.flip and rng.random() < 0.5
+        return _Choices(box, is_flipped, enhancements)
 
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        """As the model's own library does it."""
+        """Resizes an image as the model's own library does: transformers with torch, and open_clip with Pillow."""
         if self.library == "transformers":
             return Image.fromarray(resized_in_torch(np.array(image), width, height, self.resample))
         return image.resize((width, height), self.resample)
 
     def _fit(self, image: Image.Image) -> Image.Image:
+        """Squashes the image, or fits its shortest side and crops it, or fits its longest side and pads it."""
         target = (self.width, self.height)
         if self.resize_mode == "squash":
             return self._resized(image, *target)
-        if self.resize_mode == "shortest" and max(image.size) > 50 * min(image.size):
+        if self.resize_mode == "shortest" and max(image.size) > THIN_STRIP_RATIO * min(image.size):
             return ImageOps.fit(image, target, self.resample)  # enlarging all of a thin strip takes gigabytes
         ratios = (image.width / self.width, image.height / self.height)
         if self.resize_mode == "shortest" and self.width == self.height:
@@ -146,31 +165,37 @@ class Transform:
             ratio = max(ratios) if self.resize_mode == "longest" else min(ratios)
             width, height = (max(1, round(side / ratio)) for side in image.size)
         canvas = Image.new("RGB", target, (self.fill,) * 3)
-        corner = (self._centred(self.width - width), self._centred(self.height - height))
+        corner = (self._centring_offset(self.width - width), self._centring_offset(self.height - height))
         canvas.paste(self._resized(image, width, height), corner)
         return canvas
 
-    def _centred(self, spare: int) -> int:
-        """The offset that centres an image. torchvision crops at the nearest one, and all else rounds towards 0."""
-        return round(spare / 2) if spare < 0 and self.library != "transformers" else int(spare / 2)
+    def _centring_offset(self, spare_pixels: int) -> int:
+        """Returns the offset that centres an image on the canvas. `spare_pixels` is negative if the image is cropped.
+
+        open_clip's crop, which is torchvision's, rounds to the nearest pixel. Every other case rounds towards 0.
+        """
+        is_torchvision_crop = spare_pixels < 0 and self.library != "transformers"
+        return round(spare_pixels / 2) if is_torchvision_crop else int(spare_pixels / 2)
 
 
 def resized_in_torch(pixels: np.ndarray, width: int, height: int, resample: Image.Resampling) -> np.ndarray:
-    """RGB pixels at another size, by Pillow's filter in a quarter of its time. Some pixels round otherwise."""
+    """Resizes RGB pixels with the same filter as Pillow, in a quarter of the time. A few pixels round differently."""
     channels_last = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
     resized = F.interpolate(channels_last, (height, width), mode=resample.name.lower(), antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 
 
 def _random_box(width: int, height: int, scale: float, rng: random.Random) -> Box:
-    """The crop of torchvision's RandomResizedCrop, drawn from `rng`."""
-    for _ in range(10):
+    """Draws a crop from `rng` in the way of torchvision's RandomResizedCrop. `scale` is its least share of the area."""
+    for _ in range(CROP_ATTEMPTS):
         area = width * height * rng.uniform(scale, 1.0)
         ratio = math.exp(rng.uniform(*map(math.log, CROP_RATIO)))
-        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < across <= width and 0 < down <= height:
-            left, top = (int(rng.random() * (width - across + 1)), int(rng.random() * (height - down + 1)))
-            return left, top, left + across, top + down
-    across, down = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
-    left, top = (width - across) // 2, (height - down) // 2
-    return left, top, left + across, top + down
+        crop_width, crop_height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < crop_width <= width and 0 < crop_height <= height:
+            left = int(rng.random() * (width - crop_width + 1))
+            top = int(rng.random() * (height - crop_height + 1))
+            return left, top, left + crop_width, top + crop_height
+    # No attempt fitted inside the image, so take a central crop.
+    crop_width, crop_height = min(width, round(height * CROP_RATIO[1])), min(height, round(width / CROP_RATIO[0]))
+    left, top = (width - crop_width) // 2, (height - crop_height) // 2
+    return left, top, left + crop_width, top + crop_height

@@ -20,20 +20,23 @@ from dsclip.errors import UserError
 
 Result = TypeVar("Result")
 STALL_SECONDS = 1500  # below the collectives' own limit, so that this cause is the one reported
+MAX_DEFAULT_WORKERS = 32
 _job: Callable[..., Any]
+"""In a worker process, the function that it runs for each task."""
 
 
 def default_workers() -> int:
-    """A worker for each of the rank's cores but one, and at most 32."""
-    return min(32, cores_per_rank() - 1)
+    """Returns the default number of workers: one for each of the rank's cores but one, up to a limit."""
+    return min(MAX_DEFAULT_WORKERS, cores_per_rank() - 1)
 
 
-def worker_count(asked: int | None) -> int:
-    """The value of --data.workers, or its default."""
-    return default_workers() if asked is None else asked
+def worker_count(requested: int | None) -> int:
+    """Returns the `requested` value of --data.workers or, if that is None, the default."""
+    return default_workers() if requested is None else requested
 
 
-def _become_worker(job: Callable[..., Any], parent: int) -> None:
+def _init_worker(job: Callable[..., Any], parent_pid: int) -> None:
+    """Sets up a newly forked worker, so that it ignores stop signals and exits when its parent does."""
     global _job
     _job = job
     torch.set_num_threads(1)
@@ -42,20 +45,21 @@ def _become_worker(job: Callable[..., Any], parent: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
-    def follow_parent() -> None:
-        while os.getppid() == parent:
+    def exit_with_parent() -> None:
+        while os.getppid() == parent_pid:
             time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def _work(*task: Any) -> Any:
+def _run_job(*task: Any) -> Any:
     return _job(*task)
 
 
 @contextmanager
 def _explaining_deaths() -> Iterator[None]:
+    """Turns the pool's error about a dead worker into a message for the user."""
     try:
         yield
     except BrokenExecutor:
@@ -64,7 +68,8 @@ def _explaining_deaths() -> Iterator[None]:
         ) from None
 
 
-def _result(future: Future[Result]) -> Result:
+def _wait_for_result(future: Future[Result]) -> Result:
+    """Returns a task's result. Raises `UserError` if its worker dies or stalls."""
     stall = Countdown(STALL_SECONDS)
     while not wait([future], POLL_SECONDS).done and not future.cancelled():
         if stall.has_expired():
@@ -74,37 +79,40 @@ def _result(future: Future[Result]) -> Result:
 
 
 class Workers(Generic[Result]):
-    """Runs `job`, which the workers inherit and so need not pickle. With none, it runs in the caller."""
+    """A pool of forked processes that run `job`. They inherit it, so it need not be picklable.
+
+    With a `count` of 0, the job runs in the calling process.
+    """
 
     def __init__(self, job: Callable[..., Result], count: int | None) -> None:
         self._job, self.count = job, worker_count(count)
         self._pool = None
         if self.count:
             fork = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(self.count, fork, _become_worker, (job, os.getpid()))
-            self._pool.submit(int).result()  # fork now
-            # While this end is open, the pool waits for ever for the rest of an answer whose worker was killed.
+            self._pool = ProcessPoolExecutor(self.count, fork, _init_worker, (job, os.getpid()))
+            self._pool.submit(int).result()  # an empty task, which makes the pool fork now
+            # While the parent's end is open, the pool would wait for ever for the rest of a killed worker's result.
             self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
 
     def start(self, *task: Any) -> Callable[[], Result]:
-        """Begin a task, and return what waits for its result."""
+        """Starts `job(*task)`, and returns a function that waits for its result and returns it."""
         if self._pool is None:
             return partial(self._job, *task)
         with _explaining_deaths():
-            return partial(_result, self._pool.submit(_work, *task))
+            return partial(_wait_for_result, self._pool.submit(_run_job, *task))
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Result]:
-        """Results in order, with only a few tasks ahead in memory."""
-        ahead: deque[Callable[[], Result]] = deque()
+        """Yields `job(task)` for each task, in order. Only a few tasks are started ahead, which bounds the memory."""
+        pending: deque[Callable[[], Result]] = deque()
         for task in tasks:
-            ahead.append(self.start(task))
-            if len(ahead) > 2 * self.count:
-                yield ahead.popleft()()
-        while ahead:
-            yield ahead.popleft()()
+            pending.append(self.start(task))
+            if len(pending) > 2 * self.count:
+                yield pending.popleft()()
+        while pending:
+            yield pending.popleft()()
 
     def close(self) -> None:
-        """End the workers at once, whatever they are doing."""
+        """Kills the workers at once, whatever they are doing."""
         if self._pool:
             processes = list((self._pool._processes or {}).values())
             self._pool.shutdown(wait=False, cancel_futures=True)

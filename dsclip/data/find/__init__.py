@@ -1,1 +1,1 @@
-"""From the values of --data.train or --data.val to a counted data set."""
+"""Finds and counts the samples that the values of --data.train or --data.val name."""

@@ -1,4 +1,4 @@
-"""Makes one source's files into parts, and accounts for every file and row that is in none."""
+"""Turns one source's files into parts, and accounts for every file and row that ends up in no part."""
 
 import copy
 import functools
@@ -8,12 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dsclip.data.find import class_folders
-from dsclip.data.find.listing import Listing, Tree, fits
-from dsclip.data.find.lists import Images, Lists
+from dsclip.data.find.class_folders import FolderRole
+from dsclip.data.find.listing import Listing, Tree, matches_any
+from dsclip.data.find.lists import SplitLists
+from dsclip.data.find.mentions import ImageLookup
 from dsclip.data.find.survey import check_declared_counts, choose_spot_checks, survey
-from dsclip.data.part import ALSO_TRAINED_ON, NotData, Options, Part, Unsettled, other_split
+from dsclip.data.part import ALSO_TRAINED_ON, NotData, Options, Part, Unsettled, unread_split_reason
 from dsclip.data.read import folders, pairing, rows, splits
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.folders import Folder
@@ -26,305 +29,434 @@ from dsclip.utils.console import notice
 from dsclip.utils.keys import stored_key
 from dsclip.utils.redaction import public_name
 
-SMALL_FILE_BYTES = 2**14
-TRIED_SHARDS = 4
-_OTHER_IMAGE_COLUMNS = [{"image": name} for name in ("image_name", "file_name", "image_id")]
+MAX_CAPTION_FILE_BYTES = 2**14
+"""A larger .txt or .json file is tried as a table, and not taken for one image's caption."""
+TRIAL_SHARDS = 4
+_IMAGE_COLUMN_SUGGESTIONS = [{"image": name} for name in ("image_name", "file_name", "image_id")]
+
+SampleFiles = dict[str, int]
+"""The files of one loose sample. Each role, such as "image" or "txt", maps to a position in `Tree.paths`."""
 
 
-def _number_equal_names(shards: list[Shard]) -> None:
-    """Tell URLs that differ only in their hidden queries apart, by their order."""
+class _TableRow(NamedTuple):
+    image_path: str
+    split: str
+    """Empty if only the table's own path gives the row a split."""
+
+
+def _number_duplicate_names(shards: list[Shard]) -> None:
+    """Appends (2), (3) and so on to the names of URLs that differ only in their hidden queries."""
     seen: Counter[str] = Counter()
     for shard in shards:
         if shard.name != shard.address:
             seen[shard.name] += 1
-            shard.name += f" ({seen[shard.name]})" if seen[shard.name] > 1 else ""
+            if seen[shard.name] > 1:
+                shard.name += f" ({seen[shard.name]})"
+
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _is_image(path: str) -> bool:
+    return pairing.extension(path) in IMAGE_EXTENSIONS
 
 
 class Assembly:
-    """One reading of one source. Its tables come first, since they decide which loose images are theirs."""
+    """Builds the parts of one source under one `Reading`. Call `parts` first: it fills in the attributes.
+
+    Tables are read before the loose files, since they decide which of the loose images belong to them.
+    A "stray" is a loose file that belongs to no sample.
+    """
 
     def __init__(self, listing: Listing, reading: Reading, options: Options, comm: Comm, trust_counts: bool) -> None:
         self._listing, self._reading, self._options = listing, reading, options
         self._comm, self._trust_counts = comm, trust_counts
-        self._strict = replace(reading, captions_optional=False)
-        """A file that is only found must have captions to count as a table, or any list of images would."""
+        self._strict_settings = replace(reading, captions_optional=False)
+        """A file that the user did not name must have captions to count as a table, or any list of images would."""
         self._uses_splits = not (reading.captions_optional and reading.reads_every_split)
         self.leftovers = copy.deepcopy(listing.leftovers)
         self.refusals: dict[str, NotData] = {}
-        """Why files that looked like data were not."""
-        self.lists = Lists()
+        """For each file that looked like data but is not, the error that says why."""
+        self.split_lists = SplitLists()
         self.unopened_splits: set[str] = set()
+        """The unwanted splits, whose shards were not opened."""
         self.stated_splits: set[str] = set()
-        """Those that folders and columns name."""
+        """The splits that the source's folders and columns name."""
         self.unsplit_folders: list[str] = []
         """The folders of the loose, captioned samples that are in no split."""
         self.folder_level = 0
-        """The level of the folders that label some images, if any do."""
-        self.has_lost_captions = False
-        """Whether it holds captions that no image was found for."""
-        self._table_names: list[str] = []
-        self._pairings = [pairing.pair(tree.paths, reading) for tree in listing.trees]
+        """The depth of the folders whose names are used as labels, or 0 if none are."""
+        self.has_unmatched_captions = False
+        """Whether the source holds captions for which no image was found."""
+        self._tables_split_by_name: list[str] = []
+        self._paired_trees = [(tree, pairing.pair(tree.paths, reading)) for tree in listing.trees]
 
-    def parts(self, wanted: Callable[[set[str]], set[str]]) -> list[Part]:
-        """Every part, counted. `wanted` chooses among splits, and shards of the others are not even opened."""
-        tables = self._tables()
+    def parts(self, choose_splits: Callable[[set[str]], set[str]]) -> list[Part]:
+        """Returns the source's shards, folders and tables, all surveyed.
+
+        `choose_splits` picks the wanted splits from those that are present. Other splits' shards stay unopened.
+        """
+        tables = self._find_tables()
         self.stated_splits = {split for table in tables for split in table.surveyed.samples}
         self.stated_splits |= {split for tree in self._listing.trees for split in tree.stated_splits()}
         self.stated_splits &= {"train", *splits.HELD_OUT}
-        self._table_names = [table.name for table in tables if table.split and "" in table.surveyed.samples]
-        described = self._described_images(tables)
-        self._read_lists(tables, described)
-        parts: list[Part] = []
-        for tree, paired in zip(self._listing.trees, self._pairings, strict=True):
-            parts += self._folders(tree, paired, described)
-        present = {*self._listing.shards.values()}.union(*(part.splits() for part in [*tables, *parts]))
-        self.unopened_splits = set(self._listing.shards.values()) - wanted(present) - {""}
-        names = []
-        for name, split in self._listing.shards.items():
-            if split in self.unopened_splits:
-                self.leftovers.leave_out(1, "file", other_split(split), public_name(name))
-            else:
-                names.append(name)
-        names = names if self._may_hold_data(names) else []
-        shards = [Shard(name, self._reading, self._listing.shards[name]) for name in names]
-        _number_equal_names(shards)
-        return [*self._surveyed(shards, parts), *tables]
+        self._tables_split_by_name = [table.name for table in tables if table.split and "" in table.surveyed.samples]
+        table_of_image = self._table_of_each_image(tables)
+        self._apply_split_lists(tables, table_of_image)
 
-    def split_files(self) -> list[str]:
-        """The names of the shards, tables and lists that may have given their samples a split."""
+        folder_parts: list[Part] = []
+        for tree, paired in self._paired_trees:
+            folder_parts += self._folder_parts(tree, paired, table_of_image)
+
+        shard_splits = set(self._listing.shards.values())
+        present_splits = shard_splits.union(*(part.splits() for part in [*tables, *folder_parts]))
+        self.unopened_splits = shard_splits - choose_splits(present_splits) - {""}
+        return [*self._survey_parts(self._wanted_shards(), folder_parts), *tables]
+
+    def files_that_name_splits(self) -> list[str]:
+        """Returns the base names of the shards, tables and lists whose names may have given their samples a split."""
         shards = [name for name, split in self._listing.shards.items() if split]
-        return [name.rpartition("/")[2] for name in [*shards, *self._table_names, *self.lists.used]]
+        return [
+            name.rpartition("/")[2] for name in [*shards, *self._tables_split_by_name, *self.split_lists.used_files]
+        ]
 
-    def strays(self) -> list[str]:
-        """The files that are in no part, but for images."""
-        trees = zip(self._listing.trees, self._pairings, strict=True)
-        names = (tree.name(tree.paths[position]) for tree, paired in trees for position in paired.strays)
-        return [name for name in names if pairing.extension(name) not in IMAGE_EXTENSIONS]
+    def stray_files(self) -> list[str]:
+        """Returns the paths of the files that are in no part, except for images."""
+        paths = (
+            tree.full_path(tree.paths[position]) for tree, paired in self._paired_trees for position in paired.strays
+        )
+        return [path for path in paths if not _is_image(path)]
 
     def require_lists_used(self, class_names_file: str) -> None:
-        """Stop if a file that names many of the images has been given no part in the reading."""
-        self.lists.unused = [name for name in self.lists.unused if name != class_names_file]
-        refused = [self.refusals[name] for name in self.lists.unused if name in self.refusals]
-        self.lists.require_all_used([options for refusal in refused for options in refusal.tries])
+        """Raises `Unsettled` if a file that names many of the images would go unread.
 
-    def neighbours(self) -> list[str]:
-        """The files that lie beside the source and may describe it."""
-        return [name for tree in self._listing.trees for name in tree.neighbours()]
+        `class_names_file` is exempt, since the class names were read from it.
+        """
+        lists = self.split_lists
+        lists.unused_files = [name for name in lists.unused_files if name != class_names_file]
+        refusals = [self.refusals[name] for name in lists.unused_files if name in self.refusals]
+        lists.require_all_used([options for refusal in refusals for options in refusal.tries])
 
-    def _may_hold_data(self, shards: list[str]) -> bool:
-        """Try a few of many shards, so that a reading which cannot work does not index them all."""
-        if len(shards) <= 2 * TRIED_SHARDS:
+    def neighbouring_files(self) -> list[str]:
+        """Returns the paths of the files that lie beside the source and may describe it."""
+        return [name for tree in self._listing.trees for name in tree.neighbouring_files()]
+
+    def _wanted_shards(self) -> list[Shard]:
+        """Returns the shards of the wanted splits, not yet surveyed, and counts the others as left out."""
+        addresses = []
+        for address, split in self._listing.shards.items():
+            if split in self.unopened_splits:
+                self.leftovers.leave_out(1, "file", unread_split_reason(split), public_name(address))
+            else:
+                addresses.append(address)
+        if not self._shards_may_hold_data(addresses):
+            return []
+        shards = [Shard(address, self._reading, self._listing.shards[address]) for address in addresses]
+        _number_duplicate_names(shards)
+        return shards
+
+    def _shards_may_hold_data(self, addresses: list[str]) -> bool:
+        """Tries a few of many shards, so that a reading which cannot work does not index them all.
+
+        If none of those holds samples, all the shards are counted as left out, and it returns False.
+        """
+        if len(addresses) <= 2 * TRIAL_SHARDS:
             return True
-        for position in evenly_spaced(len(shards), TRIED_SHARDS):
-            tried = Shard(shards[position], self._reading)
-            tried.trusts_count_file = tried.is_spot_checked = False
-            survey([tried], self._reading.config, self._comm)
-            if not tried.surveyed.refusal:
+        for position in evenly_spaced(len(addresses), TRIAL_SHARDS):
+            shard = Shard(addresses[position], self._reading)
+            shard.trusts_count_file = shard.is_spot_checked = False
+            survey([shard], self._reading.config, self._comm)
+            if not shard.surveyed.refusal:
                 return True
-        self.refusals[tried.name] = refusal = NotData(*tried.surveyed.refusal)
-        if tried.address in self._listing.named:
+        self.refusals[shard.name] = refusal = NotData(*shard.surveyed.refusal)
+        if shard.address in self._listing.explicit_files:
             raise refusal
-        self.leftovers.leave_out(len(shards), "file", refusal.reason, tried.name)
+        self.leftovers.leave_out(len(addresses), "file", refusal.reason, shard.name)
         return False
 
-    def _surveyed(self, shards: list[Shard], others: list[Part]) -> list[Part]:
+    def _survey_parts(self, shards: list[Shard], folder_parts: list[Part]) -> list[Part]:
+        """Surveys the shards and the folders, and returns those that hold data."""
         config, comm = self._reading.config, self._comm
+        # The cache marks the shards whose count files an earlier run found to be too low.
         marks = set().union(*comm.exchange("marks", list(self._reading.cache.marks()))) if shards else set()
         # Among many shards, a folder's name may only say where a sample came from. So the user must ask for a split.
-        reads_folders = len(self._listing.shards) == 1 or self._options.get("split") in ("train", *splits.HELD_OUT)
+        asks_for_split = self._options.get("split") in ("train", *splits.HELD_OUT)
+        folders_are_splits = len(self._listing.shards) == 1 or asks_for_split
         for shard in shards:
-            shard.has_split_folders = reads_folders and not shard.split
+            shard.has_split_folders = folders_are_splits and not shard.split
             shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
             shard.was_miscounted = bool(marks) and stored_key(shard.miscount()) in marks
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")
         choose_spot_checks(shards)
-        survey([*shards, *others], config, comm)
+        parts = [*shards, *folder_parts]
+        survey(parts, config, comm)
         check_declared_counts(shards, config, comm)
-        kept = [part for part in [*shards, *others] if self._holds_data(part)]
+        parts_with_data = [part for part in parts if self._check_holds_data(part)]
         for shard in shards:
             if shard.surveyed.refusal:
                 self.leftovers.leave_out(1, "file", self.refusals[shard.name].reason, shard.name)
-        return kept
+        return parts_with_data
 
-    def _holds_data(self, part: Part) -> bool:
-        if part.surveyed.refusal:
-            self.refusals[part.name] = NotData(*part.surveyed.refusal)
-            if part.address in self._listing.named:
-                raise self.refusals[part.name]
-        return not part.surveyed.refusal
+    def _check_holds_data(self, part: Part) -> bool:
+        """Returns whether a surveyed part holds data. If not, it records why, or raises that if the user named it."""
+        if not part.surveyed.refusal:
+            return True
+        self.refusals[part.name] = NotData(*part.surveyed.refusal)
+        if part.address in self._listing.explicit_files:
+            raise self.refusals[part.name]
+        return False
 
-    def _tables(self) -> list[Table]:
-        """The tables that were named, and those among the stray files. The latter are strays no longer."""
+    def _find_tables(self) -> list[Table]:
+        """Returns the tables that the user named and those among the strays, surveyed and without duplicates.
+
+        A stray that turns out to be a table is taken off its tree's strays.
+        """
         tables = [Table(name, self._reading, split) for name, split in self._listing.tables.items()]
-        found: dict[Table, tuple[pairing.Pairing, int]] = {}
-        for tree, paired in zip(self._listing.trees, self._pairings, strict=True):
-            for position in [] if self._reading.folder_level else sorted(paired.strays):
-                path = tree.paths[position]
-                if path.lower().endswith(rows.TABLE_ENDINGS) and self._may_be_table(tree.name(path)):
-                    tables.append(Table(tree.name(path), self._strict, tree.split_of(path)))
-                    found[tables[-1]] = paired, position
+        stray_of_table: dict[Table, tuple[pairing.Pairing, int]] = {}
+        if not self._reading.folder_level:  # else the user has said that the folders are the labels
+            for tree, paired in self._paired_trees:
+                for position in sorted(paired.strays):
+                    path = tree.paths[position]
+                    if path.lower().endswith(rows.TABLE_ENDINGS) and self._may_be_table(tree.full_path(path)):
+                        tables.append(Table(tree.full_path(path), self._strict_settings, tree.split_of(path)))
+                        stray_of_table[tables[-1]] = paired, position
         survey(tables, self._reading.config, self._comm)
 
         first_with_content: dict[object, Table] = {}
         for table in tables:
-            has_files = table.surveyed.samples and not table.holds_images
-            if has_files and not table.roots:
-                fault = (
-                    f"names no image that was found, such as {table.key(0)}; name their folder with --data.image_root"
-                )
-                table.surveyed.refusal = NotData.about(table.name, fault, tries=_OTHER_IMAGE_COLUMNS).args
-                self.has_lost_captions = not self._reading.labelled
-            is_data = self._holds_data(table)
-            if table in found:
-                paired, position = found[table]
+            names_image_files = table.surveyed.samples and not table.holds_images
+            if names_image_files and not table.roots:
+                self._refuse_for_missing_images(table)
+            is_data = self._check_holds_data(table)
+            if table in stray_of_table:
+                paired, position = stray_of_table[table]
                 del paired.strays[position]
-                paired.strays |= {} if is_data else {position: self.refusals[table.name].reason}
-            same = (table.surveyed.content, table.split, *table.roots) if has_files else table.name
-            if is_data and first_with_content.setdefault(same, table) is not table:
+                if not is_data:
+                    paired.strays[position] = self.refusals[table.name].reason
+            content = (table.surveyed.content, table.split, *table.roots) if names_image_files else table.name
+            if is_data and first_with_content.setdefault(content, table) is not table:
                 self.leftovers.leave_out(1, "file", "it is a copy of another table", table.name)
         return list(first_with_content.values())
 
-    def _may_be_table(self, name: str) -> bool:
-        """Tell a table from a caption file that has lost its image, of which there may be very many."""
-        if not os.path.isfile(name):
+    def _refuse_for_missing_images(self, table: Table) -> None:
+        """Marks a table as not being data, because none of the image files that it names was found."""
+        fault = f"names no image that was found, such as {table.key(0)}; name their folder with --data.image_root"
+        table.surveyed.refusal = NotData.about(table.name, fault, tries=_IMAGE_COLUMN_SUGGESTIONS).args
+        self.has_unmatched_captions = not self._reading.labelled
+
+    def _may_be_table(self, path: str) -> bool:
+        """Returns whether a stray may be a table, and not one of perhaps very many captions that lack their images."""
+        if not os.path.isfile(path):
             return False
-        is_caption_sized = name.lower().endswith((".txt", ".json")) and os.path.getsize(name) <= SMALL_FILE_BYTES
-        words = splits.words(os.path.basename(name))
-        names_a_split = name.lower().endswith(".json") and splits.named_by_word("".join(words[-2:-1]))
+        is_caption_sized = path.lower().endswith((".txt", ".json")) and os.path.getsize(path) <= MAX_CAPTION_FILE_BYTES
+        words = splits.words(os.path.basename(path))
+        word_before_extension = "".join(words[-2:-1])
+        names_a_split = path.lower().endswith(".json") and splits.named_by_word(word_before_extension)
         if not is_caption_sized or names_a_split or {"metadata", "captions"} & set(words):
             return True
         try:
-            return next(rows.text_rows(name, self._strict), None) is not None
+            return next(rows.text_rows(path, self._strict_settings), None) is not None
         except NotData:
             return False
 
-    def _described_images(self, tables: list[Table]) -> dict[str, Table]:
-        """The table that names each image file, where the source has loose files that it might be among."""
-        described: dict[str, Table] = {}
-        for table in tables if self._listing.trees else []:
-            for path, _ in table.image_files():
-                first = described.setdefault(path, table)
-                of_two_splits = first.split and table.split and first.split != table.split
-                if path and first is not table and not of_two_splits:
-                    names = [os.path.basename(each.name) for each in (table, first)]
-                    of_any_split = [re.sub("(?i)train|test|val", "*", name) for name in names]
-                    tries = [{"ignore": name} for name in (of_any_split if len(set(of_any_split)) > 1 else names)]
-                    raise Unsettled(f"{first.name} and {table.name} both describe {path}.", tries)
-        return described
+    def _table_of_each_image(self, tables: list[Table]) -> dict[str, Table]:
+        """Maps each image path in the tables to the first table that names it. Empty if there are no loose files.
 
-    def _read_lists(self, tables: list[Table], described: dict[str, Table]) -> None:
-        """Give the images the splits that lists name, and hold out none that is trained on."""
-        beside = [str(path) for name in self._listing.tables for path in sorted(Path(name).parent.iterdir())]
-        # Beside train.csv, test.csv is another table. Beside all.csv, it may be a list.
-        is_of_a_split = any(splits.named_by_file(os.path.basename(name)) for name in self._listing.tables)
-        endings = (".txt",) if is_of_a_split else (".txt", ".csv", ".tsv")
-        beside = [
-            name
-            for name in beside + self.neighbours()
-            if name.endswith(endings) and splits.named_by_file(os.path.basename(name))
-        ]
-        beside = [name for name in beside if name not in self._listing.tables]
-        files = [name for name in self.strays() if not self._adds_nothing(name, tables)]
+        Raises `Unsettled` if two tables name one image, unless they are tables of different splits.
+        """
+        if not self._listing.trees:
+            return {}
+        table_of_image: dict[str, Table] = {}
+        for table in tables:
+            for path, _ in table.image_files():
+                first = table_of_image.setdefault(path, table)
+                are_different_splits = first.split and table.split and first.split != table.split
+                if path and first is not table and not are_different_splits:
+                    names = [os.path.basename(table.name), os.path.basename(first.name)]
+                    # Where it still tells the two apart, a pattern also ignores the same table of the other splits.
+                    patterns = [re.sub("(?i)train|test|val", "*", name) for name in names]
+                    suggestions = [{"ignore": name} for name in (patterns if len(set(patterns)) > 1 else names)]
+                    raise Unsettled(f"{first.name} and {table.name} both describe {path}.", suggestions)
+        return table_of_image
+
+    def _apply_split_lists(self, tables: list[Table], table_of_image: dict[str, Table]) -> None:
+        """Finds the files that list the images of a split, and gives the tables' rows their final splits."""
+        neighbours = self._neighbours_named_for_splits()
+        strays = [name for name in self.stray_files() if not self._split_has_table(name, tables)]
         if "lists" in self._options:
-            files, beside = ([name for name in each if fits(name, self._options["lists"])] for each in (files, beside))
+            strays = [name for name in strays if matches_any(name, self._options["lists"])]
+            neighbours = [name for name in neighbours if matches_any(name, self._options["lists"])]
 
         @functools.cache
-        def images() -> Images:
-            loose = (os.path.abspath(tree.name(path)) for tree in self._listing.trees for path in tree.paths)
+        def images() -> ImageLookup:
+            loose = (os.path.abspath(tree.full_path(path)) for tree in self._listing.trees for path in tree.paths)
             in_tables = (path for table in tables for path, _ in table.image_files())
-            return Images({*in_tables, *(path for path in loose if pairing.extension(path) in IMAGE_EXTENSIONS)} - {""})
+            return ImageLookup({*in_tables, *filter(_is_image, loose)} - {""})
 
-        by_folder = self._reading.labelled and not described and not any(paired.samples for paired in self._pairings)
-        self.lists = Lists.among(files + beside, images, self._reading.config.encoding, by_folder)
-        passed_over = set(beside) - set(self.lists.ambiguous)
-        self.lists.unused = [name for name in self.lists.unused if name not in passed_over]
-        texts = [os.path.splitext(name)[0] for name in files if pairing.extension(name) in pairing.TEXT_EXTENSIONS]
-        self.has_lost_captions |= bool(texts) and images().are_many(sum(bool(images().named(text)) for text in texts))
-        present = set().union(*(table.splits() for table in tables))
-        if self.lists.split_of or len(present) > 1 or any(table.has_split_folders for table in tables):
+        has_other_labels = bool(table_of_image) or any(paired.samples for _, paired in self._paired_trees)
+        folders_are_labels = self._reading.labelled and not has_other_labels
+        lists = SplitLists.find(strays + neighbours, images, self._reading.config.encoding, folders_are_labels)
+        # A file outside the source may go unread, unless it is an ambiguous list of held-out images.
+        may_go_unread = set(neighbours) - set(lists.ambiguous_files)
+        lists.unused_files = [name for name in lists.unused_files if name not in may_go_unread]
+        self.split_lists = lists
+
+        text_stems = [
+            os.path.splitext(name)[0] for name in strays if pairing.extension(name) in pairing.TEXT_EXTENSIONS
+        ]
+        if text_stems:
+            texts_named_like_images = sum(bool(images().matching(stem)) for stem in text_stems)
+            self.has_unmatched_captions |= images().is_large_share(texts_named_like_images)
+
+        table_splits = set().union(*(table.splits() for table in tables))
+        if lists.split_of_image or len(table_splits) > 1 or any(table.has_split_folders for table in tables):
             self._resplit([table for table in tables if not table.holds_images])
 
-    def _adds_nothing(self, name: str, tables: list[Table]) -> bool:
-        """A large file that is named for a split which a table has already, as COCO's other annotations are."""
-        split = splits.named_by_file(os.path.basename(name))
+    def _neighbours_named_for_splits(self) -> list[str]:
+        """Returns the files beside the source, such as val.txt, that may list the images of a split."""
+        tables = self._listing.tables
+        beside_tables = [str(path) for name in tables for path in sorted(Path(name).parent.iterdir())]
+        # Beside train.csv, test.csv is another table. Beside all.csv, it may be a list.
+        has_table_of_a_split = any(splits.named_by_file(os.path.basename(name)) for name in tables)
+        endings = (".txt",) if has_table_of_a_split else (".txt", ".csv", ".tsv")
+        return [
+            name
+            for name in beside_tables + self.neighbouring_files()
+            if name.endswith(endings) and splits.named_by_file(os.path.basename(name)) and name not in tables
+        ]
+
+    def _split_has_table(self, path: str, tables: list[Table]) -> bool:
+        """Returns whether a file is named for a split that already has a table, as COCO's other annotations are."""
+        split = splits.named_by_file(os.path.basename(path))
         return bool(split) and any(table.split == split for table in tables)
 
     def _resplit(self, tables: list[Table]) -> None:
-        split_of = {table: self._row_splits(table) for table in tables}
-        trained = {path for table in tables for path, split in split_of[table] if (split or table.split) == "train"}
+        """Gives each table row its final split. A held-out row whose image is also trained on is held out no longer."""
+        rows_of_table = {table: self._rows_with_splits(table) for table in tables}
+        trained_images = {
+            row.image_path for table in tables for row in rows_of_table[table] if (row.split or table.split) == "train"
+        }
+        trained_images.discard("")
         for table in tables:
-            is_held_out = ((path, split, (split or table.split) in ("val", "test")) for path, split in split_of[table])
-            table.resplit(
-                [ALSO_TRAINED_ON if held and path and path in trained else split for path, split, held in is_held_out]
-            )
+            row_splits = []
+            for row in rows_of_table[table]:
+                is_held_out = (row.split or table.split) in splits.HELD_OUT
+                row_splits.append(ALSO_TRAINED_ON if is_held_out and row.image_path in trained_images else row.split)
+            table.resplit(row_splits)
 
-    def _row_splits(self, table: Table) -> list[tuple[str, str]]:
-        """Each row's image, and the split that the row names, or a list, or else the image's folder."""
-        rows = [(path, split or self.lists.split_of.get(path, "")) for path, split in table.image_files()]
-        if not table.has_split_folders or any(split for _, split in rows):
-            return rows
-        folders = {os.path.dirname(path) for path, _ in rows} - {""}
-        top = os.path.commonpath(folders)
-        inside = {folder: folder.removeprefix(top).lstrip("/") for folder in folders} | {"": ""}
-        by_folder = splits.of_folders(inside.values())
-        if self._reading.labelled and "train" not in by_folder.values():  # a class may be called dev
-            return rows
-        return [(path, by_folder[inside[os.path.dirname(path)]]) for path, _ in rows]
+    def _rows_with_splits(self, table: Table) -> list[_TableRow]:
+        """Returns each row's image and split. The split comes from the row, else a list, else the image's folder."""
+        listed_splits = self.split_lists.split_of_image
+        table_rows = [_TableRow(path, split or listed_splits.get(path, "")) for path, split in table.image_files()]
+        if not table.has_split_folders or any(row.split for row in table_rows):
+            return table_rows
+        image_folders = {os.path.dirname(row.image_path) for row in table_rows} - {""}
+        common_root = os.path.commonpath(image_folders)
+        relative_path = {folder: folder.removeprefix(common_root).lstrip("/") for folder in image_folders} | {"": ""}
+        split_of_folder = splits.of_folders(relative_path.values())
+        if self._reading.labelled and "train" not in split_of_folder.values():  # a class may be called dev
+            return table_rows
+        return [_TableRow(path, split_of_folder[relative_path[os.path.dirname(path)]]) for path, _ in table_rows]
 
-    def _folders(self, tree: Tree, paired: pairing.Pairing, described: dict[str, Table]) -> list[Part]:
-        """A part for each split of the tree's loose samples. What is left of its files is counted as left out."""
-        root, paths = os.path.join(os.path.abspath(tree.root), ""), tree.paths
-        samples = []
-        for roles in paired.samples:
-            if root + paths[roles["image"]] in described:
-                texts = (position for role, position in roles.items() if role != "image")
-                paired.strays |= dict.fromkeys(texts, "a table gives its image's captions")
-            else:
-                samples.append(roles)
-        used = set(self.lists.used)
-        for position in [at for at in paired.strays if root + paths[at] in described or tree.name(paths[at]) in used]:
-            del paired.strays[position]
-            paired.companions += root + paths[position] not in described
+    def _folder_parts(self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]) -> list[Part]:
+        """Returns a part for each split of the tree's loose samples, and counts the tree's other files as left out."""
+        paths = tree.paths
+        samples = self._samples_outside_tables(tree, paired, table_of_image)
+        # Where an image has no file of text beside it, its folders may give its label and its split.
+        bare_images = [] if samples else self._strays_to_label_by_folder(tree, paired, table_of_image)
+        if self._uses_splits:
+            bare_images += [files["image"] for files in samples if len(files) == 1]
+        folder_roles = class_folders.folder_roles({_folder_of(paths[position]) for position in bare_images})
 
-        bare = [at for at in paired.strays if pairing.extension(paths[at]) in IMAGE_EXTENSIONS]
-        if samples or self._reading.label_field or not self._reading.labelled:
-            bare = []
-        elif described:  # as ImageNet has folders for training and a table for validation
-            in_tables = {"", *(split for table in set(described.values()) for split in table.splits())}
-            bare = [at for at in bare if tree.folder_splits[paths[at].rpartition("/")[0]] not in in_tables]
-            bare = [] if any("" in table.splits() for table in set(described.values())) else bare
-        bare += [roles["image"] for roles in samples if len(roles) == 1 and self._uses_splits]
-        places = class_folders.places({paths[at].rpartition("/")[0] for at in bare})
-        label_of = self._labels(tree, places) if self._reading.labelled else {}
-        for at in bare if self._reading.labelled else []:
-            if label_of.get(paths[at].rpartition("/")[0]):
-                samples.append({"image": at})
-                del paired.strays[at]
-        self.leftovers.add(paired.leftovers(paths, tree.name))
+        label_of_folder = {}
+        if self._reading.labelled:
+            label_of_folder = self._folder_labels(tree, folder_roles)
+            for position in bare_images:
+                if label_of_folder.get(_folder_of(paths[position])):
+                    samples.append({"image": position})
+                    del paired.strays[position]
+        self.leftovers.add(paired.leftovers(paths, tree.full_path))
 
-        of_split: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-        in_order, listed = folders.roles(self._reading), self.lists.split_of if self._uses_splits else {}
-        for roles in samples:
-            image = paths[roles["image"]]
-            folder = image.rpartition("/")[0]
-            by_folder = places[folder].split if len(roles) == 1 and folder in places else tree.folder_splits[folder]
-            split = listed.get(root + image) or by_folder or tree.split
-            of_split[split].append(tuple(paths[roles[role]] if role in roles else "" for role in in_order))
+        samples_of_split = self._group_by_split(tree, samples, folder_roles)
         if not self._reading.labelled:
-            self.unsplit_folders += {image.rpartition("/")[0] for image, *_ in of_split.get("", ())}
-        return [Folder(tree.root, each, self._reading, split, label_of) for split, each in sorted(of_split.items())]
+            self.unsplit_folders += {_folder_of(image) for image, *_ in samples_of_split.get("", ())}
+        return [
+            Folder(tree.root, split_samples, self._reading, split, label_of_folder)
+            for split, split_samples in sorted(samples_of_split.items())
+        ]
 
-    def _labels(self, tree: Tree, places: dict[str, class_folders.Place]) -> dict[str, str]:
-        """The label of each folder. Where folders lie in folders, only the user knows which are the classes."""
-        deepest = max(places, key=lambda folder: len(places[folder].names))
-        levels = len(places[deepest].names)
-        if levels > 1 and not self._reading.folder_level:
-            tries = [{"label": f"{FOLDER}:{level}" if level > 1 else FOLDER} for level in range(1, levels + 1)]
-            inner = sorted({place.names[-1] for place in places.values() if len(place.names) == levels})
-            if any(map(splits.is_filler, inner)):  # as with masks/ beside images/
-                tries = [{"ignore": ",".join(f"{name}/*" for name in inner if not splits.is_filler(name))}, *tries]
-            raise Unsettled(f"{tree.root} has no captions, and folders within folders, such as {deepest}.", tries)
-        if levels:
-            self.folder_level = self._reading.folder_level or 1
-        return {folder: place.label(self._reading.folder_level or 1) for folder, place in places.items()}
+    def _samples_outside_tables(
+        self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]
+    ) -> list[SampleFiles]:
+        """Returns the tree's loose samples whose images no table names, and updates its strays to match.
+
+        The caption files of a table's images become strays. A table's images and the lists in use are strays no longer.
+        """
+        root, paths = tree.absolute_prefix(), tree.paths
+        samples = []
+        for files in paired.samples:
+            if root + paths[files["image"]] in table_of_image:
+                text_files = (position for role, position in files.items() if role != "image")
+                paired.strays |= dict.fromkeys(text_files, "a table gives its image's captions")
+            else:
+                samples.append(files)
+        used_lists = set(self.split_lists.used_files)
+        for position in list(paired.strays):
+            if root + paths[position] in table_of_image:
+                del paired.strays[position]
+            elif tree.full_path(paths[position]) in used_lists:
+                del paired.strays[position]
+                paired.companions += 1
+        return samples
+
+    def _strays_to_label_by_folder(
+        self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]
+    ) -> list[int]:
+        """Returns the positions in `tree.paths` of the stray images whose folders may be their labels."""
+        if self._reading.label_field or not self._reading.labelled:
+            return []
+        images = [position for position in paired.strays if _is_image(tree.paths[position])]
+        if not table_of_image:
+            return images
+        # Beside tables, only the folders of other splits count: ImageNet has folders for training and a table for val.
+        table_splits = {split for table in set(table_of_image.values()) for split in table.splits()}
+        if "" in table_splits:
+            return []
+        excluded = {"", *table_splits}
+        return [position for position in images if tree.folder_splits[_folder_of(tree.paths[position])] not in excluded]
+
+    def _group_by_split(
+        self, tree: Tree, samples: list[SampleFiles], folder_roles: dict[str, FolderRole]
+    ) -> dict[str, list[tuple[str, ...]]]:
+        """Groups loose samples by split. Each sample becomes a tuple of its files' paths, as `Folder` takes it."""
+        root, paths = tree.absolute_prefix(), tree.paths
+        file_roles = folders.roles(self._reading)
+        listed_splits = self.split_lists.split_of_image if self._uses_splits else {}
+        samples_of_split: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+        for files in samples:
+            image = paths[files["image"]]
+            folder = _folder_of(image)
+            is_bare = len(files) == 1 and folder in folder_roles
+            folder_split = folder_roles[folder].split if is_bare else tree.folder_splits[folder]
+            split = listed_splits.get(root + image) or folder_split or tree.split
+            samples_of_split[split].append(tuple(paths[files[role]] if role in files else "" for role in file_roles))
+        return samples_of_split
+
+    def _folder_labels(self, tree: Tree, folder_roles: dict[str, FolderRole]) -> dict[str, str]:
+        """Returns each folder's label. Raises `Unsettled` for nested folders, unless the user chose a level."""
+        deepest_folder = max(folder_roles, key=lambda folder: len(folder_roles[folder].names))
+        depth = len(folder_roles[deepest_folder].names)
+        if depth > 1 and not self._reading.folder_level:
+            suggestions = [{"label": f"{FOLDER}:{level}" if level > 1 else FOLDER} for level in range(1, depth + 1)]
+            innermost_names = sorted({role.names[-1] for role in folder_roles.values() if len(role.names) == depth})
+            if any(map(splits.is_filler, innermost_names)):  # as with masks/ beside images/
+                patterns = [f"{name}/*" for name in innermost_names if not splits.is_filler(name)]
+                suggestions.insert(0, {"ignore": ",".join(patterns)})
+            message = f"{tree.root} has no captions, and folders within folders, such as {deepest_folder}."
+            raise Unsettled(message, suggestions)
+        level = self._reading.folder_level or 1
+        if depth:
+            self.folder_level = level
+        return {folder: role.label(level) for folder, role in folder_roles.items()}

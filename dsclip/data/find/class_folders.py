@@ -1,4 +1,4 @@
-"""What the folders of images without captions say: their split, and the names that could be their class."""
+"""Reads the folders of images without captions: which of them name a split, and which may name a class."""
 
 import posixpath
 from collections.abc import Collection
@@ -7,41 +7,47 @@ from typing import NamedTuple
 from dsclip.data.read import splits
 
 
-class Place(NamedTuple):
+class FolderRole(NamedTuple):
+    """What a folder's path says about the images in it."""
+
     split: str
     names: tuple[str, ...]
-    """From the top, without the folders that name a split or only wrap another."""
+    """The names in the path that may be a class, outermost first. Those of splits and of wrappers are omitted."""
 
     def label(self, level: int) -> str:
-        """The first name or, from a later level on, all the rest."""
+        """Returns the outermost name for level 1. For a deeper level, joins all the names from that level on."""
         return " ".join(self.names[:1] if level == 1 else self.names[level - 1 :])
 
 
-def places(folders: Collection[str]) -> dict[str, Place]:
-    """For each of these relative paths of folders with images, and for those above them."""
+def folder_roles(folders: Collection[str]) -> dict[str, FolderRole]:
+    """Returns the role of each of these relative paths of image folders, and of every folder above them."""
     children = splits.subfolders(folders)
-    among_others = {name for names in children.values() if len(names) > 1 for name in names}
-    found = {"": Place("", ())}
+    names_with_siblings = {name for names in children.values() if len(names) > 1 for name in names}
+    roles = {"": FolderRole(split="", names=())}
     for parent in sorted(children):
-        split, names = found[parent]
+        parent_split, parent_names = roles[parent]
         paths = {name: posixpath.join(parent, name) for name in children[parent]}
-        named = splits.among_siblings(paths)
-        has_splits = _are_splits(named, {name: path in children for name, path in paths.items()}, split)
+        split_of_name = splits.among_siblings(paths)
+        has_subfolders = {name: path in children for name, path in paths.items()}
+        are_splits = _are_splits(split_of_name, has_subfolders, parent_split)
         for name, path in paths.items():
-            if has_splits:
-                found[path] = Place(named[name] or splits.OTHER, names)
+            if are_splits:
+                roles[path] = FolderRole(split_of_name[name] or splits.OTHER, parent_names)
                 continue
-            says_nothing = not names or name == names[-1] or splits.is_filler(name)
-            is_wrapper = len(paths) == 1 and says_nothing and (name not in among_others or splits.is_filler(name))
-            found[path] = Place(split, names if is_wrapper else (*names, name))
-    return found
+            # An only child just wraps its contents if it is a filler such as images/, or if it is at the top or
+            # repeats its parent's name, unless that name is one of several classes elsewhere.
+            is_redundant = (not parent_names or name == parent_names[-1]) and name not in names_with_siblings
+            is_wrapper = len(paths) == 1 and (splits.is_filler(name) or is_redundant)
+            roles[path] = FolderRole(parent_split, parent_names if is_wrapper else (*parent_names, name))
+    return roles
 
 
-def _are_splits(named: dict[str, str], has_subfolders: dict[str, bool], split_above: str) -> bool:
-    """Whether these sibling folders are splits. Beside bus/ and car/, train/ is a class."""
-    different = set(named.values()) - {""}
-    if len(different) != 1:
-        return bool(different)
-    if all(named.values()):
-        return split_above in ("", *different)
-    return all(is_deep == bool(named[name]) for name, is_deep in has_subfolders.items())
+def _are_splits(split_of_name: dict[str, str], has_subfolders: dict[str, bool], parent_split: str) -> bool:
+    """Returns whether these sibling folders are splits, and not classes. Beside bus/ and car/, train/ is a class."""
+    named_splits = set(split_of_name.values()) - {""}
+    if len(named_splits) != 1:
+        return bool(named_splits)
+    if all(split_of_name.values()):
+        return parent_split in ("", *named_splits)
+    # Only some siblings are named like a split. They are one if they, and only they, have subfolders.
+    return all(is_nested == bool(split_of_name[name]) for name, is_nested in has_subfolders.items())

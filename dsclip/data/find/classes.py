@@ -1,4 +1,4 @@
-"""A labelled source's classes: a name in words for each label, and the prompts that are made from it."""
+"""Finds a labelled source's classes: a name in words for each label, and the prompts that are made from it."""
 
 import functools
 import os
@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from dsclip.data.find.class_names import NAMES_FILE, NO_LABEL, Names, canonical, names_in
-from dsclip.data.part import NotData, Part, Unsettled, View
+from dsclip.data.find.class_names import NAMES_FILE, NO_LABEL, Names, canonical_label, parse_class_names
+from dsclip.data.part import NotData, Part, PartView, Unsettled
 from dsclip.data.read import columns, splits
 from dsclip.data.read.reading import Reading
 from dsclip.data.sample import MAX_TEXT_BYTES, BadSample, Sample, decode_text, read_file
@@ -18,243 +18,294 @@ from dsclip.errors import UserError, require
 
 IMAGENET = "imagenet"
 TEMPLATES_FILE = "zeroshot_classification_templates.txt"
-MOST_TRIED_FILES = 50
-_CLASS_PLACE = re.compile(r"\{c?\}", re.IGNORECASE)
+MAX_NEARBY_FILES = 50
+_PLACEHOLDER = re.compile(r"\{c?\}", re.IGNORECASE)
 _SYNSET = re.compile(r"n\d{8}")
-_NUMBER_BEFORE = re.compile(r"^((n\d{8}|\d+)[\s._-]+|/\w/)(?=.*[^\W\d_])")  # or an index letter, as in /a/abbey
+# A synset or a number, as in 001.Albatross, or an index letter, as in /a/abbey. A letter must follow.
+_NUMBER_PREFIX = re.compile(r"^((n\d{8}|\d+)[\s._-]+|/\w/)(?=.*[^\W\d_])")
 # A synset, an answer to a question that is not given, several labels in one, or a camera's folder.
-_NO_NAME = re.compile(r"n\d{8}|(?i:true|false|yes|no)|.*\|.*|\d{3}[A-Z_]{5}")
-_NAMES_A_LIST = re.compile("class|label|name|categor", re.IGNORECASE)
+_NOT_A_NAME = re.compile(r"n\d{8}|(?i:true|false|yes|no)|.*\|.*|\d{3}[A-Z_]{5}")
+_CLASS_LIST_FILE_NAME = re.compile("class|label|name|categor", re.IGNORECASE)
 
 
 class UnnamedLabels(Unsettled):
-    """The labels are no words, and nothing gives their names."""
+    """The labels are not words, and no file gives their names."""
 
 
 class Classes(NamedTuple):
+    """A source's classes. Older releases hashed its `repr`, so the class and its fields must keep their names."""
+
     names: list[str]
     index_of: dict[str, int]
-    """By label."""
+    """Maps each label to the index of its class in `names`."""
     templates: list[str]
-    """Each has {} for the name."""
+    """The prompts, each with {} in place of the class name."""
     origin: str
-    """Where the names come from, unless it is from the labels alone."""
+    """The file or flag that the names come from, or the empty string if they are the labels themselves."""
     given: Names | None
-    """The names that a flag or classnames.txt gave."""
+    """The names as a flag or classnames.txt gave them, or None if neither did."""
 
-    def number(self, label: str) -> int:
-        if canonical(label) == NO_LABEL:
+    def class_index(self, label: str) -> int:
+        """Returns the index of a label's class. Raises `BadSample` for a missing label, `UserError` for an unknown."""
+        if canonical_label(label) == NO_LABEL:
             raise BadSample("it has no label")
-        if (index := self.index_of.get(canonical(label))) is None:
+        if (index := self.index_of.get(canonical_label(label))) is None:
             raise UserError(f"The label {label} has no name among the {len(self.names):,} in {self.origin}.")
         return index
 
     def prompts(self, index: int) -> list[str]:
-        return [_CLASS_PLACE.sub(lambda _: self.names[index], template) for template in self.templates]
+        """Returns each template, filled in with the name of the class with this index."""
+        return [_PLACEHOLDER.sub(lambda _: self.names[index], template) for template in self.templates]
 
 
-class Labelled(View):
-    """A part whose labels have become their classes' prompts or, for classification, their classes' indexes."""
+class LabelledPart(PartView):
+    """Replaces each sample's label with its class's prompts or, without `as_prompts`, with its class's index."""
 
-    def __init__(self, whole: Part, classes: Classes, as_prompts: bool) -> None:
-        super().__init__(whole)
+    def __init__(self, wrapped: Part, classes: Classes, as_prompts: bool) -> None:
+        super().__init__(wrapped)
         self._classes = classes
-        self._captions = functools.cache(classes.prompts) if as_prompts else lambda index: [str(index)]
+        self._captions_of_class = functools.cache(classes.prompts) if as_prompts else lambda index: [str(index)]
 
     def read(self, index: int) -> Sample:
         sample = super().read(index)
         labels = list(dict.fromkeys(sample.captions))
         if len(labels) > 1:
             raise BadSample("it has several labels", ", ".join(labels[:3]))
-        own = self._classes.number(labels[0])
-        return Sample(sample.image, self._captions(own), label=self._classes.names[own], columns=sample.columns)
+        class_index = self._classes.class_index(labels[0])
+        captions, class_name = self._captions_of_class(class_index), self._classes.names[class_index]
+        return Sample(sample.image, captions, label=class_name, columns=sample.columns)
 
     def version(self) -> tuple[object, ...]:
         return super().version(), self._classes
 
 
-def _plain(name: str) -> str:
+def _with_spaces(name: str) -> str:
+    """Replaces each run of underscores or white space with one space."""
     return " ".join(name.replace("_", " ").split())
 
 
 def _is_words(name: str) -> bool:
-    is_about_layout = splits.is_filler(name) or (splits.named_by_folders(name) and name.lower() != "train")
-    return any(map(str.isalpha, name)) and not _NO_NAME.fullmatch(name) and not is_about_layout
+    """Returns whether a name would make sense in a prompt."""
+    is_split_name = splits.named_by_folders(name) and name.lower() != "train"  # a train is also a vehicle
+    describes_layout = splits.is_filler(name) or is_split_name
+    return any(map(str.isalpha, name)) and not _NOT_A_NAME.fullmatch(name) and not describes_layout
 
 
 def _are_words(names: Collection[str]) -> bool:
-    """Each must be, and they must differ in more than their numbers, as class_1 and class_2 do not."""
-    different = {re.sub(r"[\d\W_]+", "", name.lower()) for name in names}
-    return all(map(_is_words, names)) and len(different - {"train"}) > 1
+    """Returns whether the names all make sense in prompts, and differ in more than numbers, unlike class_1, class_2."""
+    letters_only = {re.sub(r"[\d\W_]+", "", name.lower()) for name in names}
+    return all(map(_is_words, names)) and len(letters_only - {"train"}) > 1
 
 
-def _from_labels(labels: list[str]) -> dict[str, str]:
-    """Each label as words. Where all begin with a number, that is dropped, unless it is what tells them apart."""
-    stripped = {label: _plain(_NUMBER_BEFORE.sub("", label)) for label in labels}
-    is_distinct = len(set(stripped.values())) == len(labels) or all(map(_SYNSET.match, labels))
-    is_numbered = all(map(_NUMBER_BEFORE.match, labels))
-    return stripped if is_distinct and is_numbered else {label: _plain(label) for label in labels}
+def _labels_as_names(labels: list[str]) -> dict[str, str]:
+    """Returns each label as words. If all begin with a number, that is dropped, unless it is what tells them apart."""
+    without_numbers = {label: _with_spaces(_NUMBER_PREFIX.sub("", label)) for label in labels}
+    stay_distinct = len(set(without_numbers.values())) == len(labels) or all(map(_SYNSET.match, labels))
+    are_numbered = all(map(_NUMBER_PREFIX.match, labels))
+    return without_numbers if stay_distinct and are_numbered else {label: _with_spaces(label) for label in labels}
 
 
-def _from_imagenet(labels: list[str]) -> dict[str, str]:
-    """open_clip's names for the thousand classes, and WordNet's first word for the other synsets."""
-    info = import_module("timm.data").ImageNetInfo
-    everything, thousand = info("imagenet-22k"), info("imagenet-1k").label_names()
-    names = {
-        label: everything.label_name_to_description(label).partition(",")[0]
-        for label in {*everything.label_names()} & {*labels}
+def _imagenet_names(synsets: list[str]) -> dict[str, str]:
+    """Returns names by synset: open_clip's for ImageNet-1k's, and WordNet's first word for the others of these."""
+    imagenet_info = import_module("timm.data").ImageNetInfo
+    info_22k, synsets_1k = imagenet_info("imagenet-22k"), imagenet_info("imagenet-1k").label_names()
+    wordnet_names = {
+        synset: info_22k.label_name_to_description(synset).partition(",")[0]
+        for synset in {*info_22k.label_names()} & {*synsets}
     }
-    return names | dict(zip(thousand, import_module("open_clip").IMAGENET_CLASSNAMES, strict=True))
+    return wordnet_names | dict(zip(synsets_1k, import_module("open_clip").IMAGENET_CLASSNAMES, strict=True))
 
 
-def _lines(content: bytes, name: str, encoding: str) -> list[str]:
+def _nonblank_lines(content: bytes, file: str, encoding: str) -> list[str]:
+    """Decodes a file's content into its non-blank lines. Raises `UserError` if it does not decode or has none."""
     try:
         text = decode_text(content, encoding)
     except BadSample as cause:
-        raise UserError(f"In {name}, {cause}.") from None
+        raise UserError(f"In {file}, {cause}.") from None
     lines = [line.rstrip() for line in text.splitlines() if line.strip()]
-    require(lines, f"{name} is empty.")
+    require(lines, f"{file} is empty.")
     return lines
 
 
-def _content(path: str, flag: str) -> bytes:
+def _read_flag_file(path: str, flag: str) -> bytes:
     try:
         return read_file(os.path.expanduser(path), MAX_TEXT_BYTES, "file")
     except BadSample as cause:
         raise UserError(f"{flag} takes a text file or imagenet, and {cause}.") from None
 
 
-def _matched(labels: list[str], names: Names, origin: str) -> tuple[list[str], dict[str, int]]:
-    """The classes' names, and the class of each label: by its entry, its number, its name or its sorted place."""
+class _Matching(NamedTuple):
+    """The class names, and the index among them of each label's class."""
+
+    names: list[str]
+    index_of: dict[str, int]
+
+
+def _match_labels(labels: list[str], names: Names, origin: str) -> _Matching:
+    """Matches the sorted labels to class names. Raises `UserError` if they do not fit. `origin` is for its message.
+
+    A label is looked up in a mapping of names. In a list, it is matched by number, else by name, else by position.
+    """
+    index_by_position = {label: index for index, label in enumerate(labels)}
     if isinstance(names, dict):
         missing = [label for label in labels if label not in names]
         require(not missing, f"{origin} has no name for the label {''.join(missing[:1])}.")
-        own = _from_labels([names[label] for label in labels])
-        return [own[names[label]] for label in labels], {label: index for index, label in enumerate(labels)}
+        as_words = _labels_as_names([names[label] for label in labels])
+        return _Matching([as_words[names[label]] for label in labels], index_by_position)
+
     if all(label.isdecimal() for label in labels):
-        first = int("0" not in labels and labels[-1:] == [str(len(names))])
+        counts_from_one = "0" not in labels and labels[-1:] == [str(len(names))]
+        first_label = 1 if counts_from_one else 0
         require(
-            max(map(int, labels), default=0) < first + len(names),
+            max(map(int, labels), default=0) < first_label + len(names),
             f"Labels count from 0 and reach {''.join(labels[-1:])}, but {origin} has {len(names)} class names.",
         )
-        return names, {str(first + index): index for index in range(len(names))}
-    by_name = {_plain(name).lower(): index for index, name in enumerate(names)}
-    found = {
-        label: by_name.get(_plain(label).lower(), by_name.get(own.lower()))
-        for label, own in _from_labels(labels).items()
-    }
-    if None not in found.values():
-        is_above_all = min(cast(dict[str, int], found).values(), default=0) == len(names) - len(labels) > 0
+        return _Matching(names, {str(first_label + index): index for index in range(len(names))})
+
+    index_of_name = {_with_spaces(name).lower(): index for index, name in enumerate(names)}
+    index_by_name = {}
+    for label, words in _labels_as_names(labels).items():
+        index = index_of_name.get(_with_spaces(label).lower(), index_of_name.get(words.lower()))
+        if index is not None:
+            index_by_name[label] = index
+    if len(index_by_name) == len(labels):
+        # If the names that are no label all come before the others, they may be a header.
+        extra_names = len(names) - len(labels)
+        may_have_header = extra_names > 0 and min(index_by_name.values(), default=0) == extra_names
         require(
-            not is_above_all or origin in (NAMES_FILE, IMAGENET),
+            not may_have_header or origin in (NAMES_FILE, IMAGENET),
             f"In {origin}, {names[0]!r} is no label. Delete it if it is a header, or move it down.",
         )
-        return names, cast(dict[str, int], found)
+        return _Matching(names, index_by_name)
+
     require(
         len(labels) == len(names),
         f"There are {len(labels)} labels and {len(names)} class names. Give one name for each label, in sorted order.",
     )
-    for place, label in enumerate(labels):
+    for index, label in enumerate(labels):
         require(
-            found[label] in (None, place),
-            f"The class names would pair the label {label} with {names[place]}. List them in the labels' sorted order.",
+            index_by_name.get(label, index) == index,
+            f"The class names would pair the label {label} with {names[index]}. List them in the labels' sorted order.",
         )
-    return names, {label: place for place, label in enumerate(labels)}
+    return _Matching(names, index_by_position)
 
 
 @dataclass(frozen=True)
-class Naming:
-    """Finds the names of one source's labels."""
+class ClassFinder:
+    """Finds the class names and the prompt templates for one source's labels."""
 
     reading: Reading
     parts: Sequence[Part]
-    """Of every split, so that each split has the same classes."""
-    nearby: Sequence[str]
-    """Files that may hold the names."""
-    inherited: dict[str, str]
-    """The names that training gives to labels, for a source that is scored beside it."""
-    group: str
+    """The parts of every split, so that each split gets the same classes."""
+    nearby_files: Sequence[str]
+    """Files in or beside the source that may hold the names."""
+    training_names: dict[str, str]
+    """The training data's name for each label, for a source that is scored beside it."""
+    flag_group: str
     """--data or --eval, for messages."""
 
-    def classes(self) -> Classes:
-        seen = {canonical(label) for part in self.parts for label in part.surveyed.labels} - {NO_LABEL}
-        labels = sorted(seen, key=int if all(label.isdecimal() for label in seen) else str)
-        given, origin = self._given(labels)
-        names, origin = (given, origin) if given else self._found(labels)
-        matched, index_of = _matched(labels, names, origin)
-        matched = [" ".join(name.split()) for name in matched]
-        if len(matched) < 2:
+    def find(self) -> Classes:
+        """Returns the source's classes. Raises `UserError` if there are fewer than two, or they lack usable names."""
+        distinct_labels = {canonical_label(label) for part in self.parts for label in part.surveyed.labels} - {NO_LABEL}
+        labels = sorted(distinct_labels, key=int if all(label.isdecimal() for label in distinct_labels) else str)
+        given_names, origin = self._given_names(labels)
+        names, origin = (given_names, origin) if given_names else self._inferred_names(labels)
+        matching = _match_labels(labels, names, origin)
+        class_names = [" ".join(name.split()) for name in matching.names]
+        if len(class_names) < 2:
             raise NotData(
                 f"The only class would be {''.join(labels)}. Name the folder that holds one folder for each class."
             )
-        require(
-            all(any(map(str.isalnum, name)) for name in matched), f"{origin or 'The data'} has an empty class name."
-        )
-        require(not given or len(set(matched)) > 1, f"{origin} calls every class {matched[0]}.")
-        if origin in ("", self.parts[0].name) and not _are_words(matched):
-            raise self._not_words(labels)
-        return Classes(matched, index_of, self._templates(), origin, given)
+        has_empty_name = not all(any(map(str.isalnum, name)) for name in class_names)
+        require(not has_empty_name, f"{origin or 'The data'} has an empty class name.")
+        require(not given_names or len(set(class_names)) > 1, f"{origin} calls every class {class_names[0]}.")
+        come_from_the_data = origin in ("", self.parts[0].name)
+        if come_from_the_data and not _are_words(class_names):
+            raise self._unnamed_labels_error(labels)
+        return Classes(class_names, matching.index_of, self._templates(), origin, given_names)
 
-    def _given(self, labels: list[str]) -> tuple[Names | None, str]:
+    def _given_names(self, labels: list[str]) -> tuple[Names | None, str]:
+        """Returns the names from the class_names flag or classnames.txt, or None, together with their origin."""
         config = self.reading.config
         if (config.class_names or "").lower() == IMAGENET:
-            is_by_synset = labels and all(map(_SYNSET.fullmatch, labels))
-            return _from_imagenet(labels) if is_by_synset else list(
-                import_module("open_clip").IMAGENET_CLASSNAMES
-            ), IMAGENET
-        lines, origin = self._lines(config.class_names, "class_names", NAMES_FILE)
-        return (names_in(lines, labels, origin) if lines else None), origin
+            if labels and all(map(_SYNSET.fullmatch, labels)):
+                return _imagenet_names(labels), IMAGENET
+            return list(import_module("open_clip").IMAGENET_CLASSNAMES), IMAGENET
+        lines, origin = self._read_lines(config.class_names, "class_names", NAMES_FILE)
+        return (parse_class_names(lines, labels, origin) if lines else None), origin
 
-    def _lines(self, path: str | None, flag: str, usual_name: str) -> tuple[list[str], str]:
-        """Those of the flag's file or, without the flag, of the file that CLIP_benchmark puts beside its shards."""
-        content = (
-            _content(path, f"{self.group}.{flag}") if path else self.reading.beside(self.parts[0].address, usual_name)
-        )
-        name = path or usual_name
-        return ([], "") if content is None else (_lines(content, name, self.reading.config.encoding), name)
+    def _read_lines(self, path: str | None, flag: str, default_file: str) -> tuple[list[str], str]:
+        """Returns the lines and the name of the file at `path`, which is the value of `flag`.
 
-    def _found(self, labels: list[str]) -> tuple[Names, str]:
+        Without a path it reads `default_file`, which CLIP_benchmark puts beside its shards. If that is absent too, both
+        results are empty.
+        """
+        if path:
+            content: bytes | None = _read_flag_file(path, f"{self.flag_group}.{flag}")
+        else:
+            content = self.reading.beside(self.parts[0].address, default_file)
+        if content is None:
+            return [], ""
+        file = path or default_file
+        return _nonblank_lines(content, file, self.reading.config.encoding), file
+
+    def _inferred_names(self, labels: list[str]) -> tuple[Names, str]:
+        """Returns names and their origin where the user gave none. Raises `UnnamedLabels` if there are none.
+
+        It tries the data's own metadata, the training data's names, the labels themselves, ImageNet, and nearby files.
+        """
         for part in self.parts:
-            if (names := part.surveyed.details.get("class_names")) and all(map(str.isdecimal, labels)):
-                own = _from_labels(names) | (_from_imagenet(names) if all(map(_SYNSET.fullmatch, names)) else {})
-                return [own[name] for name in names], self.parts[0].name
-        if self.inherited.keys() >= set(labels) and labels:
-            return self.inherited, "--data.class_names"
-        own = _from_labels(labels)
-        if len(labels) < 2 or _are_words(own.values()):
-            return own, ""
-        if all(map(_SYNSET.fullmatch, labels)) and (known := _from_imagenet(labels)).keys() >= set(labels):
-            return known, "ImageNet"
-        offers = {file: names for file in self.nearby[:MOST_TRIED_FILES] if (names := self._offered(file, labels))}
-        if len({repr(_matched(labels, names, file)[0]) for file, names in offers.items()}) == 1:
-            return next((names, file) for file, names in offers.items())
-        raise self._not_words(labels, list(offers))
+            stated_names = part.surveyed.details.get("class_names")
+            if stated_names and all(map(str.isdecimal, labels)):
+                as_words = _labels_as_names(stated_names)
+                if all(map(_SYNSET.fullmatch, stated_names)):
+                    as_words |= _imagenet_names(stated_names)
+                return [as_words[name] for name in stated_names], self.parts[0].name
+        if labels and self.training_names.keys() >= set(labels):
+            return self.training_names, "--data.class_names"
+        as_words = _labels_as_names(labels)
+        if len(labels) < 2 or _are_words(as_words.values()):
+            return as_words, ""
+        if all(map(_SYNSET.fullmatch, labels)):
+            imagenet_names = _imagenet_names(labels)
+            if imagenet_names.keys() >= set(labels):
+                return imagenet_names, "ImageNet"
+        nearby_files = self.nearby_files[:MAX_NEARBY_FILES]
+        names_of_file = {file: names for file in nearby_files if (names := self._names_in_nearby_file(file, labels))}
+        distinct_namings = {tuple(_match_labels(labels, names, file).names) for file, names in names_of_file.items()}
+        if len(distinct_namings) == 1:
+            first_file = next(iter(names_of_file))
+            return names_of_file[first_file], first_file
+        raise self._unnamed_labels_error(labels, list(names_of_file))
 
-    def _offered(self, file: str, labels: list[str]) -> Names | None:
-        """The names in a file that nobody pointed to, if they can only be these labels'."""
+    def _names_in_nearby_file(self, file: str, labels: list[str]) -> Names | None:
+        """Returns the names in a file that the user did not point to, but only if they clearly belong to the labels."""
         with suppress(UserError):
-            names = names_in(_lines(_content(file, ""), file, self.reading.config.encoding), labels, file)
-            is_own_list = _NAMES_A_LIST.search(os.path.basename(file)) and len(names) == len(labels)
-            is_sure = isinstance(names, dict) or (is_own_list and all(map(str.isdecimal, labels)))
-            words = _matched(labels, names, file)[0]
-            return names if is_sure and _are_words(words) and not any(map(columns.is_image_name, words)) else None
+            lines = _nonblank_lines(_read_flag_file(file, flag=""), file, self.reading.config.encoding)
+            names = parse_class_names(lines, labels, file)
+            is_class_list = _CLASS_LIST_FILE_NAME.search(os.path.basename(file)) and len(names) == len(labels)
+            fits_labels = isinstance(names, dict) or (is_class_list and all(map(str.isdecimal, labels)))
+            class_names = _match_labels(labels, names, file).names
+            if fits_labels and _are_words(class_names) and not any(map(columns.is_image_name, class_names)):
+                return names
         return None
 
-    def _not_words(self, labels: list[str], files: Sequence[str] = ()) -> UnnamedLabels:
+    def _unnamed_labels_error(self, labels: list[str], candidate_files: Sequence[str] = ()) -> UnnamedLabels:
         example = next((label for label in labels if not _is_words(label)), "".join(labels[:1]))
         return UnnamedLabels(
             f"A label such as {example} is no class name in words, and would make a meaningless prompt.\n"
-            f"If the labels are classes, give their names in a file, with {self.group}.class_names.",
-            [{"class_names": file} for file in files],
+            f"If the labels are classes, give their names in a file, with {self.flag_group}.class_names.",
+            [{"class_names": file} for file in candidate_files],
         )
 
     def _templates(self) -> list[str]:
+        """Returns the prompt templates: ImageNet's, those in a file, or else the default one."""
         config = self.reading.config
         if (config.templates or config.class_names or "").lower() == IMAGENET:
-            return [write("{}") for write in import_module("open_clip").OPENAI_IMAGENET_TEMPLATES]
-        templates, _ = self._lines(config.templates, "templates", TEMPLATES_FILE)
+            return [template("{}") for template in import_module("open_clip").OPENAI_IMAGENET_TEMPLATES]
+        templates, _ = self._read_lines(config.templates, "templates", TEMPLATES_FILE)
         for template in templates:
             require(
-                _CLASS_PLACE.search(template), f'The template "{template}" has no {{}} or {{c}} for the class name.'
+                _PLACEHOLDER.search(template), f'The template "{template}" has no {{}} or {{c}} for the class name.'
             )
-        return [_CLASS_PLACE.sub("{}", template.strip()) for template in templates] or ["a photo of a {}."]
+        return [_PLACEHOLDER.sub("{}", template.strip()) for template in templates] or ["a photo of a {}."]

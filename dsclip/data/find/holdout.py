@@ -1,4 +1,4 @@
-"""Takes images out of a data set by their content."""
+"""Selects subsets of a data set, and holds images out for validation by the digests of their bytes."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.survey import shared_among_ranks
-from dsclip.data.part import Leftovers, Part, View
+from dsclip.data.part import Leftovers, Part, PartView
 from dsclip.data.read.cache import Cache, Damaged
 from dsclip.data.sample import BadSample
 from dsclip.dist.comm import Comm
@@ -19,43 +19,45 @@ from dsclip.utils.seeds import digest
 from dsclip.utils.units import counted
 
 UNREADABLE = 0
-"""Stands for the digest of a sample that has none."""
-HELD_OUT = "-held-out"
-"""Ends the name of what --data.val_fraction takes from a source."""
-PIECE = 2048
+"""Takes the place of the digest of a sample that cannot be read."""
+HELD_OUT_SUFFIX = "-held-out"
+"""Appended to a source's name, for the samples that --data.val_fraction takes from it."""
+SAMPLES_PER_TASK = 2048
 
 
-def _digest_of(part: Part, index: int) -> int:
+class _PartSubset(PartView):
+    """The samples of a part that have these ascending `indices` or, with `complement`, all its other samples."""
+
+    def __init__(self, wrapped: Part, indices: np.ndarray, complement: bool) -> None:
+        super().__init__(wrapped)
+        self._indices, self._complement = indices, complement
+        self._others_before = indices - np.arange(len(indices))
+        """For each of the indices, how many samples of the complement come before it."""
+        # Without the details, so that `initial_count` is this view's count and not the wrapped part's.
+        self.surveyed = dataclasses.replace(wrapped.surveyed, details={})
+        self.count = wrapped.count - len(indices) if complement else len(indices)
+
+    def _wrapped_index(self, index: int) -> int:
+        if self._complement:
+            return index + int(self._others_before.searchsorted(index, side="right"))
+        return int(self._indices[index])
+
+    def version(self) -> tuple[object, ...]:
+        return super().version(), digest(self._indices.tobytes()), not self._complement
+
+
+def _image_digest(part: Part, index: int) -> int:
     try:
         return digest(part.read(index).image)
     except BadSample:
         return UNREADABLE
 
 
-class _Side(View):
-    """The samples of a part that are held out, or those that are not."""
+def _cached_digests(part: Part, indices: range, config: DataConfig) -> np.ndarray:
+    """Returns the digests of a range of a part's images, which are computed once and then kept in the cache."""
 
-    def __init__(self, whole: Part, held_out: np.ndarray, is_validation: bool) -> None:
-        super().__init__(whole)
-        self._is_validation = is_validation
-        self._held_out = held_out
-        self._kept_before = self._held_out - np.arange(len(held_out))
-        """For each held-out sample, how many training samples come before it."""
-        self.surveyed = dataclasses.replace(whole.surveyed, details={})  # its count is its own
-        self.count = len(held_out) if is_validation else whole.count - len(held_out)
-
-    def _in_whole(self, index: int) -> int:
-        if self._is_validation:
-            return int(self._held_out[index])
-        return index + int(self._kept_before.searchsorted(index, side="right"))
-
-    def version(self) -> tuple[object, ...]:
-        return super().version(), digest(self._held_out.tobytes()), self._is_validation
-
-
-def _digests_in(part: Part, indices: range, config: DataConfig) -> np.ndarray:
     def make(target: Path) -> None:
-        np.array([_digest_of(part, index) for index in indices], np.int64).tofile(target)
+        np.array([_image_digest(part, index) for index in indices], np.int64).tofile(target)
 
     def load(path: Path) -> np.ndarray:
         digests = np.fromfile(path, np.int64)
@@ -68,59 +70,65 @@ def _digests_in(part: Part, indices: range, config: DataConfig) -> np.ndarray:
     return digests
 
 
-def _by_piece(
-    dataset: Dataset, of_piece: Callable[[int, np.ndarray], np.ndarray], config: DataConfig, comm: Comm
+def _map_digests(
+    dataset: Dataset, function: Callable[[int, np.ndarray], np.ndarray], config: DataConfig, comm: Comm
 ) -> list[int]:
-    """Join what `of_piece` makes of each piece's first number and its images' digests. The ranks share the work."""
+    """Calls `function` on the image digests of each range of samples, and concatenates the results.
+
+    `function` gets the number of the range's first sample, and the digests. The ranks share the work.
+    """
     tasks = [
-        (which, range(first, min(first + PIECE, part.count)))
-        for which, part in enumerate(dataset.parts)
-        for first in range(0, part.count, PIECE)
+        (part_index, range(start, min(start + SAMPLES_PER_TASK, part.count)))
+        for part_index, part in enumerate(dataset.parts)
+        for start in range(0, part.count, SAMPLES_PER_TASK)
     ]
 
-    def find(task: int) -> list[int]:
-        which, indices = tasks[task]
-        first = int(dataset.starts[which]) + indices.start
-        return of_piece(first, _digests_in(dataset.parts[which], indices, config)).tolist()
+    def run_task(task: int) -> list[int]:
+        part_index, indices = tasks[task]
+        first_number = int(dataset.starts[part_index]) + indices.start
+        return function(first_number, _cached_digests(dataset.parts[part_index], indices, config)).tolist()
 
     dataset.close()
-    return list(itertools.chain.from_iterable(shared_among_ranks(find, len(tasks), "holding out", config, comm)))
+    return list(itertools.chain.from_iterable(shared_among_ranks(run_task, len(tasks), "holding out", config, comm)))
 
 
 def image_digests(dataset: Dataset, config: DataConfig, comm: Comm) -> np.ndarray:
-    """The `digest` of each sample's image. Each is read once for this, and never decoded."""
-    return np.array(_by_piece(dataset, lambda _, digests: digests, config, comm), np.int64)
+    """Returns the digest of each sample's image, or `UNREADABLE`. Each image is read once, and never decoded."""
+    return np.array(_map_digests(dataset, lambda _, digests: digests, config, comm), np.int64)
 
 
-def sources_apart(dataset: Dataset, numbers: Sequence[int], only_these: bool) -> list[SourceSpec]:
-    """Its sources with only the samples of these ascending numbers, or without them. A source may be left empty."""
-    ends = np.searchsorted(numbers, dataset.starts)
-    own = {
-        part: np.array(numbers[ends[at] : ends[at + 1]], np.int64) - dataset.starts[at]
-        for at, part in enumerate(dataset.parts)
+def subset(dataset: Dataset, numbers: Sequence[int], complement: bool = False) -> list[SourceSpec]:
+    """Returns the data set's sources with only the samples of these ascending numbers, or with `complement` the rest.
+
+    A source may be left without parts.
+    """
+    bounds = np.searchsorted(numbers, dataset.starts)
+    indices_in_part = {
+        part: np.array(numbers[bounds[index] : bounds[index + 1]], np.int64) - dataset.starts[index]
+        for index, part in enumerate(dataset.parts)
     }
     sources = []
     for source in dataset.sources:
-        parts: list[Part] = [_Side(part, own[part], only_these) for part in source.parts]
+        parts: list[Part] = [_PartSubset(part, indices_in_part[part], complement) for part in source.parts]
         sources.append(dataclasses.replace(source, parts=[part for part in parts if part.count]))
     return sources
 
 
 def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple[Dataset, list[SourceSpec]]:
-    """Divide a data set into training and validation, by --data.val_fraction.
+    """Divides a data set by --data.val_fraction. Returns the training data, and the sources for validation.
 
-    An image's side depends on nothing but its bytes, so its copies go with it, and added data moves no image.
+    Whether an image is held out depends only on its bytes. So its copies go with it, and added data moves no image.
     """
 
-    def lowest(first: int, digests: np.ndarray) -> np.ndarray:
-        fractions = digests.view(np.uint64) / 2.0**64
-        return first + np.flatnonzero((digests != UNREADABLE) & (fractions < config.val_fraction))
+    def held_out_numbers(first_number: int, digests: np.ndarray) -> np.ndarray:
+        uniform_values = digests.view(np.uint64) / 2.0**64
+        return first_number + np.flatnonzero((digests != UNREADABLE) & (uniform_values < config.val_fraction))
 
-    held_out = _by_piece(dataset, lowest, config, comm)
-    training = sources_apart(dataset, held_out, only_these=False)
+    held_out = _map_digests(dataset, held_out_numbers, config, comm)
+    training = subset(dataset, held_out, complement=True)
     validation = [
-        dataclasses.replace(source, name=source.name + HELD_OUT, weight=None, leftovers=Leftovers())
-        for source in sources_apart(dataset, held_out, only_these=True)
+        dataclasses.replace(source, name=source.name + HELD_OUT_SUFFIX, weight=None, leftovers=Leftovers())
+        for source in subset(dataset, held_out)
         if source.parts
     ]
     flag = f"--data.val_fraction {config.val_fraction:g}"

@@ -24,32 +24,35 @@ from dsclip.errors import UserError, require
 from dsclip.storage import embedding_store, run_folder
 from dsclip.utils.redaction import PIPE, describe_missing, is_redacted, is_remote, public_name, without_secrets
 
-MOST_NAMES = 1_000_000
+MAX_EXPANDED_NAMES = 1_000_000
 PACKED_FROM = ".dsclip_packed_from"
-"""In a folder of shards that dsclip wrote: the paths of what they were made from, as JSON."""
-_CHECKS_FILES = ("contact_sheet.png", "contact_sheet.html")
+"""A file in a folder of shards that dsclip wrote. It lists, as JSON, the paths that the shards were made from."""
+_CONTACT_SHEET_FILES = ("contact_sheet.png", "contact_sheet.html")  # `dsclip check` writes these
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_TAR_SIGNATURE, _TAR_SIGNATURE_END = b"ustar", 262
 
 
 @dataclass(frozen=True)
 class Match:
-    """A file, folder, URL or command that a value stands for."""
+    """A file, folder, URL or command that a flag's value expands to."""
 
     name: str
     base: str | None = None
-    """If a glob matched it, the part of the glob that comes before any wildcard."""
+    """If a glob matched it, the glob's folders before the first wildcard. None if the user spelt it out."""
 
     def inside_base(self) -> str:
-        """The part of its path that the user did not spell out, which may name a split."""
+        """Returns the part of the path that the user did not spell out, which may name a split."""
         return "" if self.base is None else self.name.removeprefix(self.base).lstrip("/")
 
 
-def _base(pattern: str) -> str:
-    fixed = pattern[: min(pattern.find(wildcard) for wildcard in "*?[" if wildcard in pattern)]
-    return fixed[: fixed.rfind("/") + 1]
+def _glob_base(pattern: str) -> str:
+    """Returns the folders of a glob that come before its first wildcard, with the final slash."""
+    first_wildcard = min(pattern.find(wildcard) for wildcard in "*?[" if wildcard in pattern)
+    return pattern[: pattern.rfind("/", 0, first_wildcard) + 1]
 
 
 def expand(value: str, timeout: float) -> list[Match]:
-    """Expand a value's braces, variables and wildcards."""
+    """Expands a value's braces, variables and wildcards. Raises `UserError` if a pattern matches nothing."""
     value = value.removeprefix("file://")
     shown = public_name(value)
     require(
@@ -57,8 +60,11 @@ def expand(value: str, timeout: float) -> list[Match]:
         f"{value} is only a public name. Give the source with its hidden part.",
     )
     ranges = re.findall(r"\{(\d+)\.\.(\d+)(?:\.\.\d+)?\}", value)
-    named = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
-    require(named <= MOST_NAMES, f"The pattern {shown} names {named:,} files, above the limit of {MOST_NAMES:,}.")
+    name_count = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
+    require(
+        name_count <= MAX_EXPANDED_NAMES,
+        f"The pattern {shown} names {name_count:,} files, above the limit of {MAX_EXPANDED_NAMES:,}.",
+    )
     try:
         patterns = [value] if os.path.exists(value) else expand_urls(value)
     except (ValueError, AssertionError) as error:
@@ -68,40 +74,44 @@ def expand(value: str, timeout: float) -> list[Match]:
     for pattern in map(os.path.expanduser, patterns):
         address = pattern.split("?")[0]
         if pattern.startswith(PIPE):
-            found = [Match(pattern)]
+            pattern_matches = [Match(pattern)]
         elif is_remote(pattern) and ("*" in address or pattern.endswith("/")):
             pattern = f"{pattern}*" if pattern.endswith("/") else pattern
-            listed = remote.matching(pattern, timeout)
-            found = [Match(name, _base(pattern)) for name in listed if name.lower().endswith(SHARD_ENDINGS)]
+            remote_files = remote.matching(pattern, timeout)
+            pattern_matches = [
+                Match(name, _glob_base(pattern)) for name in remote_files if name.lower().endswith(SHARD_ENDINGS)
+            ]
         elif not is_remote(pattern) and glob.has_magic(pattern) and not os.path.exists(pattern):  # type: ignore[attr-defined]
-            found = [Match(as_path(name), _base(pattern)) for name in sorted(glob.glob(pattern, recursive=True))]
+            pattern_matches = [
+                Match(as_path(name), _glob_base(pattern)) for name in sorted(glob.glob(pattern, recursive=True))
+            ]
         else:
-            found = [Match(pattern)]
-        require(found, f"No data matches {public_name(pattern)}.")
-        matches += found
+            pattern_matches = [Match(pattern)]
+        require(pattern_matches, f"No data matches {public_name(pattern)}.")
+        matches += pattern_matches
     return matches
 
 
 def as_path(name: str) -> str:
-    """Only the user's own words are commands, never a file that is named like one."""
+    """Prefixes ./ to a file name that begins with "pipe:". Only what the user typed may be run as a command."""
     return f"./{name}" if name.startswith(PIPE) else name
 
 
-def describing_shards(names: Iterable[str]) -> set[str]:
-    """What img2dataset and `dsclip pack` write beside these shards: it describes them, and holds no samples."""
+def shard_metadata_files(names: Iterable[str]) -> set[str]:
+    """Returns the paths at which img2dataset and `dsclip pack` write metadata for the shards among `names`."""
     stems = {name.rsplit(".", 1)[0] for name in names if name.lower().endswith(SHARD_ENDINGS)}
-    sizes = {posixpath.join(posixpath.dirname(stem), "sizes.json") for stem in stems}
-    return sizes | {stem + ending for stem in stems for ending in (".parquet", "_stats.json")}
+    count_files = {posixpath.join(posixpath.dirname(stem), "sizes.json") for stem in stems}
+    return count_files | {stem + ending for stem in stems for ending in (".parquet", "_stats.json")}
 
 
 def require_present(names: list[str]) -> None:
-    """Refuse local files that do not exist, naming the first few."""
+    """Raises `UserError`, naming the first few, if any of these local files does not exist."""
     if missing := [name for name in names if not is_remote(name) and not os.path.exists(name)]:
         raise UserError(describe_missing(missing, names))
 
 
 def is_table(name: str) -> bool:
-    """Whether a file that the user named is a table. Any other is taken for a shard."""
+    """Returns whether a file that the user named is a table, and not a shard. Raises for a format that is neither."""
     if name.startswith(PIPE):
         return False
     if is_remote(name):
@@ -116,8 +126,8 @@ def is_table(name: str) -> bool:
     return name.lower().endswith(TABLE_ENDINGS)
 
 
-def _is_our_output(folder: str, files: list[str], root: str) -> bool:
-    """Whether dsclip wrote this folder: a run, a model, embeddings, or shards of what lies around it in `root`."""
+def _is_dsclip_output(folder: str, files: list[str], root: str) -> bool:
+    """Returns whether dsclip wrote this folder: a run, a model, embeddings, or shards packed from within `root`."""
     if PACKED_FROM in files and not os.path.samefile(folder, root):
         sources = json.loads(Path(folder, PACKED_FROM).read_bytes())
         return any(Path(source).is_relative_to(os.path.abspath(root)) for source in sources)
@@ -130,16 +140,21 @@ def _is_our_output(folder: str, files: list[str], root: str) -> bool:
 
 @dataclass
 class Tree:
-    """Files that are neither shards nor known to be tables, by their paths inside a folder."""
+    """The loose files in a folder, at any depth: those that are neither shards nor known to be tables."""
 
     root: str
     split: str
     """The split that the folder's own path names."""
     paths: list[str]
+    """The files' paths, relative to `root`."""
 
-    def name(self, path: str) -> str:
-        """The path by which to open one of the files."""
+    def full_path(self, path: str) -> str:
+        """Returns the path by which to open one of the `paths`."""
         return as_path(os.path.join(self.root, path).removeprefix("./"))
+
+    def absolute_prefix(self) -> str:
+        """Returns the root's absolute path with a final slash, which makes one of the `paths` absolute."""
+        return os.path.join(os.path.abspath(self.root), "")
 
     @functools.cached_property
     def folder_splits(self) -> dict[str, str]:
@@ -147,16 +162,19 @@ class Tree:
         return splits.of_folders({path.rpartition("/")[0] for path in self.paths})
 
     def stated_splits(self) -> set[str]:
-        """The splits that its folders name."""
+        """Returns the splits that the root and its subfolders name."""
         return {self.split, *self.folder_splits.values()}
 
     def split_of(self, path: str) -> str:
-        """The split of a shard or a table."""
+        """Returns the split of a shard or a table: from its name, else from its folders, else the tree's."""
         folder, _, name = path.rpartition("/")
         return splits.named_by_file(name) or self.folder_splits[folder] or self.split
 
-    def neighbours(self) -> list[str]:
-        """The files beside a root such as images/ or train/, which is only a part of its data set."""
+    def neighbouring_files(self) -> list[str]:
+        """Returns the files beside the root, and those in a sibling folder such as annotations/.
+
+        There are none unless the root has a name such as images/ or train/, which shows it to be part of a data set.
+        """
         root = Path(os.path.abspath(self.root))
         if not (splits.is_filler(root.name) or splits.named_by_folders(root.name)):
             return []
@@ -166,103 +184,113 @@ class Tree:
 
 @dataclass
 class Listing:
-    """The files of one source. Shards and tables each come with the split that their paths name."""
+    """The files of one source, sorted into shards, tables and trees of loose files."""
 
     shards: dict[str, str] = field(default_factory=dict)
+    """Maps each shard to the split that its path names, or to the empty string."""
     tables: dict[str, str] = field(default_factory=dict)
+    """The same for the tables that the user named. Any other table is still among the loose files."""
     trees: list[Tree] = field(default_factory=list)
-    named: set[str] = field(default_factory=set)
-    """Those that the user spelt out, which must hold data."""
+    explicit_files: set[str] = field(default_factory=set)
+    """The files that the user spelt out. It is an error if one of these holds no data."""
     leftovers: Leftovers = field(default_factory=Leftovers)
     ignore: str = ""
+    """The source's option `ignore`: patterns, separated by commas, for files to leave out."""
 
     @classmethod
     def of(cls, matches: list[Match], ignore: str = "") -> "Listing":
-        """List the folders among the matches, to any depth, without the files that fit a pattern in `ignore`."""
+        """Lists and sorts the matched files and everything in the matched folders, except what `ignore` names."""
         listing = cls(ignore=ignore)
-        globbed: dict[str, Tree] = {}
+        tree_of_glob: dict[str, Tree] = {}
         folders = {match.name.rstrip("/") for match in matches if os.path.isdir(match.name)}
         for match in matches:
-            inside = match.inside_base()
+            relative_path = match.inside_base()
             if match.base is not None and _lies_in(match.name.rstrip("/"), folders):
                 continue  # ** matches a folder, and also all that it holds
-            if pairing.lies_hidden(inside):
+            if pairing.lies_hidden(relative_path):
                 listing.leftovers.companions += 1
             elif match.name.rstrip("/") in folders:
                 paths = listing._walk(match.name)
-                listing._sort(Tree(match.name, splits.named_by_folders(inside), paths))
+                listing._add_tree(Tree(match.name, splits.named_by_folders(relative_path), paths))
             elif match.base is None:
-                (listing.tables if is_table(match.name) else listing.shards)[match.name] = ""
-                listing.named.add(match.name)
+                files = listing.tables if is_table(match.name) else listing.shards
+                files[match.name] = ""
+                listing.explicit_files.add(match.name)
             elif is_remote(match.name) or _is_archive(match.name):
-                listing.shards[match.name] = splits.named_by_path(inside)
+                listing.shards[match.name] = splits.named_by_path(relative_path)
             else:
-                globbed.setdefault(match.base, Tree(match.base or ".", "", [])).paths.append(inside)
-        for tree in globbed.values():
-            listing._sort(tree)
+                tree = tree_of_glob.setdefault(match.base, Tree(match.base or ".", split="", paths=[]))
+                tree.paths.append(relative_path)
+        for tree in tree_of_glob.values():
+            listing._add_tree(tree)
         return listing
 
     def _walk(self, root: str) -> list[str]:
+        """Returns the sorted relative paths of the files under `root`, without hidden files and dsclip's own output."""
+
         def fail(error: OSError) -> None:
             raise UserError(f"{error.filename} cannot be listed: {error.strerror}")
 
         paths, visited = [], set()
-        for folder, inner, files in os.walk(root, onerror=fail, followlinks=True):
-            real = os.path.realpath(folder)
-            if real in visited or _is_our_output(folder, files, root):
+        for folder, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
+            real_path = os.path.realpath(folder)
+            if real_path in visited or _is_dsclip_output(folder, files, root):
                 self.leftovers.companions += 1
-                inner.clear()
+                subfolders.clear()  # so that os.walk does not descend
                 continue
-            visited.add(real)
-            self.leftovers.companions += sum(map(pairing.is_hidden, inner + files))
-            inner[:] = sorted(name for name in inner if not pairing.is_hidden(name))
+            visited.add(real_path)
+            self.leftovers.companions += sum(map(pairing.is_hidden, subfolders + files))
+            subfolders[:] = sorted(name for name in subfolders if not pairing.is_hidden(name))
             prefix = os.path.join(os.path.relpath(folder, root), "").removeprefix("./")
-            paths += [prefix + name for name in files if not pairing.is_hidden(name) and name not in _CHECKS_FILES]
+            paths += [
+                prefix + name for name in files if not pairing.is_hidden(name) and name not in _CONTACT_SHEET_FILES
+            ]
         return sorted(paths)
 
-    def _sort(self, tree: Tree) -> None:
-        """Take the shards out of a tree, and keep the rest of it."""
-        loose = []
+    def _add_tree(self, tree: Tree) -> None:
+        """Moves a tree's shards to `shards`, drops its ignored files and metadata, and adds the rest to `trees`."""
+        loose_paths = []
         for path in tree.paths:
-            if self.ignore and fits(path, self.ignore):
-                self.leftovers.leave_out(1, "file", "the source's option ignore names it", tree.name(path))
+            if self.ignore and matches_any(path, self.ignore):
+                self.leftovers.leave_out(1, "file", "the source's option ignore names it", tree.full_path(path))
             elif path.lower().endswith(SHARD_ENDINGS):
-                self.shards[tree.name(path)] = tree.split_of(path)
-            elif path.endswith(".parquet") and _describes_folder(tree.name(path)):
+                self.shards[tree.full_path(path)] = tree.split_of(path)
+            elif path.endswith(".parquet") and _is_img2dataset_metadata(tree.full_path(path)):
                 self.leftovers.companions += 1
             else:
-                loose.append(path)
-        described = describing_shards(tree.paths)
-        tree.paths = [path for path in loose if path not in described]
-        self.leftovers.companions += len(loose) - len(tree.paths)
+                loose_paths.append(path)
+        metadata_files = shard_metadata_files(tree.paths)
+        tree.paths = [path for path in loose_paths if path not in metadata_files]
+        self.leftovers.companions += len(loose_paths) - len(tree.paths)
         self.trees.append(tree)
 
 
-def fits(path: str, patterns: str) -> bool:
-    """Whether a path, or its end, fits one of these patterns, which commas separate."""
+def matches_any(path: str, patterns: str) -> bool:
+    """Returns whether a path, or its last components, match one of these comma-separated glob patterns."""
     return any(fnmatch.fnmatch(f"/{path}", f"*/{pattern}") for pattern in patterns.split(","))
 
 
-def _lies_in(name: str, folders: set[str]) -> bool:
-    while folders and (name := name.rpartition("/")[0]):
-        if name in folders:
+def _lies_in(path: str, folders: set[str]) -> bool:
+    """Returns whether a path lies, at any depth, inside one of these folders."""
+    while folders and (path := path.rpartition("/")[0]):
+        if path in folders:
             return True
     return False
 
 
-def _describes_folder(name: str) -> bool:
-    """img2dataset writes 00000.parquet and 00000_stats.json beside the images in 00000/."""
-    stem = name.removesuffix(".parquet")
+def _is_img2dataset_metadata(parquet_file: str) -> bool:
+    """Returns whether this is a file such as the 00000.parquet that img2dataset writes beside the images in 00000/."""
+    stem = parquet_file.removesuffix(".parquet")
     return os.path.isdir(stem) and os.path.exists(f"{stem}_stats.json")
 
 
 def _is_archive(name: str) -> bool:
-    """Whether a file that a glob matched is a shard, by its name or else by its first bytes."""
+    """Returns whether a file that a glob matched is a shard, by its name or else by its first bytes."""
     if name.lower().endswith(SHARD_ENDINGS):
         return True
     if name.lower().endswith(TABLE_ENDINGS) or pairing.extension(name) in IMAGE_EXTENSIONS or not os.path.isfile(name):
         return False
     with suppress(OSError), open(name, "rb") as file:
-        start = file.read(262)
-        return start.startswith(b"\x1f\x8b") or start.endswith(b"ustar")
+        start = file.read(_TAR_SIGNATURE_END)
+        return start.startswith(_GZIP_SIGNATURE) or start.endswith(_TAR_SIGNATURE)
     return False

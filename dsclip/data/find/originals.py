@@ -1,6 +1,6 @@
-"""Finds an image's originals among many, and decodes only those that may be one.
+"""Finds, among many images, those of which a given image is a copy. Only the likely candidates are decoded.
 
-A thumbnail nominates, and same_picture.py decides. So a verdict depends on nothing but the two files' bytes.
+Thumbnails select the candidates, and same_picture.py decides. So a verdict depends on nothing but the two files' bytes.
 """
 
 import functools
@@ -20,19 +20,21 @@ from dsclip.utils.seeds import digest
 
 PREVIEW_SIDE = 128
 PREVIEW_SLACK = 1.5
-"""A preview may come from a reduced decode, so it nominates a little beyond the limit for a copy's thumbnail."""
+"""A preview may come from a reduced decode, so a candidate may lie this far beyond the limit for a copy's thumbnail."""
 COARSE_SIDE = 4
-MOST_REFUSED = 8
-"""The nominees are compared nearest first, until so many have turned out to be other pictures."""
-COMPARED_AT_ONCE = 64
-_BLOCK = THUMBNAIL_SIDE // COARSE_SIDE
-_STRIP_TO_BLOCKS = np.kron(np.eye(COARSE_SIDE).repeat(_BLOCK, axis=0), np.eye(3) / _BLOCK**2).astype(np.float32)
-"""From the column sums of four rows of a thumbnail to the mean colours of their blocks. numpy's own mean is slower."""
+"""The first comparison is between "coarse" thumbnails of 4 x 4 pixels, which takes one matrix product."""
+MAX_REJECTED_CANDIDATES = 8
+"""Candidates are compared nearest first, until this many have turned out to be other pictures."""
+ROWS_PER_PRODUCT = 64
+_BLOCK_SIDE = THUMBNAIL_SIDE // COARSE_SIDE
+_BLOCK_OF_COLUMN = np.eye(COARSE_SIDE).repeat(_BLOCK_SIDE, axis=0)
+_STRIP_TO_BLOCKS = np.kron(_BLOCK_OF_COLUMN, np.eye(3) / _BLOCK_SIDE**2).astype(np.float32)
+"""Maps the column sums of four rows of a thumbnail to the mean colours of their blocks. numpy's own mean is slower."""
 
 
 @dataclass(frozen=True)
 class Preview:
-    """An image's thumbnail, with the width and height of what that was made from."""
+    """An image's thumbnail, with the width and height of the decoded image that it was made from."""
 
     thumbnail: np.ndarray
     size: tuple[int, int]
@@ -43,35 +45,37 @@ class Preview:
 
     @classmethod
     def of_file(cls, encoded: bytes) -> "Preview":
-        """A JPEG is decoded at a reduced size."""
+        """Returns the preview of an image file. A JPEG is decoded at a reduced size."""
         return cls.of(images.decode(images.open_image(encoded), PREVIEW_SIDE))
 
 
 def shared_zeros(rows: int, width: int = 1) -> np.ndarray:
-    """Bytes that forked workers share. A page takes memory only once it is used."""
+    """Returns a uint8 array of zeros that forked workers share. A page takes memory only once it is used."""
     return np.frombuffer(mmap.mmap(-1, max(1, rows) * width), np.uint8).reshape(-1, width)
 
 
-def _coarse(thumbnails: np.ndarray) -> np.ndarray:
-    """Thumbnails at 4 x 4 pixels, around zero. Averaging only shortens a distance, so these miss no nominee."""
-    strips = thumbnails.reshape(-1, _BLOCK, 3 * THUMBNAIL_SIDE).sum(1, dtype=np.uint16)
+def _coarse_thumbnails(thumbnails: np.ndarray) -> np.ndarray:
+    """Returns the thumbnails averaged down to 4 x 4 pixels and centred on zero, one in each row.
+
+    Averaging can only shorten a distance, so comparing these first misses no candidate.
+    """
+    strips = thumbnails.reshape(-1, _BLOCK_SIDE, 3 * THUMBNAIL_SIDE).sum(1, dtype=np.uint16)
     return (strips @ _STRIP_TO_BLOCKS).reshape(-1, 3 * COARSE_SIDE**2) - 128
 
 
 def _coarse_limit(shorter_side: np.ndarray | int) -> np.ndarray:
-    """For the sum of the squared differences."""
-    return (3 * COARSE_SIDE**2 * (same_picture.thumbnail_limit(shorter_side) + PREVIEW_SLACK) ** 2).astype(np.float32)
+    """Returns the largest squared distance that a candidate's coarse thumbnail may have."""
+    limit_per_value = same_picture.thumbnail_limit(shorter_side) + PREVIEW_SLACK
+    return (3 * COARSE_SIDE**2 * limit_per_value**2).astype(np.float32)
 
 
-@functools.lru_cache(1024)
-def _one_coarse_limit(shorter_side: int) -> np.ndarray:
-    return _coarse_limit(shorter_side)
+_cached_coarse_limit = functools.lru_cache(1024)(_coarse_limit)
 
 
 class Originals:
-    """Some of a data set's images, among which to look for those of which another image is a copy.
+    """Holds the thumbnails of some of a data set's images, and finds those of which another image is a copy.
 
-    Make it before any workers are forked, so that they share the sketches.
+    Create it before any workers are forked, so that they share the sketches that it makes on demand.
     """
 
     def __init__(
@@ -82,78 +86,102 @@ class Originals:
         self._digests, self._sizes, self._thumbnails = digests, sizes, thumbnails
         self._digest_set = set(digests.tolist())
         self._shorter_sides = sizes.min(1)
-        self._coarse = _coarse(thumbnails)
-        self._coarse_squares = np.square(self._coarse).sum(1)
+        self._coarse = _coarse_thumbnails(thumbnails)
+        self._squared_norms = np.square(self._coarse).sum(1)
         self._coarse_limits = _coarse_limit(self._shorter_sides)
         self._sketches = shared_zeros(len(numbers), SKETCH_SIDE**2)
         self._has_sketch = shared_zeros(len(numbers))[:, 0]
 
     def of(self, encoded: bytes, preview: Preview | None = None, image_digest: int | None = None) -> Iterator[int]:
-        """The digests of the images of which this file is a copy. A caller gives what it has at hand of the file."""
+        """Yields the digests of the images of which this image file is a copy.
+
+        A caller that already has the file's `preview` or `image_digest` may pass them, to save computing them again.
+        """
         image_digest = digest(encoded) if image_digest is None else image_digest
         if image_digest in self._digest_set:
             yield image_digest
         preview = preview or Preview.of_file(encoded)
-        (coarse,) = _coarse(preview.thumbnail)
-        squares = self._coarse_squares - self._coarse @ (2 * coarse) + coarse @ coarse
-        nominees = self._nominees(preview, squares)
-        nominees = nominees[self._digests[nominees] != image_digest]
-        if len(nominees):
-            yield from self._digests_confirmed(Picture.of(encoded), nominees)
+        (coarse,) = _coarse_thumbnails(preview.thumbnail)
+        squared_distances = self._squared_norms - self._coarse @ (2 * coarse) + coarse @ coarse
+        candidates = self._candidate_rows(preview, squared_distances)
+        candidates = candidates[self._digests[candidates] != image_digest]
+        if len(candidates):
+            yield from self._confirm_candidates(Picture.of(encoded), candidates)
 
     def groups(self) -> list[list[int]]:
-        """The rows of the images that show one picture. Each group is an image and its later copies."""
-        is_free, groups = np.ones(len(self.numbers), bool), []
-        for first in range(0, len(self.numbers), COMPARED_AT_ONCE):
-            block = slice(first, first + COMPARED_AT_ONCE)
-            squares = self._coarse_squares[first:] - (2 * self._coarse[block]) @ self._coarse[first:].T
-            squares += self._coarse_squares[block, None]
-            for row, own_squares in enumerate(squares, first):
-                if not is_free[row]:
+        """Returns groups of rows that show the same picture. Each group is an image followed by its later copies."""
+        is_ungrouped, groups = np.ones(len(self.numbers), bool), []
+        for first_row in range(0, len(self.numbers), ROWS_PER_PRODUCT):
+            # The squared distances from each of these rows to every row from `first_row` on.
+            rows = slice(first_row, first_row + ROWS_PER_PRODUCT)
+            squared_distances = self._squared_norms[first_row:] - (2 * self._coarse[rows]) @ self._coarse[first_row:].T
+            squared_distances += self._squared_norms[rows, None]
+            for row, row_distances in enumerate(squared_distances, first_row):
+                if not is_ungrouped[row]:
                     continue
-                is_free[row] = False
-                nominees = self._nominees(Preview(self._thumbnails[row], tuple(self._sizes[row])), own_squares, first)
-                nominees = nominees[is_free[nominees]]
-                same = [self._digests[row]]
-                if len(others := nominees[self._digests[nominees] != same[0]]):
-                    same += self._digests_confirmed(self._picture(row), others)
-                if len(nominees) and len(copies := nominees[np.isin(self._digests[nominees], same)]):
-                    is_free[copies] = False
-                    groups.append([row, *copies.tolist()])
+                is_ungrouped[row] = False
+                preview = Preview(self._thumbnails[row], tuple(self._sizes[row]))
+                candidates = self._candidate_rows(preview, row_distances, first_row)
+                candidates = candidates[is_ungrouped[candidates]]
+                if copies := self._copies_among(row, candidates):
+                    is_ungrouped[copies] = False
+                    groups.append([row, *copies])
         return groups
 
-    def _nominees(self, preview: Preview, coarse_squares: np.ndarray, first: int = 0) -> np.ndarray:
-        """The rows whose thumbnails are near. `coarse_squares` has the coarse distances of the rows from `first` on."""
-        side = min(preview.size)
-        (rows,) = (coarse_squares <= np.maximum(self._coarse_limits[first:], _one_coarse_limit(side))).nonzero()
+    def _copies_among(self, row: int, candidates: np.ndarray) -> list[int]:
+        """Returns the candidate rows that have the same bytes as `row`, or show the same picture."""
+        if not len(candidates):
+            return []
+        copy_digests = [self._digests[row]]
+        with_other_bytes = candidates[self._digests[candidates] != self._digests[row]]
+        if len(with_other_bytes):
+            copy_digests += self._confirm_candidates(self._picture(row), with_other_bytes)
+        return candidates[np.isin(self._digests[candidates], copy_digests)].tolist()
+
+    def _candidate_rows(self, preview: Preview, squared_distances: np.ndarray, first_row: int = 0) -> np.ndarray:
+        """Returns the rows whose thumbnails are near enough to the preview's for one image to be a copy of the other.
+
+        `squared_distances` are those between the coarse thumbnails, for the rows from `first_row` on.
+        """
+        shorter_side = min(preview.size)
+        coarse_limits = np.maximum(self._coarse_limits[first_row:], _cached_coarse_limit(shorter_side))
+        (rows,) = (squared_distances <= coarse_limits).nonzero()
         if not len(rows):
             return rows
-        rows += first
+        rows += first_row
         is_resized = (self._sizes[rows] != preview.size).any(1)
-        limits = same_picture.thumbnail_limit(np.minimum(self._shorter_sides[rows], side), is_resized) + PREVIEW_SLACK
+        shorter_sides = np.minimum(self._shorter_sides[rows], shorter_side)
+        limits = same_picture.thumbnail_limit(shorter_sides, is_resized) + PREVIEW_SLACK
         return rows[same_picture.thumbnail_distances(self._thumbnails[rows], preview.thumbnail) <= limits]
 
-    def _digests_confirmed(self, picture: Picture, nominees: np.ndarray) -> Iterator[int]:
-        """Where thousands look alike, their sketches rule nearly all out, and each of those is made only once."""
-        for row in nominees[self._has_sketch[nominees] == 0]:
+    def _confirm_candidates(self, picture: Picture, candidates: np.ndarray) -> Iterator[int]:
+        """Yields the digests of the candidate rows that show the same picture.
+
+        Sketches are compared before pixels. Where thousands of images look alike, that rules out nearly all of them,
+        and each sketch is made only once.
+        """
+        for row in candidates[self._has_sketch[candidates] == 0]:
             self._sketches[row] = self._picture(row).sketch
             self._has_sketch[row] = 1
-        distances = same_picture.sketch_distances(self._sketches[nominees], picture.sketch)
-        shorter_sides = np.minimum(self._shorter_sides[nominees], min(picture.image.size))
+        distances = same_picture.sketch_distances(self._sketches[candidates], picture.sketch)
+        shorter_sides = np.minimum(self._shorter_sides[candidates], min(picture.image.size))
         is_near = distances <= same_picture.sketch_limit(shorter_sides)
-        nearest_first = nominees[is_near][distances[is_near].argsort(kind="stable")]
+        nearest_first = candidates[is_near][distances[is_near].argsort(kind="stable")]
 
-        refused, compared = 0, set()
+        rejected_count, compared_digests = 0, set()
         for row in nearest_first:
-            if (image_digest := int(self._digests[row])) in compared:
+            if (image_digest := int(self._digests[row])) in compared_digests:
                 continue
-            compared.add(image_digest)
+            compared_digests.add(image_digest)
             if same_picture.is_same_picture(picture, self._picture(row)):
                 yield image_digest
-            elif (refused := refused + 1) == MOST_REFUSED:
+                continue
+            rejected_count += 1
+            if rejected_count == MAX_REJECTED_CANDIDATES:
                 return
 
     def _picture(self, row: int) -> Picture:
+        """Reads and decodes the image in this row."""
         number = int(self.numbers[row])
         try:
             return Picture.of(self.dataset.read(number).image)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,36 +25,39 @@ from dsclip.dist.comm import Comm
 from dsclip.errors import require
 from dsclip.utils.seeds import digest
 
-MOST_COMPARED_BY_BYTES = 1_000_000
-PIECE = 256
+MAX_COMPARED_BY_BYTES = 1_000_000
+"""The most training samples whose digests are compared with those of the scored images."""
+SAMPLES_PER_TASK = 256
 
 Copies = dict[int, set[int]]
-"""For the digest of each scored image that training has too, the numbers of its copies there."""
+"""Maps the digest of each scored image that has copies in the training data to the numbers of those samples."""
 
 
 def is_read_from(source: SourceSpec, training: Dataset) -> bool:
-    """Whether training seems to read the same samples, going by their files' names and the splits that are read."""
-    same_split = (each for each in training.sources if not _reads_other_splits(source, each))
-    addresses = {absolute(part.address) for each in same_split for part in each.parts}
-    return any(absolute(part.address) in addresses for part in source.parts)
+    """Returns whether training reads one of this scored source's files, and may read the same split of it."""
+    candidates = (trained for trained in training.sources if not _read_different_splits(source, trained))
+    training_files = {absolute(part.address) for trained in candidates for part in trained.parts}
+    return any(absolute(part.address) in training_files for part in source.parts)
 
 
-def _reads_other_splits(scored: SourceSpec, trained: SourceSpec) -> bool:
+def _read_different_splits(scored: SourceSpec, trained: SourceSpec) -> bool:
+    """Returns whether `scored` reads a held-out split that `trained` does not read."""
     split = scored.options.get("split")
-    return split in ("val", "test") and trained.options.get("split") not in (splits.ALL, split)
+    return split in splits.HELD_OUT and trained.options.get("split") not in (splits.ALL, split)
 
 
 def for_each_sample(
     job: Callable[[int], Any], numbers: Sequence[int], read_from: Sequence[Dataset], config: DataConfig, comm: Comm
 ) -> list[Any]:
-    """The JSON results of `job` for these samples' numbers, without None and without the samples that are bad.
+    """Calls `job` with each of these sample numbers, and returns the results, which must be JSON values.
 
-    The ranks and their workers share the work. `read_from` has the data sets that the job reads.
+    A result of None is dropped, and so is a sample for which the job raises `BadSample`. The ranks and their workers
+    share the work. `read_from` has the data sets that the job reads.
     """
 
-    def do_piece(piece: int) -> list[Any]:
+    def run_task(task: int) -> list[Any]:
         results = []
-        for number in numbers[piece * PIECE : (piece + 1) * PIECE]:
+        for number in numbers[task * SAMPLES_PER_TASK : (task + 1) * SAMPLES_PER_TASK]:
             with suppress(BadSample):
                 results.append(job(number))
         return [result for result in results if result is not None]
@@ -64,110 +67,128 @@ def for_each_sample(
             dataset.close()  # a database handle must not cross a fork
 
     close_all()
-    pieces = shared_among_ranks(do_piece, math.ceil(len(numbers) / PIECE), "comparing images", config, comm)
+    task_count = math.ceil(len(numbers) / SAMPLES_PER_TASK)
+    results_of_tasks = shared_among_ranks(run_task, task_count, "comparing images", config, comm)
     close_all()
-    return [result for piece in pieces for result in piece]
+    return [result for results in results_of_tasks for result in results]
 
 
-def spread_over(dataset: Dataset, count: int, most_parts: int) -> list[int]:
-    """The numbers of up to `count` samples from all over a data set, in so few parts that little is fetched."""
-    parts = evenly_spaced(len(dataset.parts), most_parts)
-    total = sum(dataset.parts[part].count for part in parts)
+def spread_sample_numbers(dataset: Dataset, count: int, max_parts: int) -> list[int]:
+    """Returns the numbers of about `count` evenly spaced samples, from at most `max_parts` parts to limit downloads."""
+    part_indices = evenly_spaced(len(dataset.parts), max_parts)
+    total_size = sum(dataset.parts[part_index].count for part_index in part_indices)
     numbers = []
-    for part in parts:
-        size, first = dataset.parts[part].count, int(dataset.starts[part])
-        numbers += [first + index for index in evenly_spaced(size, math.ceil(count * size / total))]
+    for part_index in part_indices:
+        size, first_number = dataset.parts[part_index].count, int(dataset.starts[part_index])
+        numbers += [first_number + index for index in evenly_spaced(size, math.ceil(count * size / total_size))]
     return numbers
 
 
 def fingerprint(digests: np.ndarray) -> int:
-    """Stands for a set of images, in whatever order and however often each is there."""
+    """Returns one digest for a set of images, which ignores their order, their repeats and unreadable samples."""
     return digest(np.setdiff1d(digests, [UNREADABLE]).astype("<i8").tobytes())
+
+
+class _ScannedSample(NamedTuple):
+    """What a worker reports about one scored sample. The last two fields are None if its image does not decode."""
+
+    number: int
+    image_digest: int
+    checksum: int
+    size: tuple[int, int] | None = None
+    thumbnail_base64: str | None = None
 
 
 @dataclass(frozen=True)
 class ScoredImages:
-    """What one pass over the data to score on has found."""
+    """The digests and thumbnails of the images to score on, from one pass over them."""
 
     dataset: Dataset
     digests: np.ndarray
-    """Of each sample's image, or `UNREADABLE`."""
+    """The digest of each sample's image, or `UNREADABLE`."""
     originals: Originals
-    """The images that decode."""
+    """Finds copies of those of the images that decode."""
     checksum: int
-    """Changes with any image or caption."""
+    """A digest of all the samples, which changes with any image or caption."""
 
     @classmethod
     def of(cls, dataset: Dataset, config: DataConfig, comm: Comm) -> "ScoredImages":
-        """Read and decode each image, a JPEG at a reduced size. Every rank must call it."""
+        """Reads and decodes each image of the data set, a JPEG at a reduced size. Every rank must call it."""
 
-        def look_at(number: int) -> list[Any]:
+        def scan(number: int) -> _ScannedSample:
             sample = dataset.read(number)
-            row: list[Any] = [number, digest(sample.image), sample.checksum()]
-            with suppress(BadSample):
+            scanned = _ScannedSample(number, digest(sample.image), sample.checksum())
+            try:
                 preview = Preview.of_file(sample.image)
-                row += [preview.size, base64.b64encode(preview.thumbnail.data).decode()]
-            return row
+            except BadSample:
+                return scanned
+            thumbnail_base64 = base64.b64encode(preview.thumbnail.data).decode()
+            return scanned._replace(size=preview.size, thumbnail_base64=thumbnail_base64)
 
-        rows = for_each_sample(look_at, range(len(dataset)), [dataset], config, comm)
+        results = for_each_sample(scan, range(len(dataset)), [dataset], config, comm)
+        samples = [_ScannedSample(*result) for result in results]  # between ranks, they travel as plain lists
         digests = np.full(len(dataset), UNREADABLE, np.int64)
-        digests[[row[0] for row in rows]] = [row[1] for row in rows]
-        checksum = digest(np.array([row[2] for row in rows], "<i8").tobytes())
+        digests[[sample.number for sample in samples]] = [sample.image_digest for sample in samples]
+        checksum = digest(np.array([sample.checksum for sample in samples], "<i8").tobytes())
 
-        decoded = [row for row in rows if len(row) > 3]
-        numbers = np.array([row[0] for row in decoded], np.int64)
-        sizes = np.array([row[3] for row in decoded], np.int32).reshape(-1, 2)
-        thumbnails = np.frombuffer(b"".join(base64.b64decode(row[4]) for row in decoded), np.uint8)
-        originals = Originals(dataset, numbers, digests[numbers], sizes, thumbnails.reshape(-1, THUMBNAIL_BYTES))
-        return cls(dataset, digests, originals, checksum)
+        numbers = np.array([sample.number for sample in samples if sample.size], np.int64)
+        sizes = np.array([sample.size for sample in samples if sample.size], np.int32).reshape(-1, 2)
+        thumbnail_bytes = b"".join(base64.b64decode(sample.thumbnail_base64 or "") for sample in samples)
+        thumbnails = np.frombuffer(thumbnail_bytes, np.uint8).reshape(-1, THUMBNAIL_BYTES)
+        return cls(dataset, digests, Originals(dataset, numbers, digests[numbers], sizes, thumbnails), checksum)
 
     def fingerprints(self) -> list[int]:
-        """That of each source's images."""
+        """Returns the `fingerprint` of each source's images."""
         return list(map(fingerprint, np.split(self.digests, self.dataset.source_starts[1:-1])))
 
     def bad_counts(self) -> list[int]:
-        """For each source, the samples that cannot be read or decoded."""
-        good = np.bincount(self.dataset.sources_of(self.originals.numbers), minlength=len(self.dataset.sources))
-        return (np.diff(self.dataset.source_starts) - good).tolist()
+        """Returns, for each source, how many of its samples cannot be read or decoded."""
+        source_of_good_sample = self.dataset.sources_of(self.originals.numbers)
+        good_counts = np.bincount(source_of_good_sample, minlength=len(self.dataset.sources))
+        return (np.diff(self.dataset.source_starts) - good_counts).tolist()
 
     def copies_in(
         self, training: Dataset, config: DataConfig, comm: Comm, numbers: Sequence[int] | None = None
     ) -> Copies:
-        """Search these training samples, or all, for copies of any kind. Every rank must call it."""
+        """Searches these training samples, or all, for copies, even resized or re-encoded. Every rank must call it."""
 
         def search(number: int) -> tuple[int, list[int]] | None:
-            found = list(self.originals.of(training.read(number).image))
-            return (number, found) if found else None
+            original_digests = list(self.originals.of(training.read(number).image))
+            return (number, original_digests) if original_digests else None
 
-        searched = range(len(training)) if numbers is None else numbers
+        numbers = range(len(training)) if numbers is None else numbers
         copies = defaultdict(set)
-        for number, found in for_each_sample(search, searched, [training, self.dataset], config, comm):
-            for image in found:
-                copies[image].add(number)
+        for number, original_digests in for_each_sample(search, numbers, [training, self.dataset], config, comm):
+            for image_digest in original_digests:
+                copies[image_digest].add(number)
         return dict(copies)
 
 
 def digests_of(source: SourceSpec, config: DataConfig, comm: Comm) -> np.ndarray:
-    """Those of a source's images, from the cache where it has them. Every rank must call it."""
+    """Returns the digest of each of a source's images, from the cache if possible. Every rank must call it."""
     with closing(Dataset([source])) as dataset:
         if source.parts[0].kind != PythonRows.kind:
             return image_digests(dataset, config, comm)
-        # A program's samples have no time of change, so an edit could hide behind the cache.
+
+        # Samples from a Python object have no modification time, so the cache could hide an edit.
+        def number_and_digest(number: int) -> tuple[int, int]:
+            return number, digest(dataset.read(number).image)
+
         numbers = range(len(dataset))
-        found = dict(for_each_sample(lambda at: (at, digest(dataset.read(at).image)), numbers, [dataset], config, comm))
-        return np.array([found.get(number, UNREADABLE) for number in numbers], np.int64)
+        digest_of_number = dict(for_each_sample(number_and_digest, numbers, [dataset], config, comm))
+        return np.array([digest_of_number.get(number, UNREADABLE) for number in numbers], np.int64)
 
 
 def exact_copies(source: SourceSpec, training: Dataset, config: DataConfig, comm: Comm) -> Copies:
-    """The copies that have the same bytes. Nothing is decoded. Every rank must call it."""
+    """Finds the training samples that have the same bytes as an image of `source`. Every rank must call it."""
     require(
-        len(training) <= MOST_COMPARED_BY_BYTES,
+        len(training) <= MAX_COMPARED_BY_BYTES,
         f"{source.location} is given for training and for scores, and has too many images to split.\n"
         "Score on another source, or hold images out with --data.val_fraction.",
     )
-    scored = set(digests_of(source, config, comm).tolist()) - {UNREADABLE}
+    scored_digests = set(digests_of(source, config, comm).tolist()) - {UNREADABLE}
     copies = defaultdict(set)
-    for number, image in enumerate(image_digests(training, config, comm).tolist()):
-        if image in scored:
-            copies[image].add(number)
+    for number, image_digest in enumerate(image_digests(training, config, comm).tolist()):
+        if image_digest in scored_digests:
+            copies[image_digest].add(number)
     return dict(copies)

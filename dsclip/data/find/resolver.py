@@ -1,15 +1,13 @@
-"""From the values of --data.train or --data.val to a data set. Every command comes here, and nothing else decides.
+"""Turns the values of --data.train or --data.val into a data set. Every command's data is resolved here.
 
-It checks the outcome, whatever the layout. Where no reading is left, or two are, it stops, and offers only readings
-that it has tried.
+The resolver decides how each source is read, and checks the outcome, whatever the layout. If no way of reading a source
+works, or two do, it stops, and suggests only options that it has tried.
 """
 
-import itertools
 import re
-import shlex
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
@@ -19,11 +17,11 @@ from dsclip.config import DataConfig
 from dsclip.config.values import Values, listed
 from dsclip.data.find import probing, split_checks
 from dsclip.data.find.assembly import Assembly
-from dsclip.data.find.classes import Classes, Labelled, Naming, UnnamedLabels
+from dsclip.data.find.classes import Classes, ClassFinder, LabelledPart
 from dsclip.data.find.dataset import Dataset, SourceSpec
-from dsclip.data.find.listing import Listing
-from dsclip.data.find.lists import FEWEST_IMAGES
-from dsclip.data.find.requests import Request, absolute, requests_for, short_names
+from dsclip.data.find.mentions import MIN_IMAGES
+from dsclip.data.find.requests import SourceRequest, absolute, requests_for, short_names
+from dsclip.data.find.suggestions import advice, working_values
 from dsclip.data.part import ALSO_TRAINED_ON, Leftovers, NotData, Options, Part, Unsettled
 from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import pairing, splits
@@ -32,364 +30,391 @@ from dsclip.data.read.folders import Folder
 from dsclip.data.read.python_data import PythonData, PythonRows
 from dsclip.data.read.reading import FOLDER, Reading
 from dsclip.data.read.shards import Shard
-from dsclip.data.sample import Sample
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
 from dsclip.utils.units import counted
 
 SHOWN_REASONS = 8
-FEWEST_UNDECODABLE = 10
+MIN_UNDECODABLE_IMAGES = 10
+MAX_PARTS_EXCLUDED_AS_NAMES = 24
+"""A source's own tables are not searched for class names. Only this many of its parts are looked at for that."""
 _NUMBER = re.compile(r"[\W\d_]+(e-?\d+)?")
-MOST_TRIES, MOST_OFFERS = 24, 6
-_AS_A_TABLE = "Any layout can be given as a table with the columns image, caption or label, and perhaps split."
-_AS_ROWS = "Give only the rows and columns that you mean. data.image, data.caption and data.label can name the columns."
+_CLASS_NAME_FILE_ENDINGS = (".txt", ".json", ".csv", ".tsv", ".names")
 
 
 class Purpose(Enum):
+    """What the data is for. That decides which split is read, and what the samples' captions are."""
+
     TRAINING = auto()
-    """The training split, with captions or else with prompts for its labels."""
+    """Reads the training split, with its captions or else with prompts for its labels."""
     VALIDATION = auto()
-    """The same of the validation split, or else of the test split."""
+    """Reads the validation split, or else the test split, with captions as for training."""
     CLASSIFICATION = auto()
-    """That split's labels. A sample's one caption is the index of its class."""
+    """Reads the same split as validation, by its labels. A sample's one caption is the index of its class."""
     INDEX = auto()
-    """Every image of every split, with any captions that it has."""
+    """Reads every image of every split, with any captions that it has."""
 
 
 @dataclass(frozen=True)
 class Resolver:
-    """Every rank must call its methods. Copies of pipe: shards are reused within one `scope`."""
+    """Finds the samples of sources, and decides how to read them. Every rank must call `dataset`."""
 
     config: DataConfig
     purpose: Purpose = Purpose.TRAINING
     comm: Comm = field(default_factory=Comm)
     scope: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Cached copies of pipe: shards are reused only by resolvers with the same scope."""
     trust_counts: bool = True
-    """If not, every shard is indexed now."""
-    inherited: dict[str, str] = field(default_factory=dict)
-    """Names for labels that have none of their own."""
+    """Whether to rely on count files such as sizes.json. If not, every shard is indexed now."""
+    training_class_names: dict[str, str] = field(default_factory=dict)
+    """The training data's name for each label, for a source whose labels have no names of their own."""
     pixel_range: PixelRange | None = None
-    """The model's or the training data's, for deep images in a source that states none."""
+    """The model's or the training data's range, for images of more than 8 bits in a source that states none."""
     only_copies: bool = False
-    """Whether what training would read is only written again, as by `dsclip pack`. A test split alone may be."""
+    """Accepts a test split as training data. It is for commands that only copy the data, such as `dsclip pack`."""
 
     def dataset(self, values: Values, weights: Sequence[float] | None = None) -> Dataset:
-        """Find and count the samples of some sources."""
+        """Finds and counts the samples of these sources. Raises `UserError`, with advice, if one cannot be read."""
         require(listed(values), "No data was given.")
-        requests, sources = requests_for(values, weights, self.config.timeout), []
-        taken: set[str] = set()
+        requests = requests_for(values, weights, self.config.timeout)
+        sources = []
+        seen_parts: set[str] = set()
         for request, name in zip(requests, short_names(requests), strict=True):
             try:
-                source = self._settled(request)
-            except Unsettled as doubt:
-                raise UserError(f"{doubt}\n{self._advice(request, doubt.tries)}") from None
-            if parts := _without_repeats(source, request, taken) if len(requests) > 1 else source.parts:
+                source = self._resolve(request)
+            except Unsettled as error:
+                raise UserError(f"{error}\n{advice(request, error.tries, self._resolve_on_this_rank)}") from None
+            parts = _drop_repeated_parts(source, request, seen_parts) if len(requests) > 1 else source.parts
+            if parts:
                 sources.append(replace(source, name=name, parts=parts))
-                self._remark_on(sources[-1], request)
+                self._print_notices(sources[-1], request)
         if self.purpose is Purpose.TRAINING:
             _require_one_pixel_range(sources)
         return Dataset(sources, self.config.window, Cache(self.config).kept_bytes)
 
-    def _settled(self, request: Request) -> SourceSpec:
-        """Captions come first. Labels are read where they are asked for, or nothing was meant as a caption."""
+    def _resolve(self, request: SourceRequest) -> SourceSpec:
+        """Reads a source by its captions or by its labels: as the user asked, or else by captions if it has any."""
         options, config = request.options, self.config
-        read = partial(self._read, request, request.listed())
         asks_for_captions = options.get("labels") == "false" or bool(options.get("caption"))
         asks_for_labels = options.get("labels") == "true" or options.get("label", config.label)
         if self.purpose is Purpose.CLASSIFICATION or (asks_for_labels and not asks_for_captions):
-            return read(labelled=True)
+            return self._read(request, labelled=True)
         if self.purpose is Purpose.INDEX or asks_for_captions or config.caption:
-            return read(labelled=False)
+            return self._read(request, labelled=False)
         try:
-            source = read(labelled=False)
+            source = self._read(request, labelled=False)
         except NotData as no_captions:
             try:
-                return read(labelled=True)
+                return self._read(request, labelled=True)
             except NotData as no_labels:
                 causes = dict.fromkeys(no_captions.message.splitlines() + no_labels.message.splitlines()[:2])
                 raise Unsettled("\n".join(causes), [*no_captions.tries, *no_labels.tries]) from None
-        self._require_true_captions(source, request)
+        self._require_real_captions(source, request)
         return source
 
-    def _require_true_captions(self, source: SourceSpec, request: Request) -> None:
-        texts = [" ".join(sample.captions) for sample in probing.some_samples(source.parts)]
-        both = [{"labels": "true"}, {"label": FOLDER}, {"labels": "false"}]
-        # Whoever makes a shard means its text as the caption.
-        words = [] if source.parts[0].kind == Shard.kind else " ".join(texts).split()
-        if 4 * sum(not _NUMBER.fullmatch(word) for word in words) < len(words):  # as in a file of boxes
-            raise Unsettled(
-                f'The captions of {request.value} would hardly hold words, such as "{texts[0][:40]}".', both
-            )
-        are_terse = len(texts) >= 8 and 2 * len(set(texts)) <= len(texts) and all(len(t.split()) <= 2 for t in texts)
-        is_doubtful = are_terse or _without_text(source.leftovers) > len(source)
-        if is_doubtful and next(self._offers(request, both[:2]), None):
-            raise Unsettled(f"{request.value} can be read by its class labels or by its captions.", both)
+    def _resolve_on_this_rank(self, request: SourceRequest) -> SourceSpec:
+        """Resolves a source without the other ranks, to try out a suggestion."""
+        return replace(self, comm=Comm())._resolve(request)
 
-    def _chosen_split(self, options: Options) -> str | None:
+    def _require_real_captions(self, source: SourceSpec, request: SourceRequest) -> None:
+        """Raises `Unsettled` if the captions are mostly numbers, or if the source may be meant as classes."""
+        texts = [" ".join(sample.captions) for sample in probing.some_samples(source.parts)]
+        by_labels = [{"labels": "true"}, {"label": FOLDER}]
+        suggestions = [*by_labels, {"labels": "false"}]
+        if source.parts[0].kind != Shard.kind and _are_mostly_numbers(texts):  # a shard's text is meant as a caption
+            message = f'The captions of {request.value} would hardly hold words, such as "{texts[0][:40]}".'
+            raise Unsettled(message, suggestions)
+        is_doubtful = _look_like_labels(texts) or _count_without_text(source.leftovers) > len(source)
+        if is_doubtful and any(working_values(request, by_labels, self._resolve_on_this_rank)):
+            raise Unsettled(f"{request.value} can be read by its class labels or by its captions.", suggestions)
+
+    def _requested_split(self, options: Options) -> str | None:
+        """Returns the split that the source's options name. By default an index reads all, and else it is None."""
         return options.get("split", splits.ALL if self.purpose is Purpose.INDEX else None)
 
-    def _wanted(self, present: set[str], options: Options) -> set[str]:
-        chosen = self._chosen_split(options)
-        return splits.wanted(present - {ALSO_TRAINED_ON}, self.purpose is not Purpose.TRAINING, chosen)
+    def _choose_splits(self, present_splits: set[str], options: Options) -> set[str]:
+        """Returns the splits to read, of those that the source has."""
+        is_validation = self.purpose is not Purpose.TRAINING
+        return splits.wanted(present_splits - {ALSO_TRAINED_ON}, is_validation, self._requested_split(options))
 
-    def _read(self, request: Request, listing: Listing, labelled: bool) -> SourceSpec:
+    def _make_settings(self, options: Options, labelled: bool) -> Reading:
         config = self.config if self.purpose is Purpose.TRAINING else replace(self.config, negatives=None)
         is_index = self.purpose is Purpose.INDEX
-        is_optional = is_index and not labelled
         reading = Reading(
             config,
             labelled,
             self.scope,
-            captions_optional=is_optional,
+            captions_optional=is_index and not labelled,
             keeps_columns=is_index,
-            reads_every_split=self._chosen_split(request.options) == splits.ALL,
+            reads_every_split=self._requested_split(options) == splits.ALL,
         )
-        reading = reading.with_options(request.options)
+        return reading.with_options(options)
+
+    def _read(self, request: SourceRequest, labelled: bool) -> SourceSpec:
+        """Finds and checks a source's samples, with labels or with captions. Raises `NotData` if it has none."""
+        listing = request.list_files()
+        reading = self._make_settings(request.options, labelled)
         assembly = Assembly(listing, reading, request.options, self.comm, self.trust_counts)
-        every: list[Part] = assembly.parts(partial(self._wanted, options=request.options))
+        all_parts = assembly.parts(partial(self._choose_splits, options=request.options))
         if isinstance(request.value, PythonData):
-            every = [PythonRows(request.value, reading)]
-            every[0].survey()
-        counts: Counter[str] = Counter()
-        for part in every:
-            for split, count in part.surveyed.samples.items():
-                counts[split or part.split] += count
-        sizes: dict[str, int | None] = {**dict.fromkeys(assembly.unopened_splits), **+counts}
-        wanted = self._wanted(set(sizes), request.options)
-        for part in every:
+            all_parts = [PythonRows(request.value, reading)]
+            all_parts[0].survey()
+
+        counts = _count_by_split(all_parts)
+        split_sizes: dict[str, int | None] = dict.fromkeys(assembly.unopened_splits)
+        split_sizes |= {split: count for split, count in counts.items() if count > 0}
+        split_sizes.pop(ALSO_TRAINED_ON, None)
+        chosen_splits = self._choose_splits(set(split_sizes), request.options)
+        for part in all_parts:
             assembly.leftovers.add(part.surveyed.leftovers)
-            part.take(wanted, assembly.leftovers)
-        parts = sorted((part for part in every if part.count), key=lambda part: part.kind)
+            part.select_splits(chosen_splits, assembly.leftovers)
+        parts = sorted((part for part in all_parts if part.count), key=lambda part: part.kind)
         if not parts:
-            raise _no_samples(request, assembly, set(sizes) - {"", ALSO_TRAINED_ON})
-        _require_few_undecodable(request, assembly.leftovers, counts.total(), config.max_bad_share)
+            raise _no_samples_error(request, assembly, set(split_sizes) - {""})
+        _require_few_undecodable(request, assembly.leftovers, counts.total(), self.config.max_bad_share)
+
         classes = None
         try:
             if labelled:
-                named = [part for part in every if part.count or part.split != splits.OTHER]
-                classes = self._classes(request, reading, assembly, named)
-        finally:  # a file that goes unread is the likelier cause of labels that make no sense
+                labelled_parts = [part for part in all_parts if part.count or part.split != splits.OTHER]
+                classes = self._find_classes(request, reading, assembly, labelled_parts)
+        finally:  # these errors take precedence: a file that goes unread is the likelier cause of senseless labels
             if self.purpose is not Purpose.INDEX:
-                read = {split: counts[split] for split in wanted}
-                self._require_own_split(request, assembly, parts, set(sizes) - {ALSO_TRAINED_ON}, read)
+                chosen_counts = {split: counts[split] for split in chosen_splits}
+                self._require_right_split(request, assembly, parts, set(split_sizes), chosen_counts)
                 assembly.require_lists_used(classes.origin if classes else "")
 
-        options = self._options(reading, parts, wanted) | request.options
-        if assembly.folder_level and all(isinstance(part, Folder) for part in every):
+        options = self._inferred_options(reading, parts, chosen_splits) | request.options
+        if assembly.folder_level and all(isinstance(part, Folder) for part in all_parts):
             options.setdefault("label", FOLDER)
-        sizes.pop(ALSO_TRAINED_ON, None)
-        source = SourceSpec(
-            "", parts, request.weight, assembly.leftovers, request.value, options, dict(sorted(sizes.items()))
-        )
+        listed_captions = 0
         if classes:
-            views: list[Part] = [Labelled(part, classes, self.purpose is not Purpose.CLASSIFICATION) for part in parts]
-            source = replace(source, parts=views, classes=classes)
+            as_prompts = self.purpose is not Purpose.CLASSIFICATION
+            parts = [LabelledPart(part, classes, as_prompts) for part in parts]
         else:
-            source = self._with_all_captions(source, reading)
-        return self._in_eight_bits(source)
+            if reading.negatives:
+                probing.require_negatives(parts, reading.negatives)
+            if listed_captions := self._choose_caption_files(request, reading, parts):
+                options["caption"] = pairing.LIST_FIELD
+        source = SourceSpec(
+            name="",  # `dataset` names it, since the name depends on the other sources
+            parts=parts,
+            weight=request.weight,
+            leftovers=assembly.leftovers,
+            location=request.value,
+            options=options,
+            splits=dict(sorted(split_sizes.items())),
+            classes=classes,
+            listed_captions=listed_captions,
+        )
+        return self._with_8_bit_images(source)
 
-    def _require_own_split(
-        self, request: Request, assembly: Assembly, parts: list[Part], present: set[str], read: dict[str, int]
+    def _require_right_split(
+        self,
+        request: SourceRequest,
+        assembly: Assembly,
+        parts: list[Part],
+        present_splits: set[str],
+        chosen_counts: dict[str, int],
     ) -> None:
-        """Stop where the other side's samples may be among those that are `read`, which are counted by split."""
+        """Raises `Unsettled` if held-out samples may be read for training, or training samples for scores.
+
+        `chosen_counts` has the number of samples in each split that is read. A split that the user named is accepted.
+        """
         if "split" in request.options:
             return
         is_training = self.purpose is Purpose.TRAINING
-        others = set(splits.HELD_OUT) if is_training else {"train"}
-        if read.keys() <= others and _without_text(assembly.leftovers) >= FEWEST_IMAGES:
-            message = f"In {request.value}, only the {min(read)} split has captions or labels that can be read."
-            raise NotData(message, [{"split": min(read)}])
-        if len(present) > 1:
-            by_names = [{"split": splits.TRAIN_AND_NONE if "" in read else min(read)}, {"split": max(read)}]
-            split_checks.require_confirmed_names(request, assembly.split_files(), assembly.stated_splits, by_names)
-        split_checks.require_few_unsplit(request, parts, read, has_lists=bool(assembly.lists.split_of))
+        opposite_splits = set(splits.HELD_OUT) if is_training else {"train"}
+        first_split, last_split = min(chosen_counts), max(chosen_counts)
+        if chosen_counts.keys() <= opposite_splits and _count_without_text(assembly.leftovers) >= MIN_IMAGES:
+            message = f"In {request.value}, only the {first_split} split has captions or labels that can be read."
+            raise NotData(message, [{"split": first_split}])
+        if len(present_splits) > 1:
+            suggestions = [{"split": first_split or splits.TRAIN_AND_NONE}, {"split": last_split}]
+            files = assembly.files_that_name_splits()
+            split_checks.require_confirmed_names(request, files, assembly.stated_splits, suggestions)
+        has_lists = bool(assembly.split_lists.split_of_image)
+        split_checks.require_few_unsplit(request, parts, chosen_counts, has_lists)
         if is_training and not self.only_copies:
-            split_checks.require_nothing_held_out(request, parts, present, assembly.unsplit_folders)
+            split_checks.require_nothing_held_out(request, parts, present_splits, assembly.unsplit_folders)
 
-    def _options(self, reading: Reading, parts: list[Part], wanted: set[str]) -> Options:
-        """Those that spell out what was chosen, as far as one option can say it for all the parts."""
-        named = wanted - {""}
-        has_one_split = len(named) == 1 and not any("" in part.splits() for part in parts)
-        options = {"split": min(named)} if has_one_split else {}
+    def _inferred_options(self, reading: Reading, parts: list[Part], chosen_splits: set[str]) -> Options:
+        """Returns the source options that state what was chosen, as far as one option holds for all the parts."""
+        named_splits = chosen_splits - {""}
+        has_one_split = len(named_splits) == 1 and not any("" in part.splits() for part in parts)
+        options = {"split": min(named_splits)} if has_one_split else {}
         if all(part.surveyed.options == parts[0].surveyed.options for part in parts):
             options |= parts[0].surveyed.options
-        role = "label" if reading.labelled else "caption"
-        for flag in (role, "caption_lines", "encoding"):
-            if (value := getattr(reading.config, flag)) != getattr(DataConfig, flag):
+        text_flag = "label" if reading.labelled else "caption"
+        for flag in (text_flag, "caption_lines", "encoding"):
+            value, default = getattr(reading.config, flag), getattr(DataConfig, flag)
+            if value != default:
                 options.setdefault(flag, value)
         if reading.labelled and "label" not in options and not any(isinstance(part, Folder) for part in parts):
             options["labels"] = "true"
         return options
 
-    def _classes(self, request: Request, reading: Reading, assembly: Assembly, parts: list[Part]) -> Classes:
+    def _find_classes(self, request: SourceRequest, reading: Reading, assembly: Assembly, parts: list[Part]) -> Classes:
+        """Returns a labelled source's classes. A stray file that gives their names no longer counts as left out."""
         # A source such as flowers/train or labels.csv has its names beside it.
-        own = Path(request.matches[0].name if request.matches else "")
-        beside = sorted(map(str, own.parent.iterdir())) if own.is_file() else assembly.neighbours()
-        nearby = [
+        path = Path(request.matches[0].name if request.matches else "")
+        neighbours = sorted(map(str, path.parent.iterdir())) if path.is_file() else assembly.neighbouring_files()
+        part_names = {part.name for part in parts[:MAX_PARTS_EXCLUDED_AS_NAMES]}
+        nearby_files = [
             name
-            for name in assembly.strays() + beside
-            if name not in {part.name for part in parts[:MOST_TRIES]}
-            and name.lower().endswith((".txt", ".json", ".csv", ".tsv", ".names"))
+            for name in assembly.stray_files() + neighbours
+            if name not in part_names and name.lower().endswith(_CLASS_NAME_FILE_ENDINGS)
         ]
-        group = "--eval" if self.purpose is Purpose.CLASSIFICATION else "--data"
-        classes = Naming(reading, parts, nearby, self.inherited, group).classes()
-        for entry in [each for each in assembly.leftovers.left_out if each["example"] == classes.origin]:
-            assembly.leftovers.take_back(entry)
+        flag_group = "--eval" if self.purpose is Purpose.CLASSIFICATION else "--data"
+        classes = ClassFinder(reading, parts, nearby_files, self.training_class_names, flag_group).find()
+        for entry in list(assembly.leftovers.left_out):
+            if entry["example"] == classes.origin:
+                assembly.leftovers.recount_as_companion(entry)
         return classes
 
-    def _with_all_captions(self, source: SourceSpec, reading: Reading) -> SourceSpec:
-        if reading.negatives:
-            probing.require_negatives(source.parts, reading.negatives)
+    def _choose_caption_files(self, request: SourceRequest, reading: Reading, parts: list[Part]) -> int:
+        """Makes the parts read their .json files if those list captions that include the one in the .txt.
+
+        Returns the length of the longest such list, or 0 if the parts stay as they are. Raises `Unsettled` if
+        the .txt files have several lines and the user has not said how to read those.
+        """
         if reading.config.caption:
-            return source
-        have_lines, listed = probing.caption_files(source.parts, reading.config.encoding)
+            return 0
+        files = probing.probe_caption_files(parts, reading.config.encoding)
         if (
-            have_lines
+            files.have_several_lines
             and self.purpose is not Purpose.INDEX
-            and reading.caption_lines(source.parts[0].address) == "auto"
+            and reading.caption_lines(parts[0].address) == "auto"
         ):
             raise Unsettled(
-                f"The caption files in {source.location} have several lines, which may be one caption or one each.",
+                f"The caption files in {request.value} have several lines, which may be one caption or one each.",
                 [{"caption_lines": "separate"}, {"caption_lines": "joined"}],
             )
-        if listed:
-            with_list = replace(reading, prefers_list=True)
-            for part in source.parts:
-                part.reading = with_list
-            source = replace(source, options=source.options | {"caption": pairing.LIST_FIELD}, listed_captions=listed)
-        return source
+        if files.longest_json_list:
+            list_settings = replace(reading, prefers_list=True)
+            for part in parts:
+                part.reading = list_settings
+        return files.longest_json_list
 
-    def _in_eight_bits(self, source: SourceSpec) -> SourceSpec:
-        """Deep images take the range that the source states, else the model's, else one that holds a few of them."""
-        if stated := source.options.get("pixels"):
-            levels = PixelRange.parse(stated)
-        elif probed := probing.pixel_range(probing.some_samples(source.parts)):
-            levels = self.pixel_range or probed
-        elif source.parts[0].kind == Shard.kind:
+    def _with_8_bit_images(self, source: SourceSpec) -> SourceSpec:
+        """Returns the source with any images of more than 8 bits per channel scaled to 8 bits.
+
+        They are scaled by the range that the source states, else by the model's, else by one inferred from a few.
+        """
+        if stated_range := source.options.get("pixels"):
+            pixel_range = PixelRange.parse(stated_range)
+        elif inferred_range := probing.infer_pixel_range(probing.some_samples(source.parts)):
+            pixel_range = self.pixel_range or inferred_range
+        elif source.parts[0].kind == Shard.kind:  # `dsclip pack` may have scaled the images, and recorded the range
             return replace(source, pixel_range=PixelRange.of_shards_in(Path(source.parts[0].name).parent))
         else:
             return source
-        parts: list[Part] = [probing.EightBits(part, levels) for part in source.parts]
-        return replace(source, parts=parts, options=source.options | {"pixels": str(levels)}, pixel_range=levels)
+        parts: list[Part] = [probing.EightBitPart(part, pixel_range) for part in source.parts]
+        options = source.options | {"pixels": str(pixel_range)}
+        return replace(source, parts=parts, options=options, pixel_range=pixel_range)
 
-    def _offers(self, request: Request, tries: Sequence[Options], with_unnamed: bool = False) -> Iterator[str]:
-        """A line for each of these, or for what it leads to, that gives samples. This rank tries them on its own.
-
-        `with_unnamed` adds the readings by a column of labels that lack only a file of their names.
-        """
-        unnamed = []
-        alone, waiting = replace(self, comm=Comm()), [_combined(request.options, more) for more in reversed(tries)]
-        seen, outcomes = [request.options], set()
-        while waiting and len(seen) <= MOST_TRIES:
-            if (options := waiting.pop()) in seen:
-                continue
-            seen.append(options)
-            try:
-                source = alone._settled(replace(request, options=options))
-            except UserError as error:
-                if with_unnamed and isinstance(error, UnnamedLabels) and options.get("label") and not error.tries:
-                    unnamed.append(options | {"class_names": "FILE"})
-                further = error.tries if isinstance(error, Unsettled) else []
-                fitting = (more for more in reversed(further) if options.keys().isdisjoint(more.keys() - {"ignore"}))
-                waiting += [_combined(options, more) for more in fitting]
-                continue
-            probed = list(probing.some_samples(source.parts))
-            outcome = (len(source), *((sample.checksum(), len(sample.captions)) for sample in probed))
-            if probed and outcome not in outcomes:
-                outcomes.add(outcome)
-                spelled = shlex.quote(replace(source, options=options).spelled())
-                yield f"  {spelled}   ({counted(len(source), 'sample')}, {_example(source, probed[0])})"
-        for options in unnamed:
-            spelled = shlex.quote(SourceSpec("", [], location=request.value, options=options).spelled())
-            yield f"  {spelled}   (its labels are no words, so FILE must give their names)"
-
-    def _advice(self, request: Request, tries: Sequence[Options]) -> str:
-        if isinstance(request.value, PythonData):  # which takes no options
-            return _AS_ROWS
-        offers = list(itertools.islice(self._offers(request, tries, with_unnamed=True), MOST_OFFERS))
-        if not offers:
-            return _AS_A_TABLE
-        others = ", and end its other values alike" if request.values > 1 else ""
-        return "\n".join(
-            [f"If one of these is what you mean, give it in the source's place{others}:", *offers, _AS_A_TABLE]
-        )
-
-    def _remark_on(self, source: SourceSpec, request: Request) -> None:
+    def _print_notices(self, source: SourceSpec, request: SourceRequest) -> None:
+        """Tells the user what was left out of a source, and whether it merges several values or kinds of part."""
         lines = source.leftovers.lines()
         for line in lines[:SHOWN_REASONS]:
             notice(f"Left out {line}")
         if len(lines) > SHOWN_REASONS:
             notice(f"There are {len(lines) - SHOWN_REASONS} more reasons. `dsclip check` shows them all.")
-        if self.purpose is Purpose.VALIDATION and request.values > 1:
+        if self.purpose is Purpose.VALIDATION and request.value_count > 1:
             notice(
-                f"{request.value} and {counted(request.values - 1, 'more value')} are scored as one source. "
+                f"{request.value} and {counted(request.value_count - 1, 'more value')} are scored as one source. "
                 "To score them apart, end each in ::name=NAME."
             )
-        if len(kinds := probing.first_of_each_kind(source.parts)) > 1:
-            examples = ", ".join(f"{part.kind} form ({part.name})" for part in kinds)
+        if len(first_parts := probing.first_of_each_kind(source.parts)) > 1:
+            examples = ", ".join(f"{part.kind} form ({part.name})" for part in first_parts)
             notice(f"{request.value} holds samples of several kinds, and all are read: {examples}.")
 
 
+def _are_mostly_numbers(texts: list[str]) -> bool:
+    """Returns whether over three quarters of the texts' words are numbers or punctuation, as in files of boxes."""
+    words = " ".join(texts).split()
+    real_word_count = sum(not _NUMBER.fullmatch(word) for word in words)
+    return 4 * real_word_count < len(words)
+
+
+def _look_like_labels(texts: list[str]) -> bool:
+    """Returns whether the texts have at most two words each, and repeat as class names do. Too few show nothing."""
+    repeat_often = 2 * len(set(texts)) <= len(texts)
+    return len(texts) >= 8 and repeat_often and all(len(text.split()) <= 2 for text in texts)
+
+
+def _count_by_split(parts: list[Part]) -> Counter[str]:
+    """Returns the number of samples in each split of these surveyed parts."""
+    counts: Counter[str] = Counter()
+    for part in parts:
+        for split, count in part.surveyed.samples.items():
+            counts[split or part.split] += count
+    return counts
+
+
+def _count_without_text(leftovers: Leftovers) -> int:
+    """Returns how many images were left out for lack of a caption or a label."""
+    reasons = (pairing.NO_CAPTION, pairing.NO_LABEL)
+    return sum(entry["count"] for entry in leftovers.left_out if entry["reason"] in reasons)
+
+
 def _require_one_pixel_range(sources: list[SourceSpec]) -> None:
-    """Two cameras have two ranges, and one camera's dark and bright images have one. Only the user knows which."""
-    deep = [(source, source.pixel_range) for source in sources if source.pixel_range]
+    """Raises `UserError` if the sources have different pixel ranges, unless the user stated each of them.
+
+    Two cameras need two ranges, but one camera's dark and bright images need one. Only the user knows which it is.
+    """
+    ranges = [(source.location, source.pixel_range) for source in sources if source.pixel_range]
+    are_all_equal = len({str(pixel_range) for _, pixel_range in ranges}) < 2
     require(
-        len({str(levels) for _, levels in deep}) < 2 or all(levels.is_window for _, levels in deep),
+        are_all_equal or all(pixel_range.is_window for _, pixel_range in ranges),
         "These sources' images are deeper than 8 bits, and their values suggest different ranges:\n"
-        + "".join(f"  {source.location}::pixels={levels}\n" for source, levels in deep)
+        + "".join(f"  {location}::pixels={pixel_range}\n" for location, pixel_range in ranges)
         + "End each source in ::pixels=BLACK..WHITE, with one range for the images of one device.",
     )
 
 
-def _without_text(leftovers: Leftovers) -> int:
-    return sum(each["count"] for each in leftovers.left_out if each["reason"] in (pairing.NO_CAPTION, pairing.NO_LABEL))
+def _require_few_undecodable(request: SourceRequest, leftovers: Leftovers, sample_count: int, limit: float) -> None:
+    """Raises `UserError` if too many images were left out for their format, such as HEIC.
 
-
-def _require_few_undecodable(request: Request, leftovers: Leftovers, samples: int, limit: float) -> None:
-    """Images in a format such as HEIC are lost as bad samples are, so they have the same limit."""
-    entries = [each for each in leftovers.left_out if each["reason"].endswith(pairing.CANNOT_BE_DECODED)]
-    count = sum(each["count"] for each in entries)
-    if count >= FEWEST_UNDECODABLE and count > limit * (samples + count):
+    They are lost just as bad samples are, so the same `limit` applies.
+    """
+    entries = [entry for entry in leftovers.left_out if entry["reason"].endswith(pairing.CANNOT_BE_DECODED)]
+    count = sum(entry["count"] for entry in entries)
+    if count >= MIN_UNDECODABLE_IMAGES and count > limit * (sample_count + count):
         raise UserError(
             f"{request.value} has {count:,} images that cannot be decoded, such as {entries[0]['example']}, "
-            f"beside {counted(samples, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
+            f"beside {counted(sample_count, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
             "--data.max_bad_share."
         )
 
 
-def _combined(options: Options, more: Options) -> Options:
-    patterns = (pattern for each in (options, more) if "ignore" in each for pattern in each["ignore"].split(","))
-    ignored = ",".join(dict.fromkeys(patterns))
-    return options | more | ({"ignore": ignored} if ignored else {})
-
-
-def _example(source: SourceSpec, sample: Sample) -> str:
-    if classes := source.classes:
-        return f"{len(classes.names)} classes: {', '.join(classes.names[:3])}"
-    return f"{counted(len(sample.captions), 'caption')} such as {sample.captions[0][:60]!r}"
-
-
-def _no_samples(request: Request, assembly: Assembly, present: set[str]) -> Unsettled:
-    """The error for a source that gives nothing, with its likeliest cause."""
-    if present:
-        wanted = request.options.get("split", "train")
-        message = f"{request.value} has no {wanted} split, only {', '.join(sorted(present))}."
-        return Unsettled(message, [{"split": split} for split in sorted(present)])
+def _no_samples_error(request: SourceRequest, assembly: Assembly, present_splits: set[str]) -> Unsettled:
+    """Returns the error for a source that gives no samples, with the likeliest cause."""
+    if present_splits:
+        requested_split = request.options.get("split", "train")
+        message = f"{request.value} has no {requested_split} split, only {', '.join(sorted(present_splits))}."
+        return Unsettled(message, [{"split": split} for split in sorted(present_splits)])
     refusals = list(assembly.refusals.values())[:2]
     reasons = [f"Left out {line}" for line in assembly.leftovers.lines()[:SHOWN_REASONS]]
     message = "\n".join([f"There are no samples in {request.value}.", *map(str, refusals), *reasons])
-    tries = [options for refusal in refusals for options in refusal.tries]
-    # Captions that fit no image are a fault to name, and not a reason to train on the folders' names.
-    return Unsettled(message, [*tries, {"labels": "true"}]) if assembly.has_lost_captions else NotData(message, tries)
+    suggestions = [options for refusal in refusals for options in refusal.tries]
+    if assembly.has_unmatched_captions:
+        # Not `NotData`, after which the labels are tried: these captions are a fault to report, and no reason to train
+        # on the folders' names.
+        return Unsettled(message, [*suggestions, {"labels": "true"}])
+    return NotData(message, suggestions)
 
 
-def _without_repeats(source: SourceSpec, request: Request, taken: set[str]) -> list[Part]:
-    """Its parts that no earlier source has, as one may where both a folder and a file in it are named."""
+def _drop_repeated_parts(source: SourceSpec, request: SourceRequest, seen_parts: set[str]) -> list[Part]:
+    """Returns the source's parts that no earlier source has, and adds keys for all its parts to `seen_parts`.
+
+    A part is repeated where, for example, both a folder and a file in it are named.
+    """
     options = sorted(request.options.items())
-    parts = {f"{absolute(part.address)} {part.count} {options}": part for part in source.parts}
-    repeats = {part for key, part in parts.items() if key in taken and part.kind != Folder.kind}
-    taken.update(parts)
+    part_of_key = {f"{absolute(part.address)} {part.count} {options}": part for part in source.parts}
+    repeats = {part for key, part in part_of_key.items() if key in seen_parts and part.kind != Folder.kind}
+    seen_parts.update(part_of_key)
     if repeats:
         example = min(part.name for part in repeats)
         require(not request.weight, f"{example} is in two sources. Each file can have only one weight.")
@@ -400,5 +425,5 @@ def _without_repeats(source: SourceSpec, request: Request, taken: set[str]) -> l
 def open_dataset(
     values: Values, config: DataConfig, purpose: Purpose = Purpose.TRAINING, pixel_range: PixelRange | None = None
 ) -> Dataset:
-    """For a process on its own."""
+    """Finds and counts the samples of these sources in a single process, without other ranks."""
     return Resolver(config, purpose, pixel_range=pixel_range).dataset(values)

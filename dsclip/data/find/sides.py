@@ -1,10 +1,9 @@
-"""Opens the data to train on and the data to score on, and fixes the scored images before the first step.
+"""Opens the data to train on and the data to score on, and settles which images are scored before the first step.
 
-Training then skips their copies. A scored image is given up in only two cases: training would have too little
-left without it, or it has been trained on already.
+Training then skips the copies of those images. An image is dropped from the scores in only two cases: training would
+have too little left without it, or it has been trained on already.
 """
 
-import dataclasses
 import math
 import uuid
 from collections.abc import Collection, Mapping
@@ -18,7 +17,7 @@ import numpy as np
 from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find import overlap
 from dsclip.data.find.dataset import Dataset, SourceSpec
-from dsclip.data.find.holdout import HELD_OUT, hold_out_fraction, image_digests, sources_apart
+from dsclip.data.find.holdout import HELD_OUT_SUFFIX, hold_out_fraction, image_digests, subset
 from dsclip.data.find.overlap import Copies, ScoredImages
 from dsclip.data.find.resolver import Purpose, Resolver
 from dsclip.data.pixel_range import PixelRange
@@ -28,55 +27,72 @@ from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
 from dsclip.utils.units import counted
 
-HELD_OUT_FRACTION, MOST_HELD_OUT = 0.2, 2_000
+HELD_OUT_FRACTION, MAX_HELD_OUT = 0.2, 2_000
+"""How many training samples are held out where the same images are given for training and for scores."""
 MOST_ROWS_AN_IMAGE = 10
-"""Training data that is more times the size of the scored data is not probed for being mostly copies of it."""
+"""Training data that is more than this many times the size of the scored data cannot be mostly copies of it."""
 PROBED_SAMPLES, PROBED_PARTS = 64, 8
 SUSPICIOUS_FRACTION = 0.25
-"""If so many of the probed samples are copies, all samples are compared."""
+"""If this fraction of the probed training samples are copies of scored images, all the samples are compared."""
 QUICKLY_SEARCHED = 100_000
+"""Searching more training samples than this for copies takes long enough for the user to be told."""
 
 
 @dataclass(frozen=True)
 class History:
-    """What is known of the training that has happened."""
+    """What is known about which images a model has been trained on."""
 
     held_out: list[int] = field(default_factory=list)
-    """As `Sides.held_out`."""
+    """The digests of the images that were taken out of its training data, as in `Sides.held_out`."""
     trained_on: Collection[int] = ()
     """The digests of images that are known to have been trained on."""
     protected: Collection[int] = ()
-    """The fingerprints of the scored sources whose copies were skipped."""
+    """The fingerprints of the scored sources whose copies training skipped."""
 
 
 @dataclass(frozen=True)
 class Sides:
+    """The data to train on, the data for retrieval scores, and the data for zero-shot classification."""
+
     training: Dataset | None
     validation: Dataset | None = None
     classification: Dataset | None = None
     held_out: list[int] = field(default_factory=list)
-    """The digests of the images that left training, since a source was given for both sides."""
+    """The digests of the images that were taken out of training, since they were given for scores too."""
     left_out: list[dict[str, Any]] = field(default_factory=list)
-    """The `image` digest, the `source` and the `key` of each image that left the scores."""
+    """For each image that was taken out of the scores: its digest as "image", its "source" and its "key"."""
     images: ScoredImages | None = None
-    """Those of `scored`, once they have been looked at."""
+    """The digests and thumbnails of the scored images, once `with_images` has read them."""
 
     def scored_sources(self) -> list[SourceSpec]:
-        """Those of the validation data, and then those to classify."""
-        return [source for side in (self.validation, self.classification) if side for source in side.sources]
+        """Returns the validation sources, followed by the classification sources."""
+        return [source for dataset in (self.validation, self.classification) if dataset for source in dataset.sources]
 
     def scored(self) -> Dataset | None:
-        return _joined(self.scored_sources())
+        """Returns all the scored sources as one data set, or None if nothing is scored."""
+        return _dataset_or_none(self.scored_sources())
 
     def with_images(self, config: DataConfig, comm: Comm) -> "Sides":
-        """The same, with `images` if anything is scored. Every rank must call it."""
-        scored = self.scored()
-        return self if self.images or not scored else replace(self, images=ScoredImages.of(scored, config, comm))
+        """Returns this data with `images` filled in, if anything is scored. Every rank must call it."""
+        dataset = self.scored()
+        if self.images or not dataset:
+            return self
+        return replace(self, images=ScoredImages.of(dataset, config, comm))
 
 
-def _joined(sources: list[SourceSpec]) -> Dataset | None:
-    filled = [source for source in sources if source.parts]
-    return Dataset(filled) if filled else None
+def _dataset_or_none(sources: list[SourceSpec]) -> Dataset | None:
+    """Returns a data set of those sources that have samples, or None if none has."""
+    nonempty_sources = [source for source in sources if source.parts]
+    return Dataset(nonempty_sources) if nonempty_sources else None
+
+
+def _given_class_names(training: Dataset) -> dict[str, str]:
+    """Returns the name of each label in the training sources whose class names the user gave."""
+    names: dict[str, str] = {}
+    for source in training.sources:
+        if source.classes and source.classes.given:
+            names |= {label: source.classes.names[index] for label, index in source.classes.index_of.items()}
+    return names
 
 
 def find_sides(
@@ -87,9 +103,9 @@ def find_sides(
     trust_counts: bool = True,
     pixel_range: PixelRange | None = None,
 ) -> Sides:
-    """The data that the flags name, whatever is on both sides. Every rank must call it.
+    """Resolves the data that the flags name, without looking for overlap. Every rank must call it.
 
-    `pixel_range` is the model's, if it was trained on images deeper than 8 bits.
+    `pixel_range` is the model's, if it was trained on images of more than 8 bits. `Resolver` explains the rest.
     """
     require(config.train or not config.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
     scope = scope or uuid.uuid4().hex
@@ -100,15 +116,15 @@ def find_sides(
     validation = resolver(config, Purpose.VALIDATION).dataset(config.val).sources if config.val else []
     classification = []
     if scoring.zero_shot:
-        named = [source.classes for source in training.sources if source.classes] if training else []
-        inherited = {label: each.names[at] for each in named if each.given for label, at in each.index_of.items()}
-        names = scoring.class_names or (None if training else config.class_names)
-        flags = dataclasses.replace(config, class_names=names, templates=scoring.templates)
-        classification = resolver(flags, Purpose.CLASSIFICATION, inherited=inherited).dataset(scoring.zero_shot).sources
+        names_file = scoring.class_names or (None if training else config.class_names)
+        zero_shot_config = replace(config, class_names=names_file, templates=scoring.templates)
+        training_class_names = _given_class_names(training) if training else {}
+        zero_shot = resolver(zero_shot_config, Purpose.CLASSIFICATION, training_class_names=training_class_names)
+        classification = zero_shot.dataset(scoring.zero_shot).sources
     if training and config.val_fraction:
-        training, fraction = hold_out_fraction(training, config, comm)
-        validation += fraction
-    return Sides(training, _joined(validation), _joined(classification))
+        training, held_out_sources = hold_out_fraction(training, config, comm)
+        validation = [*validation, *held_out_sources]
+    return Sides(training, _dataset_or_none(validation), _dataset_or_none(classification))
 
 
 def open_sides(
@@ -118,174 +134,219 @@ def open_sides(
     trust_counts: bool = True,
     pixel_range: PixelRange | None = None,
 ) -> Sides:
-    """The data of a new run. Every rank must call it."""
-    sides = find_sides(config, scoring, comm, trust_counts=trust_counts, pixel_range=pixel_range)
-    return before_training(sides, config, comm)
+    """Resolves the data of a new run, and divides it if it is mostly the same images twice. Every rank must call it."""
+    datasets = find_sides(config, scoring, comm, trust_counts=trust_counts, pixel_range=pixel_range)
+    return before_training(datasets, config, comm)
 
 
 def open_for_training(
     config: DataConfig, scoring: EvalConfig, comm: Comm, pixel_range: PixelRange | None = None
 ) -> Sides:
-    """As `open_sides`, with built-in images where the flags give none to train on."""
+    """Opens the data of a new run, with built-in synthetic images if the flags give none to train on."""
     return or_synthetic(open_sides(config, scoring, comm, pixel_range=pixel_range))
 
 
-def or_synthetic(sides: Sides) -> Sides:
-    """The same, with built-in images if there are none to train on."""
-    if sides.training:
-        return sides
+def or_synthetic(datasets: Sides) -> Sides:
+    """Returns the data unchanged if it has training data, and otherwise with built-in synthetic images."""
+    if datasets.training:
+        return datasets
     notice("No --data.train was given, so this run uses built-in synthetic images.")
-    validation = sides.validation or Dataset([Synthetic(validation=True)])
-    return Sides(Dataset([Synthetic()]), validation, sides.classification)
+    validation = datasets.validation or Dataset([Synthetic(validation=True)])
+    return Sides(Dataset([Synthetic()]), validation, datasets.classification)
 
 
-def before_training(sides: Sides, config: DataConfig, comm: Comm) -> Sides:
-    """The same or, if most of training is copies of what is scored, with those images divided between the sides."""
-    training = sides.training
-    sources = sides.scored_sources()
-    named = [source for source in sources if not (config.val_fraction and source.name.endswith(HELD_OUT))]
-    if not training or len(training) > MOST_ROWS_AN_IMAGE * sum(map(len, named)):
-        return sides
+def before_training(datasets: Sides, config: DataConfig, comm: Comm) -> Sides:
+    """Divides the shared images between training and scores, if most training samples are copies of scored images.
+
+    Otherwise the data stays as it is, and the loader skips the copies. This is for a run that has not trained yet.
+    Every rank must call it.
+    """
+    training = datasets.training
+    given_sources = [
+        source
+        for source in datasets.scored_sources()
+        if not (config.val_fraction and source.name.endswith(HELD_OUT_SUFFIX))
+    ]
+    if not training or len(training) > MOST_ROWS_AN_IMAGE * sum(map(len, given_sources)):
+        return datasets
+
+    def are_most_of_training(copies: Copies) -> bool:
+        return 2 * _sample_count(copies) > len(training)
 
     copies: Copies = {}
-    for source in named:
+    for source in given_sources:
         if overlap.is_read_from(source, training):
             copies |= overlap.exact_copies(source, training, config, comm)
-    if 2 * _count(copies) <= len(training):
-        sides = sides.with_images(config, comm)
-        assert sides.images
-        probed = overlap.spread_over(training, PROBED_SAMPLES, PROBED_PARTS)
-        if _count(sides.images.copies_in(training, config, comm, probed)) < SUSPICIOUS_FRACTION * len(probed):
-            return sides
-        copies = sides.images.copies_in(training, config, comm)
-    return _split(sides, copies, config, comm) if 2 * _count(copies) > len(training) else sides
+    if not are_most_of_training(copies):
+        # Finding resized or re-encoded copies takes decoding, so a few samples are probed first.
+        datasets = datasets.with_images(config, comm)
+        assert datasets.images
+        probed_numbers = overlap.spread_sample_numbers(training, PROBED_SAMPLES, PROBED_PARTS)
+        probed_copies = datasets.images.copies_in(training, config, comm, probed_numbers)
+        if _sample_count(probed_copies) < SUSPICIOUS_FRACTION * len(probed_numbers):
+            return datasets
+        copies = datasets.images.copies_in(training, config, comm)
+    return _divide(datasets, copies, config, comm) if are_most_of_training(copies) else datasets
 
 
-def _count(copies: Copies) -> int:
-    """The training samples among them."""
+def _sample_count(copies: Copies) -> int:
+    """Returns how many distinct training samples are among the copies."""
     return len(set().union(*copies.values()))
 
 
-def _split(sides: Sides, copies: Copies, config: DataConfig, comm: Comm) -> Sides:
-    """Hold some of the shared images out of training, and score on none of the others.
+def _divide(datasets: Sides, copies: Copies, config: DataConfig, comm: Comm) -> Sides:
+    """Takes some of the shared images out of training, and the rest of them out of the scores.
 
-    A source that shares few images with training stays whole.
+    A scored source that shares few images with training stays whole.
     """
-    training = sides.training
+    training = datasets.training
     assert training
-    to_split: dict[int, Copies] = {}
-    for place, source in enumerate(sides.scored_sources()):
-        own = {image: copies[image] for image in overlap.digests_of(source, config, comm).tolist() if image in copies}
-        if _count(own) > HELD_OUT_FRACTION * len(training):
-            to_split[place] = own
+    copies_of_source: dict[int, Copies] = {}
+    for source_index, source in enumerate(datasets.scored_sources()):
+        digests = overlap.digests_of(source, config, comm).tolist()
+        source_copies = {image: copies[image] for image in digests if image in copies}
+        if _sample_count(source_copies) > HELD_OUT_FRACTION * len(training):
+            copies_of_source[source_index] = source_copies
 
-    wanted = 0 if config.val_fraction else min(MOST_HELD_OUT, math.ceil(HELD_OUT_FRACTION * len(training)))
-    numbers: set[int] = set()
-    for turn, own in enumerate(to_split.values(), 1):
-        room = wanted * turn // len(to_split)
-        for image in sorted(own):
-            if len(numbers) + len(own[image] - numbers) <= room:
-                numbers |= own[image]
-    if numbers:
-        held_out = np.unique(image_digests(training, config, comm)[sorted(numbers)])
-        sides = _without_training_images(sides, held_out.tolist(), config, comm)
+    # With --data.val_fraction there are held-out images already.
+    total_budget = 0 if config.val_fraction else min(MAX_HELD_OUT, math.ceil(HELD_OUT_FRACTION * len(training)))
+    held_out_numbers = _choose_held_out_samples(list(copies_of_source.values()), total_budget)
+    if held_out_numbers:
+        held_out_digests = np.unique(image_digests(training, config, comm)[sorted(held_out_numbers)])
+        datasets = _drop_from_training(datasets, held_out_digests.tolist(), config, comm)
         notice(
-            f"The same images are given for training and for scores, so {len(numbers):,} are held out of training, "
-            "and the scores leave out the others."
+            f"The same images are given for training and for scores, so {len(held_out_numbers):,} are held out of "
+            "training, and the scores leave out the others."
         )
 
-    trained = {place: {image for image in own if not own[image] <= numbers} for place, own in to_split.items()}
-    rest = _without_scored_images(sides, trained, config, comm)
-    if emptied := _emptied(sides, rest):
+    still_trained_on = {
+        source_index: {image for image, numbers in source_copies.items() if not numbers <= held_out_numbers}
+        for source_index, source_copies in copies_of_source.items()
+    }
+    divided = _drop_from_scores(datasets, still_trained_on, config, comm)
+    if emptied := _emptied_sources(datasets, divided):
         raise UserError(f"Every image of {emptied[0].location} is in the training data too. Score on other images.")
-    return rest
+    return divided
 
 
-def after_training(sides: Sides, history: History, config: DataConfig, comm: Comm) -> Sides:
-    """The same, without the scored images that have been trained on. Every rank must call it.
+def _choose_held_out_samples(copies_of_sources: list[Copies], total_budget: int) -> set[int]:
+    """Returns the numbers of at most `total_budget` training samples, with an equal share for each scored source.
 
-    The training data is searched for the sources that it was not kept from, unless `sides` has none.
+    Images are taken in the order of their digests, each with all its copies or not at all.
     """
-    given = sides
-    if sides.training and history.held_out:
-        sides = _without_training_images(sides, history.held_out, config, comm)
-    if history.trained_on:
-        listed = dict.fromkeys(unprotected(sides, history, config, comm), history.trained_on)
-        sides = _without_scored_images(sides, listed, config, comm)
-    known = len(sides.left_out)
+    numbers: set[int] = set()
+    for sources_so_far, copies in enumerate(copies_of_sources, 1):
+        budget = total_budget * sources_so_far // len(copies_of_sources)
+        for image in sorted(copies):
+            if len(numbers) + len(copies[image] - numbers) <= budget:
+                numbers |= copies[image]
+    return numbers
 
-    if training := sides.training:
-        exact = {
-            place: overlap.exact_copies(source, training, config, comm)
-            for place, source in unprotected(sides, history, config, comm).items()
-            if overlap.is_read_from(source, training) and len(training) <= overlap.MOST_COMPARED_BY_BYTES
+
+def after_training(datasets: Sides, history: History, config: DataConfig, comm: Comm) -> Sides:
+    """Takes the images that a model has been trained on out of the scores. Every rank must call it.
+
+    `history` names some of them. If `datasets` has training data, that is also searched for copies of the images in
+    every scored source whose copies training did not skip.
+    """
+    original_datasets = datasets
+    if datasets.training and history.held_out:
+        datasets = _drop_from_training(datasets, history.held_out, config, comm)
+    if history.trained_on:
+        source_indices = unprotected(datasets, history, config, comm)
+        datasets = _drop_from_scores(datasets, dict.fromkeys(source_indices, history.trained_on), config, comm)
+    left_out_before_search = len(datasets.left_out)
+
+    if training := datasets.training:
+        # First the copies with the same bytes, which are found without decoding.
+        exact_copies = {
+            source_index: overlap.exact_copies(source, training, config, comm)
+            for source_index, source in unprotected(datasets, history, config, comm).items()
+            if overlap.is_read_from(source, training) and len(training) <= overlap.MAX_COMPARED_BY_BYTES
         }
-        sides = _without_scored_images(sides, exact, config, comm)
-        if sources := unprotected(sides, history, config, comm):
+        datasets = _drop_from_scores(datasets, exact_copies, config, comm)
+        if sources := unprotected(datasets, history, config, comm):
             if len(training) > QUICKLY_SEARCHED:
                 notice(
                     f"All {len(training):,} training samples are now read once, to find copies of the images in "
                     f"{', '.join(source.name for source in sources.values())}, which training did not know of."
                 )
-            copies = ScoredImages.of(Dataset(list(sources.values())), config, comm).copies_in(training, config, comm)
-            sides = _without_scored_images(sides, dict.fromkeys(sources, copies), config, comm)
+            scored_images = ScoredImages.of(Dataset(list(sources.values())), config, comm)
+            copies = scored_images.copies_in(training, config, comm)
+            datasets = _drop_from_scores(datasets, dict.fromkeys(sources, copies), config, comm)
 
-    for source in _emptied(given, sides):
+    for source in _emptied_sources(original_datasets, datasets):
         notice(f"Every image of {source.location} has been trained on, so it gets no score.")
-    if sides.scored_sources() and len(sides.left_out) > known:
-        example = "{key} in {source}".format_map(sides.left_out[-1])
+    if datasets.scored_sources() and len(datasets.left_out) > left_out_before_search:
+        example = "{key} in {source}".format_map(datasets.left_out[-1])
         notice(
-            f"The scores leave out {counted(len(sides.left_out), 'image')} that training has had, such as {example}."
+            f"The scores leave out {counted(len(datasets.left_out), 'image')} that training has had, such as {example}."
         )
-    return sides
+    return datasets
 
 
-def unprotected(sides: Sides, history: History, config: DataConfig, comm: Comm) -> dict[int, SourceSpec]:
-    """The scored sources whose copies training has not skipped, by their places. Every rank must call it."""
+def unprotected(datasets: Sides, history: History, config: DataConfig, comm: Comm) -> dict[int, SourceSpec]:
+    """Returns the scored sources whose copies training did not skip, by their indices in `scored_sources()`.
+
+    Every rank must call it.
+    """
     return {
-        place: source
-        for place, source in enumerate(sides.scored_sources())
+        source_index: source
+        for source_index, source in enumerate(datasets.scored_sources())
         if overlap.fingerprint(overlap.digests_of(source, config, comm)) not in history.protected
     }
 
 
-def _emptied(before: Sides, after: Sides) -> list[SourceSpec]:
-    """The scored sources that have lost all their images."""
+def _emptied_sources(before: Sides, after: Sides) -> list[SourceSpec]:
+    """Returns the scored sources of `before` that have no images left in `after`."""
     emptied = []
     for old, new in ((before.validation, after.validation), (before.classification, after.classification)):
-        remaining = {source.name for source in new.sources} if new else set()
-        emptied += [source for source in old.sources if source.name not in remaining] if old else []
+        remaining_names = {source.name for source in new.sources} if new else set()
+        if old:
+            emptied += [source for source in old.sources if source.name not in remaining_names]
     return emptied
 
 
-def _without_training_images(sides: Sides, held_out: list[int], config: DataConfig, comm: Comm) -> Sides:
-    training = sides.training
+def _drop_from_training(datasets: Sides, digests: list[int], config: DataConfig, comm: Comm) -> Sides:
+    """Returns the data without the training samples whose images have these digests, which become `held_out`."""
+    training = datasets.training
     assert training
-    numbers = np.flatnonzero(np.isin(image_digests(training, config, comm), held_out)).tolist()
-    sources = sources_apart(training, numbers, only_these=False) if numbers else training.sources
+    numbers = np.flatnonzero(np.isin(image_digests(training, config, comm), digests)).tolist()
+    sources = subset(training, numbers, complement=True) if numbers else training.sources
     for source in sources:
         require(source.parts, f"{source.location} is given for training and for scores, and is too small to split.")
-    return replace(sides, training=Dataset(sources, training.window, training.cache_bytes), held_out=held_out)
+    return replace(datasets, training=Dataset(sources, training.window, training.cache_bytes), held_out=digests)
 
 
-def _without_scored_images(
-    sides: Sides, images: Mapping[int, Collection[int]], config: DataConfig, comm: Comm
+def _drop_from_scores(
+    datasets: Sides, digests_to_drop: Mapping[int, Collection[int]], config: DataConfig, comm: Comm
 ) -> Sides:
-    """`images` has the digests to take out of each scored source, by the source's place."""
-    sources, left_out = sides.scored_sources(), list(sides.left_out)
-    for place, unwanted in images.items():
-        digests = overlap.digests_of(sources[place], config, comm).tolist()
-        if numbers := [number for number, image in enumerate(digests) if image in unwanted]:
-            with closing(Dataset([sources[place]])) as scored:
-                left_out += [{"image": digests[number]} | scored.name(number) for number in numbers]
-                (sources[place],) = sources_apart(scored, numbers, only_these=False)
-    if len(left_out) == len(sides.left_out):
-        return sides
-    count = len(sides.validation.sources) if sides.validation else 0
-    return Sides(sides.training, _joined(sources[:count]), _joined(sources[count:]), sides.held_out, left_out)
+    """Returns the data without some scored images, which are added to `left_out`.
+
+    `digests_to_drop` maps a source's index in `scored_sources()` to the digests of the images to take out of it.
+    """
+    sources, left_out = datasets.scored_sources(), list(datasets.left_out)
+    for source_index, unwanted_digests in digests_to_drop.items():
+        digests = overlap.digests_of(sources[source_index], config, comm).tolist()
+        if numbers := [number for number, image in enumerate(digests) if image in unwanted_digests]:
+            with closing(Dataset([sources[source_index]])) as dataset:
+                left_out += [{"image": digests[number]} | dataset.name(number) for number in numbers]
+                (sources[source_index],) = subset(dataset, numbers, complement=True)
+    if len(left_out) == len(datasets.left_out):
+        return datasets
+    validation_count = len(datasets.validation.sources) if datasets.validation else 0
+    return replace(
+        datasets,
+        validation=_dataset_or_none(sources[:validation_count]),
+        classification=_dataset_or_none(sources[validation_count:]),
+        left_out=left_out,
+        images=None,
+    )
 
 
-def count_copies(sides: Sides, config: DataConfig, comm: Comm) -> int:
-    """How many training samples a run would skip. It decodes them all. Every rank must call it."""
-    images = sides.with_images(config, comm).images
-    return _count(images.copies_in(sides.training, config, comm)) if images and sides.training else 0
+def count_copies(datasets: Sides, config: DataConfig, comm: Comm) -> int:
+    """Returns how many training samples a run would skip as copies. It decodes them all. Every rank must call it."""
+    scored_images = datasets.with_images(config, comm).images
+    if not scored_images or not datasets.training:
+        return 0
+    return _sample_count(scored_images.copies_in(datasets.training, config, comm))

@@ -1,87 +1,105 @@
-"""Stops a reading that may train on held-out samples, or leave samples out for a word in a name."""
+"""Checks that refuse a source if held-out samples may be trained on, or a word in a name may leave samples out."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from dsclip.data.find.requests import Request
+from dsclip.data.find.requests import SourceRequest
 from dsclip.data.part import Options, Part, Unsettled
 from dsclip.data.read import splits
 from dsclip.utils.redaction import PIPE, is_remote, public_name, shard_file
 from dsclip.utils.units import counted
 
-MOST_UNLISTED = 0.05
-"""Lists may miss a few images, as Flickr8k's do, and a split column a few rows. So few are trained on unasked."""
+MAX_UNSPLIT_FRACTION = 0.05
+"""Lists may miss a few images, as Flickr8k's do, and a split column a few rows. That few are trained on unasked."""
 _EVERY_SPLIT = {"split": splits.ALL}
+_TRAIN_AND_UNSPLIT = {"split": splits.TRAIN_AND_NONE}
 
 
-def require_confirmed_names(request: Request, files: Sequence[str], stated: set[str], tries: list[Options]) -> None:
-    """Stop if one of these files decides a split by a word inside a longer name, as test_tubes.csv would."""
-    if doubtful := splits.unconfirmed(files, stated):
-        split = splits.named_by_file(doubtful[0])
-        message = f"In {request.value}, {doubtful[0]} may be a {split} split, but nothing beside it names another."
-        raise Unsettled(message, [_EVERY_SPLIT, *tries])
+def require_confirmed_names(
+    request: SourceRequest, files: Sequence[str], stated_splits: set[str], suggestions: list[Options]
+) -> None:
+    """Raises `Unsettled` if a file gets its split from a word inside a longer name, as test_tubes.csv would.
 
-
-def require_few_unsplit(request: Request, parts: Sequence[Part], read: Mapping[str, int], has_lists: bool) -> None:
-    """Stop if samples in no split would join a training split. They may be a test set under another name."""
-    if not (read.get("train") and read.get("")):
-        return
-    has_own_part = not has_lists and any("" in part.splits() and "train" not in part.splits() for part in parts)
-    allowed = 0 if has_own_part else MOST_UNLISTED * read["train"]
-    if read[""] > allowed:
-        message = f"Beside its training split, {request.value} has {counted(read[''], 'sample')} in no split."
-        raise Unsettled(message, [{"split": "train"}, {"split": splits.TRAIN_AND_NONE}])
-
-
-def require_nothing_held_out(request: Request, parts: Sequence[Part], present: set[str], folders: list[str]) -> None:
-    """Stop if training would read what is named like a validation or test split.
-
-    `present` are the source's splits. `folders` hold its captioned images that are in no split.
+    Such a name is accepted if another split is named beside it, by one of the `files` or in `stated_splits`.
     """
-    if len(present) == 1 and (only := min(present)) in splits.HELD_OUT:
-        raise Unsettled(f"{request.value} has only a {only} split, which would be trained on.", [{"split": only}])
-    if "train" not in present and (named := next(_named_like_held_out(request), None)):
-        as_it_is = _EVERY_SPLIT if len(present) == 1 else {"split": splits.TRAIN_AND_NONE}
-        raise Unsettled(f"{named} is named like a validation or test split, and would be trained on.", [as_it_is])
-    if shard := next((part for part in parts if part.kind == "shard" and _has_held_out_folders(part)), None):
-        message = f"{shard.name} has a folder such as val/ or test/ inside it, which would be trained on."
-        raise Unsettled(message, [{"split": "train"}, _EVERY_SPLIT])
-    names = sorted({name for folder in folders for name in folder.split("/") if splits.suggests_held_out(name)})
+    if doubtful_files := splits.unconfirmed(files, stated_splits):
+        split = splits.named_by_file(doubtful_files[0])
+        message = (
+            f"In {request.value}, {doubtful_files[0]} may be a {split} split, but nothing beside it names another."
+        )
+        raise Unsettled(message, [_EVERY_SPLIT, *suggestions])
+
+
+def require_few_unsplit(
+    request: SourceRequest, parts: Sequence[Part], counts: Mapping[str, int], has_lists: bool
+) -> None:
+    """Raises `Unsettled` if samples in no split would join a training split. They may be an unnamed test set.
+
+    `counts` has the number of samples in each split that is read. `has_lists` says that list files gave the splits.
+    """
+    train_count, unsplit_count = counts.get("train"), counts.get("")
+    if not (train_count and unsplit_count):
+        return
+    has_unsplit_part = not has_lists and any("" in part.splits() and "train" not in part.splits() for part in parts)
+    allowed_count = 0 if has_unsplit_part else MAX_UNSPLIT_FRACTION * train_count
+    if unsplit_count > allowed_count:
+        message = f"Beside its training split, {request.value} has {counted(unsplit_count, 'sample')} in no split."
+        raise Unsettled(message, [{"split": "train"}, _TRAIN_AND_UNSPLIT])
+
+
+def require_nothing_held_out(
+    request: SourceRequest, parts: Sequence[Part], present_splits: set[str], unsplit_folders: list[str]
+) -> None:
+    """Raises `Unsettled` if training would read something that is named like a validation or test split.
+
+    `unsplit_folders` are the folders of the source's captioned images that are in no split.
+    """
+    if len(present_splits) == 1 and (only_split := min(present_splits)) in splits.HELD_OUT:
+        message = f"{request.value} has only a {only_split} split, which would be trained on."
+        raise Unsettled(message, [{"split": only_split}])
+
+    if "train" not in present_splits and (path := next(_paths_named_like_held_out(request), None)):
+        message = f"{path} is named like a validation or test split, and would be trained on."
+        raise Unsettled(message, [_EVERY_SPLIT if len(present_splits) == 1 else _TRAIN_AND_UNSPLIT])
+
+    for part in parts:
+        if part.kind == "shard" and part.surveyed.details.get("held_out_folders"):
+            message = f"{part.name} has a folder such as val/ or test/ inside it, which would be trained on."
+            raise Unsettled(message, [{"split": "train"}, _EVERY_SPLIT])
+
+    names = sorted({name for folder in unsplit_folders for name in folder.split("/") if splits.suggests_held_out(name)})
     if names:
         message = f"In {request.value}, {names[0]}/ may be a validation or test split, and would be trained on."
-        ignored = ",".join(f"{name}/*" for name in names)
-        raise Unsettled(message, [{"ignore": ignored}, {"split": splits.TRAIN_AND_NONE}])
+        patterns = ",".join(f"{name}/*" for name in names)
+        raise Unsettled(message, [{"ignore": patterns}, _TRAIN_AND_UNSPLIT])
 
 
-def _has_held_out_folders(part: Part) -> bool:
-    return "held_out_folders" in part.surveyed.details
-
-
-def _named_like_held_out(request: Request) -> Iterator[str]:
-    """The files and folders that the user has spelt out, and whose names or own folders say validation or test."""
-    folders = set()
+def _paths_named_like_held_out(request: SourceRequest) -> Iterator[str]:
+    """Yields the paths that the user spelt out, or their parent folders, that are named for validation or test."""
+    parent_folders = set()
     for match in request.matches:
         name = public_name(match.name if match.base is None else match.base)
         path = shard_file(name) if name.startswith(PIPE) else name.partition("?")[0]
-        folder, _, own = path.rpartition("/")
-        if splits.named_by_file(own) not in splits.HELD_OUT:
-            folders.add(folder)
-        elif not os.path.isdir(path) or _is_held_out_folder(path, is_alone_enough=True):
+        parent, _, base_name = path.rpartition("/")
+        if splits.named_by_file(base_name) not in splits.HELD_OUT:
+            parent_folders.add(parent)
+        elif not os.path.isdir(path) or _is_held_out_folder(path, needs_train_sibling=False):
             yield name
-    for folder in sorted(filter(None, folders)):
-        if _is_held_out_folder(folder, is_alone_enough=is_remote(folder)):
+    for folder in sorted(filter(None, parent_folders)):
+        if _is_held_out_folder(folder, needs_train_sibling=not is_remote(folder)):
             yield folder
 
 
-def _is_held_out_folder(folder: str, is_alone_enough: bool) -> bool:
-    """Whether it is named like val/, or like cars_test/ beside cars_train/.
+def _is_held_out_folder(folder: str, needs_train_sibling: bool) -> bool:
+    """Returns whether a folder is named like val/, or like cars_test/ beside cars_train/.
 
-    A project may lie in a folder called dev/. So unless it `is_alone_enough`, a training split must lie beside it.
+    With `needs_train_sibling`, a training split must lie beside it, since a project may lie in a folder called dev/.
     """
     path = Path(folder)
     if not splits.suggests_held_out(path.name):
         return False
-    siblings = [] if is_remote(folder) else [each.name for each in path.parent.glob("*/")]
-    named = splits.among_siblings({path.name, *siblings})
-    return named[path.name] in splits.HELD_OUT and (is_alone_enough or "train" in named.values())
+    siblings = [] if is_remote(folder) else [sibling.name for sibling in path.parent.glob("*/")]
+    split_of_name = splits.among_siblings({path.name, *siblings})
+    has_train_sibling = "train" in split_of_name.values()
+    return split_of_name[path.name] in splits.HELD_OUT and (has_train_sibling or not needs_train_sibling)

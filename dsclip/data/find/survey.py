@@ -1,4 +1,4 @@
-"""Counts the parts of a data set at the start. Ranks and their workers share the work."""
+"""Counts the samples in a data set's parts at the start of a command. The ranks and their workers share the work."""
 
 import json
 import math
@@ -16,39 +16,41 @@ from dsclip.errors import require
 from dsclip.utils.console import notice, progress_bar
 from dsclip.utils.units import counted
 
-REMOTE_SUSPECTS = 2
+FIRST_REMOTE_CHECKS = 2
+"""How many remote shards are indexed at first to check their count files. Each costs a download."""
 MESSAGE_CHARACTERS = 2**21  # torch's store refuses a message above 8 MiB
-MOST_SPOT_CHECKS = 256
+MAX_SPOT_CHECKS = 256
 
 
-def exchange_in_pieces(label: str, results: list[Any], comm: Comm) -> list[list[Any]]:
-    """As `Comm.exchange`, for a list of any length."""
+def _exchange_long_list(label: str, results: list[Any], comm: Comm) -> list[list[Any]]:
+    """Returns every rank's `results`. They are sent as JSON, in as many messages as their length needs."""
     text = json.dumps(results)
     longest = max(comm.exchange(label, len(text)))
     starts = range(0, longest, MESSAGE_CHARACTERS)
     rounds = [comm.exchange(label, text[start : start + MESSAGE_CHARACTERS]) for start in starts]
-    return [json.loads("".join(pieces)) for pieces in zip(*rounds, strict=True)]
+    return [json.loads("".join(rank_messages)) for rank_messages in zip(*rounds, strict=True)]
 
 
 def shared_among_ranks(job: Callable[[int], Any], count: int, label: str, config: DataConfig, comm: Comm) -> list[Any]:
-    """The JSON results of `job` for each number below `count`. Every rank does a part, and gets them all."""
-    own = range(comm.rank, count, comm.world)
+    """Returns `job(n)` for each n in `range(count)`, on every rank. The ranks and their workers share the calls.
+
+    The results must be JSON values. `label` names the progress bar.
+    """
+    local_tasks = range(comm.rank, count, comm.world)
     # The rank itself only waits, so its core can work too.
-    wanted = default_workers() + 1 if config.workers is None else config.workers
+    max_workers = default_workers() + 1 if config.workers is None else config.workers
+    worker_count = min(max_workers, len(local_tasks)) if len(local_tasks) > 1 else 0
     results = []
-    with (
-        Workers(job, min(wanted, len(own)) if len(own) > 1 else 0) as workers,
-        progress_bar(len(own), label, delay=2, leave=False) as bar,
-    ):
-        for result in workers.map(own):
+    with Workers(job, worker_count) as workers, progress_bar(len(local_tasks), label, delay=2, leave=False) as bar:
+        for result in workers.map(local_tasks):
             results.append(result)
             bar.update()
-    of_all = exchange_in_pieces(label, results, comm) if comm.world > 1 else [results]
-    return [of_all[number % comm.world][number // comm.world] for number in range(count)]
+    results_by_rank = _exchange_long_list(label, results, comm) if comm.world > 1 else [results]
+    return [results_by_rank[task % comm.world][task // comm.world] for task in range(count)]
 
 
 def survey(parts: Sequence[Part], config: DataConfig, comm: Comm) -> None:
-    """Set `surveyed` on each part, on every rank."""
+    """Surveys each part on one rank, and sets the part's `surveyed` on every rank."""
 
     def survey_one(index: int) -> dict[str, Any]:
         try:
@@ -56,53 +58,69 @@ def survey(parts: Sequence[Part], config: DataConfig, comm: Comm) -> None:
         finally:
             parts[index].close()
 
-    sizes = comm.exchange("parts", len(parts))
-    require(len(set(sizes)) == 1, f"Ranks find different numbers of data files, {sizes}. All need the same data.")
-    for part, found in zip(parts, shared_among_ranks(survey_one, len(parts), "indexing", config, comm), strict=True):
-        part.surveyed = Survey.from_json(found)
+    counts = comm.exchange("parts", len(parts))
+    require(len(set(counts)) == 1, f"Ranks find different numbers of data files, {counts}. All need the same data.")
+    for part, fields in zip(parts, shared_among_ranks(survey_one, len(parts), "indexing", config, comm), strict=True):
+        part.surveyed = Survey.from_json(fields)
 
 
 def choose_spot_checks(shards: Sequence[Shard]) -> None:
-    """Choose the shards that are looked at closely for changes. Of pipe: commands, each costs a download."""
-    spot_checks = set(changes.evenly_spaced(len(shards), MOST_SPOT_CHECKS))
+    """Marks a few shards to be checked closely for changes. A remote one is marked only if it is the first shard.
+
+    That is because checking a pipe: command means downloading its shard again.
+    """
+    spot_checks = set(changes.evenly_spaced(len(shards), MAX_SPOT_CHECKS))
     for index, shard in enumerate(shards):
-        shard.is_spot_checked = index == 0 if shard.is_remote else index in spot_checks
+        shard.is_spot_checked = (index == 0) if shard.is_remote else (index in spot_checks)
 
 
 def check_declared_counts(shards: Sequence[Shard], config: DataConfig, comm: Comm) -> None:
-    """Index the shards whose declared counts fit their sizes worst, and more for as long as wrong counts turn up.
+    """Checks the count files, by indexing the shards whose declared counts fit their sizes worst.
 
-    Indexing all of them would take hours for a large set, which is what count files are there to spare.
+    It indexes more for as long as wrong counts turn up. Indexing all the shards of a large set would take hours, which
+    is what count files are there to avoid.
     """
+
+    def index_shards(selected: Sequence[Shard]) -> None:
+        for shard in selected:
+            shard.trusts_count_file = False
+        survey(selected, config, comm)
+
     unchecked = [shard for shard in shards if not shard.surveyed.details["indexed"]]
     if unchecked:
-        usual = statistics.median(map(_bytes_a_sample, unchecked))
-        unchecked.sort(key=lambda shard: -abs(math.log(_bytes_a_sample(shard) / usual)))
-    at_once = REMOTE_SUSPECTS if any(shard.is_remote for shard in unchecked) else config.window
+        median = statistics.median(map(_bytes_per_sample, unchecked))
+        unchecked.sort(key=lambda shard: -abs(math.log(_bytes_per_sample(shard) / median)))
+    round_size = FIRST_REMOTE_CHECKS if any(shard.is_remote for shard in unchecked) else config.window
     while unchecked:
-        suspects, unchecked = unchecked[:at_once], unchecked[at_once:]
-        for shard in suspects:
-            shard.trusts_count_file = False
-        survey(suspects, config, comm)
+        suspects, unchecked = unchecked[:round_size], unchecked[round_size:]
+        index_shards(suspects)
         if not any(map(_is_miscounted, suspects)):
             break
-        at_once *= 2
+        round_size *= 2
     if any(not label.isdecimal() for shard in shards for label in shard.surveyed.labels):
-        # Names, unlike numbers, are all known only once every shard has been read.
-        for shard in unchecked:
-            shard.trusts_count_file = False
-        survey(unchecked, config, comm)
-    if wrong := list(filter(_is_miscounted, shards)):
-        found, declared = sum(wrong[0].surveyed.samples.values()), wrong[0].surveyed.details["declared"]
+        # Labels that are names, unlike numbers, are all known only once every shard has been read.
+        index_shards(unchecked)
+    if miscounted := list(filter(_is_miscounted, shards)):
+        example = miscounted[0]
+        true_count, declared_count = (
+            sum(example.surveyed.samples.values()),
+            example.surveyed.details["declared"],
+        )
         notice(
-            f"The count files are wrong about {counted(len(wrong), 'shard')}, and the shards' own counts are used. "
-            f"{wrong[0].name} holds {counted(found, 'sample')}, not {declared:,}."
+            f"The count files are wrong about {counted(len(miscounted), 'shard')}, "
+            "and the shards' own counts are used. "
+            f"{example.name} holds {counted(true_count, 'sample')}, not {declared_count:,}."
         )
 
 
-def _bytes_a_sample(shard: Shard) -> float:
-    return (shard.surveyed.size or 1) / shard.surveyed.details["declared"]
+def _bytes_per_sample(shard: Shard) -> float:
+    """Returns the size of a shard that has not been indexed, divided by its declared count."""
+    declared_count = shard.surveyed.details["declared"]
+    assert declared_count
+    return (shard.surveyed.size or 1) / declared_count
 
 
 def _is_miscounted(shard: Shard) -> bool:
-    return shard.surveyed.details["declared"] not in (None, sum(shard.surveyed.samples.values()))
+    """Returns whether a count file gives the shard another number of samples than its survey found."""
+    declared_count = shard.surveyed.details["declared"]
+    return declared_count is not None and declared_count != sum(shard.surveyed.samples.values())

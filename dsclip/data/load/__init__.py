@@ -1,1 +1,1 @@
-"""From a data set to batches, through worker processes."""
+"""Loads a data set's samples as batches, in worker processes."""

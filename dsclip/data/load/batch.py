@@ -1,4 +1,4 @@
-"""What the loader gives a step."""
+"""`Batch`, which the loader gives to a step, with its images and its hard negatives."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -24,16 +24,19 @@ class Pixels(ABC):
 
     @abstractmethod
     def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
-        """The images in each of these ascending spans. After their last use, their room goes to the next batch."""
+        """Yields the images in each of these ascending spans of rows, in pinned memory if `pinned`.
+
+        With `is_last_use`, the loader may reuse each span's memory for the next batch once it has been yielded.
+        """
 
     def whole(self) -> Tensor:
-        """All the images."""
+        """Returns all the images as one tensor."""
         (images,) = self.chunks([slice(0, len(self))])
         return images
 
 
 class HeldPixels(Pixels):
-    """Images that are in one tensor."""
+    """Images that are already in one tensor, as opposed to the loader's buffer."""
 
     def __init__(self, images: Tensor) -> None:
         self._images, self.size = images, (images.shape[1], images.shape[2])
@@ -52,16 +55,16 @@ class HeldPixels(Pixels):
 
 @dataclass(frozen=True)
 class Negatives:
-    """The wrong captions that come with a local batch's pairs."""
+    """A local batch's hard negatives: wrong captions that come with its pairs."""
 
     tokens: Tensor
     caption_ids: Tensor
     owners: Tensor
-    """The row of the pair that each came with."""
+    """For each negative, the batch row of the pair that it came with."""
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> "Negatives | None":
-        """Join what the workers have read, if they have read any."""
+        """Concatenates the pieces' hard negatives. Returns None if they have none."""
         ids = [caption_id for piece in pieces for caption_id in piece.negative_ids]
         if not ids:
             return None
@@ -72,7 +75,7 @@ class Negatives:
 
 @dataclass
 class Batch:
-    """One rank's local batch. `Piece` explains the fields. The pixels last until the next batch is asked for."""
+    """One rank's local batch. `Piece` documents the fields. The pixels are valid until the next batch is asked for."""
 
     pixels: Pixels
     tokens: Tensor
@@ -92,22 +95,22 @@ class Batch:
 
     @property
     def caption_count(self) -> int:
-        """With the hard negatives."""
+        """The number of captions, including the hard negatives."""
         return len(self.tokens) + (len(self.negatives.tokens) if self.negatives else 0)
 
     @property
     def meaning_ids(self) -> Tensor:
-        """Equal for pairs whose captions say the same: they have one class, or are equal."""
+        """Each pair's class id or, if it has no class, its caption's id. Equal ids mean equivalent captions."""
         return self.label_ids.where(self.label_ids != 0, self.caption_ids)
 
     @classmethod
     def of(cls, pixels: Pixels, pieces: Sequence[Piece]) -> "Batch":
-        """Join what the workers have read."""
+        """Concatenates the pieces that the workers have read into one batch."""
 
         def joined(name: str) -> list:
             return list(itertools.chain.from_iterable(getattr(piece, name) for piece in pieces))
 
-        numbers = ("sample_ids", "image_ids", "caption_ids", "caption_numbers", "label_ids", "checksums")
+        integer_fields = ("sample_ids", "image_ids", "caption_ids", "caption_numbers", "label_ids", "checksums")
         return cls(
             pixels,
             tokens=torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
@@ -118,12 +121,15 @@ class Batch:
             rows=joined("rows"),
             truncated=sum(piece.truncated for piece in pieces),
             negatives=Negatives.of(pieces),
-            **{name: torch.tensor(joined(name), dtype=torch.long) for name in numbers},
+            **{name: torch.tensor(joined(name), dtype=torch.long) for name in integer_fields},
         )
 
     @classmethod
     def made_up(cls, images: Tensor, tokens: Tensor, extra_captions: float = 0) -> "Batch":
-        """A batch that stands in for a real one. Its pairs count as all different."""
+        """Returns a batch of these images and tokens, for timing or rehearsing a step. All its pairs count as distinct.
+
+        `extra_captions` is the number of hard negatives per pair.
+        """
         ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
         owners = torch.arange(round(extra_captions * len(tokens))) % len(tokens)
         return cls(

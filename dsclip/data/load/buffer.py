@@ -1,66 +1,76 @@
-"""How many images a loader holds. What has no room is decoded again, which gives the same pixels."""
+"""Sizes the loader's buffer of decoded images. An image that does not fit is decoded again, to the same pixels.
+
+A local batch is cut into pieces, each of which is one task for a worker. The buffer is divided into blocks, each of
+which holds the pixels of one piece.
+"""
 
 import math
 from dataclasses import dataclass, replace
 
-MAX_PIECE = 64
-"""The most rows in one task of a worker."""
+MAX_PIECE_SIZE = 64
 MIN_STREAMED = 1024
-"""So that the workers have room to fill while a large chunk computes."""
-AHEAD = 0.4
-"""The fraction of a batch to load before the last pass, which takes most of a step, begins to free rows."""
+"""Room for at least this many images that are decoded again keeps the workers busy while a large chunk computes."""
+PRELOADED_FRACTION = 0.4
+"""The fraction of the next batch to load before the last pass, which takes most of a step, begins to free blocks."""
 SCAN_COST = 0.5
-"""Of decoding an image without resizing it, only to learn whether it is bad, in whole decodes."""
+"""The cost of decoding an image only to learn whether it is bad, relative to decoding and resizing it."""
 
 
 @dataclass(frozen=True)
 class BufferPlan:
-    """A loader's buffer. All sizes but the first two are in pieces."""
+    """The sizes of a loader's buffer."""
 
     rows: int
-    """Of the local batch."""
+    """The number of samples in the local batch."""
     piece: int
+    """The number of samples in a piece."""
     kept: int
-    """The pieces of a batch that stay from loading until their last use."""
+    """How many of a batch's pieces stay in the buffer from when they are loaded until their last use."""
     ahead: int
-    """The pieces of the next batch that are loaded before any of this one's is freed."""
+    """How many of the next batch's pieces are loaded before any of this batch's blocks is freed."""
     streamed: int
-    """The pieces that pass through when they are decoded again."""
+    """How many blocks are set aside for the pieces that are not kept, and so are decoded again for each pass."""
 
     @classmethod
     def within(cls, images: float, rows: int, workers: int) -> "BufferPlan":
-        """The best use of room for so many images. The least that works may be more than that."""
-        piece = min(MAX_PIECE, math.ceil(rows / max(1, workers)))
+        """Returns the best plan for a buffer of `images` images, or the smallest workable plan if that is larger."""
+        piece = min(MAX_PIECE_SIZE, math.ceil(rows / max(1, workers)))
         pieces = math.ceil(rows / piece)
-        streamed = min(pieces, max(2 * workers + 1, MIN_STREAMED // piece)) if workers else 1
-        least_ahead = streamed if workers else 0
-        best_ahead = max(least_ahead, math.ceil(AHEAD * pieces)) if workers else 0
-        spare = int(min(images / piece, 3 * pieces)) - streamed
-        kept = max(0, min(pieces, spare - least_ahead))
-        ahead = max(least_ahead, min(best_ahead, spare - kept))
+        if workers:
+            streamed = min(pieces, max(2 * workers + 1, MIN_STREAMED // piece))
+            min_preloaded = streamed
+            max_preloaded = max(min_preloaded, math.ceil(PRELOADED_FRACTION * pieces))
+        else:
+            streamed, min_preloaded, max_preloaded = 1, 0, 0
+        usable_blocks = int(min(images / piece, 3 * pieces))  # at most a batch each kept, preloaded and streamed
+        spare_blocks = usable_blocks - streamed
+        kept = max(0, min(pieces, spare_blocks - min_preloaded))
+        ahead = max(min_preloaded, min(max_preloaded, spare_blocks - kept))
         return cls(rows, piece, kept, ahead, streamed)
 
     @classmethod
     def for_whole_batches(cls, rows: int, workers: int) -> "BufferPlan":
-        """For small batches that are taken at once: this one and the next."""
-        whole = cls.within(math.inf, rows, workers)
-        return cls(rows, whole.piece, whole.pieces, whole.pieces if workers else 0, streamed=1)
+        """Returns a plan that holds all of this batch and, with workers, all of the next. It suits small batches."""
+        unlimited = cls.within(math.inf, rows, workers)
+        ahead = unlimited.pieces if workers else 0
+        return replace(unlimited, kept=unlimited.pieces, ahead=ahead, streamed=1)
 
     @classmethod
     def without_pixels(cls, rows: int, workers: int) -> "BufferPlan":
-        """For batches whose images no tower will ask for."""
+        """Returns a plan that keeps no pixels, for batches whose images no tower will ask for."""
         return replace(cls.for_whole_batches(rows, workers), kept=0)
 
     @property
     def pieces(self) -> int:
-        """Of the local batch."""
+        """The number of pieces in the local batch."""
         return math.ceil(self.rows / self.piece)
 
     def keeps(self, index: int) -> bool:
-        """Whether this piece is kept. Kept pieces are spread evenly, so that the workers' load is even too."""
+        """Returns whether the piece with this index is kept. Kept pieces are spread evenly, to even out the work."""
         return self._kept_before(index + 1) > self._kept_before(index)
 
     def _kept_before(self, index: int) -> int:
+        """Returns how many of a batch's first `index` pieces are kept."""
         return index * self.kept // self.pieces
 
     @property
@@ -78,5 +88,5 @@ class BufferPlan:
         return self.kept / self.pieces
 
     def decodes_per_image(self, passes: int) -> float:
-        """The loader's work for an image that goes through its tower so many times."""
+        """Returns how often an image is decoded on average, if it goes through its tower `passes` times in a step."""
         return self.kept_fraction + (1 - self.kept_fraction) * (SCAN_COST + passes)

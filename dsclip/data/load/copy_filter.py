@@ -5,25 +5,32 @@ from dsclip.data.find.sides import Sides
 
 
 class CopyFilter:
-    """Judges each sample once. Make it before the workers are forked, so that they share the verdicts."""
+    """Checks whether training samples are copies of scored images, and caches the verdicts in shared memory.
 
-    def __init__(self, scored: Originals, samples: int) -> None:
-        self.scored = scored
-        self._bits = shared_zeros(samples // 8 + 1, 2)
-        """Two bits a sample: that it is no copy, and that it is one. One that a race loses only costs another look."""
+    Create it before the workers are forked, so that they share the verdicts.
+    """
+
+    def __init__(self, finder: Originals, sample_count: int) -> None:
+        self._finder = finder
+        self._bits = shared_zeros(sample_count // 8 + 1, 2)
+        """Two bits a sample: column 0 has "not a copy" and column 1 "a copy". A bit lost in a race costs a recheck."""
 
     @classmethod
-    def of(cls, sides: Sides) -> "CopyFilter | None":
-        """That for a run's data, if anything is scored."""
-        return cls(sides.images.originals, len(sides.training)) if sides.images and sides.training else None
+    def of(cls, datasets: Sides) -> "CopyFilter | None":
+        """Returns the filter for a run's data, or None if nothing is scored or nothing is trained on."""
+        if not datasets.images or not datasets.training:
+            return None
+        return cls(datasets.images.originals, len(datasets.training))
 
-    def verdict(self, number: int) -> bool | None:
-        """Whether this sample is a copy, or None if it has yet to be judged."""
-        is_cleared, is_copy = (bits >> (number & 7) & 1 for bits in self._bits[number >> 3].tolist())
-        return bool(is_copy) if is_cleared or is_copy else None
+    def cached_verdict(self, number: int) -> bool | None:
+        """Returns whether the sample with this number is a copy, or None if it has not been checked yet."""
+        byte, bit = divmod(number, 8)
+        is_not_copy, is_copy = (bits >> bit & 1 for bits in self._bits[byte].tolist())
+        return bool(is_copy) if is_not_copy or is_copy else None
 
-    def judge(self, number: int, encoded: bytes, preview: Preview, image_digest: int) -> bool:
-        """Whether this sample is a copy."""
-        is_copy = next(self.scored.of(encoded, preview, image_digest), None) is not None
-        self._bits[number >> 3, int(is_copy)] |= 1 << (number & 7)
+    def check(self, number: int, encoded: bytes, preview: Preview, image_digest: int) -> bool:
+        """Compares a sample's image with the scored images, caches the verdict, and returns whether it is a copy."""
+        is_copy = next(self._finder.of(encoded, preview, image_digest), None) is not None
+        byte, bit = divmod(number, 8)
+        self._bits[byte, int(is_copy)] |= 1 << bit
         return is_copy

@@ -1,6 +1,6 @@
-"""Finds data from which a model cannot learn, by the tokens and the images that it would be given.
+"""Detects data from which a model cannot learn, by looking at the tokens and the images that it would be given.
 
-A few samples are tried. What they suggest counts only if many more, from all over the data, confirm it.
+A few samples are checked first. A problem is reported only if many more samples, from all over the data, confirm it.
 """
 
 import re
@@ -13,26 +13,27 @@ from typing import Any
 import numpy as np
 
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.overlap import spread_over
+from dsclip.data.find.overlap import spread_sample_numbers
 from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
 from dsclip.utils.seeds import digest
 
 FIRST_SAMPLES = 32
 CONFIRMATIONS = ((256, 8), (10_000, 64))
-"""So many samples from so many parts, in turn. Sound data, such as shards sorted by class, passes an early one."""
-MOST_CAPTIONS_OF_A_SAMPLE = 2
+"""The later rounds, as (samples, parts). Sound data, such as shards sorted by class, passes an early round."""
+MAX_CAPTIONS_PER_SAMPLE = 2
 UNKNOWN_FRACTION = 1 / 3
-"""A caption with so many unknown tokens counts as unreadable."""
-FEWEST_WORDS_OF_A_TITLE = 3
-"""A name such as "Eiffel Tower at night.jpg" describes its image."""
+"""A caption counts as unreadable if at least this fraction of its tokens is unknown."""
+MIN_WORDS_IN_TITLE = 3
+"""A file name with this many words, such as "Eiffel Tower at night.jpg", is a usable caption."""
 MULTILINGUAL_TOWER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _IMAGE_FILE = re.compile(rf"(?is).*\.({'|'.join(IMAGE_EXTENSIONS)}|heic)(\?\S*)?")
 
 
 @dataclass(frozen=True)
 class _Pair:
-    image: int
-    """The digest of its bytes."""
+    """An image with one of its captions."""
+
+    image_digest: int
     key: str
     caption: str
     label: str
@@ -41,30 +42,33 @@ class _Pair:
 
 
 def _read_pairs(dataset: Dataset, numbers: list[int], tokenizer: Any) -> list[_Pair]:
+    """Reads and tokenizes the samples with these numbers, skipping the bad ones."""
     pairs = []
     with closing(dataset):
         for number in numbers:
             with suppress(BadSample):
                 sample = dataset.read(number)
-                captions = sample.captions[:MOST_CAPTIONS_OF_A_SAMPLE]
-                image, key = digest(sample.image), dataset.name(number)["key"]
+                captions = sample.captions[:MAX_CAPTIONS_PER_SAMPLE]
+                image_digest, key = digest(sample.image), dataset.name(number)["key"]
                 has_hard_negative = not set(sample.negatives) <= set(sample.captions)
                 for caption, tokens in zip(captions, tokenizer(captions).numpy(), strict=True):
-                    pairs.append(_Pair(image, key, caption, sample.label, has_hard_negative, tokens))
+                    pairs.append(_Pair(image_digest, key, caption, sample.label, has_hard_negative, tokens))
     return pairs
 
 
 def _is_file_name(pair: _Pair) -> bool:
+    """Returns whether the pair's caption is only the name of an image file."""
     caption = pair.caption.strip()
     name = PurePosixPath(caption.replace("\\", "/")).stem
-    if sum(word.isalpha() for word in name.split()) >= FEWEST_WORDS_OF_A_TITLE:
+    if sum(word.isalpha() for word in name.split()) >= MIN_WORDS_IN_TITLE:
         return False
-    # Without its ending, only a name such as IMG_0042 can be told from a caption after which a file was named.
+    # A file may be named after its caption. So without an extension, only a name such as IMG_0042 counts.
     is_own_name = caption == PurePosixPath(pair.key).stem and re.fullmatch(r"\S*\d\d\S*", caption)
     return bool(is_own_name or _IMAGE_FILE.fullmatch(caption))
 
 
-def _captions_are_file_names(pairs: list[_Pair], _: Any) -> str:
+def _check_for_file_names(pairs: list[_Pair], _tokenizer: Any) -> str:
+    """Returns a message if most captions are file names, and otherwise the empty string."""
     names = [pair.caption for pair in pairs if _is_file_name(pair)]
     if 2 * len(names) <= len(pairs):
         return ""
@@ -74,24 +78,29 @@ def _captions_are_file_names(pairs: list[_Pair], _: Any) -> str:
     )
 
 
-def _captions_are_unreadable(pairs: list[_Pair], tokenizer: Any) -> str:
-    unknown = getattr(getattr(tokenizer, "tokenizer", None), "unk_token_id", None)
-    special = tokenizer([""]).numpy()
-    if unknown is None or unknown in special:  # CLIP's reads any bytes, and calls its end token unknown
+def _check_for_unknown_tokens(pairs: list[_Pair], tokenizer: Any) -> str:
+    """Returns a message if the tokenizer cannot read most captions, and otherwise the empty string."""
+    unknown_token = getattr(getattr(tokenizer, "tokenizer", None), "unk_token_id", None)
+    special_tokens = tokenizer([""]).numpy()
+    # CLIP's tokenizer reads any bytes, and gives its end token as the unknown one.
+    if unknown_token is None or unknown_token in special_tokens:
         return ""
     tokens = np.stack([pair.tokens for pair in pairs])
-    unknowns, lengths = (tokens == unknown).sum(1), (~np.isin(tokens, special)).sum(1)
-    is_unreadable = unknowns >= UNKNOWN_FRACTION * lengths
+    unknown_counts = (tokens == unknown_token).sum(1)
+    lengths = (~np.isin(tokens, special_tokens)).sum(1)
+    is_unreadable = unknown_counts >= UNKNOWN_FRACTION * lengths
     if 2 * is_unreadable.sum() <= len(pairs):
         return ""
+    unknown_share = unknown_counts.sum() / max(1, lengths.sum())
     return (
-        f"its tokenizer cannot read the captions. {unknowns.sum() / max(1, lengths.sum()):.0%} of their tokens are "
+        f"its tokenizer cannot read the captions. {unknown_share:.0%} of their tokens are "
         f"unknown to it, as in {pairs[is_unreadable.argmax()].caption[:40]!r}.\n"
         f"Choose a model that reads their language, such as --model.text_tower {MULTILINGUAL_TOWER}."
     )
 
 
-def _no_pair_has_a_negative(pairs: list[_Pair], _: Any) -> str:
+def _check_for_no_negatives(pairs: list[_Pair], _tokenizer: Any) -> str:
+    """Returns a message if all the pairs share one class, caption or image, and otherwise the empty string."""
     if any(pair.has_hard_negative for pair in pairs):
         return ""
     first, start = pairs[0], "no pair has a negative, since"
@@ -107,20 +116,20 @@ def _no_pair_has_a_negative(pairs: list[_Pair], _: Any) -> str:
             f"{start} the captions all give the same {len(first.tokens)} tokens, which is all that the model reads. "
             f"They begin {first.caption[:60]!r}.\nPut what differs first, or raise --model.context_length."
         )
-    if all(pair.image == first.image for pair in pairs):
+    if all(pair.image_digest == first.image_digest for pair in pairs):
         return f"{start} all have one image, {first.key}.\nName the column that has each pair's own with --data.image."
     return ""
 
 
 def why_nothing_is_learnt(dataset: Dataset, tokenizer: Any, needs_negatives: bool = True) -> str:
-    """A message that says why a run on this data cannot learn, and what to change. Empty if it may learn."""
-    checks: list[Callable[[list[_Pair], Any], str]] = [_captions_are_file_names, _captions_are_unreadable]
-    checks += [_no_pair_has_a_negative] if needs_negatives else []
+    """Returns a message that says why a run on this data cannot learn and what to change, or the empty string."""
+    checks: list[Callable[[list[_Pair], Any], str]] = [_check_for_file_names, _check_for_unknown_tokens]
+    checks += [_check_for_no_negatives] if needs_negatives else []
 
-    for samples, parts in ((FIRST_SAMPLES, len(dataset.sources)), *CONFIRMATIONS):
-        pairs = _read_pairs(dataset, spread_over(dataset, samples, parts), tokenizer)
+    for sample_count, part_count in ((FIRST_SAMPLES, len(dataset.sources)), *CONFIRMATIONS):
+        pairs = _read_pairs(dataset, spread_sample_numbers(dataset, sample_count, part_count), tokenizer)
         causes = {check: cause for check in checks if pairs and (cause := check(pairs, tokenizer))}
         if not causes:
             return ""
-        checks = list(causes)
+        checks = list(causes)  # the next round repeats only the checks that failed
     return f"The model cannot learn from this data: {causes[checks[0]]}"

@@ -11,7 +11,10 @@ from dsclip.errors import UserError
 
 
 class Prefetcher:
-    """Each loader worker has one. They share the work through the cache's locks, and so download in parallel."""
+    """Fills the cache with upcoming parts, in a background thread.
+
+    Each loader worker has a prefetcher. They share the work through the cache's locks, and so download in parallel.
+    """
 
     def __init__(self, dataset: Dataset, order: Mix) -> None:
         self._dataset, self._order = dataset, order
@@ -19,7 +22,7 @@ class Prefetcher:
         self._thread: threading.Thread | None = None
 
     def advance(self, position: int) -> None:
-        """Start on the windows at this position, in the background, unless that has been done."""
+        """Starts to prepare the parts of this position's window and of the next window, unless that has begun."""
         windows = self._order.windows_at(position)
         if windows == self._windows:
             return
@@ -35,22 +38,23 @@ class Prefetcher:
         self._thread.start()
 
     def _prepare(self, parts: list[Part], is_wanted: Callable[[], bool], previous: threading.Thread | None) -> None:
+        """Prepares the parts in order, after the `previous` thread has ended, for as long as `is_wanted()`."""
         if previous:
             previous.join()
-        needed = 0
+        total_bytes = 0
         for part in parts:
-            needed += part.surveyed.cached_bytes
+            total_bytes += part.surveyed.cached_bytes
             # Fetching more than the cache holds would push out the shards that are being read.
-            if not is_wanted() or needed > self._dataset.cache_bytes:
+            if not is_wanted() or total_bytes > self._dataset.cache_bytes:
                 return
             with suppress(UserError):  # the read that needs this part tries again, and reports what is wrong
                 part.prepare()
 
 
 def bytes_needed(dataset: Dataset) -> int:
-    """The room that the cache needs for this window's copies and the next one's."""
-    needed = 0
+    """Estimates the bytes that the cache needs for copies of the shards in the current window and the next."""
+    total_bytes = 0
     for stream in dataset.streams:
         sizes = [dataset.parts[index].surveyed.cached_bytes for index in stream.parts]
-        needed += sum(sizes) * min(len(sizes), 2 * dataset.window) // len(sizes)
-    return needed
+        total_bytes += sum(sizes) * min(len(sizes), 2 * dataset.window) // len(sizes)
+    return total_bytes

@@ -1,4 +1,4 @@
-"""What a loader worker does with a run of positions: read, decode, tokenise."""
+"""The readers that a loader's workers run. Each reads, decodes and tokenizes the samples at a range of positions."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -30,57 +30,74 @@ SCORE_ON_OTHERS = "Score on other images, or hold some out with --data.val_fract
 
 @dataclass
 class Piece:
-    """All but the pixels, which go straight into the batch's shared memory."""
+    """What a worker returns for a range of positions. The pixels are not here: they go straight into shared memory."""
 
     captions: list[str] = field(default_factory=list)
     sample_ids: list[int] = field(default_factory=list)
-    """One for each caption."""
+    """For each caption, the number of its sample in the data set."""
     image_ids: list[int] = field(default_factory=list)
-    """One for each caption: the digest of its image's bytes."""
+    """For each caption, the digest of its image's bytes."""
     caption_ids: list[int] = field(default_factory=list)
-    """Equal for captions with equal tokens."""
+    """For each caption, a digest of its tokens."""
     caption_numbers: list[int] = field(default_factory=list)
-    """Which of its sample's captions each one is."""
+    """For each caption, its index among its sample's captions."""
     label_ids: list[int] = field(default_factory=list)
-    """Equal for samples of one class, and 0 for a sample that has none."""
+    """For each sample, a digest of its class name, or 0 if it has no class."""
     checksums: list[int] = field(default_factory=list)
-    """One for each position."""
+    """For each position, its sample's checksum."""
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
     bad: list[dict[str, str]] = field(default_factory=list)
+    """A row for bad_samples.jsonl for each position whose own sample was bad."""
     skipped_copies: int = 0
-    """The positions whose own sample was a copy of a scored image."""
+    """The number of positions whose own sample was a copy of a scored image."""
     thumbnails: list[np.ndarray] = field(default_factory=list)
-    """If they are asked for, one for each sample that can be read."""
+    """A thumbnail for each readable sample, if the reader is asked to make them."""
     rows: list[Any] = field(default_factory=list)
-    """What an index keeps of each position."""
+    """For each position, its entry in a search index. Only the index's reader fills this."""
     truncated: int = 0
+    """The number of captions that were too long for the context."""
     negatives: list[str] = field(default_factory=list)
+    """The hard negative captions of all the positions."""
     negative_counts: list[int] = field(default_factory=list)
-    """How many of the negatives are each position's."""
+    """For each position, how many of the negatives belong to it."""
     negative_ids: list[int] = field(default_factory=list)
-    """As `caption_ids`."""
+    """For each negative, a digest of its tokens."""
     negative_tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
 
 
+class FirstRead(NamedTuple):
+    """Which samples a piece held when it was first read, so that the same images can be decoded again."""
+
+    sample_numbers: list[int]
+    checksums: list[int]
+
+
 def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
-    """The tokens, and how many captions were too long for the context."""
-    with_empty = tokenizer(["", *captions]).numpy()
-    padding, tokens = int(with_empty[0, -1]), with_empty[1:]
-    # Where the end token is also the padding, as in transformers' CLIP, the position before it tells.
-    telling = -2 if getattr(tokenizer, "eot_token_id", None) == padding and tokens.shape[1] > 1 else -1
-    filling = [caption for caption, last in zip(captions, tokens[:, telling], strict=True) if last != padding]
-    if not filling:
+    """Returns the captions' tokens, and how many of the captions were too long for the context."""
+    with_empty_caption = tokenizer(["", *captions]).numpy()
+    padding_token, tokens = int(with_empty_caption[0, -1]), with_empty_caption[1:]
+    context_length = tokens.shape[1]
+    # A caption fills the context if its last token is not padding. Where the end token doubles as the padding, as in
+    # transformers' CLIP, the token before it decides.
+    pads_with_end_token = getattr(tokenizer, "eot_token_id", None) == padding_token
+    last = -2 if pads_with_end_token and context_length > 1 else -1
+    full_captions = [text for text, token in zip(captions, tokens[:, last], strict=True) if token != padding_token]
+    if not full_captions:
         return tokens, 0
     # A caption that fills the context was cut if it also fills a longer one.
-    one_longer = tokenizer(filling, context_length=tokens.shape[1] + 1)
-    return tokens, int((one_longer[:, telling] != padding).sum())
+    longer_tokens = tokenizer(full_captions, context_length=context_length + 1)
+    return tokens, int((longer_tokens[:, last] != padding_token).sum())
+
+
+def _caption_ids(tokens: np.ndarray) -> list[int]:
+    return [digest(row.tobytes()) for row in tokens]
 
 
 @dataclass
 class TrainingReader:
-    """Samples in training's order, each with one caption and one crop.
+    """Reads samples in the training order, choosing one caption and one crop for each.
 
-    A substitute takes the place of a bad sample, and of a copy of a scored image.
+    A bad sample, or a copy of a scored image, is replaced by a substitute.
     """
 
     dataset: Dataset
@@ -90,15 +107,16 @@ class TrainingReader:
     augment: bool
     copies: CopyFilter | None = None
     stores: Sequence[EmbeddingStore] = ()
-    """The step takes embeddings from these, so each sample must be what it was when they were made."""
+    """The stores that the step takes embeddings from. Each sample must be unchanged since they were filled."""
     max_negatives: int = 0
     size_at: Callable[[int], tuple[int, int]] | None = None
-    """The height and width of the image at a position, where that is not always the transform's."""
+    """Returns the height and width of the image at a position, for runs in which the size varies."""
 
     @classmethod
     def of(cls, config: TrainConfig, dataset: Dataset, preprocess: dict[str, Any], tokenizer: Any) -> "TrainingReader":
-        """The reader that the flags ask for, for a model with this preprocessing and tokenizer."""
-        data, transform = config.data, Transform.of(preprocess).augmenting(config.data, config.model)
+        """Returns the reader that the flags ask for, for a model with this preprocessing and tokenizer."""
+        data = config.data
+        transform = Transform.of(preprocess).augmenting(data, config.model)
         return cls(dataset, transform, tokenizer, config.seed, data.augment, max_negatives=data.negatives_per_pair)
 
     def __post_init__(self) -> None:
@@ -108,135 +126,158 @@ class TrainingReader:
         self._resized = functools.cache(lambda height, width: replace(self.transform, height=height, width=width))
 
     def transform_at(self, position: int) -> Transform:
-        """What makes the pixels at this position."""
+        """Returns the transform for the image at this position."""
         return self._resized(*self.size_at(position)) if self.size_at else self.transform
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
-        """Read the samples at these positions of the run. Their pixels go into `pixels`, if that is given."""
+        """Reads the samples at these positions of the run, and writes their images to `pixels` if that is given."""
         self._prefetcher.advance(positions.start)
         piece = Piece()
         for row, position in enumerate(positions):
-            self._fill(position, None if pixels is None else pixels[row], piece)
+            self._read_position(position, None if pixels is None else pixels[row], piece)
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
-        piece.caption_ids = [digest(row.tobytes()) for row in piece.tokens]
+        piece.caption_ids = _caption_ids(piece.tokens)
         piece.negative_tokens = self.tokenizer(piece.negatives).numpy() if piece.negatives else piece.tokens[:0]
-        piece.negative_ids = [digest(row.tobytes()) for row in piece.negative_tokens]
+        piece.negative_ids = _caption_ids(piece.negative_tokens)
         return piece
 
     def _rng(self, position: int) -> random.Random:
         return random.Random(derive_seed(self.seed, "sample", position))
 
-    def _fill(self, position: int, pixels: np.ndarray | None, piece: Piece) -> None:
-        """Add the position's own sample or else its first usable substitute. Only its own is counted if it fails."""
+    def _read_position(self, position: int, pixels: np.ndarray | None, piece: Piece) -> None:
+        """Adds the position's own sample to the piece or, if that is bad or a copy, the first usable substitute.
+
+        Only the position's own sample is counted as bad or skipped. A substitute that fails is not.
+        """
         transform, first_fault = self.transform_at(position), None
         for attempt, number in enumerate(self._candidates(position)):
+            is_substitute = attempt > 0
             rng = self._rng(position)
             try:
-                usable = self._read(number, transform, rng, pixels)
+                usable = self._read_unless_copy(number, transform, rng, pixels)
             except BadSample as cause:
                 fault = self.dataset.fault(number, cause)
                 first_fault = first_fault or fault
-                piece.bad += [] if attempt else [fault]
+                if not is_substitute:
+                    piece.bad.append(fault)
                 continue
             if usable:
-                self._add(number, *usable, rng, piece)
+                sample, image_digest = usable
+                self._add_to_piece(number, sample, image_digest, rng, piece)
                 return
-            piece.skipped_copies += not attempt
+            if not is_substitute:
+                piece.skipped_copies += 1
         if first_fault:
             raise UserError(f"Hardly any sample can be read. {describe_fault(first_fault)}")
         raise UserError(f"Nearly every training sample is a copy of an image that is scored. {SCORE_ON_OTHERS}")
 
     def _candidates(self, position: int) -> Iterator[int]:
-        """The position's sample and its substitutes. The last are from anywhere, in case a window has only copies."""
-        yield from itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES)
-        for attempt in range(MAX_SUBSTITUTES if self.copies else 0):
-            yield derive_seed(self.seed, "distant substitute", position, attempt) % len(self.dataset)
+        """Yields the number of the position's sample, and then of its substitutes.
 
-    def _read(
+        The last substitutes come from anywhere in the data set, in case a whole window holds nothing but copies.
+        """
+        yield from itertools.islice(self._order.candidates(position), MAX_SUBSTITUTES)
+        if self.copies:
+            for attempt in range(MAX_SUBSTITUTES):
+                yield derive_seed(self.seed, "distant substitute", position, attempt) % len(self.dataset)
+
+    def _read_unless_copy(
         self, number: int, transform: Transform, rng: random.Random, pixels: np.ndarray | None
     ) -> tuple[Sample, int] | None:
-        """A sample and its image's digest, with its pixels put into `pixels`. None for a copy of a scored image."""
-        is_copy = self.copies.verdict(number) if self.copies else False
+        """Returns a sample and its image's digest, and writes its image to `pixels` if that is given.
+
+        Returns None for a copy of a scored image, and raises `BadSample` for a bad sample.
+        """
+        is_copy = self.copies.cached_verdict(number) if self.copies else False
         if is_copy:
             return None
         sample = self.dataset.read(number)
         image_digest = digest(sample.image)
         is_stored = not self.augment and any(store.has_image(number) for store in self.stores)
-        decoded = None
-        if pixels is not None or not is_stored:
-            decoded = transform.decode(sample.image, rng if self.augment else None)
+        image = None
+        if pixels is not None or not is_stored:  # even where no pixels are wanted, decoding shows whether it is bad
+            image, choices = transform.decode(sample.image, rng if self.augment else None)
         if self.copies and is_copy is None:
-            preview = self._preview(number, sample, decoded[0] if decoded else None)
-            if self.copies.judge(number, sample.image, preview, image_digest):
+            preview = self._preview(number, sample, image)
+            if self.copies.check(number, sample.image, preview, image_digest):
                 return None
-        if decoded and pixels is not None:
-            pixels[:] = transform.apply(*decoded)
+        if image is not None and pixels is not None:
+            pixels[:] = transform.apply(image, choices)
         return sample, image_digest
 
     def _preview(self, number: int, sample: Sample, decoded: Image.Image | None) -> Preview:
-        """From what is at hand, so that an image is decoded for this alone only if nothing is."""
+        """Returns the image's preview. To save a decode, it uses `decoded` or a stored thumbnail where it can."""
         if decoded and min(decoded.size) >= SMALLEST_SIDE:  # a JPEG's reduced decode may be smaller
             return Preview.of(decoded)
         if self._thumbnails is not None:
             return Preview(self._thumbnails[number], open_image(sample.image).size)
         return Preview.of_file(sample.image)
 
-    def _add(self, number: int, sample: Sample, image_digest: int, rng: random.Random, piece: Piece) -> None:
-        piece.caption_numbers.append(int(rng.random() * len(sample.captions)))
-        piece.captions.append(sample.captions[piece.caption_numbers[-1]])
-        wrong = [text for text in dict.fromkeys(sample.negatives) if text not in sample.captions]
-        piece.negative_counts.append(min(len(wrong), self.max_negatives))
-        piece.negatives += rng.sample(wrong, piece.negative_counts[-1])
+    def _add_to_piece(self, number: int, sample: Sample, image_digest: int, rng: random.Random, piece: Piece) -> None:
+        """Draws the sample's caption and hard negatives, and appends them to the piece with the sample's ids."""
+        caption_number = int(rng.random() * len(sample.captions))
+        piece.caption_numbers.append(caption_number)
+        piece.captions.append(sample.captions[caption_number])
+        negatives = [text for text in dict.fromkeys(sample.negatives) if text not in sample.captions]
+        negative_count = min(len(negatives), self.max_negatives)
+        piece.negative_counts.append(negative_count)
+        piece.negatives += rng.sample(negatives, negative_count)
         piece.sample_ids.append(number)
         piece.image_ids.append(image_digest)
         piece.label_ids.append(digest(sample.label.casefold().encode()) if sample.label else 0)
-        piece.checksums.append(sample.checksum())
+        checksum = sample.checksum()
+        piece.checksums.append(checksum)
         for store in self.stores:
-            if store.checksums[number] != piece.checksums[-1]:
-                raise self._changed(number, f"since its embeddings were stored. Delete {store.folder}")
+            if store.checksums[number] != checksum:
+                raise self._changed_sample_error(number, f"since its embeddings were stored. Delete {store.folder}")
 
-    def decode_again(self, positions: range, pixels: np.ndarray, numbers: list[int], checksums: list[int]) -> None:
-        """Put into `pixels` what the call gave that found these samples at these positions."""
+    def decode_again(self, positions: range, pixels: np.ndarray, first_read: FirstRead) -> None:
+        """Writes to `pixels` the same images as the first read of these positions. Raises if a sample has changed."""
         for row, position in enumerate(positions):
+            number = first_read.sample_numbers[row]
             with suppress(BadSample):
-                sample = self.dataset.read(numbers[row])
-                if sample.checksum() == checksums[row]:
+                sample = self.dataset.read(number)
+                if sample.checksum() == first_read.checksums[row]:
                     rng = self._rng(position) if self.augment else None
                     pixels[row] = self.transform_at(position)(sample.image, rng)
                     continue
-            raise self._changed(numbers[row], "in the middle of a step. Leave the data alone while the run goes on")
+            when = "in the middle of a step. Leave the data alone while the run goes on"
+            raise self._changed_sample_error(number, when)
 
-    def _changed(self, number: int, when: str) -> UserError:
+    def _changed_sample_error(self, number: int, when: str) -> UserError:
         return UserError(describe_fault(self.dataset.name(number) | {"cause": f"the sample has changed {when}"}))
 
 
 @dataclass
 class EvaluationReader:
-    """Samples in their stored order, with all their captions. A bad one, or one past the end, has none."""
+    """Reads samples in their stored order, without augmentation, and with all their captions.
+
+    A bad sample, or a position past the end of the data set, contributes no captions.
+    """
 
     dataset: Dataset
     transform: Transform
     tokenizer: Any
     store: EmbeddingStore | None = None
-    """Where the images' features come from, so that only an image which that lacks is decoded."""
+    """The store of the images' features, if there is one. An image that it lacks is decoded, to find what is wrong."""
     makes_thumbnails: bool = False
 
     def transform_at(self, position: int) -> Transform:
-        """What makes the pixels at this position."""
+        """Returns the transform, which is the same at every position."""
         return self.transform
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
-        """Without `pixels`, no image is decoded."""
+        """Reads the samples with these numbers, and writes their images to `pixels` if that is given."""
         piece = Piece()
         for row, number in enumerate(range(positions.start, min(positions.stop, len(self.dataset)))):
             try:
                 sample = self.dataset.read(number)
                 if pixels is not None or (self.store and not self.store.has_image(number)):
-                    decoded = self.transform.decode(sample.image)
+                    image, choices = self.transform.decode(sample.image)
                 if pixels is not None:
-                    pixels[row] = self.transform.apply(*decoded)
+                    pixels[row] = self.transform.apply(image, choices)
                 if self.makes_thumbnails:
-                    piece.thumbnails.append(thumbnail(decoded[0]))
+                    piece.thumbnails.append(thumbnail(image))
             except BadSample as cause:
                 piece.bad.append(self.dataset.fault(number, cause))
                 piece.checksums.append(UNREADABLE)
@@ -246,5 +287,5 @@ class EvaluationReader:
             piece.image_ids += [digest(sample.image)] * len(sample.captions)
             piece.checksums.append(sample.checksum())
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
-        piece.caption_ids = [digest(row.tobytes()) for row in piece.tokens]
+        piece.caption_ids = _caption_ids(piece.tokens)
         return piece

@@ -17,69 +17,75 @@ from dsclip.storage.embedding_store import EmbeddingStore
 from dsclip.utils.seeds import derive_seed
 
 Details = dict[str, Any]
-"""What is not a score: `examples` of retrieval, and the accuracy of the `classes` with their `confusions`."""
+"""An evaluation's results besides its scores: retrieval "examples", the accuracy of the "classes", and "confusions"."""
 
 
 class Evaluator:
-    """Keeps the loaders of a run's or a command's evaluation data."""
+    """Scores a model on the validation and zero-shot data. It keeps its loaders between evaluations."""
 
     def __init__(
         self,
         model: Model,
-        sides: Sides,
+        datasets: Sides,
         data: DataConfig,
         config: EvalConfig,
         comm: Comm,
         features: Sequence[dict[str, EmbeddingStore]] = ({}, {}),
         revision: int | None = None,
     ) -> None:
-        """`features` are the `Sweep`'s, for the validation data and for the data to classify.
+        """`features` has the stored features of each tower, for the validation data and then the zero-shot data.
 
         `revision` stands for edits to the data that its files' names, sizes and sampled content do not show.
         """
         self._first_bad_counts: Scores | None = None
-        self._comm = comm
         self._retrieval = self._zero_shot = None
-        if sides.validation:
-            self._retrieval = Retrieval(
-                Sweep(sides.validation, model, data.workers, comm, features[0]),
-                config.equal_captions,
-                data.max_bad_share,
-            )
-        if sides.classification:
-            self._zero_shot = ZeroShot(
-                Sweep(sides.classification, model, data.workers, comm, features[1]), model.tokenizer, data.max_bad_share
-            )
-        tasks = (self._retrieval, self._zero_shot)
-        self._sweeps = [task.sweep for task in tasks if task]
+        validation_features, zero_shot_features = features
+        if datasets.validation:
+            sweep = Sweep(datasets.validation, model, data.workers, comm, validation_features)
+            self._retrieval = Retrieval(sweep, config.equal_captions, data.max_bad_share)
+        if datasets.classification:
+            sweep = Sweep(datasets.classification, model, data.workers, comm, zero_shot_features)
+            self._zero_shot = ZeroShot(sweep, model.tokenizer, data.max_bad_share)
+        self._sweeps = [task.sweep for task in (self._retrieval, self._zero_shot) if task]
         self.has_data = bool(self._sweeps)
+        self.fingerprint = self._compute_fingerprint(data, config, revision)
+        """Identifies the evaluation data and how it is scored. Scores can be compared only where it is the same."""
 
-        files = [task and task.sweep.dataset.fingerprint() for task in tasks]
-        named = self._zero_shot.classes if self._zero_shot else []
-        prompts: list[Any] = [(each.names if each.origin else None, each.templates) for each in named] or [None]
+    def _compute_fingerprint(self, data: DataConfig, config: EvalConfig, revision: int | None) -> int:
+        """Hashes all that decides the scores. Runs store the result, so an entry is added only where it applies."""
+        files = [task.sweep.dataset.fingerprint() if task else None for task in (self._retrieval, self._zero_shot)]
+        prompts: list[Any] = [None]
+        if self._zero_shot and self._zero_shot.classes:
+            all_classes = self._zero_shot.classes
+            prompts = [(classes.names if classes.origin else None, classes.templates) for classes in all_classes]
         contents = [sweep.dataset.content() for sweep in self._sweeps]
-        details: list[Any] = [contents, config.equal_captions, data.caption, data.caption_lines]
-        sources = [source for sweep in self._sweeps for source in sweep.dataset.sources]
-        details += [source.meaning() for source in sources if source.listed_captions > 1 or "pixels" in source.options]
-        details += [] if revision is None else [revision]
-        self.fingerprint = derive_seed(files, *prompts, *details) % 2**32
-        """Scores can be compared only where this is the same."""
+        settings: list[Any] = [contents, config.equal_captions, data.caption, data.caption_lines]
+        for sweep in self._sweeps:
+            for source in sweep.dataset.sources:
+                if source.listed_captions > 1 or "pixels" in source.options:
+                    settings.append(source.meaning())
+        if revision is not None:
+            settings.append(revision)
+        return derive_seed(files, *prompts, *settings) % 2**32
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, Details]:
-        """The scores, and what lies behind them."""
+        """Runs an evaluation, and returns its scores and its details. Every rank must call it."""
         scores: Scores = {}
         details: Details = {"examples": []}
         with embedder.towers.evaluating():
             if self._retrieval:
                 scores, details["examples"] = self._retrieval(embedder, temperature)
             if self._zero_shot:
-                accuracies, by_class = self._zero_shot(embedder, temperature)
-                scores, details = scores | accuracies, details | by_class
+                zero_shot_scores, class_details = self._zero_shot(embedder, temperature)
+                scores, details = scores | zero_shot_scores, details | class_details
         self._require_same_images(scores)
         return scores, details
 
     def _require_same_images(self, scores: Scores) -> None:
-        """Stop if images have gone bad since the first evaluation. Fewer images would give a higher score."""
+        """Raises `UserError` if the number of bad images has changed since the first evaluation.
+
+        The scores could not be compared then, since fewer images give a higher score.
+        """
         counts = {name: value for name, value in scores.items() if name.endswith("_bad_samples")}
         self._first_bad_counts = self._first_bad_counts or counts
         require(
@@ -89,6 +95,6 @@ class Evaluator:
         )
 
     def close(self) -> None:
-        """End the loader workers."""
+        """Ends the loaders' workers."""
         for sweep in self._sweeps:
             sweep.loader.close()

@@ -1,4 +1,4 @@
-"""Where the right answer ranks, without a queries x candidates matrix."""
+"""Computes how often a correct candidate ranks near the top, without holding a queries x candidates matrix."""
 
 import torch
 from torch import Tensor
@@ -7,25 +7,29 @@ from dsclip.dist.comm import Comm
 from dsclip.objective.tiles import spans, strict_fp32
 
 TILE_ELEMENTS = 2**22
+BELOW_ANY_COSINE = -2
+"""Replaces a similarity that is NaN, so that it ranks last."""
 
 
-class _Links:
-    """Which candidate ids are right for each query id."""
+class _CorrectPairs:
+    """Looks up the correct candidates of each query, given rows of a query id and a candidate id that match."""
 
-    def __init__(self, links: Tensor, candidate_ids: Tensor) -> None:
-        # `unique` also sorts them, so that each query id's links lie together.
-        self._from, self._to = links.unique(dim=0).T.contiguous()
+    def __init__(self, correct_pairs: Tensor, candidate_ids: Tensor) -> None:
+        # `unique` also sorts the pairs, so that those of each query id lie together.
+        self._pair_queries, self._pair_candidates = correct_pairs.unique(dim=0).T.contiguous()
         self._candidate_ids, self._id_count = candidate_ids, int(candidate_ids.max()) + 1
 
-    def right(self, query_ids: Tensor) -> Tensor:
-        """A queries x candidates mask."""
-        firsts = torch.searchsorted(self._from, query_ids)
-        counts = torch.searchsorted(self._from, query_ids, right=True) - firsts
-        rows = torch.repeat_interleave(counts)
-        place_in_row = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]
-        by_id = torch.zeros(len(query_ids), self._id_count, dtype=torch.bool, device=rows.device)
-        by_id[rows, self._to[firsts[rows] + place_in_row]] = True
-        return by_id[:, self._candidate_ids]
+    def mask(self, query_ids: Tensor) -> Tensor:
+        """Returns a queries x candidates mask that is true where the candidate is correct for the query."""
+        first_pairs = torch.searchsorted(self._pair_queries, query_ids)
+        pair_counts = torch.searchsorted(self._pair_queries, query_ids, right=True) - first_pairs
+        # For each pair of these queries: the query's row, and the pair's offset among that query's pairs.
+        rows = torch.repeat_interleave(pair_counts)
+        row_starts = pair_counts.cumsum(0) - pair_counts
+        offsets = torch.arange(len(rows), device=rows.device) - row_starts[rows]
+        is_correct_id = torch.zeros(len(query_ids), self._id_count, dtype=torch.bool, device=rows.device)
+        is_correct_id[rows, self._pair_candidates[first_pairs[rows] + offsets]] = True
+        return is_correct_id[:, self._candidate_ids]
 
 
 def hit_rates(
@@ -35,29 +39,30 @@ def hit_rates(
     candidate_ids: Tensor,
     depths: tuple[int, ...],
     comm: Comm,
-    links: Tensor | None = None,
+    correct_pairs: Tensor | None = None,
 ) -> list[float]:
-    """For each depth, the fraction of queries with a right candidate that near the top.
+    """Returns, for each k in `depths`, the fraction of queries that have a correct candidate among their top k.
 
-    A candidate is right if it has the query's id or, given `links`, if a row there is the query's id and its own.
-    Every rank holds everything, and takes a part of the queries. Of equal scores the earlier candidate
-    wins, as in open_clip, so that a model which scores everything alike is at chance.
+    A candidate is correct if it has the query's id or, given `correct_pairs`, if a row there holds the query's id and
+    the candidate's. Every rank passes all the embeddings, and computes a part of the queries. Of equal scores the
+    earlier candidate wins, as in open_clip, so that a model which scores everything alike is at chance.
     """
     hits = torch.zeros(len(depths), dtype=torch.long, device=queries.device)
-    places, limits = torch.arange(len(candidates), device=hits.device), hits.new_tensor(depths)
-    linked = None if links is None else _Links(links, candidate_ids)
+    columns, depth_tensor = torch.arange(len(candidates), device=hits.device), hits.new_tensor(depths)
+    pairs = None if correct_pairs is None else _CorrectPairs(correct_pairs, candidate_ids)
+    tiles = spans(len(queries), max(1, TILE_ELEMENTS // len(candidates)))
     with strict_fp32(queries.device):
-        for rows in spans(len(queries), max(1, TILE_ELEMENTS // len(candidates)))[comm.rank :: comm.world]:
-            scores = (queries[rows] @ candidates.T).nan_to_num_(-2)
-            right = linked.right(query_ids[rows]) if linked else query_ids[rows, None] == candidate_ids
-            best, place = scores.where(right, -torch.inf).max(1, keepdim=True)
-            ahead = ((scores > best) | ((scores == best) & (places < place))).count_nonzero(1)
-            hits += (ahead[:, None] < limits).sum(0)
+        for rows in tiles[comm.rank :: comm.world]:
+            scores = (queries[rows] @ candidates.T).nan_to_num_(BELOW_ANY_COSINE)
+            is_correct = pairs.mask(query_ids[rows]) if pairs else query_ids[rows, None] == candidate_ids
+            best_score, best_column = scores.where(is_correct, -torch.inf).max(1, keepdim=True)
+            is_ahead = (scores > best_score) | ((scores == best_score) & (columns < best_column))
+            hits += (is_ahead.count_nonzero(1)[:, None] < depth_tensor).sum(0)
     return [count / len(queries) for count in comm.sum_(hits).tolist()]
 
 
-def chance_of_hit(right: Tensor, candidates: int, depth: int) -> float:
-    """The hit rate of a random ranking, where each query has so many `right` candidates."""
-    remaining = candidates - torch.arange(min(depth, candidates))
-    all_missed = (1 - right[:, None].double() / remaining).clamp(min=0).prod(1)
-    return 1 - float(all_missed.mean())
+def chance_of_hit(correct_counts: Tensor, candidate_count: int, depth: int) -> float:
+    """Returns a random ranking's expected hit rate at `depth`, given each query's number of correct candidates."""
+    remaining_counts = candidate_count - torch.arange(min(depth, candidate_count))
+    miss_at_each_draw = (1 - correct_counts[:, None].double() / remaining_counts).clamp(min=0)
+    return 1 - float(miss_at_each_draw.prod(1).mean())

@@ -1,4 +1,4 @@
-"""Recall from text to image and from image to text, for each validation source."""
+"""Computes recall from text to image and from image to text, for each validation source."""
 
 import base64
 import io
@@ -15,141 +15,179 @@ from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import Embedded, Embedder, Sweep
 from dsclip.evaluate.ranking import chance_of_hit, hit_rates
-from dsclip.evaluate.scores import CHANCE, DEPTHS, RECALLS, Scores, of_sources
+from dsclip.evaluate.scores import CHANCE, DEPTHS, RECALLS, Scores, combine_sources
 from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.utils.console import notice
 from dsclip.utils.units import counted
 
-EXAMPLES, EXAMPLE_IMAGES, THUMBNAIL = 8, 5, Transform(96, 96)
+EXAMPLE_CAPTIONS, IMAGES_PER_EXAMPLE = 8, 5
+THUMBNAIL_TRANSFORM = Transform(96, 96)
+
+
+def _smallest_in_each_group(values: Tensor, groups: Tensor, group_count: int) -> Tensor:
+    """Returns, for each group, the smallest of the values that `groups` assigns to it."""
+    return values.new_zeros(group_count).scatter_reduce(0, groups, values, "amin", include_self=False)
 
 
 @dataclass
 class _Pool:
-    """One source's images and captions, which are ranked against each other."""
+    """One source's images and captions, which are ranked against each other.
 
-    samples: Tensor
-    """The number of each image's sample. An image's id is its place here."""
+    The methods' `all_images` and `all_texts` are the embeddings of every source, of which a pool uses its own rows.
+    """
+
+    sample_numbers: Tensor
+    """The number of each image's sample in the data set. An image's id is its index here."""
     caption_rows: Tensor
-    """Where its captions are among those of all the sources."""
+    """The row of each caption among the captions of all the sources."""
     caption_ids: Tensor
-    links: Tensor
-    """A caption's id and an image's id, for each right answer."""
-    readable: int
-    """The samples that can be read."""
+    """The id of each caption. Captions that count as equal share one."""
+    correct_pairs: Tensor
+    """For each caption, a row with its id and its image's id."""
+    readable_count: int
+    """How many of the source's samples can be read."""
 
     @classmethod
-    def of(cls, found: Embedded, numbers: range, merges_equals: bool) -> "_Pool":
-        """With `merges_equals`, copies of an image are one image, and equal captions have one id."""
-        is_own = (found.owners >= numbers.start) & (found.owners < numbers.stop)
-        (rows,) = is_own.nonzero(as_tuple=True)
-        owners = found.owners[rows]
-        if merges_equals:
-            distinct, image_of = found.image_ids[rows].unique(return_inverse=True)
-            first_owners = owners.new_zeros(len(distinct)).scatter_reduce(
-                0, image_of, owners, "amin", include_self=False
-            )
-            samples, image_ids = first_owners[image_of].unique(return_inverse=True)
-            _, caption_ids = found.caption_digests[rows].unique(return_inverse=True)
+    def of(cls, embedded: Embedded, numbers: range, merge_duplicates: bool) -> "_Pool":
+        """Returns the pool of the samples with these numbers.
+
+        With `merge_duplicates`, copies of an image count as one image, and equal captions share an id.
+        """
+        is_in_pool = (embedded.owners >= numbers.start) & (embedded.owners < numbers.stop)
+        (rows,) = is_in_pool.nonzero(as_tuple=True)
+        sample_of_caption = embedded.owners[rows]
+        if merge_duplicates:
+            digests, image_of_caption = embedded.image_ids[rows].unique(return_inverse=True)
+            first_sample_of_image = _smallest_in_each_group(sample_of_caption, image_of_caption, len(digests))
+            sample_numbers, image_ids = first_sample_of_image[image_of_caption].unique(return_inverse=True)
+            _, caption_ids = embedded.caption_digests[rows].unique(return_inverse=True)
         else:
-            samples, image_ids = owners.unique(return_inverse=True)
+            sample_numbers, image_ids = sample_of_caption.unique(return_inverse=True)
             caption_ids = torch.arange(len(rows))
-        return cls(samples, rows, caption_ids, torch.stack([caption_ids, image_ids], 1), len(owners.unique()))
+        return cls(
+            sample_numbers=sample_numbers,
+            caption_rows=rows,
+            caption_ids=caption_ids,
+            correct_pairs=torch.stack([caption_ids, image_ids], 1),
+            readable_count=len(sample_of_caption.unique()),
+        )
 
     def recalls(self, all_images: Tensor, all_texts: Tensor, comm: Comm) -> list[float]:
-        """In the order of `RECALLS`."""
+        """Returns the recalls, in the order of `RECALLS`."""
         device = all_images.device
-        images = all_images[self.samples.to(device)], torch.arange(len(self.samples), device=device)
-        texts = all_texts[self.caption_rows.to(device)], self.caption_ids.to(device)
-        links = self.links.to(device)
-        return hit_rates(*texts, *images, DEPTHS, comm, links) + hit_rates(*images, *texts, DEPTHS, comm, links.flip(1))
+        images, texts = all_images[self.sample_numbers.to(device)], all_texts[self.caption_rows.to(device)]
+        image_ids, caption_ids = torch.arange(len(images), device=device), self.caption_ids.to(device)
+        pairs = self.correct_pairs.to(device)
+        text_to_image = hit_rates(texts, caption_ids, images, image_ids, DEPTHS, comm, pairs)
+        image_to_text = hit_rates(images, image_ids, texts, caption_ids, DEPTHS, comm, pairs.flip(1))
+        return text_to_image + image_to_text
 
-    def chances(self) -> list[float]:
-        """What a random ranking would give, in the order of `RECALLS`."""
-        links, captions_with_id = self.links.unique(dim=0), self.caption_ids.bincount()
-        right_images = links[:, 0].bincount()[self.caption_ids]
-        right_captions = links[:, 1].bincount(captions_with_id[links[:, 0]])
-        ways = (right_images, len(self.samples)), (right_captions, len(self.caption_ids))
-        return [chance_of_hit(right, among, depth) for right, among in ways for depth in DEPTHS]
+    def chance_recalls(self) -> list[float]:
+        """Returns the recalls that a random ranking would give, in the order of `RECALLS`."""
+        pair_captions, pair_images = self.correct_pairs.unique(dim=0).T
+        captions_with_id = self.caption_ids.bincount()
+        images_per_caption = pair_captions.bincount()[self.caption_ids]
+        captions_per_image = pair_images.bincount(weights=captions_with_id[pair_captions])
+        text_to_image = [chance_of_hit(images_per_caption, len(self.sample_numbers), depth) for depth in DEPTHS]
+        image_to_text = [chance_of_hit(captions_per_image, len(self.caption_ids), depth) for depth in DEPTHS]
+        return text_to_image + image_to_text
 
     def loss(self, all_images: Tensor, all_texts: Tensor, temperature: Temperature, comm: Comm) -> float:
-        """The training loss of all the images as one batch, each with its first caption."""
+        """Returns the training loss of all the pool's images as one batch, each with its first caption."""
         device = all_images.device
-        firsts = torch.zeros_like(self.samples).scatter_reduce(
-            0, self.links[:, 1], torch.arange(len(self.links)), "amin", include_self=False
-        )
-        images, texts = all_images[self.samples.to(device)], all_texts[self.caption_rows[firsts].to(device)]
-        options: dict[str, Any] = {"comm": comm.alone(), "groups": (self.caption_ids[firsts] + 1).to(device)}
+        image_of_caption = self.correct_pairs[:, 1]
+        captions = torch.arange(len(image_of_caption))
+        first_captions = _smallest_in_each_group(captions, image_of_caption, len(self.sample_numbers))
+        images = all_images[self.sample_numbers.to(device)]
+        texts = all_texts[self.caption_rows[first_captions].to(device)]
+        groups = (self.caption_ids[first_captions] + 1).to(device)  # 0 would mean no group
+        options: dict[str, Any] = {"comm": comm.alone(), "groups": groups}
         if temperature.bias is None:
             loss = infonce(images, texts, temperature.scale, **options).loss
         else:
             sigmoid = SigmoidLoss(texts, temperature.scale, temperature.bias, **options)
             loss = (sigmoid.score(images) + sigmoid.finish()).loss
-        return round(float(loss), 4)  # further digits follow the chunks and the ranks
+        return round(float(loss), 4)  # further digits depend on the chunk sizes and the number of ranks
 
-    def shared_captions(self) -> int:
-        """How many captions belong to more than one image."""
-        images_of_caption = self.links.unique(dim=0)[:, 0].bincount()
-        return int((images_of_caption > 1).sum())
+    def shared_caption_count(self) -> int:
+        """Returns how many distinct captions belong to more than one image."""
+        images_per_caption = self.correct_pairs.unique(dim=0)[:, 0].bincount()
+        return int((images_per_caption > 1).sum())
 
 
 class Retrieval:
-    """Scores the sources of one validation set."""
+    """Scores retrieval on each source of the validation data."""
 
-    def __init__(self, sweep: Sweep, merges_equals: bool, max_bad_share: float) -> None:
-        self.sweep, self._merges_equals, self._max_bad_share = sweep, merges_equals, max_bad_share
-        self._has_remarked = False
+    def __init__(self, sweep: Sweep, merge_duplicates: bool, max_bad_share: float) -> None:
+        self.sweep, self._merge_duplicates, self._max_bad_share = sweep, merge_duplicates, max_bad_share
+        self._has_reported_duplicates = False
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, list[Any]]:
-        """The scores, and the images that a few captions retrieve."""
+        """Returns the scores and, on the first rank, examples of the images that a few captions retrieve."""
         dataset = self.sweep.dataset
-        found = embedder.dataset(self.sweep)
-        texts = embedder.captions_of(self.sweep, found)
-        pools, by_source = [], {}
-        for source, first in zip(dataset.sources, dataset.source_starts.tolist(), strict=False):
-            pool = _Pool.of(found, range(first, first + len(source)), self._merges_equals)
-            require_scorable(source, len(source) - pool.readable, self._max_bad_share)
-            recalls = dict(zip(RECALLS, pool.recalls(found.images, texts, embedder.comm), strict=True))
-            recalls |= {name + CHANCE: chance for name, chance in zip(RECALLS, pool.chances(), strict=True)}
-            counts = {"val_pictures": len(pool.samples), "val_bad_samples": len(source) - pool.readable}
-            loss = pool.loss(found.images, texts, temperature, embedder.comm)
-            by_source[source.name] = counts | recalls | {"val_loss": loss}
+        embedded = embedder.dataset(self.sweep)
+        texts = embedder.captions_of(self.sweep, embedded)
+        pools, scores_by_source = [], {}
+        for source, first_number in zip(dataset.sources, dataset.source_starts.tolist(), strict=False):
+            pool = _Pool.of(embedded, range(first_number, first_number + len(source)), self._merge_duplicates)
+            bad_count = len(source) - pool.readable_count
+            require_scorable(source, bad_count, self._max_bad_share)
+            scores: Scores = {"val_pictures": len(pool.sample_numbers), "val_bad_samples": bad_count}
+            scores.update(zip(RECALLS, pool.recalls(embedded.images, texts, embedder.comm), strict=True))
+            for name, chance in zip(RECALLS, pool.chance_recalls(), strict=True):
+                scores[name + CHANCE] = chance
+            scores["val_loss"] = pool.loss(embedded.images, texts, temperature, embedder.comm)
+            scores_by_source[source.name] = scores
             pools.append(pool)
-            if not self._has_remarked:
-                _remark_on_equals(source, pool)
-        self._has_remarked = True
-        return of_sources(by_source), self._examples(found, texts, pools) if embedder.comm.rank == 0 else []
+            if not self._has_reported_duplicates:
+                _report_duplicates(source, pool)
+        self._has_reported_duplicates = True
+        examples = self._examples(embedded, texts, pools) if embedder.comm.rank == 0 else []
+        return combine_sources(scores_by_source), examples
 
-    def _examples(self, found: Embedded, texts: Tensor, pools: list[_Pool]) -> list[Any]:
-        examples: list[dict[str, Any]] = []
-        captions = found.own_captions
-        rows = range(len(captions))
-        for row in rows[:: max(1, len(rows) // EXAMPLES)][:EXAMPLES]:
+    def _examples(self, embedded: Embedded, texts: Tensor, pools: list[_Pool]) -> list[Any]:
+        """Returns a few evenly spaced captions for the report, each with thumbnails of its nearest images.
+
+        If none of those is correct, "missed" has the nearest correct image and its rank.
+        """
+        examples = []
+        captions = embedded.own_captions
+        stride = max(1, len(captions) // EXAMPLE_CAPTIONS)
+        for row in range(0, len(captions), stride)[:EXAMPLE_CAPTIONS]:
             pool = next(pool for pool in pools if row <= pool.caption_rows[-1])
             caption_id = pool.caption_ids[pool.caption_rows == row]
-            right = pool.links[pool.caption_ids == caption_id, 1].tolist()
-            similarities = (found.images @ texts[row]).cpu()[pool.samples]
-            nearest = similarities.topk(min(EXAMPLE_IMAGES, len(similarities))).indices.tolist()
-            images = [{"jpeg": self._thumbnail(int(pool.samples[at])), "right": at in right} for at in nearest]
-            examples.append({"caption": captions[row], "pictures": images})
-            if not any(image["right"] for image in images):
-                best = max(right, key=lambda at: float(similarities[at]))
-                place = int((similarities > similarities[best]).sum()) + 1
-                examples[-1]["missed"] = {"jpeg": self._thumbnail(int(pool.samples[best])), "place": place}
+            correct_images = pool.correct_pairs[pool.caption_ids == caption_id, 1].tolist()
+            similarities = (embedded.images @ texts[row]).cpu()[pool.sample_numbers]
+            nearest_images = similarities.topk(min(IMAGES_PER_EXAMPLE, len(similarities))).indices.tolist()
+            pictures = [
+                {"jpeg": self._thumbnail(pool, image), "right": image in correct_images} for image in nearest_images
+            ]
+            example: dict[str, Any] = {"caption": captions[row], "pictures": pictures}
+            if not any(picture["right"] for picture in pictures):
+                best_image = max(correct_images, key=lambda image: float(similarities[image]))
+                place = int((similarities > similarities[best_image]).sum()) + 1
+                example["missed"] = {"jpeg": self._thumbnail(pool, best_image), "place": place}
+            examples.append(example)
         return examples
 
-    def _thumbnail(self, number: int) -> str:
+    def _thumbnail(self, pool: _Pool, image_id: int) -> str:
+        """Returns a small JPEG of one of the pool's images, in base64."""
+        sample = self.sweep.dataset.read(int(pool.sample_numbers[image_id]))
         encoded = io.BytesIO()
-        Image.fromarray(THUMBNAIL(self.sweep.dataset.read(number).image)).save(encoded, "JPEG")
+        Image.fromarray(THUMBNAIL_TRANSFORM(sample.image)).save(encoded, "JPEG")
         return base64.b64encode(encoded.getvalue()).decode()
 
 
-def _remark_on_equals(source: SourceSpec, pool: _Pool) -> None:
-    found = []
-    if shared := pool.shared_captions():
-        found.append(f"several images share {counted(shared, 'caption')}, and any of those images is a hit")
-    if copies := pool.readable - len(pool.samples):
-        found.append(f"{copies:,} of {pool.readable:,} images are copies, which are scored with their originals")
-    if found:
-        notice(f"In {source.name}, {'; '.join(found)}. For the published protocol, add --eval.equal_captions false.")
+def _report_duplicates(source: SourceSpec, pool: _Pool) -> None:
+    """Tells the user if equal captions or copies of images were merged, which published scores do not do."""
+    remarks = []
+    if shared_count := pool.shared_caption_count():
+        remarks.append(f"several images share {counted(shared_count, 'caption')}, and any of those images is a hit")
+    if copies := pool.readable_count - len(pool.sample_numbers):
+        remarks.append(
+            f"{copies:,} of {pool.readable_count:,} images are copies, which are scored with their originals"
+        )
+    if remarks:
+        notice(f"In {source.name}, {'; '.join(remarks)}. For the published protocol, add --eval.equal_captions false.")

@@ -1,4 +1,4 @@
-"""Classifies images by the prompts of their classes."""
+"""Computes zero-shot accuracy: each image is assigned the class whose prompts it is most similar to."""
 
 import statistics
 from collections import Counter
@@ -13,46 +13,57 @@ from torch import Tensor
 from dsclip.data.find.classes import Classes
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.embeddings.embedder import Embedder, Sweep
-from dsclip.evaluate.ranking import TILE_ELEMENTS, hit_rates
-from dsclip.evaluate.scores import CHANCE, Scores, of_sources
+from dsclip.evaluate.ranking import BELOW_ANY_COSINE, TILE_ELEMENTS, hit_rates
+from dsclip.evaluate.scores import CHANCE, Scores, combine_sources
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import strict_fp32
 
 CLASSES_AT_ONCE = 100
-MOST_CONFUSIONS = 20
+MAX_CONFUSIONS = 20
 
 
-def _by_class(images: Tensor, targets: Tensor, weights: Tensor, names: list[str]) -> dict[str, Any]:
-    """The accuracy of each class that has images, and the commonest mistakes."""
+def _class_details(
+    images: Tensor, targets: Tensor, classifier: Tensor, names: list[str]
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Returns the accuracy of each class that has images, by its name, and the commonest confusions."""
     with strict_fp32(images.device):
-        blocks = images.split(max(1, TILE_ELEMENTS // len(weights)))
-        predicted = torch.cat([(block @ weights.T).nan_to_num_(-2).argmax(1) for block in blocks])
-    totals, outcomes = Counter(targets.tolist()), Counter(zip(targets.tolist(), predicted.tolist(), strict=True))
-    repeats = Counter(names)  # ImageNet has two classes called missile
-    shown = [f"{name} ({index})" if repeats[name] > 1 else name for index, name in enumerate(names)]
-    mistakes = sorted((-count, true, guess) for (true, guess), count in outcomes.items() if true != guess)
-    return {
-        "classes": {shown[true]: outcomes[true, true] / totals[true] for true in sorted(totals)},
-        "confusions": [
-            {"true": shown[true], "predicted": shown[guess], "count": -count}
-            for count, true, guess in mistakes[:MOST_CONFUSIONS]
-        ],
+        tiles = images.split(max(1, TILE_ELEMENTS // len(classifier)))
+        predictions = torch.cat([(tile @ classifier.T).nan_to_num_(BELOW_ANY_COSINE).argmax(1) for tile in tiles])
+    class_sizes = Counter(targets.tolist())
+    outcome_counts = Counter(zip(targets.tolist(), predictions.tolist(), strict=True))
+    name_counts = Counter(names)  # ImageNet has two classes called missile
+    unique_names = [f"{name} ({index})" if name_counts[name] > 1 else name for index, name in enumerate(names)]
+    accuracies = {
+        unique_names[target]: outcome_counts[target, target] / class_sizes[target] for target in sorted(class_sizes)
     }
+    mistakes = sorted((target, predicted) for target, predicted in outcome_counts if target != predicted)
+    mistakes.sort(key=lambda mistake: -outcome_counts[mistake])
+    confusions = [
+        {"true": unique_names[target], "predicted": unique_names[predicted], "count": outcome_counts[target, predicted]}
+        for target, predicted in mistakes[:MAX_CONFUSIONS]
+    ]
+    return accuracies, confusions
 
 
-def _loss(images: Tensor, targets: Tensor, weights: Tensor) -> float:
-    """The mean cross-entropy, to the digits that do not follow the chunks and the ranks."""
-    rows = max(1, TILE_ELEMENTS // len(weights))
+def _mean_cross_entropy(images: Tensor, targets: Tensor, scaled_classifier: Tensor) -> float:
+    """Returns the mean cross-entropy. It is rounded, since further digits depend on the chunks and the ranks."""
+    rows_per_tile = max(1, TILE_ELEMENTS // len(scaled_classifier))
     with strict_fp32(images.device):
-        pieces = zip(images.split(rows), targets.split(rows), strict=True)
-        total = sum(F.cross_entropy(some @ weights.T, right, reduction="sum") for some, right in pieces)
+        total = sum(
+            F.cross_entropy(tile @ scaled_classifier.T, tile_targets, reduction="sum")
+            for tile, tile_targets in zip(images.split(rows_per_tile), targets.split(rows_per_tile), strict=True)
+        )
     return round(float(total) / len(images), 4)
 
 
-def _chances(targets: Tensor) -> Scores:
-    """The most that can be had without looking at the images, by always naming the commonest classes."""
+def _chance_scores(targets: Tensor) -> Scores:
+    """Returns the top-1 and top-5 accuracy of always naming the commonest classes, without looking at the images."""
     shares = (targets.cpu().bincount() / len(targets)).sort(descending=True).values
     return {f"zero_shot_top{depth}{CHANCE}": float(shares[:depth].sum()) for depth in (1, 5)}
+
+
+def _fill_template(template: str, name: str) -> str:
+    return template.replace("{}", name)
 
 
 class ZeroShot:
@@ -61,42 +72,48 @@ class ZeroShot:
     def __init__(self, sweep: Sweep, tokenizer: Any, max_bad_share: float) -> None:
         self.sweep, self._tokenizer, self._max_bad_share = sweep, tokenizer, max_bad_share
         self.classes = [source.classes for source in sweep.dataset.sources if source.classes]
+        """The classes of each source."""
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, dict[str, Any]]:
-        """The accuracies with the numbers of classes and of bad samples, and how each class fares."""
-        dataset, found, comm = self.sweep.dataset, embedder.dataset(self.sweep), embedder.comm
-        indexes = torch.tensor([int(index) for own in comm.exchange("evaluation", found.own_captions) for index in own])
-        source_of = torch.from_numpy(dataset.sources_of(found.owners.numpy()))
-        by_source: dict[str, Scores] = {}
+        """Returns the scores, and details: the accuracy of each of the "classes", and the commonest "confusions"."""
+        dataset, comm = self.sweep.dataset, embedder.comm
+        embedded = embedder.dataset(self.sweep)
+        # Each readable sample has one caption, which is the index of its class.
+        captions_by_rank = comm.exchange("evaluation", embedded.own_captions)
+        all_targets = torch.tensor([int(caption) for captions in captions_by_rank for caption in captions])
+        source_of_sample = torch.from_numpy(dataset.sources_of(embedded.owners.numpy()))
+        scores_by_source: dict[str, Scores] = {}
         details: dict[str, Any] = {"classes": {}, "confusions": []}
-        for number, (source, classes) in enumerate(zip(dataset.sources, self.classes, strict=True)):
-            is_own = source_of == number
-            bad_samples = len(source) - int(is_own.sum())
-            require_scorable(source, bad_samples, self._max_bad_share)
-            weights = self._classifier(embedder, classes)
-            images, targets = found.images[found.owners[is_own].to(weights.device)], indexes[is_own].to(weights.device)
-            class_ids = torch.arange(len(weights), device=weights.device)
-            top1, top5 = hit_rates(images, targets, weights, class_ids, (1, 5), comm)
+        for source_index, (source, classes) in enumerate(zip(dataset.sources, self.classes, strict=True)):
+            is_in_source = source_of_sample == source_index
+            bad_count = len(source) - int(is_in_source.sum())
+            require_scorable(source, bad_count, self._max_bad_share)
+            classifier = self._build_classifier(embedder, classes)
+            device = classifier.device
+            images = embedded.images[embedded.owners[is_in_source].to(device)]
+            targets = all_targets[is_in_source].to(device)
+            class_ids = torch.arange(len(classifier), device=device)
+            top1, top5 = hit_rates(images, targets, classifier, class_ids, (1, 5), comm)
             prefix = f"{source.name}/" if len(dataset.sources) > 1 else ""
-            own = _by_class(images, targets, weights, [prefix + name for name in classes.names])
-            details = {
-                "classes": details["classes"] | own["classes"],
-                "confusions": details["confusions"] + own["confusions"],
-            }
-            by_source[source.name] = {
+            names = [prefix + name for name in classes.names]
+            class_accuracies, confusions = _class_details(images, targets, classifier, names)
+            details["classes"] |= class_accuracies
+            details["confusions"] += confusions
+            scores_by_source[source.name] = {
                 "zero_shot_top1": top1,
                 "zero_shot_top5": top5,
-                "zero_shot_mean_per_class": statistics.fmean(own["classes"].values()),
-                "zero_shot_loss": _loss(images, targets, weights * temperature.scale),
-                **_chances(targets),
+                "zero_shot_mean_per_class": statistics.fmean(class_accuracies.values()),
+                "zero_shot_loss": _mean_cross_entropy(images, targets, classifier * temperature.scale),
+                **_chance_scores(targets),
                 "zero_shot_images": len(targets),
-                "zero_shot_classes": len(weights),
-                "zero_shot_bad_samples": bad_samples,
+                "zero_shot_classes": len(classifier),
+                "zero_shot_bad_samples": bad_count,
             }
-        return of_sources(by_source), details
+        return combine_sources(scores_by_source), details
 
-    def _classifier(self, embedder: Embedder, classes: Classes) -> Tensor:
-        templates = [partial(lambda template, name: template.replace("{}", name), each) for each in classes.templates]
+    def _build_classifier(self, embedder: Embedder, classes: Classes) -> Tensor:
+        """Returns a row for each class: the normalised mean embedding of its prompts."""
+        templates = [partial(_fill_template, template) for template in classes.templates]
         return open_clip.build_zero_shot_classifier(
             lambda text: embedder.captions(text), self._tokenizer, classes.names, templates, CLASSES_AT_ONCE
         ).T

@@ -279,9 +279,8 @@ def after_training(datasets: Sides, history: History, config: DataConfig, comm: 
         notice(f"Every image of {source.location} has been trained on, so it gets no score.")
     if datasets.scored_sources() and len(datasets.left_out) > left_out_before_search:
         example = "{key} in {source}".format_map(datasets.left_out[-1])
-        notice(
-            f"The scores leave out {counted(len(datasets.left_out), 'image')} that training has had, such as {example}."
-        )
+        image_count = counted(len(datasets.left_out), "image")
+        notice(f"The scores leave out {image_count} that training has had, such as {example}.")
     return datasets
 
 

@@ -55,7 +55,7 @@ class Loader:
         return self._blocks[index, : math.prod(shape)].reshape(shape)
 
     def _read_piece(self, positions: range, block: int | None, first_read: FirstRead | None) -> Piece:
-        """Runs in a worker, and does the task that `start_reading` describes."""
+        """Runs in a worker, and does the task that `start` describes."""
         pixels = None if block is None else self.block(block, positions)[: len(positions)]
         if first_read is None:
             return self._reader(positions, pixels)
@@ -63,7 +63,7 @@ class Loader:
         self._reader.decode_again(positions, pixels, first_read)
         return Piece()
 
-    def start_reading(self, positions: range, block: int | None, first_read: FirstRead | None = None) -> PendingPiece:
+    def start(self, positions: range, block: int | None, first_read: FirstRead | None = None) -> PendingPiece:
         """Has a worker read the samples at these positions, and write their pixels to `block` if one is given.
 
         With `first_read`, the samples have been read before, and only their images are decoded again.
@@ -123,7 +123,7 @@ class _BufferedPixels(Pixels):
                 if not self._free_blocks:
                     return
                 self._block_of_piece[index] = self._free_blocks.popleft()
-            self._pending_pieces.append(self._loader.start_reading(self.pieces[index], self._block_of_piece.get(index)))
+            self._pending_pieces.append(self._loader.start(self.pieces[index], self._block_of_piece.get(index)))
             self._started_count += 1
 
     def free_up_to(self, count: int) -> None:
@@ -178,7 +178,7 @@ class _BufferedPixels(Pixels):
         for index in indices:
             while to_decode and spare_blocks:
                 upcoming, block = to_decode.popleft(), spare_blocks.popleft()
-                pending = loader.start_reading(self.pieces[upcoming], block, self._first_reads[upcoming])
+                pending = loader.start(self.pieces[upcoming], block, self._first_reads[upcoming])
                 decoding.append((block, pending))
             if index in self._block_of_piece:
                 yield index, loader.block(self._block_of_piece[index], self._positions)

@@ -1,4 +1,4 @@
-"""The checks that need a GPU. It goes on after a section fails, and writes one Markdown file.
+"""Runs the checks that need a GPU, and writes one Markdown report. It goes on after a section fails.
 
 Without sections it runs verify, speed, planner and recovery, which are sized for 10 minutes on a 24 GB GPU.
 """
@@ -38,24 +38,20 @@ def benchmark(name: str, *flags: object) -> list[object]:
     return ["-m", f"scripts.benchmarks.{name}", *flags]
 
 
-def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
-    """What a section runs, as arguments of Python."""
-    small = ["--small"] * given.simulate
+def commands(section: str, args: argparse.Namespace) -> list[list[object]]:
+    """Returns the commands of a section, each as arguments of Python."""
+    small = ["--small"] if args.simulate else []
     if section == "verify":
         from scripts.benchmarks.shared.common import TINY_MODEL, dsclip_command, mixed_precision
 
         precision = mixed_precision()
-        configs = [f"24gb-{precision}", *["24gb-large"] * (precision == "bf16" and not given.simulate)]
-        model = [
-            "--model.name",
-            TINY_MODEL if given.simulate else "ViT-B-32",
-            "--queue.size",
-            64,
-            "--queue.sides",
-            "text",
-        ]
-        return [[*dsclip_command(), "verify", "--ds_config", config, *model] for config in configs]
-    jobs = ["--jobs", given.jobs]
+        configs = [f"24gb-{precision}"]
+        if precision == "bf16" and not args.simulate:
+            configs.append("24gb-large")
+        model = TINY_MODEL if args.simulate else "ViT-B-32"
+        run_flags = ["--model.name", model, "--queue.size", 64, "--queue.sides", "text"]
+        return [[*dsclip_command(), "verify", "--ds_config", config, *run_flags] for config in configs]
+    jobs = ["--jobs", args.jobs]
     return [
         {
             "speed": benchmark("speed.throughput", "--main", "--rounds", 1, *small),
@@ -63,8 +59,8 @@ def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
             "recovery": benchmark("memory.recovery", *small),
             "layouts": benchmark("memory.check_planner", "--all", *small, *jobs),
             "steps": benchmark("memory.large_batch"),
-            "tests": ["-m", "pytest", "--quiet", "--numprocesses", given.jobs, "-m", "cuda"],
-            "memory": benchmark("memory.memory_table", "--out", given.out.parent, *jobs),
+            "tests": ["-m", "pytest", "--quiet", "--numprocesses", args.jobs, "-m", "cuda"],
+            "memory": benchmark("memory.memory_table", "--out", args.out.parent, *jobs),
             "benchmark": benchmark("speed.throughput", *small),
             "targets": benchmark("targets", "--only", "memory", "time", *small),
             "savings": benchmark("speed.savings", "--compile"),
@@ -73,7 +69,7 @@ def commands(section: str, given: argparse.Namespace) -> list[list[object]]:
 
 
 def run(arguments: list[object]) -> tuple[str, str | None]:
-    """A command's standard output, and if it failed, the end of its standard error."""
+    """Runs Python, and returns its standard output and, only if it failed, the end of its standard error."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         words = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(words, stdout=out, stderr=errors, cwd=ROOT, start_new_session=True)
@@ -86,19 +82,22 @@ def run(arguments: list[object]) -> tuple[str, str | None]:
                 os.killpg(process.pid, signal.SIGKILL)
         out.seek(0)
         errors.seek(0)
-        return out.read().strip(), "\n".join(errors.read().splitlines()[-40:]) if process.wait() else None
+        has_failed = process.wait() != 0
+        last_errors = "\n".join(errors.read().splitlines()[-40:])
+        return out.read().strip(), last_errors if has_failed else None
 
 
 def fenced(text: str) -> str:
     return f"````text\n{text}\n````"
 
 
-def check(section: str, given: argparse.Namespace) -> tuple[str, bool]:
-    """A section's Markdown, and whether it passed."""
+def check(section: str, args: argparse.Namespace) -> tuple[str, bool]:
+    """Runs a section, and returns its Markdown and whether it passed."""
     started, parts, passed = time.monotonic(), [f"## {TITLES[section]}"], True
-    for arguments in commands(section, given):
+    for arguments in commands(section, args):
         output, failure = run(arguments)
-        parts += [fenced(output) if section in PRINT_PLAIN_TEXT else output] if output else []
+        if output:
+            parts.append(fenced(output) if section in PRINT_PLAIN_TEXT else output)
         if failure is not None:
             parts += ["**Failed.**", fenced(failure)]
             passed = False
@@ -107,6 +106,7 @@ def check(section: str, given: argparse.Namespace) -> tuple[str, bool]:
 
 
 def heading() -> str:
+    """Returns the report's title and a description of the machine. Exits if there is no GPU."""
     import torch
 
     from dsclip.dist.machine import local_device
@@ -133,24 +133,25 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=results / "report.md", help="The Markdown file.")
     parser.add_argument("--jobs", type=int, default=os.environ.get("JOBS", 1), help="Runs that may share the GPU.")
     parser.add_argument("--simulate", action="store_true", help="Try the script itself: a simulated GPU, a tiny model.")
-    given = parser.parse_args()
-    sections = list(TITLES) if given.sections == ["all"] else given.sections or DEFAULT_SECTIONS
+    args = parser.parse_args()
+    sections = list(TITLES) if args.sections == ["all"] else args.sections or DEFAULT_SECTIONS
     if unknown := [section for section in sections if section not in TITLES]:
         parser.error(f"There is no section {unknown[0]}. Choose from: {', '.join(TITLES)}")
-    os.environ |= {"DSCLIP_SIMULATE_GPU": "1"} if given.simulate else {"DSCLIP_TEST_DEVICE": "cuda"}
+    os.environ |= {"DSCLIP_SIMULATE_GPU": "1"} if args.simulate else {"DSCLIP_TEST_DEVICE": "cuda"}
     simulate_gpu_if_requested()
-    given.out = given.out.resolve()
-    given.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out = args.out.resolve()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
 
     parts, failed = [heading()], []
     for section in sections:
         print(f"Running {section}", flush=True)
-        text, passed = check(section, given)
+        text, passed = check(section, args)
         print(f"{text}\n", flush=True)
         parts.append(text)
-        failed += [] if passed else [section]
-        given.out.write_text("\n\n".join(parts) + "\n")  # after each, in case the check is cut short
-    print(f"Wrote {given.out}")
+        if not passed:
+            failed.append(section)
+        args.out.write_text("\n\n".join(parts) + "\n")  # after each, in case the check is cut short
+    print(f"Wrote {args.out}")
     if failed:
         sys.exit(f"These sections failed: {', '.join(failed)}")
 

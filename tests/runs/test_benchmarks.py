@@ -19,7 +19,7 @@ from scripts.benchmarks.shared.sentence_transformers_peer import SAME_LOSS, Peer
 
 def _one_sgd_step_of_sentence_transformers(exported, shard, lr):
     peer = Peer(exported, chunk=8)
-    peer.gradient(itertools.islice(peer.pieces(str(shard), workers=0), 2))
+    peer.gradient(itertools.islice(peer.read_chunks(str(shard), workers=0), 2))
     torch.optim.SGD(peer.model.parameters(), lr).step()
     peer.model[0].auto_model.save_pretrained(exported)
 
@@ -60,7 +60,9 @@ def _decodes_by_step(folder):
             super().tick()
 
     throughput.WORKERS, pattern = 0, shards.write_shards(folder, None, 2, 16)
-    case = throughput.baselines(small=True)[1].versus("dsclip", memory_fraction=None, steps=throughput.Steps(1, 1, 3))
+    case = throughput.baselines(small=True)[1].versus(
+        "dsclip", memory_fraction=None, steps=throughput.StepCounts(1, 1, 3)
+    )
     with pytest.raises(throughput.Finished):
         throughput.train_dsclip(case, pattern, Counting(case.steps), 0)
     return by_step

@@ -226,7 +226,7 @@ def test_the_prediction_is_within_a_tenth_of_the_simulated_peak(tmp_path, shape,
 def _compare_with_one_chunk_of_captions(case):
     from scripts.benchmarks.memory import check_planner
 
-    check_planner.full_length_captions = lambda: None
+    check_planner.stop_trimming_captions = lambda: None
     return _compare_on_a_simulated_gpu(case)
 
 

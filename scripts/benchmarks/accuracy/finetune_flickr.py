@@ -5,31 +5,31 @@ Further flags go to the training run.
 """
 
 import argparse
-import os
 from pathlib import Path
 
-from scripts.benchmarks.shared.common import ROOT, ds_config, dsclip, flags, metrics, table, write_json
+from scripts.benchmarks import ROOT
+from scripts.benchmarks.shared.common import ds_config, dsclip, flags, metrics, table, write_json
+from scripts.benchmarks.shared.flickr import add_flickr_flag
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
+    add_flickr_flag(parser)
     parser.add_argument("--out", type=Path, default=Path("runs/flickr"))
     parser.add_argument("--bf16", action="store_true", help="Faster on a GPU, or on a CPU with bf16 instructions.")
-    given, more = parser.parse_known_args()
-    shards, captions = given.data / "flickr8k", {"data.caption": "captions"}
+    args, train_flags = parser.parse_known_args()
+    shards, captions = args.data / "flickr8k", {"data.caption": "captions"}
     options = {"config": ROOT / "recipes/towers.yaml", "data.train": shards / "train", "data.val": shards / "val"}
     # The photographs are stored at 96 px, but the ResNet's filters suit larger ones.
-    options |= {"model.image_size": 160, "epochs": 4, "eval.every": 125, "out": given.out}
+    options |= {"model.image_size": 160, "epochs": 4, "eval.every": 125, "out": args.out}
     options |= {"optim.lr": 2e-3, "optim.image_lr": 2e-4, "optim.text_lr": 5e-5, "model.update_batch_norm": True}
-    precision = "autocast" if given.bf16 else "fp32"
-    options["ds_config"] = write_json(given.out / "ds_config.json", ds_config(64, 64, precision, stage=0))
-    dsclip("train", *flags(options | captions), *more)
-    rows = [(f"Validation, step {row['step']}", row) for row in metrics(given.out, steps=False)]
-    rows.append(
-        ("Test, best model", dsclip("evaluate", given.out / "best", *flags({"data.val": shards / "test"} | captions)))
-    )
-    names = [f"{way}_R@{depth}" for way in ("text_to_image", "image_to_text") for depth in (1, 5, 10)]
+    precision = "autocast" if args.bf16 else "fp32"
+    options["ds_config"] = write_json(args.out / "ds_config.json", ds_config(64, 64, precision, stage=0))
+    dsclip("train", *flags(options | captions), *train_flags)
+    rows = [(f"Validation, step {row['step']}", row) for row in metrics(args.out, steps=False)]
+    test_scores = dsclip("evaluate", args.out / "best", *flags({"data.val": shards / "test"} | captions))
+    rows.append(("Test, best model", test_scores))
+    names = [f"{direction}_R@{k}" for direction in ("text_to_image", "image_to_text") for k in (1, 5, 10)]
     print(table(["", *names], ([title, *(f"{scores[name]:.1%}" for name in names)] for title, scores in rows)))
 
 

@@ -1,7 +1,7 @@
-"""Muon at batch 1,024 beside AdamW at batch 128, on equal pairs, from scratch.
+"""Compares Muon at batch 1,024 with AdamW at batch 128, from scratch and on as many pairs.
 
-The tasks are the scenes of scenes.py at 28 px, and Flickr8k at 32 px with its text-to-image recall at 10 on the
-validation split. --variants sets other forms of Muon beside ours, and --longer repeats the scenes on more pairs.
+The tasks are the scenes (shared/scenes.py) at 28 px, and Flickr8k at 32 px, which is scored by its text-to-image recall
+at 10 on the validation split.
 """
 
 import os
@@ -9,16 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks.shared.arms import Arm, run_all
 from scripts.benchmarks.shared.common import dsclip, metrics, table, write_json
-from scripts.benchmarks.shared.scenes import Scenes, parser
+from scripts.benchmarks.shared.flickr import add_flickr_flag
+from scripts.benchmarks.shared.scenes import Scenes, scenes_parser
+from scripts.benchmarks.shared.sweeps import Sweep, run_sweeps
 
 PAIRS, SMALL_BATCH, LARGE_BATCH = 128_000, 128, 1024
 MUON = {"optim.kind": "muon"}
 
 
 class Flickr(Scenes):
-    """Runs as those on the scenes, with other data and another score."""
+    """Trains as `Scenes` does, but on Flickr8k, and scores by recall."""
 
     def __post_init__(self) -> None:
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -45,22 +46,22 @@ class Flickr(Scenes):
         return 100 * metrics(out, steps=False)[-1]["text_to_image_R@10"]
 
 
-def _as_for_language_models() -> None:
-    """Momentum 0.95, on the blocks alone, with queries, keys and values apart."""
+def _use_language_model_muon() -> None:
+    """Patches Muon to momentum 0.95, on the blocks alone, with queries, keys and values as separate matrices."""
     from dsclip.engine.optim import muon
     from dsclip.models.model import Model
 
-    every = Model.matrices
+    all_matrices = Model.matrices
 
-    def in_blocks(model: Model) -> dict[str, tuple[int, int, int]]:
-        shapes = {name: shape for name, shape in every(model).items() if "resblocks" in name}
+    def block_matrices(model: Model) -> dict[str, tuple[int, int, int]]:
+        shapes = {name: shape for name, shape in all_matrices(model).items() if "resblocks" in name}
         return {name: (3, shape[2], shape[2]) if "in_proj" in name else shape for name, shape in shapes.items()}
 
-    muon.MOMENTUM, Model.matrices = 0.95, in_blocks
+    muon.MOMENTUM, Model.matrices = 0.95, block_matrices
 
 
-def _as_in_timm() -> None:
-    """timm's own, with its defaults. It needs whole matrices, as ZeRO 0 has them."""
+def _use_timm_muon() -> None:
+    """Patches dsclip to use timm's Muon with its defaults. That needs whole matrices, as ZeRO 0 has them."""
     from timm.optim import Muon
 
     from dsclip.engine.optim.optimizers import UpdateRule
@@ -72,42 +73,47 @@ def _as_in_timm() -> None:
 
 
 def main() -> None:
-    arguments = parser(__doc__, "runs/muon")
-    arguments.add_argument("--task", choices=["scenes", "flickr"], default="scenes")
-    arguments.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
-    arguments.add_argument("--variants", action="store_true")
-    arguments.add_argument(
-        "--longer", type=float, nargs=2, metavar=("ADAMW_LR", "MUON_LR"), help="Four times the pairs."
-    )
-    arguments.add_argument("--teacher", type=Path, help="A model for every run to learn from. Give another --out.")
-    given = arguments.parse_args()
-    pairs = 4 * PAIRS if given.longer else PAIRS
-    folder = given.out.absolute() / f"{given.task}-{pairs}"
-    if given.task == "flickr":
-        task, data = Flickr(given.data / "flickr8k", folder, side=32), {}
+    parser = scenes_parser(__doc__, "runs/muon")
+    parser.add_argument("--task", choices=["scenes", "flickr"], default="scenes")
+    add_flickr_flag(parser)
+    parser.add_argument("--variants", action="store_true", help="Other forms of Muon, and AdamW at their batch.")
+    parser.add_argument("--longer", type=float, nargs=2, metavar=("ADAMW_LR", "MUON_LR"), help="Four times the pairs.")
+    parser.add_argument("--teacher", type=Path, help="A model for every run to learn from. Give another --out.")
+    args = parser.parse_args()
+    pairs = 4 * PAIRS if args.longer else PAIRS
+    folder = args.out.absolute() / f"{args.task}-{pairs}"
+    if args.task == "flickr":
+        task, data = Flickr(args.data / "flickr8k", folder, side=32), {}
     else:
-        task = Scenes(given.source, folder, side=28)
+        task = Scenes(args.source, folder, side=28)
         data = {"data.train": task.shard("train", pairs)}
-    if given.teacher:
-        data["distill.teacher"] = given.teacher.absolute()
+    if args.teacher:
+        data["distill.teacher"] = args.teacher.absolute()
 
     def options(batch: int, changes: dict[str, Any]) -> dict[str, Any]:
         return task.options(batch, data | {"steps": pairs // batch, "save.keep": 0} | changes)
 
-    large = partial(options, LARGE_BATCH)
-    adamw, muon = [(rate,) for rate in given.longer] if given.longer else ((1e-3, 2e-3, 4e-3), (1e-2, 2e-2, 4e-2))
-    arms = [Arm("AdamW, batch 128", options(SMALL_BATCH, {}), adamw), Arm("Muon, batch 1,024", large(MUON), muon)]
-    large_adamw = Arm("AdamW, batch 1,024", large({}), (2e-3, 4e-3))
-    if given.teacher:
-        arms.append(large_adamw)
-    if given.variants:
-        arms = [
+    large_batch = partial(options, LARGE_BATCH)
+    adamw_rates, muon_rates = (1e-3, 2e-3, 4e-3), (1e-2, 2e-2, 4e-2)
+    if args.longer:
+        adamw_rates, muon_rates = ((rate,) for rate in args.longer)
+    sweeps = [
+        Sweep("AdamW, batch 128", options(SMALL_BATCH, {}), adamw_rates),
+        Sweep("Muon, batch 1,024", large_batch(MUON), muon_rates),
+    ]
+    large_adamw = Sweep("AdamW, batch 1,024", large_batch({}), (2e-3, 4e-3))
+    if args.teacher:
+        sweeps.append(large_adamw)
+    if args.variants:
+        sweeps = [
             large_adamw,
-            Arm("Muon as for language models", large(MUON | {"prepare": _as_for_language_models}), (1e-2, 2e-2)),
-            Arm("timm's Muon", large({"prepare": _as_in_timm}), (1e-2, 2e-2)),
+            Sweep(
+                "Muon as for language models", large_batch(MUON | {"prepare": _use_language_model_muon}), (1e-2, 2e-2)
+            ),
+            Sweep("timm's Muon", large_batch({"prepare": _use_timm_muon}), (1e-2, 2e-2)),
         ]
-    run_all(task, arms, given.seeds, given.jobs)
-    print(table(["Optimizer", *Arm.HEADER], [(arm.name, *arm.cells()) for arm in arms]))
+    run_sweeps(task, sweeps, args.seeds, args.jobs)
+    print(table(["Optimizer", *Sweep.HEADER], [(sweep.name, *sweep.cells()) for sweep in sweeps]))
 
 
 if __name__ == "__main__":

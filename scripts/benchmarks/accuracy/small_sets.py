@@ -1,15 +1,15 @@
-"""What recipes/lora.yaml makes of a few labelled images: real SigLIP on Fashion-MNIST.
+"""Scores recipes/lora.yaml with the real SigLIP on a few labelled images of Fashion-MNIST.
 
-By default the recipe sizes itself, and best/ is scored on test images that chose nothing. With --rules, each
-BATCHxPASSES is typed in its place, and model/ is scored on other test images. The same command again goes on.
-Further flags go to the runs.
+By default the recipe chooses its batch and length, and best/ is scored on separate test images. With --rules, each
+BATCHxPASSES sets them instead, and model/ is scored. The same command again resumes. Further flags go to the runs.
 """
 
 import argparse
 import json
 from pathlib import Path
 
-from scripts.benchmarks.shared.common import ROOT, dsclip, flags, measured_on, table
+from scripts.benchmarks import ROOT
+from scripts.benchmarks.shared.common import dsclip, flags, measured_on, table
 from scripts.benchmarks.shared.fashion import SOURCE, write_classes
 
 
@@ -21,31 +21,39 @@ def main() -> None:
     parser.add_argument("--tests", type=int, default=300)
     parser.add_argument("--rules", nargs="+", metavar="BATCHxPASSES")
     parser.add_argument("--size", type=int, help="In pixels. Default: the model's own.")
-    given, more = parser.parse_known_args()
-    first = 5000 if given.rules else 0
-    tests = write_classes(given.source, "t10k", range(first, first + given.tests), given.out / f"tests-{first}")
-    size = {"model.image_size": given.size} if given.size else {}
+    args, train_flags = parser.parse_known_args()
+    # The rules are compared on other test images than those that score the recipe.
+    first_test_image = 5000 if args.rules else 0
+    test_classes = write_classes(
+        args.source,
+        "t10k",
+        range(first_test_image, first_test_image + args.tests),
+        args.out / f"tests-{first_test_image}",
+    )
+    size = {"model.image_size": args.size} if args.size else {}
 
-    def scored(model: Path | str, name: str, changes: dict) -> float:
-        kept = given.out / f"{name}.json"
-        if not kept.exists():
-            kept.write_text(json.dumps(dsclip("evaluate", model, *flags({"eval.zero_shot": tests} | changes))))
-        return json.loads(kept.read_text())["zero_shot_top1"]
+    def cached_top1(model: Path | str, name: str, changes: dict) -> float:
+        scores_file = args.out / f"{name}.json"
+        if not scores_file.exists():
+            scores_file.write_text(
+                json.dumps(dsclip("evaluate", model, *flags({"eval.zero_shot": test_classes} | changes)))
+            )
+        return json.loads(scores_file.read_text())["zero_shot_top1"]
 
     rows = []
-    for count in given.images:
-        classes = write_classes(given.source, "train", range(count), given.out / f"classes-{count}")
-        for rule in given.rules or ["recipe"]:
-            out = given.out / f"{count}-{rule}"
-            typed = dict(zip(("step.batch", "epochs"), rule.split("x"), strict=True)) if given.rules else {}
+    for count in args.images:
+        classes = write_classes(args.source, "train", range(count), args.out / f"classes-{count}")
+        for rule in args.rules or ["recipe"]:
+            out = args.out / f"{count}-{rule}"
+            rule_flags = dict(zip(("step.batch", "epochs"), rule.split("x"), strict=True)) if args.rules else {}
             options = {"config": ROOT / "recipes/lora.yaml", "data.train": classes, "out": out} | size
-            dsclip("train", *flags(options | (typed or {"eval.zero_shot": classes})), *more)
+            dsclip("train", *flags(options | (rule_flags or {"eval.zero_shot": classes})), *train_flags)
             record = json.loads((out / "run.json").read_text())
-            after = scored(out / ("model" if given.rules else "best"), out.name, {})
+            after = cached_top1(out / ("model" if args.rules else "best"), out.name, {})
             rows.append([count, record["identity"]["essential"]["batch"], record["finished"], f"{after:.1%}"])
             print(rows[-1], flush=True)
-    before = scored("hf-hub:google/siglip-base-patch16-224", f"before-{first}", size)
-    header = ["Images", "Batch", "Steps", f"Top-1 of {given.tests} test images"]
+    before = cached_top1("hf-hub:google/siglip-base-patch16-224", f"before-{first_test_image}", size)
+    header = ["Images", "Batch", "Steps", f"Top-1 of {args.tests} test images"]
     print(f"{measured_on()}.\n\n{table(header, [['Before', '', '', f'{before:.1%}'], *rows])}")
 
 

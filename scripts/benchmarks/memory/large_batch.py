@@ -1,6 +1,7 @@
-"""Real steps at batch 32,768 through the launcher, with their peak memory.
+"""Measures the peak memory of real steps at batch 32,768, through the launcher.
 
-On CUDA: ViT-B/32 with the shipped configs. On a CPU: the small model, beside batch 512, as resident memory.
+On CUDA it trains ViT-B/32 with the shipped configs. On a CPU it trains the small model, also at batch 512, and gives
+resident memory.
 """
 
 import argparse
@@ -12,12 +13,23 @@ from typing import Any
 
 import torch
 
-from scripts.benchmarks.shared.common import ROOT, ds_config, flags, machine, metrics, run, table, write_json
+from scripts.benchmarks import ROOT
+from scripts.benchmarks.shared.common import (
+    GIB,
+    ds_config,
+    flags,
+    measured_on,
+    metrics,
+    run,
+    table,
+    write_json,
+)
 
 QUEUE = {"queue.size": 65536, "steps": 3}  # the third step finds it full
 
 
 def cases() -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+    """Returns each row's DeepSpeed config and flags."""
     if not torch.cuda.is_available():
         small, large = (ds_config(batch, 512, "fp32") for batch in (512, 32768))
         return {"Batch 512": (small, {}), "Batch 32,768": (large, {}), "With a full queue of 65,536": (large, QUEUE)}
@@ -37,9 +49,9 @@ def main() -> None:
             words = flags(files | {"steps": 2, "save.keep": 0} | options)
             run(["deepspeed", ROOT / "dsclip/train.py", *words], **one_gpu)
             last = metrics(files["out"])[-1]
-        figures = f"{last['peak_memory_bytes'] / 2**30:.2f}", f"{last['pairs_per_second']:,.0f}", f"{last['loss']:.3f}"
+        figures = f"{last['peak_memory_bytes'] / GIB:.2f}", f"{last['pairs_per_second']:,.0f}", f"{last['loss']:.3f}"
         rows.append([name, *figures, "skipped" if last["skipped"] else "applied"])
-    print(f"Measured on {machine()}.\n\n{table(['Last step', 'Peak GiB', 'Pairs/s', 'Loss', 'Update'], rows)}")
+    print(f"{measured_on()}.\n\n{table(['Last step', 'Peak GiB', 'Pairs/s', 'Loss', 'Update'], rows)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A run that loses GPU memory after its first step, beside one that does not. Their gradients must agree."""
+"""Compares a run that loses GPU memory after its first step with one that does not. Their gradients must agree."""
 
 import argparse
 import sys
@@ -10,34 +10,34 @@ from scripts.benchmarks.shared.common import (
     GIB,
     TINY_MODEL,
     ds_config,
-    fit,
     in_own_process,
     measured_on,
     mixed_precision,
     table,
+    train_here,
 )
 
-KEPT_FRACTION = 0.6
-"""Of the memory that the first step took beyond the model's state."""
+REMAINING_FRACTION = 0.6
+"""The share of the first step's memory, beyond the model's state, that the second step may still use."""
 TOLERANCE = 0.05
 
 
 def train(small: bool, loses_memory: bool) -> tuple[dict[str, Any], str, int]:
-    """The second step's metrics, its chunks, and its peak."""
+    """Takes two steps, and returns the second one's metrics, a description of its chunks, and its peak in bytes."""
     from dsclip.run.loop import Run
 
-    take_step, chunks = Run._take_step, []
+    take_step, chunk_sizes = Run._take_step, []
 
     def step_with_less_memory(run: Run, batches: Any, number: int) -> dict[str, Any]:
         if number == 2:
-            state, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+            state_bytes, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             if loses_memory:
-                limit = state + KEPT_FRACTION * (peak - state)
+                limit = state_bytes + REMAINING_FRACTION * (peak - state_bytes)
                 torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
         row = take_step(run, batches, number)
-        chunks.append(run.step.chunking.describe())
+        chunk_sizes.append(run.step.chunking.describe())
         return row
 
     Run._take_step = step_with_less_memory
@@ -45,8 +45,8 @@ def train(small: bool, loses_memory: bool) -> tuple[dict[str, Any], str, int]:
     config = ds_config(2 * chunk, chunk, mixed_precision()) | {"optimizer": {"type": "SGD", "params": {"lr": 0.01}}}
     if "fp16" in config:
         config["fp16"]["initial_scale_power"] = 8  # so that no step is skipped
-    last = fit(config, {"model.name": model, "steps": 2, "data.workers": 0})[-1]
-    return last, chunks[-1], torch.cuda.max_memory_allocated()
+    last = train_here(config, {"model.name": model, "steps": 2, "data.workers": 0})[-1]
+    return last, chunk_sizes[-1], torch.cuda.max_memory_allocated()
 
 
 def main() -> None:
@@ -55,14 +55,14 @@ def main() -> None:
     small = parser.parse_args().small
     runs = {"Undisturbed": in_own_process(train, small, False), "Loses memory": in_own_process(train, small, True)}
     rows = [
-        [name, chunks, f"{peak / GIB:.3f}", f"{row['loss']:.4f}", f"{row['grad_norm']:.4f}"]
-        for name, (row, chunks, peak) in runs.items()
+        [name, chunk_sizes, f"{peak / GIB:.3f}", f"{row['loss']:.4f}", f"{row['grad_norm']:.4f}"]
+        for name, (row, chunk_sizes, peak) in runs.items()
     ]
     print(f"{measured_on()}.\n\n{table(['Second step', 'Chunks', 'Peak GiB', 'Loss', 'Gradient norm'], rows)}")
-    (expected, first_chunks, _), (found, leaner_chunks, _) = runs.values()
+    (expected, first_chunks, _), (recovered, leaner_chunks, _) = runs.values()
     if leaner_chunks == first_chunks:
         sys.exit("The run did not run out of memory, so this shows nothing.")
-    if abs(found["grad_norm"] / expected["grad_norm"] - 1) > TOLERANCE:
+    if abs(recovered["grad_norm"] / expected["grad_norm"] - 1) > TOLERANCE:
         sys.exit("The gradient changed.")
 
 

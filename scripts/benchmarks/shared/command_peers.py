@@ -1,6 +1,6 @@
-"""What commands.py starts beside dsclip's commands: `python command_peers.py FUNCTION ARGUMENT...`.
+"""The programs that speed/commands.py times beside dsclip's commands: `python command_peers.py FUNCTION ARGUMENT...`.
 
-Each function is the program that a user of that library would write. It imports only what it needs.
+Each function is what a user of that library would write. It imports only what it needs, since start-up is timed too.
 """
 
 import csv
@@ -15,6 +15,7 @@ QUERIES = [f"{count} dogs run on a beach" for count in range(2, 11)]
 
 
 def _pairs(table: str) -> tuple[list[str], list[str]]:
+    """Returns a CSV file's image paths and its captions."""
     with open(table, newline="") as file:
         rows = list(csv.DictReader(file))
     return [str(Path(table).parent / row["image"]) for row in rows], [row["caption"] for row in rows]
@@ -25,7 +26,7 @@ def _photos(folder: str) -> list[Path]:
 
 
 def train_with_sentence_transformers(model: str, table: str, out: str, batch: str, lora_rank: str) -> None:
-    """One epoch with CLIP's loss, through its Trainer."""
+    """Trains one epoch with CLIP's loss through sentence-transformers' Trainer. A `lora_rank` of 0 means no LoRA."""
     from datasets import Dataset, Image
     from peft import LoraConfig
     from sentence_transformers import (
@@ -91,7 +92,7 @@ def search_with_dsclip(index: str) -> None:
 
 
 def search_with_faiss(model: str, index: str) -> None:
-    """The query goes through sentence-transformers, which cuts its padding as dsclip does."""
+    """Times FAISS's flat index. sentence-transformers embeds the query, and cuts its padding as dsclip does."""
     import faiss
     import numpy as np
     from sentence_transformers import SentenceTransformer

@@ -1,8 +1,9 @@
-"""What the measuring scripts share."""
+"""Helpers for every benchmark: running dsclip, reading its metrics, describing the machine and printing tables."""
 
 import json
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -19,32 +20,39 @@ SIMULATED = bool(os.environ.get("DSCLIP_SIMULATE_GPU"))
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """Returns a Markdown table."""
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def flags(values: dict[str, Any]) -> list[str]:
+    """Returns `{"steps": 2}` as `["--steps", "2"]`."""
     return [word for name, value in values.items() for word in (f"--{name}", str(value))]
 
 
 def run(command: Sequence[object], checkout: Path = ROOT, **environment: object) -> str:
-    """A command's standard output. If it fails, show all that it said and stop."""
+    """Runs a command with `checkout` first on Python's path, and returns its standard output.
+
+    If the command fails, this process exits with the end of the command's output.
+    """
     variables = os.environ | {name: str(value) for name, value in environment.items()}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), variables.get("PYTHONPATH")]))
-    words = list(map(str, command))
-    done = subprocess.run(words, env=variables, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-    return done.stdout
+    arguments = list(map(str, command))
+    process = subprocess.run(arguments, env=variables, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{process.stdout[-2000:]}{process.stderr[-4000:]}")
+    return process.stdout
 
 
 def dsclip_command() -> list[object]:
-    """Python's arguments that start dsclip."""
-    return [*[ROOT / "tests/pretend_cuda.py"] * SIMULATED, "-m", "dsclip"]
+    """Returns the arguments with which Python starts dsclip, on the simulated GPU if that is in use."""
+    simulator = [ROOT / "tests/pretend_cuda.py"] if SIMULATED else []
+    return [*simulator, "-m", "dsclip"]
 
 
-def dsclip(*words: object, **environment: object) -> dict[str, Any]:
-    return json.loads(run([sys.executable, *dsclip_command(), *words, "--json"], **environment))
+def dsclip(*arguments: object, **environment: object) -> dict[str, Any]:
+    """Runs a dsclip command in a subprocess, and returns the result that it prints with --json."""
+    return json.loads(run([sys.executable, *dsclip_command(), *arguments, "--json"], **environment))
 
 
 def write_json(path: Path, content: object) -> Path:
@@ -54,24 +62,24 @@ def write_json(path: Path, content: object) -> Path:
 
 
 def metrics(out: Path, steps: bool = True) -> list[dict[str, Any]]:
-    """A run's step rows, or else its evaluation rows."""
+    """Returns the rows of a run's metrics.jsonl: those of its steps, or with `steps=False` those of its evaluations."""
     rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if ("loss" in row) == steps]
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` in a fresh process, so that no measurement inherits memory from another.
+    """Calls `function` in a fresh process and returns its result, so that no measurement inherits another's memory.
 
-    It is forked from a server that has imported torch and open_clip, and has not touched CUDA.
+    The process is forked from a server that has imported torch and open_clip, and has not touched CUDA.
     """
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["open_clip", "torch._inductor.compile_fx"])
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_quietly, function, *arguments).result()
+        return pool.submit(_call_quietly, function, *arguments).result()
 
 
-def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+def _call_quietly(function: Callable[..., Any], *arguments: Any) -> Any:
     from dsclip.utils.console import stdout_sent_to
     from dsclip.utils.logs import quieten_libraries
 
@@ -81,54 +89,81 @@ def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-def fit(ds_config: dict[str, Any], options: dict[str, Any], train: Any = None) -> list[dict[str, Any]]:
-    """Train in this process, keep nothing, and return the steps' metrics."""
-    from dsclip import fit
+def train_config(options: dict[str, Any]) -> Any:
+    """Returns the `TrainConfig` that `dsclip train` would make of these flags."""
     from dsclip.cli.parsing import parse
+
+    return parse("train", flags(options))[0]
+
+
+def train_here(ds_config: dict[str, Any], options: dict[str, Any], train: Any = None) -> list[dict[str, Any]]:
+    """Trains in this process, without scoring or saving a model, and returns each step's metrics."""
+    from dsclip import fit
     from dsclip.run.loop import Run
     from dsclip.run.scoring import Scoring
 
     Run.finish = Scoring.score_if_due = lambda *_: None
     with tempfile.TemporaryDirectory() as folder:
         files = {"ds_config": write_json(Path(folder, "ds.json"), ds_config), "out": Path(folder, "run")}
-        return metrics(fit(parse("train", flags(files | {"save.keep": 0} | options))[0], train=train))
+        return metrics(fit(train_config(files | {"save.keep": 0} | options), train=train))
 
 
 def ds_config(batch: int, micro: int | str, precision: str, stage: int = 1, offload: bool = False) -> dict[str, Any]:
-    zero = {"stage": stage} | ({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if offload else {})
-    blocks = {"fp32": {}, "autocast": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}}
-    sizes = {"train_batch_size": batch, "train_micro_batch_size_per_gpu": micro}
-    return sizes | blocks.get(precision, {precision: {"enabled": True}}) | {"zero_optimization": zero}
+    """Returns a DeepSpeed config. `precision` is fp32, fp16, bf16 or autocast, and `stage` is ZeRO's."""
+    config: dict[str, Any] = {"train_batch_size": batch, "train_micro_batch_size_per_gpu": micro}
+    if precision == "autocast":
+        config["torch_autocast"] = {"enabled": True, "dtype": "bfloat16"}
+    elif precision != "fp32":
+        config[precision] = {"enabled": True}
+    config["zero_optimization"] = {"stage": stage}
+    if offload:
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+    return config
 
 
-def full_length_captions() -> None:
-    """From now on, this process trims no caption."""
+def stop_trimming_captions() -> None:
+    """Makes this process compute every caption at the full context length, padding included."""
     from dsclip.models.towers.text import CausalText, TextTower
 
     CausalText.lengths = TextTower.lengths
 
 
-def full_queue() -> None:
-    """From now on, a queue in this process counts as full, and so costs what it does in a long run."""
+def treat_queue_as_full() -> None:
+    """Makes every queue in this process count as full, so that it costs what it does in a long run."""
     from dsclip.objective.queue import Queue
 
     Queue.filled = property(lambda queue: queue.size)
 
 
 def after_each_update(action: Callable[[], object]) -> None:
-    """From now on, call this when DeepSpeed ends a step. Its optimizer steps once for each group of parameters."""
+    """Makes DeepSpeed call `action` at the end of each step.
+
+    An optimizer hook would not do, since DeepSpeed steps its optimizer once for each group of parameters.
+    """
     import deepspeed
 
-    stock = deepspeed.DeepSpeedEngine.step
+    original_step = deepspeed.DeepSpeedEngine.step
 
     def step(engine: Any) -> None:
-        stock(engine)
+        original_step(engine)
         action()
 
     deepspeed.DeepSpeedEngine.step = step
 
 
+def peak_resident_bytes() -> int:
+    """Returns the most host memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def child_cpu_seconds() -> float:
+    """Returns the CPU time of all child processes that have ended so far."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def machine() -> str:
+    """Describes this machine's device, cores and torch version."""
     import torch
 
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
@@ -136,12 +171,12 @@ def machine() -> str:
 
 
 def measured_on() -> str:
-    """The words that go before a table of figures."""
+    """Returns the line that goes before a table, such as "Measured on CPU, 2 cores, torch 2.14"."""
     return f"{'Simulated' if SIMULATED else 'Measured'} on {machine()}"
 
 
 def mixed_precision() -> str:
-    """The 16-bit type that this machine computes in."""
+    """Returns bf16, or fp16 on a GPU that lacks bf16."""
     import torch
 
     lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
@@ -153,7 +188,7 @@ def cpu_has_bf16() -> bool:
 
 
 def gpu_gib() -> float:
-    """The GPU's memory."""
+    """Returns the first GPU's total memory in GiB."""
     import torch
 
     return torch.cuda.get_device_properties(0).total_memory / GIB

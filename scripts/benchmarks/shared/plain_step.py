@@ -1,4 +1,4 @@
-"""A step of stock open_clip, with the memory table's first means. It runs on CUDA, or on fake tensors."""
+"""A step of stock open_clip in a plain loop, as the baseline for memory. It is traced, or runs on CUDA."""
 
 import functools
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from dsclip.objective.tiles import spans
 CHUNK = 256
 
 
-@dataclass(frozen=True)
-class Means:
-    mixed: bool = False
+@dataclass(frozen=True, kw_only=True)
+class Techniques:
+    """The ways of saving memory that a step uses."""
+
+    mixed_precision: bool = False
     checkpointing: bool = False
-    cache: bool = False
-    tiles: bool = False
+    gradient_cache: bool = False
+    tiled_loss: bool = False
     chunk: int = CHUNK
 
 
@@ -31,12 +33,13 @@ def _model(name: str, weights: bool) -> Model:
     return load_model(ModelConfig(name=name), weights=weights)
 
 
-def _gradient(model: Model, means: Means, batch: int, device: str, most_chunks: int | None = None) -> None:
+def _gradient(model: Model, techniques: Techniques, batch: int, device: str, max_chunks: int | None = None) -> None:
+    """Computes the gradient of a batch of blank pairs. With `max_chunks`, a gradient cache skips the later chunks."""
     clip = model.clip
-    clip.set_grad_checkpointing(means.checkpointing)
+    clip.set_grad_checkpointing(techniques.checkpointing)
     pixels = torch.zeros(batch, 3, *model.image_size, device=device)
     tokens = torch.ones(batch, model.context_length, dtype=torch.long, device=device)
-    autocast = functools.partial(torch.autocast, device, torch.bfloat16, enabled=means.mixed)
+    autocast = functools.partial(torch.autocast, device, torch.bfloat16, enabled=techniques.mixed_precision)
 
     def embed(rows: slice) -> list[torch.Tensor]:
         with autocast():
@@ -44,12 +47,13 @@ def _gradient(model: Model, means: Means, batch: int, device: str, most_chunks: 
 
     def backward_from_loss(embeddings: Any) -> None:
         with autocast():
-            loss = (clip_loss if means.tiles else ClipLoss())(*embeddings, clip.logit_scale.exp())
+            loss = (clip_loss if techniques.tiled_loss else ClipLoss())(*embeddings, clip.logit_scale.exp())
         loss.backward()
 
-    if not means.cache:
+    if not techniques.gradient_cache:
         return backward_from_loss(embed(slice(None)))
-    chunks, cached = spans(batch, means.chunk)[:most_chunks], torch.zeros(2, batch, model.embed_dim, device=device)
+    chunks = spans(batch, techniques.chunk)[:max_chunks]
+    cached = torch.zeros(2, batch, model.embed_dim, device=device)
     with torch.no_grad():
         for rows in chunks:
             cached[:, rows] = torch.stack(embed(rows))
@@ -59,23 +63,24 @@ def _gradient(model: Model, means: Means, batch: int, device: str, most_chunks: 
 
 
 @functools.cache
-def traced(name: str, means: Means, batch: int) -> int:
-    """Bytes of tensors at the peak. Chunks are alike, so two stand for all."""
+def traced_peak(name: str, techniques: Techniques, batch: int) -> int:
+    """Returns the traced peak of a step's tensors in bytes. Chunks are alike, so only two are traced."""
     model = _model(name, weights=False)
-    weights = 4 * sum(parameter.numel() for parameter in model.clip.parameters())
+    weight_bytes = 4 * sum(parameter.numel() for parameter in model.clip.parameters())
     with faked(model.clip), autocast_as_on_cuda():
-        return 3 * weights + trace_peak(lambda: _gradient(model, means, batch, "cpu", most_chunks=2))
+        # The trace sees neither the weights nor AdamW's two moments.
+        return 3 * weight_bytes + trace_peak(lambda: _gradient(model, techniques, batch, "cpu", max_chunks=2))
 
 
-def run_on_cuda(name: str, means: Means, batch: int) -> None:
-    """One step of AdamW, whose state exists beforehand as it does from the second step on."""
+def run_on_cuda(name: str, techniques: Techniques, batch: int) -> None:
+    """Takes one AdamW step at this batch, after a tiny one that creates the optimizer's state."""
     model = _model(name, weights=True)
     optimizer = torch.optim.AdamW(model.clip.cuda().parameters(), lr=0, fused=True)
     try:
-        _gradient(model, means, 2, "cuda")
+        _gradient(model, techniques, 2, "cuda")
         optimizer.step()
         optimizer.zero_grad()
-        _gradient(model, means, batch, "cuda")
+        _gradient(model, techniques, batch, "cuda")
         optimizer.step()
     finally:
         optimizer.zero_grad()

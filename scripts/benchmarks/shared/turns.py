@@ -1,7 +1,7 @@
-"""Times trainers side by side on a noisy machine.
+"""Times several trainers side by side, so that their ratios hold on a noisy machine.
 
-Every trainer stays alive in a process of its own, and they take one step each in turn. So a round's ratio compares
-steps that met nearly the same noise. A first step warms up, and counts the operations.
+Every trainer stays alive in a process of its own, and they take one step each in turn. So the steps of a round meet
+nearly the same noise. The first step is not timed: it warms up, and its operations are counted.
 dsclip's JSON says ZeRO 1, which in fp32 on one rank runs as ZeRO 0.
 """
 
@@ -9,7 +9,6 @@ import functools
 import importlib
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import time
@@ -22,14 +21,24 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from scripts.benchmarks import ROOT
 from scripts.benchmarks.shared import open_clip_peer, sentence_transformers_peer
-from scripts.benchmarks.shared.common import ROOT, after_each_update, ds_config, full_queue, write_json
+from scripts.benchmarks.shared.common import (
+    after_each_update,
+    ds_config,
+    peak_resident_bytes,
+    treat_queue_as_full,
+    write_json,
+)
 
 
 @dataclass
 class Trainer:
+    """One trainer's settings, and the measurements that `take_turns` fills in."""
+
     name: str
-    train: Callable[["Trainer", str, "Turns"], None]
+    train: Callable[["Trainer", str, "TurnTimer"], None]
+    """Trains on the shards with this pattern, and ends a turn after each step."""
     model: str
     micro: int
     chunks: int
@@ -39,16 +48,17 @@ class Trainer:
     checkout: Path = ROOT
     folder: Path = Path()
     seconds: list[float] = field(default_factory=list)
-    """Round by round."""
+    """The time of the step in each round."""
     peak_bytes: int = 0
     operations: int = 0
+    """The floating-point operations of the first step."""
 
     @property
     def batch(self) -> int:
         return self.micro * self.chunks
 
     @property
-    def gflop_a_pair(self) -> float:
+    def gflop_per_pair(self) -> float:
         return self.operations / self.batch / 1e9
 
     @property
@@ -56,12 +66,12 @@ class Trainer:
         return self.batch / statistics.median(self.seconds)
 
     def speedups(self, other: "Trainer") -> list[float]:
-        """Over the other, round by round."""
-        return [theirs / ours for theirs, ours in zip(other.seconds, self.seconds, strict=True)]
+        """Returns how many times as fast as `other` this trainer was in each round."""
+        return [baseline / seconds for baseline, seconds in zip(other.seconds, self.seconds, strict=True)]
 
 
-class Operations(TorchDispatchMode):
-    """Counts those of matrix products."""
+class OperationCounter(TorchDispatchMode):
+    """Counts the floating-point operations of matrix products."""
 
     count = 0
 
@@ -72,97 +82,105 @@ class Operations(TorchDispatchMode):
         return output
 
 
-class Turns:
-    """Pauses a trainer after each step."""
+class TurnTimer:
+    """Runs in a trainer's process. It reports each step's time, and then waits for the trainer's next turn."""
 
     def __init__(self, pipe: Any) -> None:
-        self._pipe, self._began, self._operations = pipe, time.perf_counter(), Operations()
+        self._pipe, self._turn_started, self._counter = pipe, time.perf_counter(), OperationCounter()
         self._has_counted = False
 
     def begin_counting(self) -> None:
-        self._operations.__enter__()
+        self._counter.__enter__()
 
     def count_from(self, owner: Any, name: str) -> None:
-        """Count operations from when this function is called, which begins the first step."""
-        stock = getattr(owner, name)
+        """Starts counting operations when the function `owner.name`, which begins the first step, is called."""
+        original = getattr(owner, name)
 
         def counting(*arguments: Any, **options: Any) -> Any:
             self.begin_counting()
-            return stock(*arguments, **options)
+            return original(*arguments, **options)
 
         setattr(owner, name, counting)
 
     def end_turn(self, *_: object) -> None:
-        seconds = time.perf_counter() - self._began
+        """Sends the step's seconds, the peak memory and the operations to the parent, and waits for the next turn."""
+        seconds = time.perf_counter() - self._turn_started
         if not self._has_counted:
-            self._operations.__exit__(None, None, None)
+            self._counter.__exit__(None, None, None)
             self._has_counted = True
-        self._pipe.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, self._operations.count))
+        self._pipe.send((seconds, peak_resident_bytes(), self._counter.count))
         self._pipe.recv()
-        self._began = time.perf_counter()
+        self._turn_started = time.perf_counter()
 
 
-def open_clip(trainer: Trainer, shards: str, turns: Turns) -> None:
-    open_clip_peer.enter()
+def train_open_clip(trainer: Trainer, shards: str, timer: TurnTimer) -> None:
+    open_clip_peer.use_packages()
     from open_clip_train import main
 
-    turns.count_from(main, "train_one_epoch")
-    register_optimizer_step_post_hook(turns.end_turn)
-    words = open_clip_peer.arguments(shards, trainer.micro, 0, trainer.model)
-    is_sigmoid = trainer.options.get("loss.kind") == "sigmoid"
-    words += open_clip_peer.step_arguments(trainer.chunks, trainer.precision, is_sigmoid)
+    timer.count_from(main, "train_one_epoch")
+    register_optimizer_step_post_hook(timer.end_turn)
+    words = open_clip_peer.trainer_flags(
+        shards,
+        model=trainer.model,
+        micro=trainer.micro,
+        chunks=trainer.chunks,
+        precision=trainer.precision,
+        is_sigmoid=trainer.options.get("loss.kind") == "sigmoid",
+        workers=0,
+    )
     main.main([*words, "--device", "cpu", "--logs", str(trainer.folder)])
 
 
-def sentence_transformers(trainer: Trainer, shards: str, turns: Turns) -> None:
-    """Its `model` is an exported folder. It records its steps as dsclip does."""
+def train_sentence_transformers(trainer: Trainer, shards: str, timer: TurnTimer) -> None:
+    """Trains the exported folder `trainer.model`, and writes a metrics.jsonl as dsclip does."""
     from dsclip.storage.run_folder import METRICS, write_rows
 
-    peer, rows = sentence_transformers_peer.Peer(Path(trainer.model), trainer.micro, trainer.precision), []
-    pieces = peer.pieces(shards, workers=0)
-    turns.begin_counting()
-    for metrics in peer.steps(pieces, trainer.chunks):
+    peer = sentence_transformers_peer.Peer(Path(trainer.model), trainer.micro, trainer.precision)
+    rows = []
+    chunks = peer.read_chunks(shards, workers=0)
+    timer.begin_counting()
+    for metrics in peer.steps(chunks, trainer.chunks):
         rows.append({name: float(value) for name, value in metrics.items()})
         write_rows(trainer.folder / "run" / METRICS, rows)
-        turns.end_turn()
+        timer.end_turn()
 
 
-def dsclip(trainer: Trainer, shards: str, turns: Turns) -> None:
+def train_dsclip(trainer: Trainer, shards: str, timer: TurnTimer) -> None:
     sys.path.insert(0, str(trainer.checkout))
-    import dsclip as package
+    import dsclip
 
-    is_released_layout = (trainer.checkout / "dsclip/training").is_dir()  # as in 7e8674d
-    loop = importlib.import_module("dsclip.training.trainer" if is_released_layout else "dsclip.run.loop")
-    turns.count_from(loop.Run, "loop")
-    after_each_update(turns.end_turn)
-    full_queue()
-    settings = write_json(trainer.folder / "ds.json", ds_config(trainer.batch, trainer.micro, trainer.precision))
-    config = package.TrainConfig(str(settings), str(trainer.folder / "run"), steps=1000)
-    config.data = package.DataConfig(shards, workers=0, cache_dir=str(trainer.folder / "cache"))
+    is_old_layout = (trainer.checkout / "dsclip/training").is_dir()  # as in release 7e8674d
+    loop = importlib.import_module("dsclip.training.trainer" if is_old_layout else "dsclip.run.loop")
+    timer.count_from(loop.Run, "loop")
+    after_each_update(timer.end_turn)
+    treat_queue_as_full()
+    ds_config_path = write_json(trainer.folder / "ds.json", ds_config(trainer.batch, trainer.micro, trainer.precision))
+    config = dsclip.TrainConfig(str(ds_config_path), str(trainer.folder / "run"), steps=1000)
+    config.data = dsclip.DataConfig(shards, workers=0, cache_dir=str(trainer.folder / "cache"))
     for flag, value in ({"model.name": trainer.model, "save.keep": 0} | trainer.options).items():
         *groups, name = flag.split(".")
         setattr(functools.reduce(getattr, groups, config), name, value)
-    package.fit(config)
+    dsclip.fit(config)
 
 
 def _train(trainer: Trainer, shards: str, pipe: Any) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    trainer.train(trainer, shards, Turns(pipe))
+    trainer.train(trainer, shards, TurnTimer(pipe))
 
 
 def take_turns(trainers: list[Trainer], shards: str, rounds: int, folder: Path) -> None:
-    """Fill in each trainer's figures. With no rounds, it only counts the operations."""
+    """Runs the trainers in turn, and fills in their measurements. With 0 rounds, it only counts operations."""
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
-    open_clip_peer.environment()
+    open_clip_peer.install_packages()
     try:
         for index, trainer in enumerate(trainers):
             trainer.folder = folder / str(index)
-            ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_train, args=(trainer, shards, theirs), daemon=True))
+            parent_end, child_end = context.Pipe()
+            processes.append(context.Process(target=_train, args=(trainer, shards, child_end), daemon=True))
             processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
-            _, trainer.peak_bytes, trainer.operations = ours.recv()
+            child_end.close()
+            pipes.append(parent_end)
+            _, trainer.peak_bytes, trainer.operations = parent_end.recv()
         for _ in range(rounds):
             for trainer, pipe in zip(trainers, pipes, strict=True):
                 pipe.send("go")

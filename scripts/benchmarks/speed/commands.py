@@ -1,9 +1,9 @@
-"""Each command as users call it, start-up included, beside its peer, on a small and a large input.
+"""Times each command as users call it, start-up included, beside another library, on a small and a large input.
 
 Every program runs on one core in fp32, and its time is its CPU seconds, so other work on the machine hardly counts.
 The images are JPEGs of 500 x 375 px, made of Flickr8k's photographs, with web captions. The model is ViT-B/32 with
-random weights unless --model names another. `check`, `pack` and `filter` are set beside decoding alone, so they take a
-tiny model.
+random weights unless --model names another. `check`, `pack` and `filter` are compared with decoding alone, so they take
+a tiny model.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import functools
 import io
 import json
 import os
-import resource
 import shutil
 import statistics
 import sys
@@ -21,13 +20,25 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from scripts.benchmarks import ROOT
 from scripts.benchmarks.shared import sentence_transformers_peer, shards
-from scripts.benchmarks.shared.common import ROOT, TINY_MODEL, dsclip, flags, in_own_process, measured_on, run, table
+from scripts.benchmarks.shared.common import (
+    TINY_MODEL,
+    child_cpu_seconds,
+    dsclip,
+    flags,
+    in_own_process,
+    measured_on,
+    run,
+    table,
+)
+from scripts.benchmarks.shared.shards import add_optional_data_flag
 
-PEERS = [sys.executable, ROOT / "scripts/benchmarks/shared/command_peers.py"]
+PEER_SCRIPT = [sys.executable, ROOT / "scripts/benchmarks/shared/command_peers.py"]
 PEER_PACKAGES = ("clip_benchmark==1.6.2", "faiss-cpu", "pycocoevalcap", "pycocotools")
 DSCLIP = [sys.executable, "-P", "-m", "dsclip"]
 """Without -P, the checkout in the working folder would stand in for any other."""
@@ -41,27 +52,30 @@ class Inputs:
 
     folder: Path
     data: Path | None
-    published: str | None
+    published_model: str | None
+    """The model that --model names, if any."""
 
     @functools.cached_property
     def model(self) -> Path | str:
-        """In transformers' format."""
-        return self.published or sentence_transformers_peer.export("ViT-B-32", self.folder / "vit")
+        """The model's folder or repository, in transformers' format."""
+        return self.published_model or sentence_transformers_peer.export("ViT-B-32", self.folder / "vit")
 
     @functools.cached_property
     def open_clip_model(self) -> str:
-        dsclip("export", self.named(self.model), "--format", "open_clip", "--out", self.folder / "open_clip")
+        dsclip("export", self.model_flag(self.model), "--format", "open_clip", "--out", self.folder / "open_clip")
         return f"local-dir:{self.folder / 'open_clip'}"
 
     @functools.cached_property
     def tiny_model(self) -> Path:
-        in_own_process(sentence_transformers_peer.write_first_weights, TINY_MODEL, self.folder / "tiny")
+        in_own_process(sentence_transformers_peer.write_initial_weights, TINY_MODEL, self.folder / "tiny")
         return self.folder / "tiny"
 
-    def named(self, model: Path | str) -> str:
+    def model_flag(self, model: Path | str) -> str:
+        """Returns the value of --model.name for a folder or a Hugging Face repository."""
         return str(model) if os.path.exists(model) else f"hf-hub:{model}"
 
     def photos(self, count: int) -> Path:
+        """Returns a folder of `count` JPEGs."""
         folder = self.folder / f"photos-{count}"
         if not folder.exists():
             folder.mkdir()
@@ -70,6 +84,7 @@ class Inputs:
         return folder
 
     def table(self, count: int) -> Path:
+        """Returns a CSV file of `count` pairs."""
         images = (path.relative_to(self.folder) for path in sorted(self.photos(count).iterdir()))
         path = self.folder / f"pairs-{count}.csv"
         with path.open("w", newline="") as file:
@@ -77,7 +92,7 @@ class Inputs:
         return path
 
     def benchmark(self, count: int) -> Path:
-        """A retrieval set in clip_benchmark's layout."""
+        """Returns a retrieval set of `count` images in clip_benchmark's layout."""
         root, captions = self.folder / f"benchmark-{count}", shards.captions(self.data)
         (root / "test").mkdir(parents=True, exist_ok=True)
         (root / "test/nshards.txt").write_text("1")
@@ -92,62 +107,70 @@ class Inputs:
         return root
 
     def index(self, rows: int, checkout: Path) -> Path:
-        """What that checkout's `embed` writes, with random embeddings in so many rows."""
+        """Returns an index in the format of that checkout's `embed`, with `rows` random embeddings."""
         folder = self.folder / f"index-{rows}-{checkout.name}"
         if folder.exists():
             return folder
-        embed = ["embed", self.photos(2), "--model.name", self.named(self.model), "--out", folder]
+        embed = ["embed", self.photos(2), "--model.name", self.model_flag(self.model), "--out", folder]
         run([*DSCLIP, *embed], checkout=checkout)
         width = np.load(folder / "images.npy").shape[1]
-        shared = self.folder / f"images-{rows}.npy"
-        if not shared.exists():
-            np.save(shared, np.random.default_rng(0).random((rows, width), np.float32) - 0.5)
+        embeddings_file = self.folder / f"images-{rows}.npy"
+        if not embeddings_file.exists():
+            np.save(embeddings_file, np.random.default_rng(0).random((rows, width), np.float32) - 0.5)
         (folder / "images.npy").unlink()
-        os.link(shared, folder / "images.npy")
+        os.link(embeddings_file, folder / "images.npy")
         np.save(folder / "checksums.npy", np.resize(np.load(folder / "checksums.npy"), rows))
         (folder / "samples.jsonl").write_text((folder / "samples.jsonl").read_text() * (rows // 2))
         return folder
 
 
-Programs = tuple[Callable[[Path], Command], Command]
-"""dsclip's command for a checkout, and the peer's."""
+class Programs(NamedTuple):
+    """The two commands that a case compares."""
+
+    dsclip: Callable[[Path], Command]
+    """Gives dsclip's command for a checkout."""
+    peer: Command
 
 
 def fine_tune(inputs: Inputs, size: int, out: Path, rank: int = 0) -> Programs:
-    given = {"config": "finetune", "model.name": inputs.named(inputs.model), "data.train": inputs.table(size)}
-    given |= {"epochs": 1, "step.batch": BATCH, "lora.rank": rank, "out": out}
+    options = {"config": "finetune", "model.name": inputs.model_flag(inputs.model), "data.train": inputs.table(size)}
+    options |= {"epochs": 1, "step.batch": BATCH, "lora.rank": rank, "out": out}
     peer = ["train_with_sentence_transformers", inputs.model, inputs.table(size), out, BATCH, rank]
-    return lambda _: [*DSCLIP, "train", *flags(given)], [*PEERS, *peer]
+    return Programs(lambda _: [*DSCLIP, "train", *flags(options)], [*PEER_SCRIPT, *peer])
 
 
 def embed(inputs: Inputs, size: int, out: Path) -> Programs:
-    own = [*DSCLIP, "embed", inputs.photos(size), "--model.name", inputs.named(inputs.model), "--out", out]
-    return lambda _: own, [*PEERS, "encode_with_sentence_transformers", inputs.model, inputs.photos(size), out]
+    command = [*DSCLIP, "embed", inputs.photos(size), "--model.name", inputs.model_flag(inputs.model), "--out", out]
+    return Programs(
+        lambda _: command, [*PEER_SCRIPT, "encode_with_sentence_transformers", inputs.model, inputs.photos(size), out]
+    )
 
 
 def encode_images(inputs: Inputs, size: int, out: Path) -> Programs:
-    own = [*PEERS, "encode_with_dsclip", inputs.named(inputs.model), inputs.photos(size), out]
-    return lambda _: own, embed(inputs, size, out)[1]
+    command = [*PEER_SCRIPT, "encode_with_dsclip", inputs.model_flag(inputs.model), inputs.photos(size), out]
+    return Programs(lambda _: command, embed(inputs, size, out).peer)
 
 
 def evaluate(inputs: Inputs, size: int, out: Path) -> Programs:
     root, model = inputs.benchmark(size), inputs.open_clip_model
-    own = [*DSCLIP, "evaluate", model, "--data.val", root / "test/0.tar", "--data.caption_lines", "separate"]
-    given = {"dataset": "wds/flickr8k", "dataset_root": root, "task": "zeroshot_retrieval", "model": model}
-    given |= {"pretrained": "none", "num_workers": 0, "output": out}
-    return lambda _: own, [sys.executable, "-m", "clip_benchmark.cli", "eval", *flags(given), "--no_amp"]
+    command = [*DSCLIP, "evaluate", model, "--data.val", root / "test/0.tar", "--data.caption_lines", "separate"]
+    options = {"dataset": "wds/flickr8k", "dataset_root": root, "task": "zeroshot_retrieval", "model": model}
+    options |= {"pretrained": "none", "num_workers": 0, "output": out}
+    return Programs(
+        lambda _: command, [sys.executable, "-m", "clip_benchmark.cli", "eval", *flags(options), "--no_amp"]
+    )
 
 
 def search(inputs: Inputs, size: int, out: Path) -> Programs:
-    peer = [*PEERS, "search_with_faiss", inputs.model, inputs.index(size, ROOT)]
-    return lambda checkout: [*PEERS, "search_with_dsclip", inputs.index(size, checkout)], peer
+    peer = [*PEER_SCRIPT, "search_with_faiss", inputs.model, inputs.index(size, ROOT)]
+    return Programs(lambda checkout: [*PEER_SCRIPT, "search_with_dsclip", inputs.index(size, checkout)], peer)
 
 
 def data_command(name: str, inputs: Inputs, size: int, out: Path) -> Programs:
-    more = {"check": ["--worst", 0], "pack": [], "filter": ["--top", 0.5]}[name]
+    extra_flags = {"check": ["--worst", 0], "pack": [], "filter": ["--top", 0.5]}[name]
     model = [] if name == "pack" else ["--model.name", inputs.tiny_model]
-    own = [*DSCLIP, name, inputs.table(size), "--out", out, *model, *more]
-    return lambda _: own, [*PEERS, "decode", inputs.photos(size)]
+    command = [*DSCLIP, name, inputs.table(size), "--out", out, *model, *extra_flags]
+    return Programs(lambda _: command, [*PEER_SCRIPT, "decode", inputs.photos(size)])
 
 
 TRAINER, ENCODE = "sentence-transformers' trainer", "sentence-transformers' `encode`"
@@ -164,6 +187,7 @@ CASES: dict[str, tuple[Callable[[Inputs, int, Path], Programs], str, tuple[int, 
 
 
 def peer_packages() -> Path:
+    """Installs `PEER_PACKAGES` into a folder unless they are there, and returns it."""
     folder = ROOT / "runs/command-peers"
     if not (folder / "faiss").is_dir():
         run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, *PEER_PACKAGES])
@@ -171,44 +195,47 @@ def peer_packages() -> Path:
 
 
 def cpu_seconds(command: Command, checkout: Path, scratch: Path) -> float:
-    """Of the whole program, from an empty cache. A search gives those of one warm query instead."""
+    """Returns the CPU seconds of a whole command with an empty cache, or for a search those of one warm query."""
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    said = run(command, checkout, PYTHONPATH=peer_packages(), XDG_CACHE_HOME=scratch / "cache")
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    if said.startswith('{"seconds"'):
-        return json.loads(said)["seconds"]
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    started = child_cpu_seconds()
+    output = run(command, checkout, PYTHONPATH=peer_packages(), XDG_CACHE_HOME=scratch / "cache")
+    if output.startswith('{"seconds"'):
+        return json.loads(output)["seconds"]
+    return child_cpu_seconds() - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
+    add_optional_data_flag(parser)
     parser.add_argument("--model", help="A CLIP or a SigLIP of transformers, as a folder or a repository.")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--sizes", nargs="+", type=int, help="In place of each case's own.")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--other", type=Path, help="Another checkout of dsclip, to time as well.")
-    given, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    rows = []
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
-    checkouts = [given.other.absolute(), ROOT] if given.other else [ROOT]
+    checkouts = [args.other.absolute(), ROOT] if args.other else [ROOT]
     with tempfile.TemporaryDirectory() as folder:
-        inputs, scratch = Inputs(Path(folder), given.data, given.model), Path(folder, "scratch")
-        for name in given.only:
+        inputs, scratch = Inputs(Path(folder), args.data, args.model), Path(folder, "scratch")
+        for name in args.only:
             programs, peer_name, sizes = CASES[name]
-            for size in given.sizes or sizes:
-                own, peer = programs(inputs, size, scratch / "out")
-                turns = [(peer, ROOT), *((own(checkout), checkout) for checkout in checkouts)]
-                rounds = [[cpu_seconds(*turn, scratch) for turn in turns] for _ in range(given.rounds)]
+            for size in args.sizes or sizes:
+                command_for, peer = programs(inputs, size, scratch / "out")
+                commands = [(peer, ROOT), *((command_for(checkout), checkout) for checkout in checkouts)]
+                rounds = [
+                    [cpu_seconds(*command_and_checkout, scratch) for command_and_checkout in commands]
+                    for _ in range(args.rounds)
+                ]
                 cells = [f"{statistics.median(seconds):.3g}" for seconds in zip(*rounds, strict=True)]
-                for column in range(1, len(turns)):
-                    cells[column] += f" ({statistics.median(each[0] / each[column] for each in rounds):.2f}x)"
+                for column in range(1, len(commands)):
+                    cells[column] += f" ({statistics.median(times[0] / times[column] for times in rounds):.2f}x)"
                 rows.append([name, f"{size:,}", peer_name, *cells])
                 print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    header = ["Command", "Images", "Peer", "Its seconds", *["The other checkout"] * bool(given.other), "dsclip"]
+    header = ["Command", "Images", "Peer", "Its seconds", *(["The other checkout"] if args.other else []), "dsclip"]
     print(f"{measured_on()}. In brackets is how many times as fast as the peer.\n\n{table(header, rows)}")
 
 

@@ -1,28 +1,28 @@
-"""The time of one optimizer update of ViT-B/32 through DeepSpeed: AdamW and Muon, each also offloaded."""
+"""Times one optimizer update of ViT-B/32 through DeepSpeed, with AdamW and with Muon, each also offloaded."""
 
 import argparse
 import time
 from typing import Any
 
-from scripts.benchmarks.accuracy.heads import MadeUpPairs
-from scripts.benchmarks.shared.common import fit, in_own_process, measured_on, table
+from scripts.benchmarks.shared.common import in_own_process, measured_on, table, train_here
+from scripts.benchmarks.shared.shards import OnePixelPairs
 
 
 def update_seconds(kind: str, offload: str) -> str:
-    """Of the second update, since the first also makes the optimizer's state."""
+    """Returns the CPU seconds of the second update, since the first also creates the optimizer's state."""
     from dsclip.step.step import Step
 
-    def timed(*given: Any) -> Any:
+    def timed_update(*arguments: Any) -> Any:
         started = time.process_time()
-        result = update(*given)
+        result = original_update(*arguments)
         times.append(time.process_time() - started)
         return result
 
-    update, times = Step.update, []
-    Step.update = timed
+    original_update, times = Step.update, []
+    Step.update = timed_update
     zero = {"stage": 2, "offload_optimizer": {"device": offload}}
     options = {"model.name": "ViT-B-32", "optim.kind": kind, "steps": 2, "data.workers": 0}
-    fit({"train_batch_size": 2, "zero_optimization": zero}, options, MadeUpPairs(4))
+    train_here({"train_batch_size": 2, "zero_optimization": zero}, options, OnePixelPairs(4))
     return f"{times[1]:.1f}"
 
 

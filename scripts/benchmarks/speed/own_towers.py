@@ -1,16 +1,14 @@
-"""Published networks as a user's own towers: each trains, resumes and loads, and its step is timed.
+"""Checks that published networks train, resume and load as a user's own towers, and times their step.
 
-The time stands beside that of a bare gradient cache in plain PyTorch on the same modules, which gets its tensors ready
-made, while dsclip's includes loading them. turns.py has the method.
+The baseline is a bare gradient cache in plain PyTorch on the same modules. It gets ready-made tensors, while dsclip's
+time includes loading them. shared/turns.py has the method.
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,10 +25,11 @@ from scripts.benchmarks.shared.common import (
     table,
     write_json,
 )
-from scripts.benchmarks.shared.shards import write_shards
-from scripts.benchmarks.shared.turns import Trainer, Turns
+from scripts.benchmarks.shared.shards import add_optional_data_flag, write_shards
+from scripts.benchmarks.shared.turns import Trainer, TurnTimer
 
-WIDTH, SIDE, LENGTH = 256, 160, 32
+EMBED_DIM, IMAGE_SIZE, CONTEXT_LENGTH = 256, 160, 32
+LOGIT_SCALE = 14.29
 MODELS = {
     "timm's ResNet-18 and MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
     "torchvision's MobileNetV3 and DistilBERT": "distilbert/distilbert-base-uncased",
@@ -38,13 +37,15 @@ MODELS = {
 
 
 class MeanPooled(nn.Module):
+    """A Hugging Face text encoder, with mean pooling and a projection."""
+
     def __init__(self, name: str) -> None:
         from transformers import AutoModel
 
         super().__init__()
         self.encoder = AutoModel.from_pretrained(name, use_kernels=False)
         self.encoder.pooler = None  # which would get no gradient
-        self.project = nn.Linear(self.encoder.config.hidden_size, WIDTH)
+        self.project = nn.Linear(self.encoder.config.hidden_size, EMBED_DIM)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         mask = (tokens != self.encoder.config.pad_token_id).float()
@@ -59,15 +60,15 @@ def towers(model: str) -> dsclip.DualEncoder:
 
     is_timm, tokenizer = model.startswith("timm"), AutoTokenizer.from_pretrained(MODELS[model])
     if is_timm:
-        image = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=WIDTH)
+        image = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=EMBED_DIM)
     else:
-        image = torchvision.models.mobilenet_v3_large(num_classes=WIDTH)
-    padding = {"padding": "max_length", "truncation": True, "max_length": LENGTH, "return_tensors": "pt"}
+        image = torchvision.models.mobilenet_v3_large(num_classes=EMBED_DIM)
+    padding = {"padding": "max_length", "truncation": True, "max_length": CONTEXT_LENGTH, "return_tensors": "pt"}
     return dsclip.DualEncoder(
         image,
         MeanPooled(MODELS[model]),
         tokenizer=lambda captions: tokenizer(captions, **padding).input_ids,
-        image_size=SIDE,
+        image_size=IMAGE_SIZE,
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
         pretrained=is_timm,
@@ -75,49 +76,52 @@ def towers(model: str) -> dsclip.DualEncoder:
 
 
 def _config(trainer: Trainer, shards: str, steps: int) -> dsclip.TrainConfig:
-    settings = write_json(trainer.folder / "ds.json", ds_config(trainer.batch, trainer.micro, "fp32"))
+    ds_config_path = write_json(trainer.folder / "ds.json", ds_config(trainer.batch, trainer.micro, "fp32"))
     data = dsclip.DataConfig(shards, workers=0, cache_dir=str(trainer.folder / "cache"))
-    return dsclip.TrainConfig(str(settings), str(trainer.folder / "run"), steps=steps, data=data)
+    return dsclip.TrainConfig(str(ds_config_path), str(trainer.folder / "run"), steps=steps, data=data)
 
 
-def with_dsclip(trainer: Trainer, shards: str, pauses: Turns) -> None:
+def train_dsclip(trainer: Trainer, shards: str, timer: TurnTimer) -> None:
     from dsclip.run.loop import Run
 
-    pauses.count_from(Run, "loop")
-    after_each_update(pauses.end_turn)
+    timer.count_from(Run, "loop")
+    after_each_update(timer.end_turn)
     dsclip.fit(_config(trainer, shards, 1000), towers=partial(towers, trainer.model))
 
 
-def bare(trainer: Trainer, shards: str, pauses: Turns) -> None:
-    described = towers(trainer.model)
-    modules = nn.ModuleList([described.image, described.text]).train()
+def train_bare_cache(trainer: Trainer, shards: str, timer: TurnTimer) -> None:
+    """Trains the same towers with a gradient cache in plain PyTorch, on one fixed batch."""
+    encoder = towers(trainer.model)
+    modules = nn.ModuleList([encoder.image, encoder.text]).train()
     for norm in modules.modules():
-        if isinstance(norm, nn.BatchNorm2d) and described.pretrained:
+        if isinstance(norm, nn.BatchNorm2d) and encoder.pretrained:
             norm.eval()
     optimizer = torch.optim.AdamW(modules.parameters(), 1e-5, fused=True)
-    tokens = described.tokenizer([f"a photograph of {count} dogs" for count in range(trainer.batch)])
-    inputs = [torch.randn(trainer.batch, 3, SIDE, SIDE).split(trainer.micro), tokens.split(trainer.micro)]
-    pauses.begin_counting()
+    tokens = encoder.tokenizer([f"a photograph of {count} dogs" for count in range(trainer.batch)])
+    inputs = [torch.randn(trainer.batch, 3, IMAGE_SIZE, IMAGE_SIZE).split(trainer.micro), tokens.split(trainer.micro)]
+    timer.begin_counting()
     while True:
-        states, cached = [], []
+        rng_states, cached = [], []
         for module, chunks in zip(modules, inputs, strict=True):
-            states.append(torch.get_rng_state())
+            rng_states.append(torch.get_rng_state())
             with torch.no_grad():
                 cached.append(torch.cat([F.normalize(module(chunk)) for chunk in chunks]).requires_grad_())
-        logits, targets = 14.29 * cached[0] @ cached[1].T, torch.arange(trainer.batch)
+        image_embeddings, text_embeddings = cached
+        logits = LOGIT_SCALE * image_embeddings @ text_embeddings.T
+        targets = torch.arange(trainer.batch)
         ((F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2).backward()
-        for module, chunks, state, embeddings in zip(modules, inputs, states, cached, strict=True):
+        for module, chunks, state, embeddings in zip(modules, inputs, rng_states, cached, strict=True):
             torch.set_rng_state(state)
             for chunk, gradient in zip(chunks, embeddings.grad.split(trainer.micro), strict=True):
                 F.normalize(module(chunk)).backward(gradient)
         nn.utils.clip_grad_norm_(modules.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        pauses.end_turn()
+        timer.end_turn()
 
 
 def train_resume_and_load(model: str, shards: str, folder: Path) -> str:
-    trainer, build = Trainer("", with_dsclip, model, micro=4, chunks=2, folder=folder), partial(towers, model)
+    trainer, build = Trainer("", train_dsclip, model, micro=4, chunks=2, folder=folder), partial(towers, model)
     for steps in (2, 3):
         out = dsclip.fit(_config(trainer, shards, steps), towers=build)
     embeddings = dsclip.load(out / "model", towers=build).encode_texts(["a dog", "a boat"])
@@ -127,22 +131,23 @@ def train_resume_and_load(model: str, shards: str, folder: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
+    add_optional_data_flag(parser)
     parser.add_argument("--micro", type=int, default=8)
     parser.add_argument("--chunks", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=5)
-    given, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    rows = []
     for model in MODELS:
         with tempfile.TemporaryDirectory() as scratch:
-            shards = write_shards(Path(scratch, "shards"), given.data, 2, 4 * given.micro * given.chunks)
-            works = in_own_process(train_resume_and_load, model, shards, Path(scratch))
-            sizes: Any = (model, given.micro, given.chunks)
-            plain, own = trainers = [Trainer("A bare cache", bare, *sizes), Trainer("dsclip", with_dsclip, *sizes)]
-            turns.take_turns(trainers, shards, given.rounds, Path(scratch))
-        ratios = plain.speedups(own)
-        rows.append([model, works, f"{statistics.median(ratios):.2f}", ", ".join(f"{each:.2f}" for each in ratios)])
+            shards = write_shards(Path(scratch, "shards"), args.data, 2, 4 * args.micro * args.chunks)
+            verdict = in_own_process(train_resume_and_load, model, shards, Path(scratch))
+            bare_trainer = Trainer("A bare cache", train_bare_cache, model, args.micro, args.chunks)
+            dsclip_trainer = Trainer("dsclip", train_dsclip, model, args.micro, args.chunks)
+            turns.take_turns([bare_trainer, dsclip_trainer], shards, args.rounds, Path(scratch))
+        ratios = bare_trainer.speedups(dsclip_trainer)
+        rows.append([model, verdict, f"{statistics.median(ratios):.2f}", ", ".join(f"{ratio:.2f}" for ratio in ratios)])
     header = ["Towers", "Trains, resumes and loads", "Time over a bare cache's", "By round"]
-    print(f"{measured_on()}, {given.chunks} chunks of {given.micro}.\n\n{table(header, rows)}")
+    print(f"{measured_on()}, {args.chunks} chunks of {args.micro}.\n\n{table(header, rows)}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""What each saving gives, whether time per pair stays flat as the batch grows, and what the loss costs.
+"""Times what each optimisation of the step saves, whether a pair's time grows with the batch, and the loss alone.
 
 One engine takes ViT-B/32 steps on batches that are already loaded, and the variants alternate.
 """
 
 import argparse
 import dataclasses
-import os
 import statistics
 import tempfile
 import time
@@ -42,12 +41,14 @@ from dsclip.step.step import Step
 from dsclip.step.workload import Workload
 from dsclip.utils.logs import quieten_libraries
 from scripts.benchmarks.shared.common import ds_config, gpu_gib, measured_on, mixed_precision, table
-from scripts.benchmarks.shared.shards import write_shards
+from scripts.benchmarks.shared.shards import add_optional_data_flag, write_shards
 
 CUDA = torch.cuda.is_available()
 # Keeping all eight chunks' graphs takes about 27 GiB at 256, so a smaller GPU gets smaller chunks.
 MICRO, ROUNDS = (min(256, 32 * max(1, int(gpu_gib() / 5.5))), 5) if CUDA else (4, 3)
 LARGE_BATCH = 32768
+Variant = tuple[dict[str, int], list[Any]]
+"""The changes to a step's chunking, and the patches that turn optimisations off."""
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -59,18 +60,20 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def operations(action: Callable[[], object]) -> float:
-    """In matrix products. Unlike a time, the count has no noise."""
+    """Returns the operations in the action's matrix products. Unlike a time, that count has no noise."""
     with FlopCounterMode(display=False) as counter:
         action()
     return counter.get_total_flops()
 
 
-def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
-    """Each row's changes to the chunking, and the patches that undo the savings of later rows."""
+def variants(step: Step) -> dict[str, Variant]:
+    """Returns the table's rows, each with one more optimisation than the row before."""
     forward = Stack.forward
     padded = patch.object(step, "cutter", dataclasses.replace(step.cutter, packs_captions=False))
     every_token = patch.object(Stack, "forward", lambda stack, x, at, _=None: PADDED.pick(forward(stack, x, None), at))
-    unsorted = patch.object(TokenChunks, "by_length", lambda t, n, _, comm: TokenChunks.in_order(t, n, MICRO, comm))
+    unsorted = patch.object(
+        TokenChunks, "by_length", lambda tokens, lengths, _, comm: TokenChunks.in_order(tokens, lengths, MICRO, comm)
+    )
     untrimmed = patch.object(CausalText, "lengths", TextTower.lengths)
     all_kept = {"kept_image_chunks": 8, "kept_text_chunks": 8}
     return {
@@ -85,79 +88,91 @@ def variants(step: Step) -> dict[str, tuple[dict[str, int], list[Any]]]:
     }
 
 
-def train(step: Step, whole: Batch, pairs: int, chunks: int) -> None:
-    """Steps of this many chunks, over the first `pairs` pairs."""
+def train(step: Step, batch: Batch, pairs: int, chunks: int) -> None:
+    """Trains on the first `pairs` pairs of `batch`, in steps of `chunks` chunks."""
     for rows in spans(pairs, chunks * MICRO):
-        step.update(step.gradient(Batch.made_up(whole.pixels.whole()[rows], whole.tokens[rows]), 1))
+        step.update(step.gradient(Batch.made_up(batch.pixels.whole()[rows], batch.tokens[rows]), 1))
 
 
-def time_savings(step: Step, whole: Batch, compiled: bool) -> None:
-    base, pairs = step.chunking, 8 * MICRO
+def time_savings(step: Step, batch: Batch, compiled: bool) -> None:
+    """Prints the table of the variants' operations and speeds."""
+    base_chunking, pairs = step.chunking, 8 * MICRO
 
     def per_pair(measure: Callable[..., float], changes: dict[str, int], patches: list[Any]) -> float:
         with ExitStack() as stack:
-            for each in (patch.object(step, "chunking", dataclasses.replace(base, **changes)), *patches):
-                stack.enter_context(each)
-            return measure(lambda: train(step, whole, pairs, 8)) / pairs
+            for active_patch in (
+                patch.object(step, "chunking", dataclasses.replace(base_chunking, **changes)),
+                *patches,
+            ):
+                stack.enter_context(active_patch)
+            return measure(lambda: train(step, batch, pairs, 8)) / pairs
 
-    def alternately(runs: dict[str, tuple[dict[str, int], list[Any]]]) -> dict[str, list[float]]:
+    def time_alternately(runs: dict[str, Variant]) -> dict[str, list[float]]:
         for run in list(runs.values())[: None if CUDA else 1]:  # warm-up
             per_pair(seconds, *run)
         rounds = [{name: per_pair(seconds, *run) for name, run in runs.items()} for _ in range(ROUNDS)]
-        return {name: [found[name] for found in rounds] for name in runs}
+        return {name: [times[name] for times in rounds] for name in runs}
 
-    found = alternately(variants(step))
-    work = {name: f"{per_pair(operations, *variant) / 1e9:.1f}" for name, variant in variants(step).items()}
+    times_by_variant = time_alternately(variants(step))
+    gflop = {name: f"{per_pair(operations, *variant) / 1e9:.1f}" for name, variant in variants(step).items()}
     if compiled:
         step.towers.compile_blocks()
-        found |= alternately({"The default with `--step.compile`": ({"kept_image_chunks": 1}, [])})
-    first, rows = statistics.median(next(iter(found.values()))), []
-    for name, times in found.items():
-        middle, low, high = (f"{1 / f(times):,.{0 if CUDA else 2}f}" for f in (statistics.median, max, min))
-        rows.append([name, work.get(name, ""), middle, f"{low} to {high}", f"{first / statistics.median(times):.2f}x"])
+        times_by_variant |= time_alternately({"The default with `--step.compile`": ({"kept_image_chunks": 1}, [])})
+    plain_time = statistics.median(next(iter(times_by_variant.values())))
+    rows = []
+    for name, times in times_by_variant.items():
+        median, low, high = (f"{1 / pick(times):,.{0 if CUDA else 2}f}" for pick in (statistics.median, max, min))
+        rows.append(
+            [name, gflop.get(name, ""), median, f"{low} to {high}", f"{plain_time / statistics.median(times):.2f}x"]
+        )
     print(table([f"8 chunks of {MICRO}", "GFLOP a pair", "Pairs/s", "Range", "Ratio"], rows))
 
 
-def time_scaling(step: Step, whole: Batch) -> None:
-    """The same pairs as ten steps of 8 chunks and as one of 80, so that both meet as much of the machine's noise."""
-    pairs = len(whole.tokens)
-    train(step, whole, pairs if CUDA else 8 * MICRO, 8)  # warm-up
-    rounds = [[seconds(partial(train, step, whole, pairs, chunks)) for chunks in (8, 80)] for _ in range(ROUNDS)]
+def time_scaling(step: Step, batch: Batch) -> None:
+    """Prints a pair's time in one step of 80 chunks over that in ten steps of 8, and the loss's share of a step.
+
+    Both take the same pairs, so that they meet as much of the machine's noise.
+    """
+    pairs = len(batch.tokens)
+    train(step, batch, pairs if CUDA else 8 * MICRO, 8)  # warm-up
+    rounds = [[seconds(partial(train, step, batch, pairs, chunks)) for chunks in (8, 80)] for _ in range(ROUNDS)]
     ratios = ", ".join(f"{many / few:.3f}x" for few, many in rounds)
     print(f"With no graph kept, a pair's time at 80 chunks over its time at 8 is, by round: {ratios}.")
 
     images, texts = F.normalize(torch.randn(2, LARGE_BATCH, 512, device=step.comm.device), dim=2)
-    loss = min(seconds(lambda: infonce(images, texts, step.temperature.scale, step.comm)) for _ in range(ROUNDS))
-    share = loss / (loss + LARGE_BATCH / pairs * statistics.median(many for _, many in rounds))
-    print(f"The loss alone at batch {LARGE_BATCH:,} takes {loss:.3g} s: {share:.1%} of an extrapolated step.\n")
+    loss_seconds = min(
+        seconds(lambda: infonce(images, texts, step.temperature.scale, step.comm)) for _ in range(ROUNDS)
+    )
+    share = loss_seconds / (loss_seconds + LARGE_BATCH / pairs * statistics.median(many for _, many in rounds))
+    print(f"The loss alone at batch {LARGE_BATCH:,} takes {loss_seconds:.3g} s: {share:.1%} of an extrapolated step.\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
+    add_optional_data_flag(parser)
     parser.add_argument("--compile", action="store_true", help="Add a row for torch.compile.")
     parser.add_argument("--only", choices=("savings", "scaling"), help="Run one of the two parts.")
-    given = parser.parse_args()
+    args = parser.parse_args()
     quieten_libraries()
     comm, config, pairs = join(), TrainConfig(), 80 * MICRO
     model = starting_model(config)
     settings = resolve(ds_config(8 * MICRO, MICRO, mixed_precision() if CUDA else "fp32", 1), 1, comm.device)
     rule = UpdateRule.read(settings, Schedule(1e-5, 0, 10**4, 0.2), OptimConfig(warmup=0))
     with tempfile.TemporaryDirectory() as folder:
-        dataset = open_dataset(write_shards(Path(folder, "shards"), given.data, 8, pairs // 8), DataConfig())
+        dataset = open_dataset(write_shards(Path(folder, "shards"), args.data, 8, pairs // 8), DataConfig())
         reader = TrainingReader(dataset, Transform.of(model.preprocess), model.tokenizer, 0, True)
         with closing(Loader(reader, pairs, None)) as loader:
             loaded = next(loader.batches([range(pairs)]))
             (images,) = loaded.pixels.chunks([slice(0, pairs)], pinned=CUDA)
-            whole = Batch.made_up(images, loaded.tokens)
+            batch = Batch.made_up(images, loaded.tokens)
             step, _ = assemble(
                 config, model, Workload.of(config, model), settings, Chunking(MICRO, MICRO * 77, 0), rule, comm
             )
             print(f"{measured_on()}.\n")
-            if given.only != "savings":
-                time_scaling(step, whole)
-            if given.only != "scaling":
-                time_savings(step, whole, given.compile)
+            if args.only != "savings":
+                time_scaling(step, batch)
+            if args.only != "scaling":
+                time_savings(step, batch, args.compile)
 
 
 if __name__ == "__main__":

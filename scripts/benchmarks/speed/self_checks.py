@@ -1,10 +1,10 @@
-"""What the self-checks cost: their time as a fraction of an hour, and on a GPU their peak beside the step's.
+"""Measures the self-checks' time as a fraction of an hour's run, and on a GPU their peak memory beside the step's.
 
     python -m scripts.benchmarks.speed.self_checks [--precision bf16] [--stage 2]
     torchrun --nproc_per_node 2 -m scripts.benchmarks.speed.self_checks
     DSCLIP_SIMULATE_GPU=1 python -m scripts.benchmarks.speed.self_checks
 
-No check depends on the batch, so a small one serves. It also gives the step its lowest peak.
+No check depends on the batch, so the batch is small. That also gives the step its lowest peak.
 """
 
 import argparse
@@ -17,14 +17,13 @@ from typing import Any
 import torch
 
 from dsclip import fit
-from dsclip.cli.parsing import parse
 from dsclip.dist.comm import join
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.saving import Saver
 from dsclip.run.scoring import Scoring
 from dsclip.step.step import Step
 from dsclip.verify.self_check import SelfCheck
-from scripts.benchmarks.shared.common import ds_config, flags, machine, table, write_json
+from scripts.benchmarks.shared.common import ds_config, machine, table, train_config, write_json
 
 PAIRS_PER_RANK = 2
 # With the default flags an hour has two checkpoints by the clock and a last one, and the first update is checked.
@@ -42,16 +41,16 @@ seconds: defaultdict[str, float] = defaultdict(float)
 peaks: defaultdict[str, int] = defaultdict(int)
 
 
-def measure(part: str, owner: type, method: str, on_gpu: bool) -> None:
-    """Note the longest time and the highest peak of this method's calls."""
-    stock = getattr(owner, method)
+def instrument(part: str, owner: type, method: str, on_gpu: bool) -> None:
+    """Wraps a method so that it records its longest time in `seconds` and its highest GPU memory in `peaks`."""
+    original = getattr(owner, method)
 
-    def measured(*arguments: Any, **named: Any) -> Any:
+    def measured(*arguments: Any, **keywords: Any) -> Any:
         if on_gpu:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
         started = time.perf_counter()
-        result = stock(*arguments, **named)
+        result = original(*arguments, **keywords)
         if on_gpu:
             torch.cuda.synchronize()
             peaks[part] = max(peaks[part], torch.cuda.max_memory_allocated())
@@ -66,25 +65,26 @@ def main() -> None:
     parser.add_argument("--model", default="ViT-B-32")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--stage", type=int, default=1)
-    options, comm = parser.parse_args(), join()
+    args = parser.parse_args()
+    comm = join()
     Scoring.is_due = lambda *_: False
     for part, (owner, method) in PARTS.items():
-        measure(part, owner, method, comm.device.type == "cuda")
+        instrument(part, owner, method, comm.device.type == "cuda")
 
-    with tempfile.TemporaryDirectory() as own_folder:
-        config = ds_config(PAIRS_PER_RANK * comm.world, PAIRS_PER_RANK, options.precision, options.stage)
-        write_json(Path(own_folder, "ds.json"), config)
-        folder = Path(comm.exchange("folder", own_folder)[0])
-        run = {"ds_config": folder / "ds.json", "out": folder / "run", "model.name": options.model}
-        run |= {"steps": 2, "queue.size": 64, "data.workers": 0}
-        fit(parse("train", flags(run))[0])
+    with tempfile.TemporaryDirectory() as rank_folder:
+        config = ds_config(PAIRS_PER_RANK * comm.world, PAIRS_PER_RANK, args.precision, args.stage)
+        write_json(Path(rank_folder, "ds.json"), config)
+        folder = Path(comm.exchange("folder", rank_folder)[0])
+        options = {"ds_config": folder / "ds.json", "out": folder / "run", "model.name": args.model}
+        options |= {"steps": 2, "queue.size": 64, "data.workers": 0}
+        fit(train_config(options))
         comm.exchange("done")
     if comm.rank == 0:
         rows = [(part, f"{seconds[part]:.2f}", f"{peaks[part] / 2**20:,.0f}" if peaks[part] else "") for part in PARTS]
-        print(f"\n{options.model}, {options.precision}, ZeRO {options.stage}, ranks: {comm.world}, {machine()}")
+        print(f"\n{args.model}, {args.precision}, ZeRO {args.stage}, ranks: {comm.world}, {machine()}")
         print(table(["Part", "Seconds", "GPU peak, MiB"], rows))
-        in_an_hour = sum(count * seconds[part] for part, count in CHECKS_IN_AN_HOUR.items())
-        print(f"The checks take {in_an_hour:.1f} s of an hour: {in_an_hour / 3600:.2%}.")
+        seconds_per_hour = sum(count * seconds[part] for part, count in CHECKS_IN_AN_HOUR.items())
+        print(f"The checks take {seconds_per_hour:.1f} s of an hour: {seconds_per_hour / 3600:.2%}.")
 
 
 if __name__ == "__main__":

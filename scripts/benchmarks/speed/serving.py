@@ -1,11 +1,10 @@
-"""Each model's ONNX export beside dsclip's encoder: the largest difference on real photographs, and the time.
+"""Compares each model's ONNX export with dsclip's encoder: the largest difference on photographs, and the time.
 
-A model is anything that `dsclip export` takes. Where sentence-transformers loads it, that is compared too.
+A model is anything that `dsclip export` takes. If sentence-transformers loads it, that is compared too.
 """
 
 import argparse
 import io
-import os
 import statistics
 import tempfile
 import time
@@ -17,50 +16,53 @@ import torch
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
-from dsclip import DataConfig, load
-from dsclip.data.find.resolver import open_dataset
+from dsclip import load
 from dsclip.models.formats.onnx_encoder import Encoder
 from scripts.benchmarks.shared.common import dsclip, measured_on, table
+from scripts.benchmarks.shared.flickr import add_flickr_flag, read_flickr
 
 BATCHES, ROUNDS = (1, 7), 9
 
 
-def time_ratio(served: object, ours: object, method: str, inputs: list) -> str:
-    """From the raw input, in turns."""
+def time_both(onnx_encoder: object, torch_encoder: object, method: str, inputs: list) -> str:
+    """Returns the median CPU milliseconds of `method` on raw inputs, as "ONNX / PyTorch". The two take turns."""
     times: list[list[float]] = [[], []]
     for _ in range(ROUNDS):
-        for encoder, own in zip((served, ours), times, strict=True):
+        for encoder, encoder_times in zip((onnx_encoder, torch_encoder), times, strict=True):
             started = time.process_time()
             getattr(encoder, method)(inputs)
-            own.append(1000 * (time.process_time() - started))
+            encoder_times.append(1000 * (time.process_time() - started))
     return "{:.0f} / {:.0f}".format(*map(statistics.median, times))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help="Has flickr8k/.")
-    given = parser.parse_args()
-    photographs = open_dataset(str(given.data / "flickr8k/test::split=all"), DataConfig(workers=0))
-    samples = [photographs.read(number) for number in range(7)]
+    add_flickr_flag(parser)
+    args = parser.parse_args()
+    samples = read_flickr(args.data, "test", limit=max(BATCHES))
     images = [Image.open(io.BytesIO(sample.image)) for sample in samples]
     captions = [samples[0].captions[0], "dog", " ".join(samples[1].captions * 3), *samples[2].captions[:4]]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     torch.set_num_threads(1)
     rows = []
-    for model in given.models:
+    for model in args.models:
         with tempfile.TemporaryDirectory() as folder:
             dsclip("export", model, "--format", "onnx", "--out", f"{folder}/onnx")
-            served, ours = Encoder(f"{folder}/onnx", sess_options=options), load(model, device="cpu")
-        expected = np.concatenate([ours.encode_images(images), ours.encode_texts(captions)])
-        found = [np.concatenate([served.encode_images(images, n), served.encode_texts(captions, n)]) for n in BATCHES]
-        row = [model, f"{np.abs(found - expected).max():.0e}", ""]
+            onnx_encoder, torch_encoder = Encoder(f"{folder}/onnx", sess_options=options), load(model, device="cpu")
+        expected = np.concatenate([torch_encoder.encode_images(images), torch_encoder.encode_texts(captions)])
+        onnx_embeddings = [
+            np.concatenate([onnx_encoder.encode_images(images, size), onnx_encoder.encode_texts(captions, size)])
+            for size in BATCHES
+        ]
+        row = [model, f"{np.abs(onnx_embeddings - expected).max():.0e}", ""]
         if Path(model, "modules.json").exists():
-            theirs = SentenceTransformer(model, device="cpu")
-            row[-1] = f"{np.abs(np.concatenate([theirs.encode(images), theirs.encode(captions)]) - expected).max():.0e}"
+            peer = SentenceTransformer(model, device="cpu")
+            peer_embeddings = np.concatenate([peer.encode(images), peer.encode(captions)])
+            row[-1] = f"{np.abs(peer_embeddings - expected).max():.0e}"
         for method, inputs in (("encode_images", images), ("encode_texts", captions)):
-            row += [time_ratio(served, ours, method, inputs[:size]) for size in BATCHES]
+            row += [time_both(onnx_encoder, torch_encoder, method, inputs[:size]) for size in BATCHES]
         rows.append(row)
         print(row, flush=True)
     header = ["Model", "ONNX differs by", "sentence-transformers by", "1 image", "7 images", "1 caption", "7 captions"]

@@ -1,8 +1,7 @@
-"""dsclip beside its peers: ViT-B/32 on the same machine, data, precision and threads.
+"""Times ViT-B/32 in dsclip, open_clip and sentence-transformers, on the same data, precision and threads.
 
-Runs alternate, each in a fresh process, and one clock times them all: from one optimizer step to the next.
-On CUDA a run goes on with a batch that is already decoded, which shows the step without its loader.
-On a CPU, where steps are slow and noisy, in_turn.py gives steadier ratios.
+The runs alternate, each in a fresh process, and are all timed from one optimizer step to the next. On CUDA, a run then
+repeats its last batch, which times the step without its loader. On a CPU, in_turn.py gives steadier ratios.
 """
 
 import argparse
@@ -10,8 +9,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -33,15 +30,16 @@ from scripts.benchmarks.shared.common import (
     TINY_MODEL,
     after_each_update,
     ds_config,
-    fit,
-    full_queue,
     gpu_gib,
     in_own_process,
     measured_on,
     mixed_precision,
+    peak_resident_bytes,
     table,
+    train_here,
+    treat_queue_as_full,
 )
-from scripts.benchmarks.shared.shards import write_shards
+from scripts.benchmarks.shared.shards import add_optional_data_flag, write_shards
 
 CHUNKS = 16
 SHARDS = 32
@@ -56,46 +54,55 @@ SIGMOID = {"loss.kind": "sigmoid"}
 ACCUMULATED = QUEUE | {"step.cache": False}
 WORKERS = default_workers()
 Results = dict[str, list[dict[str, Any]]]
+"""Maps a case's name to what `measure` returned in each round."""
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepCounts:
     warm_up: int
     loaded: int
+    """Timed steps whose batches come from the loader."""
     preloaded: int
-    """Steps on batches that are already loaded."""
+    """Timed steps that repeat the last batch, and so leave the loader out."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """One run to time, which is one row of the table."""
+
     name: str
     batch: int
     micro: int
     precision: str
     model: str
-    steps: Steps
+    steps: StepCounts
     trainer: str = "open_clip"
-    against: "Case | None" = None
+    baseline: "Case | None" = None
     """The run of open_clip that this one is compared with."""
     options: dict[str, Any] = field(default_factory=dict)
     memory_fraction: float | None = 1.0
-    """dsclip's budget, as a fraction of that run's peak. None leaves the chunks as a recipe has them."""
+    """dsclip's budget, as a fraction of the baseline's peak. None leaves the chunks as a recipe has them."""
     long_captions: bool = False
 
     def versus(self, name: str, **changes: Any) -> "Case":
-        """A run to compare with this one, by default of dsclip."""
-        return dataclasses.replace(self, **{"name": name, "trainer": "dsclip", "against": self} | changes)
+        """Returns a case that has this one as its baseline. Its trainer is dsclip unless `changes` names another."""
+        return dataclasses.replace(self, **{"name": name, "trainer": "dsclip", "baseline": self} | changes)
 
 
 def baselines(small: bool) -> tuple[Case, Case]:
-    """open_clip with accumulation and without, sized for this machine."""
+    """Returns open_clip's runs with gradient accumulation and without, sized for this machine."""
     if small:
-        model, micro, plain_batch, steps = TINY_MODEL, 2, 16, Steps(1, 1, 2)
+        model, micro, plain_batch, steps = TINY_MODEL, 2, 16, StepCounts(1, 1, 2)
     elif CUDA:
-        fitting = int((gpu_gib() - 4) / PLAIN_GIB_PER_PAIR) // 32 * 32
-        model, micro, plain_batch, steps = "ViT-B-32", min(256, fitting), min(768, fitting), Steps(3, 6, 9)
+        largest_batch = int((gpu_gib() - 4) / PLAIN_GIB_PER_PAIR) // 32 * 32
+        model, micro, plain_batch, steps = (
+            "ViT-B-32",
+            min(256, largest_batch),
+            min(768, largest_batch),
+            StepCounts(3, 6, 9),
+        )
     else:
-        model, micro, plain_batch, steps = "ViT-B-32", 8, 64, Steps(1, 2, 0)
+        model, micro, plain_batch, steps = "ViT-B-32", 8, 64, StepCounts(1, 2, 0)
     precision = mixed_precision() if CUDA else "fp32"
     return (
         Case(f"open_clip, `--accum-freq {CHUNKS}`", CHUNKS * micro, micro, precision, model, steps),
@@ -104,12 +111,12 @@ def baselines(small: bool) -> tuple[Case, Case]:
 
 
 def with_sentence_transformers(accumulating: Case) -> list[Case]:
-    """That run, and the other peer at the same batch and chunks."""
+    """Returns this case and, if sentence-transformers is installed, its run at the same batch and chunk size."""
     other = accumulating.versus("sentence-transformers, cached loss", trainer="sentence-transformers")
     return [accumulating, other] if sentence_transformers_peer.is_installed() else [accumulating]
 
 
-def cases(small: bool) -> list[Case]:
+def all_cases(small: bool) -> list[Case]:
     accumulating, plain = baselines(small)
     sigmoid = dataclasses.replace(accumulating, name=f"{accumulating.name} `--siglip`", options=SIGMOID)
     autocast = [accumulating.versus("dsclip, autocast", precision="autocast")]
@@ -128,9 +135,9 @@ def cases(small: bool) -> list[Case]:
 
 
 def main_cases(small: bool) -> list[Case]:
-    """The main recipe. open_clip keeps its whole batch of images on the GPU, so its own batch is smaller."""
+    """Returns the main recipe and its baselines. open_clip's batch is smaller, since its images all stay on the GPU."""
     accumulating, _ = baselines(small)
-    recipe: dict[str, Any] = {"batch": 32768, "micro": 512, "options": QUEUE, "steps": Steps(1, 2, 0)}
+    recipe: dict[str, Any] = {"batch": 32768, "micro": 512, "options": QUEUE, "steps": StepCounts(1, 2, 0)}
     if small or not CUDA:
         recipe = {"options": QUEUE | {"queue.size": 64} if small else QUEUE}
     return [
@@ -141,13 +148,15 @@ def main_cases(small: bool) -> list[Case]:
 
 
 class Finished(Exception):
+    """Ends a trainer once all its steps are timed."""
+
     pass
 
 
 class Clock:
     """Notes the time at the end of each step, and ends the run after the last."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StepCounts) -> None:
         self._steps = steps
         self.times: list[float] = []
 
@@ -158,21 +167,21 @@ class Clock:
         if len(self.times) == sum(dataclasses.astuple(self._steps)):
             raise Finished
 
-    def then_repeated(
-        self, batches: Iterable[Any], a_step: int = 1, hold: Callable[[Any], Any] = lambda batch: batch
+    def repeat_last_step(
+        self, batches: Iterable[Any], batches_per_step: int = 1, hold: Callable[[Any], Any] = lambda batch: batch
     ) -> Iterator[Any]:
-        """The loader's batches, and when those have been timed, the last step's again and again."""
+        """Yields the loader's batches until those steps are timed, and then the last step's batches without end."""
         batches = iter(batches)
         for _ in range(self._steps.warm_up + self._steps.loaded):
             last = []
-            for batch in itertools.islice(batches, a_step):
+            for batch in itertools.islice(batches, batches_per_step):
                 last.append(batch)
                 yield batch
         yield from itertools.cycle([hold(batch) for batch in last])
 
 
 def train_open_clip(case: Case, shards: str, clock: Clock) -> None:
-    open_clip_peer.enter()
+    open_clip_peer.use_packages()
     from open_clip_train import main
 
     class Batches:
@@ -180,37 +189,44 @@ def train_open_clip(case: Case, shards: str, clock: Clock) -> None:
             self.loader, self.num_batches, self.num_samples = loader, loader.num_batches, loader.num_samples
 
         def __iter__(self) -> Iterator[Any]:
-            return clock.then_repeated(self.loader, case.batch // case.micro)
+            return clock.repeat_last_step(self.loader, case.batch // case.micro)
 
     def train_one_epoch(state: Any, data: Any, *rest: Any, **options: Any) -> None:
         data["train"].dataloader = Batches(data["train"].dataloader)
-        stock(state, data, *rest, **options)
+        original_epoch(state, data, *rest, **options)
 
     register_optimizer_step_post_hook(clock.tick)
-    stock, main.train_one_epoch = main.train_one_epoch, train_one_epoch
-    words = open_clip_peer.arguments(shards, case.micro, WORKERS, case.model)
-    words += open_clip_peer.step_arguments(case.batch // case.micro, case.precision, case.options == SIGMOID)
+    original_epoch, main.train_one_epoch = main.train_one_epoch, train_one_epoch
+    words = open_clip_peer.trainer_flags(
+        shards,
+        model=case.model,
+        micro=case.micro,
+        chunks=case.batch // case.micro,
+        precision=case.precision,
+        is_sigmoid=case.options == SIGMOID,
+        workers=WORKERS,
+    )
     words += ["--device", "cuda" if CUDA else "cpu"]
     with tempfile.TemporaryDirectory() as logs:
         main.main([*words, "--logs", logs])
 
 
 def train_sentence_transformers(case: Case, shards: str, clock: Clock) -> None:
-    """Its `model` is an exported folder."""
+    """Trains the exported folder `case.model`."""
     peer = sentence_transformers_peer.Peer(Path(case.model), case.micro, case.precision)
     chunks = case.batch // case.micro
-    for _ in peer.steps(clock.then_repeated(peer.pieces(shards, WORKERS), chunks), chunks):
+    for _ in peer.steps(clock.repeat_last_step(peer.read_chunks(shards, WORKERS), chunks), chunks):
         clock.tick()
 
 
-def decoded(batch: Any) -> Any:
-    """A batch that holds its images. The loader's own gives them up in its step, and would decode them again."""
+def with_images_held(batch: Any) -> Any:
+    """Returns a batch that keeps its images. The loader's batch frees them in a step, and would decode them again."""
     from dsclip.data.load.batch import HeldPixels
 
     return dataclasses.replace(batch, pixels=HeldPixels(batch.pixels.whole()))
 
 
-def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None:
+def train_dsclip(case: Case, shards: str, clock: Clock, baseline_bytes: int) -> None:
     from dsclip.data.load.loader import Loader
     from dsclip.engine.startup import deepspeed
     from dsclip.memory.estimate import CUDA_CONTEXT_BYTES
@@ -219,43 +235,47 @@ def train_dsclip(case: Case, shards: str, clock: Clock, peer_bytes: int) -> None
     deepspeed()
     after_each_update(clock.tick)
     Fitting.rehearse = lambda fitting: None  # it would take time, and is not timed
-    full_queue()
+    treat_queue_as_full()
     batches = Loader.batches
-    Loader.batches = lambda loader, positions, _: clock.then_repeated(batches(loader, positions), hold=decoded)
+    Loader.batches = lambda loader, positions, _: clock.repeat_last_step(
+        batches(loader, positions), hold=with_images_held
+    )
     options = {"model.name": case.model, "data.train": shards, "data.workers": WORKERS, "steps": 1000}
     if case.memory_fraction:
         # A budget counts the context, which the allocator's peak does not; resident memory counts the libraries.
-        outside = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES
-        for_queue = QUEUE_BYTES if "queue.size" in case.options and not CUDA else 0
-        options["memory"] = f"{(case.memory_fraction * peer_bytes - outside + for_queue) / GIB:.3f}GiB"
-    fit(ds_config(case.batch, case.micro or "auto", case.precision), options | case.options)
+        unbudgeted_bytes = -CUDA_CONTEXT_BYTES if CUDA else psutil.Process().memory_info().rss + HEAP_WASTE_BYTES
+        queue_bytes = QUEUE_BYTES if "queue.size" in case.options and not CUDA else 0
+        options["memory"] = f"{(case.memory_fraction * baseline_bytes - unbudgeted_bytes + queue_bytes) / GIB:.3f}GiB"
+    train_here(ds_config(case.batch, case.micro or "auto", case.precision), options | case.options)
 
 
-def measure(case: Case, shards: str, peer_bytes: int) -> dict[str, Any]:
+def measure(case: Case, shards: str, baseline_bytes: int) -> dict[str, Any]:
+    """Runs a case, and returns its peak `bytes` and its pairs a second on `loaded` and on `preloaded` batches."""
+
     def pairs_per_second(times: list[float]) -> float | None:
         return case.batch * (len(times) - 1) / (times[-1] - times[0]) if times else None
 
     clock, steps = Clock(case.steps), case.steps
     with contextlib.suppress(Finished):
         if case.trainer == "dsclip":
-            train_dsclip(case, shards, clock, peer_bytes)
+            train_dsclip(case, shards, clock, baseline_bytes)
         elif case.trainer == "open_clip":
             train_open_clip(case, shards, clock)
         else:
             train_sentence_transformers(case, shards, clock)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
-        "bytes": torch.cuda.max_memory_allocated() if CUDA else resident,
+        "bytes": torch.cuda.max_memory_allocated() if CUDA else peak_resident_bytes(),
         "loaded": pairs_per_second(clock.times[steps.warm_up - 1 : steps.warm_up + steps.loaded]),
         # The loaders' queues take a few steps to fill up and fall idle.
         "preloaded": pairs_per_second(clock.times[steps.warm_up + steps.loaded + steps.preloaded // 3 :]),
     }
 
 
-def matrix_peak(mixed: bool) -> float:
-    """The best of some large products, in operations a second."""
+def peak_matmul_flops(mixed: bool) -> float:
+    """Returns the best FLOP/s of ten large matrix products, in 16 bits if `mixed`."""
     mixed_dtype = torch.bfloat16 if mixed_precision() == "bf16" else torch.float16
-    side, dtype = 256 if SIMULATED else 8192 if CUDA else 2048, mixed_dtype if mixed else torch.float32
+    dtype = mixed_dtype if mixed else torch.float32
+    side = 256 if SIMULATED else 8192 if CUDA else 2048
     matrix, seconds = torch.randn(side, side, dtype=dtype, device="cuda" if CUDA else "cpu"), []
     for _ in range(10):
         started = time.perf_counter()
@@ -264,60 +284,71 @@ def matrix_peak(mixed: bool) -> float:
     return 2 * side**3 / min(seconds)
 
 
-def run_cases(chosen: list[Case], data: Path | None, rounds: int) -> Results:
-    """Each case's figures, round by round."""
-    open_clip_peer.environment()
-    results: Results = {case.name: [] for case in chosen}
+def run_cases(cases: list[Case], data: Path | None, rounds: int) -> Results:
+    """Measures every case once in each round. A baseline must come before the cases that refer to it."""
+    open_clip_peer.install_packages()
+    results: Results = {case.name: [] for case in cases}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # An epoch is whole batches, or a step could meet a sample twice, and would encode its caption once.
-        epoch = math.lcm(SHARDS, *(case.batch for case in chosen if case.trainer == "dsclip"))
-        lengths = {case.long_captions for case in chosen}
+        epoch = math.lcm(SHARDS, *(case.batch for case in cases if case.trainer == "dsclip"))
+        lengths = {case.long_captions for case in cases}
         shards = {long: write_shards(folder / str(long), data, SHARDS, epoch // SHARDS, long=long) for long in lengths}
-        ready = list(chosen)
-        for index, case in enumerate(chosen):
+        runnable = list(cases)
+        for index, case in enumerate(cases):
             if case.trainer == "sentence-transformers":
                 exported = sentence_transformers_peer.export(case.model, folder)
-                ready[index] = dataclasses.replace(case, model=str(exported))
-        for _, case in itertools.product(range(rounds), ready):
-            peer_bytes = results[case.against.name][-1]["bytes"] if case.against else 0
-            results[case.name].append(in_own_process(measure, case, shards[case.long_captions], peer_bytes))
+                runnable[index] = dataclasses.replace(case, model=str(exported))
+        for _, case in itertools.product(range(rounds), runnable):
+            baseline_bytes = results[case.baseline.name][-1]["bytes"] if case.baseline else 0
+            results[case.name].append(in_own_process(measure, case, shards[case.long_captions], baseline_bytes))
             print(f"\n{case.name}: {results[case.name][-1]}", file=sys.stderr, flush=True)
     return results
 
 
-def report(chosen: list[Case], results: Results, peak: float) -> str:
+def report(cases: list[Case], results: Results, peak: float) -> str:
     def figures(case: Case, kind: str) -> list[float]:
         return [result[kind] for result in results[case.name] if result[kind]]
 
     def speed_and_ratio(case: Case, kind: str) -> list[str]:
-        own, digits = figures(case, kind), 0 if CUDA else 2
-        if not own:
+        speeds = figures(case, kind)
+        digits = 0 if CUDA else 2
+        if not speeds:
             return ["", ""]
-        speed = f"{statistics.mean(own):,.{digits}f}"
-        spread = f" ± {(max(own) - min(own)) / 2:,.{digits}f}" if len(own) > 1 else ""
-        return [speed + spread, f"{sum(own) / sum(figures(case.against, kind)):.2f}x" if case.against else ""]
+        speed = f"{statistics.mean(speeds):,.{digits}f}"
+        spread = f" ± {(max(speeds) - min(speeds)) / 2:,.{digits}f}" if len(speeds) > 1 else ""
+        return [speed + spread, f"{sum(speeds) / sum(figures(case.baseline, kind)):.2f}x" if case.baseline else ""]
 
     rows = []
-    for case in chosen:
+    for case in cases:
         speeds = speed_and_ratio(case, "loaded") + (speed_and_ratio(case, "preloaded") if CUDA else [])
-        of_peak = statistics.mean(figures(case, "preloaded") or figures(case, "loaded")) * PLAIN_FLOPS / peak
+        fraction_of_peak = statistics.mean(figures(case, "preloaded") or figures(case, "loaded")) * PLAIN_FLOPS / peak
         memory = f"{max(figures(case, 'bytes')) / GIB:.1f}"
-        rows.append([case.name, f"{case.batch:,}", *speeds, memory, f"{of_peak:.0%}" * (case.model == "ViT-B-32")])
-    header = ["Run", "Batch", "Pairs/s", "Ratio", *["Without the loader", "Ratio"] * CUDA, "Peak GiB", "Of peak FLOP/s"]
+        rows.append(
+            [
+                case.name,
+                f"{case.batch:,}",
+                *speeds,
+                memory,
+                f"{fraction_of_peak:.0%}" if case.model == "ViT-B-32" else "",
+            ]
+        )
+    gpu_columns = ["Without the loader", "Ratio"] if CUDA else []
+    header = ["Run", "Batch", "Pairs/s", "Ratio", *gpu_columns, "Peak GiB", "Of peak FLOP/s"]
     return f"{measured_on()}; matrix products peak at {peak / 1e12:.3g} TFLOP/s.\n\n{table(header, rows)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA"), help="Has flickr8k/ and captions/.")
+    add_optional_data_flag(parser)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--main", action="store_true", help="Only the main recipe and its baseline.")
     parser.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
-    given = parser.parse_args()
-    chosen, data = (main_cases if given.main else cases)(given.small), None if given.small else given.data
-    results = run_cases(chosen, data, given.rounds)
-    print(report(chosen, results, in_own_process(matrix_peak, CUDA)))
+    args = parser.parse_args()
+    cases = main_cases(args.small) if args.main else all_cases(args.small)
+    data = None if args.small else args.data
+    results = run_cases(cases, data, args.rounds)
+    print(report(cases, results, in_own_process(peak_matmul_flops, CUDA)))
     print(
         "Real photographs and web captions." if data else "Synthetic images, and random words as long as web captions."
     )

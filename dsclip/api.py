@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from dsclip.config import ModelConfig, TrainConfig
 from dsclip.config.values import Precision, with_flags
-from dsclip.dist.comm import Comm, join
+from dsclip.dist.comm import Comm, join_ranks
 from dsclip.dist.machine import local_device
 from dsclip.errors import require
-from dsclip.models.own.dual_encoder import DualEncoder, PythonTowers
+from dsclip.models.custom.dual_encoder import DualEncoder, PythonTowers
 from dsclip.objective.infonce import infonce
-from dsclip.step.passes.gradcache import TowerPass, replay, unchanged
+from dsclip.step.passes.gradcache import TowerPass, replay, restoring_buffers
 from dsclip.utils.precision import precision_restored
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def fit(
     # Imported here, so that using only `clip_loss` or `cached_backward` imports no trainer, open_clip or Pillow.
     from dsclip.data.read.python_data import PythonData
     from dsclip.dist.supervisor import Supervisor
-    from dsclip.run.own_parts import OwnParts, with_own_towers
+    from dsclip.run.custom_parts import CustomParts, with_custom_towers
     from dsclip.run.train import train as run_training
 
     for split, rows in (("val", val), ("train", train)):
@@ -87,8 +87,8 @@ def fit(
             require(not getattr(config.data, split), f"Give {split}= or data.{split}, not both.")
             config = with_flags(config, {f"data.{split}": PythonData.of(rows, split)})
     if towers is not None:
-        config = with_own_towers(config, towers)
-    comm = join()
+        config = with_custom_towers(config, towers)
+    comm = join_ranks()
     supervisor = Supervisor(comm, config.timeout)
     callback_errors: list[Exception] = []
 
@@ -102,7 +102,7 @@ def fit(
 
     try:
         with supervisor.failing_together(), supervisor.saving_on_interrupt(), precision_restored():
-            folder = run_training(config, comm, supervisor, report_metrics, OwnParts(loss, augment))
+            folder = run_training(config, comm, supervisor, report_metrics, CustomParts(loss, augment))
     except KeyboardInterrupt:
         if not callback_errors:
             raise
@@ -133,7 +133,7 @@ def load(
     from dsclip.models.loading.load import load_trained_model
 
     require(not (towers and pretrained), "With towers=, the weights come from the folder. Leave pretrained= out.")
-    name = os.fspath(model) if towers is None else PythonTowers.of(towers, folder=os.fspath(model))
+    name = os.fspath(model) if towers is None else PythonTowers.from_function(towers, folder=os.fspath(model))
     loaded = load_trained_model(ModelConfig(name=name, pretrained=pretrained))
     return Encoder(loaded, local_device() if device is None else torch.device(device), precision)
 
@@ -224,6 +224,6 @@ def cached_backward(
                 output.backward(gradient)
 
     gradients = [(tower, rows.grad) for tower, rows in zip(passes, embeddings, strict=True) if rows.grad is not None]
-    with unchanged(list(model.buffers())):
+    with restoring_buffers(list(model.buffers())):
         replay(gradients, backward)
     return loss_value.detach()

@@ -22,7 +22,7 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def suggestion(word: str, known_words: Iterable[str]) -> str:
+def did_you_mean(word: str, known_words: Iterable[str]) -> str:
     """Returns " Did you mean ...?" with the known words nearest to `word`, or the empty string if none is near."""
     by_lower_case = {name.lower(): name for name in known_words}
     suffix = f".{word.lower().lstrip('-')}"
@@ -45,7 +45,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def library_call(message: str) -> Iterator[None]:
+def as_user_error(message: str) -> Iterator[None]:
     """Turns any exception from the block into a `UserError` that reads "`message`: cause".
 
     Wrap one call that hands the user's input to a library. Keep dsclip's own code outside the block, so that its

@@ -11,10 +11,10 @@ from dsclip.cli import suspects
 from dsclip.cli.options import CheckConfig
 from dsclip.config import EvalConfig
 from dsclip.data.find.dataset import Dataset, describe_reading
-from dsclip.data.find.sides import count_copies, open_sides
-from dsclip.data.load.bad_samples import crowding, too_many_bad
+from dsclip.data.find.train_eval import count_copies, open_train_eval_data
+from dsclip.data.load.bad_samples import find_bad_cluster, too_many_bad
 from dsclip.data.load.learnable import why_nothing_is_learnt
-from dsclip.data.sample import by_cause
+from dsclip.data.sample import commonest_causes
 from dsclip.data.tools.inspection import Findings, inspect
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
@@ -26,7 +26,7 @@ from dsclip.report import sheet
 from dsclip.storage import run_folder
 from dsclip.utils.console import say
 from dsclip.utils.seeds import derive_seed
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 SHOWN_SAMPLES, SHOWN_CAUSES = 24, 5
 NEAR_DUPLICATES_FILE = "near_duplicates.jsonl"
@@ -71,7 +71,7 @@ def _report_counts(dataset: Dataset, findings: Findings, prefix: str) -> dict[st
             say(f"  {source.name}: {len(source) - bad_count:,} good, {bad_count:,} bad")
         for name, text in describe_reading(source).items():
             say(f"  {name:11} {text}")
-    for count, cause, example in by_cause(list(findings.bad.values()), SHOWN_CAUSES):
+    for count, cause, example in commonest_causes(list(findings.bad.values()), SHOWN_CAUSES):
         say(f"  {count:,} x {cause} ({example})")
     leftovers = dataset.leftovers()
     for line in leftovers.lines():
@@ -103,8 +103,8 @@ def _report_statistics(findings: Findings, model: Model) -> dict[str, Any]:
     }
     describe_range = "{least:,} to {most:,}, median {median:,}, 95% within {p95:,}".format_map
     say(
-        f"  duplicates  {counted(result['duplicate_pictures'], 'image')} (byte for byte), "
-        f"{counted(result['duplicate_captions'], 'caption')}\n"
+        f"  duplicates  {pluralize(result['duplicate_pictures'], 'image')} (byte for byte), "
+        f"{pluralize(result['duplicate_captions'], 'caption')}\n"
         f"  captions    {len(captions):,}; tokens {describe_range(result['caption_tokens'])}; "
         f"{result['truncated_captions']:,} cut at {model.context_length}\n"
         f"  images      shorter side {describe_range(result['shorter_side'])}; "
@@ -112,7 +112,7 @@ def _report_statistics(findings: Findings, model: Model) -> dict[str, Any]:
     )
     if negatives := int(images["negatives"].sum()):
         result["hard_negatives"] = negatives
-        say(f"  negatives   {negatives:,}, for {counted(int((images['negatives'] > 0).sum()), 'image')}")
+        say(f"  negatives   {negatives:,}, for {pluralize(int((images['negatives'] > 0).sum()), 'image')}")
     return result
 
 
@@ -123,7 +123,7 @@ def _bad_sample_warning(dataset: Dataset, findings: Findings, max_bad_share: flo
         return "Evaluation would stop, because a validation source has no sample that can be read."
     if not len(findings.images) or too_many_bad(len(findings.bad), len(dataset), max_bad_share):
         return "Training would stop on so many." if is_training else "Evaluation would stop on so many."
-    if is_training and (worst_cluster := crowding(dataset, list(findings.bad), max_bad_share)):
+    if is_training and (worst_cluster := find_bad_cluster(dataset, list(findings.bad), max_bad_share)):
         fraction, part = worst_cluster
         return (
             f"Training might stop where the bad samples crowd together: {fraction:.1%} of what it draws with {part}, "
@@ -148,11 +148,13 @@ def _write_contact_sheet(
         suspect_lists.append(suspects.worst_pairs(trained_model, dataset, config))
         result["worst_pairs"] = suspect_lists[-1].rows
 
-    transform = Transform.of(model.preprocess).augmenting(config.data, config.model)
+    transform = Transform.of(model.preprocess).with_augmentation(config.data, config.model)
     previews = _preview_cells(dataset, findings.images["number"], transform, config.data.augment and is_training)
     sections = [("As the model will see them", previews)]
     for suspect_list in suspect_lists:
-        cells = [(sheet.whole(dataset.read(sample_id).image), text) for sample_id, text in suspect_list.examples]
+        cells = [
+            (sheet.uncropped_cell(dataset.read(sample_id).image), text) for sample_id, text in suspect_list.examples
+        ]
         if cells:
             sections.append((suspect_list.heading, cells))
     image_path, page_path = out / "contact_sheet.png", out / "contact_sheet.html"
@@ -172,9 +174,9 @@ def run(config: CheckConfig) -> dict[str, Any]:
     data, out = config.data, Path(config.out).expanduser()
     require(data.train or data.val, "No data was given. Name some: dsclip check SOURCE")
     require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
-    model = load_model(config.model, weights=False)
-    sides = open_sides(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=model.pixel_range)
-    training, validation = sides.training, sides.validation
+    model = load_model(config.model, with_weights=False)
+    datasets = open_train_eval_data(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=model.pixel_range)
+    training, validation = datasets.training, datasets.validation
     out.mkdir(parents=True, exist_ok=True)
     workers = cores_per_rank() if data.workers is None else data.workers
 
@@ -189,9 +191,9 @@ def run(config: CheckConfig) -> dict[str, Any]:
         say(why_unlearnable)
     result: dict[str, Any] = {"passed": not (why_unlearnable or any(warnings))} | results[0]
     if len(inspected) == 2:
-        if skipped_copies := count_copies(sides, data, Comm()):
-            say(f"Training will skip {counted(skipped_copies, 'sample')}, as copies of images that are scored.")
-        result |= {"validation": results[1], "shared_images": len(sides.left_out) + skipped_copies}
+        if skipped_copies := count_copies(datasets, data, Comm()):
+            say(f"Training will skip {pluralize(skipped_copies, 'sample')}, as copies of images that are scored.")
+        result |= {"validation": results[1], "shared_images": len(datasets.left_out) + skipped_copies}
 
     faults = [fault for _, findings in inspected for fault in findings.bad.values()]
     run_folder.write_rows(out / run_folder.BAD_SAMPLES, faults)

@@ -8,11 +8,11 @@ import re
 from typing import Any
 
 from dsclip.config import ModelConfig
-from dsclip.config.values import listed
+from dsclip.config.values import as_list
 from dsclip.engine.json.file import read_ds_config
 from dsclip.errors import require
 from dsclip.models.names import check_model_flags
-from dsclip.utils.redaction import describe_missing
+from dsclip.utils.redaction import missing_data_message
 
 # A pattern, a variable, a URL, a command, or a source with options of its own.
 _NOT_A_PLAIN_PATH = re.compile(r"[{*?\[$:]")
@@ -23,7 +23,7 @@ def _require_paths_exist(values: list[str]) -> None:
     """Raises `UserError` if a source that is given as a plain path does not exist."""
     paths = (os.path.expanduser(value) for value in values if not _NOT_A_PLAIN_PATH.search(value))
     missing = [path for path in paths if not os.path.exists(path)]
-    require(not missing, describe_missing(missing, values))
+    require(not missing, missing_data_message(missing, values))
 
 
 def check_before_imports(command: str, config: Any) -> None:
@@ -40,9 +40,9 @@ def check_before_imports(command: str, config: Any) -> None:
             check_model_flags(model)
     if hasattr(config, "data") and command not in ("plan", "verify"):  # those two can do without the data
         if command != "evaluate":
-            _require_paths_exist(listed(config.data.train))
-        _require_paths_exist(listed(config.data.val))
-    for run in listed(getattr(config, "runs", None) or getattr(config, "run", None)):
+            _require_paths_exist(as_list(config.data.train))
+        _require_paths_exist(as_list(config.data.val))
+    for run in as_list(getattr(config, "runs", None) or getattr(config, "run", None)):
         require(
             os.path.exists(run) or (command == "export" and run.startswith("hf-hub:")),
             f"{run} is not a run's folder: it does not exist.",

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 
 from dsclip.cli.options import EmbedConfig, column_names
-from dsclip.config.values import listed
+from dsclip.config.values import as_list
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.probing import some_samples
+from dsclip.data.find.probing import probe_samples
 from dsclip.data.find.resolver import Purpose, Resolver
 from dsclip.data.load.bad_samples import too_many_bad
 from dsclip.data.sample import describe_fault
 from dsclip.data.tools.packing import require_few_bad
 from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import supervised
-from dsclip.embeddings import indexing, origin
+from dsclip.embeddings import indexing, provenance
 from dsclip.embeddings.embedder import Embedder
 from dsclip.embeddings.precision import autocast_dtype
-from dsclip.errors import UserError, require, suggestion
+from dsclip.errors import UserError, did_you_mean, require
 from dsclip.migrate.embeddings import upgrade_index, upgraded_manifest
 from dsclip.migrate.secrets import redacted_row
-from dsclip.models.formats.fingerprint import model_record
+from dsclip.models.formats.fingerprint import fingerprint_record
 from dsclip.models.loading.load import describe_model, load_trained_model
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES
@@ -34,9 +34,9 @@ from dsclip.storage.embedding_store import UNREADABLE, require_disk_space, write
 from dsclip.storage.index_folder import SAMPLES, IndexFolder
 from dsclip.storage.index_writer import NO_IMAGE, IndexWriter
 from dsclip.utils.console import notice, say
-from dsclip.utils.files import Locked, locked
+from dsclip.utils.files import LockHeld, file_lock
 from dsclip.utils.redaction import public_flags, public_name
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 LOCK_SECONDS = 3
 """How long to wait for the folder's lock, since a killed process's workers hold it a moment longer."""
@@ -52,10 +52,10 @@ def _lock_folder(out: Path, manifest: dict[str, Any], exit_stack: ExitStack) -> 
     require(is_index_or_empty, f"{out} is not empty. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
     try:
-        exit_stack.enter_context(locked(out / ".lock", LOCK_SECONDS))
-    except Locked:
+        exit_stack.enter_context(file_lock(out / ".lock", LOCK_SECONDS))
+    except LockHeld:
         raise UserError(f"Another `dsclip embed` is writing to {out}. Wait for it.") from None
-    index_folder.settle(out)
+    index_folder.install_next_state(out)
     if not index_folder.read_manifest(out):
         write_manifest(out, manifest | {"finished": False})
 
@@ -67,10 +67,12 @@ def _require_same_model(out: Path, model: Model, manifest: dict[str, Any]) -> se
     """
     stored_manifest = index_folder.read_manifest(out)
     reusable_towers = (
-        origin.same_towers(model, stored_manifest, manifest["fingerprints"]) if "model" in stored_manifest else set()
+        provenance.matching_towers(model, stored_manifest, manifest["fingerprints"])
+        if "model" in stored_manifest
+        else set()
     )
     require(
-        origin.is_same_model(reusable_towers, stored_manifest),
+        provenance.is_same_model(reusable_towers, stored_manifest),
         f"{out} holds the embeddings of another model. Delete it, or choose another folder.",
     )
     if "text" in reusable_towers:
@@ -84,11 +86,11 @@ def _existing_index(config: EmbedConfig, out: Path, dataset: Dataset) -> IndexFo
     if not stored_manifest["finished"]:
         return None
     index = IndexFolder(out)
-    sources = list(map(public_name, listed(config.data.train)))
-    stored_sources = listed(upgraded_manifest(stored_manifest)["data"]["train"])
+    sources = list(map(public_name, as_list(config.data.train)))
+    stored_sources = as_list(upgraded_manifest(stored_manifest)["data"]["train"])
     require(
-        config.data.accept_changes or origin.is_same_collection(index, sources, dataset),
-        f"{out} is the index of {' '.join(stored_sources[:3])} in {origin.working_folder(index)}, "
+        config.data.accept_changes or provenance.is_same_collection(index, sources, dataset),
+        f"{out} is the index of {' '.join(stored_sources[:3])} in {provenance.working_folder(index)}, "
         f"and {' '.join(sources[:3])} is another source.\n{_ACCEPT_CHANGES_ADVICE}",
     )
     return index
@@ -104,10 +106,12 @@ def _columns_to_store(config: EmbedConfig, stored_manifest: dict[str, Any], data
         return upgraded_manifest(stored_manifest)["columns"] if "data" in stored_manifest else None
     if requested in (["all"], ["none"]):
         return None if requested == ["all"] else []
-    samples = (sample for source in dataset.sources for sample in some_samples(source.parts, COLUMN_PROBE_SAMPLES))
+    samples = (sample for source in dataset.sources for sample in probe_samples(source.parts, COLUMN_PROBE_SAMPLES))
     available = {name.casefold(): name for sample in samples for cells in sample.columns for name in cells}
     for name in requested:
-        require(name.casefold() in available, f"The data has no column {name!r}.{suggestion(name, available.values())}")
+        require(
+            name.casefold() in available, f"The data has no column {name!r}.{did_you_mean(name, available.values())}"
+        )
     return [name.casefold() for name in requested]
 
 
@@ -141,7 +145,7 @@ def _commit_update(
         lost_count, old_count = _count_lost_images(writer, old_index, old_ids), len(old_ids)
         require(
             not too_many_bad(lost_count, old_count, max_bad_share) and 2 * lost_count < old_count,
-            f"The index would lose {lost_count:,} of its {counted(old_count, 'image')}.{example}\n"
+            f"The index would lose {lost_count:,} of its {pluralize(old_count, 'image')}.{example}\n"
             f"{_ACCEPT_CHANGES_ADVICE}",
         )
     if not (old_index and config.data.accept_changes):
@@ -149,7 +153,7 @@ def _commit_update(
         require_few_bad(bad_count - already_bad, manifest["samples"], max_bad_share, example)
     writer.finish(manifest)
     if fault:
-        notice(f"Left out {counted(bad_count, 'bad sample')}, which {SAMPLES} lists with a cause.{example}")
+        notice(f"Left out {pluralize(bad_count, 'bad sample')}, which {SAMPLES} lists with a cause.{example}")
 
 
 def _report(out: Path, old_ids: np.ndarray, encoded_counts: dict[str, int]) -> dict[str, int]:
@@ -159,9 +163,10 @@ def _report(out: Path, old_ids: np.ndarray, encoded_counts: dict[str, int]) -> d
     images, new_ids = len(index) - bad, index.array(index_folder.IMAGE_IDS)
     dropped = int(np.isin(old_ids, new_ids[new_ids != NO_IMAGE], invert=True).sum())
     say(
-        f"Stored {counted(images, 'image')} and {counted(captions, 'caption')} in {out}. "
-        f"Encoded {counted(encoded_counts['images'], 'image')} and {counted(encoded_counts['captions'], 'caption')}, "
-        f"and dropped {counted(dropped, 'image')}."
+        f"Stored {pluralize(images, 'image')} and {pluralize(captions, 'caption')} in {out}. "
+        f"Encoded {pluralize(encoded_counts['images'], 'image')} "
+        f"and {pluralize(encoded_counts['captions'], 'caption')}, "
+        f"and dropped {pluralize(dropped, 'image')}."
     )
     captions_per_sample = np.diff(index.array("caption_starts.npy"))
     uncaptioned = images - int(np.count_nonzero(captions_per_sample))
@@ -184,7 +189,7 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
         # The flags are recorded so that `dsclip search` can load the model and read the images in the same way.
         flags = public_flags({"model": dataclasses.asdict(config.model), "data": dataclasses.asdict(config.data)})
         flags["columns"] = _columns_to_store(config, index_folder.read_manifest(out), dataset)
-        manifest: dict[str, Any] = model_record(model) | sizes | flags | origin.places(out)
+        manifest: dict[str, Any] = fingerprint_record(model) | sizes | flags | provenance.working_folder_entries(out)
         if pixel_range := dataset.pixel_range():
             manifest |= pixel_range.record()
 
@@ -199,14 +204,16 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
         if old_index:
             stored_image_ids, _ = stored_embeddings[0]
             old_ids = stored_image_ids[old_index.checksums != UNREADABLE]
-        piece_count = math.ceil(len(dataset) / indexing.PIECE)
+        piece_count = math.ceil(len(dataset) / indexing.SAMPLES_PER_PIECE)
         writer = IndexWriter(out, manifest["model_key"], model.embed_dim, piece_count, stored_embeddings)
         comm.on_first_rank("index", writer.begin)
         embedding_bytes = FP32_BYTES * model.embed_dim * len(dataset)
         require_disk_space(out, embedding_bytes if old_index else 2 * embedding_bytes)
 
-        embedder = Embedder.of(model, config.chunk, comm.alone(), autocast_dtype(config.precision, comm.device))
-        encoded_counts = indexing.list_and_encode(
+        embedder = Embedder.for_model(
+            model, config.chunk, comm.single_rank(), autocast_dtype(config.precision, comm.device)
+        )
+        encoded_counts = indexing.index_samples(
             writer, model, dataset, flags["columns"], embedder, config.data.workers, comm
         )
         comm.on_first_rank("index", lambda: _commit_update(config, writer, old_index, old_ids, manifest))

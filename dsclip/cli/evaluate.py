@@ -13,7 +13,7 @@ from dsclip.evaluate.evaluator import Evaluator
 from dsclip.evaluate.scores import describe_classes, describe_scores
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.loading.starting_model import starting_temperature
-from dsclip.run.untrained import untrained_sides
+from dsclip.run.unseen_data import unseen_evaluation_data
 from dsclip.step.phases import Phases
 from dsclip.utils.console import say
 
@@ -22,10 +22,10 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     """Prints the model's scores, and returns them."""
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
-        sides = untrained_sides(model, str(config.model.name), config.data, config.eval, comm)
+        sides = unseen_evaluation_data(model, str(config.model.name), config.data, config.eval, comm)
         require(sides.scored_sources(), f"{model.name} was trained on every one of these images. Score it on others.")
         evaluator = Evaluator(model, sides, config.data, config.eval, comm)
-        embedder = Embedder.of(model, config.chunk, comm, autocast_dtype(config.precision, comm.device))
+        embedder = Embedder.for_model(model, config.chunk, comm, autocast_dtype(config.precision, comm.device))
         with closing(evaluator), Phases(comm.device)("scoring"), embedder.on_device():
             model.max_log_scale = math.inf  # score at the model's own temperature, however low
             temperature = starting_temperature("fixed", model, comm.device)

@@ -13,17 +13,17 @@ from torch import Tensor
 from dsclip.cli.options import ExportConfig
 from dsclip.config import ModelConfig
 from dsclip.errors import UserError, require
-from dsclip.migrate.repair import upgrade_saved
+from dsclip.migrate.repair import repair_before_reading
 from dsclip.models import lora
 from dsclip.models.formats import onnx_folder, open_clip_folder, peft_folder, probe, transformers_folder
 from dsclip.models.loading.load import load_model, load_trained_model
 from dsclip.models.loading.weights import read_weights
 from dsclip.models.model import LossKind, Model, Weights
-from dsclip.models.names import CONFIG_FILE, is_for_transformers, refuse_own_towers
+from dsclip.models.names import CONFIG_FILE, is_for_transformers, refuse_custom_towers
 from dsclip.run.resumption import newest_healthy
-from dsclip.storage.checkpoint import MANIFEST, START_WEIGHTS, Checkpoint, Damaged
+from dsclip.storage.checkpoint import MANIFEST, START_WEIGHTS, Checkpoint, DamagedCheckpoint
 from dsclip.utils.console import say
-from dsclip.utils.files import drafted
+from dsclip.utils.files import atomic_write
 
 TOLERANCE = 1e-5
 """The largest error in any element of an embedding that an export may have."""
@@ -51,7 +51,7 @@ def _find_weights(run: Path, needs_checkpoint: bool) -> Checkpoint | Path:
 
     For a run's folder, that is its newest healthy one.
     """
-    upgrade_saved(run)
+    repair_before_reading(run)
     if _is_model_folder(run):
         return run
     if not (run / MANIFEST).is_file():
@@ -62,7 +62,7 @@ def _find_weights(run: Path, needs_checkpoint: bool) -> Checkpoint | Path:
     try:
         checkpoint = Checkpoint(run)
         checkpoint.verify()
-    except Damaged as error:
+    except DamagedCheckpoint as error:
         raise UserError(f"The checkpoint {run} cannot be used: {error}.") from None
     return checkpoint
 
@@ -84,7 +84,7 @@ def _load_weights(
             not config.momentum or source.has("momentum"), "This run has no EMA encoders: no trained tower fed a queue."
         )
         weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
-        weights, adapters = lora.merged(weights, lora_settings), lora.adapters_in(weights)
+        weights, adapters = lora.merge_adapters(weights, lora_settings), lora.adapters_in(weights)
     if config.blend == 1:
         return weights, adapters
     start_file = checkpoints / START_WEIGHTS
@@ -158,15 +158,15 @@ def _load_from_other_library(config: ExportConfig) -> _Export:
 def run(config: ExportConfig) -> dict[str, Any]:
     """Exports the model, and returns the folder, the step and the largest error in an embedding."""
     out, name = Path(str(config.out)), str(config.run)
-    refuse_own_towers(name)
+    refuse_custom_towers(name)
     require(not out.is_file() and not any(out.glob("*")), f"{out} is not empty. Choose another --out.")
     if config.format == "onnx":
         onnx_folder.require_libraries()
-    with drafted(out.absolute()) as draft:
+    with atomic_write(out.absolute()) as draft:
         is_from_other_library = name.startswith("hf-hub:") or is_for_transformers(name)
         export = _load_from_other_library(config) if is_from_other_library else _load_from_run(config, draft.parent)
         model = export.model
-        can_use_original_format = model.library == "open_clip" or not transformers_folder.obstacle(model)
+        can_use_original_format = model.library == "open_clip" or not transformers_folder.unsupported_reason(model)
         library = config.format or (model.library if can_use_original_format else "open_clip")
         error = _write_and_compare(draft, export, library)
         tolerance = onnx_folder.TOLERANCE if library == "onnx" else TOLERANCE

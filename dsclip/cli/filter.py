@@ -22,7 +22,7 @@ from dsclip.report.charts import histogram
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
 from dsclip.utils.keys import stored_key
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 HISTOGRAM_BINS, BAR_WIDTH = 20, 40
 
@@ -37,7 +37,7 @@ def _score_pairs(
     sample_ids, scores, bad_samples = [], [], []
     with (folder / "scores.jsonl").open("w") as scores_file:
         for batch, similarities in pair_scores(model, dataset, config.chunk, config.precision, config.data.workers):
-            bad_samples += batch.bad
+            bad_samples += batch.bad_samples
             if batch.captions:
                 scores.append(similarities)
                 sample_ids.append(batch.sample_ids.numpy())
@@ -45,21 +45,21 @@ def _score_pairs(
                     sample_ids[-1], batch.captions, similarities.tolist(), strict=True
                 ):
                     scores_file.write(
-                        json.dumps(dataset.name(int(sample_id)) | {"caption": caption, "score": score}) + "\n"
+                        json.dumps(dataset.source_and_key(int(sample_id)) | {"caption": caption, "score": score}) + "\n"
                     )
     if bad_samples:
         example = describe_fault(bad_samples[0])
         require(scores, f"No sample can be read. {example}")
         require_few_bad(len(bad_samples), len(dataset), config.data.max_bad_share, example)
         run_folder.write_rows(folder / run_folder.BAD_SAMPLES, bad_samples)
-        notice(f"Left out {counted(len(bad_samples), 'bad sample')}, which {run_folder.BAD_SAMPLES} lists. {example}")
+        notice(f"Left out {pluralize(len(bad_samples), 'bad sample')}, which {run_folder.BAD_SAMPLES} lists. {example}")
     return np.concatenate(sample_ids), np.concatenate(scores), len(bad_samples)
 
 
 def run(config: FilterDataConfig) -> dict[str, Any]:
     """Scores the pairs, prints their histogram, and writes those that pass --threshold or --top."""
     blueprint = describe_model(config.model)
-    dataset = Resolver(config.data, only_copies=True, pixel_range=blueprint.pixel_range).dataset(config.data.train)
+    dataset = Resolver(config.data, allow_held_out=True, pixel_range=blueprint.pixel_range).dataset(config.data.train)
     model = load_trained_model(config.model, blueprint)
     job = {name: getattr(config, name) for name in ("threshold", "top", "shard_samples")}
     job |= {"model": fingerprints(model), "source": stored_key(dataset.version())}
@@ -96,7 +96,7 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
         max_bad_share=config.data.max_bad_share,
     )
     say(
-        f"Kept {accepted.sum():,} of {counted(len(scores), 'pair')}, "
+        f"Kept {accepted.sum():,} of {pluralize(len(scores), 'pair')}, "
         f"scoring {lowest_score:.3f} or more, in {result['out']}."
     )
     return result | {

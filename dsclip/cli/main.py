@@ -12,9 +12,9 @@ from types import ModuleType
 
 from dsclip.cli.early_checks import check_before_imports
 from dsclip.cli.parsing import COMMANDS, command_help, parse
-from dsclip.errors import UserError, require, suggestion
-from dsclip.utils.console import deliver, fill_closed_streams, flush_output, stdout_sent_to
-from dsclip.utils.files import explained
+from dsclip.errors import UserError, did_you_mean, require
+from dsclip.utils.console import fill_closed_streams, flush_output, print_result, stdout_redirected
+from dsclip.utils.files import explain_error
 from dsclip.utils.logs import quieten_libraries
 from dsclip.utils.redaction import redacted_text, with_public_names
 from dsclip.version import __version__
@@ -43,7 +43,7 @@ def run(args: Sequence[str]) -> None:
         print(f"dsclip {__version__}" if "--version" in args else overview)
         return
     command = args[0]
-    require(command in COMMANDS, f"There is no command {command}.{suggestion(command, COMMANDS)}\n{overview}")
+    require(command in COMMANDS, f"There is no command {command}.{did_you_mean(command, COMMANDS)}\n{overview}")
     if "-h" in args or "--help" in args:
         with suppress(BrokenPipeError):  # as under `| head`
             print(command_help(command))
@@ -52,12 +52,12 @@ def run(args: Sequence[str]) -> None:
     check_before_imports(command, config)
     fill_closed_streams()
     quieten_libraries()
-    with stdout_sent_to(sys.stderr.fileno()) if as_json else nullcontext():
+    with stdout_redirected(sys.stderr.fileno()) if as_json else nullcontext():
         module = _import_command(command)
         quieten_libraries()
         result = module.run(config)
     if as_json:
-        deliver(json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value)))
+        print_result(json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value)))
     require(result.get("passed", True), "The check did not pass.")
 
 
@@ -70,7 +70,7 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         run(args)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {with_public_names(explained(error), values)}")
+        sys.exit(f"error: {with_public_names(explain_error(error), values)}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dsclip.config import DataConfig, EvalConfig, ModelConfig, TrainConfig
-from dsclip.config.values import Precision, Values, listed
+from dsclip.config.values import OneOrMany, Precision, as_list
 from dsclip.errors import require
 
 
-def column_names(values: Values) -> list[str]:
+def column_names(values: OneOrMany) -> list[str]:
     """Returns the names given to --columns, which may be separate values or be separated by commas."""
-    return [name.strip() for names in listed(values) for name in names.split(",") if name.strip()]
+    return [name.strip() for names in as_list(values) for name in names.split(",") if name.strip()]
 
 
 @dataclass
@@ -184,7 +184,7 @@ class EmbedConfig:
     """Folder for the index. The same command again brings it up to date, or goes on after an interruption."""
     chunk: int = 128
     """Images on the GPU at a time."""
-    columns: Values = None
+    columns: OneOrMany = None
     """The columns or JSON fields to store with each image, or all, or none. Default: those that the index was
     made with, and all for a new one."""
     precision: Precision = "auto"
@@ -204,7 +204,7 @@ class SearchConfig:
       dsclip search index/ "a dog on a beach" --sheet hits.html
     """
 
-    query: Values = None
+    query: OneOrMany = None
     """The folder that `dsclip embed` wrote, and then a text or the path of an image."""
     image: str | None = None
     """An image to search by, whatever its file's name."""
@@ -216,15 +216,15 @@ class SearchConfig:
     """Where the model that made the embeddings is, if it has moved."""
     queries: str | None = None
     """A file with a text or an image's path on each line. All share one load of the model."""
-    columns: Values = None
+    columns: OneOrMany = None
     """The columns to show with each hit, such as a price. A page shows no others."""
-    source: Values = None
+    source: OneOrMany = None
     """For --sheet: the collection, if it has moved, or is a command or a URL with a secret that the index lacks."""
     precision: Precision = "auto"
     """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
-        has_text = any(word.strip() for word in listed(self.query)[1:])
+        has_text = any(word.strip() for word in as_list(self.query)[1:])
         require(
             self.query and sum(map(bool, (has_text, self.image, self.queries))) == 1,
             "Give the folder and one query, or --queries with a file of them: dsclip search FOLDER TEXT",
@@ -268,7 +268,7 @@ class ReportConfig:
       dsclip report runs/first runs/second
     """
 
-    runs: Values = None
+    runs: OneOrMany = None
     """The runs' folders."""
     out: str | None = None
     """The page. Default: report.html in the first run's folder."""

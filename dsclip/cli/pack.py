@@ -7,25 +7,25 @@ from dsclip.cli.options import PackConfig
 from dsclip.config import DataConfig
 from dsclip.data.find.resolver import Resolver
 from dsclip.data.sample import Sample
-from dsclip.data.tools.packing import ShardFolder, reduced
+from dsclip.data.tools.packing import ShardFolder, downscaled_jpeg
 from dsclip.dist.machine import cores_per_rank
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
 from dsclip.utils.redaction import public_flags
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 
 def run(config: PackConfig) -> dict[str, Any]:
     """Writes the shards, or resumes an interrupted job, and returns the counts."""
-    dataset = Resolver(config.data, only_copies=True).dataset(config.data.train)
+    dataset = Resolver(config.data, allow_held_out=True).dataset(config.data.train)
     # These flags change nothing in a shard, so an interrupted job may resume with other values for them.
     data = dataclasses.replace(config.data, workers=0, max_bad_share=DataConfig.max_bad_share)
     job = public_flags(dataclasses.asdict(dataclasses.replace(config, out=".", data=data)))
     order = dataset.order(config.seed)
-    folder = ShardFolder(str(config.out), job | {"source": [dataset.fingerprint(), dataset.content()]})
+    folder = ShardFolder(str(config.out), job | {"source": [dataset.fingerprint(), dataset.content_digests()]})
 
     def downscale(_: int, sample: Sample) -> Sample:
-        return dataclasses.replace(sample, image=reduced(sample.image, config.size, config.quality))
+        return dataclasses.replace(sample, image=downscaled_jpeg(sample.image, config.size, config.quality))
 
     result = folder.write(
         dataset,
@@ -38,7 +38,7 @@ def run(config: PackConfig) -> dict[str, Any]:
     )
     if result["bad_samples"]:
         notice(
-            f"Left out {counted(result['bad_samples'], 'bad sample')}. See {result['out'] / run_folder.BAD_SAMPLES}."
+            f"Left out {pluralize(result['bad_samples'], 'bad sample')}. See {result['out'] / run_folder.BAD_SAMPLES}."
         )
-    say(f"Wrote {counted(result['samples'], 'sample')} in {counted(result['shards'], 'shard')} to {result['out']}.")
+    say(f"Wrote {pluralize(result['samples'], 'sample')} in {pluralize(result['shards'], 'shard')} to {result['out']}.")
     return result

@@ -21,8 +21,8 @@ from dsclip.cli import options, overruling
 from dsclip.cli.other_trainers import advice_for_flag
 from dsclip.cli.recipes import without_training_flags
 from dsclip.config import TrainConfig
-from dsclip.config.values import Values, flag_fields
-from dsclip.errors import UserError, require, suggestion
+from dsclip.config.values import OneOrMany, flag_fields
+from dsclip.errors import UserError, did_you_mean, require
 from dsclip.migrate.flags import upgrade_recipe
 from dsclip.utils.files import shipped_files
 from dsclip.utils.redaction import public_flags, redacted_text
@@ -41,7 +41,7 @@ COMMANDS: dict[str, tuple[type, str | None]] = {
     "export": (options.ExportConfig, "run"),
     "report": (options.ReportConfig, "runs"),
 }
-_LIST_TYPES = (Values, list[float] | None)
+_LIST_TYPES = (OneOrMany, list[float] | None)
 # The help of the flags that every command takes, and that are in no config class.
 _COMMON_FLAG_HELP = {
     "config": "A recipe: a YAML file of these flags, or a shipped one such as finetune. Typed flags overrule it.",
@@ -91,7 +91,7 @@ def _require_yaml_mapping(recipe: str) -> None:
             require(isinstance(content, dict), f"--config needs lines of `flag: value`, and {recipe} has none.")
 
 
-def _normalised(args: Sequence[str], types: dict[str, Any], positional_flag: str | None) -> list[str]:
+def _normalise_flags(args: Sequence[str], types: dict[str, Any], positional_flag: str | None) -> list[str]:
     """Returns the arguments as jsonargparse takes them: one --name=value for each flag, with the recipes first.
 
     This lets a flag take several values or be repeated, a boolean flag stand alone, and - stand for _ in a name.
@@ -110,7 +110,7 @@ def _normalised(args: Sequence[str], types: dict[str, Any], positional_flag: str
         elif name in ("config", "local_rank"):  # the launcher adds its rank, which is also in the environment
             require(values, f"--{name} needs a value.")
         elif name not in types:
-            advice = advice_for_flag(name, types) or suggestion(
+            advice = advice_for_flag(name, types) or did_you_mean(
                 f"--{name}", (f"--{known_flag}" for known_flag in types)
             )
             raise UserError(f"There is no flag --{name}.{advice}")
@@ -148,7 +148,7 @@ def parse(command: str, args: Sequence[str]) -> tuple[Any, bool]:
     """Returns the command's config, and whether --json was given. With --print_config, it prints and exits."""
     config_class, positional_flag = COMMANDS[command]
     types = flag_types(command)
-    flags = _normalised(args, types, positional_flag)
+    flags = _normalise_flags(args, types, positional_flag)
     prints_config = "--print_config" in flags
     flags = [flag for flag in flags if flag != "--print_config"]
     recipes = [flag.removeprefix("--config=") for flag in flags if flag.startswith("--config=")]

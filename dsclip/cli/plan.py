@@ -14,21 +14,21 @@ import torch
 from dsclip.cli.options import PlanConfig
 from dsclip.config import TrainConfig, sizing
 from dsclip.config.model import DEFAULT_MODEL
-from dsclip.config.values import flattened
+from dsclip.config.values import flatten_dict
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.sides import open_for_training
+from dsclip.data.find.train_eval import open_for_training
 from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
-from dsclip.engine.json.batch_sizes import MICRO, leaves_batch_open
+from dsclip.engine.json.batch_sizes import MICRO_BATCH_KEY, leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import Settings, resolve
+from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError, require
-from dsclip.memory.budget import free_budget, refuse_auto_if_it_matters
+from dsclip.memory.budget import check_auto_micro_batch, free_budget
 from dsclip.memory.cost import run_cost, show_costs
 from dsclip.memory.estimate import Estimator
-from dsclip.memory.forecast import estimate, measure
+from dsclip.memory.forecast import estimated_forecast, measured_forecast
 from dsclip.memory.layouts import Plan, layouts, ranked_plans
 from dsclip.models.loading.starting_model import default_schedule, starting_model
 from dsclip.models.model import Model, Origin
@@ -36,7 +36,7 @@ from dsclip.step.workload import Workload
 from dsclip.utils.console import notice, say
 from dsclip.utils.files import require_replaceable
 from dsclip.utils.redaction import is_redacted, public_flags
-from dsclip.utils.units import GIB, counted, format_size, parse_size
+from dsclip.utils.units import GIB, format_size, parse_size, pluralize
 
 DEFAULT_BATCH = 32768
 DEFAULT_MEMORY = "23.5GiB"
@@ -84,7 +84,7 @@ def _candidate_settings(
     if config.ds_config:
         ds_config = read_ds_config(config.ds_config)
         batch = batch or (data_sized_batch if leaves_batch_open(ds_config) else None)
-        return [resolve(ds_config, config.ranks, target_device, batch)]
+        return [resolve_settings(ds_config, config.ranks, target_device, batch)]
     batch = batch or data_sized_batch or DEFAULT_BATCH
     require(batch % config.ranks == 0, f"A batch of {batch:,} does not divide among {config.ranks} ranks.")
     lacks_bf16 = this_device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
@@ -102,7 +102,7 @@ def _hashed_name(model: Model, batch: int, content: object) -> str:
 
 def _require_safe_to_overwrite(config: PlanConfig, path: Path) -> None:
     """Refuses an --out that holds anything but a DeepSpeed JSON, or that is the --ds_config being read."""
-    require_replaceable(path, f'"{MICRO}"', "a DeepSpeed JSON")
+    require_replaceable(path, f'"{MICRO_BATCH_KEY}"', "a DeepSpeed JSON")
     is_input = path.resolve() == Path(config.ds_config or "").resolve()
     require(not is_input, f"{path} is also --ds_config. Choose another --out.")
 
@@ -138,8 +138,8 @@ def _launcher(config: PlanConfig) -> list[str]:
 
 def _training_flags(config: PlanConfig, changes: dict[str, Any]) -> dict[str, Any]:
     """Returns the training command's flags: the plan's own with `changes` applied, less those at their default."""
-    defaults = flattened(dataclasses.asdict(TrainConfig()))
-    flags = public_flags(flattened(dataclasses.asdict(config)))
+    defaults = flatten_dict(dataclasses.asdict(TrainConfig()))
+    flags = public_flags(flatten_dict(dataclasses.asdict(config)))
     flags |= {"out": None, "model.name": config.model.name or DEFAULT_MODEL} | changes
     return {flag: value for flag, value in flags.items() if flag in defaults and value != defaults[flag]}
 
@@ -157,15 +157,15 @@ def _print_plan(plan: Plan, memory_bytes: int) -> None:
     """Prints the plan's settings, and what takes up memory on the GPU and on the host."""
     say(f"{plan.settings.describe()}; {plan.chunking.describe()}\n")
     say(
-        f"Device: {format_size(plan.device.peak)} of {format_size(memory_bytes)}, "
-        f"in the {plan.device.phase} phase (traced)"
+        f"Device: {format_size(plan.device_memory.peak)} of {format_size(memory_bytes)}, "
+        f"in the {plan.device_memory.phase} phase (traced)"
     )
-    for name, size in (plan.device.parts | {"margin": plan.device.margin}).items():
+    for name, size in (plan.device_memory.parts | {"margin": plan.device_memory.margin}).items():
         say(f"  {name:32}{format_size(size):>12}")
     say(f"Host: {format_size(plan.host_bytes)} a node")
-    for name, size in plan.host.items():
+    for name, size in plan.host_parts.items():
         say(f"  {name:32}{format_size(size):>12}")
-    if loading := plan.loading.describe_loading():
+    if loading := plan.host_plan.describe_loading():
         say(f"Loader: {loading}")
 
 
@@ -180,7 +180,7 @@ def _warn_if_too_short(steps: int, global_batch: int, origin: Origin) -> None:
     if smaller_batch >= MIN_SUGGESTED_BATCH:
         power_of_two = 1 << (smaller_batch.bit_length() - 1)
         advice += f", or with a batch of {power_of_two:,}"
-    notice(f"This run has {counted(steps, 'step')}, and {kind} seldom learns much in under {min_steps:,}. {advice}.")
+    notice(f"This run has {pluralize(steps, 'step')}, and {kind} seldom learns much in under {min_steps:,}. {advice}.")
 
 
 def run(config: PlanConfig) -> dict[str, Any]:
@@ -192,12 +192,12 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if config.out:
         _require_safe_to_overwrite(config, Path(config.out))
 
-    model = starting_model(config, weights=False)
+    model = starting_model(config, with_weights=False)
     data = _open_training_data(config, model)
     samples = len(data) if data and config.data.train else 0
     data_sized_batch = None
     if samples and model.is_pretrained:
-        data_sized_batch = sizing.batch_for(samples, config.ranks, config.model.trains_only_heads)
+        data_sized_batch = sizing.default_batch(samples, config.ranks, config.model.trains_only_heads)
     candidates = _candidate_settings(config, target_device, this_device, data_sized_batch)
     batch = candidates[0].batch
     steps = config.length(samples, batch, model.is_pretrained) if samples else config.steps
@@ -205,16 +205,18 @@ def run(config: PlanConfig) -> dict[str, Any]:
     schedule = default_schedule(config.optim, model, batch, steps or LONG_RUN_STEPS)
     update_rule = UpdateRule.read(candidates[0], schedule, config.optim)
     workload = Workload.of(config, model, schedule.steps, epochs or 1)
-    if not candidates[0].micro:
-        refuse_auto_if_it_matters(workload)
+    if not candidates[0].micro_batch:
+        check_auto_micro_batch(workload)
 
-    estimator = Estimator(config, model, workload, target_device, update_rule.averages())
+    estimator = Estimator(config, model, workload, target_device, update_rule.states_per_weight())
     host_limit = parse_size(config.host_memory, "--host_memory") if config.host_memory else None
     plans = ranked_plans(estimator, candidates, memory_bytes, host_limit, config.nodes)
-    measurement = measure(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
+    measurement = (
+        measured_forecast(estimator, plans, data, config.ranks // config.nodes) if data and config.measure else None
+    )
     plan = measurement.plan if measurement else plans[0]
     cost = run_cost(estimator, plan.settings, plan.chunking)
-    forecast = measurement or estimate(estimator, plan, cost)
+    forecast = measurement or estimated_forecast(estimator, plan, cost)
 
     # The JSON and the run's folder are named by hashes of their settings. So another plan overwrites neither, and
     # the same plan prints the same command, which resumes the run.
@@ -241,13 +243,13 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if any(map(is_redacted, command_args)):
         say("Where a source shows <hidden>, give it in full.")
     return {
-        "peak_memory_bytes": plan.device.peak,
-        "tensor_bytes": plan.device.tensors,
-        "margin_bytes": plan.device.margin,
-        "device_parts": plan.device.parts,
+        "peak_memory_bytes": plan.device_memory.peak,
+        "tensor_bytes": plan.device_memory.tensors,
+        "margin_bytes": plan.device_memory.margin,
+        "device_parts": plan.device_memory.parts,
         "host_memory_bytes": plan.host_bytes,
-        "host_parts": plan.host,
-        "decodes_per_image": plan.loading.decodes_per_image,
+        "host_parts": plan.host_parts,
+        "decodes_per_image": plan.host_plan.decodes_per_image,
         "chunking": dataclasses.asdict(plan.chunking),
         "ds_config": plan.ds_config(),
         "ds_config_path": json_path,

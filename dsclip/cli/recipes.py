@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from dsclip.config import TrainConfig
-from dsclip.config.values import flag_fields, flattened
+from dsclip.config.values import flag_fields, flatten_dict
 
 _RUN_FOLDER_FLAGS = {"out"}
 """A recipe's `out` is the run's folder, which another command must not write into."""
@@ -27,7 +27,7 @@ def without_training_flags(recipe: str, command: str, command_flags: Collection[
     with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):  # the parser names what is wrong with the file
         file = Path(recipe).expanduser()
         text = recipe if recipe.startswith("{") else file.read_bytes()
-        flags = flattened(yaml.safe_load(text))
+        flags = flatten_dict(yaml.safe_load(text))
         if not training_only.isdisjoint(flags):
             dropped = training_only | _RUN_FOLDER_FLAGS | (set() if command in _COMMANDS_WITH_MIXING else _MIXING_FLAGS)
             return json.dumps({name: value for name, value in flags.items() if name not in dropped})

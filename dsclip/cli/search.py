@@ -9,19 +9,19 @@ from typing import Any
 
 from dsclip.cli.options import SearchConfig, column_names
 from dsclip.config import DataConfig
-from dsclip.config.values import listed
+from dsclip.config.values import as_list
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.resolver import Purpose, open_dataset
 from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample, Sample, decode_text
 from dsclip.dist.machine import local_device
-from dsclip.embeddings import origin
+from dsclip.embeddings import provenance
 from dsclip.embeddings.index import Hit, Index
-from dsclip.errors import UserError, require, suggestion
+from dsclip.errors import UserError, did_you_mean, require
 from dsclip.migrate.embeddings import upgraded_manifest
 from dsclip.report import sheet
 from dsclip.storage.index_folder import IndexFolder
 from dsclip.utils.console import say
-from dsclip.utils.files import drafted, require_replaceable
+from dsclip.utils.files import atomic_write, require_replaceable
 from dsclip.utils.redaction import is_redacted
 
 _IMAGE_ENDINGS = (*IMAGE_EXTENSIONS, "heic", "heif")
@@ -48,7 +48,7 @@ def _read_queries(config: SearchConfig) -> list[str | Path]:
         require(os.path.isfile(config.image), f"{config.image}: there is no such image file.")
         return [Path(config.image)]
     if not config.queries:
-        return [_parse_query(" ".join(listed(config.query)[1:]))]
+        return [_parse_query(" ".join(as_list(config.query)[1:]))]
     file = Path(config.queries).expanduser()
     try:
         lines = [line.strip() for line in decode_text(file.read_bytes(), "utf-8").splitlines() if line.strip()]
@@ -76,7 +76,7 @@ def _resolve_columns(index_folder: IndexFolder, requested: list[str]) -> list[st
     listing = f"Beside its captions it has: {', '.join(available) or 'none; `dsclip embed --columns` stores more'}."
     for name in requested:
         is_known = name in spellings or name.casefold() in spellings
-        require(is_known, f"The index has no column {name!r}.{suggestion(name, available)} {listing}")
+        require(is_known, f"The index has no column {name!r}.{did_you_mean(name, available)} {listing}")
     return [spellings.get(name) or spellings[name.casefold()] for name in requested]
 
 
@@ -123,9 +123,9 @@ def _collection_config(index_folder: IndexFolder, sources: list[str]) -> DataCon
     if sources:
         return dataclasses.replace(data, train=sources)
     require(
-        not any(map(is_redacted, listed(data.train))),
+        not any(map(is_redacted, as_list(data.train))),
         f"To draw the hits, give the collection again with --source. The index knows it only as "
-        f"{shlex.join(listed(data.train)[:3])}.",
+        f"{shlex.join(as_list(data.train)[:3])}.",
     )
     return data
 
@@ -145,18 +145,18 @@ def _sheet_sections(
             caption_was_guessed = any(not caption_columns.isdisjoint(row) for row in sample.columns)
             captions = [] if caption_was_guessed else hit["captions"][:1]
             lines = [f"{hit['score']:.3f}  {hit['key']}", *captions, *_describe_columns(hit, columns)]
-            cells.append((sheet.whole(sample.image), "\n".join(lines)))
+            cells.append((sheet.uncropped_cell(sample.image), "\n".join(lines)))
         sections.append((query if isinstance(query, str) else query.name, cells))
     return sections
 
 
 def run(config: SearchConfig) -> dict[str, Any]:
     """Prints the best hits for each query, draws them if --sheet is given, and returns them."""
-    folder, sheet_path = Path(listed(config.query)[0]).expanduser(), Path(config.sheet or "").expanduser()
+    folder, sheet_path = Path(as_list(config.query)[0]).expanduser(), Path(config.sheet or "").expanduser()
     index_folder = IndexFolder(folder)
     columns, queries = _resolve_columns(index_folder, column_names(config.columns)), _read_queries(config)
     if config.sheet:
-        _collection_config(index_folder, listed(config.source))  # fail before the model is loaded
+        _collection_config(index_folder, as_list(config.source))  # fail before the model is loaded
         require_replaceable(sheet_path, sheet.TITLE, "a contact sheet")
     index = Index(folder, config.model, local_device(), config.precision)
     results = list(zip(queries, index.search_many(queries, config.top), strict=True))
@@ -164,10 +164,10 @@ def run(config: SearchConfig) -> dict[str, Any]:
         heading = [_printable(str(query))] if config.queries else []
         say("\n".join([*heading, *(_format_hit(hit, columns) for hit in hits)]))
     if config.sheet:
-        data = _collection_config(index.stored, listed(config.source))
-        with contextlib.chdir(os.getcwd() if config.source else origin.working_folder(index.stored)):
+        data = _collection_config(index.stored, as_list(config.source))
+        with contextlib.chdir(os.getcwd() if config.source else provenance.working_folder(index.stored)):
             sections = _sheet_sections(index, data, results, columns)
-        with drafted(sheet_path) as draft:
+        with atomic_write(sheet_path) as draft:
             draft.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
         say(f"Drew them in {config.sheet}")
     if config.queries:

@@ -13,7 +13,7 @@ from dsclip.data.tools.inspection import MAX_COMPARED_SAMPLES, Findings
 from dsclip.embeddings.pair_scores import pair_scores
 from dsclip.models.model import Model
 from dsclip.utils.console import say
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 SHOWN_GROUPS, SHOWN_PER_GROUP = 12, 3
 
@@ -44,14 +44,16 @@ def near_duplicates(dataset: Dataset, findings: Findings) -> tuple[int, Suspects
     """
     groups = findings.lookalike_groups(dataset)
     count = sum(len(np.unique(group["digest"])) - 1 for group in groups)
-    rows = [{"samples": [dataset.name(sample_id) for sample_id in group["number"].tolist()]} for group in groups]
+    rows = [
+        {"samples": [dataset.source_and_key(sample_id) for sample_id in group["number"].tolist()]} for group in groups
+    ]
     limit_note = f", among the first {MAX_COMPARED_SAMPLES:,} samples" if len(dataset) > MAX_COMPARED_SAMPLES else ""
     say(
-        f"  lookalikes  {counted(count, 'more image')} with other bytes{limit_note}; "
-        f"{counted(len(groups), 'group')} in all"
+        f"  lookalikes  {pluralize(count, 'more image')} with other bytes{limit_note}; "
+        f"{pluralize(len(groups), 'group')} in all"
     )
     examples = [
-        (sample_id, f"group {group_number}, of {len(group):,}\n{dataset.name(sample_id)['key']}")
+        (sample_id, f"group {group_number}, of {len(group):,}\n{dataset.source_and_key(sample_id)['key']}")
         for group_number, group in enumerate(groups[:SHOWN_GROUPS], 1)
         for sample_id in _distinct_files_first(group)[:SHOWN_PER_GROUP]
     ]
@@ -73,7 +75,7 @@ def worst_pairs(model: Model, dataset: Dataset, config: CheckConfig) -> Suspects
         pairs_by_image = itertools.groupby(pairs, key=lambda pair: pair.sample_id)
         lowest_per_image = [min(image_pairs) for _, image_pairs in pairs_by_image]
         lowest = heapq.nsmallest(config.worst, lowest + lowest_per_image)
-    rows = [dataset.name(pair.sample_id) | {"caption": pair.caption, "score": pair.score} for pair in lowest]
+    rows = [dataset.source_and_key(pair.sample_id) | {"caption": pair.caption, "score": pair.score} for pair in lowest]
     say(f"  worst fit   {lowest[0].score:.3f}, of {rows[0]['key']} to {lowest[0].caption[:60]!r}")
     examples = [
         (pair.sample_id, f"{pair.score:.3f}  {row['key']}\n{pair.caption}")

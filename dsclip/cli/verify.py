@@ -4,10 +4,10 @@ from typing import Any
 
 from dsclip.cli.options import VerifyConfig
 from dsclip.dist.supervisor import supervised
-from dsclip.verify.comparison import verdict
+from dsclip.verify.comparison import compare_with_plain_pytorch
 
 
 def run(config: VerifyConfig) -> dict[str, Any]:
     """Runs the comparison on every rank, and returns the first rank's verdict."""
     with supervised(config.timeout) as (comm, _):
-        return comm.exchange("verdict", verdict(config, config.pairs, comm))[0]
+        return comm.exchange("verdict", compare_with_plain_pytorch(config, config.pairs, comm))[0]

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from dsclip.config.values import Values, fixed, listed, require_at_least, require_fraction
+from dsclip.config.values import OneOrMany, as_list, fixed, require_at_least, require_fraction
 from dsclip.errors import UserError, require
 from dsclip.utils.units import parse_size
 
@@ -15,11 +15,11 @@ from dsclip.utils.units import parse_size
 class DataConfig:
     """The data."""
 
-    train: Values = None
+    train: OneOrMany = None
     """WebDataset shards, tables or folders, with captions or class labels, as paths, globs, brace patterns, URLs or
     pipe: commands. A source may end in options of its own, as in a.csv::caption=title. Default: built-in synthetic
     images."""
-    val: Values = None
+    val: OneOrMany = None
     """Sources to measure retrieval on. Each gets its own scores."""
     workers: int | None = None
     """Loader processes per rank; 0 loads in the rank itself. Default: the rank's cores less one."""
@@ -79,7 +79,7 @@ class DataConfig:
     @property
     def negatives_per_pair(self) -> int:
         """The most hard negatives that a pair may have: 0 unless --data.negatives or a source's ::negatives= is set."""
-        has_negatives = self.negatives or any(re.search("::negatives=[^:]", value) for value in listed(self.train))
+        has_negatives = self.negatives or any(re.search("::negatives=[^:]", value) for value in as_list(self.train))
         return self.max_negatives if has_negatives else 0
 
     def require_no_mixing_flags(self, command: str) -> None:
@@ -102,7 +102,7 @@ class DataConfig:
         if self.weights is not None:
             are_positive = all(0 < weight < math.inf for weight in self.weights)
             require(are_positive, "Each of --data.weights must be above 0. To leave a source out, do not name it.")
-            source_count = len(listed(self.train))
+            source_count = len(as_list(self.train))
             require(
                 len(self.weights) == source_count,
                 f"--data.weights needs one number for each value of --data.train: "
@@ -123,7 +123,7 @@ class EvalConfig:
     every: int | None = None
     """Steps between evaluations; 0 evaluates only at the end. Default: 1,000, or from pretrained weights a quarter of
     a shorter run."""
-    zero_shot: Values = None
+    zero_shot: OneOrMany = None
     """Sources with class labels to classify. Each has its own classes and scores."""
     class_names: str | None = None
     """A file with one class name a line, a JSON file that maps labels to names, or imagenet.

@@ -15,10 +15,10 @@ HEAD_STEPS_PER_EPOCH = 4
 MAX_PAIRS_SEEN = 200_000
 """A large data set gets fewer epochs, but at least one, so that the run sees no more pairs than this."""
 EVALUATIONS_PER_RUN = 4
-MOST_STEPS_APART = 1000
+MAX_STEPS_BETWEEN_EVALUATIONS = 1000
 
 
-def batch_for(samples: int, ranks: int, only_heads: bool = False) -> int:
+def default_batch(samples: int, ranks: int, only_heads: bool = False) -> int:
     """Returns the default global batch: a power of two near sqrt(samples), rounded to a multiple of `ranks`.
 
     A run that trains only heads gets a larger one, since its steps are cheap and it gains from many negatives.
@@ -29,7 +29,7 @@ def batch_for(samples: int, ranks: int, only_heads: bool = False) -> int:
     return max(2, batch // ranks * ranks, ranks)
 
 
-def steps_for(samples: int, batch: int) -> int:
+def default_steps(samples: int, batch: int) -> int:
     """Returns the default number of steps for a data set of `samples` and a global batch of `batch`."""
     pairs_seen = min(DEFAULT_EPOCHS * samples, MAX_PAIRS_SEEN)
     pairs_seen = max(pairs_seen, samples)  # at least one epoch
@@ -39,4 +39,4 @@ def steps_for(samples: int, batch: int) -> int:
 
 def steps_between_evaluations(steps: int) -> int:
     """Returns the default --eval.every for a run of `steps`."""
-    return min(MOST_STEPS_APART, math.ceil(steps / EVALUATIONS_PER_RUN))
+    return min(MAX_STEPS_BETWEEN_EVALUATIONS, math.ceil(steps / EVALUATIONS_PER_RUN))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from dsclip.config.data import DataConfig, EvalConfig
 from dsclip.config.model import SMALL_MODEL, LoraConfig, LossConfig, ModelConfig, TemperatureConfig
-from dsclip.config.sizing import steps_for
+from dsclip.config.sizing import default_steps
 from dsclip.config.teaching import DistillConfig, SmallImagesConfig
 from dsclip.config.values import fixed, require_at_least, require_fraction, with_flags
 from dsclip.errors import require
@@ -190,7 +190,7 @@ class TrainConfig:
         if not self.epochs and not self.data.train:
             return STEPS_WITHOUT_DATA
         if not self.epochs and is_pretrained:
-            return steps_for(samples, global_batch)
+            return default_steps(samples, global_batch)
         return max(1, int((self.epochs or 1) * samples) // global_batch)
 
     def __post_init__(self) -> None:

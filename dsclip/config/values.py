@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from dsclip.errors import require
 
-Values = list[str] | str | None
+OneOrMany = list[str] | str | None
 """The type of a flag that takes one string or several."""
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Default = TypeVar("Default")
@@ -41,15 +41,15 @@ def with_flags(config: Any, flags: dict[str, Any]) -> Any:
     return config
 
 
-def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten_dict(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns nested dictionaries as one with dotted keys. The values go through JSON, so tuples become lists."""
     flat: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(tree)).items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= flatten_dict(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 
-def listed(values: Values) -> list[str]:
+def as_list(values: OneOrMany) -> list[str]:
     """Returns a flag's value as a list, whether it is None, one string or several."""
     return [values] if isinstance(values, str) else list(values or [])
 

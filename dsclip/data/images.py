@@ -147,28 +147,28 @@ def full_depth_values(image: Image.Image) -> np.ndarray | None:
     return values
 
 
-def _scale_to_8_bits(image: Image.Image, values: np.ndarray, levels: PixelRange | None) -> Image.Image:
+def _scale_to_8_bits(image: Image.Image, values: np.ndarray, pixel_range: PixelRange | None) -> Image.Image:
     """Returns `values` as an 8-bit image, with the alpha channel of `image` if that has one."""
-    if levels:
-        levels.require_fit(values)
-    scaled = Image.fromarray((levels or PixelRange.of([values])).to_eight_bits(values))
+    if pixel_range:
+        pixel_range.require_fit(values)
+    scaled = Image.fromarray((pixel_range or PixelRange.of([values])).to_eight_bits(values))
     if image.mode == "RGBA":
         scaled.putalpha(image.getchannel("A"))
     return scaled
 
 
-def decode(image: Image.Image, shortest_side: int | None = None, levels: PixelRange | None = None) -> Image.Image:
+def decode(image: Image.Image, shortest_side: int | None = None, pixel_range: PixelRange | None = None) -> Image.Image:
     """Decodes an image to upright 8-bit RGB, with any transparency on white. Raises `BadSample` if that fails.
 
     Given a `shortest_side`, a JPEG may be decoded at a reduced size, but no smaller than that.
-    An image with more than 8 bits per channel is scaled by `levels`, or else by its own values.
+    An image with more than 8 bits per channel is scaled by `pixel_range`, or else by its own values.
     """
     with _decoding():
         if shortest_side:
             image.draft(None, (shortest_side, shortest_side))
         image, values = _upright_with_values(image)
         if values is not None:  # Pillow's own conversion would clip them to white
-            image = _scale_to_8_bits(image, values, levels)
+            image = _scale_to_8_bits(image, values, pixel_range)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

@@ -10,34 +10,34 @@ import numpy as np
 
 from dsclip.data.sample import BadSample, Sample
 from dsclip.errors import UserError
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 Options = dict[str, str]
 """The options that follow a source's path, as in a.csv::caption=title."""
 
 
-class Unsettled(UserError):
+class AmbiguousSource(UserError):
     """A source cannot be read without further options from the user.
 
-    `tries` are sets of options that might work. The resolver tries them, and shows the user those that do.
+    `suggestions` are sets of options that might work. The resolver tries them, and shows the user those that do.
     """
 
-    def __init__(self, message: str, tries: Sequence[Options] = (), reason: str = "") -> None:
+    def __init__(self, message: str, suggestions: Sequence[Options] = (), reason: str = "") -> None:
         """`reason` is a short form of the message, for the list of files that are left out."""
-        super().__init__(message, tries, reason)
-        self.message, self.tries, self.reason = message, tries, reason
+        super().__init__(message, suggestions, reason)
+        self.message, self.suggestions, self.reason = message, suggestions, reason
 
     def __str__(self) -> str:
         return self.message
 
 
-class NotData(Unsettled):
+class NotData(AmbiguousSource):
     """A file holds no samples of the wanted kind. It is an error if the user named the file, and else is left out."""
 
     @classmethod
-    def about(cls, name: str, fault: str, advice: str = "", tries: Sequence[Options] = ()) -> "NotData":
+    def about(cls, name: str, fault: str, advice: str = "", suggestions: Sequence[Options] = ()) -> "NotData":
         """Returns the error for the file `name`. `fault` completes a sentence that begins with that name."""
-        return cls(f"{name} {fault}.\n{advice}".strip(), tries, f"it {fault}")
+        return cls(f"{name} {fault}.\n{advice}".strip(), suggestions, f"it {fault}")
 
 
 ALSO_TRAINED_ON = "also in train"
@@ -88,14 +88,14 @@ class Leftovers:
         counts: Counter[str] = Counter()
         for entry in self.left_out:
             counts[entry["unit"]] += entry["count"]
-        return ", ".join(counted(count, unit) for unit, count in sorted(counts.items()))
+        return ", ".join(pluralize(count, unit) for unit, count in sorted(counts.items()))
 
     def lines(self) -> list[str]:
         """Returns a line of text for each reason, commonest first."""
         lines = []
         for entry in sorted(self.left_out, key=lambda entry: -entry["count"]):
             example = entry["example"] if entry["count"] == 1 else f"such as {entry['example']}"
-            lines.append(f"{counted(entry['count'], entry['unit'])}, {example}: {entry['reason']}.")
+            lines.append(f"{pluralize(entry['count'], entry['unit'])}, {example}: {entry['reason']}.")
         return lines
 
 
@@ -179,18 +179,18 @@ class Part(ABC):
 
     name: str
     """The part's path or, if it is remote, its address without credentials."""
-    reading: Any
-    """The `Reading` of the part's source."""
+    settings: Any
+    """The `ReadSettings` of the part's source."""
     kind = "files"
     """A source's parts of one kind are shuffled together, and the kinds are mixed in proportion."""
     split = ""
     """The split that the part's path names. It applies to the samples that name none themselves."""
     count = 0
     """The number of samples in the selected splits."""
-    surveyed = Survey()
+    survey_result = Survey()
     """The result of `survey`. It is empty until then."""
-    _taken: Collection[str] | None = None
-    """The keys of `surveyed.samples` that are read, or None if all are."""
+    _selected_splits: Collection[str] | None = None
+    """The keys of `survey_result.samples` that are read, or None if all are."""
     _row_splits: np.ndarray | None = None
     _selected_rows: np.ndarray | None = None
 
@@ -202,7 +202,7 @@ class Part(ABC):
     @property
     def initial_count(self) -> int:
         """The count before any correction of a wrong count file. Runs record this one, so they resume after that."""
-        initial_count = self.surveyed.details.get("first_count")
+        initial_count = self.survey_result.details.get("first_count")
         return self.count if initial_count is None else initial_count
 
     def survey(self) -> Survey:
@@ -211,17 +211,17 @@ class Part(ABC):
 
     def splits(self) -> set[str]:
         """Returns the splits in which the part has samples or, before its survey, the split that its path names."""
-        if not self.surveyed.samples:
+        if not self.survey_result.samples:
             return {self.split}
-        return {split or self.split for split, count in self.surveyed.samples.items() if count}
+        return {split or self.split for split, count in self.survey_result.samples.items() if count}
 
     def select_splits(self, wanted: Collection[str], leftovers: Leftovers) -> None:
         """Restricts the part to the samples of the `wanted` splits, and counts the other samples in `leftovers`."""
         self.close()
-        counts = self.surveyed.samples
+        counts = self.survey_result.samples
         selected = [split for split in counts if (split or self.split) in wanted]
         self.count = sum(counts[split] for split in selected)
-        self._taken = selected if len(selected) < len(counts) else None
+        self._selected_splits = selected if len(selected) < len(counts) else None
         for split in sorted(counts.keys() - selected):
             reason = unread_split_reason(split or self.split)
             leftovers.leave_out(counts[split], "sample", reason, f"one in {self.name}")
@@ -229,7 +229,7 @@ class Part(ABC):
     def resplit(self, row_splits: Sequence[str]) -> None:
         """Replaces the split of every row, and the survey's counts with them. Call it after the survey."""
         self._row_splits = np.array(row_splits)
-        self.surveyed.samples = dict(sorted(Counter(row_splits).items()))
+        self.survey_result.samples = dict(sorted(Counter(row_splits).items()))
 
     def _splits_of_rows(self) -> np.ndarray:
         assert self._row_splits is not None
@@ -237,16 +237,16 @@ class Part(ABC):
 
     def _row_of(self, index: int) -> int:
         """Converts an index among the selected samples to a row among the samples of every split."""
-        if self._taken is None:
+        if self._selected_splits is None:
             return index
         if self._selected_rows is None:
-            self._selected_rows = np.flatnonzero(np.isin(self._splits_of_rows(), list(self._taken)))
+            self._selected_rows = np.flatnonzero(np.isin(self._splits_of_rows(), list(self._selected_splits)))
         return int(self._selected_rows[index])
 
     def version(self) -> tuple[object, ...]:
         """Returns values for a cache key. While they stay the same, each index gives the same sample."""
-        survey = self.surveyed
-        return self.name, self.split, self._taken, self.count, survey.size, survey.content, survey.modified
+        survey = self.survey_result
+        return self.name, self.split, self._selected_splits, self.count, survey.size, survey.content, survey.modified
 
     @abstractmethod
     def key(self, index: int) -> str:
@@ -272,10 +272,10 @@ class PartView(Part):
 
     def __init__(self, wrapped: Part) -> None:
         self._wrapped = wrapped
-        self.name, self.kind, self.surveyed, self.count = (
+        self.name, self.kind, self.survey_result, self.count = (
             wrapped.name,
             wrapped.kind,
-            wrapped.surveyed,
+            wrapped.survey_result,
             wrapped.count,
         )
 

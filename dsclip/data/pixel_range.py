@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsclip.data.sample import BadSample
-from dsclip.errors import UserError, library_call, require
+from dsclip.errors import UserError, as_user_error, require
 
 KEY = "pixel_range"
 """The key of the range in a model's preprocessing settings, and in an index's manifest."""
@@ -56,11 +56,11 @@ class PixelRange(NamedTuple):
         return cls(float(black), float(white))
 
     @classmethod
-    def recorded_in(cls, settings: dict[str, Any]) -> "PixelRange | None":
+    def from_settings(cls, settings: dict[str, Any]) -> "PixelRange | None":
         """Returns the range in a model's preprocessing settings or an index's manifest, or None if they have none."""
         if not settings.get(KEY):
             return None
-        with library_call(f"{KEY} must have the numbers black and white"):
+        with as_user_error(f"{KEY} must have the numbers black and white"):
             recorded = cls(**settings[KEY])
             black, white = float(recorded.black), float(recorded.white)
         require(black < white, f"In {KEY}, black must be below white.")
@@ -71,15 +71,15 @@ class PixelRange(NamedTuple):
         """Returns the range that `save_in` wrote to a folder of shards, or None if there is none."""
         if not (folder / FILE).is_file():
             return None
-        with library_call(f"{folder / FILE} is damaged"):
-            return cls.recorded_in(json.loads((folder / FILE).read_bytes()))
+        with as_user_error(f"{folder / FILE} is damaged"):
+            return cls.from_settings(json.loads((folder / FILE).read_bytes()))
 
     def save_in(self, folder: Path) -> None:
         """Writes the range to a folder of shards, so that a model that is trained on them records it."""
         (folder / FILE).write_text(json.dumps(self.record()))
 
     def record(self) -> dict[str, Any]:
-        """Returns the range as an entry for settings or a manifest, which `recorded_in` reads."""
+        """Returns the range as an entry for settings or a manifest, which `from_settings` reads."""
         return {KEY: self._asdict()}
 
     def require_fit(self, values: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 Two images are compared at three resolutions, each finer than the one before: as 16 x 16 colour thumbnails, as
 64 x 64 grey "sketches", and pixel by pixel. The limits are differences in values from 0 to 255, and were set with
-scripts/benchmarks/copies.py.
+scripts/benchmarks/data/copies.py.
 """
 
 from dataclasses import dataclass

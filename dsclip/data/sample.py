@@ -64,7 +64,7 @@ def decode_text(data: bytes, encoding: str) -> str:
     try:
         return webencodings.decode(data, _encoding(encoding), errors="strict")[0]
     except UnicodeError:
-        raise BadSample(undecodable(encoding)) from None
+        raise BadSample(undecodable_reason(encoding)) from None
 
 
 def decode_stream(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
@@ -75,7 +75,7 @@ def decode_stream(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
     return webencodings.iter_decode(blocks, _encoding(encoding), errors="surrogateescape")[0]
 
 
-def undecodable(encoding: str) -> str:
+def undecodable_reason(encoding: str) -> str:
     """Returns the reason to show the user for text that is not valid in this encoding."""
     return f"the text is not {encoding}; name its encoding with --data.encoding"
 
@@ -86,7 +86,7 @@ def check_size(size: int, limit: int, what: str) -> None:
         raise BadSample(f"the {what} has {size:,} bytes, above the limit of {limit:,}")
 
 
-def by_cause(faults: Iterable[dict[str, str]], limit: int) -> Iterator[tuple[int, str, str]]:
+def commonest_causes(faults: Iterable[dict[str, str]], limit: int) -> Iterator[tuple[int, str, str]]:
     """Yields (count, cause, example) for up to `limit` causes among these bad samples, commonest first."""
     counts: Counter[str] = Counter()
     examples: dict[str, dict[str, str]] = {}

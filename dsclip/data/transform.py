@@ -15,7 +15,7 @@ from dsclip.config import DataConfig, ModelConfig
 from dsclip.data.images import decode, open_image
 from dsclip.data.pixel_range import PixelRange
 from dsclip.errors import require
-from dsclip.utils.seeds import seeded_everywhere
+from dsclip.utils.seeds import seeded_host_generators
 
 CROP_SCALE, CROP_RATIO = 0.9, (3 / 4, 4 / 3)  # open_clip's
 CROP_ATTEMPTS = 10  # torchvision's
@@ -27,7 +27,7 @@ Augmentation = Callable[[Image.Image], Image.Image]
 
 
 @dataclass(frozen=True)
-class _Choices:
+class _RandomChoices:
     """The random choices that augment one image."""
 
     box: Box | None
@@ -68,15 +68,15 @@ class Transform:
             resize_mode=preprocess["resize_mode"],
             fill=preprocess["fill_color"],
             library=preprocess.get("library", "open_clip"),
-            pixel_range=PixelRange.recorded_in(preprocess),
+            pixel_range=PixelRange.from_settings(preprocess),
         )
 
-    def resizing(self) -> dict[str, Any]:
+    def resize_settings(self) -> dict[str, Any]:
         """Returns the settings that bring an image to the model's size. They are part of a tower's fingerprint."""
         settings = {name: getattr(self, name) for name in ("height", "width", "resize_mode", "fill", "library")}
         return settings | {"interpolation": self.resample.name.lower()}
 
-    def augmenting(self, data: DataConfig, model: ModelConfig) -> "Transform":
+    def with_augmentation(self, data: DataConfig, model: ModelConfig) -> "Transform":
         """Returns a copy of the transform with the crop, flip and colour jitter that the flags ask for."""
         crop_scale = data.crop_scale or (1 if model.fit in ("squash", "pad") else CROP_SCALE)
         return replace(self, crop_scale=crop_scale, flip=data.flip, color_jitter=data.color_jitter)
@@ -86,18 +86,18 @@ class Transform:
         image, choices = self.decode(data, rng)
         return self.apply(image, choices)
 
-    def decode(self, data: bytes, rng: random.Random | None = None) -> tuple[Image.Image, _Choices]:
+    def decode(self, data: bytes, rng: random.Random | None = None) -> tuple[Image.Image, _RandomChoices]:
         """Decodes an image file and draws its random choices, for `apply`. Raises `BadSample` if it does not decode.
 
         All failures and all draws from `rng` happen here, so a caller that needs no pixels can skip `apply`.
         An augmentation that is switched off draws nothing. The caption is drawn from the same `rng` afterwards, so an
         extra draw would change the captions of a resumed run.
         """
-        no_choices = _Choices(box=None, is_flipped=False, enhancements=[])
+        no_choices = _RandomChoices(box=None, is_flipped=False, enhancements=[])
         if rng is None:
-            return decode(open_image(data), levels=self.pixel_range), no_choices
+            return decode(open_image(data), pixel_range=self.pixel_range), no_choices
         if self.augment:  # the user's augmentation sees the image at full size
-            image = decode(open_image(data), levels=self.pixel_range)
+            image = decode(open_image(data), pixel_range=self.pixel_range)
             return image, replace(no_choices, user_seed=rng.getrandbits(SEED_BITS))
         # No crop's side is less than this fraction of the image's shorter side.
         least_crop_fraction = math.sqrt(self.crop_scale * CROP_RATIO[0])
@@ -105,10 +105,10 @@ class Transform:
         image = decode(open_image(data), shortest_side, self.pixel_range)
         return image, self._draw_choices(image.size, rng)
 
-    def apply(self, image: Image.Image, choices: _Choices) -> np.ndarray:
+    def apply(self, image: Image.Image, choices: _RandomChoices) -> np.ndarray:
         """Crops or resizes, flips and jitters a decoded image. Returns its pixels as height x width x RGB."""
         if choices.user_seed is not None:
-            return self.augmented(image, random.Random(choices.user_seed))
+            return self.apply_with_user_augmentation(image, random.Random(choices.user_seed))
         pixels = self._cropped(image, choices.box) if choices.box else self.fit(image)
         if choices.is_flipped:
             pixels = pixels[:, ::-1]
@@ -119,14 +119,14 @@ class Transform:
             image = enhancer(image).enhance(factor)
         return np.asarray(image)
 
-    def augmented(self, image: Image.Image, rng: random.Random) -> np.ndarray:
+    def apply_with_user_augmentation(self, image: Image.Image, rng: random.Random) -> np.ndarray:
         """Applies the user's augmentation, seeded from `rng`, and then the built-in one. Returns the pixels."""
         assert self.augment
-        with seeded_everywhere(rng.getrandbits(SEED_BITS)):
+        with seeded_host_generators(rng.getrandbits(SEED_BITS)):
             changed = self.augment(image)
         is_image = isinstance(changed, Image.Image) and min(changed.size) > 0
         require(is_image, f"augment= must return a Pillow image, not {type(changed).__name__}. dsclip normalises it.")
-        changed = decode(changed, levels=self.pixel_range)  # brings any mode to RGB
+        changed = decode(changed, pixel_range=self.pixel_range)  # brings any mode to RGB
         return self.apply(changed, self._draw_choices(changed.size, rng))
 
     def fit(self, image: Image.Image) -> np.ndarray:
@@ -138,12 +138,12 @@ class Transform:
         left, top, right, bottom = box
         return resized_in_torch(np.array(image)[top:bottom, left:right], self.width, self.height, self.resample)
 
-    def _draw_choices(self, size: tuple[int, int], rng: random.Random) -> _Choices:
+    def _draw_choices(self, size: tuple[int, int], rng: random.Random) -> _RandomChoices:
         box = _random_box(*size, self.crop_scale, rng) if self.crop_scale < 1 else None
         enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color) if self.color_jitter else ()
         enhancements = [(enhancer, 1 + self.color_jitter * rng.uniform(-1, 1)) for enhancer in enhancers]
         is_flipped = self.flip and rng.random() < 0.5
-        return _Choices(box, is_flipped, enhancements)
+        return _RandomChoices(box, is_flipped, enhancements)
 
     def _resized(self, image: Image.Image, width: int, height: int) -> Image.Image:
         """Resizes an image as the model's own library does: transformers with torch, and open_clip with Pillow."""

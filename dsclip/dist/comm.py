@@ -22,8 +22,8 @@ from dsclip.dist.machine import (
     use_expandable_segments,
 )
 from dsclip.errors import UserError, first_line, require
-from dsclip.utils.console import silenced
-from dsclip.utils.files import explained
+from dsclip.utils.console import stdout_silenced
+from dsclip.utils.files import explain_error
 
 # Long enough for one rank to index data or write a large checkpoint while the others wait.
 # A rank that has died is noticed far sooner, by the supervisor.
@@ -53,7 +53,7 @@ class Comm:
             NUMBER_BUFFER_SIZE if world > 1 else 0, dtype=torch.float64, device=self.device
         )
 
-    def alone(self) -> "Comm":
+    def single_rank(self) -> "Comm":
         """Returns a `Comm` on the same device for a world of one rank, which communicates with no other."""
         return Comm(device=self.device)
 
@@ -65,7 +65,7 @@ class Comm:
         dist.all_gather(list(gathered.split(len(rows))), rows.contiguous())
         return gathered
 
-    def own(self, rows: Tensor) -> Tensor:
+    def local_rows(self, rows: Tensor) -> Tensor:
         """Returns this rank's slice of rows that are laid out as `gather` returns them."""
         count = len(rows) // self.world
         return rows[self.rank * count : (self.rank + 1) * count]
@@ -93,11 +93,11 @@ class Comm:
         dist.all_reduce(maximum, dist.ReduceOp.MAX)
         return maximum.to(values.device)
 
-    def add_up(self, counts: list[int]) -> list[int]:
+    def sum_counts(self, counts: list[int]) -> list[int]:
         """Returns each count's sum over all ranks. It allocates nothing on the device."""
         return [round(total) for total in self._reduce_numbers(counts, dist.ReduceOp.SUM)]
 
-    def largest(self, numbers: list[float]) -> list[float]:
+    def max_numbers(self, numbers: list[float]) -> list[float]:
         """Returns each number's maximum over all ranks. It allocates nothing on the device."""
         return self._reduce_numbers(numbers, dist.ReduceOp.MAX)
 
@@ -144,7 +144,7 @@ class Comm:
         try:
             result = action() if self.rank == 0 else None
         except (UserError, OSError) as error:
-            error_message = explained(error)
+            error_message = explain_error(error)
         result, error_message = self.exchange(topic, [result, error_message])[0]
         require(error_message is None, error_message)
         return result
@@ -167,7 +167,7 @@ def _open_store_on_first_rank(launcher_store: dist.Store, rank: int) -> dist.Sto
 _process_comm: Comm | None = None
 
 
-def join() -> Comm:
+def join_ranks() -> Comm:
     """Sets up the process group under any launcher, and returns this rank's `Comm`.
 
     Without a launcher there is one rank. Later calls return the same object.
@@ -193,7 +193,7 @@ def join() -> Comm:
             store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
             if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
                 store = _open_store_on_first_rank(store, rank)
-        with silenced():
+        with stdout_silenced():
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
     except (RuntimeError, ValueError) as error:

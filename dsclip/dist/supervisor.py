@@ -22,11 +22,11 @@ from typing import NoReturn
 import psutil
 import torch.distributed as dist
 
-from dsclip.dist.comm import COLLECTIVE_TIMEOUT, Comm, join
+from dsclip.dist.comm import COLLECTIVE_TIMEOUT, Comm, join_ranks
 from dsclip.dist.stopping import STOP_SIGNALS, Countdown
 from dsclip.errors import UserError, first_line
 from dsclip.utils.console import notice
-from dsclip.utils.files import explained
+from dsclip.utils.files import explain_error
 
 HEARTBEAT_SECONDS = 0.25
 GRACE_SECONDS = 10
@@ -60,7 +60,7 @@ def _wake_the_listener(*_: object) -> None:
     """Handles a signal by doing nothing, since Python has already written the signal to the wakeup socket."""
 
 
-def _alive(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
@@ -182,7 +182,7 @@ class Supervisor:
         """Within `saving_on_interrupt`, makes every rank stop after the current or next update, as Ctrl-C does."""
         self._handles_interrupts = self._is_interrupted = True
 
-    def protect(self, step: int, save: Callable[[], str]) -> None:
+    def enable_save_on_stop(self, step: int, save: Callable[[], str]) -> None:
         """Makes a stop call `save` from now on. `step` is the last whole step, and `save` returns a message."""
         with self._state_lock:
             self._comm.store.compare_set(self._step_counter_key, "", str(step))
@@ -213,7 +213,7 @@ class Supervisor:
         if not may_update:
             threading.Event().wait()  # the stopping thread saves and exits
         if self._handles_interrupts:
-            (is_any_rank_interrupted,) = self._comm.largest([self._is_interrupted])
+            (is_any_rank_interrupted,) = self._comm.max_numbers([self._is_interrupted])
             if is_any_rank_interrupted:
                 self._has_agreed_to_stop = True
                 raise KeyboardInterrupt
@@ -284,7 +284,7 @@ class Supervisor:
             while not self._finished.is_set():
                 if stop_signal := self._wait_for_signal():
                     _request_stop(self._store, f"Stopped by {stop_signal.name}.", _SIGNAL_STATUS_BASE + stop_signal)
-                elif not all(map(_alive, launchers)):
+                elif not all(map(_is_alive, launchers)):
                     _request_stop(self._store, "Stopped, because the launcher is gone.", 1)
                 self._store.add(f"beat/{self._comm.rank}", 1)
                 self._neighbour_heartbeats = self._store.add(f"beat/{self._neighbour}", 0)  # adding 0 reads it
@@ -357,14 +357,14 @@ def supervised(timeout: float = 60) -> Iterator[tuple[Comm, Supervisor]]:
 
     Whatever goes wrong on one rank within the block ends them all, with a message that names the cause.
     """
-    comm = join()
+    comm = join_ranks()
     supervisor = Supervisor(comm, timeout)
     supervisor.watch()
     try:
         yield comm, supervisor
         supervisor.finish()
     except (UserError, OSError) as error:
-        supervisor.give_up(explained(error))
+        supervisor.give_up(explain_error(error))
     except Exception as error:
         # This is gloo's timeout. The other ranks are alive, or the supervisor would have ended the run by now.
         if "Timed out waiting" in str(error):

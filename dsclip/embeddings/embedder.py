@@ -24,20 +24,20 @@ from dsclip.errors import require
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.step.out_of_memory import OutOfMemory, is_out_of_memory
-from dsclip.step.passes.chunks import Chunking, Chunks, PixelChunks, ReadyChunks, TokenChunks
+from dsclip.step.passes.chunks import Chunking, Chunks, PixelChunks, StoredFeatureChunks, TokenChunks
 from dsclip.step.passes.gradcache import TowerPass
 from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
 from dsclip.utils.console import notice, progress_bar
 from dsclip.utils.seeds import digest
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
-LOADED_AT_ONCE = 512
-"""The number of samples in each batch that a `Sweep` loads."""
+LOADER_BATCH_SIZE = 512
+"""The number of samples in each batch that a `DatasetPass` loads."""
 CPU_PIXELS_PER_THREAD, CPU_TOKENS_PER_THREAD = 8 * 224**2, 1024
 """On a CPU, the most pixels and tokens in a chunk, per thread. Larger chunks overflow the caches and are slower."""
 
 
-class Sweep:
+class DatasetPass:
     """One pass over this rank's consecutive share of a data set, without shuffling or augmentation."""
 
     def __init__(
@@ -53,24 +53,24 @@ class Sweep:
         per_rank = math.ceil(len(dataset) / comm.world)
         self.positions = range(comm.rank * per_rank, (comm.rank + 1) * per_rank)
         reader = EvaluationReader(dataset, Transform.of(model.preprocess), model.tokenizer, self.features.get("image"))
-        rows = min(per_rank, LOADED_AT_ONCE)
+        rows = min(per_rank, LOADER_BATCH_SIZE)
         buffer = BufferPlan.without_pixels(rows, worker_count(workers)) if "image" in self.features else None
         self.loader = Loader(reader, rows, workers, buffer)
 
     def __iter__(self) -> Iterator[tuple[range, Batch]]:
         """Yields (the samples' numbers, their batch)."""
-        starts = range(0, len(self.positions), LOADED_AT_ONCE)
-        spans = [self.positions[start : start + LOADED_AT_ONCE] for start in starts]
+        starts = range(0, len(self.positions), LOADER_BATCH_SIZE)
+        spans = [self.positions[start : start + LOADER_BATCH_SIZE] for start in starts]
         return zip(spans, self.loader.batches(spans), strict=True)
 
 
 @dataclass
-class Embedded:
+class EmbeddedDataset:
     """A data set's image embeddings and its captions, gathered from all ranks. Only `images` is on the device."""
 
     images: Tensor
     """The image embeddings, by sample number. A bad sample's row is meaningless."""
-    owners: Tensor
+    sample_ids: Tensor
     """For each caption, the number of its sample."""
     image_ids: Tensor
     """For each caption, the digest of its image's bytes."""
@@ -78,7 +78,7 @@ class Embedded:
     """For each caption, its tokens."""
     caption_digests: Tensor
     """For each caption, a digest that ignores letter case and spacing."""
-    own_captions: list[str]
+    local_captions: list[str]
     """This rank's captions as text. On rank 0, their indices are also those of the tensors above."""
 
 
@@ -107,7 +107,7 @@ class Embedder:
     autocast: torch.dtype | None = None
 
     @classmethod
-    def of(cls, model: Model, chunk: int, comm: Comm, autocast: torch.dtype | None = None) -> "Embedder":
+    def for_model(cls, model: Model, chunk: int, comm: Comm, autocast: torch.dtype | None = None) -> "Embedder":
         """Returns an embedder for use outside a training run, which embeds at most `chunk` images at a time."""
         towers = model.towers().eval()
         chunk_tokens = chunk * model.context_length
@@ -154,23 +154,23 @@ class Embedder:
             notice(f"{self.model.name} overflows fp16, so it runs in fp32.")
             self.autocast = None
 
-    def images(self, pixels: Pixels) -> Tensor:
+    def embed_images(self, pixels: Pixels) -> Tensor:
         """Returns the embeddings of this rank's images."""
         return self._embed("image", lambda chunking: PixelChunks(pixels, chunking.image_chunk, self.comm.device))
 
-    def captions(self, tokens: Tensor) -> Tensor:
+    def embed_captions(self, tokens: Tensor) -> Tensor:
         """Returns the embeddings of all the captions. Every rank passes the same tokens, and computes a share."""
         missing_rows = -len(tokens) % self.comm.world  # to give each rank an equal share
         padding = tokens[:1].expand(missing_rows, -1)
-        local_tokens = self.comm.own(torch.cat([tokens, padding]))
+        local_tokens = self.comm.local_rows(torch.cat([tokens, padding]))
         lengths = self.towers.text.lengths(local_tokens)
-        chunk_comm = self.comm.alone() if self.model else self.comm  # in a run, the ranks agree on the chunks
+        chunk_comm = self.comm.single_rank() if self.model else self.comm  # in a run, the ranks agree on the chunks
         embeddings = self._embed(
             "text", lambda chunking: TokenChunks.by_length(local_tokens, lengths, chunking.text_tokens, chunk_comm)
         )
         return self.comm.gather(embeddings)[: len(tokens)]
 
-    def batch(self, batch: Batch, sides: Sequence[str] = SIDES) -> dict[str, np.ndarray]:
+    def embed_batch(self, batch: Batch, sides: Sequence[str] = SIDES) -> dict[str, np.ndarray]:
         """Returns the embeddings of a batch's images and captions, by side. A bad image's embedding is zeros.
 
         It is for a single process, outside a run.
@@ -178,53 +178,55 @@ class Embedder:
         assert self.model
         embeddings = {side: torch.zeros(0, self.model.embed_dim) for side in sides}
         if "image" in sides and len(batch.pixels):
-            embeddings["image"] = self.images(batch.pixels).cpu()
+            embeddings["image"] = self.embed_images(batch.pixels).cpu()
             embeddings["image"][batch.checksums == UNREADABLE] = 0
         if "text" in sides and batch.captions:
             distinct_tokens, distinct_index = batch.tokens.unique(dim=0, return_inverse=True)
-            embeddings["text"] = self.captions(distinct_tokens).cpu()[distinct_index]
+            embeddings["text"] = self.embed_captions(distinct_tokens).cpu()[distinct_index]
         is_finite = all(rows.isfinite().all() for rows in embeddings.values())
         require(is_finite, f"{self.model.name} gives embeddings that are not finite.")
         return {side: rows.numpy() for side, rows in embeddings.items()}
 
-    def captions_of(self, sweep: Sweep, embedded: Embedded) -> Tensor:
-        """Returns the embeddings of all the captions that `dataset` collected from the same pass."""
-        if not (store := sweep.features.get("text")):
-            return self.captions(embedded.tokens)
-        sample_ids = embedded.owners.numpy()
+    def embed_dataset_captions(self, dataset_pass: DatasetPass, embedded: EmbeddedDataset) -> Tensor:
+        """Returns the embeddings of all the captions that `embed_dataset` collected from the same pass."""
+        if not (store := dataset_pass.features.get("text")):
+            return self.embed_captions(embedded.tokens)
+        sample_ids = embedded.sample_ids.numpy()
         first_of_sample = sample_ids.searchsorted(sample_ids)
         index_in_sample = np.arange(len(sample_ids)) - first_of_sample
         return self._apply_head("text", torch.from_numpy(store.look_up("text", sample_ids, index_in_sample)))
 
     def _apply_head(self, side: str, features: Tensor) -> Tensor:
         """Returns the embeddings that a tower's head makes of stored features."""
-        return self._embed(side, lambda chunking: ReadyChunks(features.to(self.comm.device), chunking.image_chunk))
+        return self._embed(
+            side, lambda chunking: StoredFeatureChunks(features.to(self.comm.device), chunking.image_chunk)
+        )
 
-    def dataset(self, sweep: Sweep) -> Embedded:
+    def embed_dataset(self, dataset_pass: DatasetPass) -> EmbeddedDataset:
         """Embeds every image of the data set, and collects its captions without embedding them. Every rank calls it."""
         images, tokens, sample_ids, image_ids, captions, bad_samples = [], [], [], [], [], []
-        with progress_bar(len(sweep.positions), "evaluating", leave=False, delay=2) as bar:
-            for positions, batch in sweep:
-                if store := sweep.features.get("image"):
+        with progress_bar(len(dataset_pass.positions), "evaluating", leave=False, delay=2) as bar:
+            for positions, batch in dataset_pass:
+                if store := dataset_pass.features.get("image"):
                     features = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
                     images.append(self._apply_head("image", features))
                 else:
-                    images.append(self.images(batch.pixels))
+                    images.append(self.embed_images(batch.pixels))
                 tokens.append(batch.tokens)
                 sample_ids.append(batch.sample_ids)
                 image_ids.append(batch.image_ids)
                 captions += batch.captions
-                bad_samples += batch.bad
+                bad_samples += batch.bad_samples
                 bar.update(len(positions))
-        self._report_bad_samples(bad_samples, len(sweep.dataset))
+        self._report_bad_samples(bad_samples, len(dataset_pass.dataset))
         caption_digests = torch.tensor(list(map(_caption_digest, captions)), dtype=torch.long)
-        return Embedded(
+        return EmbeddedDataset(
             images=self.comm.gather(torch.cat(images)),
-            owners=self._gather_uneven(torch.cat(sample_ids)),
+            sample_ids=self._gather_uneven(torch.cat(sample_ids)),
             image_ids=self._gather_uneven(torch.cat(image_ids)),
             tokens=self._gather_uneven(torch.cat(tokens)),
             caption_digests=self._gather_uneven(caption_digests),
-            own_captions=captions,
+            local_captions=captions,
         )
 
     def _gather_uneven(self, rows: Tensor) -> Tensor:
@@ -240,6 +242,6 @@ class Embedder:
         reports = self.comm.exchange("evaluation", [len(local_bad_samples), local_bad_samples[:1]])
         if bad_count := sum(count for count, _ in reports):
             example = next(examples[0] for _, examples in reports if examples)
-            message = f"The scores leave out {counted(bad_count, 'bad sample')}. {describe_fault(example)}"
+            message = f"The scores leave out {pluralize(bad_count, 'bad sample')}. {describe_fault(example)}"
             require(bad_count < sample_count, message)
             notice(message)

@@ -15,7 +15,7 @@ from torch import Tensor
 from dsclip.config.values import Precision
 from dsclip.data import arrays
 from dsclip.data.images import decode
-from dsclip.data.load.batch import HeldPixels
+from dsclip.data.load.batch import TensorPixels
 from dsclip.data.sample import BadSample
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
@@ -47,7 +47,9 @@ class Encoder:
 
     def __init__(self, model: Model, device: torch.device, precision: Precision = "auto") -> None:
         self._model, self._transform = model, Transform.of(model.preprocess)
-        self._embedder = Embedder.of(model, LARGEST_CHUNK, Comm(device=device), autocast_dtype(precision, device))
+        self._embedder = Embedder.for_model(
+            model, LARGEST_CHUNK, Comm(device=device), autocast_dtype(precision, device)
+        )
         self._embedder.towers.to(device)
 
     def encode_images(self, images: AnyImage | Iterable[AnyImage], batch_size: int = 64) -> Tensor:
@@ -67,7 +69,7 @@ class Encoder:
             while batch := next_batch:
                 next_batch = start_batch()
                 pixels = torch.from_numpy(np.stack([future.result() for future in batch]))
-                outputs.append(self._embedder.images(HeldPixels(pixels)).cpu())
+                outputs.append(self._embedder.embed_images(TensorPixels(pixels)).cpu())
         return self._concatenate(outputs)
 
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
@@ -75,7 +77,7 @@ class Encoder:
         remaining = iter([texts] if isinstance(texts, str) else texts)
         outputs = []
         while captions := list(islice(remaining, batch_size)):
-            outputs.append(self._embedder.captions(self._model.tokenizer(captions)).cpu())
+            outputs.append(self._embedder.embed_captions(self._model.tokenizer(captions)).cpu())
         return self._concatenate(outputs)
 
     def _load_pixels(self, image: AnyImage) -> np.ndarray:
@@ -84,7 +86,7 @@ class Encoder:
             if isinstance(image, np.ndarray | Tensor):
                 image = arrays.as_image(image)
             if isinstance(image, Image.Image):
-                return self._transform.fit(decode(image, levels=self._model.pixel_range))
+                return self._transform.fit(decode(image, pixel_range=self._model.pixel_range))
             return self._transform(image if isinstance(image, bytes) else Path(image).read_bytes())
         except BadSample as cause:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else "the input"

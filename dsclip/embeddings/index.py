@@ -12,7 +12,7 @@ import torch
 from dsclip.config import ModelConfig
 from dsclip.config.values import Precision
 from dsclip.data.pixel_range import PixelRange
-from dsclip.embeddings import origin
+from dsclip.embeddings import provenance
 from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
 from dsclip.errors import UserError, require
 from dsclip.migrate.secrets import redacted_row
@@ -31,7 +31,7 @@ def _load_model_of(index_folder: IndexFolder, moved_to: str | None) -> Model:
     """Loads the model that the index's manifest names, or the one at `moved_to` if that is given."""
     flags = dict(index_folder.manifest["model"])
     for flag in ("name", "pretrained"):
-        path = Path(origin.working_folder(index_folder), (flags[flag] or "").removeprefix("local-dir:"))
+        path = Path(provenance.working_folder(index_folder), (flags[flag] or "").removeprefix("local-dir:"))
         if flags[flag] and path.exists():
             flags[flag] = str(path)
     flags["name"] = moved_to or flags["name"]
@@ -66,13 +66,15 @@ class Index:
         """The model's own pixel range, with which `dsclip embed` opened the collection."""
         # A query image deeper than 8 bits must be scaled as the collection's images were.
         query_model = dataclasses.replace(self._model)
-        query_model.keep_pixel_range(PixelRange.recorded_in(self.stored.manifest))
+        query_model.set_pixel_range(PixelRange.from_settings(self.stored.manifest))
         self.encoder = Encoder(query_model, device, precision)
 
     def _require_same_model(self, index_folder: IndexFolder) -> None:
         """Raises UserError unless the loaded model is the one that made the index."""
         require(
-            origin.is_same_model(origin.same_towers(self._model, index_folder.manifest), index_folder.manifest),
+            provenance.is_same_model(
+                provenance.matching_towers(self._model, index_folder.manifest), index_folder.manifest
+            ),
             f"{self._model.name} is not the model that made the embeddings in {index_folder.folder}.\n{_ADVICE}",
         )
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.load.batch import Batch, HeldPixels
+from dsclip.data.load.batch import Batch, TensorPixels
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import EvaluationReader, Piece, tokenize
 from dsclip.data.sample import BadSample, Sample
@@ -22,11 +22,11 @@ from dsclip.embeddings.embedder import Embedder
 from dsclip.migrate.secrets import redacted_columns
 from dsclip.models.model import Model
 from dsclip.storage.index_folder import IMAGE_IDS, IndexFolder
-from dsclip.storage.index_writer import Entry, IndexWriter, Known
+from dsclip.storage.index_writer import IndexEntry, IndexWriter, KnownEmbeddings
 from dsclip.utils.console import progress_bar
 from dsclip.utils.seeds import digest
 
-PIECE = 512
+SAMPLES_PER_PIECE = 512
 """How many samples are read, encoded and saved together. A killed update loses no more than that."""
 
 
@@ -65,11 +65,11 @@ def _sample_line(source_and_key: dict[str, str], sample: Sample, columns: Collec
 class _IndexingReader(EvaluationReader):
     """Reads samples in a loader's worker, and decodes only what has no embedding yet.
 
-    The `Piece` that it returns has an `Entry` in `rows` for every sample, but the ids and captions of only the new
-    images and captions.
+    The `Piece` that it returns has an `IndexEntry` in `index_entries` for every sample, but the ids and captions of
+    only the new images and captions.
     """
 
-    known: Known | tuple[()] = ()
+    known: KnownEmbeddings | tuple[()] = ()
     """The ids that have an embedding already."""
     columns: Collection[str] | None = None
     """The columns to store, in lower case. None stores all."""
@@ -87,11 +87,11 @@ class _IndexingReader(EvaluationReader):
                     piece.image_ids.append(image_id)
                     piece.checksums.append(sample.checksum())
             except BadSample as cause:
-                piece.rows.append(Entry(self.dataset.fault(sample_id, cause)))
+                piece.index_entries.append(IndexEntry(self.dataset.fault(sample_id, cause)))
                 continue
             caption_ids = list(map(_caption_id, sample.captions))
-            line = _sample_line(self.dataset.name(sample_id), sample, self.columns)
-            piece.rows.append(Entry(line, sample.checksum(), image_id, caption_ids))
+            line = _sample_line(self.dataset.source_and_key(sample_id), sample, self.columns)
+            piece.index_entries.append(IndexEntry(line, sample.checksum(), image_id, caption_ids))
             for caption, caption_id in zip(sample.captions, caption_ids, strict=True):
                 if caption_id not in self.known:
                     new_captions[caption_id] = caption
@@ -107,10 +107,10 @@ def _with_only_new_images(batch: Batch, span: range) -> Batch:
         return batch
     images = [*batch.pixels.chunks([slice(row, row + 1) for row in new_rows])]
     no_images = torch.empty(0, *batch.pixels.size, 3, dtype=torch.uint8)  # torch.cat refuses an empty list
-    return dataclasses.replace(batch, pixels=HeldPixels(torch.cat([no_images, *images])))
+    return dataclasses.replace(batch, pixels=TensorPixels(torch.cat([no_images, *images])))
 
 
-def list_and_encode(
+def index_samples(
     writer: IndexWriter,
     model: Model,
     dataset: Dataset,
@@ -123,22 +123,25 @@ def list_and_encode(
 
     The ranks share the work. Returns how many "images" and "captions" all of them encoded.
     """
-    all_spans = [range(start, min(start + PIECE, len(dataset))) for start in range(0, len(dataset), PIECE)]
+    all_spans = [
+        range(start, min(start + SAMPLES_PER_PIECE, len(dataset)))
+        for start in range(0, len(dataset), SAMPLES_PER_PIECE)
+    ]
     spans = all_spans[comm.rank :: comm.world]
     reader = _IndexingReader(
         dataset, Transform.of(model.preprocess), model.tokenizer, known=writer.known(), columns=columns
     )
     encoded_counts: Counter[str] = Counter()
     with (
-        closing(Loader(reader, min(PIECE, len(dataset)), workers)) as loader,
+        closing(Loader(reader, min(SAMPLES_PER_PIECE, len(dataset)), workers)) as loader,
         progress_bar(sum(map(len, spans)), "embedding", unit="sample") as bar,
         embedder.on_device(),
     ):
         for span, batch in zip(spans, loader.batches(spans), strict=True):
             if ids := batch.image_ids.tolist() + batch.caption_ids.tolist():
-                embeddings = embedder.batch(_with_only_new_images(batch, span))
+                embeddings = embedder.embed_batch(_with_only_new_images(batch, span))
                 writer.add_embeddings(ids, np.concatenate([embeddings["image"], embeddings["text"]]))
                 encoded_counts.update(images=len(batch.image_ids), captions=len(batch.caption_ids))
-            writer.add_listing(span.start // PIECE, batch.rows)
+            writer.add_listing(span.start // SAMPLES_PER_PIECE, batch.index_entries)
             bar.update(len(span))
     return sum(map(Counter, comm.exchange("encoded", encoded_counts)), Counter())

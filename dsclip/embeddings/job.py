@@ -15,7 +15,7 @@ import torch
 
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.survey import shared_among_ranks
+from dsclip.data.find.survey import map_across_ranks
 from dsclip.data.images import decode, open_image
 from dsclip.data.load.buffer import BufferPlan
 from dsclip.data.load.loader import Loader
@@ -27,10 +27,10 @@ from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import Embedder
 from dsclip.migrate.stores import upgrade_store
-from dsclip.models.formats.fingerprint import model_record
+from dsclip.models.formats.fingerprint import fingerprint_record
 from dsclip.models.model import Model
 from dsclip.storage.embedding_store import PIECE, UNREADABLE, EmbeddingStore, StoreWriter, read_manifest, write_manifest
-from dsclip.storage.shelf import Shelf
+from dsclip.storage.store_cache import StoreCache
 from dsclip.utils.console import progress_bar
 from dsclip.utils.files import remove
 from dsclip.utils.keys import stored_key
@@ -52,7 +52,7 @@ class EmbeddingJob:
         # A run that trains on stored image features decodes no image. It needs thumbnails to find the copies of its
         # evaluation images.
         self._keeps_thumbnails = list(self.sides) == ["image"]
-        record = model_record(self.model, self.sides)
+        record = fingerprint_record(self.model, self.sides)
         dtype_name = torch.finfo(self.autocast).dtype if self.autocast else None
         self._model_identity = (record["fingerprints"], dtype_name)
         self.key = self._first_ranks_key(self.dataset.version())
@@ -63,8 +63,8 @@ class EmbeddingJob:
         """Returns rank 0's hash of the model and of `data_identity`, so that all ranks use the same one."""
         return self.comm.exchange("store", stored_key(self._model_identity, data_identity))[0]
 
-    def on_shelf(
-        self, shelf: Shelf, run_folder: Path, progress_label: str, compares_samples: bool = False
+    def open_store(
+        self, store_cache: StoreCache, run_folder: Path, progress_label: str, compares_samples: bool = False
     ) -> EmbeddingStore:
         """Returns the store for this model and data, after embedding whatever it lacks. Every rank must call it.
 
@@ -72,10 +72,10 @@ class EmbeddingJob:
         `compares_samples`, a finished store is compared with the data sample by sample, even if its key matches.
         """
         contents = [
-            (source.meaning(), [(part.count, part.surveyed.content) for part in source.parts])
+            (source.read_options(), [(part.count, part.survey_result.content) for part in source.parts])
             for source in self.dataset.sources
         ]
-        folder = shelf.folder / self._first_ranks_key(contents)
+        folder = store_cache.folder / self._first_ranks_key(contents)
         self.comm.on_first_rank(
             "store",
             lambda: upgrade_store(folder, self._manifest_keys, self.model, self.dataset, self.sides, self.autocast),
@@ -84,7 +84,7 @@ class EmbeddingJob:
         if manifest and (manifest["key"] != self.key or (compares_samples and manifest["finished"])):
             self._keep_if_unchanged(folder, manifest)
         store = self._fill(folder, progress_label)
-        self.comm.on_first_rank("store", lambda: shelf.use(folder, run_folder))
+        self.comm.on_first_rank("store", lambda: store_cache.record_use(folder, run_folder))
         return store
 
     def _keep_if_unchanged(self, folder: Path, manifest: dict[str, Any]) -> None:
@@ -112,7 +112,7 @@ class EmbeddingJob:
         piece_count = math.ceil(len(self.dataset) / PIECE)
         data_config = DataConfig(workers=self.workers)
         is_reused = manifest["finished"] and all(
-            shared_among_ranks(is_piece_unchanged, piece_count, "comparing", data_config, self.comm)
+            map_across_ranks(is_piece_unchanged, piece_count, "comparing", data_config, self.comm)
         )
         self.dataset.close()
         self.comm.on_first_rank(
@@ -152,11 +152,13 @@ class EmbeddingJob:
         with (
             closing(Loader(reader, rows, self.workers, buffer)) as loader,
             progress_bar(sum(map(len, spans)), progress_label, unit="sample") as bar,
-            Embedder.of(model, self.chunk, self.comm.alone(), self.autocast).on_device(self.sides) as embedder,
+            Embedder.for_model(model, self.chunk, self.comm.single_rank(), self.autocast).on_device(
+                self.sides
+            ) as embedder,
         ):
             for index, span, batch in zip(indices, spans, loader.batches(spans), strict=True):
                 caption_counts = np.bincount(batch.sample_ids.numpy() - span.start, minlength=len(span))
-                arrays = embedder.batch(batch, self.sides)
+                arrays = embedder.embed_batch(batch, self.sides)
                 if self._keeps_thumbnails:
                     is_readable = batch.checksums.numpy() != UNREADABLE
                     arrays["thumbnail"] = np.zeros((len(span), THUMBNAIL_BYTES), np.uint8)

@@ -10,7 +10,7 @@ from dsclip.data.find.dataset import Dataset
 from dsclip.data.load.batch import Batch
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
-from dsclip.embeddings.embedder import Embedder, Sweep
+from dsclip.embeddings.embedder import DatasetPass, Embedder
 from dsclip.embeddings.precision import autocast_dtype
 from dsclip.models.model import Model
 from dsclip.utils.console import progress_bar
@@ -21,14 +21,14 @@ def pair_scores(
 ) -> Iterator[tuple[Batch, np.ndarray]]:
     """Yields each batch, with the cosine similarity of each of its captions to that caption's image."""
     comm = Comm(device=local_device())
-    sweep = Sweep(dataset, model, workers, comm)
+    dataset_pass = DatasetPass(dataset, model, workers, comm)
     with (
-        closing(sweep.loader),
-        Embedder.of(model, chunk, comm, autocast_dtype(precision, comm.device)).on_device() as embedder,
+        closing(dataset_pass.loader),
+        Embedder.for_model(model, chunk, comm, autocast_dtype(precision, comm.device)).on_device() as embedder,
         progress_bar(len(dataset), "scoring", unit="sample") as bar,
     ):
-        for positions, batch in sweep:
-            embeddings = embedder.batch(batch)
+        for positions, batch in dataset_pass:
+            embeddings = embedder.embed_batch(batch)
             image_per_caption = embeddings["image"][batch.sample_ids.numpy() - positions.start]
             yield batch, (image_per_caption * embeddings["text"]).sum(1)
             bar.update(len(positions))

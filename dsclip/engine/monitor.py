@@ -10,12 +10,12 @@ from typing import Any
 from dsclip.engine.json.keys import MONITORS
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.startup import deepspeed
-from dsclip.errors import import_extra, library_call
+from dsclip.errors import as_user_error, import_extra
 
 
 def enabled_monitors(settings: Settings) -> dict[str, dict[str, Any]]:
     """Returns the JSON's enabled monitor blocks by name. Raises a `UserError` if one's library is missing."""
-    all_blocks = {name: settings.written.get(name) or {} for name in MONITORS}
+    all_blocks = {name: settings.user_json.get(name) or {} for name in MONITORS}
     blocks = {name: block for name, block in all_blocks.items() if block.get("enabled")}
     for name in blocks.keys() & {"tensorboard", "wandb"}:
         import_extra(name, name)
@@ -27,7 +27,7 @@ class Monitors:
 
     def __init__(self, blocks: dict[str, dict[str, Any]], wandb_id: str) -> None:
         monitor = deepspeed().monitor
-        with library_call("A monitor block of the DeepSpeed JSON cannot be used"):
+        with as_user_error("A monitor block of the DeepSpeed JSON cannot be used"):
             config = monitor.config.get_monitor_config(blocks)
             config.wandb.enabled = False  # DeepSpeed's writer would begin a new run in each process
             self._deepspeed_writers = monitor.monitor.MonitorMaster(config)
@@ -51,7 +51,7 @@ class Monitors:
 def _open_wandb(block: Any, run_id: str) -> Any:
     os.environ.setdefault("WANDB_SILENT", "true")
     wandb = import_extra("wandb", "wandb")
-    with library_call("W&B could not start. Run `wandb login`, or set WANDB_MODE=offline. The cause"):
+    with as_user_error("W&B could not start. Run `wandb login`, or set WANDB_MODE=offline. The cause"):
         run = wandb.init(project=block.project, group=block.group, entity=block.team, id=run_id, resume="allow")
     # W&B drops a row whose own step is below the last one's, as after resuming from an earlier checkpoint.
     run.define_metric("*", step_metric="samples")

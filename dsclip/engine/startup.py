@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 from dsclip.dist.comm import COLLECTIVE_TIMEOUT
-from dsclip.utils.console import silenced
+from dsclip.utils.console import stdout_silenced
 from dsclip.utils.precision import allow_tf32
 
 
 @functools.cache
 def deepspeed() -> Any:
     """Returns the deepspeed module, which is imported on first use."""
-    with silenced():
+    with stdout_silenced():
         import deepspeed as module
 
     # On a CPU, start-up would compile this op, which only inference uses.

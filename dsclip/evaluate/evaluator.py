@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsclip.config import DataConfig, EvalConfig
-from dsclip.data.find.sides import Sides
+from dsclip.data.find.train_eval import TrainEvalData
 from dsclip.dist.comm import Comm
-from dsclip.embeddings.embedder import Embedder, Sweep
+from dsclip.embeddings.embedder import DatasetPass, Embedder
 from dsclip.errors import require
 from dsclip.evaluate.retrieval import Retrieval
 from dsclip.evaluate.scores import Scores
@@ -16,7 +16,7 @@ from dsclip.objective.temperature import Temperature
 from dsclip.storage.embedding_store import EmbeddingStore
 from dsclip.utils.seeds import derive_seed
 
-Details = dict[str, Any]
+EvaluationDetails = dict[str, Any]
 """An evaluation's results besides its scores: retrieval "examples", the accuracy of the "classes", and "confusions"."""
 
 
@@ -26,7 +26,7 @@ class Evaluator:
     def __init__(
         self,
         model: Model,
-        datasets: Sides,
+        datasets: TrainEvalData,
         data: DataConfig,
         config: EvalConfig,
         comm: Comm,
@@ -41,37 +41,39 @@ class Evaluator:
         self._retrieval = self._zero_shot = None
         validation_features, zero_shot_features = features
         if datasets.validation:
-            sweep = Sweep(datasets.validation, model, data.workers, comm, validation_features)
-            self._retrieval = Retrieval(sweep, config.equal_captions, data.max_bad_share)
+            dataset_pass = DatasetPass(datasets.validation, model, data.workers, comm, validation_features)
+            self._retrieval = Retrieval(dataset_pass, config.equal_captions, data.max_bad_share)
         if datasets.classification:
-            sweep = Sweep(datasets.classification, model, data.workers, comm, zero_shot_features)
-            self._zero_shot = ZeroShot(sweep, model.tokenizer, data.max_bad_share)
-        self._sweeps = [task.sweep for task in (self._retrieval, self._zero_shot) if task]
-        self.has_data = bool(self._sweeps)
+            dataset_pass = DatasetPass(datasets.classification, model, data.workers, comm, zero_shot_features)
+            self._zero_shot = ZeroShot(dataset_pass, model.tokenizer, data.max_bad_share)
+        self._dataset_passes = [task.dataset_pass for task in (self._retrieval, self._zero_shot) if task]
+        self.has_data = bool(self._dataset_passes)
         self.fingerprint = self._compute_fingerprint(data, config, revision)
         """Identifies the evaluation data and how it is scored. Scores can be compared only where it is the same."""
 
     def _compute_fingerprint(self, data: DataConfig, config: EvalConfig, revision: int | None) -> int:
         """Hashes all that decides the scores. Runs store the result, so an entry is added only where it applies."""
-        files = [task.sweep.dataset.fingerprint() if task else None for task in (self._retrieval, self._zero_shot)]
+        files = [
+            task.dataset_pass.dataset.fingerprint() if task else None for task in (self._retrieval, self._zero_shot)
+        ]
         prompts: list[Any] = [None]
         if self._zero_shot and self._zero_shot.classes:
             all_classes = self._zero_shot.classes
             prompts = [(classes.names if classes.origin else None, classes.templates) for classes in all_classes]
-        contents = [sweep.dataset.content() for sweep in self._sweeps]
+        contents = [dataset_pass.dataset.content_digests() for dataset_pass in self._dataset_passes]
         settings: list[Any] = [contents, config.equal_captions, data.caption, data.caption_lines]
-        for sweep in self._sweeps:
-            for source in sweep.dataset.sources:
+        for dataset_pass in self._dataset_passes:
+            for source in dataset_pass.dataset.sources:
                 if source.listed_captions > 1 or "pixels" in source.options:
-                    settings.append(source.meaning())
+                    settings.append(source.read_options())
         if revision is not None:
             settings.append(revision)
         return derive_seed(files, *prompts, *settings) % 2**32
 
-    def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, Details]:
+    def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, EvaluationDetails]:
         """Runs an evaluation, and returns its scores and its details. Every rank must call it."""
         scores: Scores = {}
-        details: Details = {"examples": []}
+        details: EvaluationDetails = {"examples": []}
         with embedder.towers.evaluating():
             if self._retrieval:
                 scores, details["examples"] = self._retrieval(embedder, temperature)
@@ -96,5 +98,5 @@ class Evaluator:
 
     def close(self) -> None:
         """Ends the loaders' workers."""
-        for sweep in self._sweeps:
-            sweep.loader.close()
+        for dataset_pass in self._dataset_passes:
+            dataset_pass.loader.close()

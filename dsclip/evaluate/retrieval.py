@@ -13,14 +13,14 @@ from dsclip.data.find.dataset import SourceSpec
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
-from dsclip.embeddings.embedder import Embedded, Embedder, Sweep
+from dsclip.embeddings.embedder import DatasetPass, EmbeddedDataset, Embedder
 from dsclip.evaluate.ranking import chance_of_hit, hit_rates
-from dsclip.evaluate.scores import CHANCE, DEPTHS, RECALLS, Scores, combine_sources
+from dsclip.evaluate.scores import CHANCE_SUFFIX, DEPTHS, RECALL_NAMES, Scores, combine_sources
 from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.utils.console import notice
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 EXAMPLE_CAPTIONS, IMAGES_PER_EXAMPLE = 8, 5
 THUMBNAIL_TRANSFORM = Transform(96, 96)
@@ -50,14 +50,14 @@ class _Pool:
     """How many of the source's samples can be read."""
 
     @classmethod
-    def of(cls, embedded: Embedded, numbers: range, merge_duplicates: bool) -> "_Pool":
+    def of(cls, embedded: EmbeddedDataset, numbers: range, merge_duplicates: bool) -> "_Pool":
         """Returns the pool of the samples with these numbers.
 
         With `merge_duplicates`, copies of an image count as one image, and equal captions share an id.
         """
-        is_in_pool = (embedded.owners >= numbers.start) & (embedded.owners < numbers.stop)
+        is_in_pool = (embedded.sample_ids >= numbers.start) & (embedded.sample_ids < numbers.stop)
         (rows,) = is_in_pool.nonzero(as_tuple=True)
-        sample_of_caption = embedded.owners[rows]
+        sample_of_caption = embedded.sample_ids[rows]
         if merge_duplicates:
             digests, image_of_caption = embedded.image_ids[rows].unique(return_inverse=True)
             first_sample_of_image = _smallest_in_each_group(sample_of_caption, image_of_caption, len(digests))
@@ -75,7 +75,7 @@ class _Pool:
         )
 
     def recalls(self, all_images: Tensor, all_texts: Tensor, comm: Comm) -> list[float]:
-        """Returns the recalls, in the order of `RECALLS`."""
+        """Returns the recalls, in the order of `RECALL_NAMES`."""
         device = all_images.device
         images, texts = all_images[self.sample_numbers.to(device)], all_texts[self.caption_rows.to(device)]
         image_ids, caption_ids = torch.arange(len(images), device=device), self.caption_ids.to(device)
@@ -85,7 +85,7 @@ class _Pool:
         return text_to_image + image_to_text
 
     def chance_recalls(self) -> list[float]:
-        """Returns the recalls that a random ranking would give, in the order of `RECALLS`."""
+        """Returns the recalls that a random ranking would give, in the order of `RECALL_NAMES`."""
         pair_captions, pair_images = self.correct_pairs.unique(dim=0).T
         captions_with_id = self.caption_ids.bincount()
         images_per_caption = pair_captions.bincount()[self.caption_ids]
@@ -103,7 +103,7 @@ class _Pool:
         images = all_images[self.sample_numbers.to(device)]
         texts = all_texts[self.caption_rows[first_captions].to(device)]
         groups = (self.caption_ids[first_captions] + 1).to(device)  # 0 would mean no group
-        options: dict[str, Any] = {"comm": comm.alone(), "groups": groups}
+        options: dict[str, Any] = {"comm": comm.single_rank(), "groups": groups}
         if temperature.bias is None:
             loss = infonce(images, texts, temperature.scale, **options).loss
         else:
@@ -120,24 +120,24 @@ class _Pool:
 class Retrieval:
     """Scores retrieval on each source of the validation data."""
 
-    def __init__(self, sweep: Sweep, merge_duplicates: bool, max_bad_share: float) -> None:
-        self.sweep, self._merge_duplicates, self._max_bad_share = sweep, merge_duplicates, max_bad_share
+    def __init__(self, dataset_pass: DatasetPass, merge_duplicates: bool, max_bad_share: float) -> None:
+        self.dataset_pass, self._merge_duplicates, self._max_bad_share = dataset_pass, merge_duplicates, max_bad_share
         self._has_reported_duplicates = False
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, list[Any]]:
         """Returns the scores and, on the first rank, examples of the images that a few captions retrieve."""
-        dataset = self.sweep.dataset
-        embedded = embedder.dataset(self.sweep)
-        texts = embedder.captions_of(self.sweep, embedded)
+        dataset = self.dataset_pass.dataset
+        embedded = embedder.embed_dataset(self.dataset_pass)
+        texts = embedder.embed_dataset_captions(self.dataset_pass, embedded)
         pools, scores_by_source = [], {}
         for source, first_number in zip(dataset.sources, dataset.source_starts.tolist(), strict=False):
             pool = _Pool.of(embedded, range(first_number, first_number + len(source)), self._merge_duplicates)
             bad_count = len(source) - pool.readable_count
             require_scorable(source, bad_count, self._max_bad_share)
             scores: Scores = {"val_pictures": len(pool.sample_numbers), "val_bad_samples": bad_count}
-            scores.update(zip(RECALLS, pool.recalls(embedded.images, texts, embedder.comm), strict=True))
-            for name, chance in zip(RECALLS, pool.chance_recalls(), strict=True):
-                scores[name + CHANCE] = chance
+            scores.update(zip(RECALL_NAMES, pool.recalls(embedded.images, texts, embedder.comm), strict=True))
+            for name, chance in zip(RECALL_NAMES, pool.chance_recalls(), strict=True):
+                scores[name + CHANCE_SUFFIX] = chance
             scores["val_loss"] = pool.loss(embedded.images, texts, temperature, embedder.comm)
             scores_by_source[source.name] = scores
             pools.append(pool)
@@ -147,13 +147,13 @@ class Retrieval:
         examples = self._examples(embedded, texts, pools) if embedder.comm.rank == 0 else []
         return combine_sources(scores_by_source), examples
 
-    def _examples(self, embedded: Embedded, texts: Tensor, pools: list[_Pool]) -> list[Any]:
+    def _examples(self, embedded: EmbeddedDataset, texts: Tensor, pools: list[_Pool]) -> list[Any]:
         """Returns a few evenly spaced captions for the report, each with thumbnails of its nearest images.
 
         If none of those is correct, "missed" has the nearest correct image and its rank.
         """
         examples = []
-        captions = embedded.own_captions
+        captions = embedded.local_captions
         stride = max(1, len(captions) // EXAMPLE_CAPTIONS)
         for row in range(0, len(captions), stride)[:EXAMPLE_CAPTIONS]:
             pool = next(pool for pool in pools if row <= pool.caption_rows[-1])
@@ -174,7 +174,7 @@ class Retrieval:
 
     def _thumbnail(self, pool: _Pool, image_id: int) -> str:
         """Returns a small JPEG of one of the pool's images, in base64."""
-        sample = self.sweep.dataset.read(int(pool.sample_numbers[image_id]))
+        sample = self.dataset_pass.dataset.read(int(pool.sample_numbers[image_id]))
         encoded = io.BytesIO()
         Image.fromarray(THUMBNAIL_TRANSFORM(sample.image)).save(encoded, "JPEG")
         return base64.b64encode(encoded.getvalue()).decode()
@@ -184,7 +184,7 @@ def _report_duplicates(source: SourceSpec, pool: _Pool) -> None:
     """Tells the user if equal captions or copies of images were merged, which published scores do not do."""
     remarks = []
     if shared_count := pool.shared_caption_count():
-        remarks.append(f"several images share {counted(shared_count, 'caption')}, and any of those images is a hit")
+        remarks.append(f"several images share {pluralize(shared_count, 'caption')}, and any of those images is a hit")
     if copies := pool.readable_count - len(pool.sample_numbers):
         remarks.append(
             f"{copies:,} of {pool.readable_count:,} images are copies, which are scored with their originals"

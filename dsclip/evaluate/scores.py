@@ -9,8 +9,8 @@ from typing import Any
 DEPTHS = (1, 5, 10)
 """The values of k for recall at k."""
 DIRECTIONS = ("text_to_image", "image_to_text")
-RECALLS = [f"{direction}_R@{depth}" for direction in DIRECTIONS for depth in DEPTHS]
-CHANCE = "_chance"
+RECALL_NAMES = [f"{direction}_R@{depth}" for direction in DIRECTIONS for depth in DEPTHS]
+CHANCE_SUFFIX = "_chance"
 """Appended to a score's name, for the value that a random guess would get."""
 SHOWN_CLASSES = 10
 _COUNT_SUFFIXES = ("_pictures", "_images", "_samples", "_classes")
@@ -34,9 +34,9 @@ def combine_sources(scores_by_source: dict[str, Scores]) -> Scores:
     return combined
 
 
-def merit(scores: Scores) -> tuple[float, float]:
+def ranking_key(scores: Scores) -> tuple[float, float]:
     """Returns a key that is higher for a better model: mean recall plus zero-shot accuracy, then minus the loss."""
-    mean_recall = sum(scores.get(name, 0.0) for name in RECALLS) / len(RECALLS)
+    mean_recall = sum(scores.get(name, 0.0) for name in RECALL_NAMES) / len(RECALL_NAMES)
     overall = mean_recall + scores.get("zero_shot_top1", 0.0)
     losses = (scores.get(name, 0.0) for name in ("val_loss", "zero_shot_loss"))
     total_loss = sum(
@@ -45,14 +45,14 @@ def merit(scores: Scores) -> tuple[float, float]:
     return round(overall, 9), -total_loss
 
 
-def best_of(rows: Sequence[dict[str, Any]]) -> int:
+def best_evaluation_index(rows: Sequence[dict[str, Any]]) -> int:
     """Returns the index of the evaluation whose model best/ holds. Of equally good ones, that is the first.
 
     Only the evaluations since the evaluation data last changed are compared.
     """
     current_data = rows[-1].get("scored_on")
     comparable_rows = list(takewhile(lambda row: row.get("scored_on") == current_data, reversed(rows)))
-    return max(range(len(rows) - len(comparable_rows), len(rows)), key=lambda index: merit(rows[index]))
+    return max(range(len(rows) - len(comparable_rows), len(rows)), key=lambda index: ranking_key(rows[index]))
 
 
 def describe_classes(details: dict[str, Any]) -> str:
@@ -82,7 +82,7 @@ def describe_scores(scores: Scores) -> str:
 def _format_with_chance(scores: Scores, names: list[str]) -> str:
     """Returns these scores as percentages, followed by their chance levels in brackets."""
     values = " ".join(f"{scores[name]:.1%}" for name in names)
-    chances = " ".join(f"{scores[name + CHANCE]:.1%}" for name in names)
+    chances = " ".join(f"{scores[name + CHANCE_SUFFIX]:.1%}" for name in names)
     return f"{values} (chance {chances})"
 
 

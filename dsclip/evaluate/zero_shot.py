@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dsclip.data.find.classes import Classes
 from dsclip.data.load.bad_samples import require_scorable
-from dsclip.embeddings.embedder import Embedder, Sweep
+from dsclip.embeddings.embedder import DatasetPass, Embedder
 from dsclip.evaluate.ranking import BELOW_ANY_COSINE, TILE_ELEMENTS, hit_rates
-from dsclip.evaluate.scores import CHANCE, Scores, combine_sources
+from dsclip.evaluate.scores import CHANCE_SUFFIX, Scores, combine_sources
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import strict_fp32
 
@@ -59,7 +59,7 @@ def _mean_cross_entropy(images: Tensor, targets: Tensor, scaled_classifier: Tens
 def _chance_scores(targets: Tensor) -> Scores:
     """Returns the top-1 and top-5 accuracy of always naming the commonest classes, without looking at the images."""
     shares = (targets.cpu().bincount() / len(targets)).sort(descending=True).values
-    return {f"zero_shot_top{depth}{CHANCE}": float(shares[:depth].sum()) for depth in (1, 5)}
+    return {f"zero_shot_top{depth}{CHANCE_SUFFIX}": float(shares[:depth].sum()) for depth in (1, 5)}
 
 
 def _fill_template(template: str, name: str) -> str:
@@ -69,19 +69,19 @@ def _fill_template(template: str, name: str) -> str:
 class ZeroShot:
     """Scores each source of --eval.zero_shot among its own classes."""
 
-    def __init__(self, sweep: Sweep, tokenizer: Any, max_bad_share: float) -> None:
-        self.sweep, self._tokenizer, self._max_bad_share = sweep, tokenizer, max_bad_share
-        self.classes = [source.classes for source in sweep.dataset.sources if source.classes]
+    def __init__(self, dataset_pass: DatasetPass, tokenizer: Any, max_bad_share: float) -> None:
+        self.dataset_pass, self._tokenizer, self._max_bad_share = dataset_pass, tokenizer, max_bad_share
+        self.classes = [source.classes for source in dataset_pass.dataset.sources if source.classes]
         """The classes of each source."""
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, dict[str, Any]]:
         """Returns the scores, and details: the accuracy of each of the "classes", and the commonest "confusions"."""
-        dataset, comm = self.sweep.dataset, embedder.comm
-        embedded = embedder.dataset(self.sweep)
+        dataset, comm = self.dataset_pass.dataset, embedder.comm
+        embedded = embedder.embed_dataset(self.dataset_pass)
         # Each readable sample has one caption, which is the index of its class.
-        captions_by_rank = comm.exchange("evaluation", embedded.own_captions)
+        captions_by_rank = comm.exchange("evaluation", embedded.local_captions)
         all_targets = torch.tensor([int(caption) for captions in captions_by_rank for caption in captions])
-        source_of_sample = torch.from_numpy(dataset.sources_of(embedded.owners.numpy()))
+        source_of_sample = torch.from_numpy(dataset.sources_of(embedded.sample_ids.numpy()))
         scores_by_source: dict[str, Scores] = {}
         details: dict[str, Any] = {"classes": {}, "confusions": []}
         for source_index, (source, classes) in enumerate(zip(dataset.sources, self.classes, strict=True)):
@@ -90,7 +90,7 @@ class ZeroShot:
             require_scorable(source, bad_count, self._max_bad_share)
             classifier = self._build_classifier(embedder, classes)
             device = classifier.device
-            images = embedded.images[embedded.owners[is_in_source].to(device)]
+            images = embedded.images[embedded.sample_ids[is_in_source].to(device)]
             targets = all_targets[is_in_source].to(device)
             class_ids = torch.arange(len(classifier), device=device)
             top1, top5 = hit_rates(images, targets, classifier, class_ids, (1, 5), comm)
@@ -115,5 +115,5 @@ class ZeroShot:
         """Returns a row for each class: the normalised mean embedding of its prompts."""
         templates = [partial(_fill_template, template) for template in classes.templates]
         return open_clip.build_zero_shot_classifier(
-            lambda text: embedder.captions(text), self._tokenizer, classes.names, templates, CLASSES_AT_ONCE
+            lambda text: embedder.embed_captions(text), self._tokenizer, classes.names, templates, CLASSES_AT_ONCE
         ).T

@@ -7,7 +7,7 @@ from dsclip.config import TrainConfig
 from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import free_host_memory, ranks_on_node
-from dsclip.engine.json.batch_sizes import MICRO
+from dsclip.engine.json.batch_sizes import MICRO_BATCH_KEY
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError, require
@@ -23,7 +23,7 @@ from dsclip.utils.units import format_size, parse_size
 
 
 def _make_estimator(config: TrainConfig, workload: Workload, rule: UpdateRule, device: torch.device) -> Estimator:
-    return Estimator(config, starting_model(config, weights=False), workload, device, rule.averages())
+    return Estimator(config, starting_model(config, with_weights=False), workload, device, rule.states_per_weight())
 
 
 def _host_limit(config: TrainConfig) -> tuple[int, str]:
@@ -48,7 +48,7 @@ def plan_loading(
     """
     ranks = ranks_on_node()
     limit, limit_phrase = _host_limit(config)
-    deepspeed_memory = zero_memory(workload, settings, rule.averages())
+    deepspeed_memory = zero_memory(workload, settings, rule.states_per_weight())
 
     def plan_with(device_bytes: int) -> HostPlan:
         # On a CPU, the device's memory is host memory too.
@@ -81,12 +81,12 @@ def free_budget(device: torch.device) -> int:
     return free_host_memory() // (2 * ranks_on_node())  # half of this rank's share
 
 
-def refuse_auto_if_it_matters(workload: Workload) -> None:
+def check_auto_micro_batch(workload: Workload) -> None:
     """Raises a `UserError` if the gradient depends on the micro batch, which then must not be left at "auto"."""
     require(
         not workload.chunk_dependence,
         f"With {workload.chunk_dependence}, the micro batch changes the gradient, so dsclip will not choose it. "
-        f'Give "{MICRO}" a number in a --ds_config file.',
+        f'Give "{MICRO_BATCH_KEY}" a number in a --ds_config file.',
     )
 
 
@@ -109,10 +109,10 @@ def plan_training(
     config: TrainConfig, workload: Workload, settings: Settings, rule: UpdateRule, comm: Comm
 ) -> Chunking:
     """Returns the chunking that a run begins with. Every rank must call it."""
-    if settings.micro and not config.memory:
-        return default_chunking(settings, settings.micro, workload)
-    if not settings.micro:
-        refuse_auto_if_it_matters(workload)
+    if settings.micro_batch and not config.memory:
+        return default_chunking(settings, settings.micro_batch, workload)
+    if not settings.micro_batch:
+        check_auto_micro_batch(workload)
     budget, is_users_limit = _device_budget(config, comm)
     estimator = _make_estimator(config, workload, rule, comm.device)
     if chunkings := ranked_chunkings(estimator, settings, budget):

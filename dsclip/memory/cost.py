@@ -7,13 +7,13 @@ import torch
 from dsclip.config import ModelConfig, QueueConfig, TrainConfig
 from dsclip.config.model import DEFAULT_MODEL
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import Settings, resolve
+from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.engine.optim import muon
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.search import default_chunking
 from dsclip.memory.speed_model import TYPICAL_CAPTION_TOKENS
 from dsclip.models.towers.pair import SIDES
-from dsclip.step.modes import BACKWARD_PASS
+from dsclip.step.modes import BACKWARD_COST
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
 from dsclip.utils.console import say
@@ -66,36 +66,36 @@ def _forward_flops(estimator: Estimator, side: str, settings: Settings) -> float
         typical_caption = model.tokenizer(["a " * (TYPICAL_CAPTION_TOKENS - 2)])  # with its start and end tokens
         fraction = int(estimator.towers.text.lengths(typical_caption)) / model.context_length
         return fraction * estimator.footprint(side, settings).flops_per_row
-    images = estimator.workload.images
+    images = estimator.workload.image_sizes
     return sum(each.fraction * estimator.footprint(side, settings, size=each.size).flops_per_row for each in images)
 
 
 def _forward_pass_equivalents(estimator: Estimator, side: str, settings: Settings, chunking: Chunking) -> float:
     """Returns this tower's work for one pair in one step, in units of a forward pass."""
     workload = estimator.workload
-    extra_captions = workload.extra_captions if side == "text" else 0
-    if side in workload.stored_sides or side not in workload.trained_sides:
-        return workload.passes(side) + extra_captions
-    training_pass = 1 + BACKWARD_PASS + estimator.checkpointed_fraction(side, chunking.checkpointing(side))
+    extra_captions = workload.hard_negatives_per_pair if side == "text" else 0
+    if side in workload.precomputed_sides or side not in workload.trained_sides:
+        return workload.forward_passes(side) + extra_captions
+    training_pass = 1 + BACKWARD_COST + estimator.checkpointed_fraction(side, chunking.checkpointing(side))
     if estimator.model.trains_only_its_head(side):
         training_pass = 1
     kept_fraction = min(1, chunking.kept_chunks(side) * chunking.image_chunk / settings.local_batch)
     # The gradient cache runs a chunk once more without a graph, unless it keeps that chunk's graph.
-    first_pass = 1 - kept_fraction if side in workload.mode.cached_sides else 0
-    queue_key_pass = 1 if side in workload.keyed_sides else 0
+    first_pass = 1 - kept_fraction if side in workload.mode.replayed_sides else 0
+    queue_key_pass = 1 if side in workload.key_encoder_sides else 0
     return first_pass + training_pass + queue_key_pass + extra_captions * (1 + training_pass)
 
 
 def _head_flops(workload: Workload) -> float:
     """Returns a pair's FLOPs in the heads on stored features: two forward passes, and a backward pass."""
-    weights = sum(workload.parameters.trained_by_side[side] for side in workload.stored_sides)
-    return 2 * weights * (2 + BACKWARD_PASS)
+    weights = sum(workload.parameters.trained_by_side[side] for side in workload.precomputed_sides)
+    return 2 * weights * (2 + BACKWARD_COST)
 
 
 def _loss_flops(workload: Workload, settings: Settings, chunking: Chunking) -> float:
     """Returns the FLOPs of a pair's dot products with all its candidates, for the logits and their gradients."""
     mode, queue = workload.mode, workload.queue
-    batch_candidates = mode.candidates(settings.batch, chunking) * (1 + workload.extra_captions)
+    batch_candidates = mode.candidates(settings.batch, chunking) * (1 + workload.hard_negatives_per_pair)
     products_per_logit = 3 if workload.loss == "sigmoid" else 4
     products = products_per_logit * batch_candidates * mode.has_in_batch_term
     products += 2 * len(workload.queued_sides) * (settings.batch + (queue.sample or queue.size))
@@ -112,7 +112,7 @@ def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Co
         teacher = Estimator.of(TrainConfig(model=workload.teacher), estimator.device)
         teacher_flops = sum(_forward_flops(teacher, side, settings) for side in SIDES)
     muon_flops = sum(map(muon.orthogonalisation_flops, workload.parameters.matrices)) / settings.batch
-    stored_flops = sum(_forward_flops(estimator, side, settings) for side in workload.stored_sides)
+    stored_flops = sum(_forward_flops(estimator, side, settings) for side in workload.precomputed_sides)
     per_pair = tower_flops + _head_flops(workload) + _loss_flops(workload, settings, chunking) + muon_flops
     return Cost(per_pair=per_pair, teacher_per_sample=teacher_flops, stored_per_sample=stored_flops)
 
@@ -125,12 +125,12 @@ def show_costs(estimator: Estimator, cost: Cost, epochs: float | None) -> dict[s
     say(f"Cost: {cost.describe(epochs)} (traced)")
     figures = {"flops_per_pair": cost.per_pair, "teacher_flops_per_sample": cost.teacher_per_sample}
     figures["stored_flops_per_sample"] = cost.stored_per_sample
-    has_small_images = len(estimator.workload.images) > 1
+    has_small_images = len(estimator.workload.image_sizes) > 1
     if cost.teacher_per_sample or has_small_images:
         main_estimator = Estimator.of(MAIN_RECIPE, torch.device("cuda"))
-        settings = resolve(read_ds_config(MAIN_RECIPE.ds_config), 1, main_estimator.device)
-        assert settings.micro and MAIN_RECIPE.epochs
-        main_chunking = default_chunking(settings, settings.micro, main_estimator.workload)
+        settings = resolve_settings(read_ds_config(MAIN_RECIPE.ds_config), 1, main_estimator.device)
+        assert settings.micro_batch and MAIN_RECIPE.epochs
+        main_chunking = default_chunking(settings, settings.micro_batch, main_estimator.workload)
         main_cost = run_cost(main_estimator, settings, main_chunking)
         say(f"  recipes/main.yaml takes {main_cost.describe(MAIN_RECIPE.epochs)}")
         if epochs:

@@ -12,25 +12,25 @@ from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
 from dsclip.memory.trace import (
     ATTENTION_TILE,
-    ROWS,
+    TRACED_ROWS,
     Footprint,
     autocast_as_on_cuda,
-    faked,
+    fake_tensors,
     measure_chunk,
     trace_chunk,
     trace_peak,
 )
 from dsclip.memory.zero import ZeroMemory, zero_memory
+from dsclip.models.custom.model import CustomModel
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.models.model import Model
-from dsclip.models.own.model import OwnModel
 from dsclip.models.towers.blocks import Stack
 from dsclip.models.towers.positions import Size
+from dsclip.objective.custom_loss import differentiate
 from dsclip.objective.infonce import infonce
-from dsclip.objective.own_loss import differentiate
 from dsclip.objective.tiles import tile_side
-from dsclip.step.passes.chunks import Chunking, most_captions
-from dsclip.step.workload import FP32, Workload
+from dsclip.step.passes.chunks import Chunking, captions_per_chunk
+from dsclip.step.workload import FP32_BYTES, Workload
 
 ALLOCATOR_SLACK = 0.10
 """What the caching allocator wastes, as a fraction of the tensors' bytes."""
@@ -42,7 +42,7 @@ BytesByPart = dict[str, int]
 
 def term_update_bytes(settings: Settings, workload: Workload) -> int:
     """Returns the bytes that the metrics and the queue take in an update: four fp32 copies of a tower's embeddings."""
-    return 4 * FP32 * settings.batch * workload.embed_dim
+    return 4 * FP32_BYTES * settings.batch * workload.embed_dim
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Estimator:
         self.config, self.device, self._states_per_weight = config, device, states_per_weight
         self.model, self.workload = model, workload
         self.mode, self.towers = workload.mode, model.towers()
-        if len(self.workload.images) > 1:
+        if len(self.workload.image_sizes) > 1:
             self.towers.image.allow_other_sizes()
         self._trace = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)
@@ -98,14 +98,14 @@ class Estimator:
     @classmethod
     def of(cls, config: TrainConfig, device: torch.device) -> "Estimator":
         """Returns an estimator for a config that belongs to no actual run, such as a teacher's or a recipe's."""
-        model = starting_model(config, weights=False)
+        model = starting_model(config, with_weights=False)
         return cls(config, model, Workload.of(config, model, epochs=config.epochs or 1), device)
 
     def _trace_tower(
         self, side: str, checkpointed: bool, dtype: torch.dtype, autocast: torch.dtype | None, size: Size
     ) -> Footprint:
         """Returns a tower's footprint. A user's own tower that cannot be traced is measured on real chunks."""
-        self.towers.checkpoint(checkpointed, checkpointed)
+        self.towers.set_checkpointing(checkpointed, checkpointed)
         shape = (*size, 3) if side == "image" else (self.model.context_length,)
 
         def forward(rows: int) -> torch.Tensor:
@@ -114,10 +114,10 @@ class Estimator:
                 return self.towers(side, inputs)
 
         # A user's code may need a tensor's values, which a fake one lacks, and fails in many ways then.
-        tolerate_failure = suppress(Exception) if isinstance(self.model, OwnModel) else nullcontext()
+        tolerate_failure = suppress(Exception) if isinstance(self.model, CustomModel) else nullcontext()
         cuda_autocast = autocast_as_on_cuda() if self.device.type == "cuda" else nullcontext()
-        with tolerate_failure, faked(self.towers, dtype), cuda_autocast:
-            return trace_chunk(self.towers, functools.partial(forward, ROWS))
+        with tolerate_failure, fake_tensors(self.towers, dtype), cuda_autocast:
+            return trace_chunk(self.towers, functools.partial(forward, TRACED_ROWS))
         return measure_chunk(self.towers, forward)
 
     def _trace_own_loss(self, batch: int) -> int:
@@ -125,15 +125,17 @@ class Estimator:
 
         If it cannot be traced this returns 0, and only the rehearsal on the GPU will show its memory.
         """
-        assert self.workload.own_loss
-        with suppress(Exception), faked():
+        assert self.workload.custom_loss
+        with suppress(Exception), fake_tensors():
             embeddings, scale = torch.empty(batch, self.workload.embed_dim), torch.empty(())
-            return trace_peak(functools.partial(differentiate, self.workload.own_loss, embeddings, embeddings, scale))
+            return trace_peak(
+                functools.partial(differentiate, self.workload.custom_loss, embeddings, embeddings, scale)
+            )
         return 0
 
     def _trace_tile(self, width: int) -> int:
         """Returns the peak bytes of the InfoNCE loss on one square tile of logits."""
-        with faked():
+        with fake_tensors():
             embeddings, scale = torch.empty(width, 1), torch.empty(())
             return trace_peak(lambda: infonce(embeddings, embeddings, scale, Comm(), tile=width))
 
@@ -155,7 +157,7 @@ class Estimator:
         if side == "text":
             return self._chunk_bytes(side, captions, chunking, settings)
         chunks = []
-        for each in self.workload.images:
+        for each in self.workload.image_sizes:
             rows = min(settings.local_batch, self.workload.images_per_chunk(each.size, chunking))
             chunks.append(self._chunk_bytes(side, rows, chunking, settings, each.size))
         return ChunkBytes(max(chunk.graph for chunk in chunks), max(chunk.peak for chunk in chunks))
@@ -174,13 +176,13 @@ class Estimator:
         transient_bytes = plain.peak_bytes(rows) - plain.graph_bytes(rows)
         return ChunkBytes(graph, max(graph + transient_bytes, checkpointed.peak_bytes(rows)))
 
-    def states(self, settings: Settings) -> ZeroMemory:
+    def zero_memory(self, settings: Settings) -> ZeroMemory:
         """Returns what DeepSpeed holds with these settings."""
         return zero_memory(self.workload, settings, self._states_per_weight)
 
     def estimate(self, settings: Settings, chunking: Chunking) -> Estimate:
         """Returns the run's peak memory on the device, and its parts."""
-        deepspeed_memory = self.states(settings)
+        deepspeed_memory = self.zero_memory(settings)
         resident = deepspeed_memory.resident | self._batch_and_queue_bytes(settings)
         phases = {
             name: resident | parts for name, parts in self._bytes_by_phase(settings, chunking, deepspeed_memory).items()
@@ -204,7 +206,7 @@ class Estimator:
         workload = self.workload
         key_count = math.ceil(workload.queue.size / settings.world) * len(workload.queued_sides)
         batch = {name: settings.local_batch * size for name, size in workload.bytes_per_pair().items()}
-        return batch | {"queue": key_count * FP32 * workload.embed_dim}
+        return batch | {"queue": key_count * FP32_BYTES * workload.embed_dim}
 
     def _loss_bytes(self, settings: Settings, query_rows: int) -> int:
         """Returns the bytes of one tile of logits, and of the whole batch's embeddings with their gradients.
@@ -213,7 +215,7 @@ class Estimator:
         """
         queue_size, local_batch = self.workload.queue.size, settings.local_batch
         rows = min(tile_side(self.device), query_rows)
-        extra_captions_per_pair = self.workload.extra_captions
+        extra_captions_per_pair = self.workload.hard_negatives_per_pair
         most_keys = max(local_batch, extra_captions_per_pair * local_batch, queue_size // settings.world)
         columns = min(tile_side(self.device), most_keys)
         width = max(rows, columns)
@@ -223,10 +225,10 @@ class Estimator:
         # The sigmoid loss gathers all ranks' extra captions, with their gradient.
         vectors_per_extra_caption = 3 * settings.batch if self.workload.loss == "sigmoid" else local_batch
         embedding_count += extra_captions_per_pair * vectors_per_extra_caption
-        if self.workload.own_loss:
+        if self.workload.custom_loss:
             tile_bytes = max(tile_bytes, self._own_loss_bytes(settings.batch))
             embedding_count += 2 * settings.batch
-        return tile_bytes + FP32 * self.model.embed_dim * embedding_count
+        return tile_bytes + FP32_BYTES * self.model.embed_dim * embedding_count
 
     def _bytes_by_phase(
         self, settings: Settings, chunking: Chunking, deepspeed_memory: ZeroMemory
@@ -238,23 +240,23 @@ class Estimator:
         image_peak, text_peak = image.peak, text.peak
         if self.device.type == "cuda":  # the uint8 pixels of the current chunk, and of the next one being copied in
             image_peak += 2 * chunking.image_chunk * math.prod(self.model.image_size) * 3
-        if self.mode.pairs_chunks:  # both towers' graphs are alive together
+        if self.mode.contrasts_within_chunks:  # both towers' graphs are alive together
             image_peak = text_peak = max(image_peak + text.graph, text_peak + image.graph)
 
-        kept_image_bytes = chunking.kept_image_chunks * image.graph if "image" in self.mode.cached_sides else 0
+        kept_image_bytes = chunking.kept_image_chunks * image.graph if "image" in self.mode.replayed_sides else 0
         # Short captions may be cut into more chunks than full ones, and never into more tokens.
         text_graphs = min(chunking.kept_text_chunks, math.ceil(settings.local_batch / text_rows))
-        kept_text_bytes = text_graphs * text.graph if "text" in self.mode.cached_sides else 0
+        kept_text_bytes = text_graphs * text.graph if "text" in self.mode.replayed_sides else 0
         # The graphs that are alive beside the one image chunk that is going backward.
         other_graph_bytes = max(0, kept_image_bytes - image.graph) + kept_text_bytes
 
-        if "image" not in self.mode.cached_sides:  # each chunk is scored while its graph is alive
+        if "image" not in self.mode.replayed_sides:  # each chunk is scored while its graph is alive
             image_peak += self._loss_bytes(settings, chunking.image_chunk)
 
         gradients = deepspeed_memory.gradients
         image_phase_gradients = gradients.sums
         # Images go backward first. From stage 2 on, DeepSpeed holds both towers' gradients all the same.
-        if settings.stage < 2 and not (kept_text_bytes or self.mode.pairs_chunks):
+        if settings.stage < 2 and not (kept_text_bytes or self.mode.contrasts_within_chunks):
             counts = self.workload.parameters
             image_phase_gradients = gradients.sums * counts.trained_by_side["image"] // counts.trained
         term_bytes = term_update_bytes(settings, self.workload)
@@ -278,15 +280,15 @@ class Estimator:
         """Returns, for each tower, the most workspace that flash attention's backward pass takes."""
         context = self.model.context_length
         # Attention pads every row to whole tiles, so captions take the most when they are shortest and most numerous.
-        if self.mode.pairs_chunks:
+        if self.mode.contrasts_within_chunks:
             captions = chunking.image_chunk
         else:
-            captions = min(settings.local_batch, most_captions(chunking.text_tokens, 1, context, self.device))
+            captions = min(settings.local_batch, captions_per_chunk(chunking.text_tokens, 1, context, self.device))
         tiles_per_full_caption = math.ceil(context / ATTENTION_TILE)
         bytes_per_short_caption = self.footprint("text", settings).workspace_per_row // tiles_per_full_caption
         image_bytes = max(  # for the same reason, small images may take more than those of full size
             self.workload.images_per_chunk(each.size, chunking)
             * self.footprint("image", settings, size=each.size).workspace_per_row
-            for each in self.workload.images
+            for each in self.workload.image_sizes
         )
         return {"image": image_bytes, "text": captions * bytes_per_short_caption}

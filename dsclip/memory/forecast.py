@@ -17,7 +17,7 @@ from dsclip.memory.layouts import DECODES_PER_SECOND, Plan, assumed_workers
 from dsclip.memory.speed_model import FLOPS, overhead_seconds, relative_time, seconds_per_operation
 from dsclip.memory.timing import LoaderTiming, StepTiming, TimingJob, time_loader, time_steps
 from dsclip.utils.console import notice, say
-from dsclip.utils.units import counted, format_speed
+from dsclip.utils.units import format_speed, pluralize
 
 CHUNKINGS_TIMED = 3
 MAX_RIVAL_SLOWDOWN = 1.15
@@ -82,8 +82,8 @@ class Forecast:
         lines = [
             f"Speed: {format_speed(self.pairs_per_second)}, limited by the {bottleneck} ({method})",
             f"  the model takes {format_speed(model_speed)}{', compiled' if self.compiled else ''}",
-            f"  the loader gives {format_speed(loader_speed)} with {counted(self.workers, 'worker')} a rank",
-            f"  to keep up, a rank needs {counted(self.cores_needed, 'core')}",
+            f"  the loader gives {format_speed(loader_speed)} with {pluralize(self.workers, 'worker')} a rank",
+            f"  to keep up, a rank needs {pluralize(self.cores_needed, 'core')}",
         ]
         if not self.is_measured:
             lines.append(
@@ -103,7 +103,7 @@ def _format_hours(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
 
 
-def estimate(estimator: Estimator, plan: Plan, cost: Cost) -> Forecast:
+def estimated_forecast(estimator: Estimator, plan: Plan, cost: Cost) -> Forecast:
     """Returns the forecast for the reference GPU of speed_model.py, from the traced operations."""
     settings, workers = plan.settings, assumed_workers(estimator.config)
     operation_seconds = seconds_per_operation(settings)
@@ -115,7 +115,7 @@ def estimate(estimator: Estimator, plan: Plan, cost: Cost) -> Forecast:
     return Forecast(
         plan,
         step_seconds=matmul_seconds + overhead_seconds(estimator, settings, plan.chunking),
-        loading_seconds=settings.local_batch * (plan.loading.decodes_per_image or READING_COST) * decode_seconds,
+        loading_seconds=settings.local_batch * (plan.host_plan.decodes_per_image or READING_COST) * decode_seconds,
         workers=workers,
         seconds_per_stored_sample=precompute_seconds,
     )
@@ -123,7 +123,7 @@ def estimate(estimator: Estimator, plan: Plan, cost: Cost) -> Forecast:
 
 def _measured(plan: Plan, timing: StepTiming, loader: LoaderTiming, device: torch.device) -> Forecast:
     """Returns the forecast that follows from a timed step and a timed loader."""
-    decodes = plan.loading.decodes_per_image
+    decodes = plan.host_plan.decodes_per_image
     seconds_per_pair = decodes / loader.pairs_per_second if decodes else 1 / loader.pairs_per_second_undecoded
     # On a CPU, the workers may have to take their time from the towers' cores.
     wanted_cores = loader.workers + (torch.get_num_threads() if device.type == "cpu" else 1)
@@ -164,7 +164,7 @@ def _shortlist(estimator: Estimator, plans: list[Plan]) -> list[list[Plan]]:
     return groups
 
 
-def measure(estimator: Estimator, plans: list[Plan], dataset: Dataset, ranks_on_node: int) -> Forecast:
+def measured_forecast(estimator: Estimator, plans: list[Plan], dataset: Dataset, ranks_on_node: int) -> Forecast:
     """Times the loader and the best of these plans, which come fastest first, and returns the winner's forecast."""
     config, settings, device = estimator.config, plans[0].settings, estimator.device
     if device.type == "cpu":
@@ -176,8 +176,8 @@ def measure(estimator: Estimator, plans: list[Plan], dataset: Dataset, ranks_on_
         workers = max(0, (default_workers() + 1) // ranks_on_node - 1)
     say("Timing the loader")
     reader = TrainingReader.of(config, dataset, estimator.model.preprocess, estimator.model.tokenizer)
-    loader = time_loader(reader, workers, also_undecoded="image" in estimator.workload.stored_sides)
-    say(f"  {format_speed(loader.pairs_per_second):>18} with {counted(workers, 'worker')}")
+    loader = time_loader(reader, workers, also_undecoded="image" in estimator.workload.precomputed_sides)
+    say(f"  {format_speed(loader.pairs_per_second):>18} with {pluralize(workers, 'worker')}")
 
     forecasts: list[Forecast] = []
     for group in _shortlist(estimator, plans):

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from dsclip.config import TrainConfig
-from dsclip.data.load.buffer import MIN_STREAMED, BufferPlan
-from dsclip.embeddings.embedder import LOADED_AT_ONCE
+from dsclip.data.load.buffer import MIN_STREAMED_IMAGES, BufferPlan
+from dsclip.embeddings.embedder import LOADER_BATCH_SIZE
 from dsclip.engine.json.settings import Settings
 from dsclip.memory.estimate import BytesByPart
 from dsclip.step.passes.staging import STAGED_CHUNKS
-from dsclip.step.workload import FP32, TOKEN_BYTES, Workload
+from dsclip.step.workload import FP32_BYTES, TOKEN_BYTES, Workload
 
 PROCESS_BYTES = 1536 * 2**20
 """What Python, torch and their libraries take."""
@@ -61,25 +61,25 @@ def plan_host(
     the budget.
     """
     local_batch = settings.local_batch
-    image_bytes = math.prod(workload.images[-1].size) * 3  # RGB in uint8, at the model's own size
-    captions = local_batch * (1 + workload.extra_captions)
+    image_bytes = math.prod(workload.image_sizes[-1].size) * 3  # RGB in uint8, at the model's own size
+    captions = local_batch * (1 + workload.hard_negatives_per_pair)
     evaluation_sets = bool(config.data.val or config.data.val_fraction) + bool(config.eval.zero_shot)
     pinned_chunk_bytes = 1 << (image_chunk * image_bytes - 1).bit_length()  # torch rounds up to a power of two
     parts = engine_parts | {
         "captions": captions * (PAIR_BYTES + TOKEN_COPIES * TOKEN_BYTES * workload.context_length),
         "chunks on their way": STAGED_CHUNKS * pinned_chunk_bytes,
         # Forked workers keep the model's pages, and saving needs as much again after they are gone.
-        "model as loaded": FP32 * workload.parameters.total,
+        "model as loaded": FP32_BYTES * workload.parameters.total,
         "process and workers": PROCESS_BYTES + workers * WORKER_BYTES,
-        "evaluation": evaluation_sets * (3 * LOADED_AT_ONCE * image_bytes + workers * WORKER_BYTES),
+        "evaluation": evaluation_sets * (3 * LOADER_BATCH_SIZE * image_bytes + workers * WORKER_BYTES),
     }
     max_images = ((1 - SAFETY_MARGIN) * budget - sum(parts.values())) / image_bytes
-    passes = workload.passes("image")
-    is_one_pass = workload.mode.cached_sides == ("text",)
+    passes = workload.forward_passes("image")
+    is_one_pass = workload.mode.replayed_sides == ("text",)
     if is_one_pass and not config.host_memory:
-        max_images = min(max_images, 3 * MIN_STREAMED)  # each image is used once, so none needs to be kept
+        max_images = min(max_images, 3 * MIN_STREAMED_IMAGES)  # each image is used once, so none needs to be kept
     if passes:
-        buffer = BufferPlan.within(max_images, local_batch, workers)
+        buffer = BufferPlan.for_capacity(max_images, local_batch, workers)
         decodes = buffer.decodes_per_image(passes)
     else:  # the image embeddings are precomputed
         buffer = BufferPlan.without_pixels(local_batch, workers)

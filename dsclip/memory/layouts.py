@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from dsclip.config import TrainConfig
-from dsclip.engine.json.batch_sizes import BATCH, MICRO
+from dsclip.engine.json.batch_sizes import BATCH_KEY, MICRO_BATCH_KEY
 from dsclip.engine.json.file import AUTO
-from dsclip.engine.json.settings import Settings, resolve
+from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.errors import UserError
 from dsclip.memory.estimate import BytesByPart, Estimate, Estimator
 from dsclip.memory.host import HostPlan, plan_host
@@ -30,22 +30,22 @@ class Plan:
 
     settings: Settings
     chunking: Chunking
-    device: Estimate
-    loading: HostPlan
+    device_memory: Estimate
+    host_plan: HostPlan
     ranks_on_node: int
 
     @property
-    def host(self) -> BytesByPart:
+    def host_parts(self) -> BytesByPart:
         """The host memory of all ranks on one node, by part."""
-        return {name: size * self.ranks_on_node for name, size in self.loading.parts.items() if size}
+        return {name: size * self.ranks_on_node for name, size in self.host_plan.parts.items() if size}
 
     @property
     def host_bytes(self) -> int:
-        return sum(self.host.values())
+        return sum(self.host_parts.values())
 
     def ds_config(self) -> dict[str, Any]:
         """Returns the DeepSpeed JSON that runs this plan."""
-        ds_json = self.settings.written | {BATCH: self.settings.batch, MICRO: self.chunking.image_chunk}
+        ds_json = self.settings.user_json | {BATCH_KEY: self.settings.batch, MICRO_BATCH_KEY: self.chunking.image_chunk}
         if not self.chunking.image_checkpointing:
             ds_json.pop("activation_checkpointing", None)
         return ds_json
@@ -59,7 +59,12 @@ def assumed_workers(config: TrainConfig) -> int:
 def layouts(device: torch.device, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
     """Yields the settings of each layout worth trying, from the most memory to the least."""
     offload = {"device": "cpu", "pin_memory": True}
-    base: dict[str, Any] = {BATCH: batch, MICRO: AUTO, "gradient_clipping": 1.0, "activation_checkpointing": {}}
+    base: dict[str, Any] = {
+        BATCH_KEY: batch,
+        MICRO_BATCH_KEY: AUTO,
+        "gradient_clipping": 1.0,
+        "activation_checkpointing": {},
+    }
     if precision != "fp32":
         base |= {precision: {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
     lean_stage_3 = {"stage": 3, "stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance": 0}
@@ -71,7 +76,7 @@ def layouts(device: torch.device, batch: int, ranks: int, precision: str) -> Ite
         lean_stage_3 | {"offload_optimizer": offload},
         lean_stage_3 | {"offload_optimizer": offload, "offload_param": offload},
     ):
-        yield resolve(base | {"zero_optimization": zero_block}, ranks, device)
+        yield resolve_settings(base | {"zero_optimization": zero_block}, ranks, device)
 
 
 def ranked_plans(
@@ -89,15 +94,15 @@ def ranked_plans(
     workers = assumed_workers(config)
 
     def make_plan(settings: Settings, chunking: Chunking) -> Plan:
-        ranks, engine_parts = settings.world // nodes, estimator.states(settings).host
+        ranks, engine_parts = settings.world // nodes, estimator.zero_memory(settings).host
         budget = host_limit / ranks if host_limit else math.inf
-        loading = plan_host(config, estimator.workload, settings, engine_parts, chunking.image_chunk, workers, budget)
-        return Plan(settings, chunking, estimator.estimate(settings, chunking), loading, ranks)
+        host_plan = plan_host(config, estimator.workload, settings, engine_parts, chunking.image_chunk, workers, budget)
+        return Plan(settings, chunking, estimator.estimate(settings, chunking), host_plan, ranks)
 
     def ranking_key(plan: Plan) -> tuple[float, float]:
         """Returns the step's time, whether the model or the loader limits it, and the model's time to break ties."""
         compute_seconds = relative_time(estimator, plan.settings, plan.chunking)
-        decodes = plan.settings.local_batch * plan.loading.decodes_per_image
+        decodes = plan.settings.local_batch * plan.host_plan.decodes_per_image
         loading_seconds = decodes / DECODES_PER_SECOND / max(1, workers)
         return max(compute_seconds, loading_seconds), compute_seconds
 
@@ -117,7 +122,7 @@ def ranked_plans(
         )
     leanest_settings = min(candidate_settings, key=lambda settings: least_memory(estimator, settings))
     leanest_plan = make_plan(leanest_settings, leanest_chunking(estimator, leanest_settings))
-    device_bytes, host_bytes = leanest_plan.device.peak, leanest_plan.host_bytes
+    device_bytes, host_bytes = leanest_plan.device_memory.peak, leanest_plan.host_bytes
     raise UserError(
         f"Nothing fits in {format_size(device_limit)}. A GPU of {format_size(device_bytes)} would do, "
         f"with {leanest_settings.describe()} and {format_size(host_bytes)} on the host.\n"

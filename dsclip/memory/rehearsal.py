@@ -14,7 +14,7 @@ from dsclip.data.load.batch import Batch
 from dsclip.models.model import Model
 from dsclip.models.towers.positions import Size
 from dsclip.step.out_of_memory import OutOfMemory
-from dsclip.step.passes.work import Pending
+from dsclip.step.passes.work import PendingUpdate
 from dsclip.step.step import Step
 from dsclip.step.workload import Workload
 
@@ -34,7 +34,7 @@ class Peaks:
 def _blank_batch(workload: Workload, pairs: int, tokens: Tensor, size: Size) -> Batch:
     """Returns a batch of black images that all have this caption. It takes only one image's memory."""
     pixels = torch.zeros(1, *size, 3, dtype=torch.uint8).expand(pairs, -1, -1, -1)
-    return Batch.made_up(pixels, tokens.expand(pairs, -1), workload.extra_captions)
+    return Batch.dummy(pixels, tokens.expand(pairs, -1), workload.hard_negatives_per_pair)
 
 
 def _with_zero_output(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -42,15 +42,15 @@ def _with_zero_output(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], 
     return lambda inputs: encode(inputs) * 0
 
 
-def _rehearse_gradient(step: Step, batch: Batch) -> Pending:
+def _rehearse_gradient(step: Step, batch: Batch) -> PendingUpdate:
     """Computes a gradient with the whole batch's loss, but runs only each tower's kept chunks and two more."""
     with step.phase("embed"):
         late_step_number = sys.maxsize  # so that the relevance filter is on
         work = step.cutter.cut(batch, late_step_number, step.chunking)
-    most_chunks = max(tower.graphs_to_keep for tower in work.trained.values()) + 2
+    max_chunks = max(tower.graphs_to_keep for tower in work.trained.values()) + 2
     for tower in work.passes.values():
-        tower.encode, tower.most_chunks = _with_zero_output(tower.encode), most_chunks
-    return step.workload.mode.gradient(step.ops, work)
+        tower.encode, tower.max_chunks = _with_zero_output(tower.encode), max_chunks
+    return step.workload.mode.gradient(step.context, work)
 
 
 def _rehearse_evaluation(step: Step, batch: Batch) -> None:
@@ -58,7 +58,7 @@ def _rehearse_evaluation(step: Step, batch: Batch) -> None:
     with step.phase("evaluation"), step.towers.evaluating():
         work = step.cutter.cut(batch, 0, step.chunking)
         for tower in work.passes.values():
-            tower.most_chunks = 1
+            tower.max_chunks = 1
             tower.embed()
 
 
@@ -85,7 +85,7 @@ def rehearse(step: Step, model: Model) -> Peaks:
     # Long captions fill a chunk with tokens, and short ones fill it with rows.
     short_tokens, long_tokens = model.tokenizer(["a"]), model.tokenizer(["a " * model.context_length])
     *small_image_batches, short_captions = (
-        _blank_batch(workload, pairs, short_tokens, each.size) for each in workload.images
+        _blank_batch(workload, pairs, short_tokens, each.size) for each in workload.image_sizes
     )
     long_captions = _blank_batch(workload, pairs, long_tokens, model.image_size)
     peak, update_bytes = 0, []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from dsclip.engine.json.settings import Settings
 from dsclip.memory.estimate import Estimator
-from dsclip.memory.speed_model import FLOPS, chunk_counts, relative_time  # noqa: F401
+from dsclip.memory.speed_model import chunk_counts, relative_time
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
 
@@ -46,7 +46,7 @@ def _base_chunkings(estimator: Estimator, settings: Settings) -> Iterator[Chunki
     local_batch = settings.local_batch
     divisors = [size for size in range(1, min(local_batch, MAX_CHUNK) + 1) if local_batch % size == 0]
     steps = range(CHECKPOINTING_STEPS + 1) if settings.checkpointing else [0]
-    micro_batches = [settings.micro] if settings.micro else divisors
+    micro_batches = [settings.micro_batch] if settings.micro_batch else divisors
     for micro_batch in micro_batches:
         chunking = default_chunking(settings, micro_batch, estimator.workload)
         for fraction in (step / CHECKPOINTING_STEPS for step in steps):
@@ -84,7 +84,7 @@ def _grow_to_budget(estimator: Estimator, settings: Settings, chunking: Chunking
         count = _largest_fitting(limit, lambda count: fits(with_units(count)))
         return with_units(count) if count else None
 
-    if estimator.mode.pairs_chunks:  # text chunks must match the image chunks, and no graph is kept
+    if estimator.mode.contrasts_within_chunks:  # text chunks must match the image chunks, and no graph is kept
         return chunking if fits(chunking) else None
     max_captions = _max_captions_per_chunk(estimator, settings, chunking)
     best = maximise(chunking, "text_tokens", limit=max_captions, unit=context)
@@ -95,7 +95,7 @@ def _grow_to_budget(estimator: Estimator, settings: Settings, chunking: Chunking
         "text": math.ceil(local_batch * context / best.text_tokens) + EXTRA_TEXT_CHUNKS,
     }
     for side in estimator.workload.trained_sides:
-        if side in estimator.mode.cached_sides:
+        if side in estimator.mode.replayed_sides:
             best = maximise(best, f"kept_{side}_chunks", limit=max_chunks[side]) or best
     return best
 
@@ -103,7 +103,7 @@ def _grow_to_budget(estimator: Estimator, settings: Settings, chunking: Chunking
 def _keeps_every_graph(estimator: Estimator, settings: Settings, chunking: Chunking) -> bool:
     """Returns whether no chunk has to be replayed."""
     counts = chunk_counts(estimator, settings, chunking)
-    replayed_sides = set(estimator.workload.trained_sides) & set(estimator.mode.cached_sides)
+    replayed_sides = set(estimator.workload.trained_sides) & set(estimator.mode.replayed_sides)
     return all(chunking.kept_chunks(side) >= counts[side] for side in replayed_sides)
 
 

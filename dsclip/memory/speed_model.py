@@ -7,7 +7,7 @@ import math
 
 from dsclip.engine.json.settings import Settings
 from dsclip.memory.estimate import Estimator
-from dsclip.step.modes import BACKWARD_PASS
+from dsclip.step.modes import BACKWARD_COST
 from dsclip.step.passes.chunks import Chunking
 
 FLOPS = 60e12
@@ -69,12 +69,12 @@ def relative_time(estimator: Estimator, settings: Settings, chunking: Chunking) 
     length_fraction = {"image": 1.0, "text": min(1, TYPICAL_CAPTION_TOKENS / estimator.model.context_length)}
     seconds = overhead_seconds(estimator, settings, chunking)
     for side, chunks in chunk_counts(estimator, settings, chunking).items():
-        if side in estimator.workload.stored_sides:
+        if side in estimator.workload.precomputed_sides:
             continue
-        is_replayed = side in estimator.mode.cached_sides
+        is_replayed = side in estimator.mode.replayed_sides
         replayed_fraction = max(0, 1 - chunking.kept_chunks(side) / chunks) if is_replayed else 0
         recomputed_fraction = estimator.checkpointed_fraction(side, chunking.checkpointing(side))
-        forward_passes = 1 + BACKWARD_PASS + replayed_fraction + recomputed_fraction
+        forward_passes = 1 + BACKWARD_COST + replayed_fraction + recomputed_fraction
         flops_per_row = estimator.footprint(side, settings).flops_per_row
         forward_flops = length_fraction[side] * settings.local_batch * flops_per_row
         seconds += forward_passes * forward_flops / FLOPS

@@ -23,11 +23,11 @@ from dsclip.data.load.buffer import BufferPlan
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
-from dsclip.dist.comm import join
+from dsclip.dist.comm import join_ranks
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError
-from dsclip.memory.fitting import catch_out_of_memory, release_memory
+from dsclip.memory.retry import catch_out_of_memory, release_memory
 from dsclip.models.loading.starting_model import default_schedule, starting_model
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import CannotCompile
@@ -35,10 +35,10 @@ from dsclip.models.towers.positions import Size
 from dsclip.step.assemble import Precomputed, assemble
 from dsclip.step.out_of_memory import OutOfMemory
 from dsclip.step.passes.chunks import Chunking
-from dsclip.step.passes.work import Pairs
+from dsclip.step.passes.work import LossInputs
 from dsclip.step.step import Step
 from dsclip.step.workload import Workload
-from dsclip.utils.console import notice, print_above_bars, stdout_sent_to
+from dsclip.utils.console import notice, print_above_bars, stdout_redirected
 from dsclip.utils.logs import quieten_libraries
 from dsclip.utils.units import format_speed
 
@@ -149,21 +149,21 @@ class _StepTimer:
 
     def _synthetic_batch(self, pairs: int, distinct_pixels: bool, size: Size) -> Batch:
         """Returns grey images with real captions. Without `distinct_pixels`, all images share one's memory."""
-        runs_image_tower = "image" not in self._workload.stored_sides
+        runs_image_tower = "image" not in self._workload.precomputed_sides
         allocated_images = pairs if distinct_pixels and runs_image_tower else 1
         pixels = torch.full((allocated_images, *size, 3), 128, dtype=torch.uint8)
         tokens = self._tokens[torch.arange(pairs) % len(self._tokens)]
-        return Batch.made_up(pixels.expand(pairs, -1, -1, -1), tokens, self._extra_captions)
+        return Batch.dummy(pixels.expand(pairs, -1, -1, -1), tokens, self._extra_captions)
 
-    def _time_step(self, batch: Batch, most_chunks: int | None = None) -> dict[str, float]:
-        """Takes one step, with at most `most_chunks` in each tower, and returns each phase's seconds."""
+    def _time_step(self, batch: Batch, max_chunks: int | None = None) -> dict[str, float]:
+        """Takes one step, with at most `max_chunks` in each tower, and returns each phase's seconds."""
         step = self._step
         step.phase.seconds.clear()
         with step.phase("embed"):
             work = step.cutter.cut(batch, 1, step.chunking)
         for tower in work.passes.values():
-            tower.most_chunks = most_chunks
-        self._workload.mode.gradient(step.ops, work)
+            tower.max_chunks = max_chunks
+        self._workload.mode.gradient(step.context, work)
         with step.phase("update"):
             step.gradients.rehearse_update()
         return step.phase.seconds.copy()
@@ -176,7 +176,7 @@ class _StepTimer:
         kept_counts = {
             f"kept_{side}_chunks": round(fraction * chunking.kept_chunks(side)) for side in ("image", "text")
         }
-        self._step.use(dataclasses.replace(chunking, **kept_counts))
+        self._step.set_chunking(dataclasses.replace(chunking, **kept_counts))
         batch = self._synthetic_batch(pairs, distinct_pixels=True, size=size)
         round_timings = sorted((self._time_step(batch) for _ in range(rounds)), key=lambda phases: sum(phases.values()))
         median = round_timings[rounds // 2]
@@ -187,14 +187,14 @@ class _StepTimer:
         settings = self._settings
         pairs = min(settings.local_batch, LOSS_PAIRS[self._step.comm.device.type])
         step = self._step
-        step.use(chunking)
-        batch = self._synthetic_batch(pairs, distinct_pixels=False, size=self._workload.images[-1].size)
-        seconds = self._time_step(batch, most_chunks=1)["contrast"]
-        is_one_pass = self._workload.mode.cached_sides == ("text",)
+        step.set_chunking(chunking)
+        batch = self._synthetic_batch(pairs, distinct_pixels=False, size=self._workload.image_sizes[-1].size)
+        seconds = self._time_step(batch, max_chunks=1)["contrast"]
+        is_one_pass = self._workload.mode.replayed_sides == ("text",)
         if is_one_pass:  # that mode computes the loss chunk by chunk, and only one chunk has run
             embeddings = torch.zeros(pairs, self._workload.embed_dim, device=step.comm.device)
             with step.phase("whole loss"):
-                list(step.ops.contrast(Pairs({"image": embeddings, "text": embeddings}, step.comm)))
+                list(step.context.loss_parts(LossInputs({"image": embeddings, "text": embeddings}, step.comm)))
             seconds = step.phase.seconds["whole loss"]
         queue_size = self._workload.queue.size
         # A rank scores all ranks' queries against its own keys and its slice of the queue.
@@ -205,20 +205,21 @@ class _StepTimer:
     def seconds_per_stored_sample(self, chunking: Chunking) -> float:
         """Returns the time in which the locked towers embed one image and one caption."""
         step, rows = self._step, min(chunking.image_chunk, STORED_PROBE_ROWS)
-        batch = self._synthetic_batch(rows, distinct_pixels=True, size=self._workload.images[-1].size)
+        batch = self._synthetic_batch(rows, distinct_pixels=True, size=self._workload.image_sizes[-1].size)
         longest = int(step.towers.text.lengths(batch.tokens).max())
         inputs = {"image": batch.pixels.whole(), "text": batch.tokens[:, :longest]}
         for _ in ("warm-up", "timed"):
             step.phase.seconds.clear()
             with step.phase("embed"):
-                for side in self._workload.stored_sides:
+                for side in self._workload.precomputed_sides:
                     step.engine.encode(side, inputs[side].to(step.comm.device))
-        return step.phase.seconds["embed"] / rows if self._workload.stored_sides else 0.0
+        return step.phase.seconds["embed"] / rows if self._workload.precomputed_sides else 0.0
 
     def step_seconds(self, chunking: Chunking) -> float:
         """Returns the time of a whole step in these chunks, averaged over the run's image sizes."""
         return sum(
-            each.fraction * self._step_seconds_at_size(chunking, each.size) for each in reversed(self._workload.images)
+            each.fraction * self._step_seconds_at_size(chunking, each.size)
+            for each in reversed(self._workload.image_sizes)
         )
 
     def _step_seconds_at_size(self, chunking: Chunking, size: Size) -> float:
@@ -236,20 +237,22 @@ class _StepTimer:
 
 def _stand_in_stores(model: Model, workload: Workload) -> dict[str, Any]:
     stores = {}
-    for side in workload.stored_sides:
+    for side in workload.precomputed_sides:
         has_head = side in workload.trained_sides
-        stores[side] = _StandInStore((model.before_head(side) if has_head else model).embed_dim)
+        stores[side] = _StandInStore((model.without_head(side) if has_head else model).embed_dim)
     return stores
 
 
 def _time_chunkings(job: TimingJob, show: Callable[[str], object]) -> list[StepTiming]:
     """Builds an engine on one rank and times each chunking that fits. `show` prints a line of progress."""
-    comm, settings = join(), job.settings
+    comm, settings = join_ranks(), job.settings
     config = dataclasses.replace(job.config, profile=True)  # so that phases wait for the GPU
     model = starting_model(config)
     one_rank_settings = dataclasses.replace(settings, world=1, batch=settings.local_batch)
     # Nothing is learnt here, so the JSON's scheduler is left out. The plan has already printed its notices.
-    one_rank_settings = dataclasses.replace(one_rank_settings, written=one_rank_settings.written | {"scheduler": None})
+    one_rank_settings = dataclasses.replace(
+        one_rank_settings, user_json=one_rank_settings.user_json | {"scheduler": None}
+    )
     optim = dataclasses.replace(config.optim, lr=None)
     rule = UpdateRule.read(one_rank_settings, default_schedule(optim, model, settings.batch, NOMINAL_RUN_STEPS), optim)
     stored = Precomputed(_stand_in_stores(model, job.workload))
@@ -290,7 +293,7 @@ def _time_in_child_process(job: TimingJob) -> list[StepTiming]:
     """Times the job. Each figure goes to standard output at once, and what libraries print to standard error."""
     quieten_libraries()
     try:
-        with open(os.dup(sys.stdout.fileno()), "w") as output, stdout_sent_to(sys.stderr.fileno()):
+        with open(os.dup(sys.stdout.fileno()), "w") as output, stdout_redirected(sys.stderr.fileno()):
             return _time_chunkings(job, lambda line: print_above_bars(line, output))
     except OutOfMemory:
         return []

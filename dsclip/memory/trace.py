@@ -18,7 +18,7 @@ from torch.utils.flop_counter import flop_registry
 
 # The rows of a traced chunk: a prime that no model has as a dimension. A tensor whose size it divides grows with the
 # chunk and the others do not, so one trace gives the memory at every chunk size.
-ROWS = 1009
+TRACED_ROWS = 1009
 MEASURED_ROWS = 2
 """The size of the smaller of the two real chunks that `measure_chunk` runs."""
 # On a GPU, flash attention's backward pass adds up the queries' gradient in fp32, padded to this many positions.
@@ -51,7 +51,7 @@ class LiveBytes(TorchDispatchMode):
         for storage in (t.untyped_storage() for t in tree_leaves(output) if isinstance(t, Tensor)):
             if id(storage) not in input_storage_ids and id(storage) not in self._live_storage_ids:
                 size = storage.nbytes()
-                fixed_and_per_row = np.array([size, 0] if size % ROWS else [0, size // ROWS])
+                fixed_and_per_row = np.array([size, 0] if size % TRACED_ROWS else [0, size // TRACED_ROWS])
                 self._live_storage_ids.add(id(storage))
                 self.live += fixed_and_per_row
                 self.history.append(self.live.copy())
@@ -86,7 +86,7 @@ class Footprint:
 
 
 @contextmanager
-def faked(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+def fake_tensors(module: nn.Module | None = None, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     """Within the block, new tensors are fake, and so are those of `module`, which was built on the meta device.
 
     The module's fake parameters have this `dtype`.
@@ -126,9 +126,9 @@ def autocast_as_on_cuda() -> Iterator[None]:
 
 
 def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
-    """Returns the footprint of `forward`, on `ROWS` rows, and of its backward pass.
+    """Returns the footprint of `forward`, on `TRACED_ROWS` rows, and of its backward pass.
 
-    Call it within `faked`.
+    Call it within `fake_tensors`.
     The parameters' gradients are freed at once, because they are counted with the engine's buffers.
     """
     for parameter in module.parameters():
@@ -142,8 +142,8 @@ def trace_chunk(module: nn.Module, forward: Callable[[], Tensor]) -> Footprint:
     return Footprint(
         history=np.array(counter.history),
         graph=graph,
-        flops_per_row=flops / ROWS,
-        workspace_per_row=counter.attention_workspace // ROWS,
+        flops_per_row=flops / TRACED_ROWS,
+        workspace_per_row=counter.attention_workspace // TRACED_ROWS,
     )
 
 
@@ -159,23 +159,23 @@ def measure_chunk(module: nn.Module, forward: Callable[[int], Tensor]) -> Footpr
         per_row = max(0, large_bytes - small_bytes) // MEASURED_ROWS
         return np.array([small_bytes - MEASURED_ROWS * per_row, per_row])
 
-    # `trace_chunk` assumes a chunk of `ROWS` rows, so its figures at that size are the real chunk's totals.
-    graph = fit_line(small.graph_bytes(ROWS), large.graph_bytes(ROWS))
-    peak_bytes = fit_line(small.peak_bytes(ROWS), large.peak_bytes(ROWS))
+    # `trace_chunk` assumes a chunk of `TRACED_ROWS` rows, so its figures at that size are the real chunk's totals.
+    graph = fit_line(small.graph_bytes(TRACED_ROWS), large.graph_bytes(TRACED_ROWS))
+    peak_bytes = fit_line(small.peak_bytes(TRACED_ROWS), large.peak_bytes(TRACED_ROWS))
     # In so small a chunk the peak may be that of a weight's gradient, so 1.5 times the graph is a second bound.
     history = np.array([peak_bytes, graph * 3 // 2])
     return Footprint(
         history=history,
         graph=graph,
-        flops_per_row=small.flops_per_row * ROWS / MEASURED_ROWS,
-        workspace_per_row=small.workspace_per_row * ROWS // MEASURED_ROWS,
+        flops_per_row=small.flops_per_row * TRACED_ROWS / MEASURED_ROWS,
+        workspace_per_row=small.workspace_per_row * TRACED_ROWS // MEASURED_ROWS,
     )
 
 
-def trace_peak(action: Callable[[], object], rows: int = ROWS) -> int:
-    """Returns the most bytes that `action` keeps alive. Call it within `faked`.
+def trace_peak(action: Callable[[], object], rows: int = TRACED_ROWS) -> int:
+    """Returns the most bytes that `action` keeps alive. Call it within `fake_tensors`.
 
-    Tensors with a dimension of `ROWS` are counted as if that dimension were `rows`.
+    Tensors with a dimension of `TRACED_ROWS` are counted as if that dimension were `rows`.
     """
     with LiveBytes() as counter:
         action()

@@ -1,13 +1,13 @@
 """What DeepSpeed holds for a model on one rank, on the device and on the host, in bytes.
 
-The formulas follow DeepSpeed's code. scripts/benchmarks/check_planner.py sets them beside real runs.
+The formulas follow DeepSpeed's code. scripts/benchmarks/memory/check_planner.py sets them beside real runs.
 """
 
 import math
 from dataclasses import dataclass, field
 
 from dsclip.engine.json.settings import Settings
-from dsclip.step.workload import FP32, ParameterCounts, Workload
+from dsclip.step.workload import FP32_BYTES, ParameterCounts, Workload
 
 FP64_BYTES = 8
 ORTHOGONALISING_COPIES = 6
@@ -49,20 +49,20 @@ class _ZeroFormulas:
     def __init__(self, counts: ParameterCounts, settings: Settings) -> None:
         self.counts, self.settings = counts, settings
         self.weight_bytes = settings.weights_dtype.itemsize
-        self.is_16_bit = self.weight_bytes < FP32
+        self.is_16_bit = self.weight_bytes < FP32_BYTES
         # Bytes in fp32 of all trained parameters, of this rank's shard, and of its shard of the largest group.
-        self.full_fp32_bytes = FP32 * counts.trained
+        self.full_fp32_bytes = FP32_BYTES * counts.trained
         self.shard_bytes = self.full_fp32_bytes // settings.world if settings.stage else self.full_fp32_bytes
-        self.group_shard_bytes = FP32 * counts.largest_group // settings.world
+        self.group_shard_bytes = FP32_BYTES * counts.largest_group // settings.world
         self.bucket_elements = settings.bucket_elements("reduce_bucket_size", counts.total)
         # Under autocast, ZeRO 1 and 2 keep one bucket for what they send in 16 bits, and one for the rest.
         self.bucket_count = 2 if settings.autocast_dtype else 1
         # A 16-bit gradient is widened before it is added up, and both copies are alive for a moment.
-        self.widened_gradient_bytes = (FP32 + self.weight_bytes * self.is_16_bit) * counts.largest
+        self.widened_gradient_bytes = (FP32_BYTES + self.weight_bytes * self.is_16_bit) * counts.largest
         # At stage 1, the engine adds a gradient up without widening it.
         self.unwidened_gradient_bytes = self.weight_bytes * counts.largest
         # ZeRO takes each gradient's norm in fp64.
-        self.norm_bytes = FP64_BYTES * min(counts.largest, self.shard_bytes // FP32)
+        self.norm_bytes = FP64_BYTES * min(counts.largest, self.shard_bytes // FP32_BYTES)
 
     def without_buckets(self) -> GradientMemory:
         """Covers stage 0, and stage 1 in bf16 without offload."""
@@ -74,7 +74,7 @@ class _ZeroFormulas:
         return GradientMemory(resident, end_of_backward=self.unwidened_gradient_bytes, update=update)
 
     def stage_one(self) -> GradientMemory:
-        buckets = self.bucket_count * FP32 * self.bucket_elements
+        buckets = self.bucket_count * FP32_BYTES * self.bucket_elements
         if self.settings.offload_optimizer:
             update = max(buckets, self.norm_bytes)
         elif self.is_16_bit:
@@ -94,11 +94,11 @@ class _ZeroFormulas:
         if self.is_16_bit:
             sums, end_of_backward, update = self.shard_bytes, self.widened_gradient_bytes, self.norm_bytes
         elif self.settings.offload_optimizer:
-            largest_gradient = FP32 * self.counts.largest
+            largest_gradient = FP32_BYTES * self.counts.largest
             sums, end_of_backward, update = 0, largest_gradient, largest_gradient + self.norm_bytes
         else:
             # Zeros stand in for the gradients of the tower that a chunk did not run.
-            zero_gradients = FP32 * self.counts.trained_by_side["text"] // self.settings.world
+            zero_gradients = FP32_BYTES * self.counts.trained_by_side["text"] // self.settings.world
             sums = self.shard_bytes + zero_gradients
             end_of_backward = self.shard_bytes + self.group_shard_bytes
             update = max(self.norm_bytes, self.group_shard_bytes)
@@ -116,8 +116,8 @@ class _ZeroFormulas:
         gathered_bytes = self.weight_bytes * live_parameters if gathers_weights else 0
         if settings.offload_optimizer:  # a gradient comes back from the host to be added to, and to be measured
             reduced_elements = max(min(self.bucket_elements, counts.largest_group), counts.largest)
-            end_of_backward = 2 * FP32 * reduced_elements
-            update = max(self.group_shard_bytes, FP32 * counts.largest // settings.world + self.norm_bytes)
+            end_of_backward = 2 * FP32_BYTES * reduced_elements
+            update = max(self.group_shard_bytes, FP32_BYTES * counts.largest // settings.world + self.norm_bytes)
         else:
             resident["fp32 gradients"] = self.shard_bytes
             end_of_backward = self.widened_gradient_bytes
@@ -167,22 +167,22 @@ def zero_memory(workload: Workload, settings: Settings, states_per_weight: int) 
     weights_location["weights"] = formulas.weight_bytes * counts.total // weight_shards
     weights_are_masters = settings.stage == 0 or (settings.stage == 3 and not formulas.is_16_bit)
     if settings.offload_optimizer:
-        host["fp32 master weights"] = _pinned_bytes(counts, settings, FP32)
+        host["fp32 master weights"] = _pinned_bytes(counts, settings, FP32_BYTES)
     elif not weights_are_masters:
         device["fp32 master weights"] = formulas.shard_bytes
 
     # Muon keeps one state value for each weight of its matrices, where AdamW keeps two.
-    muon_matrix_bytes = [FP32 * math.prod(shape) for shape in counts.matrices]
+    muon_matrix_bytes = [FP32_BYTES * math.prod(shape) for shape in counts.matrices]
     muon_saving = sum(muon_matrix_bytes) // optimizer_shards
     optimizer_location["optimizer state"] = states_per_weight * formulas.shard_bytes - muon_saving
     gradients.update = max(gradients.update, ORTHOGONALISING_COPIES * max(muon_matrix_bytes, default=0))
 
-    if ema_bytes := FP32 * sum(counts.trained_by_side[side] for side in workload.averaged_sides):
+    if ema_bytes := FP32_BYTES * sum(counts.trained_by_side[side] for side in workload.ema_sides):
         ema_location = host if workload.queue.momentum_on_host else optimizer_location
         ema_location["EMA encoders"] = ema_bytes // optimizer_shards
     if settings.offload_optimizer:
         fp32_copies = 1 if settings.stage == 1 else 2
-        fp32_bytes = fp32_copies * _pinned_bytes(counts, settings, FP32)
+        fp32_bytes = fp32_copies * _pinned_bytes(counts, settings, FP32_BYTES)
         host["gradients"] = fp32_bytes + _pinned_bytes(counts, settings, formulas.weight_bytes)
 
     return ZeroMemory(

@@ -14,7 +14,7 @@ from dsclip.data.find.dataset import Dataset
 from dsclip.data.sample import BadSample, Sample
 from dsclip.migrate.flags import rename_picture_flag
 from dsclip.storage import index_folder
-from dsclip.utils.files import drafted, remove
+from dsclip.utils.files import atomic_write, remove
 from dsclip.utils.redaction import public_flags, public_name
 from dsclip.utils.seeds import digest
 
@@ -44,12 +44,12 @@ def upgrade_index(folder: Path, dataset: Dataset) -> None:
     }
     image_ids = np.zeros(len(index), np.int64)
     for sample_id in range(len(dataset)):
-        source_and_key = dataset.name(sample_id)
+        source_and_key = dataset.source_and_key(sample_id)
         if match := rows_by_name.get((Path(source_and_key["source"]).name, source_and_key["key"])):
             row_number, captions = match
             with suppress(BadSample):
                 image = dataset.read(sample_id).image
                 if Sample(image, captions).checksum() == index.checksums[row_number]:
                     image_ids[row_number] = digest(image)
-    with drafted(folder / index_folder.IMAGE_IDS) as draft, draft.open("wb") as file:
+    with atomic_write(folder / index_folder.IMAGE_IDS) as draft, draft.open("wb") as file:
         np.save(file, image_ids)

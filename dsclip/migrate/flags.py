@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from dsclip.config.values import flattened
+from dsclip.config.values import flatten_dict
 
 
 def rename_picture_flag(flags: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -26,7 +26,7 @@ def upgrade_recipe(path: str) -> str:
     file = Path(path).expanduser()
     with suppress(OSError, yaml.YAMLError, AttributeError, TypeError):  # the parser will report the error
         # Only a regular file is read here, since a pipe can be read only once.
-        flags = flattened(yaml.safe_load(file.read_bytes())) if file.is_file() else {}
+        flags = flatten_dict(yaml.safe_load(file.read_bytes())) if file.is_file() else {}
         if "data.picture" in flags:
             return json.dumps(rename_picture_flag(flags, "data."))
     return path

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.overlap import digests_of, fingerprint, for_each_sample
-from dsclip.data.find.sides import Sides
+from dsclip.data.find.overlap import fingerprint, for_each_sample, source_digests
+from dsclip.data.find.train_eval import TrainEvalData
 from dsclip.dist.comm import Comm
 from dsclip.migrate.secrets import redacted
 from dsclip.storage import run_folder
@@ -26,7 +26,7 @@ from dsclip.utils.seeds import digest
 LAST_FORMAT_WITH_OLD_IDS = 4
 HAS_OLD_IDS = "queue_has_old_image_ids"
 """The key that marks a checkpoint whose manifest is in the current format, but whose queue has the old ids."""
-MOST_FRUITLESS_ROUNDS = 3
+MAX_FRUITLESS_ROUNDS = 3
 """The search for a queue's images gives up after this many rounds that find none of them."""
 
 
@@ -64,25 +64,27 @@ def overlap_rows(run: Path, scored: Dataset | None, config: DataConfig, comm: Co
     ]
 
 
-def signed(digests: list[int]) -> list[int]:
+def as_signed_digests(digests: list[int]) -> list[int]:
     """Converts unsigned 64-bit digests, as old runs recorded those of their held-out images, to signed ones."""
     return [(value + 2**63) % 2**64 - 2**63 for value in digests]
 
 
-def protected_by_watching(
-    pinned_settings: dict[str, Any], sides: Sides, trained_on: set[int], config: DataConfig, comm: Comm
+def protected_sources_of_old_run(
+    pinned_settings: dict[str, Any], datasets: TrainEvalData, trained_on: set[int], config: DataConfig, comm: Comm
 ) -> list[int]:
-    """Returns `History.protected` for an old run: the fingerprints of the evaluation sources that it did not train on.
+    """Returns an old run's `TrainingHistory.protected`: the fingerprints of the scored sources it did not train on.
 
     Such a run did not skip the copies of its evaluation images, but listed each one that it met. `trained_on` is that
     list, so the run has trained on none of the sources' other images. The result is empty unless the run's pinned
     settings show that it watched this same evaluation data.
     """
-    scored = sides.scored()
+    scored = datasets.scored_dataset()
     if not scored or pinned_settings.get("watched") != scored.fingerprint():
         return []
     trained_digests = np.array(list(trained_on), np.int64)
-    return [fingerprint(np.setdiff1d(digests_of(source, config, comm), trained_digests)) for source in scored.sources]
+    return [
+        fingerprint(np.setdiff1d(source_digests(source, config, comm), trained_digests)) for source in scored.sources
+    ]
 
 
 class _CheckpointWithNewIds(Checkpoint):
@@ -120,7 +122,7 @@ def with_upgraded_queue(
     digests: dict[int, int] = {}
     fruitless_rounds = 0
     for attempt in itertools.count():
-        if not missing_ids or fruitless_rounds == MOST_FRUITLESS_ROUNDS:
+        if not missing_ids or fruitless_rounds == MAX_FRUITLESS_ROUNDS:
             break
         sample_ids = [next(itertools.islice(order.candidates(position), attempt, None)) for position in positions]
         new_digests = _digests_by_old_id(training, sample_ids, config, comm)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from dsclip.config.values import flattened
-from dsclip.errors import library_call
+from dsclip.config.values import flatten_dict
+from dsclip.errors import as_user_error
 from dsclip.utils.seeds import derive_seed, seeded
 
 _PROBE_CAPTIONS = ["Two dogs, running!", "a red boat drifts past the old harbour wall " * 120]
@@ -106,13 +106,13 @@ def lacks_fingerprints(essential: dict[str, Any]) -> bool:
     return "model.embed_dim" in essential
 
 
-def old_config_now(essential: dict[str, Any], model: Any) -> dict[str, Any]:
+def config_in_old_format(essential: dict[str, Any], model: Any) -> dict[str, Any]:
     """Returns the model's config as a run without fingerprints would have recorded it, to compare with `essential`.
 
     Such a run recorded the config before loading changed it. So where loading explains a difference, the result has
     the value from `essential`, the run's recorded settings.
     """
-    config = flattened(model.architecture, "model.")
+    config = flatten_dict(model.architecture, "model.")
     explained_keys = list(_KEYS_ADDED_BY_LOADING)
     if _IMAGE_SIZE_KEY not in essential and config.get(_IMAGE_SIZE_KEY) == _DEFAULT_IMAGE_SIZE:
         explained_keys.append(_IMAGE_SIZE_KEY)
@@ -136,9 +136,9 @@ def began_from(model: Any, start_file: Path, is_named_as_before: bool) -> bool:
     """
     if not start_file.is_file():
         return not model.is_pretrained or is_named_as_before
-    with library_call(f"{start_file} is damaged"), safe_open(start_file, "pt") as stored:
+    with as_user_error(f"{start_file} is damaged"), safe_open(start_file, "pt") as stored:
         parameters = model.parameters()
-        names = (name for name in stored.keys() if name in parameters and model.was_trained(name))  # noqa: SIM118
+        names = (name for name in stored.keys() if name in parameters and model.is_pretrained_weight(name))  # noqa: SIM118
         # The comparison has a tolerance, since resized weights may round differently on another machine.
         return model.is_pretrained and all(
             torch.allclose(parameters[name], stored.get_tensor(name), rtol=1e-5, atol=1e-6) for name in names

@@ -1,8 +1,8 @@
 """The ways in which dsclip 0.2 read a source differently from the current release.
 
 One more difference is handled elsewhere. Every earlier release took the wrong rows of a Parquet file with images and a
-split column. `SourceSpec.meaning` records the corrected reading, so such a run does not resume unasked, and its stored
-embeddings are not used.
+split column. `SourceSpec.read_options` records the corrected reading, so such a run does not resume unasked, and its
+stored embeddings are not used.
 """
 
 from dsclip.data.find.dataset import SourceSpec

@@ -17,42 +17,42 @@ from torch import Tensor
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
-from dsclip.migrate.round_robin import RECORDED_AS, ROUND_ROBIN_KEY, Harm, RoundRobin, harm
+from dsclip.migrate.round_robin import RECORDED_AS, ROUND_ROBIN_KEY, Harm, RoundRobin, harm_to_run
 from dsclip.storage import run_folder
-from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged, write_manifest, write_pieces
+from dsclip.storage.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, write_manifest, write_pieces
 from dsclip.utils.console import notice
-from dsclip.utils.files import drafted, locked, with_usual_mode
+from dsclip.utils.files import atomic_write, file_lock, umask_permissions
 
 LAST_SCRAMBLED_FORMAT = 1
 RUINED = "ruined_by_round_robin"
 """The key that marks a repaired checkpoint's manifest if the run's training was harmed too."""
 CHECKPOINT_GLOB = "checkpoints/*step-" + "[0-9]" * 9
 """Matches a run's checkpoints, including those that were set aside, but not unfinished drafts."""
-_MODEL_FOLDERS = (run_folder.LAST, run_folder.BEST)
+_MODEL_FOLDERS = (run_folder.FINAL_MODEL, run_folder.BEST)
 
 
 def readable_checkpoints(folders: Iterable[Path]) -> list[Checkpoint]:
     """Returns the checkpoints among these folders whose manifests can be read, in the order of their steps."""
     checkpoints = []
     for folder in folders:
-        with suppress(Damaged):
+        with suppress(DamagedCheckpoint):
             checkpoints.append(Checkpoint(folder))
     return sorted(checkpoints, key=lambda checkpoint: checkpoint.manifest["step"])
 
 
-def harm_to(checkpoint: Checkpoint) -> Harm | None:
+def harm_to_checkpoint(checkpoint: Checkpoint) -> Harm | None:
     """Returns what was scrambled in the checkpoint's run, or None if the checkpoint is sound or repaired."""
     if checkpoint.format > LAST_SCRAMBLED_FORMAT:
         return None
-    return harm(checkpoint.manifest["identity"], checkpoint.folder.absolute().parent.parent)
+    return harm_to_run(checkpoint.manifest["identity"], checkpoint.folder.absolute().parent.parent)
 
 
 def is_ruined(checkpoint: Checkpoint) -> bool:
     """Whether the run's training itself was scrambled, which no repair can undo."""
-    return harm_to(checkpoint) is Harm.TRAINING or RUINED in checkpoint.manifest
+    return harm_to_checkpoint(checkpoint) is Harm.TRAINING or RUINED in checkpoint.manifest
 
 
-def upgrade_saved(folder: Path) -> None:
+def repair_before_reading(folder: Path) -> None:
     """Repairs the run that `folder` belongs to, if it was scrambled. Call it before reading weights from `folder`.
 
     `folder` is a run's folder, or a checkpoint or a saved model that may lie in one.
@@ -77,18 +77,18 @@ def repair(run: Path, extra_checkpoint: Path | None = None, is_locked: bool = Fa
             f"The run in {run} is damaged: in 16 bits, {ROUND_ROBIN_KEY} scrambled its starting weights in its "
             "first update, so anything pretrained was lost. It is read as it trained and evaluated from there on."
         )
-    if not any(map(harm_to, readable_checkpoints(folders))) and not _summary_if_scrambled(run):
+    if not any(map(harm_to_checkpoint, readable_checkpoints(folders))) and not _summary_if_scrambled(run):
         return
     require(
         os.access(run, os.W_OK),
         f"{ROUND_ROBIN_KEY} scrambled the run in {run}. To repair it, copy it to a writable place.",
     )
     run_lock = run_folder.RunFolder(str(run), Comm())
-    with locked(run / ".repair"), ExitStack() as cleanup:
+    with file_lock(run / ".repair"), ExitStack() as cleanup:
         if not is_locked:  # a run that is still training would go on scrambling unnoticed
             run_lock.claim()
             cleanup.callback(run_lock.release)
-        scrambled = list(filter(harm_to, readable_checkpoints(folders)))
+        scrambled = list(filter(harm_to_checkpoint, readable_checkpoints(folders)))
         intact = list(filter(_is_intact, scrambled))
         _repair_models(run, scrambled, intact)
         for checkpoint in intact:
@@ -99,14 +99,14 @@ def _summary_if_scrambled(run: Path) -> dict[str, Any]:
     """Returns the content of run.json if it shows that the run's last process scrambled what it saved, else {}."""
     with suppress(UserError, TypeError, AttributeError, KeyError):  # some other program's run.json
         summary = run_folder.read_json(run / run_folder.SUMMARY)
-        if summary["format"] <= LAST_SCRAMBLED_FORMAT and harm(summary["identity"], run):
+        if summary["format"] <= LAST_SCRAMBLED_FORMAT and harm_to_run(summary["identity"], run):
             return summary
     return {}
 
 
 def _is_intact(checkpoint: Checkpoint) -> bool:
     """Whether the checkpoint's files match their checksums. A repair must not give a damaged file a valid checksum."""
-    with suppress(Damaged):
+    with suppress(DamagedCheckpoint):
         checkpoint.verify()
         return True
     return False
@@ -138,7 +138,7 @@ def _repair_models(run: Path, scrambled: list[Checkpoint], intact: list[Checkpoi
         return
     for path in paths:
         if repaired := _unscrambled_weights(load_file(path), intact[-1]):
-            with drafted(path) as draft, with_usual_mode(draft):
+            with atomic_write(path) as draft, umask_permissions(draft):
                 save_file(repaired, draft)
             notice(f"{ROUND_ROBIN_KEY} had scrambled {path.parent}. It is repaired; replace any copies of it.")
     if summary:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dsclip.errors import UserError, require
 from dsclip.storage import run_folder
-from dsclip.utils.state import Reader
+from dsclip.utils.state import SliceReader
 
 ROUND_ROBIN_KEY = '"round_robin_gradients"'
 """The DeepSpeed key, quoted for use in messages."""
@@ -34,7 +34,7 @@ class Harm(Enum):
     TRAINING = "the starting weights too"
 
 
-def harm(identity: dict[str, Any], run: Path) -> Harm | None:
+def harm_to_run(identity: dict[str, Any], run: Path) -> Harm | None:
     """Returns what "round_robin_gradients" scrambled in a run, or None if nothing.
 
     `identity` holds the run's recorded settings, and `run` is its folder.
@@ -109,7 +109,7 @@ class RoundRobin:
                 pieces.add((name, max(0, rank * partition_size - offset), rank))
         return pieces
 
-    def repaired(self, read_stored: Reader) -> Reader:
+    def repaired(self, read_stored: SliceReader) -> SliceReader:
         """Returns a reader of the true values, given a reader of the values as they are stored."""
         # For each parameter: its true offset in its group's flat vector, and the offsets that the group was saved by.
         layouts: dict[str, tuple[int, dict[str, int]]] = {}

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dsclip.config import TrainConfig
-from dsclip.config.values import flag_fields, listed
+from dsclip.config.values import as_list, flag_fields
 from dsclip.data.find.dataset import Dataset
 from dsclip.errors import require
 from dsclip.migrate import repair
@@ -109,7 +109,7 @@ def check_old_reading(saved_settings: dict[str, Any], settings: dict[str, Any], 
     # 0.1 found other samples in some sources, so its fingerprint can differ although the data is the same. Data with
     # the same name as before therefore passes too.
     has_same_fingerprint = saved_settings[_OLD_DATA_FINGERPRINT] == dataset.fingerprint()
-    is_same = has_same_fingerprint or listed(saved_settings["--data.train"]) == listed(settings["--data.train"])
+    is_same = has_same_fingerprint or as_list(saved_settings["--data.train"]) == as_list(settings["--data.train"])
     require(
         is_same or settings["--data.accept_changes"],
         f"The data has changed since this run was saved: {dataset.describe()}.\n"
@@ -129,7 +129,7 @@ def upgrade_checkpoints(run: Path) -> None:
     for saved in repair.readable_checkpoints(run.glob(repair.CHECKPOINT_GLOB)):
         # A checkpoint that is still scrambled was too damaged to repair. It keeps its old format, so that it is
         # recognised as scrambled if its files are restored.
-        if saved.format < checkpoint.FORMAT and not repair.harm_to(saved):
+        if saved.format < checkpoint.FORMAT and not repair.harm_to_checkpoint(saved):
             identity = upgraded_identity(saved.manifest["identity"], saved.folder)
             has_old_ids = saved.format <= LAST_FORMAT_WITH_OLD_IDS and saved.has("queue")
             marks = {HAS_OLD_IDS: True} if has_old_ids else {}

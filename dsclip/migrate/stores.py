@@ -7,7 +7,7 @@ from typing import Any
 
 from dsclip.data.find.classes import Classes
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.read import reading
+from dsclip.data.read import settings
 from dsclip.migrate.models import old_model_key
 from dsclip.migrate.readings import reading_differences
 from dsclip.storage import embedding_store
@@ -34,7 +34,8 @@ def upgrade_store(
         return f"{derive_seed(model_key, data_identity, list(sides), autocast, *extra_fields):016x}"
 
     contents = [
-        (source.meaning(), [(part.count, part.surveyed.content) for part in source.parts]) for source in dataset.sources
+        (source.read_options(), [(part.count, part.survey_result.content) for part in source.parts])
+        for source in dataset.sources
     ]
     old_folder_names = [old_hash(contents)]
     old_keys = [old_hash(_version_in_format(2, dataset.version()))]
@@ -54,7 +55,7 @@ def upgrade_store(
 
 def _version_in_format(store_format: int, version: Any) -> Any:
     """Returns `Dataset.version()`, or a part of it, in the form that a store of format 1 or 2 hashed."""
-    if isinstance(version, reading.Choices):
+    if isinstance(version, settings.Choices):
         choices = Choices(*(getattr(version, name) for name in Choices._fields))
         if store_format == 2:
             return choices

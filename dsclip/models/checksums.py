@@ -26,13 +26,13 @@ def resized_tensors(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -
     return {name: (checksum(after[name]), checksum(before[name])) for name in resized_names}
 
 
-def checksums_as_read(weights: Mapping[str, Tensor], computed: DerivedTensors) -> dict[str, Any]:
+def checksums_as_read(weights: Mapping[str, Tensor], derived_tensors: DerivedTensors) -> dict[str, Any]:
     """Returns each tensor's checksum as it was read, before loading resized or merged it.
 
     A derived tensor that has changed since loading, as in training, keeps its present checksum.
     """
     checksums: dict[str, Any] = {name: checksum(tensor) for name, tensor in weights.items()}
-    for name, (checksum_when_derived, source) in computed.items():
+    for name, (checksum_when_derived, source) in derived_tensors.items():
         if checksums.get(name) == checksum_when_derived:
             checksums[name] = source
     return checksums

@@ -43,7 +43,7 @@ def _add_adapter_output(linear: Any, inputs: tuple[Tensor], output: Tensor) -> T
     return output + linear.lora(inputs[0])
 
 
-def adapt(model: Model, flags: ModelConfig, config: LoraConfig) -> None:
+def add_adapters(model: Model, flags: ModelConfig, config: LoraConfig) -> None:
     """Adds an adapter to each unlocked linear layer in the pretrained blocks, and freezes the pretrained weights."""
     require(model.origin != "scratch", "--lora.rank needs pretrained weights, which it leaves as they are.")
     is_as_published = not (flags.image_size or flags.context_length or flags.pretrained or flags.fit)
@@ -52,7 +52,9 @@ def adapt(model: Model, flags: ModelConfig, config: LoraConfig) -> None:
     towers = model.towers()
     for side in ("image", "text"):
         is_pretrained = model.origin == "pretrained" or getattr(flags, f"{side}_tower")
-        to_freeze = [parameter for name, parameter in model.trained_parameters(side).items() if not model.is_new(name)]
+        to_freeze = [
+            parameter for name, parameter in model.trained_parameters(side).items() if not model.is_new_projection(name)
+        ]
         if not (is_pretrained and to_freeze):
             continue
         has_dsclip_blocks = isinstance(getattr(getattr(towers, side), "stack", None), Stack)
@@ -95,7 +97,7 @@ def factors_by_weight(adapters: Weights) -> dict[str, tuple[Tensor, Tensor]]:
     return {f"{prefix}weight": (adapters[f"{prefix}lora.down"], adapters[f"{prefix}lora.up"]) for prefix in prefixes}
 
 
-def merged(weights: Weights, settings: dict[str, Any], sign: int = 1) -> Weights:
+def merge_adapters(weights: Weights, settings: dict[str, Any], sign: int = 1) -> Weights:
     """Returns a state dict without adapters, in which each adapter's product is added to its weight.
 
     `settings` is `Model.lora`. A `sign` of -1 subtracts the products, which undoes an earlier merge.

@@ -49,7 +49,7 @@ class Model:
     origin: Origin
     new_projections: tuple[str, ...]
     """The name prefixes of the untrained projections on top of pretrained towers."""
-    computed: DerivedTensors = field(default_factory=dict)
+    derived_tensors: DerivedTensors = field(default_factory=dict)
     """The tensors that loading resized or merged. It lets a fingerprint describe the weights as they were read."""
     changes: list[str] = field(default_factory=list)
     """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
@@ -97,9 +97,9 @@ class Model:
     @property
     def pixel_range(self) -> PixelRange | None:
         """The values of black and white in images deeper than 8 bits, if the model was trained on such images."""
-        return PixelRange.recorded_in(self.preprocess)
+        return PixelRange.from_settings(self.preprocess)
 
-    def keep_pixel_range(self, pixel_range: PixelRange | None) -> None:
+    def set_pixel_range(self, pixel_range: PixelRange | None) -> None:
         """Makes `pixel_range` part of the model's preprocessing. None leaves the present range in place."""
         if pixel_range:
             self.preprocess = self.preprocess | pixel_range.record()
@@ -132,7 +132,7 @@ class Model:
             self.preprocess,
             head_dropouts=head_dropouts,
             normalises=not self.gives_features,
-            moving_norms=self.moving_norms(),
+            updating_batch_norms=self.updating_batch_norms(),
         )
 
     @staticmethod
@@ -172,22 +172,22 @@ class Model:
                 layers[layer] += [names[parameter] for parameter in parameters]
         return layers
 
-    def is_new(self, name: str) -> bool:
+    def is_new_projection(self, name: str) -> bool:
         """Whether this parameter is in an untrained projection on top of a pretrained tower."""
         return name.startswith(self.new_projections)
 
-    def was_trained(self, name: str) -> bool:
+    def is_pretrained_weight(self, name: str) -> bool:
         """Whether this parameter starts from pretrained weights. One tower may be pretrained and the other random."""
         # Where the towers were loaded one by one, a pretrained tower is one that was given a new projection.
         is_tower_pretrained = any(self.side_of(prefix) == self.side_of(name) for prefix in self.new_projections)
-        return self.origin == "pretrained" or (is_tower_pretrained and not self.is_new(name))
+        return self.origin == "pretrained" or (is_tower_pretrained and not self.is_new_projection(name))
 
     def identifying_weights(self) -> Weights:
         """Returns the pretrained weights, by which a resumed run recognises the model that it began from.
 
         Randomly initialised weights are left out, since the run's seed determines them.
         """
-        return {name: tensor for name, tensor in self.state_dict().items() if self.was_trained(name)}
+        return {name: tensor for name, tensor in self.state_dict().items() if self.is_pretrained_weight(name)}
 
     def code_signature(self, side: str) -> list[float]:
         """Returns numbers that identify a tower's code.
@@ -196,7 +196,7 @@ class Model:
         """
         return []
 
-    def without_weight_decay(self) -> set[str]:
+    def no_weight_decay_names(self) -> set[str]:
         """Returns the names of the parameters without weight decay: gains, biases, and any that the model exempts."""
         vectors = {name for name, parameter in self.parameters().items() if parameter.ndim < 2}
         return vectors | set(self.clip.no_weight_decay())
@@ -221,9 +221,9 @@ class Model:
     def trains_only_its_head(self, side: str) -> bool:
         """Whether this side's tower is frozen, and only the new projection on top of it trains."""
         trained = self.trained_parameters(side)
-        return bool(trained) and all(map(self.is_new, trained))
+        return bool(trained) and all(map(self.is_new_projection, trained))
 
-    def before_head(self, side: str) -> "Model":
+    def without_head(self, side: str) -> "Model":
         """Returns a model whose tower of this side has no head, and so outputs the features that the head takes.
 
         The two models share their weights.
@@ -239,7 +239,7 @@ class Model:
         architecture = {"embed_dim": first_head_weight.shape[1], "text_cfg": {}, config_key: tower_config}
         return replace(self, clip=clip, architecture=architecture, gives_features=True)
 
-    def moving_norms(self) -> list[nn.Module]:
+    def updating_batch_norms(self) -> list[nn.Module]:
         """Returns the BatchNorm layers that use each chunk's statistics in training.
 
         If there are any, the chunk size changes the gradient. The other BatchNorm layers keep their running statistics,
@@ -250,7 +250,7 @@ class Model:
             for name, norm in self.clip.named_modules()
             if isinstance(norm, _BatchNorm)
             and self._is_norm_trainable(name, norm)
-            and (self.updates_pretrained_norms or not self.was_trained(f"{name}.weight"))
+            and (self.updates_pretrained_norms or not self.is_pretrained_weight(f"{name}.weight"))
         ]
 
     def _is_norm_trainable(self, name: str, norm: nn.Module) -> bool:

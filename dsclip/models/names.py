@@ -8,10 +8,10 @@ from typing import Literal
 
 from dsclip.config import ModelConfig
 from dsclip.config.model import DEFAULT_MODEL, SMALL_MODEL
-from dsclip.errors import UserError, require, suggestion
+from dsclip.errors import UserError, did_you_mean, require
 
 CONFIG_FILE = "open_clip_config.json"
-OWN_TOWERS_FILE = "dsclip_towers.json"
+CUSTOM_TOWERS_FILE = "dsclip_towers.json"
 WRAPPER_FILES = ("adapter_config.json", "modules.json")
 """The files that mark a PEFT folder and a sentence-transformers folder."""
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
@@ -46,22 +46,22 @@ def _unknown_model_error(name: str, config: ModelConfig, registered_names: Colle
             f"{name} names a weights file. Give it as {config.pretrained_flag}, "
             f"and its architecture as {config.name_flag}."
         )
-    advice = suggestion(name, [*registered_names, SMALL_MODEL]) or " open_clip.list_models() lists the names."
+    advice = did_you_mean(name, [*registered_names, SMALL_MODEL]) or " open_clip.list_models() lists the names."
     if name.count("/") == 1 and not path.parent.exists():
         advice += f" A repository on the Hugging Face Hub is written hf-hub:{name}."
     return UserError(f"{config.name_flag} {name} is not an open_clip model, a model's folder or a JSON file.{advice}")
 
 
-def has_own_towers(name: str) -> bool:
+def has_custom_towers(name: str) -> bool:
     """Whether `name` is a model or a checkpoint that was saved from a user's own towers."""
-    return Path(name.removeprefix("local-dir:"), OWN_TOWERS_FILE).is_file()
+    return Path(name.removeprefix("local-dir:"), CUSTOM_TOWERS_FILE).is_file()
 
 
-def refuse_own_towers(name: str) -> None:
+def refuse_custom_towers(name: str) -> None:
     """Raises UserError if `name` is a model, checkpoint or run with a user's own towers, whose code is not saved."""
     folder = Path(name.removeprefix("local-dir:"))
     for subfolder in ("", "model/", "best/", "checkpoints/step-*/", "step-*/"):
-        if descriptions := sorted(folder.glob(subfolder + OWN_TOWERS_FILE)):
+        if descriptions := sorted(folder.glob(subfolder + CUSTOM_TOWERS_FILE)):
             newest = descriptions[-1].parent
             raise UserError(
                 f"{name} has towers of its own, and holds their weights but not their code. Load it from Python:\n"
@@ -89,7 +89,7 @@ def locate(config: ModelConfig, registered_names: Collection[str]) -> tuple[Loca
         repository = name.removeprefix("hf-hub:")
         require(repository, f"{flag} hf-hub: needs a repository, such as hf-hub:timm/ViT-B-16-SigLIP.")
         return "hub", repository
-    refuse_own_towers(name)
+    refuse_custom_towers(name)
     if is_for_transformers(name.removeprefix("local-dir:")):
         return "transformers", name.removeprefix("local-dir:")
     if name.startswith("local-dir:"):

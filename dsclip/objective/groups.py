@@ -8,7 +8,7 @@ from torch import Tensor
 from dsclip.dist.comm import Comm
 
 
-def groups_of(id_columns: Sequence[Tensor], comm: Comm) -> Tensor | None:
+def positive_groups(id_columns: Sequence[Tensor], comm: Comm) -> Tensor | None:
     """Returns each local pair's group number, which is 0 if the pair is alone. Returns None if all pairs are alone.
 
     Each column has an id for each pair, or 0 for none. The groups are the connected components: pairs that share an id
@@ -30,4 +30,4 @@ def groups_of(id_columns: Sequence[Tensor], comm: Comm) -> Tensor | None:
     is_alone = lowest_row.bincount()[lowest_row] == 1
     # The losses give a pair that is alone its row number as its group, so the real groups are numbered above those.
     group_numbers = lowest_row + len(rows)
-    return comm.own(group_numbers.masked_fill(is_alone, 0))
+    return comm.local_rows(group_numbers.masked_fill(is_alone, 0))

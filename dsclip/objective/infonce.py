@@ -56,14 +56,14 @@ def infonce(
         if groups is not None:
             global_groups = all_groups(groups, relevant, comm)
             _, group_index, group_sizes = global_groups.unique(return_inverse=True, return_counts=True)
-            local_group_index = comm.own(group_index)
+            local_group_index = comm.local_rows(group_index)
             target_weight = is_counted / group_sizes[local_group_index]
 
         def targets(rows: slice, columns: slice) -> Tensor:
             return (group_index[rows, None] == local_group_index[columns]) * target_weight[columns]
 
         # First sweep: the loss.
-        positive_logits = (comm.own(queries) * texts).sum(1) if groups is None else torch.zeros_like(is_counted)
+        positive_logits = (comm.local_rows(queries) * texts).sum(1) if groups is None else torch.zeros_like(is_counted)
         row_lse = queries.new_full((len(queries),), MASKED_LOGIT)
         column_lse = texts.new_full((len(texts),), MASKED_LOGIT)
         for rows, columns in product(row_spans, column_spans):
@@ -76,7 +76,7 @@ def infonce(
             for rows, _, tile_logits in _hard_negative_tiles(queries, negatives, all_relevant, tile):
                 row_lse[rows] = torch.logaddexp(row_lse[rows], tile_logits.logsumexp(1))
         row_lse = comm.logsumexp(row_lse)
-        losses = comm.own(row_lse) + column_lse - 2 * positive_logits
+        losses = comm.local_rows(row_lse) + column_lse - 2 * positive_logits
         if relevant is not None and all_relevant is not None:  # so that a dropped pair's probabilities are 0
             row_lse.masked_fill_(~all_relevant, 0)
             column_lse.masked_fill_(~relevant, 0)
@@ -110,7 +110,7 @@ def infonce(
         sums = [(losses * is_counted).sum(), local_scale_gradient, is_counted.sum()]
         loss, log_scale_gradient, pair_count = comm.sum_(torch.stack(sums))
         normaliser = weight / (2 * pair_count.clamp(min=1))
-        image_gradient = comm.own(comm.sum_(query_gradient)) * (scale * normaliser)
+        image_gradient = comm.local_rows(comm.sum_(query_gradient)) * (scale * normaliser)
         gradients = {"image": image_gradient} | {
             name: gradient.mul_(normaliser) for name, gradient in gradients.items()
         }

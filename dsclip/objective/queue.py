@@ -15,15 +15,15 @@ class Keys:
 
     embeddings: dict[str, Tensor]
     """The embeddings of each side that is queued."""
-    sample: Tensor
-    caption: Tensor
+    image_ids: Tensor
+    caption_ids: Tensor
 
     def __len__(self) -> int:
-        return len(self.sample)
+        return len(self.image_ids)
 
     def __getitem__(self, rows: Tensor | slice) -> "Keys":
         embeddings = {side: values[rows] for side, values in self.embeddings.items()}
-        return Keys(embeddings, self.sample[rows], self.caption[rows])
+        return Keys(embeddings, self.image_ids[rows], self.caption_ids[rows])
 
 
 class Queue:
@@ -61,7 +61,7 @@ class Queue:
         rows = rows[-self.size :]
         slots = torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size
         is_local, local_indices = self._local_slots(slots)
-        for name, values in (keys.embeddings | {"sample": keys.sample, "caption": keys.caption}).items():
+        for name, values in (keys.embeddings | {"sample": keys.image_ids, "caption": keys.caption_ids}).items():
             self.columns[name][local_indices] = self._comm.gather(values)[rows[is_local]]
         self.columns["step"][local_indices] = step
 

@@ -37,17 +37,17 @@ class QueueLoss:
         """
         opposite, positive_keys = OPPOSITE[side], self.batch_keys[rows]
         with strict_fp32(queries.device):
-            ids = torch.stack([positive_keys.sample, positive_keys.caption], dim=1)
+            ids = torch.stack([positive_keys.image_ids, positive_keys.caption_ids], dim=1)
             # A dropped pair gets an id that matches no key, so that it adds nothing to the count of masked keys.
             ids = self.comm.gather(ids.masked_fill_(weights[:, None] == 0, -1))
             local_lse, expected_key, masked_count = self._sweep(self.comm.gather(queries) * self.scale, ids, opposite)
             negative_lse = self.comm.logsumexp(local_lse)
             local_probability = (local_lse - negative_lse).exp()  # the share of this rank's keys in the softmax
-            expected_key = self.comm.own(self.comm.sum_(expected_key.mul_(local_probability[:, None])))
+            expected_key = self.comm.local_rows(self.comm.sum_(expected_key.mul_(local_probability[:, None])))
 
             # The sweep masked each pair's own key along with its other copies. It is added back here, as the positive.
             positive = positive_keys.embeddings[opposite]
-            log_odds_of_error = self.comm.own(negative_lse) - self.scale * (queries * positive).sum(1)
+            log_odds_of_error = self.comm.local_rows(negative_lse) - self.scale * (queries * positive).sum(1)
             gradient = (expected_key - positive).mul_((self.scale * weights * log_odds_of_error.sigmoid())[:, None])
             losses = torch.logaddexp(log_odds_of_error, torch.zeros_like(log_odds_of_error))
             # Every direction masks the same entries; count them once.
@@ -69,8 +69,8 @@ class QueueLoss:
         expected_key, masked_count = torch.zeros_like(queries), ids.new_zeros(())
         for keys in (key_set[columns] for key_set in self._negative_keys for columns in spans(len(key_set), tile)):
             for rows in spans(len(queries), tile):
-                is_false_negative = ids[rows, :1] == keys.sample
-                is_false_negative.logical_or_(ids[rows, 1:] == keys.caption)
+                is_false_negative = ids[rows, :1] == keys.image_ids
+                is_false_negative.logical_or_(ids[rows, 1:] == keys.caption_ids)
                 masked_count += is_false_negative.count_nonzero()
                 logits = (queries[rows] @ keys.embeddings[side].T).masked_fill_(is_false_negative, MASKED_LOGIT)
                 # A running softmax: what was summed so far shrinks when a larger logit turns up.

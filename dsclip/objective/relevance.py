@@ -7,7 +7,7 @@ from dsclip.config import FilterConfig
 from dsclip.dist.comm import Comm
 
 
-def most_similar(local_similarity: Tensor, config: FilterConfig, comm: Comm, first_row: int = 0) -> Tensor:
+def filter_by_similarity(local_similarity: Tensor, config: FilterConfig, comm: Comm, first_row: int = 0) -> Tensor:
     """Returns a mask of this rank's pairs that pass the filter, given each pair's cosine similarity.
 
     A micro batch passes its `first_row` in the local batch. Together, the micro batches then drop the configured share
@@ -19,4 +19,4 @@ def most_similar(local_similarity: Tensor, config: FilterConfig, comm: Comm, fir
     relevant[similarity.argsort(stable=True)[:drop_count]] = False
     if config.threshold is not None:
         relevant &= similarity >= config.threshold
-    return comm.own(relevant)
+    return comm.local_rows(relevant)

@@ -106,7 +106,7 @@ class SigmoidLoss:
         sums = [self._loss, (self._text_gradient * self._texts).sum(), self._bias_gradient]
         loss, log_scale_gradient, bias_gradient = comm.sum_(torch.stack(sums)) * normaliser
         text_gradient = comm.sum_(self._text_gradient)
-        gradients = {"text": comm.own(text_gradient[: self._caption_count]) * normaliser}
+        gradients = {"text": comm.local_rows(text_gradient[: self._caption_count]) * normaliser}
         if len(text_gradient) > self._caption_count:
-            gradients["negatives"] = comm.own(text_gradient[self._caption_count :]) * normaliser
+            gradients["negatives"] = comm.local_rows(text_gradient[self._caption_count :]) * normaliser
         return LossAndGradients(loss, gradients, log_scale_gradient, bias_gradient)

@@ -38,7 +38,7 @@ class _WithinGroupSums(NamedTuple):
 def measure(images: Tensor, texts: Tensor, comm: Comm, groups: Tensor | None = None) -> Similarities:
     """Returns the statistics of the global batch.
 
-    `groups` comes from `groups_of`. Without it, every pair is its own group.
+    `groups` comes from `positive_groups`. Without it, every pair is its own group.
     """
     pair_count, width = len(images) * comm.world, images.shape[1]
     sums = comm.sum_(torch.cat([images.sum(0), texts.sum(0), (images * texts).sum(1).sum(0, keepdim=True)]))

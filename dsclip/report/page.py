@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dsclip.evaluate.scores import CHANCE, RECALLS
+from dsclip.evaluate.scores import CHANCE_SUFFIX, RECALL_NAMES
 from dsclip.report.charts import COLOURS, DASHES, GREY, Line, line_chart
 from dsclip.report.markup import head, jpeg_tag, tag
 from dsclip.report.record import RunRecord
 from dsclip.report.settings import differing_settings
-from dsclip.utils.units import GIB, counted
+from dsclip.utils.units import GIB, pluralize
 
 
 class _Chart(NamedTuple):
@@ -50,7 +50,7 @@ _TOTALS = {
     "truncated_captions": "truncated caption",
     "filtered_pairs": "filtered pair",
 }
-_SCORE_LABELS = {name: name.replace("_", " ").replace(" R@", ", recall at ") for name in RECALLS} | {
+_SCORE_LABELS = {name: name.replace("_", " ").replace(" R@", ", recall at ") for name in RECALL_NAMES} | {
     "zero_shot_top1": "zero-shot top-1",
     "zero_shot_top5": "zero-shot top-5",
     "zero_shot_mean_per_class": "zero-shot mean of the classes",
@@ -104,8 +104,8 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
         for heading, row in evaluations.items():
             if row.get(name) is not None:
                 columns[heading][label] = f"{row[name]:.3f}" if score == "val_loss" else f"{row[name]:.1%}"
-        if name + CHANCE in last_row:
-            columns["Chance"][label] = f"{last_row[name + CHANCE]:.1%}"
+        if name + CHANCE_SUFFIX in last_row:
+            columns["Chance"][label] = f"{last_row[name + CHANCE_SUFFIX]:.1%}"
         count_metric = name.removesuffix(score) + ("zero_shot_images" if "zero_shot" in score else "val_pictures")
         if count_metric in last_row:
             columns["Images"][label] = str(last_row[count_metric])
@@ -180,10 +180,10 @@ def _charts(runs: Sequence[tuple[RunRecord, str]]) -> Iterable[str]:
             if name in run.curves
         ]
         lines += [
-            Line(run.curve(name + CHANCE, x_axis) * (1, factor), GREY, dash, "" if dash else "chance")
+            Line(run.curve(name + CHANCE_SUFFIX, x_axis) * (1, factor), GREY, dash, "" if dash else "chance")
             for run, _ in runs
             for name, dash in zip(labels, DASHES, strict=False)
-            if name + CHANCE in run.curves
+            if name + CHANCE_SUFFIX in run.curves
         ]
         if lines:
             best_positions = (run.position(run.best_scores()["step"], x_axis) for run, _ in runs if run.evaluations)
@@ -194,7 +194,7 @@ def _charts(runs: Sequence[tuple[RunRecord, str]]) -> Iterable[str]:
 def _run_section(run: RunRecord, colour: str) -> Iterable[str]:
     """Yields one run's summary, its bad samples, its least accurate classes and its retrieval examples."""
     yield tag("h2", run.name, style=f"color: {colour}")
-    totals = (counted(run.totals[name], noun) for name, noun in _TOTALS.items())
+    totals = (pluralize(run.totals[name], noun) for name, noun in _TOTALS.items())
     yield _table([*run.summary.items(), ("reached", f"step {run.last_step:,}"), ("lost", ", ".join(totals))])
     if run.bad_sample_causes:
         yield tag("h3", "Bad samples, by cause")
@@ -224,7 +224,9 @@ def _run_section(run: RunRecord, colour: str) -> Iterable[str]:
 
 def page(folders: Sequence[Path]) -> str:
     """Returns the HTML of the report on the runs in these folders."""
-    charted_metrics = [name for chart in _CHARTS for name in chart.labels] + [name + CHANCE for name in _SCORE_LABELS]
+    charted_metrics = [name for chart in _CHARTS for name in chart.labels] + [
+        name + CHANCE_SUFFIX for name in _SCORE_LABELS
+    ]
     records = [RunRecord(folder, charted_metrics, list(_TOTALS)) for folder in folders]
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
     legend = " · ".join(tag("b", run.name, style=f"color: {colour}") for run, colour in runs)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dsclip.data.sample import by_cause
+from dsclip.data.sample import commonest_causes
 from dsclip.errors import require
-from dsclip.evaluate.scores import best_of
+from dsclip.evaluate.scores import best_evaluation_index
 from dsclip.migrate.faults import upgraded_fault
 from dsclip.migrate.secrets import redacted
 from dsclip.report.charts import thinned
@@ -43,7 +43,7 @@ class RunRecord:
             f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.",
         )
         faults = run_folder.stream_rows(folder / run_folder.BAD_SAMPLES)
-        self.bad_sample_causes = list(by_cause(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
+        self.bad_sample_causes = list(commonest_causes(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
         record = redacted(run_folder.read_json(folder / run_folder.SUMMARY))
         self.summary: dict[str, str] = record.get("summary", {})
         self.is_finished = bool(record.get("finished"))
@@ -60,7 +60,7 @@ class RunRecord:
 
     def best_scores(self) -> dict[str, Any]:
         """Returns the scores of best/. They may be from a step that the run has since undone by resuming."""
-        return self._scores_in_best or self.evaluations[best_of(self.evaluations)]
+        return self._scores_in_best or self.evaluations[best_evaluation_index(self.evaluations)]
 
     def position(self, step: int, axis: str) -> int:
         """Returns where a step lies on the axis "step" or "samples"."""

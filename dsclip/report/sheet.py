@@ -29,7 +29,7 @@ Sections = Sequence[tuple[str, Cells]]
 """Groups of cells, each with its heading."""
 
 
-def whole(image: bytes) -> Image.Image:
+def uncropped_cell(image: bytes) -> Image.Image:
     """Decodes an image into a cell, with white padding in place of a crop."""
     return Image.fromarray(Transform(CELL, CELL, resize_mode="longest", fill=255)(image))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from dsclip.models.formats.open_clip_folder import PROBE_FILE
 from dsclip.storage.run_folder import BEST, EXAMPLES, RunFolder, read_json
 from dsclip.utils.console import notice
-from dsclip.utils.files import drafted, remove
+from dsclip.utils.files import atomic_write, remove
 
 BEST_BEFORE_DECAY = "checkpoints/best-before-decay"
 
@@ -22,7 +22,7 @@ def _scored_step(model_folder: Path) -> int | None:
 def back_up_best(run: Path) -> None:
     """Copies the files of best/ that change from step to step, and examples.json, to the backup folder."""
     remove(run / BEST_BEFORE_DECAY)
-    with drafted(run / BEST_BEFORE_DECAY) as draft:
+    with atomic_write(run / BEST_BEFORE_DECAY) as draft:
         draft.mkdir()
         for path in [*(run / BEST).glob("*.safetensors"), *(run / BEST).glob(PROBE_FILE), *run.glob(EXAMPLES)]:
             shutil.copy(path, draft)
@@ -41,7 +41,7 @@ def restore_best(folder: RunFolder, last_step_before_decay: int) -> None:
     remove(examples)
     backup_step = _scored_step(backup)
     if backup_step is not None and backup_step <= last_step_before_decay:
-        with drafted(best) as draft:
+        with atomic_write(best) as draft:
             shutil.copytree(decayed_best, draft, symlinks=True)  # for the files that no step changes
             shutil.copytree(backup, draft, dirs_exist_ok=True)
             if (draft / EXAMPLES).exists():

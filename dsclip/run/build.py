@@ -13,10 +13,10 @@ from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import Supervisor
 from dsclip.evaluate.evaluator import Evaluator
 from dsclip.memory.budget import plan_loading, plan_training
-from dsclip.memory.fitting import Fitting
+from dsclip.memory.retry import OutOfMemoryRetry
 from dsclip.migrate.image_ids import with_upgraded_queue
 from dsclip.run.data_monitor import DataMonitor
-from dsclip.run.health import Health
+from dsclip.run.health import HealthMonitor
 from dsclip.run.loop import Run
 from dsclip.run.metrics_log import MetricsCallback, MetricsLog
 from dsclip.run.model_writer import ModelWriter, set_earlier_models_aside
@@ -31,7 +31,7 @@ from dsclip.step.assemble import Precomputed, assemble
 from dsclip.storage import run_folder
 from dsclip.storage.run_folder import RunFolder
 from dsclip.utils.console import say
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 from dsclip.verify.self_check import SelfCheck
 
 
@@ -65,8 +65,10 @@ def build(
         workers = max(1, workers)
     loader = Loader(_training_reader(spec, precomputed), settings.local_batch, workers, loading_plan.buffer)
     resources.callback(loader.close)
-    data_revision = scored_data_revision(spec.identity.pinned_settings, spec.sides)
-    evaluator = Evaluator(model, spec.sides, config.data, config.eval, comm, precomputed.for_scores, data_revision)
+    data_revision = scored_data_revision(spec.identity.pinned_settings, spec.datasets)
+    evaluator = Evaluator(
+        model, spec.datasets, config.data, config.eval, comm, precomputed.evaluation_stores, data_revision
+    )
     resources.callback(evaluator.close)
 
     if not checkpoint:
@@ -75,18 +77,18 @@ def build(
     step, snapshot = assemble(
         config, model, workload, settings, chunking, rule=spec.rule, comm=comm, precomputed=precomputed
     )
-    fitting = Fitting(step, config, model, folder)
+    memory_retry = OutOfMemoryRetry(step, config, model, folder)
 
     summary = step_summary(spec, step) | data_summary(spec) | precomputed.summary
-    loader_facts = [f"{counted(loader.workers, 'worker')} a rank", loading_plan.describe_loading()]
+    loader_facts = [f"{pluralize(loader.workers, 'worker')} a rank", loading_plan.describe_loading()]
     summary["loader"] = "; ".join(filter(None, loader_facts))
     summary["out"] = f"{folder.path}, resuming after step {steps_done:,}" if steps_done else str(folder.path)
     say("\n".join(f"{name:10} {text}" for name, text in summary.items()))
     record = _run_record(spec, summary)
     folder.write(run_folder.SUMMARY, record)
-    comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.sides, steps_done))
+    comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.datasets, steps_done))
 
-    fitting.rehearse()  # The rehearsal resets the optimizer, so the saved state is loaded afterwards.
+    memory_retry.rehearse()  # The rehearsal resets the optimizer, so the saved state is loaded afterwards.
     if checkpoint:
         with step.phase("start-up"):
             snapshot.load_state_dict(checkpoint)
@@ -108,12 +110,12 @@ def build(
         loader=loader,
         data_monitor=data_monitor,
         step=step,
-        fitting=fitting,
+        memory_retry=memory_retry,
         self_check=self_check,
         metrics_log=metrics_log,
         saver=saver,
-        health=Health(spec, resumption.health_state, saver),
-        scoring=Scoring(spec, evaluator, step, fitting, metrics_log, model_writer),
+        health=HealthMonitor(spec, resumption.health_state, saver),
+        scoring=Scoring(spec, evaluator, step, memory_retry, metrics_log, model_writer),
         model_writer=model_writer,
     )
 
@@ -121,7 +123,7 @@ def build(
 def _run_record(spec: RunSpec, summary: dict[str, str]) -> dict[str, Any]:
     """Returns the content of run.json for a run that has not finished."""
     record: dict[str, Any] = {"summary": summary, "identity": spec.identity.as_record()}
-    for key, dataset in (("train", spec.training), ("val", spec.sides.validation)):
+    for key, dataset in (("train", spec.training), ("val", spec.datasets.validation)):
         record[key] = [source.record() for source in dataset.sources] if dataset else []
     record["working_folder"] = str(Path.cwd())
     return record
@@ -133,7 +135,7 @@ def _training_reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
     return dataclasses.replace(
         reader,
         transform=dataclasses.replace(reader.transform, augment=spec.parts.augment),
-        copies=CopyFilter.of(spec.sides),
+        copies=CopyFilter.of(spec.datasets),
         stores=list(precomputed.stores.values()),
         size_at=lambda position: spec.workload.image_size_at(1 + position // spec.settings.batch),
     )

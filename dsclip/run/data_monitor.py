@@ -50,10 +50,12 @@ class DataMonitor:
         comm, sources = self._comm, self._dataset.sources
         source_indices = self._dataset.sources_of(batch.sample_ids.numpy())
         local_per_source = np.bincount(source_indices, minlength=len(sources)).tolist()
-        local_counts = [len(batch.bad), batch.truncated, batch.skipped_copies, *local_per_source]
-        bad_samples, truncated_captions, skipped_copies, *per_source = comm.add_up(local_counts)
+        local_counts = [len(batch.bad_samples), batch.truncated, batch.skipped_copies, *local_per_source]
+        bad_samples, truncated_captions, skipped_copies, *per_source = comm.sum_counts(local_counts)
         faults = (
-            [fault for rank_faults in comm.exchange("bad", batch.bad) for fault in rank_faults] if bad_samples else []
+            [fault for rank_faults in comm.exchange("bad", batch.bad_samples) for fault in rank_faults]
+            if bad_samples
+            else []
         )
         self._folder.append(BAD_SAMPLES, [{"step": step_number} | fault for fault in faults])
         self._check_bad_samples(faults, self._folder.path / BAD_SAMPLES)
@@ -88,7 +90,7 @@ class DataMonitor:
 
     def _check_bad_samples(self, faults: list[dict[str, str]], log_path: Path) -> None:
         """Reports the first bad sample, and raises if their share exceeds --data.max_bad_share."""
-        if faults and self._bad_samples.is_quiet:
+        if faults and self._bad_samples.has_no_recent_faults:
             notice(f"A bad sample was replaced. {describe_fault(faults[0])} See {log_path}.")
         if too_many := self._bad_samples.add_batch(faults):
             raise UserError(

@@ -10,12 +10,12 @@ from dsclip.engine.json.settings import Settings
 from dsclip.errors import UserError
 from dsclip.models.formats import probe
 from dsclip.models.model import Model
+from dsclip.run.health_state import CHANCE_MARGIN, MIN_STEPS, Divergence, HealthState
 from dsclip.run.saving import Saver
 from dsclip.run.spec import RunSpec
-from dsclip.run.vitals import CHANCE_MARGIN, MIN_STEPS, Trouble, Vitals
 from dsclip.step.step import Step
 from dsclip.utils.console import notice
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 # A run is ended after so many steps in a row with one of these symptoms.
 MAX_NOT_FINITE_STEPS = 10
@@ -58,19 +58,19 @@ def can_embed(step: Step, model: Model) -> bool:
 def _learning_rate_advice(settings: Settings) -> str:
     """Returns the advice to lower the learning rate, naming the flag or JSON key that actually sets it."""
     for block, key in (("scheduler", "warmup_max_lr"), ("optimizer", "lr")):
-        params = (settings.written.get(block) or {}).get("params") or {}
+        params = (settings.user_json.get(block) or {}).get("params") or {}
         if params.get(key, AUTO) != AUTO:
             return f'Lower "{block}.params.{key}" in the DeepSpeed JSON, which overrules --optim.lr.'
     return "Lower --optim.lr, or lengthen --optim.warmup."
 
 
-class Health:
+class HealthMonitor:
     """Judges a run from its metrics.
 
     Every rank sees the same metrics, so all reach the same verdict at the same step.
     """
 
-    def __init__(self, spec: RunSpec, state: Vitals, saver: Saver) -> None:
+    def __init__(self, spec: RunSpec, state: HealthState, saver: Saver) -> None:
         self._config, self._settings, self._state, self._saver = spec.config, spec.settings, state, saver
         self._streaks: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=RECENT_STEPS)
@@ -107,7 +107,7 @@ class Health:
         `can_embed` says whether the final weights give embeddings, since no step's metrics describe the last update.
         """
         state = self._state
-        if state.trouble is Trouble.NOT_FINITE:
+        if state.divergence is Divergence.NOT_FINITE:
             self._roll_back_and_fail(self._diagnosis(), self._remedy())
         if not can_embed:
             self._roll_back_and_fail("The run diverged: its last weights give no finite embeddings.", self._remedy())
@@ -118,7 +118,7 @@ class Health:
             )
         if self._streaks["overfiltered"] >= min(MIN_STEPS, state.steps) > 0:
             self._roll_back_and_fail(self._filter_diagnosis(self._last_row), FILTER_ADVICE)
-        if state.trouble or state.collapsed_steps >= FINAL_COLLAPSED_STEPS:
+        if state.divergence or state.collapsed_steps >= FINAL_COLLAPSED_STEPS:
             raise UserError(
                 f"{self._diagnosis()} model/ has its last weights all the same.\n"
                 f"{self._remedy()} {self._saver.describe_resumption()}"
@@ -151,8 +151,8 @@ class Health:
     def _diagnosis(self) -> str:
         """Returns a sentence that says at which step the run diverged, and how that shows."""
         state = self._state
-        if state.trouble is Trouble.NOT_FINITE:
-            steps = counted(state.not_finite_steps, "step")
+        if state.divergence is Divergence.NOT_FINITE:
+            steps = pluralize(state.not_finite_steps, "step")
             symptom = f"the loss or its gradient was not finite for {steps} in a row, so none of them was applied"
         elif state.collapsed_steps >= MIN_STEPS:
             symptom = "the embeddings have collapsed, so that one tower gives all its inputs nearly the same one"
@@ -169,7 +169,7 @@ class Health:
         """Returns the explanation for a run whose filter drops almost every pair."""
         median, highest = row["filter_median_similarity"], row["filter_highest_similarity"]
         return (
-            f"The filter has dropped almost every pair for {counted(self._streaks['overfiltered'], 'step')}, so the "
+            f"The filter has dropped almost every pair for {pluralize(self._streaks['overfiltered'], 'step')}, so the "
             f"run cannot learn. --filter.threshold is {self._config.filter.threshold:g}, and at step {row['step']:,} "
             f"the pairs' median similarity was {median:.2f} and the highest {highest:.2f}."
         )
@@ -203,7 +203,10 @@ class Health:
 
         Such a loss may come down again, so the run goes on and the user decides.
         """
-        if self._state.trouble in (Trouble.COLLAPSED, Trouble.FORGETTING) and "trouble" not in self._reported_topics:
+        if (
+            self._state.divergence in (Divergence.COLLAPSED, Divergence.FORGETTING)
+            and "trouble" not in self._reported_topics
+        ):
             advice = f"{self._remedy()} {self._saver.describe_resumption()}"
             self._notice_once("trouble", f"{self._diagnosis()}\nIt goes on, and may recover. If not, stop it. {advice}")
         elif "trouble" in self._reported_topics and not self._state.unhealthy_steps:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dsclip.config import QueueConfig, TrainConfig
-from dsclip.config.values import flag_fields, flattened
+from dsclip.config.values import flag_fields, flatten_dict
 from dsclip.data.find.dataset import Dataset
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
@@ -42,9 +42,9 @@ def _source_records(dataset: Dataset) -> dict[str, str]:
     """
     record: dict[str, str] = {}
     for number, source in enumerate(dataset.sources, 1):
-        record |= {f"source {number} files": source.files(), f"source {number} content": source.content()}
-        record[f"source {number} reading"] = source.meaning()
-        if modified_time := max(part.surveyed.modified for part in source.parts):
+        record |= {f"source {number} files": source.files_digest(), f"source {number} content": source.content_digest()}
+        record[f"source {number} reading"] = source.read_options()
+        if modified_time := max(part.survey_result.modified for part in source.parts):
             record[f"source {number} modified"] = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(modified_time))
     return record
 
@@ -61,7 +61,7 @@ class Identity:
     """What a resumed run goes on with, whatever its flags say now. It is stored under the key "kept".
 
     "flags" and "model" hold the settings with which an older release began the run. overlap_record.py adds the images
-    that the run held out and scored on, and own_parts.py the signatures of a user's towers and loss.
+    that the run held out and scored on, and custom_parts.py the signatures of a user's towers and loss.
     """
 
     @classmethod
@@ -69,7 +69,7 @@ class Identity:
         cls, config: TrainConfig, settings: Settings, model: Model, dataset: Dataset, rule: UpdateRule
     ) -> "Identity":
         """Returns the identity of a run with these settings. It has no pinned settings yet."""
-        flags = public_flags(flattened(dataclasses.asdict(config), "--"))
+        flags = public_flags(flatten_dict(dataclasses.asdict(config), "--"))
         del flags["--out"]
         if not config.queue.size:
             flags["--queue.sides"] = QueueConfig.sides  # This flag has no effect without a queue, so it may change.
@@ -77,20 +77,20 @@ class Identity:
         essential = {
             "model": starting_fingerprints(model),
             "data": dataset.layout(),
-            "data fractions": [str(fraction) for fraction in dataset.fractions(as_first_counted=True)],
+            "data fractions": [str(fraction) for fraction in dataset.fractions(use_initial_counts=True)],
             "batch": settings.batch,
-            "optimizer": rule.kind.__name__,
+            "optimizer": rule.optimizer_class.__name__,
             **{name: value for name, value in flags.items() if name in fixed_flags},
         }
         adjustable = {
-            "ds_config": settings.written,
+            "ds_config": settings.user_json,
             "schedule": dataclasses.asdict(rule.schedule),
             "ranks": settings.world,
             **_source_records(dataset),
             **{f"{name} version": version(name).split("+")[0] for name in _LIBRARIES},
             "dsclip version": __version__,
         }
-        return cls(flattened(essential), flattened(adjustable) | flags)
+        return cls(flatten_dict(essential), flatten_dict(adjustable) | flags)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Identity":
@@ -129,7 +129,7 @@ class Identity:
         keys = saved.essential.keys() | {key for key in self.essential if key.startswith("model.")}
         if conflicts := describe_differences(saved.essential, self.essential, keys):
             if saved.essential.get("data") not in (None, self.essential["data"]):
-                conflicts += [f"the data is now read as {source.spelled()}" for source in dataset.sources[:2]]
+                conflicts += [f"the data is now read as {source.as_flag_value()}" for source in dataset.sources[:2]]
             raise UserError(
                 f"{out} holds a different run, which cannot be resumed with these changes:\n  "
                 + "\n  ".join(conflicts[:MAX_LISTED_DIFFERENCES])
@@ -143,11 +143,11 @@ class Identity:
                 f"The data has changed since this run was saved: {source.describe()}.\n"
                 "Restore it, or choose another --out. To go on with the new data, add --data.accept_changes.",
             )
-            saved_reading = saved.adjustable.get(f"source {number} reading", source.meaning())
+            saved_reading = saved.adjustable.get(f"source {number} reading", source.read_options())
             require(
-                self.adjustable["--data.accept_changes"] or saved_reading == source.meaning(),
+                self.adjustable["--data.accept_changes"] or saved_reading == source.read_options(),
                 f"{source.location} would be read otherwise than when this run was saved.\n"
-                f"  then: {saved_reading}\n  now:  {source.meaning()}\n"
+                f"  then: {saved_reading}\n  now:  {source.read_options()}\n"
                 "Undo the change, or choose another --out. To go on with the new reading, add --data.accept_changes.",
             )
         if changes := describe_differences(saved.adjustable, self.adjustable, self.adjusted_since(saved)):

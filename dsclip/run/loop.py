@@ -11,9 +11,9 @@ import torch
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.dist.supervisor import Supervisor
-from dsclip.memory.fitting import Fitting
+from dsclip.memory.retry import OutOfMemoryRetry
 from dsclip.run.data_monitor import DataMonitor
-from dsclip.run.health import Health, can_embed
+from dsclip.run.health import HealthMonitor, can_embed
 from dsclip.run.metrics_log import MetricsLog
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.profiling import Profile, peak_memory
@@ -41,11 +41,11 @@ class Run:
     loader: Loader
     data_monitor: DataMonitor
     step: Step
-    fitting: Fitting
+    memory_retry: OutOfMemoryRetry
     self_check: SelfCheck
     metrics_log: MetricsLog
     saver: Saver
-    health: Health
+    health: HealthMonitor
     scoring: Scoring
     model_writer: ModelWriter
 
@@ -53,7 +53,7 @@ class Run:
         """Takes the remaining steps, unless --eval.patience stops the run early."""
         config, phase = self.spec.config, self.step.phase
         step_numbers = range(self.steps_done + 1, self.spec.steps + 1)
-        self.supervisor.protect(self.steps_done, self._save_on_stop)
+        self.supervisor.enable_save_on_stop(self.steps_done, self._save_on_stop)
         is_profiled = config.profile and step_numbers and self.step.comm.rank == 0
         profile = Profile(step_numbers, self.folder.path / run_folder.TRACE) if is_profiled else None
         self.scoring.score_if_due(self.steps_done)
@@ -85,7 +85,7 @@ class Run:
         with self.step.phase("wait"):
             batch = next(batches)
         data_metrics = self.data_monitor.observe(batch, step_number)
-        return self.fitting.step(lambda: self._train_on(batch, step_number, data_metrics, start_time))
+        return self.memory_retry.step(lambda: self._train_on(batch, step_number, data_metrics, start_time))
 
     def _train_on(
         self, batch: Batch, step_number: int, data_metrics: dict[str, Any], start_time: float
@@ -96,7 +96,7 @@ class Run:
         """
         pending = self.step.gradient(batch, step_number)
         self.self_check.after_gradient()
-        self.fitting.reserve_for_update()
+        self.memory_retry.reserve_for_update()
         with self.supervisor.updating():
             metrics = self.step.update(pending)
             speed_metrics, is_save_overdue = self._measure(start_time)
@@ -115,7 +115,7 @@ class Run:
         """Returns the step's speed and memory metrics, and whether any rank finds a checkpoint overdue."""
         local_wait = self.step.phase.seconds["wait"] + self.loader.seconds_waited
         local_values = [self.saver.is_overdue(), peak_memory(self.step.comm.device), local_wait]
-        is_save_overdue, peak_bytes, wait_seconds = self.step.comm.largest(local_values)
+        is_save_overdue, peak_bytes, wait_seconds = self.step.comm.max_numbers(local_values)
         if self.step.comm.device.type == "cuda":
             torch.cuda.synchronize()  # A stop signal may save the state from another stream.
         seconds = time.perf_counter() - start_time
@@ -141,7 +141,7 @@ class Run:
         stopped_early = self.steps_done < self.spec.steps
         if is_usable:
             with self.step.phase("saving"):
-                self.model_writer.write(run_folder.LAST)
+                self.model_writer.write(run_folder.FINAL_MODEL)
         # A failed check may set checkpoints aside, and a stop signal must not save another one after that.
         with self.supervisor.updating():
             if stopped_early:

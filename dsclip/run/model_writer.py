@@ -5,11 +5,11 @@ from typing import Any
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
-from dsclip.models.formats import model_card, open_clip_folder, own_folder, probe, transformers_folder
-from dsclip.models.own.model import OwnModel
+from dsclip.models.custom.model import CustomModel
+from dsclip.models.formats import custom_folder, model_card, open_clip_folder, probe, transformers_folder
 from dsclip.run.before_decay import BEST_BEFORE_DECAY
 from dsclip.run.spec import RunSpec
-from dsclip.step.assemble import arithmetic
+from dsclip.step.assemble import matmul_precision
 from dsclip.step.snapshot import Snapshot
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
@@ -29,7 +29,7 @@ def set_earlier_models_aside(folder: RunFolder, comm: Comm, is_same_run: bool) -
     """
     if comm.rank:
         return
-    for name in [run_folder.LAST] if is_same_run else [run_folder.BEST, run_folder.LAST]:
+    for name in [run_folder.FINAL_MODEL] if is_same_run else [run_folder.BEST, run_folder.FINAL_MODEL]:
         if (folder.path / name).is_dir():
             notice(f"The {name}/ of an earlier start is now {folder.set_aside(name, 'abandoned')}.")
     if not is_same_run:
@@ -49,11 +49,11 @@ class ModelWriter:
             snapshot,
             out,
         )
-        self._has_custom_towers = isinstance(spec.model, OwnModel)
+        self._has_custom_towers = isinstance(spec.model, CustomModel)
         self.libraries = ["dsclip.load" if self._has_custom_towers else "open_clip"]
         """The libraries that can load the saved folders. A model from transformers is saved in that format too."""
         if spec.model.library == "transformers":
-            if obstacle := transformers_folder.obstacle(spec.model):
+            if obstacle := transformers_folder.unsupported_reason(spec.model):
                 notice(f"transformers cannot hold this model, so only open_clip will load it: {obstacle}.")
             else:
                 self.libraries.append("transformers")
@@ -73,18 +73,18 @@ class ModelWriter:
             embeddings = probe.embeddings(self._model, train_step.engine.encode, train_step.comm.device)
         weights = self._snapshot.model_weights()
         if train_step.comm.rank == 0:
-            precision = arithmetic(self._spec.config, self._spec.settings, train_step.comm.device)
+            precision = matmul_precision(self._spec.config, self._spec.settings, train_step.comm.device)
             record: dict[str, Any] = {"format": PROBE_FORMAT, "precision": precision, "embeddings": embeddings.tolist()}
             record |= {"scores": scores} if scores else {}
             if self._has_custom_towers:
-                own_folder.write(self._out / name, self._model, weights, record)
+                custom_folder.write(self._out / name, self._model, weights, record)
             else:
                 add_format = transformers_folder.write if "transformers" in self.libraries else None
                 open_clip_folder.write(self._out / name, self._model, weights, record, add_format)
 
     def how_to_load(self) -> str:
         """Returns a sentence that tells the user how to load model/."""
-        path = self._out / run_folder.LAST
+        path = self._out / run_folder.FINAL_MODEL
         if self._has_custom_towers:
             return f"dsclip.load({str(path)!r}, towers=...) loads the model."
         transformers_note = f", and transformers as {path}" if "transformers" in self.libraries else ""
@@ -101,13 +101,13 @@ class ModelWriter:
             return
         say(
             f"Unlike {self.libraries[-1]}, training turned images upright and painted transparent parts white: "
-            f"{run_folder.LAST}/{model_card.FILE} shows how."
+            f"{run_folder.FINAL_MODEL}/{model_card.FILE} shows how."
         )
 
     def _embedding_distances(self) -> dict[str, float]:
         """Returns, for each saved model, how far its embeddings lie from the trainer's. Raises if that is too far."""
         has_best = (self._out / run_folder.BEST / open_clip_folder.PROBE_FILE).is_file()
-        names = [run_folder.LAST, run_folder.BEST] if has_best else [run_folder.LAST]
+        names = [run_folder.FINAL_MODEL, run_folder.BEST] if has_best else [run_folder.FINAL_MODEL]
         try:
             return {f"{name}/": check_folder(self._out / name, self._spec.config.model) for name in names}
         except UserError as error:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dsclip.config import DataConfig
-from dsclip.data.find.sides import History, Sides
+from dsclip.data.find.train_eval import TrainEvalData, TrainingHistory
 from dsclip.dist.comm import Comm
-from dsclip.migrate.image_ids import overlap_rows, protected_by_watching, signed
+from dsclip.migrate.image_ids import as_signed_digests, overlap_rows, protected_sources_of_old_run
 from dsclip.storage.run_folder import OVERLAP, OVERLAP_FORMAT, write_rows
 
 # Keys in `Identity.pinned_settings`.
@@ -26,25 +26,27 @@ FIRST_CHECKSUM = "first scored checksum"
 class OverlapRecord:
     """What a run's earlier starts trained on and held out. A new run's record is empty."""
 
-    history: History = field(default_factory=History)
+    history: TrainingHistory = field(default_factory=TrainingHistory)
     rows: list[dict[str, Any]] = field(default_factory=list)
     """The rows of overlap.jsonl: one for each image that was left out of the scores."""
 
     @classmethod
     def read(
-        cls, run: Path, pinned_settings: dict[str, Any], sides: Sides, config: DataConfig, comm: Comm
+        cls, run: Path, pinned_settings: dict[str, Any], datasets: TrainEvalData, config: DataConfig, comm: Comm
     ) -> "OverlapRecord":
         """Reads the record of the run in folder `run`, for the data that is given now. Every rank must call it."""
-        rows = overlap_rows(run, sides.scored(), config, comm)
+        rows = overlap_rows(run, datasets.scored_dataset(), config, comm)
         trained_on = {row["image"] for row in rows}
         protected_sources = pinned_settings.get(PROTECTED)
         if protected_sources is None:
-            protected_sources = protected_by_watching(pinned_settings, sides, trained_on, config, comm)
-        return cls(History(signed(pinned_settings.get(HELD_OUT, [])), trained_on, protected_sources), rows)
+            protected_sources = protected_sources_of_old_run(pinned_settings, datasets, trained_on, config, comm)
+        return cls(
+            TrainingHistory(as_signed_digests(pinned_settings.get(HELD_OUT, [])), trained_on, protected_sources), rows
+        )
 
-    def write(self, run: Path, sides: Sides, step: int) -> None:
+    def write(self, run: Path, datasets: TrainEvalData, step: int) -> None:
         """Writes overlap.jsonl, adding the images that this start, after `step`, leaves out of the scores."""
-        rows_by_image = {row["image"]: {"step": step} | row | {"format": OVERLAP_FORMAT} for row in sides.left_out}
+        rows_by_image = {row["image"]: {"step": step} | row | {"format": OVERLAP_FORMAT} for row in datasets.left_out}
         rows = self.rows + [row for image, row in rows_by_image.items() if image not in self.history.trained_on]
         if rows:
             write_rows(run / OVERLAP, rows)
@@ -52,20 +54,20 @@ class OverlapRecord:
             (run / OVERLAP).unlink(missing_ok=True)
 
 
-def with_overlap_settings(pinned_settings: dict[str, Any], sides: Sides) -> dict[str, Any]:
+def with_overlap_settings(pinned_settings: dict[str, Any], datasets: TrainEvalData) -> dict[str, Any]:
     """Returns the pinned settings, updated with what this data holds out of training and scores on."""
-    protected_sources = sides.images.fingerprints() if sides.images else []
-    new_settings = pinned_settings | {HELD_OUT: sides.held_out, PROTECTED: protected_sources}
-    if sides.images:
-        new_settings.setdefault(FIRST_CHECKSUM, sides.images.checksum)
+    protected_sources = datasets.scored_images.fingerprints() if datasets.scored_images else []
+    new_settings = pinned_settings | {HELD_OUT: datasets.held_out, PROTECTED: protected_sources}
+    if datasets.scored_images:
+        new_settings.setdefault(FIRST_CHECKSUM, datasets.scored_images.checksum)
     return new_settings
 
 
-def scored_data_revision(pinned_settings: dict[str, Any], sides: Sides) -> int | None:
+def scored_data_revision(pinned_settings: dict[str, Any], datasets: TrainEvalData) -> int | None:
     """Returns the checksum of the evaluation images if they have changed since the run began, and otherwise None.
 
     The checksum shows edits that the files' names, sizes and sampled content do not.
     """
-    if sides.images and sides.images.checksum != pinned_settings[FIRST_CHECKSUM]:
-        return sides.images.checksum
+    if datasets.scored_images and datasets.scored_images.checksum != pinned_settings[FIRST_CHECKSUM]:
+        return datasets.scored_images.checksum
     return None

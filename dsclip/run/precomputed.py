@@ -22,7 +22,7 @@ from dsclip.step.assemble import Precomputed, choose_tf32
 from dsclip.step.terms.distill import DistillTerm
 from dsclip.storage.checkpoint import Checkpoint
 from dsclip.storage.embedding_store import EmbeddingStore
-from dsclip.storage.shelf import Shelf
+from dsclip.storage.store_cache import StoreCache
 
 
 def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_size: int, comm: Comm) -> Precomputed:
@@ -33,7 +33,7 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
     config, settings = spec.config, spec.settings
     is_single_node = ranks_on_node() == comm.world
     default_folder = (Cache(config.data).folder if is_single_node else out) / "embeddings"
-    store_cache = Shelf(Path(config.data.embeddings_dir or default_folder).expanduser(), Cache(config.data).limit)
+    store_cache = StoreCache(Path(config.data.embeddings_dir or default_folder).expanduser(), Cache(config.data).limit)
     precision = settings.autocast_dtype or settings.weights_dtype
     autocast_dtype = None if precision == torch.float32 else precision
     choose_tf32(config, settings)
@@ -46,26 +46,26 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
         # Training checks each sample against the store as it reads it. Evaluation does not, and data from Python has
         # no modification time, so for these two the samples are compared with the store now.
         compares_samples = dataset is not spec.training or dataset.parts[0].kind == PythonRows.kind
-        return job.on_shelf(store_cache, out, f"running the {model_label}", compares_samples)
+        return job.open_store(store_cache, out, f"running the {model_label}", compares_samples)
 
     def locked_tower_store(side: str, dataset: Dataset) -> EmbeddingStore:
         """Returns the store of a locked tower's embeddings or, if a head trains on top of it, of the head's inputs."""
         has_head = side in spec.workload.trained_sides
-        model = spec.model.before_head(side) if has_head else spec.model
+        model = spec.model.without_head(side) if has_head else spec.model
         return embed_and_store(model, [side], f"locked {side} tower", dataset)
 
-    stores = {side: locked_tower_store(side, spec.training) for side in spec.workload.stored_sides}
+    stores = {side: locked_tower_store(side, spec.training) for side in spec.workload.precomputed_sides}
     sides_with_heads = [side for side in stores if side in spec.workload.trained_sides]
-    validation, classification = spec.sides.validation, spec.sides.classification
+    validation, classification = spec.datasets.validation, spec.datasets.classification
     validation_stores = {side: locked_tower_store(side, validation) for side in sides_with_heads if validation}
     zero_shot_stores = {}
     if classification and "image" in sides_with_heads:
         zero_shot_stores["image"] = locked_tower_store("image", classification)
-    for_scores = (validation_stores, zero_shot_stores)
+    evaluation_stores = (validation_stores, zero_shot_stores)
     store_descriptions = [f"the locked {side} tower's embeddings, in {store.folder}" for side, store in stores.items()]
     if not spec.workload.teacher:
         summary = {"stored": "; ".join(store_descriptions)} if store_descriptions else {}
-        return Precomputed(stores, summary=summary, for_scores=for_scores)
+        return Precomputed(stores, summary=summary, evaluation_stores=evaluation_stores)
 
     teacher_model = load_trained_model(spec.workload.teacher, is_recorded=bool(checkpoint))
     teacher_store = embed_and_store(teacher_model, SIDES, "teacher")
@@ -87,5 +87,5 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
         terms=[term] if distill.weight else [],
         filter_store=filter_store,
         summary=summary,
-        for_scores=for_scores,
+        evaluation_stores=evaluation_stores,
     )

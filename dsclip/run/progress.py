@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from dsclip.models.towers.pair import SIDES
 from dsclip.run.spec import RunSpec
-from dsclip.step.modes import BACKWARD_PASS
+from dsclip.step.modes import BACKWARD_COST
 from dsclip.utils.console import progress_bar
 from dsclip.utils.units import format_speed
 
@@ -28,9 +28,9 @@ class Progress:
     def __init__(self, spec: RunSpec, steps_done: int) -> None:
         workload, steps = spec.workload, spec.steps
         self._steps_done, self._total_steps, self._local_batch = steps_done, steps, spec.settings.local_batch
-        self._forward_passes = {side: workload.passes(side) for side in SIDES}
+        self._forward_passes = {side: workload.forward_passes(side) for side in SIDES}
         self._costs = {
-            side: self._forward_passes[side] + BACKWARD_PASS * (side in workload.trained_sides) for side in SIDES
+            side: self._forward_passes[side] + BACKWARD_COST * (side in workload.trained_sides) for side in SIDES
         }
         """The work that a pair causes in each tower, in forward passes."""
         self._bar = progress_bar(steps, "", initial=min(steps_done, steps), bar_format=_BAR)
@@ -64,7 +64,7 @@ class Progress:
         if self._first_step_ended is None and self._timed_rows[side] < self._local_batch:
             # If the mode has no first pass without a graph, the time since the last chunk includes a backward pass.
             includes_backward = torch.is_grad_enabled() and self._forward_passes[side] == 1
-            cost = 1 + BACKWARD_PASS * includes_backward
+            cost = 1 + BACKWARD_COST * includes_backward
             self._timed_seconds[side] += (now - self._last_event_time) / cost
             self._timed_rows[side] += rows
         self._last_event_time = now

@@ -14,13 +14,13 @@ from dsclip.dist.comm import Comm
 from dsclip.errors import require
 from dsclip.migrate.runs import upgraded_identity
 from dsclip.run.before_decay import restore_best
+from dsclip.run.custom_parts import CUSTOM_LOSS
+from dsclip.run.health_state import MIN_STEPS, Divergence, HealthState
 from dsclip.run.identity import Identity
-from dsclip.run.own_parts import OWN_LOSS
 from dsclip.run.same_model import require_same_model
 from dsclip.run.spec import RunSpec
-from dsclip.run.vitals import MIN_STEPS, Trouble, Vitals
 from dsclip.storage import run_folder
-from dsclip.storage.checkpoint import Checkpoint, Damaged
+from dsclip.storage.checkpoint import Checkpoint, DamagedCheckpoint
 from dsclip.storage.checkpoint_folder import DECAYED, CheckpointFolder
 from dsclip.storage.run_folder import RunFolder
 from dsclip.utils.console import notice
@@ -38,7 +38,7 @@ class Resumption:
     steps_done: int
     healthy_step: int
     """The step of the last healthy checkpoint, or 0 if there is none."""
-    health_state: Vitals
+    health_state: HealthState
     """The run's health after `steps_done` steps."""
     is_finished: bool
     is_unchanged: bool
@@ -56,7 +56,7 @@ class Resumption:
 def earlier_identity(folder: RunFolder) -> dict[str, Any]:
     """Returns the stored identity of the run that would be resumed from this folder, or {} if there is none."""
     for path in sorted(folder.path.glob("checkpoints/step-*"), reverse=True):
-        with suppress(Damaged):
+        with suppress(DamagedCheckpoint):
             return upgraded_identity(Checkpoint(path).manifest["identity"], path)
     record = run_folder.read_json(folder.path / run_folder.SUMMARY)
     return _recorded_identity(record, folder) if record.get("finished") else {}
@@ -65,7 +65,7 @@ def earlier_identity(folder: RunFolder) -> dict[str, Any]:
 def _recorded_identity(record: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """Returns the identity in the content of run.json, in today's format, or {} if dsclip did not write that file."""
     is_run_record = "identity" in record and "format" in record
-    return upgraded_identity(record["identity"], folder.path / run_folder.LAST) if is_run_record else {}
+    return upgraded_identity(record["identity"], folder.path / run_folder.FINAL_MODEL) if is_run_record else {}
 
 
 def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
@@ -84,10 +84,10 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
     length_flags = {"--eval.patience"} if record.get("stopped_early") else {"--steps", "--epochs"}
     target_steps = finished_step if finished_step and length_flags.isdisjoint(changed_settings) else spec.steps
 
-    def health_after(step: int) -> Vitals:
+    def health_after(step: int) -> HealthState:
         """Replays the metrics up to this step on the first rank, and gives all ranks the result."""
         replay = partial(_replay_metrics, folder.path, spec.identity.as_record(), step)
-        return Vitals(**comm.on_first_rank("vitals", lambda: dataclasses.asdict(replay())))
+        return HealthState(**comm.on_first_rank("vitals", lambda: dataclasses.asdict(replay())))
 
     health_state = health_after(sys.maxsize)
     healthy_step = _last_healthy_step(folder.read(run_folder.HEALTH), health_state)
@@ -97,7 +97,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
     if checkpoint:
         saved = Identity.from_record(upgraded_identity(checkpoint.manifest["identity"], checkpoint.folder))
         _require_same_run(spec, saved, folder.path, comm)
-        step, step_before_decay = checkpoint.manifest["step"], saved.schedule().last_held_step
+        step, step_before_decay = checkpoint.manifest["step"], saved.schedule().last_stable_step
         is_extended = spec.rule.schedule.shape == "wsd" and target_steps > saved.schedule().steps
         can_undo_decay = step_before_decay in saved_steps and not rolls_back
         if is_extended and can_undo_decay and step_before_decay and step_before_decay < step:
@@ -119,7 +119,7 @@ def find_resumption(spec: RunSpec, folder: RunFolder, comm: Comm) -> Resumption:
             outcome = "starts again: it has no healthy checkpoint"
         notice(f"The run diverged at step {health_state.first_unhealthy_step:,}, so it {outcome}.")
 
-    has_model = (folder.path / run_folder.LAST).is_dir()
+    has_model = (folder.path / run_folder.FINAL_MODEL).is_dir()
     healthy_saved_steps = [saved_step for saved_step in saved_steps if saved_step <= min(healthy_step, step)]
     has_same_settings = recorded_identity.essential == spec.identity.essential and not changed_settings
     return Resumption(
@@ -150,31 +150,31 @@ def _require_same_run(spec: RunSpec, saved: Identity, out: Path, comm: Comm) -> 
     spec.identity.compare_with_saved(Identity.from_record(comparable), spec.training, out)
 
 
-def _must_roll_back(health_state: Vitals, has_finished: bool, changed_settings: list[str]) -> bool:
+def _must_roll_back(health_state: HealthState, has_finished: bool, changed_settings: list[str]) -> bool:
     """Returns whether the run must go back to its last healthy checkpoint.
 
     A loss that is not finite always sends it back. A finite loss may recover, so the run then goes back only if the
     user has changed a setting that could cure it, and not when a scheduler merely restarts the job.
     """
-    if health_state.trouble is Trouble.NOT_FINITE:
+    if health_state.divergence is Divergence.NOT_FINITE:
         return True
-    is_failing = health_state.trouble or (health_state.collapsed_steps >= MIN_STEPS and not has_finished)
+    is_failing = health_state.divergence or (health_state.collapsed_steps >= MIN_STEPS and not has_finished)
     changed_groups = {key.removeprefix("ds_config.").partition(".")[0] for key in changed_settings}
     return bool(is_failing and changed_groups & _REMEDY_GROUPS)
 
 
-def _replay_metrics(run: Path, identity_record: dict[str, Any], until: int = sys.maxsize) -> Vitals:
+def _replay_metrics(run: Path, identity_record: dict[str, Any], until: int = sys.maxsize) -> HealthState:
     """Returns the run's health after step `until`, computed from its metrics.jsonl."""
     rows = takewhile(lambda row: row["step"] <= until, run_folder.stream_rows(run / run_folder.METRICS))
     identity = Identity.from_record(identity_record)
-    if OWN_LOSS in identity.pinned_settings:
+    if CUSTOM_LOSS in identity.pinned_settings:
         candidates = math.inf  # A custom loss's value at chance is unknown, so no value counts as too high.
     else:
         candidates = identity.essential["batch"] + identity.essential["--queue.size"]
-    return Vitals.replay(rows, candidates, sums_positives=identity.essential["--loss.kind"] == "sigmoid")
+    return HealthState.replay(rows, candidates, sums_positives=identity.essential["--loss.kind"] == "sigmoid")
 
 
-def _last_healthy_step(health_record: dict[str, Any], health_state: Vitals) -> int:
+def _last_healthy_step(health_record: dict[str, Any], health_state: HealthState) -> int:
     """Returns the last step that left healthy weights: from health.json or, if that is missing, from the metrics."""
     # If step N is the first unhealthy one, then the weights after step N - 1, which it began with, are suspect too.
     step_from_metrics = health_state.first_unhealthy_step - 2 if health_state.unhealthy_steps else sys.maxsize
@@ -189,7 +189,7 @@ def newest_healthy(run: Path, needs_checkpoint: bool) -> Checkpoint | Path | Non
     """
     checkpoints = CheckpointFolder(run, Comm())
     finished_step = run_folder.read_json(run / run_folder.SUMMARY).get("finished") or 0
-    final_model, best = run / run_folder.LAST, run / run_folder.BEST
+    final_model, best = run / run_folder.FINAL_MODEL, run / run_folder.BEST
     checkpoint = newest = checkpoints.newest(set_aside=False)
     if newest is None:
         # A run that failed has a model/ too, so that comes first only if the run finished.
@@ -199,7 +199,7 @@ def newest_healthy(run: Path, needs_checkpoint: bool) -> Checkpoint | Path | Non
         return final_model if final_model.is_dir() else newest
     health_state = _replay_metrics(run, newest.manifest["identity"])
     # Under a loss that is not finite, the weights are ruined or about to be, however few the steps.
-    if health_state.trouble or health_state.not_finite_steps:
+    if health_state.divergence or health_state.not_finite_steps:
         healthy_step = _last_healthy_step(run_folder.read_json(run / run_folder.HEALTH), health_state)
         checkpoint = checkpoints.newest(set_aside=False, at_most=healthy_step)
     while checkpoint and not all(tensor.isfinite().all() for tensor in checkpoint.tensors("weights").values()):

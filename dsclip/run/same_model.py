@@ -22,7 +22,7 @@ def require_same_model(saved: Identity, current: Identity, model: Model, out: Pa
     start_weights = out / "checkpoints" / START_WEIGHTS
     saved_model, current_model = _model_settings(saved), _model_settings(current)
     if old_records.lacks_fingerprints(saved_model):
-        _require_same_config(saved_model, old_records.old_config_now(saved_model, model), out)
+        _require_same_config(saved_model, old_records.config_in_old_format(saved_model, model), out)
         has_same_name = _MODEL_NAME_FLAGS.isdisjoint(current.adjusted_since(saved))
         has_same_weights = old_records.began_from(model, start_weights, has_same_name)
         other_settings = {key: value for key, value in saved.essential.items() if key not in saved_model}

@@ -9,8 +9,8 @@ import time
 from functools import partial
 
 from dsclip.dist.comm import Comm
-from dsclip.models.formats import open_clip_folder, own_folder
-from dsclip.models.own.model import OwnModel
+from dsclip.models.custom.model import CustomModel
+from dsclip.models.formats import custom_folder, open_clip_folder
 from dsclip.run.resumption import Resumption
 from dsclip.run.spec import RunSpec
 from dsclip.step.snapshot import Snapshot
@@ -26,7 +26,7 @@ def save_start(spec: RunSpec, folder: RunFolder, comm: Comm) -> None:
 
     --blend reads them, and so do checkpoints that leave out their frozen weights.
     """
-    is_exportable = not isinstance(spec.model, OwnModel)
+    is_exportable = not isinstance(spec.model, CustomModel)
     if spec.model.is_pretrained and is_exportable and spec.config.save.keep and comm.rank == 0:
         start = CheckpointFolder(folder.path, comm).path / START
         open_clip_folder.write(start, spec.model, spec.model.state_dict())
@@ -42,7 +42,7 @@ class Saver:
         self._folder, self._checkpoints = folder, CheckpointFolder(folder.path, comm)
         self._saved_step, self._last_save_time = resumption.steps_done, time.monotonic()
         self._healthy_step = resumption.healthy_step
-        self._last_step_before_decay = spec.rule.schedule.last_held_step
+        self._last_step_before_decay = spec.rule.schedule.last_stable_step
         """This step's checkpoint is always kept, because a run that is made longer continues from it."""
         omits_frozen_weights = spec.model.is_mostly_frozen and self._config.keep and comm.rank == 0
         self._start_checksum_entry = (
@@ -73,8 +73,8 @@ class Saver:
             state = self._snapshot.state_dict()
             manifest = state.values | self._start_checksum_entry | {"samples": step * self._spec.settings.batch}
             manifest["identity"] = dataclasses.asdict(self._spec.identity)
-            folder_format = own_folder if isinstance(self._spec.model, OwnModel) else open_clip_folder
-            write_model_files = partial(folder_format.describe, model=self._spec.model)
+            folder_format = custom_folder if isinstance(self._spec.model, CustomModel) else open_clip_folder
+            write_model_files = partial(folder_format.write_description, model=self._spec.model)
             self._checkpoints.save(step, state.tensors, manifest, write_model_files)
         self._saved_step, self._last_save_time = step, time.monotonic()
         self._checkpoints.prune(self._config.keep, self._healthy_step, self._last_step_before_decay)

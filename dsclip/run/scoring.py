@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from dsclip.embeddings.embedder import Embedder
-from dsclip.evaluate.evaluator import Details, Evaluator
-from dsclip.evaluate.scores import Scores, best_of, describe_scores, merit
-from dsclip.memory.fitting import Encode, Fitting
+from dsclip.evaluate.evaluator import EvaluationDetails, Evaluator
+from dsclip.evaluate.scores import Scores, best_evaluation_index, describe_scores, ranking_key
+from dsclip.memory.retry import Encode, OutOfMemoryRetry
 from dsclip.run.before_decay import back_up_best
 from dsclip.run.metrics_log import MetricsLog
 from dsclip.run.model_writer import ModelWriter
@@ -25,7 +25,7 @@ class Scoring:
     spec: RunSpec
     evaluator: Evaluator
     train_step: Step
-    fitting: Fitting
+    memory_retry: OutOfMemoryRetry
     metrics_log: MetricsLog
     model_writer: ModelWriter
 
@@ -46,18 +46,18 @@ class Scoring:
         patience, small_image_steps = self.spec.config.eval.patience, self.spec.workload.small_image_steps
         rows = [row for row in self.metrics_log.evaluations if not small_image_steps or row["step"] > small_image_steps]
         is_comparable = rows and rows[-1].get("scored_on") == self.evaluator.fingerprint
-        return bool(patience and is_comparable and len(rows) - 1 - best_of(rows) >= patience)
+        return bool(patience and is_comparable and len(rows) - 1 - best_evaluation_index(rows) >= patience)
 
     def score_if_due(self, step: int) -> None:
         """Evaluates if that is due, shows and logs the scores, and writes best/ if they are the best so far."""
         if not self.is_due(step):
             return
 
-        def score(encode: Encode, chunking: Chunking) -> tuple[Scores, Details]:
+        def score(encode: Encode, chunking: Chunking) -> tuple[Scores, EvaluationDetails]:
             embedder = Embedder(self.train_step.towers, encode, chunking, self.train_step.comm)
             return self.evaluator(embedder, self.train_step.temperature)
 
-        scores, details = self.fitting.evaluation(score)
+        scores, details = self.memory_retry.evaluation(score)
         say(f"step {step:,}: {describe_scores(scores)}")
         row = {"scored_on": self.evaluator.fingerprint} | scores
         best = self.best_scores()
@@ -65,8 +65,8 @@ class Scoring:
             self._set_best_aside(best)
             best = None
         # A resumed run may repeat the very step that best/ holds, and then writes it again.
-        repeats_best = best and (best["step"], merit(best)) == (step, merit(row))
-        if not best or merit(row) > merit(best) or repeats_best:
+        repeats_best = best and (best["step"], ranking_key(best)) == (step, ranking_key(row))
+        if not best or ranking_key(row) > ranking_key(best) or repeats_best:
             with self.train_step.phase("saving"):
                 self._back_up_best_before_decay(best, step)
                 self.model_writer.write(run_folder.BEST, {"step": step} | row)
@@ -81,7 +81,7 @@ class Scoring:
 
     def _back_up_best_before_decay(self, best: dict[str, Any] | None, step: int) -> None:
         """Backs up best/ if it is from before the learning rate's decay, and `step`, which replaces it, is not."""
-        last_before_decay = self.spec.rule.schedule.last_held_step
+        last_before_decay = self.spec.rule.schedule.last_stable_step
         if best and last_before_decay and best["step"] <= last_before_decay < step and self.spec.config.save.keep:
             self.train_step.comm.on_first_rank("best", partial(back_up_best, self.metrics_log.folder.path))
 
@@ -93,4 +93,4 @@ class Scoring:
         rows, path = self.metrics_log.evaluations, self.metrics_log.folder.path / run_folder.BEST
         if not self.train_step.comm.on_first_rank("best", path.is_dir):
             return None
-        return self.model_writer.scores_of(run_folder.BEST) or (rows[best_of(rows)] if rows else None)
+        return self.model_writer.scores_of(run_folder.BEST) or (rows[best_evaluation_index(rows)] if rows else None)

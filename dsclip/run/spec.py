@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsclip.config import DataConfig, TrainConfig, sizing
-from dsclip.config.values import flag_fields, flattened, listed, with_flags
+from dsclip.config.values import as_list, flag_fields, flatten_dict, with_flags
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.sides import Sides, after_training, before_training, find_sides, or_synthetic
+from dsclip.data.find.train_eval import (
+    TrainEvalData,
+    exclude_trained_images,
+    find_train_eval_data,
+    split_shared_images,
+    with_synthetic_fallback,
+)
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.data.read.python_data import PythonData
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.batch_sizes import leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import Settings, resolve
+from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import require
 from dsclip.models.loading.load import describe_model
@@ -25,9 +31,9 @@ from dsclip.models.loading.starting_model import (
     starting_model,
 )
 from dsclip.models.model import Model
+from dsclip.run.custom_parts import CustomParts, name_of, require_same_parts, require_same_signatures
 from dsclip.run.identity import Identity
 from dsclip.run.overlap_record import OverlapRecord, with_overlap_settings
-from dsclip.run.own_parts import OwnParts, name_of, require_same_parts, require_same_signatures
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE
@@ -46,7 +52,7 @@ class RunSpec:
     """The DeepSpeed JSON, with the batch sizes and the precision resolved."""
     model: Model
     training: Dataset
-    sides: Sides
+    datasets: TrainEvalData
     """The training, validation and zero-shot data. Its training data is `training`."""
     overlap: OverlapRecord
     """What the run trained on and held out before this start."""
@@ -55,11 +61,11 @@ class RunSpec:
     """The optimizer and its learning-rate schedule."""
     workload: Workload
     identity: Identity
-    parts: OwnParts
+    parts: CustomParts
     """The user's custom loss and augmentation, if any."""
 
     @classmethod
-    def of(cls, config: TrainConfig, out: Path, earlier: Identity, parts: OwnParts, comm: Comm) -> "RunSpec":
+    def of(cls, config: TrainConfig, out: Path, earlier: Identity, parts: CustomParts, comm: Comm) -> "RunSpec":
         """Opens the data, loads the model and decides everything else. Every rank must call it.
 
         `earlier` is the identity of the run that is being resumed in `out`, and is empty for a new run.
@@ -78,19 +84,19 @@ class RunSpec:
             config.data.train or is_resumed or blueprint.origin == "scratch",
             "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
         )
-        sides = find_sides(config.data, config.eval, comm, cache_scope, pixel_range=blueprint.pixel_range)
-        sides, overlap = _with_scored_images(sides, config.data, out, earlier, comm)
-        training = sides.training
+        datasets = find_train_eval_data(config.data, config.eval, comm, cache_scope, pixel_range=blueprint.pixel_range)
+        datasets, overlap = _with_scored_images(datasets, config.data, out, earlier, comm)
+        training = datasets.training
         assert training
-        model = starting_model(config, kept=earlier.pinned_settings.get("model"), blueprint=blueprint)
-        model.keep_pixel_range(training.pixel_range())
+        model = starting_model(config, pinned_settings=earlier.pinned_settings.get("model"), blueprint=blueprint)
+        model.set_pixel_range(training.pixel_range())
 
         batch = config.step.batch
         if not batch and leaves_batch_open(ds_config):
-            batch_for_data = sizing.batch_for(len(training), comm.world, config.model.trains_only_heads)
+            batch_for_data = sizing.default_batch(len(training), comm.world, config.model.trains_only_heads)
             is_fine_tuning = model.is_pretrained and config.data.train
             batch = earlier.essential.get("batch", batch_for_data if is_fine_tuning else None)
-        settings = resolve(ds_config, comm.world, comm.device, batch)
+        settings = resolve_settings(ds_config, comm.world, comm.device, batch)
         steps = config.length(len(training), settings.batch, model.is_pretrained)
         if not config.steps and not config.epochs:
             steps = earlier.adjustable.get("schedule.steps", steps)
@@ -115,7 +121,7 @@ class RunSpec:
         adjustable = base_identity.adjustable | {"augment=": parts.augment and name_of(parts.augment)}
         if pipe_cache_id:
             adjustable[_PIPE_CACHE_ID] = pipe_cache_id
-        pinned_settings = with_overlap_settings(signatures | earlier.pinned_settings, sides)
+        pinned_settings = with_overlap_settings(signatures | earlier.pinned_settings, datasets)
         identity = Identity(base_identity.essential, adjustable, pinned_settings)
         identity.require_same_on_all_ranks(comm)
         return cls(
@@ -123,7 +129,7 @@ class RunSpec:
             settings=settings,
             model=model,
             training=training,
-            sides=sides,
+            datasets=datasets,
             overlap=overlap,
             steps=steps,
             rule=rule,
@@ -134,8 +140,8 @@ class RunSpec:
 
     def with_continued_schedule(self, saved: Identity, updates: int) -> "RunSpec":
         """Returns the spec with a schedule that continues the saved one, after this many optimizer updates."""
-        schedule = self.rule.schedule.going_on_from(saved.schedule(), updates)
-        adjustable = self.identity.adjustable | flattened(dataclasses.asdict(schedule), "schedule.")
+        schedule = self.rule.schedule.resumed_from(saved.schedule(), updates)
+        adjustable = self.identity.adjustable | flatten_dict(dataclasses.asdict(schedule), "schedule.")
         return dataclasses.replace(
             self,
             rule=dataclasses.replace(self.rule, schedule=schedule),
@@ -144,28 +150,28 @@ class RunSpec:
 
 
 def _with_scored_images(
-    sides: Sides, data: DataConfig, out: Path, earlier: Identity, comm: Comm
-) -> tuple[Sides, OverlapRecord]:
+    datasets: TrainEvalData, data: DataConfig, out: Path, earlier: Identity, comm: Comm
+) -> tuple[TrainEvalData, OverlapRecord]:
     """Fixes the images that the run will be evaluated on. Returns the data, and the run's earlier overlap record."""
     overlap = OverlapRecord()
-    if not sides.training:
-        return or_synthetic(sides), overlap
+    if not datasets.training:
+        return with_synthetic_fallback(datasets), overlap
     if not earlier.is_empty:
-        overlap = OverlapRecord.read(out, earlier.pinned_settings, sides, data, comm)
-        sides = after_training(sides, overlap.history, data, comm)
+        overlap = OverlapRecord.read(out, earlier.pinned_settings, datasets, data, comm)
+        datasets = exclude_trained_images(datasets, overlap.history, data, comm)
     else:
-        sides = before_training(sides, data, comm)
-    sides = sides.with_images(data, comm)
-    bad_counts = sides.images.bad_counts() if sides.images else []
-    for source, bad_count in zip(sides.scored_sources(), bad_counts, strict=True):
+        datasets = split_shared_images(datasets, data, comm)
+    datasets = datasets.with_scored_images(data, comm)
+    bad_counts = datasets.scored_images.bad_counts() if datasets.scored_images else []
+    for source, bad_count in zip(datasets.scored_sources(), bad_counts, strict=True):
         require_scorable(source, bad_count, data.max_bad_share)
-    return sides, overlap
+    return datasets, overlap
 
 
 def _require_learnable(config: TrainConfig, settings: Settings, model: Model, training: Dataset) -> None:
     """Raises if a new run could learn nothing, as when no pair has a negative. Distillation needs no negatives."""
     needs_negatives = not (config.distill.teacher and config.distill.weight)
-    pairs_contrasted = settings.batch if config.step.cache else settings.micro
+    pairs_contrasted = settings.batch if config.step.cache else settings.micro_batch
     require(
         not needs_negatives or pairs_contrasted != 1 or config.queue.size or config.data.negatives_per_pair,
         f"The model cannot learn: no pair has a negative in a {'batch' if config.step.cache else 'micro batch'} of 1.\n"
@@ -180,7 +186,7 @@ def _resumed_with(earlier: Identity, config: TrainConfig) -> TrainConfig:
 
     A resumed run thus behaves as before, even if a default or its recipe has changed since.
     """
-    current_flags = flattened(dataclasses.asdict(config))
+    current_flags = flatten_dict(dataclasses.asdict(config))
     inherited_names = ["loss.kind", "loss.equal_captions", "eval.every"]
     inherited_names += ["step.batch"] if leaves_batch_open(read_ds_config(config.ds_config)) else []
     inherited_names += [] if config.steps or config.epochs else ["steps", "epochs"]
@@ -197,7 +203,9 @@ def _resumed_with(earlier: Identity, config: TrainConfig) -> TrainConfig:
 
 def _with_derived_defaults(config: TrainConfig, model: Model, steps: int) -> TrainConfig:
     """Returns the config with the defaults that depend on the model and on the run's length."""
-    eval_every = sizing.steps_between_evaluations(steps) if model.is_pretrained else sizing.MOST_STEPS_APART
+    eval_every = (
+        sizing.steps_between_evaluations(steps) if model.is_pretrained else sizing.MAX_STEPS_BETWEEN_EVALUATIONS
+    )
     flags = {"loss.kind": model.loss, "loss.equal_captions": counts_equal_captions(config, model)}
     return with_flags(config, flags | ({"eval.every": eval_every} if config.eval.every is None else {}))
 
@@ -207,6 +215,6 @@ def _new_pipe_cache_id(config: TrainConfig, comm: Comm) -> str:
 
     The id keeps a new run from reading the command output that an earlier run in the same folder left in the cache.
     """
-    values = [*listed(config.data.train), *listed(config.data.val), *listed(config.eval.zero_shot)]
+    values = [*as_list(config.data.train), *as_list(config.data.val), *as_list(config.eval.zero_shot)]
     has_pipe = any(value.startswith(PIPE) for value in values)
     return comm.exchange(_PIPE_CACHE_ID, uuid.uuid4().hex if has_pipe else "")[0]

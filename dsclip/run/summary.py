@@ -2,20 +2,20 @@
 
 from dsclip.data.find.dataset import describe_reading
 from dsclip.models.loading.starting_model import model_summary
-from dsclip.run.own_parts import name_of
+from dsclip.run.custom_parts import name_of
 from dsclip.run.spec import RunSpec
 from dsclip.step.step import Step
-from dsclip.utils.units import counted, format_epochs
+from dsclip.utils.units import format_epochs, pluralize
 
 
 def step_summary(spec: RunSpec, step: Step) -> dict[str, str]:
     """Returns the summary's lines about the model, the batch, the precision and the optimizer, by their labels."""
     settings = spec.settings
-    micro_batch = settings.micro or step.chunking.image_chunk
+    micro_batch = settings.micro_batch or step.chunking.image_chunk
     accumulation = settings.local_batch // micro_batch
     batch_description = (
         f"{settings.batch:,} = {micro_batch:,} micro batch x {accumulation:,} accumulation steps "
-        f"x {counted(settings.world, 'rank')} on {step.comm.device.type}"
+        f"x {pluralize(settings.world, 'rank')} on {step.comm.device.type}"
     )
     precision = settings.describe()
     if step.chunking.image_checkpointing:
@@ -31,12 +31,12 @@ def step_summary(spec: RunSpec, step: Step) -> dict[str, str]:
 
 def data_summary(spec: RunSpec) -> dict[str, str]:
     """Returns the summary's lines about the data and the run's length, by their labels."""
-    dataset, validation, samples_drawn = spec.training, spec.sides.validation, spec.steps * spec.settings.batch
+    dataset, validation, samples_drawn = spec.training, spec.datasets.validation, spec.steps * spec.settings.batch
     lines = {"data": dataset.describe()}
     if len(dataset.sources) > 1:
         for number, (source, fraction) in enumerate(zip(dataset.sources, dataset.fractions(), strict=True), 1):
             lines[f"source {number}"] = (
-                f"{source.name}: {counted(len(source), 'sample')}, {float(fraction):.1%} of each batch, "
+                f"{source.name}: {pluralize(len(source), 'sample')}, {float(fraction):.1%} of each batch, "
                 f"each seen {float(samples_drawn * fraction / len(source)):,.2f} times"
             )
     for number, source in enumerate(dataset.sources if spec.config.data.train else [], 1):
@@ -45,6 +45,6 @@ def data_summary(spec: RunSpec) -> dict[str, str]:
     if left_out := dataset.leftovers().totals():
         lines["left out"] = left_out
     if validation:
-        sizes = (f"{counted(len(source), 'sample')} in {source.name}" for source in validation.sources)
+        sizes = (f"{pluralize(len(source), 'sample')} in {source.name}" for source in validation.sources)
         lines["validation"] = validation.describe() if len(validation.sources) == 1 else ", ".join(sizes)
-    return lines | {"length": f"{counted(spec.steps, 'step')}, {format_epochs(samples_drawn / len(dataset))}"}
+    return lines | {"length": f"{pluralize(spec.steps, 'step')}, {format_epochs(samples_drawn / len(dataset))}"}

@@ -11,7 +11,7 @@ from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
-from dsclip.embeddings.embedder import LOADED_AT_ONCE, Embedder
+from dsclip.embeddings.embedder import LOADER_BATCH_SIZE, Embedder
 from dsclip.errors import require
 from dsclip.models.towers.pair import SIDES
 from dsclip.objective.alignment import Alignment
@@ -20,7 +20,7 @@ from dsclip.run.spec import RunSpec
 from dsclip.step.terms.distill import stored_alignment
 from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
 from dsclip.utils.console import notice
-from dsclip.utils.state import Stored
+from dsclip.utils.state import StoredCheckpoint
 
 PRINCIPAL_PAIRS = 16_384
 """How many pairs the principal directions are estimated from."""
@@ -41,7 +41,7 @@ class AlignmentFit:
     chunk_size: int
     comm: Comm
 
-    def alignment(self, checkpoint: Stored | None) -> Alignment:
+    def alignment(self, checkpoint: StoredCheckpoint | None) -> Alignment:
         """Returns the checkpoint's alignment, or else fits a new one. The result is equal on every rank.
 
         If there is a checkpoint, the student must have its weights already.
@@ -90,22 +90,22 @@ class AlignmentFit:
         """Returns the teacher's and the student's embeddings of the run's first pairs, without augmentation."""
         student, positions = self.spec.model, range(min(pair_count, len(self.spec.training)))
         transform = Transform.of(student.preprocess)
-        seed, copy_filter = self.spec.config.seed, CopyFilter.of(self.spec.sides)
+        seed, copy_filter = self.spec.config.seed, CopyFilter.of(self.spec.datasets)
         reader = TrainingReader(
             self.spec.training, transform, student.tokenizer, seed, augment=False, copies=copy_filter
         )
-        position_batches = [positions[start : start + LOADED_AT_ONCE] for start in positions[::LOADED_AT_ONCE]]
+        position_batches = [positions[start : start + LOADER_BATCH_SIZE] for start in positions[::LOADER_BATCH_SIZE]]
         teacher_embeddings, student_embeddings = [], []
         with (
             closing(Loader(reader, len(position_batches[0]), self.spec.config.data.workers)) as loader,
-            Embedder.of(student, self.chunk_size, self.comm.alone()).on_device() as embedder,
+            Embedder.for_model(student, self.chunk_size, self.comm.single_rank()).on_device() as embedder,
         ):
             for batch in loader.batches(position_batches):
                 teacher_embeddings.append(
                     self._teacher_embeddings(batch.sample_ids.numpy(), batch.caption_numbers.numpy())
                 )
                 student_embeddings.append(
-                    {side: torch.from_numpy(rows) for side, rows in embedder.batch(batch).items()}
+                    {side: torch.from_numpy(rows) for side, rows in embedder.embed_batch(batch).items()}
                 )
         return _concatenated(teacher_embeddings), _concatenated(student_embeddings)
 

@@ -8,9 +8,9 @@ from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import Supervisor
 from dsclip.migrate.runs import repair_for_resuming, upgrade_bad_samples, upgrade_checkpoints
 from dsclip.run.build import build
+from dsclip.run.custom_parts import CustomParts
 from dsclip.run.identity import Identity
 from dsclip.run.metrics_log import MetricsCallback
-from dsclip.run.own_parts import OwnParts
 from dsclip.run.resumption import earlier_identity, find_resumption
 from dsclip.run.spec import RunSpec
 from dsclip.storage.run_folder import RunFolder
@@ -22,7 +22,7 @@ def train(
     comm: Comm,
     supervisor: Supervisor,
     on_metrics: MetricsCallback | None = None,
-    parts: OwnParts | None = None,
+    parts: CustomParts | None = None,
 ) -> Path:
     """Starts or resumes training, and returns the run's folder."""
     unrecorded_notices.clear()  # an earlier call in this process may have left some
@@ -32,7 +32,7 @@ def train(
         folder.claim()
         comm.on_first_rank("repair", lambda: repair_for_resuming(folder.path))
     earlier = Identity.from_record(comm.on_first_rank("identity", lambda: earlier_identity(folder)))
-    spec = RunSpec.of(config, folder.path, earlier, parts or OwnParts(), comm)
+    spec = RunSpec.of(config, folder.path, earlier, parts or CustomParts(), comm)
     if is_new:
         folder.claim()  # only now, so that a mistake in the flags leaves no folder behind
 

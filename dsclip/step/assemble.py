@@ -11,7 +11,7 @@ from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.optim.muon import Muon
 from dsclip.engine.optim.optimizers import UpdateRule
-from dsclip.engine.zero.runtime import Engine, Group
+from dsclip.engine.zero.runtime import Engine, ParameterGroup
 from dsclip.errors import require
 from dsclip.models.loading.starting_model import starting_temperature
 from dsclip.models.model import Model
@@ -24,9 +24,9 @@ from dsclip.step.passes.chunks import Chunking
 from dsclip.step.phases import Phases
 from dsclip.step.snapshot import Snapshot
 from dsclip.step.step import Step
+from dsclip.step.terms.custom_loss import CustomLossTerm
 from dsclip.step.terms.ema import EmaEncoders
 from dsclip.step.terms.in_batch import SigmoidTerm, SoftmaxTerm
-from dsclip.step.terms.own_loss import OwnLossTerm
 from dsclip.step.terms.queue import QueueTerm
 from dsclip.step.terms.term import Term
 from dsclip.step.workload import Workload
@@ -50,7 +50,7 @@ class Precomputed:
     """The teacher's embeddings, if the relevance filter judges pairs by them."""
     summary: dict[str, str] = field(default_factory=dict)
     """Lines for the run's summary, by their labels."""
-    for_scores: tuple[dict[str, EmbeddingStore], dict[str, EmbeddingStore]] = ({}, {})
+    evaluation_stores: tuple[dict[str, EmbeddingStore], dict[str, EmbeddingStore]] = ({}, {})
     """The stored inputs of the trained heads, by side: first for the validation data, then for the zero-shot data."""
 
 
@@ -70,21 +70,21 @@ def _depth_from_top(model: Model) -> dict[str, int]:
     return depths
 
 
-def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: UpdateRule) -> list[Group]:
+def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: UpdateRule) -> list[ParameterGroup]:
     """Returns the trained parameters, grouped by tower, learning rate, weight decay and whether Muon updates them."""
-    tower_parameters, without_decay = set(towers.parameters()), model.without_weight_decay()
+    tower_parameters, without_decay = set(towers.parameters()), model.no_weight_decay_names()
     depths = _depth_from_top(model) if config.optim.layer_decay < 1 else {}
-    matrices = model.matrices() if rule.kind is Muon else {}
+    matrices = model.matrices() if rule.optimizer_class is Muon else {}
     groups: defaultdict[tuple[str, float, bool, bool], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.trained_parameters().items():
         if parameter in tower_parameters:
             side = str(model.side_of(name))
-            factor = rule.lr_factor(None) if model.is_new(name) else _lr_factor(config, side, rule)
+            factor = rule.lr_factor(None) if model.is_new_projection(name) else _lr_factor(config, side, rule)
             factor *= config.optim.layer_decay ** depths.get(name, 0)
             decays, uses_muon = name not in without_decay, name in matrices
             groups[side, factor, decays, uses_muon][name] = parameter
     return [
-        Group(parameters, factor, decays, {name: matrices[name] for name in parameters if name in matrices})
+        ParameterGroup(parameters, factor, decays, {name: matrices[name] for name in parameters if name in matrices})
         for (_, factor, decays, _), parameters in groups.items()
     ]
 
@@ -101,14 +101,14 @@ def _contrastive_terms(
     """Returns the contrastive terms of the loss. If there are both an in-batch and a queue term, they are averaged."""
     terms: list[Term] = []
     weight = 0.5 if workload.mode.has_in_batch_term and workload.queued_sides else 1.0
-    if workload.own_loss:
-        terms.append(OwnLossTerm(workload.own_loss, temperature, weight, config.seed, comm))
+    if workload.custom_loss:
+        terms.append(CustomLossTerm(workload.custom_loss, temperature, weight, config.seed, comm))
     elif workload.mode.has_in_batch_term:
         in_batch_term = SigmoidTerm if workload.loss == "sigmoid" else SoftmaxTerm
         terms.append(in_batch_term(temperature, weight, comm))
     if workload.queued_sides:
         queue = Queue(config.queue.size, model.embed_dim, workload.queued_sides, comm)
-        ema_names = {name for side in workload.averaged_sides for name in model.parameters(side)}
+        ema_names = {name for side in workload.ema_sides for name in model.parameters(side)}
         ema_names &= set(engine.masters.shapes)  # Only the trained parameters have master weights.
         ema = EmaEncoders(engine.masters, ema_names, config.queue) if ema_names else None
         queue_term = QueueTerm(
@@ -120,7 +120,7 @@ def _contrastive_terms(
             weight=weight,
             seed=config.seed,
             comm=comm,
-            keyed_sides=workload.keyed_sides,
+            key_encoder_sides=workload.key_encoder_sides,
         )
         terms.append(queue_term)
     return terms
@@ -131,14 +131,14 @@ def _prepared_towers(
 ) -> Towers:
     """Returns the model's towers, set up for the run's image sizes, activation checkpointing and compilation."""
     towers = model.towers()
-    if towers.statistics():
+    if towers.batch_norm_buffers():
         notice(
             f"The model has BatchNorm, which sees one chunk of {chunking.image_chunk} images at a time. "
             "Its statistics move once per chunk, and another micro batch gives another result."
         )
-    if len(workload.images) > 1:
+    if len(workload.image_sizes) > 1:
         towers.image.allow_other_sizes()
-    towers.checkpoint(chunking.image_checkpointing, chunking.text_checkpointing)
+    towers.set_checkpointing(chunking.image_checkpointing, chunking.text_checkpointing)
     if config.step.compile:
         require(settings.stage < 3, "--step.compile cannot follow ZeRO 3's hooks. Use stage 2 or lower.")
         towers.compile_blocks()
@@ -150,7 +150,7 @@ def choose_tf32(config: TrainConfig, settings: Settings) -> None:
     allow_tf32(config.step.tf32 or settings.precision != "fp32")
 
 
-def arithmetic(config: TrainConfig, settings: Settings, device: torch.device) -> str:
+def matmul_precision(config: TrainConfig, settings: Settings, device: torch.device) -> str:
     """Returns the precision of the towers' matrix products: "fp32", "tf32", "fp16" or "bf16"."""
     uses_tf32 = config.step.tf32 and settings.precision == "fp32" and device.type == "cuda"
     return "tf32" if uses_tf32 else settings.precision
@@ -186,10 +186,10 @@ def assemble(
     with phases("start-up"):
         temperature = starting_temperature(config.temperature.mode, model, comm.device)
         scalars = list(temperature.parameters().values())
-        micro_batch = settings.micro or chunking.image_chunk
+        micro_batch = settings.micro_batch or chunking.image_chunk
         engine = Engine(towers, groups, scalars, settings, micro_batch, rule, comm)
         if settings.weights_dtype != torch.float32:
-            towers.lend_norms_fp32_weights()
+            towers.run_batch_norms_in_fp32()
         terms = _contrastive_terms(config, model, workload, towers, engine, temperature, comm) + precomputed.terms
         cutter = Cutter(
             workload=workload,

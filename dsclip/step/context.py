@@ -12,11 +12,11 @@ from dsclip.config import FilterConfig
 from dsclip.dist.comm import Comm
 from dsclip.engine.zero.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
-from dsclip.objective.relevance import most_similar
+from dsclip.objective.relevance import filter_by_similarity
 from dsclip.objective.tiles import LossAndGradients, sum_losses
-from dsclip.step.out_of_memory import agreement
-from dsclip.step.passes.gradcache import TowerPass, replay, unchanged
-from dsclip.step.passes.work import Pairs, StepWork
+from dsclip.step.out_of_memory import sync_out_of_memory
+from dsclip.step.passes.gradcache import TowerPass, replay, restoring_buffers
+from dsclip.step.passes.work import LossInputs, StepWork
 from dsclip.step.phases import Phases
 from dsclip.step.terms.term import Term
 from dsclip.storage.embedding_store import EmbeddingStore
@@ -48,22 +48,22 @@ class StepContext:
         for term in self.terms:
             term.set_text_embeddings(work)
 
-    def relevance_mask(self, work: StepWork, pairs: Pairs) -> Tensor | None:
+    def relevance_mask(self, work: StepWork, pairs: LossInputs) -> Tensor | None:
         """Returns a mask of the pairs that pass the relevance filter, or None while the filter is off."""
         if self.filter_store:
             samples, captions = work.batch.sample_ids[pairs.rows], work.batch.caption_numbers[pairs.rows]
             teacher_embeddings = (self.filter_store.look_up(side, samples.numpy(), captions.numpy()) for side in SIDES)
             cosines = np.einsum("ij,ij->i", *teacher_embeddings)  # of each image with its caption
             similarity = torch.from_numpy(cosines).to(pairs.comm.device)
-        elif self.filter_config.is_on and work.number > self.filter_config.after:
+        elif self.filter_config.is_on and work.step_number > self.filter_config.after:
             similarity = (pairs.embeddings["image"].detach() * pairs.embeddings["text"].detach()).sum(1)
         else:
             return None
         work.filter_similarities.append(similarity)
         first_row = pairs.rows.start if isinstance(pairs.rows, slice) else None
-        return most_similar(similarity, self.filter_config, pairs.comm, first_row=first_row or 0)
+        return filter_by_similarity(similarity, self.filter_config, pairs.comm, first_row=first_row or 0)
 
-    def contrast(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def loss_parts(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the parts of these pairs' loss, each with its gradients, term after term."""
         for term in self.terms:
             yield from term.compute_loss(pairs)
@@ -71,20 +71,20 @@ class StepContext:
     def replay(self, gradients: Sequence[tuple[TowerPass, Tensor]]) -> None:
         """Takes each pass's cached gradient backward through its tower, chunk by chunk."""
         # The first pass has already moved BatchNorm's statistics.
-        with self.sync_after_backward(), unchanged(self.towers.statistics()):
+        with self.sync_after_backward(), restoring_buffers(self.towers.batch_norm_buffers()):
             replay(gradients, self.engine.backward)
 
-    def score_and_backward(self, pairs: Pairs) -> LossAndGradients:
+    def score_and_backward(self, pairs: LossInputs) -> LossAndGradients:
         """Computes the loss of embeddings that have a graph, and takes its gradient backward at once.
 
         The result keeps only the scalars, since the embeddings' gradients have been used.
         """
-        result = sum_losses(self.contrast(pairs))
+        result = sum_losses(self.loss_parts(pairs))
         gradients, result.gradients = result.gradients, {}
         embeddings_and_gradients = [
             (embeddings, gradients[side]) for side, embeddings in pairs.embeddings.items() if embeddings.requires_grad
         ]
-        with unchanged(self.towers.statistics()):  # Checkpointed blocks run forward again.
+        with restoring_buffers(self.towers.batch_norm_buffers()):  # Checkpointed blocks run forward again.
             self.engine.backward(embeddings_and_gradients)
         return result
 
@@ -93,4 +93,4 @@ class StepContext:
 
         From ZeRO 2 on that is impossible, since a backward pass contains collectives, and the context does nothing.
         """
-        return agreement(self.comm) if self.engine.settings.stage < 2 else nullcontext()
+        return sync_out_of_memory(self.comm) if self.engine.settings.stage < 2 else nullcontext()

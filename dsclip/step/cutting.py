@@ -11,9 +11,9 @@ from dsclip.data.load.batch import Batch, Negatives
 from dsclip.dist.comm import Comm
 from dsclip.engine.zero.runtime import Engine
 from dsclip.models.towers.pair import SIDES, Towers
-from dsclip.objective.groups import groups_of
-from dsclip.step.out_of_memory import around_forward
-from dsclip.step.passes.chunks import Chunking, PixelChunks, ReadyChunks
+from dsclip.objective.groups import positive_groups
+from dsclip.step.out_of_memory import sync_after_forward
+from dsclip.step.passes.chunks import Chunking, PixelChunks, ReadyChunks, StoredFeatureChunks
 from dsclip.step.passes.gradcache import TowerPass
 from dsclip.step.passes.work import NEGATIVES, StepWork
 from dsclip.step.workload import Workload
@@ -44,8 +44,8 @@ class Cutter:
         self, batch: Batch, step_number: int, chunking: Chunking, on_chunk: OnChunk = lambda side, rows: None
     ) -> StepWork:
         """Returns the passes of this step, cut into chunks but not yet run. Every rank must call it."""
-        class_or_caption_ids = batch.meaning_ids if self.workload.equal_captions else batch.label_ids
-        groups = groups_of([batch.image_ids, class_or_caption_ids], self.comm)
+        class_or_caption_ids = batch.class_or_caption_ids if self.workload.equal_captions else batch.label_ids
+        groups = positive_groups([batch.image_ids, class_or_caption_ids], self.comm)
         work = StepWork(step_number, batch, passes={}, groups=groups)
         for side in SIDES:
             if side in self.stores:
@@ -58,21 +58,22 @@ class Cutter:
             tower_pass.trains = side in self.workload.trained_sides
             tower_pass.graphs_to_keep = chunking.kept_chunks(side)
             work.passes[side] = tower_pass
-        work.negatives = _padded_negatives(batch, self.comm) if self.workload.extra_captions else None
+        work.negatives = _padded_negatives(batch, self.comm) if self.workload.hard_negatives_per_pair else None
         if work.negatives:
             work.passes[NEGATIVES] = self._text_pass(work.negatives.tokens, chunking)
             work.passes[NEGATIVES].trains = work.passes["text"].trains
         for side, tower_pass in work.passes.items():
             tower_pass.seed = derive_seed(self.seed, "dropout", step_number, self.comm.rank, side)
-            tower_pass.around_embed = partial(around_forward, self.engine, self.comm)
+            tower_pass.around_embed = partial(sync_after_forward, self.engine, self.comm)
         return work
 
     def _stored_pass(self, side: str, batch: Batch, chunking: Chunking) -> TowerPass:
         """Returns a pass over a locked tower's stored outputs, which go through its head if that trains."""
         stored_rows = self.stores[side].look_up(side, batch.sample_ids.numpy(), batch.caption_numbers.numpy())
         embeddings = torch.from_numpy(stored_rows).to(self.comm.device)
-        head = partial(self.engine.encode, side) if side in self.workload.trained_sides else lambda rows: rows
-        return TowerPass(head, ReadyChunks(embeddings, chunking.image_chunk))
+        if side in self.workload.trained_sides:
+            return TowerPass(partial(self.engine.encode, side), StoredFeatureChunks(embeddings, chunking.image_chunk))
+        return TowerPass(lambda rows: rows, ReadyChunks(embeddings, chunking.image_chunk))
 
     def _image_pass(self, batch: Batch, chunking: Chunking) -> TowerPass:
         chunk_size = self.workload.images_per_chunk(batch.pixels.size, chunking)
@@ -80,9 +81,9 @@ class Cutter:
 
     def _caption_pass(self, batch: Batch, chunking: Chunking) -> TowerPass:
         """Returns the pass over the batch's own captions, with equal ones merged where the mode allows it."""
-        merges = self.merges_captions and "text" in self.workload.mode.cached_sides
-        tokens, copy_of = _distinct_captions(batch, self.comm) if merges else (batch.tokens, None)
-        return replace(self._text_pass(tokens, chunking), copy_of=copy_of)
+        merges = self.merges_captions and "text" in self.workload.mode.replayed_sides
+        tokens, input_of_pair = _distinct_captions(batch, self.comm) if merges else (batch.tokens, None)
+        return replace(self._text_pass(tokens, chunking), input_of_pair=input_of_pair)
 
     def _text_pass(self, tokens: Tensor, chunking: Chunking) -> TowerPass:
         """Returns a pass of the text tower over these tokens."""
@@ -95,14 +96,14 @@ def _distinct_captions(batch: Batch, comm: Comm) -> tuple[Tensor, Tensor | None]
 
     If merging would save nothing, it returns the batch's tokens and None.
     """
-    distinct, copy_of = batch.caption_ids.unique(return_inverse=True)
+    distinct, input_of_pair = batch.caption_ids.unique(return_inverse=True)
     # ZeRO 2 and 3 need the same number of chunks on every rank, so a rank with fewer captions adds spare rows.
     # No pair refers to those, so they get no gradient.
-    count = int(comm.largest([len(distinct)])[0])
-    if count == len(copy_of):
+    count = int(comm.max_numbers([len(distinct)])[0])
+    if count == len(input_of_pair):
         return batch.tokens, None
-    pair_for_caption = copy_of.new_zeros(count).scatter_(0, copy_of, torch.arange(len(copy_of)))
-    return batch.tokens[pair_for_caption], copy_of.to(comm.device)
+    pair_for_caption = input_of_pair.new_zeros(count).scatter_(0, input_of_pair, torch.arange(len(input_of_pair)))
+    return batch.tokens[pair_for_caption], input_of_pair.to(comm.device)
 
 
 def _padded_negatives(batch: Batch, comm: Comm) -> Negatives | None:
@@ -112,7 +113,7 @@ def _padded_negatives(batch: Batch, comm: Comm) -> Negatives | None:
     negative.
     """
     local = batch.negatives or Negatives(batch.tokens[:0], batch.caption_ids[:0], batch.caption_ids[:0])
-    count = int(comm.largest([len(local.tokens)])[0])
+    count = int(comm.max_numbers([len(local.tokens)])[0])
     first_pair_rows = torch.zeros(count - len(local.tokens), dtype=torch.long)
     tokens = torch.cat([local.tokens, batch.tokens[first_pair_rows]])
     ids = torch.cat([local.caption_ids, batch.caption_ids[first_pair_rows]])

@@ -9,9 +9,9 @@ from dsclip.dist.comm import Comm
 from dsclip.objective.tiles import sum_losses
 from dsclip.step.context import StepContext
 from dsclip.step.passes.chunks import Chunking, TokenChunks
-from dsclip.step.passes.work import Pairs, Pending, StepWork
+from dsclip.step.passes.work import LossInputs, PendingUpdate, StepWork
 
-BACKWARD_PASS = 2
+BACKWARD_COST = 2
 """The cost of a backward pass, in forward passes."""
 
 
@@ -20,18 +20,18 @@ class Mode(ABC):
 
     description: str
     """What each pair is contrasted with, in words for the run's summary."""
-    cached_sides: tuple[str, ...] = ()
+    replayed_sides: tuple[str, ...] = ()
     """The towers that use the gradient cache: they embed the whole batch first, and are then replayed with a graph.
 
     Only these towers can keep graphs from their first pass.
     """
-    pairs_chunks = False
+    contrasts_within_chunks = False
     """Whether a chunk's images and captions are scored together. If so, the size of a chunk changes the loss."""
     has_in_batch_term = True
     """Whether the loss contrasts a pair with the embeddings of the batch's other pairs, and not only with keys."""
 
     @abstractmethod
-    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+    def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
         """Accumulates the gradient of the step's loss in the engine, and returns what the update needs."""
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
@@ -47,9 +47,9 @@ class GradientCache(Mode):
     """Contrasts each pair with the whole batch: embeds the batch, differentiates the loss, and replays each chunk."""
 
     description = "the whole batch"
-    cached_sides = ("image", "text")
+    replayed_sides = ("image", "text")
 
-    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+    def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
         with context.phase("embed"):
             context.prepare(work)
             embeddings = dict(work.frozen_embeddings)
@@ -57,11 +57,11 @@ class GradientCache(Mode):
             for side, tower_pass in reversed(work.trained.items()):
                 embeddings[side] = tower_pass.embed(tower_pass.graphs_to_keep)
         with context.phase("contrast"):
-            relevant = context.relevance_mask(work, Pairs(embeddings, context.comm))
-            result = sum_losses(context.contrast(Pairs(embeddings, context.comm, relevant)))
+            relevant = context.relevance_mask(work, LossInputs(embeddings, context.comm))
+            result = sum_losses(context.loss_parts(LossInputs(embeddings, context.comm, relevant)))
         with context.phase("replay"):
             context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in work.trained.items()])
-        return Pending(work.number, result, embeddings, relevant)
+        return PendingUpdate(work.step_number, result, embeddings, relevant)
 
 
 class OnePass(Mode):
@@ -71,9 +71,9 @@ class OnePass(Mode):
     """
 
     description = "the whole batch, with one pass over the images"
-    cached_sides = ("text",)
+    replayed_sides = ("text",)
 
-    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+    def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
         image_pass = work.trained["image"]
         text_passes = {side: tower_pass for side, tower_pass in work.trained.items() if tower_pass is not image_pass}
         with context.phase("embed"):
@@ -88,12 +88,12 @@ class OnePass(Mode):
             for index, chunk in image_pass.run():
                 rows = image_pass.chunks.rows[index]
                 embeddings["image"][rows] = chunk.detach()
-                loss_parts.append(context.score_and_backward(Pairs({"image": chunk}, context.comm, rows=rows)))
+                loss_parts.append(context.score_and_backward(LossInputs({"image": chunk}, context.comm, rows=rows)))
         with context.phase("contrast"):
-            result = sum_losses([*loss_parts, *context.contrast(Pairs(work.keys, context.comm))])
+            result = sum_losses([*loss_parts, *context.loss_parts(LossInputs(work.keys, context.comm))])
         with context.phase("replay"):
             context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in text_passes.items()])
-        return Pending(work.number, result, embeddings, relevant=None)
+        return PendingUpdate(work.step_number, result, embeddings, relevant=None)
 
 
 class AgainstKeys(Mode):
@@ -105,22 +105,22 @@ class AgainstKeys(Mode):
     description = "the batch's keys"
     has_in_batch_term = False
 
-    def gradient(self, context: StepContext, work: StepWork) -> Pending:
+    def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
         with context.phase("embed"):
             context.prepare(work)
             embeddings = dict(work.frozen_embeddings)
         with context.phase("contrast"):
-            relevant = context.relevance_mask(work, Pairs(work.keys, context.comm))
-            loss_parts = list(context.contrast(Pairs(embeddings, context.comm, relevant)))
+            relevant = context.relevance_mask(work, LossInputs(work.keys, context.comm))
+            loss_parts = list(context.loss_parts(LossInputs(embeddings, context.comm, relevant)))
         with context.phase("replay"):
             for side, tower_pass in work.trained.items():
                 embeddings[side] = torch.empty_like(work.keys[side])
                 for index, queries in tower_pass.run():
                     rows = tower_pass.chunks.rows[index]
                     embeddings[side][rows] = queries.detach()
-                    pairs = Pairs({side: queries}, context.comm, relevant=relevant, rows=rows)
+                    pairs = LossInputs({side: queries}, context.comm, relevant=relevant, rows=rows)
                     loss_parts.append(context.score_and_backward(pairs))
-        return Pending(work.number, sum_losses(loss_parts), embeddings, relevant)
+        return PendingUpdate(work.step_number, sum_losses(loss_parts), embeddings, relevant)
 
 
 class PlainAccumulation(Mode):
@@ -130,10 +130,10 @@ class PlainAccumulation(Mode):
     """
 
     description = "its micro batch"
-    pairs_chunks = True
+    contrasts_within_chunks = True
 
-    def gradient(self, context: StepContext, work: StepWork) -> Pending:
-        micro_batches, single_rank = work.passes["image"].chunks.rows, context.comm.alone()
+    def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
+        micro_batches, single_rank = work.passes["image"].chunks.rows, context.comm.single_rank()
         weight = 1 / (len(micro_batches) * context.comm.world)
         loss_parts, masks = [], []
         embedded_chunks: dict[str, list[Tensor]] = {side: [] for side in work.trained}
@@ -148,14 +148,14 @@ class PlainAccumulation(Mode):
                 for side, (_, embeddings) in zip(work.trained, tower_outputs, strict=True):
                     chunk[side] = embeddings
                     embedded_chunks[side].append(embeddings.detach())
-                relevant = context.relevance_mask(work, Pairs(chunk, single_rank, rows=rows))
-                pairs = Pairs(chunk, single_rank, relevant=relevant, rows=rows, weight=weight, is_micro_batch=True)
+                relevant = context.relevance_mask(work, LossInputs(chunk, single_rank, rows=rows))
+                pairs = LossInputs(chunk, single_rank, relevant=relevant, rows=rows, weight=weight, is_micro_batch=True)
                 loss_parts.append(context.score_and_backward(pairs))
                 if relevant is not None:
                     masks.append(relevant)
         whole_batch = work.frozen_embeddings | {side: torch.cat(chunks) for side, chunks in embedded_chunks.items()}
         result = sum_losses(loss_parts).summed_over(context.comm)
-        return Pending(work.number, result, whole_batch, torch.cat(masks) if masks else None)
+        return PendingUpdate(work.step_number, result, whole_batch, torch.cat(masks) if masks else None)
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         return TokenChunks.in_order(tokens, lengths, chunking.image_chunk, comm)

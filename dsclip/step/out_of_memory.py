@@ -23,14 +23,14 @@ _SMALLER_CHUNKS_ADVICE = (
     'Lower "train_micro_batch_size_per_gpu" in the DeepSpeed JSON or set it to "auto", lower --memory, '
     'or add an "activation_checkpointing" block. With the gradient cache, the batch stays the same.'
 )
-LESS_STATE = (
+SMALLER_STATE_ADVICE = (
     'Stop other programs on the GPU, add "offload_optimizer" to "zero_optimization" in the DeepSpeed JSON '
     'as 24gb-large does, or raise its "stage".'
 )
 _ADVICE_BY_PHASE = {
-    "start-up": LESS_STATE,
-    "update": LESS_STATE,
-    "saving": LESS_STATE,
+    "start-up": SMALLER_STATE_ADVICE,
+    "update": SMALLER_STATE_ADVICE,
+    "saving": SMALLER_STATE_ADVICE,
     "scoring": "Lower --chunk.",
     "embedding": "One image at a time does not fit either. Stop other programs on the GPU.",
     "contrast": f"Lower --queue.size, or leave the loss more room. {_SMALLER_CHUNKS_ADVICE}",
@@ -63,7 +63,7 @@ class SomeRankRanOut(torch.OutOfMemoryError):
 
 
 @contextmanager
-def agreement(comm: Comm) -> Iterator[None]:
+def sync_out_of_memory(comm: Comm) -> Iterator[None]:
     """Raises `SomeRankRanOut` on every rank if memory runs out on any rank within the block.
 
     The block must contain no collective, in which the other ranks would wait for the one that failed.
@@ -78,13 +78,13 @@ def agreement(comm: Comm) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         has_failed = True
-    if comm.add_up([has_failed])[0]:
+    if comm.sum_counts([has_failed])[0]:
         raise SomeRankRanOut
 
 
-def around_forward(engine: Engine, comm: Comm) -> AbstractContextManager[None]:
+def sync_after_forward(engine: Engine, comm: Comm) -> AbstractContextManager[None]:
     """Returns a context for forward passes, in which all ranks run out of memory if one does.
 
     Under ZeRO 3 that is impossible, since a forward pass contains collectives, and the context does nothing.
     """
-    return agreement(comm) if engine.settings.stage < 3 else nullcontext()
+    return sync_out_of_memory(comm) if engine.settings.stage < 3 else nullcontext()

@@ -10,7 +10,7 @@ from dsclip.engine.zero.optimizer_state import OptimizerState
 from dsclip.models.model import Model
 from dsclip.step.step import Step
 from dsclip.step.terms.term import Term
-from dsclip.utils.state import StateDict, Stored
+from dsclip.utils.state import StateDict, StoredCheckpoint
 
 
 class Snapshot:
@@ -73,7 +73,7 @@ class Snapshot:
             state |= component.state_dict()
         return state
 
-    def load_state_dict(self, stored: Stored) -> None:
+    def load_state_dict(self, stored: StoredCheckpoint) -> None:
         """Loads everything but the weights, which go into the model before the engine is built."""
         for component in self._components:
             component.load_state_dict(stored)

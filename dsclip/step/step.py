@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from dsclip.data.load.batch import Batch
-from dsclip.engine.zero.gradients import Gradients
+from dsclip.engine.zero.gradients import AccumulatedGradients
 from dsclip.engine.zero.runtime import Engine
 from dsclip.models.towers.pair import Towers
 from dsclip.objective import similarity
@@ -16,7 +16,7 @@ from dsclip.step.context import StepContext
 from dsclip.step.cutting import Cutter, OnChunk
 from dsclip.step.out_of_memory import OutOfMemory
 from dsclip.step.passes.chunks import Chunking
-from dsclip.step.passes.work import Pending
+from dsclip.step.passes.work import PendingUpdate
 from dsclip.step.statistics import BatchNormStatistics
 from dsclip.step.workload import Workload
 
@@ -27,7 +27,7 @@ class Step:
 
     workload: Workload
     cutter: Cutter
-    ops: StepContext
+    context: StepContext
     chunking: Chunking
     towers: Towers
     engine: Engine
@@ -35,23 +35,23 @@ class Step:
     on_chunk: OnChunk = lambda side, rows: None
 
     def __post_init__(self) -> None:
-        self.terms, self.comm, self.phase = self.ops.terms, self.ops.comm, self.ops.phase
-        self.statistics = BatchNormStatistics(self.towers.statistics(), self.comm)
-        self.gradients = Gradients(self.engine)
+        self.terms, self.comm, self.phase = self.context.terms, self.context.comm, self.context.phase
+        self.statistics = BatchNormStatistics(self.towers.batch_norm_buffers(), self.comm)
+        self.gradients = AccumulatedGradients(self.engine)
 
-    def use(self, chunking: Chunking) -> None:
+    def set_chunking(self, chunking: Chunking) -> None:
         """Makes the following steps use these chunk sizes and this activation checkpointing."""
         self.chunking = chunking
-        self.towers.checkpoint(chunking.image_checkpointing, chunking.text_checkpointing)
+        self.towers.set_checkpointing(chunking.image_checkpointing, chunking.text_checkpointing)
 
-    def gradient(self, batch: Batch, step_number: int) -> Pending:
+    def gradient(self, batch: Batch, step_number: int) -> PendingUpdate:
         """Computes the gradient of a step. Nothing that a checkpoint holds changes until `update`."""
         with self.phase("embed"):
             work = self.cutter.cut(batch, step_number, self.chunking, self.on_chunk)
-        pending = self.workload.mode.gradient(self.ops, work)
+        pending = self.workload.mode.gradient(self.context, work)
         return replace(pending, groups=work.groups, filter_similarities=work.filter_similarities)
 
-    def update(self, pending: Pending) -> dict[str, float]:
+    def update(self, pending: PendingUpdate) -> dict[str, float]:
         """Applies the gradient, unless it overflowed, and returns the step's metrics."""
         try:
             with self.phase("update"), self.gradients.undoable():
@@ -60,7 +60,7 @@ class Step:
             error.changed_nothing = not self.gradients.update_has_begun
             raise
 
-    def _update(self, pending: Pending) -> dict[str, float]:
+    def _update(self, pending: PendingUpdate) -> dict[str, float]:
         """Steps the optimizer, commits or rolls back the rest of the state, and returns the step's metrics."""
         metrics = {"loss": float(pending.result.loss), "logit_scale": float(self.temperature.scale)}
         images, texts = pending.embeddings["image"], pending.embeddings["text"]
@@ -79,7 +79,7 @@ class Step:
             self.statistics.roll_back()
 
         metrics |= {
-            "lr": update.rate,
+            "lr": update.learning_rate,
             "grad_norm": update.gradient_norm,
             "skipped": not update.applied,
             "positive_similarity": cosines.positive,

@@ -10,13 +10,13 @@ from dsclip.models.loading.starting_model import counts_equal_captions
 from dsclip.models.model import LossKind, Model
 from dsclip.models.towers.pair import SIDES
 from dsclip.models.towers.positions import Size
-from dsclip.objective.own_loss import OwnLoss
+from dsclip.objective.custom_loss import CustomLoss
 from dsclip.step.modes import AgainstKeys, GradientCache, Mode, OnePass, PlainAccumulation
 from dsclip.step.passes.chunks import Chunking
 from dsclip.utils.console import notice
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
-FP32, TOKEN_BYTES = 4, 8
+FP32_BYTES, TOKEN_BYTES = 4, 8
 """The bytes of one fp32 number, and of one token id."""
 
 
@@ -74,28 +74,28 @@ class Workload:
     embed_dim: int
     context_length: int
     trained_sides: tuple[str, ...]
-    stored_sides: tuple[str, ...]
+    precomputed_sides: tuple[str, ...]
     """The locked towers that never run in a step, because their outputs are precomputed and read from a store."""
     queue: QueueConfig
     queued_sides: tuple[str, ...]
     """The sides whose embeddings the queue holds."""
-    keyed_sides: tuple[str, ...]
+    key_encoder_sides: tuple[str, ...]
     """The towers that run once more in each step, to make the keys that enter the queue."""
-    images: list[ImageSize]
+    image_sizes: list[ImageSize]
     """The image sizes in the order in which the run uses them. The last is the model's own size."""
     small_image_steps: int
     """How many steps, from the first on, use small images."""
-    extra_captions: int
+    hard_negatives_per_pair: int
     """The most hard negatives that a pair brings. They go through the text tower, and join the candidates."""
     teacher: ModelConfig | None
     chunk_dependence: str | None
     """What makes the gradient depend on the size of a chunk, if anything does."""
-    own_loss: OwnLoss | None = None
+    custom_loss: CustomLoss | None = None
     """A user's custom loss, which replaces the in-batch term."""
 
     @classmethod
     def of(
-        cls, config: TrainConfig, model: Model, steps: int = 1, epochs: float = 1, own_loss: OwnLoss | None = None
+        cls, config: TrainConfig, model: Model, steps: int = 1, epochs: float = 1, custom_loss: CustomLoss | None = None
     ) -> "Workload":
         """Returns the workload of a run of this length."""
         trained_sides = tuple(side for side in SIDES if model.trained_parameters(side))
@@ -103,8 +103,8 @@ class Workload:
         queued_sides = _queued_sides(config.queue, trained_sides)
         mode = _choose_mode(config, model, trained_sides, queued_sides)
         # Without EMA encoders, the gradient cache's first pass already gives the keys.
-        needs_key_pass = config.queue.momentum > 0 or not mode.cached_sides
-        norm_dependence = "BatchNorm" if model.moving_norms() else None
+        needs_key_pass = config.queue.momentum > 0 or not mode.replayed_sides
+        norm_dependence = "BatchNorm" if model.updating_batch_norms() else None
         return cls(
             mode=mode,
             loss=model.loss or "softmax",
@@ -113,59 +113,61 @@ class Workload:
             embed_dim=model.embed_dim,
             context_length=model.context_length,
             trained_sides=trained_sides,
-            stored_sides=_stored_sides(config, model, trained_sides) if config.step.shortcuts and epochs > 1 else (),
+            precomputed_sides=_precomputed_sides(config, model, trained_sides)
+            if config.step.shortcuts and epochs > 1
+            else (),
             queue=config.queue,
             queued_sides=queued_sides,
-            keyed_sides=tuple(side for side in queued_sides if side in trained_sides and needs_key_pass),
-            images=[
+            key_encoder_sides=tuple(side for side in queued_sides if side in trained_sides and needs_key_pass),
+            image_sizes=[
                 *_small_image_sizes(config.small_images, model, mode),
                 _full_image_size(config.small_images, model),
             ],
             small_image_steps=config.small_images.steps(steps),
-            extra_captions=config.data.negatives_per_pair,
+            hard_negatives_per_pair=config.data.negatives_per_pair,
             teacher=config.distill.model if config.distill.teacher else None,
-            chunk_dependence="plain accumulation" if mode.pairs_chunks else norm_dependence,
-            own_loss=own_loss,
+            chunk_dependence="plain accumulation" if mode.contrasts_within_chunks else norm_dependence,
+            custom_loss=custom_loss,
         )
 
     @property
-    def averaged_sides(self) -> tuple[str, ...]:
+    def ema_sides(self) -> tuple[str, ...]:
         """The towers that have EMA encoders."""
-        return self.keyed_sides if self.queue.momentum else ()
+        return self.key_encoder_sides if self.queue.momentum else ()
 
-    def passes(self, side: str) -> int:
+    def forward_passes(self, side: str) -> int:
         """Returns how often a pair goes forward through this tower in one step, if no graph is kept."""
-        if side in self.stored_sides:
+        if side in self.precomputed_sides:
             return 0
         if side not in self.trained_sides:
             return 1
-        is_replayed, makes_keys = side in self.mode.cached_sides, side in self.keyed_sides
+        is_replayed, makes_keys = side in self.mode.replayed_sides, side in self.key_encoder_sides
         return 1 + is_replayed + makes_keys
 
     def image_size_at(self, step: int) -> Size:
         """Returns the size of the images in this step. Steps count from 1."""
-        return self.images[0 if step <= self.small_image_steps else -1].size
+        return self.image_sizes[0 if step <= self.small_image_steps else -1].size
 
     def images_per_chunk(self, size: Size, chunking: Chunking) -> int:
         """Returns how many images of this size fill a chunk, which has the same tokens and memory at every size."""
-        per_full_image = next(image_size.per_full_image for image_size in self.images if image_size.size == size)
+        per_full_image = next(image_size.per_full_image for image_size in self.image_sizes if image_size.size == size)
         return chunking.image_chunk * per_full_image
 
     def bytes_per_pair(self) -> dict[str, int]:
         """Returns the bytes that stay on the device throughout a step for each pair of the local batch, by purpose."""
-        embedding_bytes, caption_bytes = FP32 * self.embed_dim, TOKEN_BYTES * self.context_length
+        embedding_bytes, caption_bytes = FP32_BYTES * self.embed_dim, TOKEN_BYTES * self.context_length
         return {
             # Each of the two towers has an embedding and its gradient, and a queued tower also has a key.
             "embeddings": (4 + len(self.queued_sides)) * embedding_bytes + caption_bytes,
-            "hard negatives": self.extra_captions * (2 * embedding_bytes + caption_bytes),
+            "hard negatives": self.hard_negatives_per_pair * (2 * embedding_bytes + caption_bytes),
             "teacher's targets": 2 * embedding_bytes if self.teacher else 0,
         }
 
     def metrics(self, batch: Batch, comm: Comm) -> dict[str, int]:
         """Returns the step's image size and its number of hard negatives, where these vary. Every rank must call it."""
-        metrics = {"image_size": batch.pixels.size[0]} if len(self.images) > 1 else {}
-        if self.extra_captions:
-            (metrics["hard_negatives"],) = comm.add_up([batch.caption_count - len(batch.tokens)])
+        metrics = {"image_size": batch.pixels.size[0]} if len(self.image_sizes) > 1 else {}
+        if self.hard_negatives_per_pair:
+            (metrics["hard_negatives"],) = comm.sum_counts([batch.caption_count - len(batch.tokens)])
         return metrics
 
     def summary(self) -> dict[str, str]:
@@ -173,11 +175,13 @@ class Workload:
         lines = {"contrast": f"each pair meets {self.mode.description}"}
         if self.queued_sides:
             entry = "pair" if "image" in self.queued_sides else "caption"
-            lines["contrast"] += f" and a queue of {counted(self.queue.size, entry)}"
-        if self.extra_captions:
-            lines["contrast"] += f", with up to {counted(self.extra_captions, 'hard negative')} from each pair"
-        if len(self.images) > 1:
-            small_size, full_size = (image_size.size[0] for image_size in self.images)
+            lines["contrast"] += f" and a queue of {pluralize(self.queue.size, entry)}"
+        if self.hard_negatives_per_pair:
+            lines["contrast"] += (
+                f", with up to {pluralize(self.hard_negatives_per_pair, 'hard negative')} from each pair"
+            )
+        if len(self.image_sizes) > 1:
+            small_size, full_size = (image_size.size[0] for image_size in self.image_sizes)
             lines["images"] = f"{small_size} px up to step {self.small_image_steps:,}, then {full_size} px"
         return lines
 
@@ -206,7 +210,7 @@ def _choose_mode(
     return OnePass() if can_score_chunks and config.step.shortcuts else GradientCache()
 
 
-def _stored_sides(config: TrainConfig, model: Model, trained_sides: tuple[str, ...]) -> tuple[str, ...]:
+def _precomputed_sides(config: TrainConfig, model: Model, trained_sides: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the locked towers whose outputs are the same in every epoch, and so can be computed once."""
     frozen = [side for side in SIDES if side not in trained_sides or model.trains_only_its_head(side)]
     if "image" in frozen and config.data.augment:
@@ -237,5 +241,5 @@ def _small_image_sizes(config: SmallImagesConfig, model: Model, mode: Mode) -> l
         f"--small_images.size must be a whole number of patches, below the model's own size: one of {allowed_sizes}.",
     )
     size = (config.size, config.size)
-    per_full_image = 1 if mode.pairs_chunks else grid.images_in_place_of_one(size)
+    per_full_image = 1 if mode.contrasts_within_chunks else grid.images_per_full_image(size)
     return [ImageSize(size, config.fraction, per_full_image)]

@@ -21,8 +21,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dsclip.errors import require
-from dsclip.utils.files import drafted, flush_to_disk, with_usual_mode
-from dsclip.utils.state import Pieces, Reader
+from dsclip.utils.files import atomic_write, flush_to_disk, umask_permissions
+from dsclip.utils.state import Pieces, SliceReader
 
 FORMAT = 5
 MANIFEST = "manifest.json"
@@ -31,7 +31,7 @@ START = "start"
 START_WEIGHTS = f"{START}/open_clip_model.safetensors"
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A checkpoint cannot be used. The message says why."""
 
 
@@ -47,7 +47,7 @@ def checksum(path: Path) -> int:
 def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str, int]:
     """Writes one rank's pieces of one kind, and returns {the file's name: its checksum}."""
     path = folder / f"{kind}.{rank}.safetensors"
-    with with_usual_mode(path):
+    with umask_permissions(path):
         save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
     flush_to_disk(path)
     return {path.name: checksum(path)}
@@ -56,14 +56,14 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str
 def write_manifest(folder: Path, content: dict[str, Any], version: int = FORMAT) -> None:
     """Writes the manifest, together with the format's version and a checksum of the content."""
     envelope = {"format": version, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
-    with drafted(folder / MANIFEST) as draft:
+    with atomic_write(folder / MANIFEST) as draft:
         draft.write_text(json.dumps(envelope, indent=1))
 
 
 class Checkpoint:
     """Reads a checkpoint's folder.
 
-    Opening it reads only the manifest, and raises `Damaged` if that is unusable.
+    Opening it reads only the manifest, and raises `DamagedCheckpoint` if that is unusable.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -77,19 +77,19 @@ class Checkpoint:
             if envelope["checksum"] != zlib.crc32(json.dumps(envelope["content"]).encode()):
                 raise ValueError
         except (OSError, ValueError, KeyError, TypeError):
-            raise Damaged(f"{MANIFEST} is missing or damaged") from None
+            raise DamagedCheckpoint(f"{MANIFEST} is missing or damaged") from None
         self.manifest: dict[str, Any] = envelope["content"]
         self.format: int = envelope["format"]
 
     def verify(self, rank: int = 0, world: int = 1) -> None:
-        """Checks this rank's share of the files against their checksums. Raises `Damaged` if one differs."""
+        """Checks this rank's share of the files against their checksums. Raises `DamagedCheckpoint` if one differs."""
         for name, expected_checksum in list(self.manifest["files"].items())[rank::world]:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != expected_checksum:
-                raise Damaged(f"{name} is missing or damaged")
+                raise DamagedCheckpoint(f"{name} is missing or damaged")
         if "start_checksum" in self.manifest and rank == 0:
             start = self.folder.absolute().parent / START_WEIGHTS
             if not start.is_file() or checksum(start) != self.manifest["start_checksum"]:
-                raise Damaged(f"its frozen weights, {start}, are missing or damaged")
+                raise DamagedCheckpoint(f"its frozen weights, {start}, are missing or damaged")
 
     def _files(self, kind: str) -> list[Path]:
         return [self.folder / name for name in self.manifest["files"] if name.startswith(f"{kind}.")]
@@ -106,7 +106,7 @@ class Checkpoint:
         """Returns whether the checkpoint holds tensors of this kind, such as "momentum" or "queue"."""
         return bool(self._files(kind))
 
-    def reader(self, kind: str) -> Reader:
+    def reader(self, kind: str) -> SliceReader:
         """Returns a function (name, start, size) that reads those elements of a flattened tensor of this kind.
 
         It reads nothing else from disk. State that a parameter never had reads as zeros.

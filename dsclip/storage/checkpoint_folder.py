@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, first_line, require
-from dsclip.storage.checkpoint import Checkpoint, Damaged, checksum, write_manifest, write_pieces
+from dsclip.storage.checkpoint import Checkpoint, DamagedCheckpoint, checksum, write_manifest, write_pieces
 from dsclip.utils.console import notice
-from dsclip.utils.files import PARTIAL, publish, remove
+from dsclip.utils.files import DRAFT_SUFFIX, publish_draft, remove
 from dsclip.utils.state import Pieces
 
 DIVERGED, DECAYED = "diverged-", "decayed-"
@@ -23,7 +23,7 @@ _STEP_PATTERN = "step-" + "[0-9]" * 9
 
 def _discard(checkpoint: Path) -> None:
     """Removes a checkpoint. It is renamed first, so that a kill halfway leaves nothing that looks like a checkpoint."""
-    remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{PARTIAL}")))
+    remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{DRAFT_SUFFIX}")))
 
 
 class CheckpointFolder:
@@ -55,13 +55,13 @@ class CheckpointFolder:
             try:
                 checkpoint = Checkpoint(self.path / name)
                 checkpoint.verify(self._comm.rank, self._comm.world)
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 cause = str(error)
             cause = next(filter(None, self._comm.exchange("resume", cause)), None)
             if cause is None:
                 if set_aside and self._comm.rank == 0:
                     for folder in damaged_folders:
-                        publish(folder, folder.with_name(f"damaged-{folder.name}"))
+                        publish_draft(folder, folder.with_name(f"damaged-{folder.name}"))
                 return checkpoint
             notice(f"The checkpoint {self.path / name} cannot be used: {cause}.")
             damaged_folders.append(self.path / name)
@@ -85,7 +85,7 @@ class CheckpointFolder:
             for folder in list(self.path.glob(prefix + _STEP_PATTERN)):
                 _discard(folder)
             for folder in later_folders:
-                publish(folder, folder.with_name(prefix + folder.name))
+                publish_draft(folder, folder.with_name(prefix + folder.name))
         self._comm.exchange("set aside")
 
     def save(
@@ -96,7 +96,7 @@ class CheckpointFolder:
         `tensors` has this rank's pieces by kind, and `write_model_files` adds the model's config to the folder.
         """
         target = self._folder(step)
-        draft, is_first_rank = self.path / f".{target.name}{PARTIAL}", self._comm.rank == 0
+        draft, is_first_rank = self.path / f".{target.name}{DRAFT_SUFFIX}", self._comm.rank == 0
 
         def write() -> dict[str, int]:
             """Writes this rank's pieces, and returns the checksum of each file by its name."""
@@ -111,7 +111,7 @@ class CheckpointFolder:
             write_model_files(draft)
             files.update({path.name: checksum(path) for path in draft.iterdir() if path.name not in files})
             write_manifest(draft, manifest | {"step": step, "world": self._comm.world, "files": files})
-            publish(draft, target)
+            publish_draft(draft, target)
 
         files = {name: value for rank_files in self._on_all_ranks(write, draft) for name, value in rank_files.items()}
         self._on_all_ranks(commit if is_first_rank else lambda: None, draft)

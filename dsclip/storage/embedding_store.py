@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from dsclip.errors import library_call, require
-from dsclip.utils.files import drafted, locked, remove
+from dsclip.errors import as_user_error, require
+from dsclip.utils.files import atomic_write, file_lock, remove
 from dsclip.utils.units import format_size
 
 FORMAT = 3
@@ -31,7 +31,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         content = (folder / MANIFEST).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    with library_call(f"{folder / MANIFEST} is damaged"):
+    with as_user_error(f"{folder / MANIFEST} is damaged"):
         manifest = json.loads(content)
         is_supported = manifest["format"] <= FORMAT
     require(is_supported, f"{folder} is from a newer dsclip. Upgrade dsclip to read it.")
@@ -39,7 +39,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    with drafted(folder / MANIFEST) as draft:
+    with atomic_write(folder / MANIFEST) as draft:
         draft.write_text(json.dumps(content | {"format": FORMAT}, indent=1))
 
 
@@ -55,7 +55,7 @@ class EmbeddingStore:
         self._text_rows = self._open("text_rows") if self.manifest.get("merges_captions") else None
 
     def _open(self, name: str) -> np.ndarray:
-        with library_call(f"The embeddings in {self.folder} are damaged, so delete that folder"):
+        with as_user_error(f"The embeddings in {self.folder} are damaged, so delete that folder"):
             return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
 
     def has_image(self, sample: int) -> bool:
@@ -73,7 +73,7 @@ class EmbeddingStore:
 
 def write_rows(path: Path, parts: Iterable[np.ndarray], dtype: str, shape: tuple[int, int]) -> None:
     """Writes a .npy file that is too large to hold in memory, from consecutive blocks of its rows."""
-    with drafted(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
         file.writelines(part.astype(dtype).tobytes() for part in parts)
 
@@ -123,12 +123,12 @@ class StoreWriter:
         if self._merges_captions:
             arrays["distinct_ids"], first_indices = np.unique(caption_ids, return_index=True)
             arrays |= {"texts": arrays["texts"][first_indices], "caption_ids": caption_ids}
-        with drafted(self._piece_paths[index]) as draft, draft.open("wb") as file:
+        with atomic_write(self._piece_paths[index]) as draft, draft.open("wb") as file:
             np.savez(file, checksums=checksums, caption_counts=caption_counts, **arrays)
 
     def finish(self) -> None:
         """Joins the pieces into whole arrays, unless another run that fills the same folder has done so."""
-        with locked(self.folder / ".lock"):
+        with file_lock(self.folder / ".lock"):
             if not read_manifest(self.folder)["finished"]:
                 self._join()
             remove(self._pieces_folder)
@@ -136,7 +136,7 @@ class StoreWriter:
     def _from_each_piece(self, name: str) -> Any:
         """Yields the named array of each piece, in order."""
         for path in self._piece_paths:
-            with library_call(f"{path} is damaged, so delete it"), np.load(path) as piece:
+            with as_user_error(f"{path} is damaged, so delete it"), np.load(path) as piece:
                 part = piece[name]
             yield part
 
@@ -165,7 +165,7 @@ class StoreWriter:
             tables["text_rows"], vectors["text"] = self._distinct_texts()
             row_counts["text"] = int(tables["text_rows"].max(initial=-1)) + 1
         for name, values in tables.items():
-            with drafted(self.folder / f"{name}.npy") as draft, draft.open("wb") as file:
+            with atomic_write(self.folder / f"{name}.npy") as draft, draft.open("wb") as file:
                 np.save(file, values)
         for side, parts in vectors.items():
             write_rows(

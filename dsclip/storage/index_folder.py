@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dsclip.errors import UserError, library_call, require
+from dsclip.errors import UserError, as_user_error, require
 from dsclip.storage import embedding_store
 from dsclip.storage.embedding_store import MANIFEST
-from dsclip.utils.files import drafted, flush_to_disk
+from dsclip.utils.files import atomic_write, flush_to_disk
 
 SAMPLES, IMAGE_IDS = "samples.jsonl", "image_ids.npy"
 _NEXT = ".next"
@@ -70,7 +70,7 @@ class IndexFolder:
 
     def _open(self, name: str, opener: Callable[[Path], Opened]) -> Opened:
         """Opens a file from `.next/` if it is still there, and otherwise from the folder itself."""
-        with library_call(f"The embeddings in {self.folder} are damaged, so delete that folder"):
+        with as_user_error(f"The embeddings in {self.folder} are damaged, so delete that folder"):
             try:
                 return opener(self.folder / _NEXT / name)
             except FileNotFoundError:
@@ -104,14 +104,14 @@ class IndexFolder:
 @contextmanager
 def next_state(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
     """Yields a folder in which to write all files but the manifest. They become the index if the block succeeds."""
-    with drafted(folder / _NEXT) as draft:
+    with atomic_write(folder / _NEXT) as draft:
         draft.mkdir()
         yield draft
         embedding_store.write_manifest(draft, manifest | {"finished": True, "state": uuid.uuid4().hex})
-    settle(folder)
+    install_next_state(folder)
 
 
-def settle(folder: Path) -> None:
+def install_next_state(folder: Path) -> None:
     """Moves the files of a new state that are still in `.next/` up into the folder. Only the one writer may call it."""
     next_folder = folder / _NEXT
     if not next_folder.is_dir():

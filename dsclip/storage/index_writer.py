@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsclip.errors import library_call
+from dsclip.errors import as_user_error
 from dsclip.storage import index_folder
 from dsclip.storage.embedding_store import UNREADABLE, write_rows
 from dsclip.storage.index_folder import IMAGE_IDS, SAMPLES
-from dsclip.utils.files import drafted, remove, remove_drafts
+from dsclip.utils.files import atomic_write, remove, remove_drafts
 
 NO_IMAGE = 0
 """Stands in for the image id of a sample that could not be read."""
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """One sample of the collection. An id is a digest of the image's bytes, or of a caption."""
 
     row: dict[str, Any]
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     caption_ids: Sequence[int] = ()
 
 
-class Known:
+class KnownEmbeddings:
     """Looks up embeddings by their ids, in arrays and in files. There may be too many files to keep them open."""
 
     def __init__(self, width: int, arrays: Sequence[tuple[np.ndarray, np.ndarray]], files: Sequence[Path]) -> None:
@@ -45,7 +45,7 @@ class Known:
         table: Any = self._tables[table_index]
         if not isinstance(table, Path):
             return table
-        with library_call(f"{table} is damaged, so delete it"):
+        with as_user_error(f"{table} is damaged, so delete it"):
             records = np.load(table, mmap_mode="r")
         return records["id"], records["embedding"]
 
@@ -90,21 +90,21 @@ class IndexWriter:
             remove_drafts(folder)
         (self._work_folder / "listing").mkdir(parents=True)
 
-    def known(self) -> Known:
+    def known(self) -> KnownEmbeddings:
         """Returns the embeddings that exist so far: those of the current state, and those that have been added."""
-        return Known(self._width, self._existing, sorted(self._work_folder.glob(f"{self._model_key}-*.npy")))
+        return KnownEmbeddings(self._width, self._existing, sorted(self._work_folder.glob(f"{self._model_key}-*.npy")))
 
     def add_embeddings(self, ids: Sequence[int], embeddings: np.ndarray) -> None:
         """Writes newly computed embeddings to a work file."""
         table = np.empty(len(ids), [("id", "<i8"), ("embedding", "<f4", (self._width,))])
         table["id"], table["embedding"] = ids, embeddings
         with (
-            drafted(self._work_folder / f"{self._model_key}-{uuid.uuid4().hex}.npy") as draft,
+            atomic_write(self._work_folder / f"{self._model_key}-{uuid.uuid4().hex}.npy") as draft,
             draft.open("wb") as file,
         ):
             np.save(file, table)
 
-    def add_listing(self, index: int, entries: Sequence[Entry]) -> None:
+    def add_listing(self, index: int, entries: Sequence[IndexEntry]) -> None:
         """Writes piece number `index` of the listing, which says which samples the new state has."""
         np.savez(
             self._listing_paths[index],

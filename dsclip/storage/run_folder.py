@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsclip.errors import UserError, require
-from dsclip.utils.files import drafted, explained, flush_to_disk, remove_drafts, try_lock
+from dsclip.utils.files import atomic_write, explain_error, flush_to_disk, remove_drafts, try_lock
 
 if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.dist.comm import Comm
 
-LAST, BEST = "model", "best"
+FINAL_MODEL, BEST = "model", "best"
 """The folders of the final model, and of the model with the best scores."""
 METRICS, BAD_SAMPLES, NOTICES = _LOGS = "metrics.jsonl", "bad_samples.jsonl", "notices.jsonl"
 OVERLAP, OVERLAP_FORMAT = "overlap.jsonl", 2
@@ -83,13 +83,13 @@ def as_written(row: dict[str, Any]) -> dict[str, Any]:
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Writes a whole JSONL file."""
-    with drafted(path) as draft, draft.open("w") as file:
+    with atomic_write(path) as draft, draft.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Writes a JSON record, together with its format version."""
-    with drafted(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(json.dumps({"format": FORMATS.get(path.name, 1)} | content, indent=1))
 
 
@@ -131,7 +131,7 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
             except OSError as error:
-                raise UserError(f"The run's folder cannot be written to. {explained(error)}") from None
+                raise UserError(f"The run's folder cannot be written to. {explain_error(error)}") from None
             require(
                 try_lock(self._lock, self.path, fcntl.lockf),  # forked workers do not inherit this kind of lock
                 f"Another live run is using {self.path}. Stop it, or use another folder.",
@@ -156,7 +156,7 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """Raises if the folder, which holds no run, has files that a run would overwrite."""
-        names = (LAST, BEST, *_LOGS, OVERLAP, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH, WANDB)
+        names = (FINAL_MODEL, BEST, *_LOGS, OVERLAP, SUMMARY, EXAMPLES, TRACE, CHUNKING, HEALTH, WANDB)
         taken_names = self._comm.exchange("unused", [name for name in names if (self.path / name).exists()])[0]
         require(
             not taken_names,

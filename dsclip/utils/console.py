@@ -71,7 +71,7 @@ def print_above_bars(line: str, stream: TextIO | None) -> None:
         _TolerantStream(stream).write(f"{line}\n")
 
 
-def deliver(result: str) -> None:
+def print_result(result: str) -> None:
     """Prints a result that a program is waiting to read. Unlike `say`, it raises a `UserError` if that fails."""
     if _is_first_rank() and (cause := _write_and_flush(sys.stdout, f"{result}\n")):
         raise UserError(f"The result could not be written to standard output: {cause}.")
@@ -123,7 +123,7 @@ def fill_closed_streams() -> None:
 
 
 @contextmanager
-def stdout_sent_to(descriptor: int) -> Iterator[None]:
+def stdout_redirected(descriptor: int) -> Iterator[None]:
     """Redirects standard output to this file descriptor during the block, including the output of C libraries."""
     fill_closed_streams()
     _TolerantStream(sys.stdout).flush()
@@ -138,8 +138,8 @@ def stdout_sent_to(descriptor: int) -> Iterator[None]:
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
+def stdout_silenced() -> Iterator[None]:
     """Discards standard output during the block. Warnings on standard error still show."""
     fill_closed_streams()
-    with open(os.devnull, "w") as null_device, stdout_sent_to(null_device.fileno()):
+    with open(os.devnull, "w") as null_device, stdout_redirected(null_device.fileno()):
         yield

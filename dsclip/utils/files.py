@@ -17,7 +17,7 @@ from pathlib import Path
 
 from dsclip.errors import UserError, require
 
-PARTIAL = ".partial"
+DRAFT_SUFFIX = ".partial"
 _REPLACED_SUFFIX = ".replaced"
 """Ends the name of a folder that has been moved aside for its successor."""
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's constants for renameat2
@@ -37,11 +37,11 @@ _ADVICE_BY_ERRNO = {
 } | dict.fromkeys((errno.ENOSYS, errno.ENOTSUP), "The file system lacks this operation. Name a folder on another one.")
 
 
-class Locked(UserError):
+class LockHeld(UserError):
     """Another process holds a lock."""
 
 
-def explained(error: Exception) -> str:
+def explain_error(error: Exception) -> str:
     """Returns an error's message for the user. For a file system error, it names the file and says what to do."""
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
@@ -49,14 +49,14 @@ def explained(error: Exception) -> str:
     return f"{path_prefix}{error.strerror}. {_ADVICE_BY_ERRNO.get(error.errno or 0, '')}".rstrip()
 
 
-def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], elsewhere: str | None = None) -> bool:
+def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], folder_flag: str | None = None) -> bool:
     """Locks an open file in `folder` without waiting. Returns False if another live process holds the lock.
 
     `lock` is `fcntl.flock` or `fcntl.lockf`. On a file system without locks, two writers would spoil each other's
     files, so this raises a `UserError` unless the user has set DSCLIP_WITHOUT_LOCKS.
 
     That variable cannot help where one command's own processes share the folder. For such a folder, pass
-    `elsewhere`, the flag that moves it. The variable is then ignored, and the error names the flag.
+    `folder_flag`, the flag that moves it. The variable is then ignored, and the error names the flag.
     """
     try:
         lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -65,14 +65,14 @@ def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], 
     except OSError as error:
         if error.errno not in (errno.ENOLCK, *_UNSUPPORTED_ERRNOS):
             raise
-        if elsewhere:
-            alternative = f"a folder on a local disk with {elsewhere}."
+        if folder_flag:
+            alternative = f"a folder on a local disk with {folder_flag}."
         else:
             alternative = (
                 f"another folder. Or set {WITHOUT_LOCKS}=1, and see to it that only one command at a time writes there."
             )
         require(
-            os.environ.get(WITHOUT_LOCKS) == "1" and not elsewhere,
+            os.environ.get(WITHOUT_LOCKS) == "1" and not folder_flag,
             f"{folder} is on a file system without locks, so two processes could write over each other's files.\n"
             f"Mount it with locks (on Lustre, -o flock), or choose {alternative}",
         )
@@ -80,17 +80,17 @@ def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], 
 
 
 @contextmanager
-def locked(path: Path, timeout: float = math.inf, elsewhere: str | None = None) -> Iterator[None]:
-    """Holds a lock on `path` during the block. Raises `Locked` if it is not free within `timeout` seconds.
+def file_lock(path: Path, timeout: float = math.inf, folder_flag: str | None = None) -> Iterator[None]:
+    """Holds a lock on `path` during the block. Raises `LockHeld` if it is not free within `timeout` seconds.
 
-    `elsewhere` is passed to `try_lock`.
+    `folder_flag` is passed to `try_lock`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + timeout
     with path.open("ab") as file:
-        while not try_lock(file.fileno(), path.parent, fcntl.flock, elsewhere):
+        while not try_lock(file.fileno(), path.parent, fcntl.flock, folder_flag):
             if time.monotonic() >= deadline:
-                raise Locked(f"Another process is writing to {path.parent}. Wait for it.")
+                raise LockHeld(f"Another process is writing to {path.parent}. Wait for it.")
             time.sleep(_LOCK_POLL_SECONDS)
         try:
             yield
@@ -125,7 +125,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 @contextmanager
-def with_usual_mode(path: Path) -> Iterator[None]:
+def umask_permissions(path: Path) -> Iterator[None]:
     """Gives the file that the block writes the permissions of an ordinary new file. safetensors makes it private."""
     path.touch()
     mode = path.stat().st_mode
@@ -157,7 +157,7 @@ def _swap_folders(draft: Path, target: Path) -> None:
     remove(old_folder)
 
 
-def publish(draft: Path, target: Path) -> None:
+def publish_draft(draft: Path, target: Path) -> None:
     """Flushes a finished draft, a file or a folder, to disk, and atomically puts it in the place of `target`."""
     for path in [*draft.rglob("*"), draft]:
         flush_to_disk(path)
@@ -182,20 +182,20 @@ def _copy(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def drafted(target: Path) -> Iterator[Path]:
+def atomic_write(target: Path) -> Iterator[Path]:
     """Yields a hidden path at which to write a file or folder. If the block succeeds, that replaces `target`.
 
     A folder is replaced as a whole, but entries of the old one that the block did not write are carried over.
     """
     target = target.resolve() if target.is_dir() else target  # a link to a folder stays a link
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
     try:
         yield draft
         if draft.is_dir() and target.is_dir():
             for name in set(os.listdir(target)) - set(os.listdir(draft)):
                 _copy(target / name, draft / name)
-        publish(draft, target)
+        publish_draft(draft, target)
     finally:
         remove(draft)
 
@@ -222,5 +222,5 @@ def remove_drafts(folder: Path) -> None:
         if not target.exists():
             old_folder.rename(target)
         remove(old_folder)
-    for draft in folder.glob(f".*{PARTIAL}"):
+    for draft in folder.glob(f".*{DRAFT_SUFFIX}"):
         remove(draft)

@@ -65,7 +65,7 @@ def shard_file(command: str) -> str:
     return match[0] if match else ""
 
 
-def describe_missing(missing: Sequence[str], values: Sequence[str]) -> str:
+def missing_data_message(missing: Sequence[str], values: Sequence[str]) -> str:
     """Returns the error message for `missing` local files. `values` are all the values of the flag that named them."""
     # The shell splits an unquoted pipe: command, whose later words then look like files and may be credentials.
     if any(value.startswith(PIPE) and len(value.split()) == 1 for value in values):

@@ -37,7 +37,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def seeded_everywhere(seed: int) -> Iterator[None]:
+def seeded_host_generators(seed: int) -> Iterator[None]:
     """Seeds Python's, numpy's and torch's host generators for the block, since a user's code may draw from any."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)

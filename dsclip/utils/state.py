@@ -8,7 +8,7 @@ from torch import Tensor
 
 Pieces = dict[tuple[str, int], Tensor]
 """Slices of flattened tensors, keyed by the tensor's name and the index of the slice's first element."""
-Reader = Callable[[str, int, int], Tensor]
+SliceReader = Callable[[str, int, int], Tensor]
 """read(name, start, size) returns `size` elements of the flattened tensor `name`, from index `start` on."""
 
 
@@ -25,7 +25,7 @@ class StateDict:
         return StateDict(self.tensors | other.tensors, self.values | other.values)
 
 
-class Stored(Protocol):
+class StoredCheckpoint(Protocol):
     """The interface through which a part of a run reads a checkpoint."""
 
     manifest: dict[str, Any]
@@ -33,7 +33,7 @@ class Stored(Protocol):
     def has(self, kind: str) -> bool:
         """Returns whether the checkpoint holds tensors of this kind."""
 
-    def reader(self, kind: str) -> Reader:
+    def reader(self, kind: str) -> SliceReader:
         """Returns a function that reads slices of the tensors of this kind."""
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from dsclip.errors import UserError
 GIB = 2**30
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     """Returns the count with its noun, such as "1 rank" or "1,024 ranks"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 

@@ -22,20 +22,20 @@ from dsclip.config import (
     TemperatureConfig,
     TrainConfig,
 )
-from dsclip.data.find.sides import open_for_training
+from dsclip.data.find.train_eval import open_for_training
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import Settings, resolve
+from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.engine.optim import muon
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError, first_line
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.models.model import Model, Weights
-from dsclip.step.assemble import arithmetic, assemble
+from dsclip.step.assemble import assemble, matmul_precision
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.snapshot import Snapshot
 from dsclip.step.step import Step
@@ -168,12 +168,12 @@ def _shrink_run(config: TrainConfig, pairs: int, comm: Comm) -> tuple[TrainConfi
 
     Whatever is random, or hides the size of a gradient as Adam and clipping do, is switched off.
     """
-    settings = resolve(read_ds_config(config.ds_config), comm.world, comm.device, config.step.batch)
+    settings = resolve_settings(read_ds_config(config.ds_config), comm.world, comm.device, config.step.batch)
     settings = dataclasses.replace(
         settings,
-        written=settings.written | {"optimizer": _GRADIENT_REVEALING_SGD, "scheduler": None},
+        user_json=settings.user_json | {"optimizer": _GRADIENT_REVEALING_SGD, "scheduler": None},
         batch=pairs * comm.world,
-        micro=pairs // CHUNKS_PER_RANK,
+        micro_batch=pairs // CHUNKS_PER_RANK,
         clipping=0,
     )
     if config.distill.teacher or config.small_images.size:
@@ -220,7 +220,7 @@ def _compare(
     workload = Workload.of(config, model)
     step, snapshot = assemble(dataclasses.replace(config, optim=optim), model, workload, settings, chunking, rule, comm)
     # Dropout's masks and BatchNorm's statistics follow the chunks, so neither dsclip nor the twin uses them.
-    step.towers.hold_in_evaluation()
+    step.towers.stay_in_eval_mode()
     self_check, masters = SelfCheck(step), step.engine.masters
     self_check.at_start()
 
@@ -238,7 +238,7 @@ def _compare(
             weights = masters.gather(masters.weights)
             errors["update"] = _update_error(initial_weights, weights, actual_gradient.values, learning_rate)
             del weights  # a whole model on the host
-            for ema in self_check.averages:
+            for ema in self_check.emas:
                 ema_rate = learning_rate * first_ema_rate(config.queue.momentum)
                 ema_weights = {name: value for name, value in masters.gather(ema.weights).items() if name in ema.names}
                 errors["ema"] = _update_error(initial_weights, ema_weights, actual_gradient.values, ema_rate)
@@ -258,11 +258,11 @@ def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: 
     comm.exchange("plain")  # the other ranks wait here for rank 0
     optim = OptimConfig(image_lr=MUON_LEARNING_RATE, text_lr=MUON_LEARNING_RATE, warmup=0, kind="muon")
     config = dataclasses.replace(config, optim=optim)
-    settings = dataclasses.replace(settings, written=settings.written | {"optimizer": None})
+    settings = dataclasses.replace(settings, user_json=settings.user_json | {"optimizer": None})
     rule = UpdateRule.read(settings, Schedule(MUON_LEARNING_RATE, warmup=0, steps=2, weight_decay=0.0), optim)
     chunking = Chunking(micro_batch, micro_batch * model.context_length)
     step, _ = assemble(config, model, Workload.of(config, model), settings, chunking, rule, comm)
-    step.towers.hold_in_evaluation()
+    step.towers.stay_in_eval_mode()
     first_sample = comm.rank * settings.local_batch
     _step_until_applied(step, next(loader.batches([range(first_sample, first_sample + settings.local_batch)])), 1)
     masters = step.engine.masters
@@ -282,7 +282,7 @@ def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: 
     }
 
 
-def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
+def compare_with_plain_pytorch(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     """Runs the comparison with `pairs` on each rank. Rank 0 prints the errors, and returns them for --json."""
     config, settings = _shrink_run(config.with_default_model(), pairs, comm)
     model = starting_model(config)
@@ -303,9 +303,9 @@ def verdict(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     if comm.rank:
         return {}
 
-    bound = ERROR_BOUNDS[arithmetic(config, settings, comm.device)]
+    bound = ERROR_BOUNDS[matmul_precision(config, settings, comm.device)]
     passed = all(error <= bound for error in errors.values())
-    sizes = f"{settings.batch} pairs in chunks of {settings.micro}"
+    sizes = f"{settings.batch} pairs in chunks of {settings.micro_batch}"
     say(f"{model.name} on {comm.device.type}, {settings.describe()}, {sizes}")
     for number, (loss, plain_loss) in enumerate(losses, 1):
         say(f"step {number}: loss {loss:.6f}, plain PyTorch {plain_loss:.6f}")

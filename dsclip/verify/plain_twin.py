@@ -100,7 +100,7 @@ class PlainTwin:
 
     def _positive_groups(self, batch: Batch) -> Tensor:
         """Returns, for each pair, the index of the first pair linked to it by equal images, classes or captions."""
-        text_ids = batch.meaning_ids if self._workload.equal_captions else batch.label_ids
+        text_ids = batch.class_or_caption_ids if self._workload.equal_captions else batch.label_ids
         same_image = batch.image_ids[:, None] == batch.image_ids
         same_text = (text_ids[:, None] == text_ids) & (text_ids != 0)  # 0 means that the pair has no such id
         linked = same_image | same_text
@@ -142,7 +142,7 @@ class PlainTwin:
                 self._ema.embed(batch.pixels.whole(), batch.tokens) if self._ema else (images, texts)
             )
         keys = {"image": image_keys.detach(), "text": text_keys.detach()}
-        keys |= {"sample": batch.image_ids.to(self._device), "caption": batch.meaning_ids.to(self._device)}
+        keys |= {"sample": batch.image_ids.to(self._device), "caption": batch.class_or_caption_ids.to(self._device)}
         self._batch_keys = keys
         candidates = {name: torch.cat([new, self._queue.get(name, new[:0])]) for name, new in keys.items()}
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from dsclip.config import ModelConfig
-from dsclip.errors import library_call, require
+from dsclip.errors import as_user_error, require
+from dsclip.models.custom.dual_encoder import PythonTowers
+from dsclip.models.custom.model import build_custom_model
 from dsclip.models.formats import open_clip_folder, probe, transformers_folder
-from dsclip.models.own.dual_encoder import PythonTowers
-from dsclip.models.own.model import own_model
 
 FP32_BOUND = 1e-3
 """The allowed distance between unit-length embeddings. Another order of fp32 sums stays well below it."""
@@ -23,7 +23,7 @@ class _ReloadedTowers:
     """A user's own towers, loaded from a folder as `dsclip.load` would. It has the methods of `StockModel`."""
 
     def __init__(self, folder: Path, towers: PythonTowers) -> None:
-        self._model = own_model(ModelConfig(PythonTowers.of(towers.build, folder=str(folder))))
+        self._model = build_custom_model(ModelConfig(PythonTowers.from_function(towers.build, folder=str(folder))))
 
     def embeddings(self) -> torch.Tensor:
         return probe.embeddings(self._model, self._model.towers().eval())
@@ -40,7 +40,7 @@ def check_folder(folder: Path, flags: ModelConfig | None = None) -> float:
     `flags` name towers of a user's own.
     """
     path = folder / open_clip_folder.PROBE_FILE
-    with library_call(f"{path} is damaged"):
+    with as_user_error(f"{path} is damaged"):
         record = json.loads(path.read_bytes())
         expected, precision = torch.tensor(record["embeddings"]), record["precision"]
     require(expected.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")

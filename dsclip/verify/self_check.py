@@ -17,7 +17,7 @@ from dsclip.engine.zero.masters import MasterWeights
 from dsclip.errors import UserError
 from dsclip.step.step import Step
 from dsclip.step.terms.queue import QueueTerm
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 _DISTINCT_FILL_VALUES = 250  # bf16 holds whole numbers exactly up to 256
 
@@ -31,7 +31,7 @@ class SelfCheck:
     def __init__(self, step: Step) -> None:
         self._engine, self._masters = step.engine, step.engine.masters
         self._comm, self._phase = step.comm, step.phase
-        self.averages = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
+        self.emas = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
         self._first_update = step.engine.updates + 1
         self._has_checked_an_update = False
         self._without_gradient = dict(step.engine.trained_parameters)
@@ -55,7 +55,7 @@ class SelfCheck:
         names_by_rank = self._comm.exchange("unreached", local_names)
         if unreached := sorted(set(local_names).intersection(*names_by_rank)):
             raise UserError(
-                f"No gradient reaches {counted(len(unreached), 'parameter')} that should train: "
+                f"No gradient reaches {pluralize(len(unreached), 'parameter')} that should train: "
                 f"{', '.join(unreached[:4])}{', ...' if unreached[4:] else ''}\n"
                 "The model's code passes them by. Lock their tower, or train without --lora.rank if they are adapters. "
                 "In towers of your own, remove them or call requires_grad_(False) on them."
@@ -68,14 +68,14 @@ class SelfCheck:
             self._compare(masters.weights, "the weights")
             # That comparison could pass even with a wrong map: a 16-bit run has just filled its master weights
             # through the same map, and the EMA still equals the weights. So compare again with altered values.
-            for ema in self.averages:
-                with _temporarily_altered(masters, ema.weights), ema.in_towers():
+            for ema in self.emas:
+                with _temporarily_altered(masters, ema.weights), ema.swapped_into_towers():
                     self._compare(ema.weights, "the EMA")
-            if not self.averages:
+            if not self.emas:
                 with _temporarily_altered(masters, masters.weights):
-                    masters.compute_with(masters.weights)
+                    masters.copy_to_towers(masters.weights)
                     self._compare(masters.weights, "the weights")
-            masters.compute_with(masters.weights)  # the towers get the unaltered weights back
+            masters.copy_to_towers(masters.weights)  # the towers get the unaltered weights back
 
     def after_step(self, writes_weights: bool) -> None:
         """Checks the map if `writes_weights` says that a checkpoint or a model is about to be written.
@@ -94,8 +94,8 @@ class SelfCheck:
         has_unmapped_state = torch.tensor(int(self._masters.has_unmapped_state()))
         if self._comm.max(has_unmapped_state):  # on any rank
             _fail("misses some of the optimizer's state")
-        for ema in self.averages:
-            with ema.in_towers():
+        for ema in self.emas:
+            with ema.swapped_into_towers():
                 self._compare(ema.weights, "the EMA")
 
     def _compare(self, vectors: Sequence[Tensor], description: str) -> None:

@@ -37,14 +37,19 @@ def traced_memory(model: str) -> tuple[Column, str]:
     # These import webdataset, of which the process that runs open_clip's trainer needs another version.
     from dsclip import load_recipe
     from dsclip.engine.json.file import read_ds_config
-    from dsclip.engine.json.settings import resolve
+    from dsclip.engine.json.settings import resolve_settings
     from dsclip.memory.estimate import Estimator
     from dsclip.memory.search import default_chunking
     from scripts.benchmarks.shared import plain_step
 
     config, device = load_recipe("dynamic", {"model.name": model}), torch.device("cuda")
-    settings, estimator = resolve(read_ds_config(config.ds_config), 1, device, BATCH), Estimator.of(config, device)
-    recipe_peak = estimator.estimate(settings, default_chunking(settings, settings.micro, estimator.workload)).tensors
+    settings, estimator = (
+        resolve_settings(read_ds_config(config.ds_config), 1, device, BATCH),
+        Estimator.of(config, device),
+    )
+    recipe_peak = estimator.estimate(
+        settings, default_chunking(settings, settings.micro_batch, estimator.workload)
+    ).tensors
     peaks = {
         PLAIN: plain_step.traced_peak(model, plain_step.Techniques(mixed_precision=True), BATCH),
         DYNAMIC: recipe_peak,

@@ -20,8 +20,8 @@ from dsclip.data.find.resolver import open_dataset
 from dsclip.data.read.cache import Cache
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
+from dsclip.run.custom_parts import CustomParts
 from dsclip.run.identity import Identity
-from dsclip.run.own_parts import OwnParts
 from dsclip.run.spec import RunSpec
 
 
@@ -88,7 +88,7 @@ def started(source, began_as=None, **options):
     """The identity of a run that starts or resumes on this source."""
     config = TrainConfig(ds_config="cpu", data=DataConfig(str(source), workers=0, **options))
     config = with_flags(config, {"model.name": SMALL_MODEL})
-    spec = RunSpec.of(config, Path("run"), began_as or Identity(), OwnParts(), Comm())
+    spec = RunSpec.of(config, Path("run"), began_as or Identity(), CustomParts(), Comm())
     spec.training.close()
     if began_as:
         spec.identity.compare_with_saved(began_as, spec.training, Path("run"))
@@ -198,7 +198,7 @@ def test_a_disk_that_is_smaller_than_the_cache_makes_it_evict(tmp_path):
         target.write_bytes(bytes(100))
 
     cache = Cache(DataConfig(cache_dir=str(tmp_path)))
-    assert [cache.open(n, write_unless_four_are_there, os.path.getsize, bulky=True) for n in range(9)] == [100] * 9
+    assert [cache.open(n, write_unless_four_are_there, os.path.getsize, evictable=True) for n in range(9)] == [100] * 9
 
 
 def test_the_cache_is_not_listed_for_each_new_file(tmp_path, monkeypatch):
@@ -206,5 +206,5 @@ def test_the_cache_is_not_listed_for_each_new_file(tmp_path, monkeypatch):
     monkeypatch.setattr(Cache, "_copies", lambda cache: listings.append(1) or list_copies(cache))
     cache = Cache(DataConfig(cache_dir=str(tmp_path), cache_size="10kB"))
     for number in range(200):
-        cache.open(number, lambda target: target.write_bytes(bytes(100)), os.path.getsize, bulky=number % 4 > 0)
+        cache.open(number, lambda target: target.write_bytes(bytes(100)), os.path.getsize, evictable=number % 4 > 0)
     assert len(listings) < 10 and sum(path.stat().st_size for path in tmp_path.glob("copies/*")) <= 10_000

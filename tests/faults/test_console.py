@@ -18,7 +18,7 @@ WORK = """
 with open(sys.argv[1], "w") as result, progress_bar(2, "work") as bar:
     for _ in range(2):
         say("a line"), notice("a note"), bar.update()
-        with silenced():
+        with stdout_silenced():
             print("chatter")
     os.write(1, b"from a C library")
     result.write("done")
@@ -32,7 +32,7 @@ speaks_on_stdout = logging.getLogger("DeepSpeed")
 speaks_on_stdout.propagate = False
 speaks_on_stdout.addHandler(logging.StreamHandler(sys.stdout))
 speaks_on_stdout.setLevel(logging.INFO)
-with silenced():
+with stdout_silenced():
     for _ in range(2):
         warnings.warn("The NVIDIA driver on your system is too old")
         speaks_on_stdout.warning("a %s bucket", "small")

@@ -16,9 +16,9 @@ from support.resuming import assert_identical, checkpoints
 from support.samples import ds_config, steps, weights
 
 from dsclip import QueueConfig, TrainConfig
-from dsclip.run.health import Health
+from dsclip.run.health import HealthMonitor
+from dsclip.run.health_state import HealthState
 from dsclip.run.resumption import newest_healthy
-from dsclip.run.vitals import Vitals
 
 ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
 GOOD = {"optim.lr": 3e-3}
@@ -189,7 +189,7 @@ def test_a_filter_that_keeps_almost_nothing_stops_the_run_where_it_began(job):
 def test_a_drifting_queue_is_an_alarm_only_if_nothing_is_learnt(capsys, momentum, age, margin, advice):
     """The figures are those of dsclip-small on Flickr8k, with queues of 65,536 and 4,096."""
     spec = SimpleNamespace(config=TrainConfig(queue=QueueConfig(4096, momentum)), settings=None)
-    health = Health(spec, Vitals(1.0, margin=margin), saver=None)
+    health = HealthMonitor(spec, HealthState(1.0, margin=margin), saver=None)
     for step in range(150, 400):
         health._notice_stale_queue({"step": step, "queue_drift": 0.4, "queue_age": age or step / 2})
     said = capsys.readouterr().err

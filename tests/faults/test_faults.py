@@ -22,7 +22,7 @@ from support.samples import ds_config, pairs, steps, weights, write_shard
     ("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGSTOP)]
 )
 def test_a_dead_or_silent_rank_ends_the_other(job, victim, number):
-    """A stopped process is as silent as one behind a cut link. scripts/two_hosts.py cuts a real one."""
+    """A stopped process is as silent as one behind a cut link. The benchmark two_hosts.py cuts a real one."""
     _, ranks = running(job, timeout=5)
     ranks.signal(number, [victim])
     wait_until(lambda: not ranks.processes[1 - victim].is_alive(), "the survivor")
@@ -162,7 +162,7 @@ def _fail_in_an_update(changed_nothing, enter_again):
     error = UserError("The update failed.")
     error.changed_nothing = changed_nothing
     with supervised() as (_, supervisor):
-        supervisor.protect(4, lambda: "The state is saved.")
+        supervisor.enable_save_on_stop(4, lambda: "The state is saved.")
         with contextlib.suppress(UserError), supervisor.updating():
             raise error
         if enter_again:

@@ -44,7 +44,7 @@ def _fail_once_in_each_step(folder, points, failing_rank):
         return update(step, pending)
 
     def failing_step(run, batches, number):
-        run.step.use(marks["chunking"])  # so that there is always a leaner one
+        run.step.set_chunking(marks["chunking"])  # so that there is always a leaner one
         marks.pop("end", None)
         first, tried = Gpu.allocations + 1, folder / f"tried-{number}"
         if number > 2 and run.step.comm.rank == failing_rank and not tried.exists():
@@ -142,9 +142,9 @@ def _chunks_fail_above(images, when):
     """Memory runs out in any chunk of more images: "always", "from step 2" or "in evaluation"."""
     simulate_gpu()
     from dsclip.engine.zero.runtime import Engine
-    from dsclip.memory.fitting import Fitting
+    from dsclip.memory.retry import OutOfMemoryRetry
 
-    encode, rehearse, rehearsed = Engine.encode, Fitting.rehearse, []
+    encode, rehearse, rehearsed = Engine.encode, OutOfMemoryRetry.rehearse, []
 
     def failing(engine, side, inputs):
         evaluating = rehearsed and not engine.deepspeed.module.training
@@ -153,7 +153,7 @@ def _chunks_fail_above(images, when):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return encode(engine, side, inputs)
 
-    Engine.encode, Fitting.rehearse = failing, lambda fitting: rehearsed.append(rehearse(fitting))
+    Engine.encode, OutOfMemoryRetry.rehearse = failing, lambda fitting: rehearsed.append(rehearse(fitting))
 
 
 def test_the_rehearsal_finds_the_fit_and_a_later_start_tries_the_plan_again(job):

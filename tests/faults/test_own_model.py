@@ -63,7 +63,7 @@ def _replace_and_die(folder, calls):
             os._exit(0)
 
     files.flush_to_disk = count
-    with files.drafted(folder) as draft:
+    with files.atomic_write(folder) as draft:
         draft.mkdir()
         lay_out(draft, dict.fromkeys("abc", "new"))
 
@@ -126,14 +126,14 @@ def test_mpirun_starts_one_job(job):
 def _add_an_idle_parameter():
     from dsclip.models.loading import load
 
-    create = load._create
+    create = load._create_clip
 
     def with_idle(*arguments):
         clip = create(*arguments)
         clip.visual.transformer.resblocks[0].ln_1.idle = torch.nn.Parameter(torch.zeros(3))
         return clip
 
-    load._create = with_idle
+    load._create_clip = with_idle
 
 
 @pytest.mark.parametrize("stage", [0, 3])

@@ -32,7 +32,7 @@ def _impatient():
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(remote, "PATIENCE", 0.1)
+    monkeypatch.setattr(remote, "MAX_OUTAGE_SECONDS", 0.1)
 
 
 def test_a_run_through_a_faulty_server_equals_the_one_from_disk(job, shards):
@@ -188,6 +188,6 @@ def _matching(pattern, keys):
     os.environ.update(keys)
     remote.FIRST_PAUSE = remote.LONGEST_PAUSE = 0.01
     try:
-        return remote.matching(pattern, 5)
+        return remote.expand_glob(pattern, 5)
     except UserError as error:
         return str(error)

@@ -21,11 +21,11 @@ from support.samples import OFFLOAD, WEIGHTS, contents, ds_config, weights
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
-from dsclip.migrate.repair import harm_to, upgrade_saved
-from dsclip.migrate.round_robin import Harm, RoundRobin, harm
+from dsclip.migrate.repair import harm_to_checkpoint, repair_before_reading
+from dsclip.migrate.round_robin import Harm, RoundRobin, harm_to_run
 from dsclip.migrate.runs import repair_for_resuming, upgrade_checkpoints
 from dsclip.models.loading.weights import read_weights
-from dsclip.storage.checkpoint import Checkpoint, Damaged, write_manifest
+from dsclip.storage.checkpoint import Checkpoint, DamagedCheckpoint, write_manifest
 from dsclip.storage.run_folder import RunFolder
 
 STEP_3 = "run/checkpoints/step-000000003"
@@ -63,7 +63,7 @@ def is_repaired(stored):
 def test_a_run_is_repaired_once_whichever_part_is_opened(stored, opened, capsys):
     assert not is_right(Checkpoint(stored / STEP_3).tensors("weights"), stored)
     assert not is_right(weights(stored / "run/model"), stored)
-    upgrade_saved(stored / opened)
+    repair_before_reading(stored / opened)
     assert is_repaired(stored) and capsys.readouterr().err.count("had scrambled") == 3
     before = contents(stored)
     assert is_right(read_weights(stored / "run/best" / WEIGHTS), stored)
@@ -113,7 +113,7 @@ def test_a_damaged_checkpoint_gets_no_new_checksums(stored):
     whole = file.read_bytes()
     file.write_bytes(whole[:-1] + b"?")
     upgrade(stored / "run")
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedCheckpoint):
         Checkpoint(stored / STEP_3).verify()
     file.write_bytes(whole)
     upgrade(stored / "run")
@@ -146,7 +146,7 @@ def test_it_exports_and_resumes_as_the_run_without_the_key(stored):
 )
 def test_the_manifest_tells_what_the_key_did(stored, changes, outcome):
     assert {None: "unharmed", Harm.SAVES: "repaired", Harm.TRAINING: "damaged"}[
-        harm_to(record(stored, changes))
+        harm_to_checkpoint(record(stored, changes))
     ] == outcome
 
 
@@ -168,7 +168,7 @@ def _train_as_the_first_release(runs):
     from dsclip.storage import checkpoint, run_folder
     from dsclip.verify.self_check import SelfCheck
 
-    keys.VERDICTS["zero_optimization.round_robin_gradients"] = keys.Passed(bool)
+    keys.VERDICTS["zero_optimization.round_robin_gradients"] = keys.PassedOn(bool)
     checkpoint.write_manifest.__defaults__, run_folder.FORMATS, live = (1,), {}, []
     SelfCheck._compare = lambda *_: None
     Scoring.is_due = lambda self, step: step == 0  # so that best/ is the starting model
@@ -189,8 +189,8 @@ def test_what_real_deepspeed_scrambles_is_read_as_the_towers_held_it(job):
     live = on_ranks(3, _train_as_the_first_release, [words(flags) for flags in runs])[0]
     for (config, expected), flags, held in zip(cases, runs, live, strict=True):
         checkpoint = Checkpoint(flags["out"] / "checkpoints/step-000000001")
-        assert harm(checkpoint.manifest["identity"], flags["out"]) == expected, config
-        upgrade_saved(flags["out"])
+        assert harm_to_run(checkpoint.manifest["identity"], flags["out"]) == expected, config
+        repair_before_reading(flags["out"])
         found = Checkpoint(checkpoint.folder).tensors("weights")
         assert all(torch.equal(found[name].to(tensor.dtype), tensor) for name, tensor in held.items()), config
         best = read_weights(flags["out"] / "best" / WEIGHTS)
@@ -201,7 +201,7 @@ def test_a_scrambled_model_without_a_checkpoint_is_named(stored):
     shutil.rmtree(stored / "run/checkpoints")
     assert json.loads((stored / "run/run.json").read_text())["finished"]
     with pytest.raises(UserError, match="kept no checkpoint to repair it by"):
-        upgrade_saved(stored / "run/model")
+        repair_before_reading(stored / "run/model")
 
 
 @given(st.lists(st.lists(st.integers(8, 40), min_size=1, max_size=7), min_size=1, max_size=3), st.integers(2, 4))
@@ -231,11 +231,11 @@ def test_a_live_run_is_not_repaired_under_its_writer(stored):
     Ranks(1, _hold, stored / "run").wait_for("holding")
     with pytest.raises(UserError, match="Another live run"):
         read_weights(stored / "run/best" / WEIGHTS)
-    assert harm_to(Checkpoint(stored / STEP_3))
+    assert harm_to_checkpoint(Checkpoint(stored / STEP_3))
 
 
 def test_a_copied_checkpoint_is_repaired_without_touching_its_neighbours(stored):
     copy = shutil.copytree(stored / STEP_3, stored / "home/project/copy")
-    upgrade_saved(copy)
+    repair_before_reading(copy)
     assert is_right(Checkpoint(copy).tensors("weights"), stored)
     assert all(path.is_relative_to(copy) for path in contents(stored / "home"))

@@ -65,9 +65,9 @@ def test_planted_copies_are_skipped_and_no_other_image_is(job, seed, size, world
 
 
 def _probe_nothing():
-    from dsclip.data.find import sides
+    from dsclip.data.find import train_eval
 
-    sides.MOST_ROWS_AN_IMAGE = 0
+    train_eval.MAX_TRAINING_TO_SCORED_RATIO = 0
 
 
 def test_a_run_that_turns_out_to_draw_mostly_copies_stops(job):

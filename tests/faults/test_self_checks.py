@@ -45,13 +45,13 @@ def _two_gains_of_one_confused(patch):
 
 
 def _swapping_does_nothing(patch):
-    patch.setattr("dsclip.engine.zero.masters.MasterWeights.compute_with", lambda *_: None)
+    patch.setattr("dsclip.engine.zero.masters.MasterWeights.copy_to_towers", lambda *_: None)
 
 
 def _round_robin_reaches_deepspeed(patch):
-    from dsclip.engine.json.keys import VERDICTS, Passed
+    from dsclip.engine.json.keys import VERDICTS, PassedOn
 
-    patch.setitem(VERDICTS, "zero_optimization.round_robin_gradients", Passed(bool))
+    patch.setitem(VERDICTS, "zero_optimization.round_robin_gradients", PassedOn(bool))
 
 
 def _errors(cases):
@@ -86,7 +86,7 @@ def _confused_weights(masters):
 
 
 def _no_swap(masters):
-    masters.compute_with = lambda _: None
+    masters.copy_to_towers = lambda _: None
 
 
 def _stray_state(masters):
@@ -100,7 +100,7 @@ def _break_in_step(number, fault, patch=None):
 
     def update_and_break(self, pending):
         metrics = update(self, pending)
-        if pending.number == number:
+        if pending.step_number == number:
             fault(self.engine.masters)
         return metrics
 
@@ -144,7 +144,7 @@ def _errors_pass_through_the_swap(runs):
     results = []
 
     def trial(self, writes_weights):
-        masters, ema = self._masters, self.averages[0]
+        masters, ema = self._masters, self.emas[0]
         trained = [weights.clone() for weights in masters.weights]
 
         def outcome():
@@ -155,7 +155,7 @@ def _errors_pass_through_the_swap(runs):
             return in_place, unchanged, masters.mismatches(masters.weights)
 
         assert masters.mismatches(ema.weights)
-        with pytest.raises(Fault), ema.in_towers():
+        with pytest.raises(Fault), ema.swapped_into_towers():
             _fail()
         results.append(outcome())
         if masters._stage:  # in the middle of the swap, where DeepSpeed copies the weights
@@ -167,7 +167,7 @@ def _errors_pass_through_the_swap(runs):
                 _fail(copy(*given))
 
             setattr(masters._zero, name, copy_and_fail_once)
-            with pytest.raises(Fault), ema.in_towers():
+            with pytest.raises(Fault), ema.swapped_into_towers():
                 pass
             results.append(outcome())
 

@@ -17,7 +17,7 @@ from support.resuming import ADAM, LIVELY, assert_identical, checkpoints
 from support.samples import ds_config, steps
 
 from dsclip.dist.stopping import STOP_SIGNALS
-from dsclip.dist.supervisor import _alive
+from dsclip.dist.supervisor import _is_alive
 from dsclip.storage.run_folder import stream_rows
 
 
@@ -53,7 +53,7 @@ def _idle_with_a_worker(ignored):
     signal.signal(signal.SIGWINCH, lambda *_: None)  # as a library might
     with supervised() as (_, supervisor), Workers(lambda: "The worker lives, and the state is saved.", 1) as workers:
         workers.start()()
-        supervisor.protect(0, lambda: workers.start()())
+        supervisor.enable_save_on_stop(0, lambda: workers.start()())
         print("ready", flush=True)
         time.sleep(1000)
 
@@ -162,10 +162,10 @@ def test_a_signal_to_the_launcher_saves(job, name, world, number, send):
         wait_until(lambda: (flags["out"] / "metrics.jsonl").exists() or top.poll() is not None, "a step")
         family += top.children(recursive=True)
         send(top.pid, number)
-        wait_until(lambda: not any(map(_alive, family)), "the ranks")
+        wait_until(lambda: not any(map(_is_alive, family)), "the ranks")
         assert len(family) > 2 * world and int(checkpoints(flags["out"])[-1].name[5:]) == len(steps(flags["out"]))
     finally:
-        for process in filter(_alive, family + (top.children(recursive=True) if _alive(top) else [])):
+        for process in filter(_is_alive, family + (top.children(recursive=True) if _is_alive(top) else [])):
             process.kill()
         top.wait()
 

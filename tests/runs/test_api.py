@@ -54,14 +54,14 @@ def test_fit_from_a_config(tmp_path):
 
 def _fit_with_a_slow_second_rank(flags):
     from dsclip.cli.parsing import parse
-    from dsclip.dist.comm import join
+    from dsclip.dist.comm import join_ranks
     from dsclip.run.model_writer import ModelWriter
 
     def check(writer, stock=ModelWriter.check):
-        join().store = SlowStore(join().store, 0.3)
+        join_ranks().store = SlowStore(join_ranks().store, 0.3)
         stock(writer)
 
-    if join().rank:
+    if join_ranks().rank:
         ModelWriter.check = check
     dsclip.fit(parse("train", words(flags))[0])
     os._exit(0)

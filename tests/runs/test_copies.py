@@ -14,7 +14,7 @@ from support.sources import lay_out
 
 from dsclip.dist.comm import Comm
 from dsclip.objective import similarity
-from dsclip.objective.groups import groups_of
+from dsclip.objective.groups import positive_groups
 
 KEYS = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=2, max_size=12)
 
@@ -23,7 +23,7 @@ KEYS = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=2, m
 def test_groups_and_their_similarities_equal_the_dense_ones(keys):
     columns = torch.tensor(keys).T
     expected = reference.linked(*([key or object() for key in column.tolist()] for column in columns))
-    same, groups = expected[:, None] == expected, groups_of(list(columns), Comm())
+    same, groups = expected[:, None] == expected, positive_groups(list(columns), Comm())
     found = torch.zeros(len(keys)) if groups is None else groups
     assert torch.equal(((found[:, None] == found) & (found != 0)).fill_diagonal_(True), same)
     images, texts = unit(len(keys), 4), unit(len(keys), 4)

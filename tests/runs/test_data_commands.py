@@ -69,8 +69,8 @@ def test_pack_shuffles_resizes_and_counts(tmp_path):
 def _slow_images():
     from dsclip.cli import pack
 
-    reduced = pack.reduced
-    pack.reduced = lambda *arguments: time.sleep(0.03) or reduced(*arguments)
+    downscaled_jpeg = pack.downscaled_jpeg
+    pack.downscaled_jpeg = lambda *arguments: time.sleep(0.03) or downscaled_jpeg(*arguments)
 
 
 def test_an_interrupted_pack_shows_no_shard_and_goes_on(tmp_path):

@@ -13,9 +13,9 @@ from support.reference import assert_same_update
 from support.samples import OFFLOAD, ds_config, steps, weights
 
 from dsclip.config import OptimConfig
-from dsclip.config.values import flattened
-from dsclip.engine.json.keys import ALIASES, VERDICTS, Block, Ignored, Passed, Refused
-from dsclip.engine.json.settings import resolve
+from dsclip.config.values import flatten_dict
+from dsclip.engine.json.keys import ALIASES, VERDICTS, Block, Ignored, PassedOn, Refused
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError
@@ -35,7 +35,7 @@ def merged(config, more):
 
 
 def for_engine(config):
-    return flattened(resolve(config, 2, CPU).for_engine(8, 10**9))
+    return flatten_dict(resolve_settings(config, 2, CPU).for_engine(8, 10**9))
 
 
 class Spy(dict):
@@ -96,7 +96,7 @@ def test_every_key_that_deepspeed_knows_has_a_verdict():
 
 
 def unusual(verdict):
-    return False if verdict.usual is True else 7
+    return False if verdict.harmless is True else 7
 
 
 @pytest.mark.parametrize("kind", [Ignored, Refused])
@@ -111,7 +111,7 @@ def test_a_key_that_is_not_passed_on_is_named_and_never_reaches_deepspeed(kind, 
                 for_engine(config)
         else:
             assert for_engine(config) == for_engine(base) and f'"{path}"' in capsys.readouterr().err
-        for harmless in (verdict.usual, {"enabled": False, "level": 2}, None, "auto"):
+        for harmless in (verdict.harmless, {"enabled": False, "level": 2}, None, "auto"):
             assert for_engine(merged(base, nested(path, harmless))) == for_engine(base), path
             assert capsys.readouterr().err == "" or path == "tensor_parallel.autotp_size"  # its block is named
 
@@ -151,12 +151,12 @@ def test_any_value_under_any_key_is_taken_or_named(value):
         *blocks, key = path.split(".")
         functools.reduce(lambda block, name: block.setdefault(name, {}), blocks, config)[key] = value
         try:
-            settings = resolve(config, 2, CPU)
+            settings = resolve_settings(config, 2, CPU)
             rule = UpdateRule.read(settings, Schedule(1e-3, 1, 4, 0.1), OptimConfig())
         except UserError as error:
             assert key in str(error) or blocks[-1] in str(error), (path, str(error))
         else:
-            assert settings.for_engine(8, 10**6) and rule.averages() >= 2 and 0 <= rule.schedule.peak < 2, path
+            assert settings.for_engine(8, 10**6) and rule.states_per_weight() >= 2 and 0 <= rule.schedule.peak < 2, path
 
 
 _BUCKETS = {"reduce_bucket_size": 3000, "allgather_bucket_size": 2000}
@@ -192,8 +192,8 @@ _LAYOUTS = [
 
 
 def test_the_layouts_below_hold_every_key_that_is_passed_on():
-    tried = {path for config in _LAYOUTS for path in resolve(config, 2, CPU).passed}
-    assert {path for path, verdict in VERDICTS.items() if isinstance(verdict, Passed)} <= tried
+    tried = {path for config in _LAYOUTS for path in resolve_settings(config, 2, CPU).passed_on}
+    assert {path for path, verdict in VERDICTS.items() if isinstance(verdict, PassedOn)} <= tried
 
 
 class Interrupted(Exception):
@@ -230,7 +230,7 @@ def test_keys_that_are_passed_on_equal_the_plain_twin_through_a_save_and_a_resum
     on_ranks(1 if ON_CUDA else 2, _stop_and_resume, [words(flags) for flags in runs])
     expected, losses = reference.train(job, steps=3, lr=0.02, queue=40)
     for config, flags in zip(layouts, runs, strict=True):
-        bound = {"fp32": 2e-4, "fp16": 2e-2, "bf16": 1e-1}[resolve(config, 2, CPU).precision]
+        bound = {"fp32": 2e-4, "fp16": 2e-2, "bf16": 1e-1}[resolve_settings(config, 2, CPU).precision]
         assert "resuming after step 2" in (flags["out"] / "run.json").read_text()
         assert [row["loss"] for row in steps(flags["out"])] == pytest.approx(losses, rel=bound / 5), config
         assert_same_update(job, flags["out"], expected, bound)

@@ -67,10 +67,10 @@ def _forbid_decoding_and_the_towers():
 def _only_for_the_report(data):
     import inspect
 
-    from dsclip.data.transform import _Choices
+    from dsclip.data.transform import _RandomChoices
 
     assert any(frame.function == "_thumbnail" for frame in inspect.stack())
-    return reference.opened(data), _Choices(None, False, [])
+    return reference.opened(data), _RandomChoices(None, False, [])
 
 
 def test_a_second_run_decodes_nothing_and_its_model_is_whole(job, towers):

@@ -14,7 +14,7 @@ from support.samples import ds_config, encoded, image, pairs, rows, steps, write
 from support.sources import delimited, lay_out
 
 from dsclip.evaluate.ranking import chance_of_hit
-from dsclip.evaluate.scores import best_of
+from dsclip.evaluate.scores import best_evaluation_index
 
 NAMES = ("dog", "cats", "boat", "snow")
 
@@ -139,4 +139,4 @@ def test_a_score_stands_beside_its_chance_and_its_count(job):
 
 def test_the_loss_breaks_a_tie():
     tied = [{"zero_shot_top1": 1.0, "zero_shot_loss": loss} for loss in (0.4, 0.1, 0.2)]
-    assert best_of([*tied, {"zero_shot_top1": 0.9, "zero_shot_loss": 0.01}]) == 1
+    assert best_evaluation_index([*tied, {"zero_shot_top1": 0.9, "zero_shot_loss": 0.01}]) == 1

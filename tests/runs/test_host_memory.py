@@ -48,7 +48,7 @@ def plain_batches(source, size, count):
 @example(30, 4, 1.0, 0, 7, 2)
 def test_any_buffer_gives_the_same_pixels_also_after_a_pass_breaks_off(size, piece, kept, ahead, chunk, workers):
     pieces = math.ceil(size / piece)
-    small = BufferPlan(size, piece, round(kept * pieces), min(ahead, pieces), streamed=2)
+    small = BufferPlan(size, piece, round(kept * pieces), min(ahead, pieces), streamed_pieces=2)
     with tempfile.TemporaryDirectory() as folder:
         shard, cuts = awkward_shard(Path(folder, "a.tar")), spans(size, chunk)
         with closing(Loader(reader_of(shard), size, workers, small)) as loader:
@@ -63,17 +63,21 @@ def test_any_buffer_gives_the_same_pixels_also_after_a_pass_breaks_off(size, pie
 
 @given(st.integers(0, 10**5), st.integers(1, 10**5), st.integers(0, 32))
 def test_a_buffer_keeps_to_its_budget_and_never_holds_two_large_batches(images, size, workers):
-    least, found = BufferPlan.within(0, size, workers), BufferPlan.within(images, size, workers)
+    least, found = BufferPlan.for_capacity(0, size, workers), BufferPlan.for_capacity(images, size, workers)
     assert found.images <= max(images, least.images) and least.images <= max(1100, 65 * 64)
-    assert found.kept == sum(map(found.keeps, range(found.pieces)))
-    assert BufferPlan.within(math.inf, size, workers).images <= 1.41 * (size + least.piece) + 2 * max(least.images, 64)
+    assert found.kept_pieces == sum(map(found.keeps, range(found.pieces)))
+    assert BufferPlan.for_capacity(math.inf, size, workers).images <= 1.41 * (size + least.piece_size) + 2 * max(
+        least.images, 64
+    )
 
 
 def test_the_next_batch_is_loaded_as_the_last_pass_frees_rows(tmp_path):
     write_shards(tmp_path, [40])
-    with closing(Loader(reader_of(tmp_path), 20, 0, BufferPlan(20, 2, kept=10, ahead=4, streamed=1))) as loader:
-        started, start = [], loader.start
-        loader.start = lambda positions, *rest: started.append(positions.start) or start(positions, *rest)
+    with closing(
+        Loader(reader_of(tmp_path), 20, 0, BufferPlan(20, 2, kept_pieces=10, preloaded_pieces=4, streamed_pieces=1))
+    ) as loader:
+        started, start = [], loader.start_reading
+        loader.start_reading = lambda positions, *rest: started.append(positions.start) or start(positions, *rest)
         batch = next(loader.batches([range(20), range(20, 40)]))
         batch.pixels.whole()
         assert started == list(range(0, 28, 2))
@@ -106,7 +110,7 @@ def _fit_keeping(runs, on_gpu=False):
     if on_gpu:
         simulate_gpu()
     for kept, flags in runs:
-        BufferPlan.within = lambda _, size, workers, kept=kept: BufferPlan(
+        BufferPlan.for_capacity = lambda _, size, workers, kept=kept: BufferPlan(
             size, 3, round(kept * math.ceil(size / 3)), 1, 2
         )
         fit_all([flags])

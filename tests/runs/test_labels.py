@@ -14,7 +14,7 @@ from support.samples import ds_config, pairs, write_model, write_tar
 
 from dsclip.config import DataConfig
 from dsclip.data.find.resolver import open_dataset
-from dsclip.dist.comm import join
+from dsclip.dist.comm import join_ranks
 from dsclip.errors import UserError
 from dsclip.objective.infonce import infonce
 
@@ -22,14 +22,19 @@ NAMES = ["big_boat", "cats", "red dog"]
 
 
 def _grouped_losses_on_this_rank():
-    comm = join()
+    comm = join_ranks()
     torch.manual_seed(0)
     for tile, drop in ((5, 0), (64, 0), (3, 0.4)):
         leaves = [unit(24, WIDTH), unit(24, WIDTH), torch.tensor(math.log(20)), torch.tensor(-3.0)]
         images, texts, log_scale, bias = (leaf.requires_grad_() for leaf in leaves)
         groups, kept = torch.randint(4, (24,)) * 2**40, torch.rand(24) >= drop
-        own = [comm.own(images.detach()), comm.own(texts.detach()), log_scale.detach().exp()]
-        options = {"comm": comm, "relevant": comm.own(kept) if drop else None, "tile": tile, "groups": comm.own(groups)}
+        own = [comm.local_rows(images.detach()), comm.local_rows(texts.detach()), log_scale.detach().exp()]
+        options = {
+            "comm": comm,
+            "relevant": comm.local_rows(kept) if drop else None,
+            "tile": tile,
+            "groups": comm.local_rows(groups),
+        }
         logits = log_scale.exp() * images[kept] @ texts[kept].T
         dense = reference.grouped_loss(logits, groups[kept])
         assert_equals_dense(infonce(*own, **options), dense, leaves[:3], comm)

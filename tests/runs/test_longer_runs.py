@@ -9,7 +9,7 @@ from support.harness import start
 from support.reference import CONSTANT
 from support.samples import ds_config, rows, steps, weights
 
-from dsclip.evaluate.scores import best_of
+from dsclip.evaluate.scores import best_evaluation_index
 
 
 def rates(out):
@@ -94,7 +94,7 @@ def test_an_extended_wsd_run_has_the_best_of_the_steps_that_it_keeps(job):
     whole = job.train(steps=12, **options)
 
     evaluations = [row for row in rows(out) if "scored_on" in row]
-    assert _with_scores(out)["scores"]["step"] == evaluations[best_of(evaluations)]["step"] == 4
+    assert _with_scores(out)["scores"]["step"] == evaluations[best_evaluation_index(evaluations)]["step"] == 4
     assert (out / "examples.json").read_text() == (whole / "examples.json").read_text()
     torch.testing.assert_close(weights(out / "best"), weights(whole / "best"), rtol=0, atol=0)
     torch.testing.assert_close(weights(out / "best-decayed"), decayed, rtol=0, atol=0)

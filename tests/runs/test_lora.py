@@ -21,7 +21,7 @@ from dsclip import LoraConfig, ModelConfig, UserError
 from dsclip.cli.export import run as export
 from dsclip.cli.options import ExportConfig
 from dsclip.config import TrainConfig
-from dsclip.data.load.batch import HeldPixels
+from dsclip.data.load.batch import TensorPixels
 from dsclip.models import lora
 from dsclip.models.formats import peft_folder
 from dsclip.models.loading.starting_model import starting_model
@@ -90,10 +90,10 @@ def test_the_replay_sees_the_same_dropout_also_through_checkpointing(tmp_path, n
     )
     towers, upstream = model.towers(), torch.randn(6, model.embed_dim)
     pixels, tokens = torch.randint(256, (6, 16, 16, 3), dtype=torch.uint8), model.tokenizer(["a red dog"] * 6)
-    chunks = {"image": PixelChunks(HeldPixels(pixels), 2, pixels.device), "text": ReadyChunks(tokens, 2)}
+    chunks = {"image": PixelChunks(TensorPixels(pixels), 2, pixels.device), "text": ReadyChunks(tokens, 2)}
     found = []
     for checkpointed, keep in ((0, 3), (1, 0)):
-        towers.checkpoint(checkpointed, checkpointed)
+        towers.set_checkpointing(checkpointed, checkpointed)
         passes = [TowerPass(partial(towers, side), chunks[side]) for side in chunks]
         texts = [tower.embed(keep) for tower in passes][1]
         replay([(tower, upstream) for tower in passes], backward)

@@ -67,11 +67,11 @@ def test_every_registered_tag_gets_its_activation_and_preprocessing(monkeypatch)
         made, registered = open_clip.get_pretrained_cfg(name, tag), open_clip.get_model_config(name)
         if "audio_cfg" in registered or "multimodal_cfg" in registered:
             with pytest.raises(UserError, match=r"captioner|audio"):
-                load_model(ModelConfig(name, tag), weights=False)
+                load_model(ModelConfig(name, tag), with_weights=False)
             refused += 1
             continue
         assert made.keys() <= {"url", "hf_hub", "quick_gelu", *vars(open_clip.transform.PreprocessCfg())}, (name, tag)
-        model, quick = load_model(ModelConfig(name, tag), weights=False), made.get("quick_gelu", False)
+        model, quick = load_model(ModelConfig(name, tag), with_weights=False), made.get("quick_gelu", False)
         assert any(isinstance(module, QuickGELU) for module in model.clip.modules()) == quick, (name, tag)
         assert model.architecture | {"quick_gelu": quick} == registered | {"quick_gelu": quick}
         assert model.architecture.get("quick_gelu", False) == quick
@@ -268,7 +268,7 @@ def test_a_timm_tower_keeps_its_preprocessing():
 def test_a_bug_of_dsclips_own_is_not_blamed_on_the_user(monkeypatch):
     monkeypatch.setattr(load, "_with_overrides", lambda *_: {}["typo"])
     with pytest.raises(KeyError, match="typo"):
-        load_model(ModelConfig("dsclip-small"), weights=False)
+        load_model(ModelConfig("dsclip-small"), with_weights=False)
 
 
 def test_the_folders_readme_prepares_images_as_training_does(model, tmp_path):

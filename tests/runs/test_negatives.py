@@ -10,13 +10,13 @@ from support.losses import WIDTH, sigmoid_loss, unit
 from support.reference import assert_same_update
 from support.samples import ds_config, pairs, steps, write_model
 
-from dsclip.dist.comm import join
+from dsclip.dist.comm import join_ranks
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import HardNegatives
 
 
 def _losses_on_this_rank():
-    comm = join()
+    comm = join_ranks()
     torch.manual_seed(0)
     for tile, drop, has_groups in ((5, 0, False), (64, 0, True), (3, 0.4, True), (7, 0.4, False)):
         leaves = [unit(12, WIDTH), unit(12, WIDTH), unit(18, WIDTH), torch.tensor(math.log(20)), torch.tensor(-3.0)]
@@ -26,17 +26,17 @@ def _losses_on_this_rank():
             torch.rand(12) >= drop,
             torch.rand(18) > 0.3,
         )
-        own = [comm.own(images.detach()), comm.own(texts.detach()), log_scale.detach().exp()]
-        options = {"comm": comm, "relevant": comm.own(kept) if drop else None, "tile": tile}
-        options["groups"] = comm.own(groups) if has_groups else None
-        options["negatives"] = HardNegatives(comm.own(wrong.detach()), comm.own(counted))
+        own = [comm.local_rows(images.detach()), comm.local_rows(texts.detach()), log_scale.detach().exp()]
+        options = {"comm": comm, "relevant": comm.local_rows(kept) if drop else None, "tile": tile}
+        options["groups"] = comm.local_rows(groups) if has_groups else None
+        options["negatives"] = HardNegatives(comm.local_rows(wrong.detach()), comm.local_rows(counted))
         for found, added in ((infonce(*own, **options), None), (sigmoid_loss(*own, bias.detach(), **options), bias)):
             embeddings = images[kept], texts[kept], wrong[counted]
             dense = reference.loss_with_negatives(*embeddings, log_scale.exp(), added, groups[kept])
             *rows, of_scale, of_bias = torch.autograd.grad(dense, leaves, materialize_grads=True)
             scalars = [found.loss, found.log_scale_gradient, torch.as_tensor(found.bias_gradient)]
             torch.testing.assert_close(scalars, [dense, of_scale, of_bias], rtol=1e-4, atol=3e-5)
-            expected = dict(zip(("image", "text", "negatives"), map(comm.own, rows), strict=True))
+            expected = dict(zip(("image", "text", "negatives"), map(comm.local_rows, rows), strict=True))
             torch.testing.assert_close(found.gradients, expected, rtol=1e-4, atol=3e-5)
 
 

@@ -8,18 +8,18 @@ from support.losses import WIDTH, assert_equals_dense, check_in_batch, unit
 from support.reference import keyed_loss
 
 from dsclip.config import FilterConfig
-from dsclip.dist.comm import Comm, join
+from dsclip.dist.comm import Comm, join_ranks
 from dsclip.models.towers.pair import SIDES
 from dsclip.objective.infonce import infonce
 from dsclip.objective.queue import Keys, Queue
 from dsclip.objective.queue_loss import QueueLoss
-from dsclip.objective.relevance import most_similar
+from dsclip.objective.relevance import filter_by_similarity
 
 pytestmark = pytest.mark.cuda
 
 
 def _losses_on_this_rank():
-    comm, masks = join(), 0
+    comm, masks = join_ranks(), 0
     torch.manual_seed(0)
     for tile, drop in ((5, 0), (64, 0), (3, 0.5), (7, 0.95)):
         check_in_batch(comm, 24, tile, 30.0, drop)
@@ -30,10 +30,14 @@ def _losses_on_this_rank():
             leaves = [unit(12, WIDTH), unit(12, WIDTH), torch.tensor(3.0)]
             images, texts, log_scale = (leaf.requires_grad_() for leaf in leaves)
             columns = [unit(12, WIDTH), unit(12, WIDTH), torch.randint(30, (12,)), torch.randint(30, (12,))]
-            image_keys, text_keys, *ids = (comm.own(column).to(comm.device) for column in columns)
+            image_keys, text_keys, *ids = (comm.local_rows(column).to(comm.device) for column in columns)
             keys = Keys({"image": image_keys, "text": text_keys}, *ids)
-            queries = [comm.own(side.detach()).to(comm.device) for side in (images, texts)]
-            kept = most_similar((queries[0] * queries[1]).sum(1), FilterConfig(share=share), comm) if share else None
+            queries = [comm.local_rows(side.detach()).to(comm.device) for side in (images, texts)]
+            kept = (
+                filter_by_similarity((queries[0] * queries[1]).sum(1), FilterConfig(share=share), comm)
+                if share
+                else None
+            )
             loss = QueueLoss(
                 keys, queue.negatives(draw, step), torch.tensor(3.0).exp().to(comm.device), comm, kept, tile=5
             )

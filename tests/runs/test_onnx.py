@@ -76,7 +76,7 @@ def test_a_trained_model_embeds_alike_without_torch(job, kind):
 
 @pytest.mark.slow
 def test_a_large_tower_has_its_weights_beside_it_and_an_index_knows_the_export(tmp_path, model, monkeypatch):
-    monkeypatch.setattr(onnx_folder, "MOST_INLINE_BYTES", 2**20)  # between the tiny model's two towers
+    monkeypatch.setattr(onnx_folder, "MAX_INLINE_BYTES", 2**20)  # between the tiny model's two towers
     export(ExportConfig(str(model), str(tmp_path / "onnx"), "onnx"))
     assert [path.name for path in (tmp_path / "onnx").glob("*.data")] == ["text.onnx.data"]
     assert_equals_dsclip(tmp_path, model)
@@ -101,8 +101,10 @@ def test_each_family_is_exported_or_told_why_not(tmp_path, family):
 
 
 def _spoil_the_preprocessing():
-    fitted = onnx_encoder._fitted
-    onnx_encoder._fitted = lambda picture, **settings: fitted(picture, **settings | {"interpolation": "bilinear"})
+    fitted = onnx_encoder._resize_to_fit
+    onnx_encoder._resize_to_fit = lambda picture, **settings: fitted(
+        picture, **settings | {"interpolation": "bilinear"}
+    )
 
 
 def _without_onnxruntime():
@@ -130,7 +132,9 @@ SIDES = st.integers(1, 90)
 def test_the_exported_preprocessing_gives_the_same_pixels(size, target, mode, interpolation, library):
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8))
     expected = Transform(*target, Image.Resampling[interpolation.upper()], mode, 7, library).fit(picture)
-    np.testing.assert_array_equal(onnx_encoder._fitted(picture, *target, mode, interpolation, 7, library), expected)
+    np.testing.assert_array_equal(
+        onnx_encoder._resize_to_fit(picture, *target, mode, interpolation, 7, library), expected
+    )
 
 
 ODD_TEXTS = [
@@ -152,14 +156,14 @@ def test_the_tokenizers_file_gives_the_same_tokens(real_data, name):
 
     from dsclip import DataConfig
     from dsclip.data.find.resolver import open_dataset
-    from dsclip.models.loading.transformers_models import as_trained
+    from dsclip.models.loading.transformers_models import lowercased_for_siglip2
 
     try:
         tokenizer = open_clip.SimpleTokenizer() if name == "clip" else HFTokenizer(name, 64)
     except OSError:
         pytest.skip("the model hub cannot be reached")
     if "siglip" in name:
-        tokenizer.clean_fn, tokenizer.tokenizer = str, as_trained(tokenizer.tokenizer)
+        tokenizer.clean_fn, tokenizer.tokenizer = str, lowercased_for_siglip2(tokenizer.tokenizer)
         assert isinstance(tokenizer.tokenizer, transformers.SiglipTokenizer | transformers.Siglip2Tokenizer)
     dataset = open_dataset(f"{real_data}/flickr8k/test::split=all", DataConfig(workers=0))
     texts = ODD_TEXTS + [caption for number in range(200) for caption in dataset.read(number).captions]

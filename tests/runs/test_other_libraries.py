@@ -81,7 +81,7 @@ def test_an_open_clip_model_is_exported_for_sentence_transformers(tmp_path, mode
 
 
 def _leave_out_the_repairs():
-    tokenizer_file._repairs = lambda library: []
+    tokenizer_file._ftfy_steps = lambda library: []
 
 
 def test_an_export_whose_tokenizer_cleans_otherwise_is_not_kept(tmp_path, model):

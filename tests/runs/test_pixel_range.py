@@ -91,10 +91,10 @@ def test_packed_shards_keep_the_range_for_the_model(tmp_path):
 
 def test_transformers_format_keeps_the_range(tmp_path):
     model = load_model(ModelConfig(name=str(published.write_model(tmp_path / "clip", "clip"))))
-    model.keep_pixel_range(PixelRange(-160, 240, is_window=True))
+    model.set_pixel_range(PixelRange(-160, 240, is_window=True))
     (tmp_path / "saved").mkdir()
     transformers_folder.write(tmp_path / "saved", model, model.state_dict())
-    assert load_model(ModelConfig(name=str(tmp_path / "saved")), weights=False).pixel_range == (-160, 240, True)
+    assert load_model(ModelConfig(name=str(tmp_path / "saved")), with_weights=False).pixel_range == (-160, 240, True)
 
 
 def png_of_16_bit_rgb(values):
@@ -131,7 +131,7 @@ def odd_files(tmp_path):
 )
 def test_the_onnx_encoder_sees_deep_images_and_damaged_exif_as_training_does(odd_files, levels, unfitting):
     transform, encoder = Transform(16, 16, pixel_range=levels), object.__new__(onnx_encoder.Encoder)
-    encoder.settings = {"image": transform.resizing()} | (levels.record() if levels else {})
+    encoder.settings = {"image": transform.resize_settings()} | (levels.record() if levels else {})
     for path in odd_files:
         if path.stem in unfitting:
             with pytest.raises(BadSample, match="do not fit"):

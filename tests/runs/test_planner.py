@@ -29,15 +29,15 @@ from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import resolve
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.errors import UserError
 from dsclip.memory import forecast
 from dsclip.memory.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.host import plan_host
 from dsclip.memory.layouts import DECODES_PER_SECOND, ranked_plans
-from dsclip.memory.search import FLOPS
+from dsclip.memory.speed_model import FLOPS
 from dsclip.memory.timing import LoaderTiming, StepTiming
-from dsclip.memory.trace import ROWS, LiveBytes, faked
+from dsclip.memory.trace import TRACED_ROWS, LiveBytes, fake_tensors
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.objective.queue import Queue
 from dsclip.step.passes.chunks import Chunking
@@ -208,10 +208,10 @@ SIMULATED = [(MOSTLY_STATE, case) for case in layouts("state", 1)] + [
 
 def _compare_on_a_simulated_gpu(case):
     simulate_gpu()
-    from dsclip.memory.fitting import Fitting
+    from dsclip.memory.retry import OutOfMemoryRetry
 
     if case.model.endswith("state"):  # its steps meet the same peaks, in less than half the time
-        Fitting.rehearse = lambda fitting: None
+        OutOfMemoryRetry.rehearse = lambda fitting: None
     return compare(case)
 
 
@@ -239,10 +239,10 @@ def test_the_prediction_holds_where_short_captions_make_one_chunk(tmp_path):
 
 def _bytes_between_steps(runs):
     simulate_gpu()
-    from dsclip.memory.fitting import Fitting
+    from dsclip.memory.retry import OutOfMemoryRetry
     from dsclip.run.loop import Run
 
-    held, Fitting.rehearse = [], lambda fitting: None
+    held, OutOfMemoryRetry.rehearse = [], lambda fitting: None
     Run.finish = lambda run: held.append(torch.cuda.memory_allocated() - before)
     for flags in runs:
         gc.collect()
@@ -256,7 +256,7 @@ def test_the_state_that_two_ranks_hold_is_as_planned(job):
     zero = {"reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
     configs = [ds_config(4, 2, stage, zero, optimizer=None) for stage in (0, 1, 3)]
     estimator = Estimator.of(TrainConfig(model=ModelConfig(name=str(job.model))), torch.device("cuda"))
-    planned = [estimator.states(resolve(config, 2, estimator.device)) for config in configs]
+    planned = [estimator.zero_memory(resolve_settings(config, 2, estimator.device)) for config in configs]
     held = on_ranks(2, _bytes_between_steps, [words(job.flags(config, save__keep=0)) for config in configs])[0]
     assert held == pytest.approx([sum(each.resident.values()) for each in planned], rel=0.1)
 
@@ -267,16 +267,16 @@ def _graphs_under_autocast():
     torch.nn.functional.scaled_dot_product_attention = lambda q, k, v, **_: q * k[:, :, :1] * v[:, :, :1]
     estimator = Estimator.of(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
     config = ds_config(torch_autocast={"enabled": True, "dtype": "bfloat16"})
-    planned = estimator.footprint("image", resolve(config, 1, estimator.device)).kept(ROWS)
+    planned = estimator.footprint("image", resolve_settings(config, 1, estimator.device)).graph_bytes(TRACED_ROWS)
 
     torch.set_autocast_enabled("cuda", True)
     torch.set_autocast_dtype("cuda", torch.bfloat16)
-    with torch.device("cuda"), faked(estimator.towers):
-        pixels = torch.zeros(ROWS, 224, 224, 3, dtype=torch.uint8)
+    with torch.device("cuda"), fake_tensors(estimator.towers):
+        pixels = torch.zeros(TRACED_ROWS, 224, 224, 3, dtype=torch.uint8)
         with LiveBytes() as counter:
             embeddings = estimator.towers("image", pixels)
         assert embeddings.is_cuda
-        return planned, int(counter.live @ (1, ROWS))
+        return planned, int(counter.live @ (1, TRACED_ROWS))
 
 
 def test_autocast_is_traced_as_torch_does_it_on_cuda():
@@ -287,12 +287,14 @@ def test_autocast_is_traced_as_torch_does_it_on_cuda():
 def test_short_captions_and_pinned_blocks_are_counted():
     estimator = Estimator.of(TrainConfig(model=ModelConfig(name="ViT-B-32")), torch.device("cuda"))
     config = ds_config(32768, 8, 1, OFFLOAD, bf16={"enabled": True})
-    estimate = estimator.estimate(resolve(config, 1, estimator.device), Chunking(8, 1024 * 77))
+    estimate = estimator.estimate(resolve_settings(config, 1, estimator.device), Chunking(8, 1024 * 77))
     # Flash attention's backward pass allocates this for a chunk's 4,096 short captions, and no trace shows it.
     workspace = torch.empty(4096, 128, 8, 64, dtype=torch.float32, device="meta").nbytes
     assert workspace < estimate.margin - CUDA_CONTEXT_BYTES < workspace + estimate.tensors / 8
     # The towers' 351 MB and 254 MB of master weights take blocks of 512 and 256 MiB.
-    assert estimator.states(resolve(config, 1, estimator.device)).host["fp32 master weights"] == 768 * 2**20
+    assert (
+        estimator.zero_memory(resolve_settings(config, 1, estimator.device)).host["fp32 master weights"] == 768 * 2**20
+    )
 
 
 def test_the_plan_counts_the_steps_and_warns_of_too_few(job, capsys):
@@ -329,7 +331,7 @@ def test_a_forecast_worked_by_hand(monkeypatch, workers, seconds_a_step, cores):
     """600 pairs take the model 3 s and the loader 2 s. Workers with cores of their own load meanwhile."""
     monkeypatch.setattr(forecast, "cores_per_rank", lambda: 8)
     estimator = Estimator.of(TrainConfig().with_default_model(), torch.device("cuda"))
-    (chosen, *_) = ranked_plans(estimator, [resolve(ds_config(600, 600), 1, estimator.device)], 20 * GIB)
+    (chosen, *_) = ranked_plans(estimator, [resolve_settings(ds_config(600, 600), 1, estimator.device)], 20 * GIB)
     timings = StepTiming(chosen.chunking, False, 3.0, 0.0), LoaderTiming(300, workers, [], 0)
     found = forecast._measured(chosen, *timings, estimator.device).figures(3600)
     assert (found["hours"], found["cores_needed"]) == (pytest.approx(seconds_a_step), cores)
@@ -337,7 +339,7 @@ def test_a_forecast_worked_by_hand(monkeypatch, workers, seconds_a_step, cores):
 
 def test_a_real_loader_holds_and_decodes_what_the_plan_says(job, monkeypatch):
     config = TrainConfig(model=ModelConfig(str(job.model)), data=DataConfig(str(job.shard), workers=0))
-    model, settings = starting_model(config), resolve(ds_config(1024, 64), 1, torch.device("cpu"))
+    model, settings = starting_model(config), resolve_settings(ds_config(1024, 64), 1, torch.device("cpu"))
     planning = partial(plan_host, config, Workload.of(config, model), settings, {}, 64, 0)
     least = planning(0).total
     plan = planning((least + 400 * 16 * 16 * 3) / 0.9)

@@ -94,7 +94,7 @@ def _passes_and_averages(flags):
     from dsclip.step.step import Step
     from dsclip.step.terms.ema import EmaEncoders
 
-    rows, averaged, forward, follow = {"image": 0, "text": 0}, [], Towers.forward, EmaEncoders.follow
+    rows, averaged, forward, follow = {"image": 0, "text": 0}, [], Towers.forward, EmaEncoders.update
 
     def counting(self, side, inputs):
         rows[side] += len(inputs) * bool(stepping)
@@ -111,7 +111,7 @@ def _passes_and_averages(flags):
         return pending
 
     stepping, gradient = [], Step.gradient
-    Towers.forward, EmaEncoders.follow, Step.gradient = counting, measuring, in_step
+    Towers.forward, EmaEncoders.update, Step.gradient = counting, measuring, in_step
     fit(parse("train", words(flags))[0])
     return rows, averaged
 

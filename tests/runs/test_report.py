@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 from support.harness import ROOT, dsclip, shell, start
 from support.samples import VAL_PAIRS, ds_config, rows, write_model, write_shard
 
-from dsclip.evaluate.scores import merit
+from dsclip.evaluate.scores import ranking_key
 from dsclip.report.charts import COLOURS, GREY
 from dsclip.report.page import page as report_page
 
@@ -56,7 +56,7 @@ def test_the_page_is_self_contained_and_captions_stay_text(report, tmp_path):
         page = Page(file.read())
     check(page)
     before, end = (row for row in rows(tmp_path / "a") if "loss" not in row)
-    best = end if merit(end) > merit(before) else before
+    best = end if ranking_key(end) > ranking_key(before) else before
     answer = [text for text in page.texts if text.strip()]
     answer = answer[answer.index(f"{tmp_path / 'a'}: Before") :]
     recalls = [f"{row['text_to_image_R@1']:.1%}" for row in (before, best, end)]

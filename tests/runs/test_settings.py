@@ -9,7 +9,7 @@ from support.harness import ROOT, dsclip, start
 from support.samples import ds_config, steps, weights, write_model
 
 from dsclip.config import OptimConfig
-from dsclip.engine.json.settings import resolve
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError
@@ -47,7 +47,7 @@ CPU, ON = torch.device("cpu"), {"enabled": True}
 )
 def test_a_json_that_would_train_wrongly_is_refused_with_the_key(changes, message):
     with pytest.raises(UserError, match=message):
-        UpdateRule.read(resolve(ds_config() | changes, 2, CPU), Schedule(1e-3, 0, 10, 0.1), OptimConfig())
+        UpdateRule.read(resolve_settings(ds_config() | changes, 2, CPU), Schedule(1e-3, 0, 10, 0.1), OptimConfig())
 
 
 def test_hugging_face_style_auto_trains(job):

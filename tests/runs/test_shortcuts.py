@@ -20,7 +20,7 @@ def _count_work(runs, on_gpu=False):
     if on_gpu:
         simulate_gpu()
     from dsclip.data import transform
-    from dsclip.memory.fitting import Fitting
+    from dsclip.memory.retry import OutOfMemoryRetry
     from dsclip.models.towers.pair import Towers
     from dsclip.run.loop import Run
 
@@ -37,7 +37,7 @@ def _count_work(runs, on_gpu=False):
     transform.decode = lambda *given, **named: current.update(["decoded"]) or decode(*given, **named)
     Run._take_step = counting
     if not on_gpu:
-        Fitting.rehearse = lambda fitting: None
+        OutOfMemoryRetry.rehearse = lambda fitting: None
     for flags in runs:
         counts.append(Counter())
         fit_all([words(flags)])

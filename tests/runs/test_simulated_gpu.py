@@ -73,7 +73,7 @@ def _waits_in_second_steps(runs):
     simulate_gpu()
     from pretend_cuda import Gpu
 
-    from dsclip.memory.fitting import Fitting
+    from dsclip.memory.retry import OutOfMemoryRetry
     from dsclip.run.loop import Run
 
     take_step, waits = Run._take_step, []
@@ -84,7 +84,7 @@ def _waits_in_second_steps(runs):
         waits.extend([Gpu.waits.total()] if number == 2 else [])
         return row
 
-    Run._take_step, Fitting.rehearse = counting, lambda fitting: None
+    Run._take_step, OutOfMemoryRetry.rehearse = counting, lambda fitting: None
     fit_all(runs)
     return waits
 
@@ -131,7 +131,7 @@ def _stop_while_gpu_calls_are_noted(log):
     simulate_gpu()
     import torch
 
-    from dsclip.run.health import Health
+    from dsclip.run.health import HealthMonitor
 
     def set_device(device):
         with open(log, "a") as file:
@@ -140,7 +140,7 @@ def _stop_while_gpu_calls_are_noted(log):
             print(os.environ["RANK"], role, device, file=file)
 
     torch.cuda.set_device = set_device
-    Health.check_step = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+    HealthMonitor.check_step = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_the_threads_that_stage_and_that_save_on_a_stop_use_their_ranks_gpu(job):

@@ -9,7 +9,7 @@ from support.samples import RESNET, ds_config, steps, write_model
 
 from dsclip.config import ModelConfig, SmallImagesConfig, TrainConfig
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import resolve
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.memory.cost import run_cost
 from dsclip.memory.estimate import Estimator
 from dsclip.step.passes.chunks import Chunking
@@ -45,7 +45,7 @@ def test_a_size_or_a_tower_that_cannot_work_is_refused(job):
 
 def test_the_planner_covers_both_sizes():
     device, chunking = torch.device("cuda"), Chunking(256, 256 * 77)
-    settings = resolve(read_ds_config("24gb-bf16"), 1, device)
+    settings = resolve_settings(read_ds_config("24gb-bf16"), 1, device)
     full, small = (
         Estimator.of(TrainConfig(model=ModelConfig("ViT-S-16"), small_images=SmallImagesConfig(size, 0.75)), device)
         for size in (None, 112)

@@ -40,7 +40,7 @@ def test_later_chunks_are_gathered_on_another_thread_while_one_computes():
 def _break_off_and_fail():
     simulate_gpu()
     from dsclip.errors import UserError
-    from dsclip.memory.fitting import release_memory
+    from dsclip.memory.retry import release_memory
     from dsclip.step.passes.staging import staged
 
     device, may_finish, finished = torch.device("cuda", 0), threading.Event(), []
@@ -71,7 +71,9 @@ def _fit_decoding_again(flags):
     simulate_gpu()
     from dsclip.data.load.buffer import BufferPlan
 
-    BufferPlan.within = lambda images, rows, workers: BufferPlan(rows, piece=2, kept=0, ahead=0, streamed=1)
+    BufferPlan.for_capacity = lambda images, rows, workers: BufferPlan(
+        rows, piece_size=2, kept_pieces=0, preloaded_pieces=0, streamed_pieces=1
+    )
     fit_all([flags])
 
 

@@ -99,13 +99,13 @@ def test_both_folders_are_checked_at_zero_3_in_bf16_and_a_changed_one_fails(job)
 def _write_the_wrong_activation():
     from dsclip.models.formats import open_clip_folder
 
-    describe = open_clip_folder.describe
+    describe = open_clip_folder.write_description
 
     def wrongly(folder, model):
         model.architecture["quick_gelu"] = True
         describe(folder, model)
 
-    open_clip_folder.describe = wrongly
+    open_clip_folder.write_description = wrongly
 
 
 def test_a_failed_check_is_an_error_on_every_rank_and_keeps_the_checkpoint(job):

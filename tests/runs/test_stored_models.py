@@ -8,7 +8,7 @@ from support.harness import ROOT, dsclip, start
 from support.samples import WEIGHTS, weights
 
 from dsclip.config import ModelConfig
-from dsclip.embeddings.origin import same_towers
+from dsclip.embeddings.provenance import matching_towers
 from dsclip.models.loading.load import load_model
 
 
@@ -35,8 +35,14 @@ def test_its_index_gains_fingerprints_and_still_matches_its_onnx_export(tmp_path
     def manifest():
         return json.loads((stored / "index/embeddings.json").read_text())
 
-    assert (same_towers(own_model, manifest()), same_towers(other_model, manifest())) == ({"image", "text"}, set())
+    assert (matching_towers(own_model, manifest()), matching_towers(other_model, manifest())) == (
+        {"image", "text"},
+        set(),
+    )
     dsclip("embed data.tgz", {"model.name": "start", "out": "index"}, cwd=stored)
-    assert (same_towers(own_model, manifest()), same_towers(other_model, manifest())) == ({"image", "text"}, {"image"})
+    assert (matching_towers(own_model, manifest()), matching_towers(other_model, manifest())) == (
+        {"image", "text"},
+        {"image"},
+    )
     start("search index dog", {"model": other}, cwd=stored).refused("is not the model")
     assert json.loads((stored / "onnx/preprocess.json").read_text())["model_key"] == manifest()["model_key"]

@@ -13,16 +13,16 @@ from support.scoring import DEPTHS, stock_embeddings
 from support.sources import delimited, lay_out, parquet
 
 from dsclip.config import DataConfig, EvalConfig
-from dsclip.data.find.sides import open_sides
-from dsclip.dist.comm import Comm, join
+from dsclip.data.find.train_eval import open_train_eval_data
+from dsclip.dist.comm import Comm, join_ranks
 from dsclip.errors import UserError
 from dsclip.evaluate import ranking
-from dsclip.evaluate.scores import RECALLS
+from dsclip.evaluate.scores import RECALL_NAMES
 
 
 def sides(*sources, comm=None, fraction=0.25):
     """The images on each side."""
-    both = open_sides(
+    both = open_train_eval_data(
         DataConfig(list(map(str, sources)), workers=0, val_fraction=fraction), EvalConfig(), comm or Comm()
     )
     return [
@@ -49,7 +49,7 @@ def _sides_in_short_messages(source):
     from dsclip.data.find import survey
 
     survey.MESSAGE_CHARACTERS = 20
-    comm = join()
+    comm = join_ranks()
     if comm.rank:  # a slow rank still polls the store when the first one is done
         comm.store = SlowStore(comm.store, 0.02)
     return sides(source, comm=comm)
@@ -72,7 +72,7 @@ def test_a_run_holds_out_names_overlap_and_scores_each_source(job):
     row, name = rows(flags["out"])[-1], f"{job.shard.stem}-held-out"
     assert (row["other/val_pictures"], row[f"{name}/val_pictures"]) == (38, len(held_out))
     alone = dsclip(f"evaluate {flags['out']}/model --json", {"data.train": job.shard, "data.val_fraction": 0.3}).json
-    for recall in RECALLS:
+    for recall in RECALL_NAMES:
         assert row[f"{name}/{recall}"] == alone[recall]
         assert row[recall] == pytest.approx((row[f"other/{recall}"] + alone[recall]) / 2)
 
@@ -106,12 +106,12 @@ def test_an_equal_caption_is_a_hit_and_every_container_scores_alike(job):
     found = dsclip(f"evaluate {job.model} --json", {"data.val": sources}, world=2)
     assert "--eval.equal_captions false" in found.text
     for name in ("folder", "shard", "table", "rows"):
-        assert [found.json[f"{name}/{recall}"] for recall in RECALLS] == pytest.approx(
+        assert [found.json[f"{name}/{recall}"] for recall in RECALL_NAMES] == pytest.approx(
             dense_recalls(similarities, equal)
         )
         assert found.json[f"{name}/val_pictures"] == 24
     published = dsclip(f"evaluate {job.model} --json", {"data.val": sources[1], "eval.equal_captions": False}).json
-    assert [published[recall] for recall in RECALLS] == pytest.approx(dense_recalls(similarities, own))
+    assert [published[recall] for recall in RECALL_NAMES] == pytest.approx(dense_recalls(similarities, own))
     assert published["text_to_image_R@1"] < found.json["text_to_image_R@1"]
 
 

@@ -13,16 +13,16 @@ QUEUE = {"queue__size": 40}
 def _verdicts(cases):
     from dsclip.cli import verify
     from dsclip.cli.parsing import parse
-    from dsclip.dist.comm import join
+    from dsclip.dist.comm import join_ranks
 
-    comm, verdicts = join(), []
+    comm, verdicts = join_ranks(), []
     allow_fp16()
     for fault, flags in cases:
         config = parse("verify", flags)[0]
         with pytest.MonkeyPatch.context() as patch:
             if fault:
                 fault(patch)
-            verdicts.append(verify.verdict(config, config.pairs, comm))
+            verdicts.append(verify.compare_with_plain_pytorch(config, config.pairs, comm))
     return verdicts
 
 
@@ -55,7 +55,7 @@ def _halved_learning_rate(patch):
 
 
 def _ema_stands_still(patch):
-    patch.setattr("dsclip.step.terms.ema.EmaEncoders.follow", lambda *_: None)
+    patch.setattr("dsclip.step.terms.ema.EmaEncoders.update", lambda *_: None)
 
 
 def _queue_stays_empty(patch):

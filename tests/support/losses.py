@@ -25,7 +25,7 @@ def assert_equals_dense(contrast, loss, leaves, comm):
     """`leaves` are the images, the texts, the log of the scale and perhaps the bias."""
     images, texts, *scalars = torch.autograd.grad(loss, leaves)
     found = [contrast.loss, *contrast.gradients.values(), contrast.log_scale_gradient, contrast.bias_gradient]
-    for ours, dense in zip(found, [loss, comm.own(images), comm.own(texts), *scalars], strict=False):
+    for ours, dense in zip(found, [loss, comm.local_rows(images), comm.local_rows(texts), *scalars], strict=False):
         torch.testing.assert_close(ours.cpu(), dense, rtol=1e-4, atol=3e-5)
 
 
@@ -33,9 +33,9 @@ def check_in_batch(comm, pairs, tile, scale, drop):
     leaves = [unit(pairs, WIDTH), unit(pairs, WIDTH), torch.tensor(math.log(scale)), torch.tensor(-3.0)]
     images, texts, log_scale, bias = (leaf.requires_grad_() for leaf in leaves)
     kept = (torch.rand(pairs) >= drop).index_fill(0, torch.tensor(0), True)
-    own = [comm.own(side.detach()).to(comm.device) for side in (images, texts)]
+    own = [comm.local_rows(side.detach()).to(comm.device) for side in (images, texts)]
     own.append(torch.tensor(scale, device=comm.device))
-    options = {"comm": comm, "relevant": comm.own(kept).to(comm.device) if drop else None, "tile": tile}
+    options = {"comm": comm, "relevant": comm.local_rows(kept).to(comm.device) if drop else None, "tile": tile}
     dense = ClipLoss()(images[kept], texts[kept], log_scale.exp())
     assert_equals_dense(infonce(*own, **options), dense, leaves[:3], comm)
     dense = SigLipLoss()(images[kept], texts[kept], log_scale.exp(), bias)

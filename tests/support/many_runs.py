@@ -8,12 +8,12 @@ import torch
 
 from dsclip import fit
 from dsclip.cli.parsing import parse
-from dsclip.dist.comm import join
+from dsclip.dist.comm import join_ranks
 from support.harness import allow_fp16
 
 
 def fit_all(runs):
-    join()
+    join_ranks()
     allow_fp16()
     for flags in runs:
         fit(parse("train", flags)[0])

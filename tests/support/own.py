@@ -12,7 +12,7 @@ from torch import nn
 from dsclip import DualEncoder, UserError, clip_loss, fit
 from dsclip.cli.parsing import parse
 from dsclip.data.order import Order
-from dsclip.utils.seeds import derive_seed, seeded, seeded_everywhere
+from dsclip.utils.seeds import derive_seed, seeded, seeded_host_generators
 from support import reference
 from support.harness import allow_fp16, words
 
@@ -90,7 +90,7 @@ def plain_twin(job, parts, ranks_by_step, batch, micro, lr):
     All of a step is one graph. It is built chunk by chunk only so that dropout draws what it does in the run.
     """
     if "towers" in parts:
-        with seeded_everywhere(0):
+        with seeded_host_generators(0):
             model, tokenizer = _Plain(parts["towers"]()), tokenize
         transform = open_clip.image_transform(SIZE, is_train=False, mean=[0.5] * 3, std=[0.5] * 3)
     else:

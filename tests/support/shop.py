@@ -48,7 +48,7 @@ def assert_same_index(found, expected):
 
 def killed_after_pieces(count=None):
     """For `before`: a piece is 8 samples, and the process is killed when it has encoded `count` of them."""
-    indexing.PIECE, add, added = 8, IndexWriter.add_embeddings, []
+    indexing.SAMPLES_PER_PIECE, add, added = 8, IndexWriter.add_embeddings, []
 
     def adding(*given):
         added.append(add(*given))

@@ -14,7 +14,7 @@ from support.manual import meanings
 
 import dsclip
 from dsclip.cli import main
-from dsclip.cli.parsing import COMMANDS, _normalised, flag_types, parse
+from dsclip.cli.parsing import COMMANDS, _normalise_flags, flag_types, parse
 from dsclip.errors import UserError
 from dsclip.models.names import check_model_flags
 
@@ -83,7 +83,7 @@ def test_every_released_flag_and_name_works_or_has_its_upgrade_step(path):
             del flags[gone]
         for flag, values in flags.items():
             for value in values:
-                assert _normalised([f"--{flag}", value], types, None)
+                assert _normalise_flags([f"--{flag}", value], types, None)
                 assert _accepts(types[flag], value), (command, flag, value)
     for name, arguments in released["python"].items():
         public = getattr(dsclip, name)

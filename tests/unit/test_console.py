@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from dsclip.errors import UserError, first_line, library_call
+from dsclip.errors import UserError, as_user_error, first_line
 from dsclip.utils.units import format_epochs, format_speed
 
 
 def test_a_librarys_error_is_one_line_with_its_cause():
     assert first_line(RuntimeError("Errors in loading:\n\tMissing key a\n\tMissing key b")).endswith(": Missing key a")
-    with pytest.raises(UserError, match=r"^It failed: the key 'width' is unknown"), library_call("It failed"):
+    with pytest.raises(UserError, match=r"^It failed: the key 'width' is unknown"), as_user_error("It failed"):
         {}["width"]
 
 

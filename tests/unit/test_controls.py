@@ -14,7 +14,7 @@ def test_augmentations_are_seeded_and_each_does_its_own_part():
 
     def views(fit=None, **flags):
         plain = Transform(16, 16, resize_mode={"pad": "longest"}.get(fit, "shortest"))
-        transform = plain.augmenting(DataConfig(**flags), ModelConfig(fit=fit))
+        transform = plain.with_augmentation(DataConfig(**flags), ModelConfig(fit=fit))
         seen = [transform(wide, random.Random(seed)) for seed in (*range(12), 0)]
         scanned, used = random.Random(0), random.Random(0)
         transform.decode(wide, scanned), transform(wide, used)

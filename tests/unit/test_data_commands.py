@@ -6,7 +6,7 @@ import pytest
 from support.sources import counted_source
 
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.load.bad_samples import BadSampleWatch, crowding, too_many_bad
+from dsclip.data.load.bad_samples import BadSampleWatch, find_bad_cluster, too_many_bad
 
 
 def stops_training(dataset, bad, batch, seed):
@@ -36,6 +36,6 @@ BAD_SAMPLES = {
 def test_check_and_training_agree_on_bad_samples(case):
     sources, bad, is_too_many = BAD_SAMPLES[case]
     dataset = Dataset(sources, window=2)
-    assert bool(too_many_bad(len(bad), len(dataset), 0.05) or crowding(dataset, list(bad), 0.05)) == is_too_many
+    assert bool(too_many_bad(len(bad), len(dataset), 0.05) or find_bad_cluster(dataset, list(bad), 0.05)) == is_too_many
     # Where bad samples crowd together, the seed decides. Data that passes must never stop a run.
     assert any(stops_training(dataset, set(bad), 32, seed) for seed in range(8)) == is_too_many

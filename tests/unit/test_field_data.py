@@ -18,7 +18,7 @@ from dsclip.config import DataConfig
 from dsclip.data.find.resolver import Purpose, open_dataset
 from dsclip.data.images import decode, open_image
 from dsclip.data.sample import BadSample
-from dsclip.data.tools.packing import reduced
+from dsclip.data.tools.packing import downscaled_jpeg
 from dsclip.errors import UserError
 
 
@@ -129,7 +129,7 @@ DEEP = {
 def test_deep_pixels_keep_their_contrast_and_a_dark_image_stays_dark(tmp_path, levels):
     lay_out(tmp_path, {f"{n}.png": DEEP[levels](grey) for n, grey in enumerate(GREYS)})
     lay_out(tmp_path, {f"{n}.txt": f"scan number {n}" for n in range(6)})
-    assert open_dataset(str(tmp_path), DataConfig(workers=0)).sources[0].spelled().endswith(f"::pixels={levels}")
+    assert open_dataset(str(tmp_path), DataConfig(workers=0)).sources[0].as_flag_value().endswith(f"::pixels={levels}")
     for (shown, _), grey in zip(read(tmp_path), GREYS, strict=True):
         assert abs(np.asarray(decode(open_image(shown)), int)[..., 0] - grey).max() <= 1
 
@@ -154,7 +154,7 @@ def test_damaged_exif_spoils_no_image(kind):
     for exif, turns in ((b"Exif\0\0" + bytes(16), 0), (_exif_with_a_tag_of_the_wrong_type(6), -1)):
         data = encoded(image(0), kind, exif=exif)
         assert np.array_equal(decode(open_image(data)), np.rot90(stored, turns))
-        assert open_image(reduced(data, 100, 90)).size == np.rot90(stored, turns).shape[1::-1]
+        assert open_image(downscaled_jpeg(data, 100, 90)).size == np.rot90(stored, turns).shape[1::-1]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

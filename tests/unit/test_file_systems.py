@@ -18,9 +18,9 @@ def failing(number):
 
 
 def write_folder(target, text):
-    with files.drafted(target) as draft:
+    with files.atomic_write(target) as draft:
         draft.mkdir()
-        with files.with_usual_mode(draft / "weights"):
+        with files.umask_permissions(draft / "weights"):
             (draft / "weights").write_text(text)
 
 
@@ -49,20 +49,20 @@ def test_a_failed_fsync_keeps_the_old_files_and_names_the_new(tmp_path, monkeypa
     monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     with pytest.raises(OSError) as failed:
         write_folder(tmp_path / "best", "new")
-    assert "weights: No space left on device. The disk is full" in files.explained(failed.value)
+    assert "weights: No space left on device. The disk is full" in files.explain_error(failed.value)
     assert (tmp_path / "best/weights").read_text() == "old"
 
 
 def test_an_error_of_the_file_system_says_where_and_what_to_do():
-    said = files.explained(OSError(errno.EROFS, os.strerror(errno.EROFS), "/data/runs"))
+    said = files.explain_error(OSError(errno.EROFS, os.strerror(errno.EROFS), "/data/runs"))
     assert said.startswith("/data/runs: Read-only") and "can be written to" in said and "Errno" not in said
-    assert files.explained(OSError("our own words")) == "our own words"
+    assert files.explain_error(OSError("our own words")) == "our own words"
 
 
 def test_a_lock_has_one_holder_at_a_time(tmp_path):
-    with files.locked(tmp_path / "lock"), pytest.raises(files.Locked), files.locked(tmp_path / "lock", 0):
+    with files.file_lock(tmp_path / "lock"), pytest.raises(files.LockHeld), files.file_lock(tmp_path / "lock", 0):
         pass
-    with files.locked(tmp_path / "lock", 0):
+    with files.file_lock(tmp_path / "lock", 0):
         pass
 
 
@@ -73,4 +73,4 @@ def test_without_locks_only_the_user_can_rule_out_a_second_writer(tmp_path, monk
     monkeypatch.setenv("DSCLIP_WITHOUT_LOCKS", "1")
     assert files.try_lock(0, tmp_path, failing(number))
     with pytest.raises(UserError, match=r"a local disk with --data\.cache_dir"):
-        files.try_lock(0, tmp_path, failing(number), elsewhere="--data.cache_dir")
+        files.try_lock(0, tmp_path, failing(number), folder_flag="--data.cache_dir")

@@ -14,7 +14,7 @@ from support.harness import ROOT, SLOW
 from support.samples import WEIGHTS, weights, write_model
 
 from dsclip.config import ModelConfig, TrainConfig
-from dsclip.config.values import flattened
+from dsclip.config.values import flatten_dict
 from dsclip.migrate import models as old_records
 from dsclip.models.formats import open_clip_folder
 from dsclip.models.formats.fingerprint import fingerprints, starting_fingerprints
@@ -101,7 +101,7 @@ def test_a_resized_tower_is_known_by_its_weights_before_resizing(tmp_path, monke
 
     _round_otherwise(monkeypatch)
     elsewhere = load_model(config)
-    (name, *_) = elsewhere.computed
+    (name, *_) = elsewhere.derived_tensors
     assert not torch.equal(elsewhere.state_dict()[name], model.state_dict()[name])
     assert fingerprints(elsewhere) == first
     elsewhere.state_dict()[name].add_(1e-3)  # as training does
@@ -153,8 +153,8 @@ def test_an_older_runs_config_is_told_from_what_loading_changes(tmp_path, family
     model = load_model(ModelConfig(name=str(folder), **overrides))
 
     def differences(config):
-        then = flattened(config, "model.")
-        now = old_records.old_config_now(then, model)
+        then = flatten_dict(config, "model.")
+        now = old_records.config_in_old_format(then, model)
         return {key for key in then | now if then.get(key) != now.get(key)}
 
     assert differences(config) == set()

@@ -14,7 +14,7 @@ from dsclip.cli.parsing import parse
 from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.resolver import open_dataset
-from dsclip.data.find.sides import open_sides
+from dsclip.data.find.train_eval import open_train_eval_data
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
@@ -80,7 +80,7 @@ def test_weights_that_make_no_sense_are_refused(typed, message):
 
 def test_nothing_is_held_out_of_no_data():
     with pytest.raises(UserError, match=r"holds images out of --data\.train"):
-        open_sides(DataConfig(val_fraction=0.1), EvalConfig(), Comm())
+        open_train_eval_data(DataConfig(val_fraction=0.1), EvalConfig(), Comm())
 
 
 def test_values_that_a_shell_made_of_one_pattern_are_one_source(tmp_path):
@@ -93,4 +93,4 @@ def test_a_small_source_without_a_good_sample_borrows_its_substitutes(tmp_path):
     sources = [write_shard(tmp_path / "broken.tar", [(b"x", "a")] * 2), write_shard(tmp_path / "good.tar", pairs(30))]
     dataset = open_dataset(list(map(str, sources)), DataConfig(workers=0))
     piece = TrainingReader(dataset, Transform(4, 4), TOKENIZER, 0, True)(range(32), np.zeros((32, 4, 4, 3), np.uint8))
-    assert len(piece.bad) == 2 and Counter(piece.sample_ids).keys() == set(range(2, 32))
+    assert len(piece.bad_samples) == 2 and Counter(piece.sample_ids).keys() == set(range(2, 32))

@@ -10,7 +10,7 @@ from support import reference
 from support.losses import WIDTH, check_in_batch, sigmoid_loss, unit
 
 from dsclip.dist.comm import Comm
-from dsclip.memory.trace import faked, trace_peak
+from dsclip.memory.trace import fake_tensors, trace_peak
 from dsclip.models.towers.pair import SIDES
 from dsclip.objective import similarity
 from dsclip.objective.infonce import infonce
@@ -34,9 +34,11 @@ def check_fifo(size, batches):
         queue.push(Keys({"image": ids[:, None].float(), "text": -ids[:, None].float()}, ids, ids), None, 1)
         plain = (plain + ids.tolist())[-size:]
         held = queue.negatives()
-        assert sorted(held.sample.tolist()) == plain
+        assert sorted(held.image_ids.tolist()) == plain
         assert (
-            held.embeddings["image"][:, 0].tolist() == (-held.embeddings["text"][:, 0]).tolist() == held.sample.tolist()
+            held.embeddings["image"][:, 0].tolist()
+            == (-held.embeddings["text"][:, 0]).tolist()
+            == held.image_ids.tolist()
         )
 
 
@@ -66,7 +68,7 @@ def test_memory_of_the_loss_grows_linearly(loss, scalars):
         images, texts = unit(pairs, 512), unit(pairs, 512)
         return trace_peak(lambda: loss(images, texts, *map(torch.tensor, scalars), Comm(), tile=4096))
 
-    with faked():
+    with fake_tensors():
         peaks = [peak(pairs) for pairs in (8192, 16384, 32768)]
     assert peaks[1] < 2.05 * peaks[0] and peaks[2] < 2.05 * peaks[1] and peaks[2] < 32768**2 * 4 / 8
 

@@ -6,7 +6,7 @@ import torch
 from support.samples import pairs, write_shard
 
 from dsclip.config import DataConfig, EvalConfig
-from dsclip.data.find.sides import after_training, find_sides
+from dsclip.data.find.train_eval import exclude_trained_images, find_train_eval_data
 from dsclip.dist.comm import Comm
 from dsclip.migrate.image_ids import with_upgraded_queue
 from dsclip.run.overlap_record import OverlapRecord
@@ -23,13 +23,13 @@ def old_id(png):
 def sides_of(folder, scored):
     train, val = write_shard(folder / "train.tar", PAIRS), write_shard(folder / "val.tar", scored)
     config = DataConfig(str(train), str(val), workers=0)
-    return find_sides(config, EvalConfig(), Comm()), config
+    return find_train_eval_data(config, EvalConfig(), Comm()), config
 
 
 def resumed(folder, sides, config, kept, listed):
     run_folder.write_rows(folder / run_folder.OVERLAP, [{"step": 1, "image": old_id(png)} for png, _ in listed])
     record = OverlapRecord.read(folder, kept, sides, config, Comm())
-    sides = after_training(sides, record.history, config, Comm())
+    sides = exclude_trained_images(sides, record.history, config, Comm())
     record.write(folder, sides, 3)
     assert OverlapRecord.read(folder, kept, sides, config, Comm()).history.trained_on >= record.history.trained_on
     return sides
@@ -41,7 +41,7 @@ def images(dataset):
 
 def test_a_run_that_watched_loses_only_the_images_that_it_had_met(tmp_path):
     sides, config = sides_of(tmp_path, PAIRS[:10] + pairs(5, 100))
-    kept = {"watched": sides.scored().fingerprint()}
+    kept = {"watched": sides.scored_dataset().fingerprint()}
     assert images(resumed(tmp_path, sides, config, kept, PAIRS[:4]).validation) == images(sides.validation)[4:]
     assert images(resumed(tmp_path, sides, config, {}, PAIRS[:4]).validation) == images(sides.validation)[10:]
 

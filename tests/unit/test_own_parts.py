@@ -18,20 +18,20 @@ from dsclip.data.load.readers import TrainingReader
 from dsclip.data.read.python_data import PythonData
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
-from dsclip.engine.json.settings import resolve
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.memory.estimate import Estimator
+from dsclip.models.custom.checks import forbid_branches
 from dsclip.models.loading.starting_model import starting_model
-from dsclip.models.own.checks import forbid_branches
-from dsclip.run.own_parts import OwnParts, with_own_towers
+from dsclip.run.custom_parts import CustomParts, with_custom_towers
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.workload import Workload
 
 
 def checked(towers=own.towers, flags=None, **parts):
-    parts = OwnParts(**parts)
-    config = parts.applied_to(with_own_towers(with_flags(TrainConfig(), flags or {}), towers))
+    parts = CustomParts(**parts)
+    config = parts.applied_to(with_custom_towers(with_flags(TrainConfig(), flags or {}), towers))
     model = starting_model(config)
-    parts.check(config, model, resolve({"train_batch_size": 8}, 1, torch.device("cpu")), Comm())
+    parts.check(config, model, resolve_settings({"train_batch_size": 8}, 1, torch.device("cpu")), Comm())
     return model
 
 
@@ -105,7 +105,7 @@ def _with_batch_norm(head):
 def test_batch_norm_passes_unmoved_and_a_pretrained_one_keeps_its_statistics(pretrained):
     model = checked(partial(own.towers, _with_batch_norm, pretrained=pretrained, mean=[0.4] * 3, std=[0.2] * 3))
     assert not model.state_dict()["visual.1.running_mean"].any()
-    assert (model.origin, len(model.moving_norms())) == (("pretrained", 0) if pretrained else ("scratch", 1))
+    assert (model.origin, len(model.updating_batch_norms())) == (("pretrained", 0) if pretrained else ("scratch", 1))
 
 
 def test_a_layer_that_is_dropped_at_random_is_refused_above_zero_0():
@@ -117,9 +117,11 @@ def test_a_layer_that_is_dropped_at_random_is_refused_above_zero_0():
 def test_the_planner_counts_a_loss_at_the_real_batch():
     def peak_gib(loss):
         config, gpu = TrainConfig(model=ModelConfig("dsclip-small")), torch.device("cuda")
-        model = starting_model(config, weights=False)
-        estimator = Estimator(config, model, Workload.of(config, model, own_loss=loss), gpu)
-        return estimator.estimate(resolve({"train_batch_size": 32768}, 1, gpu), Chunking(8, 77)).tensors / 2**30
+        model = starting_model(config, with_weights=False)
+        estimator = Estimator(config, model, Workload.of(config, model, custom_loss=loss), gpu)
+        return (
+            estimator.estimate(resolve_settings({"train_batch_size": 32768}, 1, gpu), Chunking(8, 77)).tensors / 2**30
+        )
 
     assert peak_gib(own.matryoshka) < 1 and peak_gib(own.dense_clip_loss) > 12
 

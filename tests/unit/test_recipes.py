@@ -57,12 +57,12 @@ def test_a_typed_length_replaces_the_recipes():
 
 @given(st.integers(8, 10**9), st.integers(1, 8))
 def test_a_sized_run_has_enough_steps_and_no_batch_beyond_its_data(samples, ranks):
-    batch = sizing.batch_for(samples, ranks)
-    steps = sizing.steps_for(samples, batch)
+    batch = sizing.default_batch(samples, ranks)
+    steps = sizing.default_steps(samples, batch)
     assert 2 <= batch <= samples and batch % ranks == 0
     assert steps >= 16 and (steps + 1) * batch > samples and steps / sizing.steps_between_evaluations(steps) + 1 >= 4
 
 
 def test_heads_alone_take_a_large_batch_that_still_leaves_steps():
     assert typed("heads", "").model.trains_only_heads and not typed("towers", "").model.trains_only_heads
-    assert [sizing.batch_for(samples, 1, only_heads=True) for samples in (281, 6000, 10**7)] == [64, 1024, 32768]
+    assert [sizing.default_batch(samples, 1, only_heads=True) for samples in (281, 6000, 10**7)] == [64, 1024, 32768]

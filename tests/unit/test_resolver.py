@@ -105,7 +105,7 @@ def test_a_drawn_layout_gives_the_truth_or_advice_that_does(tmp_path):
         if result not in ("right", "advised"):
             faults.append((seed, result, given))
             continue
-        spelled = open_dataset(given, DataConfig(workers=0)).sources[0].spelled()
+        spelled = open_dataset(given, DataConfig(workers=0)).sources[0].as_flag_value()
         assert samples(spelled) == prompted(TRAIN), spelled
         if outcome(given, prompted(TEST), Purpose.VALIDATION)[0] != "right":
             faults.append((seed, "validation", given))

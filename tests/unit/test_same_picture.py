@@ -11,7 +11,7 @@ from support.samples import encoded, image, pairs, write_shard
 
 from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find.resolver import open_dataset
-from dsclip.data.find.sides import count_copies, open_sides
+from dsclip.data.find.train_eval import count_copies, open_train_eval_data
 from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.same_picture import Picture, is_same_picture
@@ -27,7 +27,7 @@ def shard(path, images):
 
 def sides_of(train, val, **flags):
     config = DataConfig(train, val, workers=0, **flags)
-    return open_sides(config, EvalConfig(), Comm()).with_images(config, Comm())
+    return open_train_eval_data(config, EvalConfig(), Comm()).with_scored_images(config, Comm())
 
 
 def one_epoch(sides, side=16, augment=True):
@@ -45,7 +45,7 @@ def assert_only_the_copies_are_skipped(folder, distinct, scored, copied):
     for side, augment in ((16, True), (64, True), (64, False)):
         piece = one_epoch(sides, side, augment)
         assert set(piece.sample_ids) == set(range(len(distinct)))
-        assert piece.skipped_copies == len(copies) and not piece.bad
+        assert piece.skipped_copies == len(copies) and not piece.bad_samples
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,7 +92,7 @@ def test_beside_a_source_that_is_split_a_benchmark_stays_whole(tmp_path):
 def test_groups_hold_an_image_with_its_copies_and_no_lookalike(tmp_path):
     pages = [lookalikes.form(number) for number in range(6)]
     sides = sides_of(None, shard(tmp_path / "a.tar", [*pages, pages[1], altered(pages[1], "x0.5"), pages[4]]))
-    assert sides.images.originals.groups() == [[1, 6, 7], [4, 8]]
+    assert sides.scored_images.copy_finder.duplicate_groups() == [[1, 6, 7], [4, 8]]
 
 
 def test_a_placeholder_is_no_reduced_copy_of_a_faint_picture(tmp_path):

@@ -9,15 +9,15 @@ from support.samples import ds_config
 from dsclip.cli.main import run
 from dsclip.cli.parsing import parse
 from dsclip.config import OptimConfig, TrainConfig
-from dsclip.engine.json.batch_sizes import ACCUMULATION, BATCH, MICRO
+from dsclip.engine.json.batch_sizes import ACCUMULATION_KEY, BATCH_KEY, MICRO_BATCH_KEY
 from dsclip.engine.json.file import read_ds_config
-from dsclip.engine.json.settings import resolve
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError
 from dsclip.models.loading.starting_model import default_schedule, starting_model
 
 CPU, ON = torch.device("cpu"), {"enabled": True}
-FROM_SCRATCH = starting_model(TrainConfig().with_default_model(), weights=False)
+FROM_SCRATCH = starting_model(TrainConfig().with_default_model(), with_weights=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -33,8 +33,11 @@ def test_auto_in_another_letter_case(tmp_path):
 
 def test_shipped_configs_keep_their_batch_on_more_ranks():
     for name in ("24gb-bf16", "24gb-fp16", "24gb-large"):
-        assert {resolve(read_ds_config(name), world, CPU).batch for world in (1, 2, 8, 64)} == {32768}
-    assert (resolve(read_ds_config("cpu"), 2, CPU).batch, resolve(read_ds_config("cpu"), 1, CPU).precision) == (
+        assert {resolve_settings(read_ds_config(name), world, CPU).batch for world in (1, 2, 8, 64)} == {32768}
+    assert (
+        resolve_settings(read_ds_config("cpu"), 2, CPU).batch,
+        resolve_settings(read_ds_config("cpu"), 1, CPU).precision,
+    ) == (
         64,
         "fp32",
     )
@@ -57,18 +60,20 @@ def test_shipped_configs_keep_their_batch_on_more_ranks():
     ],
 )
 def test_the_batch_flag_overrules_the_json(capsys, written, flag, micro, notices):
-    settings = resolve(dict(zip((BATCH, MICRO, ACCUMULATION), written, strict=True)), 2, CPU, flag)
+    settings = resolve_settings(
+        dict(zip((BATCH_KEY, MICRO_BATCH_KEY, ACCUMULATION_KEY), written, strict=True)), 2, CPU, flag
+    )
     said = capsys.readouterr().err.splitlines()
-    assert (settings.batch, settings.local_batch, settings.micro) == (flag, flag // 2, micro)
+    assert (settings.batch, settings.local_batch, settings.micro_batch) == (flag, flag // 2, micro)
     assert len(said) == len(notices) and all(phrase in line for phrase, line in zip(notices, said, strict=True))
     if notices:  # `dsclip plan` writes this JSON out, to be used without the flag
-        again = resolve(settings.written, 2, CPU)
-        assert (again.batch, again.micro) == (flag, micro)
+        again = resolve_settings(settings.user_json, 2, CPU)
+        assert (again.batch, again.micro_batch) == (flag, micro)
 
 
 def test_the_batch_flag_must_divide_among_the_ranks():
     with pytest.raises(UserError, match="33 does not divide among 2 ranks; 32 would"):
-        resolve(ds_config(), 2, CPU, 33)
+        resolve_settings(ds_config(), 2, CPU, 33)
 
 
 def test_default_rates_and_schedule():
@@ -106,7 +111,9 @@ def test_bad_flags_are_user_errors(typed):
 
 def _read(config, steps=10, recorded=None, **flags):
     optim = OptimConfig(**flags)
-    return UpdateRule.read(resolve(config, 1, CPU), default_schedule(optim, FROM_SCRATCH, 32, steps), optim, recorded)
+    return UpdateRule.read(
+        resolve_settings(config, 1, CPU), default_schedule(optim, FROM_SCRATCH, 32, steps), optim, recorded
+    )
 
 
 def _scheduler(kind, **params):
@@ -185,17 +192,17 @@ def test_a_scheduler_that_would_fail_late_is_refused_at_the_start():
 
 def test_a_config_for_a_gpu_gets_a_notice_on_a_cpu(capsys):
     for name, device, is_noticed in (("24gb-bf16", "cpu", True), ("24gb-bf16", "cuda", False), ("cpu", "cpu", False)):
-        resolve(read_ds_config(name), 1, torch.device(device), 64)
+        resolve_settings(read_ds_config(name), 1, torch.device(device), 64)
         assert ("made for a 24 GB GPU" in capsys.readouterr().err) == is_noticed
     own = read_ds_config("24gb-bf16") | {"train_batch_size": 128, "train_micro_batch_size_per_gpu": 32}
-    resolve(own, 1, torch.device("cpu"))
+    resolve_settings(own, 1, torch.device("cpu"))
     assert "24 GB" not in capsys.readouterr().err
 
 
 def test_a_loss_scale_that_starts_too_high_is_named_at_the_start(capsys):
     high = {"initial_scale_power": 32}
     for block, is_noticed in ((ON | high, True), (ON, False), (high, False), (ON | high | {"loss_scale": 8}, False)):
-        resolve(ds_config(stage=1, fp16=block), 1, CPU)
+        resolve_settings(ds_config(stage=1, fp16=block), 1, CPU)
         assert ("first 16 or more steps to be skipped" in capsys.readouterr().err) == is_noticed
 
 
@@ -203,13 +210,13 @@ def test_optimizer_parameters_in_quotes_mean_the_same():
     clean = {"lr": 1e-4, "betas": [0.9, 0.95], "adam_w_mode": False, "amsgrad": True}
     quoted = {"lr": "1e-4", "betas": ["0.9", "0.95"], "adam_w_mode": "false", "amsgrad": "True", "eps": None}
     one, other = (_read(ds_config(optimizer={"type": "Adam", "params": params})) for params in (clean, quoted))
-    assert one == other and one.kind is torch.optim.Adam
+    assert one == other and one.optimizer_class is torch.optim.Adam
 
 
 def test_one_rank_skips_stage_one_only_where_that_would_just_copy():
     def stage(world, **blocks):
-        return resolve(ds_config(stage=1, **blocks), world, CPU).stage
+        return resolve_settings(ds_config(stage=1, **blocks), world, CPU).stage
 
     assert stage(1) == stage(1, torch_autocast=ON | {"dtype": "bfloat16"}) == 0
     assert stage(2) == stage(1, bf16=ON) == stage(1, zero={"offload_optimizer": {"device": "cpu"}}) == 1
-    assert "ZeRO 0 (one rank has nothing to partition)" in resolve(ds_config(stage=1), 1, CPU).describe()
+    assert "ZeRO 0 (one rank has nothing to partition)" in resolve_settings(ds_config(stage=1), 1, CPU).describe()

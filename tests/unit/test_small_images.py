@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsclip.run.vitals import Vitals
+from dsclip.run.health_state import HealthState
 
 
 @pytest.mark.parametrize("last_size", [112, 224])
@@ -14,4 +14,4 @@ def test_the_setback_at_the_change_of_size_is_no_divergence(last_size):
 
     rows = [row(step, 112, 1.0, 0.4) for step in range(1, 51)]
     rows += [row(step, last_size, 3 - step / 100, 0.1) for step in range(51, 71)]
-    assert (Vitals.replay(rows, 256).trouble is None) == (last_size == 224)
+    assert (HealthState.replay(rows, 256).divergence is None) == (last_size == 224)

@@ -149,7 +149,7 @@ def test_a_test_split_is_trained_on_only_if_the_user_says_so(tmp_path, source):
     lay_out(tmp_path, {"test.csv": table(TEST), "rows.csv": rows})
     assert readings(tmp_path / source, "would be trained on") == [prompted(TEST)]
     assert samples(tmp_path / source, Purpose.VALIDATION) == prompted(TEST)
-    assert len(Resolver(DataConfig(workers=0), only_copies=True).dataset(str(tmp_path / source))) == len(TEST)
+    assert len(Resolver(DataConfig(workers=0), allow_held_out=True).dataset(str(tmp_path / source))) == len(TEST)
 
 
 def test_a_project_may_lie_in_a_folder_called_dev(tmp_path):

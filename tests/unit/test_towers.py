@@ -14,11 +14,11 @@ from support.towers import backward, gradients
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsclip.config import ModelConfig, TrainConfig
-from dsclip.data.load.batch import HeldPixels
+from dsclip.data.load.batch import TensorPixels
 from dsclip.dist.comm import Comm
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.models.towers.packing import Ragged
-from dsclip.step.passes.chunks import PixelChunks, TokenChunks, most_captions
+from dsclip.step.passes.chunks import PixelChunks, TokenChunks, captions_per_chunk
 from dsclip.step.passes.gradcache import TowerPass, replay
 
 pytestmark = pytest.mark.cuda
@@ -80,9 +80,9 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
     assert (int(lengths.min()) < tokens.shape[1]) == trims
 
     for checkpointed, keep in ((0, 0), (0.5, 2), (1, 99)):
-        towers.checkpoint(checkpointed, checkpointed)
+        towers.set_checkpointing(checkpointed, checkpointed)
         chunks = {
-            "image": PixelChunks(HeldPixels(pixels), 5, CPU),
+            "image": PixelChunks(TensorPixels(pixels), 5, CPU),
             "text": TokenChunks.by_length(tokens, lengths, 40, Comm()),
         }
         if towers.text.takes_ragged and keep:
@@ -100,7 +100,7 @@ def test_each_kind_runs_with_16_bit_weights_and_fp32_buffers(tmp_path, kind):
     expected = [towers.eval()("image", pixels), towers("text", tokens)]
     for parameter in towers.parameters():  # as DeepSpeed casts a model
         parameter.data = parameter.data.bfloat16()
-    towers.lend_norms_fp32_weights()
+    towers.run_batch_norms_in_fp32()
     torch.testing.assert_close([towers("image", pixels), towers("text", tokens)], expected, atol=3e-2, rtol=0)
 
 
@@ -127,7 +127,7 @@ def test_checkpointing_can_be_switched_off_again(tmp_path, kind):
 
     counts = []
     for fraction in (0, 1, 1, 0):
-        towers.checkpoint(fraction, fraction)
+        towers.set_checkpointing(fraction, fraction)
         counts.append((tensors_kept("image", pixels), tensors_kept("text", tokens)))
     never, on, on_again, off_again = counts
     assert off_again == never and on_again == on
@@ -157,8 +157,8 @@ def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, side, changes, chec
 
     device = torch.device("cuda", 0) if ON_CUDA else CPU
     model, towers, pixels, tokens = build(tmp_path, changes, patch_dropout=0.5)
-    towers.to(device).checkpoint(checkpointed, checkpointed)
-    chunks = PixelChunks(HeldPixels(pixels), 3, device)
+    towers.to(device).set_checkpointing(checkpointed, checkpointed)
+    chunks = PixelChunks(TensorPixels(pixels), 3, device)
     if side == "text":
         chunks = TokenChunks.by_length(tokens, towers.text.lengths(tokens), 40, Comm(device=device))
     tower = TowerPass(partial(towers, side), chunks, seed=7)
@@ -273,7 +273,7 @@ def test_text_chunks_hold_every_caption_whole_within_the_budget(lengths, budget)
 
 @pytest.mark.parametrize("width", [512, 1280, 2048])
 def test_a_chunk_of_short_captions_stays_within_what_flash_attention_can_index(width):
-    rows = most_captions(budget=10**7, length=3, context_length=77, device=torch.device("cuda"))
+    rows = captions_per_chunk(budget=10**7, length=3, context_length=77, device=torch.device("cuda"))
     assert rows > 1000 and rows * 128 * width < 2**31
 
 
@@ -281,7 +281,7 @@ def test_compiled_and_checkpointed_blocks_go_backward_after_another_chunk_has_be
     """Two kept graphs: the second chunk brings a more general program before the first is recomputed."""
     _, towers, _, tokens = build(tmp_path, {})
     chunks = [tokens[:16, :16].contiguous(), tokens[:5, :7].contiguous()]
-    towers.checkpoint(1, 1)
+    towers.set_checkpointing(1, 1)
 
     def gradient():
         outputs = [towers("text", chunk) for chunk in chunks]

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from dsclip.dist.comm import Comm
-from dsclip.run.vitals import Trouble, Vitals
+from dsclip.run.health_state import Divergence, HealthState
 from dsclip.storage.run_folder import METRICS, RunFolder, stream_rows
 
 
@@ -21,8 +21,8 @@ def numbered(rows):
 
 
 def verdicts(rows):
-    vitals = Vitals(math.log(32))
-    return [vitals.observe(row) or vitals.trouble for row in numbered(rows)]
+    state = HealthState(math.log(32))
+    return [state.observe(row) or state.divergence for row in numbered(rows)]
 
 
 TRAINED = [row(15, 1.0)] * 50
@@ -51,27 +51,27 @@ def test_these_are_no_divergence(rows):
 @pytest.mark.parametrize(
     ("healthy", "unhealthy", "trouble"),
     [
-        (TRAINED, [NAN] * 3, Trouble.NOT_FINITE),
-        (TRAINED, [row(15, None, skipped=True)] * 3, Trouble.NOT_FINITE),  # as metrics.jsonl holds it
-        (OVERFLOWS, OVERFLOWS[-1:] * 3, Trouble.NOT_FINITE),
-        (TRAINED, [COLLAPSED] * 3, Trouble.COLLAPSED),
-        (TRAINED, [row(0, 3.5, positive_similarity=0, negative_similarity=0)] * 3, Trouble.COLLAPSED),
-        ([], [COLLAPSED] * 50, Trouble.COLLAPSED),
-        (TRAINED, [row(2, 8.0)] * 3, Trouble.FORGETTING),
-        ([row(0, 3.5)] * 5, [row(2, 20.0)] * 3, Trouble.FORGETTING),  # garbage has a margin too
-        ([row(0.2, 3.3)] * 20, [row(2, 9.0), row(0, 3.5), *[COLLAPSED] * 3], Trouble.COLLAPSED),
-        ([row(1.01, 2.5)] * 99, [row(0, 3.5)] * 30, Trouble.FORGETTING),
+        (TRAINED, [NAN] * 3, Divergence.NOT_FINITE),
+        (TRAINED, [row(15, None, skipped=True)] * 3, Divergence.NOT_FINITE),  # as metrics.jsonl holds it
+        (OVERFLOWS, OVERFLOWS[-1:] * 3, Divergence.NOT_FINITE),
+        (TRAINED, [COLLAPSED] * 3, Divergence.COLLAPSED),
+        (TRAINED, [row(0, 3.5, positive_similarity=0, negative_similarity=0)] * 3, Divergence.COLLAPSED),
+        ([], [COLLAPSED] * 50, Divergence.COLLAPSED),
+        (TRAINED, [row(2, 8.0)] * 3, Divergence.FORGETTING),
+        ([row(0, 3.5)] * 5, [row(2, 20.0)] * 3, Divergence.FORGETTING),  # garbage has a margin too
+        ([row(0.2, 3.3)] * 20, [row(2, 9.0), row(0, 3.5), *[COLLAPSED] * 3], Divergence.COLLAPSED),
+        ([row(1.01, 2.5)] * 99, [row(0, 3.5)] * 30, Divergence.FORGETTING),
     ],
 )
 def test_a_divergence_is_found_once_it_has_lasted(healthy, unhealthy, trouble):
     assert verdicts(healthy + unhealthy) == [None] * (len(healthy + unhealthy) - 1) + [trouble]
-    assert Vitals.replay(numbered(healthy + unhealthy), 32).first_unhealthy_step == len(healthy) + 1
+    assert HealthState.replay(numbered(healthy + unhealthy), 32).first_unhealthy_step == len(healthy) + 1
 
 
 def test_the_stored_rows_give_the_verdict_that_the_run_came_to(tmp_path):
     rows, folder = numbered([*OVERFLOWS, *TRAINED, NAN, COLLAPSED]), RunFolder(str(tmp_path), Comm())
     folder.append(METRICS, [*rows, {"step": len(rows), "zero_shot_top1": 0.5}])
-    assert Vitals.replay(stream_rows(tmp_path / METRICS), 32) == Vitals.replay(rows, 32)
+    assert HealthState.replay(stream_rows(tmp_path / METRICS), 32) == HealthState.replay(rows, 32)
 
 
 @pytest.mark.parametrize("tail", ["", "\n", '\n{"step": 3, "lo', "\n\0\0\0", '\n{"step": 3, "loss": 1}\n'])

@@ -16,11 +16,11 @@ from dsclip.data.find.listing import Listing, Tree, matches_any
 from dsclip.data.find.lists import SplitLists
 from dsclip.data.find.mentions import ImageLookup
 from dsclip.data.find.survey import check_declared_counts, choose_spot_checks, survey
-from dsclip.data.part import ALSO_TRAINED_ON, NotData, Options, Part, Unsettled, unread_split_reason
+from dsclip.data.part import ALSO_TRAINED_ON, AmbiguousSource, NotData, Options, Part, unread_split_reason
 from dsclip.data.read import folders, pairing, rows, splits
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.folders import Folder
-from dsclip.data.read.reading import FOLDER, Reading
+from dsclip.data.read.settings import FOLDER, ReadSettings
 from dsclip.data.read.shards import Shard
 from dsclip.data.read.tables import Table
 from dsclip.data.sample import IMAGE_EXTENSIONS
@@ -63,18 +63,20 @@ def _is_image(path: str) -> bool:
 
 
 class Assembly:
-    """Builds the parts of one source under one `Reading`. Call `parts` first: it fills in the attributes.
+    """Builds the parts of one source under one `ReadSettings`. Call `parts` first: it fills in the attributes.
 
     Tables are read before the loose files, since they decide which of the loose images belong to them.
     A "stray" is a loose file that belongs to no sample.
     """
 
-    def __init__(self, listing: Listing, reading: Reading, options: Options, comm: Comm, trust_counts: bool) -> None:
-        self._listing, self._reading, self._options = listing, reading, options
+    def __init__(
+        self, listing: Listing, settings: ReadSettings, options: Options, comm: Comm, trust_counts: bool
+    ) -> None:
+        self._listing, self._settings, self._options = listing, settings, options
         self._comm, self._trust_counts = comm, trust_counts
-        self._strict_settings = replace(reading, captions_optional=False)
+        self._strict_settings = replace(settings, captions_optional=False)
         """A file that the user did not name must have captions to count as a table, or any list of images would."""
-        self._uses_splits = not (reading.captions_optional and reading.reads_every_split)
+        self._uses_splits = not (settings.captions_optional and settings.reads_every_split)
         self.leftovers = copy.deepcopy(listing.leftovers)
         self.refusals: dict[str, NotData] = {}
         """For each file that looked like data but is not, the error that says why."""
@@ -90,7 +92,7 @@ class Assembly:
         self.has_unmatched_captions = False
         """Whether the source holds captions for which no image was found."""
         self._tables_split_by_name: list[str] = []
-        self._paired_trees = [(tree, pairing.pair(tree.paths, reading)) for tree in listing.trees]
+        self._paired_trees = [(tree, pairing.pair_files(tree.paths, settings)) for tree in listing.trees]
 
     def parts(self, choose_splits: Callable[[set[str]], set[str]]) -> list[Part]:
         """Returns the source's shards, folders and tables, all surveyed.
@@ -98,10 +100,12 @@ class Assembly:
         `choose_splits` picks the wanted splits from those that are present. Other splits' shards stay unopened.
         """
         tables = self._find_tables()
-        self.stated_splits = {split for table in tables for split in table.surveyed.samples}
+        self.stated_splits = {split for table in tables for split in table.survey_result.samples}
         self.stated_splits |= {split for tree in self._listing.trees for split in tree.stated_splits()}
         self.stated_splits &= {"train", *splits.HELD_OUT}
-        self._tables_split_by_name = [table.name for table in tables if table.split and "" in table.surveyed.samples]
+        self._tables_split_by_name = [
+            table.name for table in tables if table.split and "" in table.survey_result.samples
+        ]
         table_of_image = self._table_of_each_image(tables)
         self._apply_split_lists(tables, table_of_image)
 
@@ -129,14 +133,14 @@ class Assembly:
         return [path for path in paths if not _is_image(path)]
 
     def require_lists_used(self, class_names_file: str) -> None:
-        """Raises `Unsettled` if a file that names many of the images would go unread.
+        """Raises `AmbiguousSource` if a file that names many of the images would go unread.
 
         `class_names_file` is exempt, since the class names were read from it.
         """
         lists = self.split_lists
         lists.unused_files = [name for name in lists.unused_files if name != class_names_file]
         refusals = [self.refusals[name] for name in lists.unused_files if name in self.refusals]
-        lists.require_all_used([options for refusal in refusals for options in refusal.tries])
+        lists.require_all_used([options for refusal in refusals for options in refusal.suggestions])
 
     def neighbouring_files(self) -> list[str]:
         """Returns the paths of the files that lie beside the source and may describe it."""
@@ -152,7 +156,7 @@ class Assembly:
                 addresses.append(address)
         if not self._shards_may_hold_data(addresses):
             return []
-        shards = [Shard(address, self._reading, self._listing.shards[address]) for address in addresses]
+        shards = [Shard(address, self._settings, self._listing.shards[address]) for address in addresses]
         _number_duplicate_names(shards)
         return shards
 
@@ -164,12 +168,12 @@ class Assembly:
         if len(addresses) <= 2 * TRIAL_SHARDS:
             return True
         for position in evenly_spaced(len(addresses), TRIAL_SHARDS):
-            shard = Shard(addresses[position], self._reading)
+            shard = Shard(addresses[position], self._settings)
             shard.trusts_count_file = shard.is_spot_checked = False
-            survey([shard], self._reading.config, self._comm)
-            if not shard.surveyed.refusal:
+            survey([shard], self._settings.config, self._comm)
+            if not shard.survey_result.refusal:
                 return True
-        self.refusals[shard.name] = refusal = NotData(*shard.surveyed.refusal)
+        self.refusals[shard.name] = refusal = NotData(*shard.survey_result.refusal)
         if shard.address in self._listing.explicit_files:
             raise refusal
         self.leftovers.leave_out(len(addresses), "file", refusal.reason, shard.name)
@@ -177,16 +181,16 @@ class Assembly:
 
     def _survey_parts(self, shards: list[Shard], folder_parts: list[Part]) -> list[Part]:
         """Surveys the shards and the folders, and returns those that hold data."""
-        config, comm = self._reading.config, self._comm
+        config, comm = self._settings.config, self._comm
         # The cache marks the shards whose count files an earlier run found to be too low.
-        marks = set().union(*comm.exchange("marks", list(self._reading.cache.marks()))) if shards else set()
+        marks = set().union(*comm.exchange("marks", list(self._settings.cache.marks()))) if shards else set()
         # Among many shards, a folder's name may only say where a sample came from. So the user must ask for a split.
         asks_for_split = self._options.get("split") in ("train", *splits.HELD_OUT)
         folders_are_splits = len(self._listing.shards) == 1 or asks_for_split
         for shard in shards:
             shard.has_split_folders = folders_are_splits and not shard.split
             shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
-            shard.was_miscounted = bool(marks) and stored_key(shard.miscount()) in marks
+            shard.was_miscounted = bool(marks) and stored_key(shard.miscount_key()) in marks
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")
         choose_spot_checks(shards)
@@ -195,15 +199,15 @@ class Assembly:
         check_declared_counts(shards, config, comm)
         parts_with_data = [part for part in parts if self._check_holds_data(part)]
         for shard in shards:
-            if shard.surveyed.refusal:
+            if shard.survey_result.refusal:
                 self.leftovers.leave_out(1, "file", self.refusals[shard.name].reason, shard.name)
         return parts_with_data
 
     def _check_holds_data(self, part: Part) -> bool:
         """Returns whether a surveyed part holds data. If not, it records why, or raises that if the user named it."""
-        if not part.surveyed.refusal:
+        if not part.survey_result.refusal:
             return True
-        self.refusals[part.name] = NotData(*part.surveyed.refusal)
+        self.refusals[part.name] = NotData(*part.survey_result.refusal)
         if part.address in self._listing.explicit_files:
             raise self.refusals[part.name]
         return False
@@ -213,20 +217,20 @@ class Assembly:
 
         A stray that turns out to be a table is taken off its tree's strays.
         """
-        tables = [Table(name, self._reading, split) for name, split in self._listing.tables.items()]
+        tables = [Table(name, self._settings, split) for name, split in self._listing.tables.items()]
         stray_of_table: dict[Table, tuple[pairing.Pairing, int]] = {}
-        if not self._reading.folder_level:  # else the user has said that the folders are the labels
+        if not self._settings.folder_level:  # else the user has said that the folders are the labels
             for tree, paired in self._paired_trees:
                 for position in sorted(paired.strays):
                     path = tree.paths[position]
                     if path.lower().endswith(rows.TABLE_ENDINGS) and self._may_be_table(tree.full_path(path)):
                         tables.append(Table(tree.full_path(path), self._strict_settings, tree.split_of(path)))
                         stray_of_table[tables[-1]] = paired, position
-        survey(tables, self._reading.config, self._comm)
+        survey(tables, self._settings.config, self._comm)
 
         first_with_content: dict[object, Table] = {}
         for table in tables:
-            names_image_files = table.surveyed.samples and not table.holds_images
+            names_image_files = table.survey_result.samples and not table.holds_images
             if names_image_files and not table.roots:
                 self._refuse_for_missing_images(table)
             is_data = self._check_holds_data(table)
@@ -235,7 +239,7 @@ class Assembly:
                 del paired.strays[position]
                 if not is_data:
                     paired.strays[position] = self.refusals[table.name].reason
-            content = (table.surveyed.content, table.split, *table.roots) if names_image_files else table.name
+            content = (table.survey_result.content, table.split, *table.roots) if names_image_files else table.name
             if is_data and first_with_content.setdefault(content, table) is not table:
                 self.leftovers.leave_out(1, "file", "it is a copy of another table", table.name)
         return list(first_with_content.values())
@@ -243,8 +247,8 @@ class Assembly:
     def _refuse_for_missing_images(self, table: Table) -> None:
         """Marks a table as not being data, because none of the image files that it names was found."""
         fault = f"names no image that was found, such as {table.key(0)}; name their folder with --data.image_root"
-        table.surveyed.refusal = NotData.about(table.name, fault, tries=_IMAGE_COLUMN_SUGGESTIONS).args
-        self.has_unmatched_captions = not self._reading.labelled
+        table.survey_result.refusal = NotData.about(table.name, fault, suggestions=_IMAGE_COLUMN_SUGGESTIONS).args
+        self.has_unmatched_captions = not self._settings.labelled
 
     def _may_be_table(self, path: str) -> bool:
         """Returns whether a stray may be a table, and not one of perhaps very many captions that lack their images."""
@@ -253,7 +257,7 @@ class Assembly:
         is_caption_sized = path.lower().endswith((".txt", ".json")) and os.path.getsize(path) <= MAX_CAPTION_FILE_BYTES
         words = splits.words(os.path.basename(path))
         word_before_extension = "".join(words[-2:-1])
-        names_a_split = path.lower().endswith(".json") and splits.named_by_word(word_before_extension)
+        names_a_split = path.lower().endswith(".json") and splits.from_word(word_before_extension)
         if not is_caption_sized or names_a_split or {"metadata", "captions"} & set(words):
             return True
         try:
@@ -264,7 +268,7 @@ class Assembly:
     def _table_of_each_image(self, tables: list[Table]) -> dict[str, Table]:
         """Maps each image path in the tables to the first table that names it. Empty if there are no loose files.
 
-        Raises `Unsettled` if two tables name one image, unless they are tables of different splits.
+        Raises `AmbiguousSource` if two tables name one image, unless they are tables of different splits.
         """
         if not self._listing.trees:
             return {}
@@ -278,7 +282,7 @@ class Assembly:
                     # Where it still tells the two apart, a pattern also ignores the same table of the other splits.
                     patterns = [re.sub("(?i)train|test|val", "*", name) for name in names]
                     suggestions = [{"ignore": name} for name in (patterns if len(set(patterns)) > 1 else names)]
-                    raise Unsettled(f"{first.name} and {table.name} both describe {path}.", suggestions)
+                    raise AmbiguousSource(f"{first.name} and {table.name} both describe {path}.", suggestions)
         return table_of_image
 
     def _apply_split_lists(self, tables: list[Table], table_of_image: dict[str, Table]) -> None:
@@ -296,8 +300,8 @@ class Assembly:
             return ImageLookup({*in_tables, *filter(_is_image, loose)} - {""})
 
         has_other_labels = bool(table_of_image) or any(paired.samples for _, paired in self._paired_trees)
-        folders_are_labels = self._reading.labelled and not has_other_labels
-        lists = SplitLists.find(strays + neighbours, images, self._reading.config.encoding, folders_are_labels)
+        folders_are_labels = self._settings.labelled and not has_other_labels
+        lists = SplitLists.find(strays + neighbours, images, self._settings.config.encoding, folders_are_labels)
         # A file outside the source may go unread, unless it is an ambiguous list of held-out images.
         may_go_unread = set(neighbours) - set(lists.ambiguous_files)
         lists.unused_files = [name for name in lists.unused_files if name not in may_go_unread]
@@ -319,17 +323,17 @@ class Assembly:
         tables = self._listing.tables
         beside_tables = [str(path) for name in tables for path in sorted(Path(name).parent.iterdir())]
         # Beside train.csv, test.csv is another table. Beside all.csv, it may be a list.
-        has_table_of_a_split = any(splits.named_by_file(os.path.basename(name)) for name in tables)
+        has_table_of_a_split = any(splits.from_file_name(os.path.basename(name)) for name in tables)
         endings = (".txt",) if has_table_of_a_split else (".txt", ".csv", ".tsv")
         return [
             name
             for name in beside_tables + self.neighbouring_files()
-            if name.endswith(endings) and splits.named_by_file(os.path.basename(name)) and name not in tables
+            if name.endswith(endings) and splits.from_file_name(os.path.basename(name)) and name not in tables
         ]
 
     def _split_has_table(self, path: str, tables: list[Table]) -> bool:
         """Returns whether a file is named for a split that already has a table, as COCO's other annotations are."""
-        split = splits.named_by_file(os.path.basename(path))
+        split = splits.from_file_name(os.path.basename(path))
         return bool(split) and any(table.split == split for table in tables)
 
     def _resplit(self, tables: list[Table]) -> None:
@@ -355,8 +359,8 @@ class Assembly:
         image_folders = {os.path.dirname(row.image_path) for row in table_rows} - {""}
         common_root = os.path.commonpath(image_folders)
         relative_path = {folder: folder.removeprefix(common_root).lstrip("/") for folder in image_folders} | {"": ""}
-        split_of_folder = splits.of_folders(relative_path.values())
-        if self._reading.labelled and "train" not in split_of_folder.values():  # a class may be called dev
+        split_of_folder = splits.by_folder(relative_path.values())
+        if self._settings.labelled and "train" not in split_of_folder.values():  # a class may be called dev
             return table_rows
         return [_TableRow(path, split_of_folder[relative_path[os.path.dirname(path)]]) for path, _ in table_rows]
 
@@ -371,7 +375,7 @@ class Assembly:
         folder_roles = class_folders.folder_roles({_folder_of(paths[position]) for position in bare_images})
 
         label_of_folder = {}
-        if self._reading.labelled:
+        if self._settings.labelled:
             label_of_folder = self._folder_labels(tree, folder_roles)
             for position in bare_images:
                 if label_of_folder.get(_folder_of(paths[position])):
@@ -380,10 +384,10 @@ class Assembly:
         self.leftovers.add(paired.leftovers(paths, tree.full_path))
 
         samples_of_split = self._group_by_split(tree, samples, folder_roles)
-        if not self._reading.labelled:
+        if not self._settings.labelled:
             self.unsplit_folders += {_folder_of(image) for image, *_ in samples_of_split.get("", ())}
         return [
-            Folder(tree.root, split_samples, self._reading, split, label_of_folder)
+            Folder(tree.root, split_samples, self._settings, split, label_of_folder)
             for split, split_samples in sorted(samples_of_split.items())
         ]
 
@@ -415,7 +419,7 @@ class Assembly:
         self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]
     ) -> list[int]:
         """Returns the positions in `tree.paths` of the stray images whose folders may be their labels."""
-        if self._reading.label_field or not self._reading.labelled:
+        if self._settings.label_field or not self._settings.labelled:
             return []
         images = [position for position in paired.strays if _is_image(tree.paths[position])]
         if not table_of_image:
@@ -432,7 +436,7 @@ class Assembly:
     ) -> dict[str, list[tuple[str, ...]]]:
         """Groups loose samples by split. Each sample becomes a tuple of its files' paths, as `Folder` takes it."""
         root, paths = tree.absolute_prefix(), tree.paths
-        file_roles = folders.roles(self._reading)
+        file_roles = folders.roles(self._settings)
         listed_splits = self.split_lists.split_of_image if self._uses_splits else {}
         samples_of_split: dict[str, list[tuple[str, ...]]] = defaultdict(list)
         for files in samples:
@@ -445,18 +449,18 @@ class Assembly:
         return samples_of_split
 
     def _folder_labels(self, tree: Tree, folder_roles: dict[str, FolderRole]) -> dict[str, str]:
-        """Returns each folder's label. Raises `Unsettled` for nested folders, unless the user chose a level."""
+        """Returns each folder's label. Raises `AmbiguousSource` for nested folders, unless the user chose a level."""
         deepest_folder = max(folder_roles, key=lambda folder: len(folder_roles[folder].names))
         depth = len(folder_roles[deepest_folder].names)
-        if depth > 1 and not self._reading.folder_level:
+        if depth > 1 and not self._settings.folder_level:
             suggestions = [{"label": f"{FOLDER}:{level}" if level > 1 else FOLDER} for level in range(1, depth + 1)]
             innermost_names = sorted({role.names[-1] for role in folder_roles.values() if len(role.names) == depth})
-            if any(map(splits.is_filler, innermost_names)):  # as with masks/ beside images/
-                patterns = [f"{name}/*" for name in innermost_names if not splits.is_filler(name)]
+            if any(map(splits.is_generic_name, innermost_names)):  # as with masks/ beside images/
+                patterns = [f"{name}/*" for name in innermost_names if not splits.is_generic_name(name)]
                 suggestions.insert(0, {"ignore": ",".join(patterns)})
             message = f"{tree.root} has no captions, and folders within folders, such as {deepest_folder}."
-            raise Unsettled(message, suggestions)
-        level = self._reading.folder_level or 1
+            raise AmbiguousSource(message, suggestions)
+        level = self._settings.folder_level or 1
         if depth:
             self.folder_level = level
         return {folder: role.label(level) for folder, role in folder_roles.items()}

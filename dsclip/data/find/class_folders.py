@@ -27,7 +27,7 @@ def folder_roles(folders: Collection[str]) -> dict[str, FolderRole]:
     for parent in sorted(children):
         parent_split, parent_names = roles[parent]
         paths = {name: posixpath.join(parent, name) for name in children[parent]}
-        split_of_name = splits.among_siblings(paths)
+        split_of_name = splits.by_sibling_name(paths)
         has_subfolders = {name: path in children for name, path in paths.items()}
         are_splits = _are_splits(split_of_name, has_subfolders, parent_split)
         for name, path in paths.items():
@@ -37,7 +37,7 @@ def folder_roles(folders: Collection[str]) -> dict[str, FolderRole]:
             # An only child just wraps its contents if it is a filler such as images/, or if it is at the top or
             # repeats its parent's name, unless that name is one of several classes elsewhere.
             is_redundant = (not parent_names or name == parent_names[-1]) and name not in names_with_siblings
-            is_wrapper = len(paths) == 1 and (splits.is_filler(name) or is_redundant)
+            is_wrapper = len(paths) == 1 and (splits.is_generic_name(name) or is_redundant)
             roles[path] = FolderRole(parent_split, parent_names if is_wrapper else (*parent_names, name))
     return roles
 

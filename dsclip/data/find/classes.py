@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import NamedTuple
 
 from dsclip.data.find.class_names import NAMES_FILE, NO_LABEL, Names, canonical_label, parse_class_names
-from dsclip.data.part import NotData, Part, PartView, Unsettled
+from dsclip.data.part import AmbiguousSource, NotData, Part, PartView
 from dsclip.data.read import columns, splits
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import MAX_TEXT_BYTES, BadSample, Sample, decode_text, read_file
 from dsclip.errors import UserError, require
 
@@ -28,7 +28,7 @@ _NOT_A_NAME = re.compile(r"n\d{8}|(?i:true|false|yes|no)|.*\|.*|\d{3}[A-Z_]{5}")
 _CLASS_LIST_FILE_NAME = re.compile("class|label|name|categor", re.IGNORECASE)
 
 
-class UnnamedLabels(Unsettled):
+class UnnamedLabels(AmbiguousSource):
     """The labels are not words, and no file gives their names."""
 
 
@@ -86,8 +86,8 @@ def _with_spaces(name: str) -> str:
 
 def _is_words(name: str) -> bool:
     """Returns whether a name would make sense in a prompt."""
-    is_split_name = splits.named_by_folders(name) and name.lower() != "train"  # a train is also a vehicle
-    describes_layout = splits.is_filler(name) or is_split_name
+    is_split_name = splits.from_folders(name) and name.lower() != "train"  # a train is also a vehicle
+    describes_layout = splits.is_generic_name(name) or is_split_name
     return any(map(str.isalpha, name)) and not _NOT_A_NAME.fullmatch(name) and not describes_layout
 
 
@@ -194,7 +194,7 @@ def _match_labels(labels: list[str], names: Names, origin: str) -> _Matching:
 class ClassFinder:
     """Finds the class names and the prompt templates for one source's labels."""
 
-    reading: Reading
+    settings: ReadSettings
     parts: Sequence[Part]
     """The parts of every split, so that each split gets the same classes."""
     nearby_files: Sequence[str]
@@ -206,7 +206,9 @@ class ClassFinder:
 
     def find(self) -> Classes:
         """Returns the source's classes. Raises `UserError` if there are fewer than two, or they lack usable names."""
-        distinct_labels = {canonical_label(label) for part in self.parts for label in part.surveyed.labels} - {NO_LABEL}
+        distinct_labels = {canonical_label(label) for part in self.parts for label in part.survey_result.labels} - {
+            NO_LABEL
+        }
         labels = sorted(distinct_labels, key=int if all(label.isdecimal() for label in distinct_labels) else str)
         given_names, origin = self._given_names(labels)
         names, origin = (given_names, origin) if given_names else self._inferred_names(labels)
@@ -226,7 +228,7 @@ class ClassFinder:
 
     def _given_names(self, labels: list[str]) -> tuple[Names | None, str]:
         """Returns the names from the class_names flag or classnames.txt, or None, together with their origin."""
-        config = self.reading.config
+        config = self.settings.config
         if (config.class_names or "").lower() == IMAGENET:
             if labels and all(map(_SYNSET.fullmatch, labels)):
                 return _imagenet_names(labels), IMAGENET
@@ -243,11 +245,11 @@ class ClassFinder:
         if path:
             content: bytes | None = _read_flag_file(path, f"{self.flag_group}.{flag}")
         else:
-            content = self.reading.beside(self.parts[0].address, default_file)
+            content = self.settings.read_nearby_file(self.parts[0].address, default_file)
         if content is None:
             return [], ""
         file = path or default_file
-        return _nonblank_lines(content, file, self.reading.config.encoding), file
+        return _nonblank_lines(content, file, self.settings.config.encoding), file
 
     def _inferred_names(self, labels: list[str]) -> tuple[Names, str]:
         """Returns names and their origin where the user gave none. Raises `UnnamedLabels` if there are none.
@@ -255,7 +257,7 @@ class ClassFinder:
         It tries the data's own metadata, the training data's names, the labels themselves, ImageNet, and nearby files.
         """
         for part in self.parts:
-            stated_names = part.surveyed.details.get("class_names")
+            stated_names = part.survey_result.details.get("class_names")
             if stated_names and all(map(str.isdecimal, labels)):
                 as_words = _labels_as_names(stated_names)
                 if all(map(_SYNSET.fullmatch, stated_names)):
@@ -281,7 +283,7 @@ class ClassFinder:
     def _names_in_nearby_file(self, file: str, labels: list[str]) -> Names | None:
         """Returns the names in a file that the user did not point to, but only if they clearly belong to the labels."""
         with suppress(UserError):
-            lines = _nonblank_lines(_read_flag_file(file, flag=""), file, self.reading.config.encoding)
+            lines = _nonblank_lines(_read_flag_file(file, flag=""), file, self.settings.config.encoding)
             names = parse_class_names(lines, labels, file)
             is_class_list = _CLASS_LIST_FILE_NAME.search(os.path.basename(file)) and len(names) == len(labels)
             fits_labels = isinstance(names, dict) or (is_class_list and all(map(str.isdecimal, labels)))
@@ -300,7 +302,7 @@ class ClassFinder:
 
     def _templates(self) -> list[str]:
         """Returns the prompt templates: ImageNet's, those in a file, or else the default one."""
-        config = self.reading.config
+        config = self.settings.config
         if (config.templates or config.class_names or "").lower() == IMAGENET:
             return [template("{}") for template in import_module("open_clip").OPENAI_IMAGENET_TEMPLATES]
         templates, _ = self._read_lines(config.templates, "templates", TEMPLATES_FILE)

@@ -54,17 +54,17 @@ class SourceSpec:
         """Returns a phrase such as "1,000 samples in a.tar and 9 more"."""
         return _describe(self.parts)
 
-    def spelled(self) -> str:
+    def as_flag_value(self) -> str:
         """Returns a value for the flag that reads the source in this same way, such as a.csv::caption=title."""
         return "".join([self.location or self.name, *(f"::{name}={value}" for name, value in self.options.items())])
 
-    def meaning(self) -> str:
+    def read_options(self) -> str:
         """Describes the options that decide the samples' captions and pixels, wherever the files lie.
 
         Runs and stores record this text, and a resumed run must have the same.
         """
         phrases = [f"{name}={self.options[name]}" for name in _SAMPLE_DEFINING_OPTIONS if name in self.options]
-        if any(part.kind == "parquet" and len(part.surveyed.samples) > 1 for part in self.parts):
+        if any(part.kind == "parquet" and len(part.survey_result.samples) > 1 for part in self.parts):
             phrases.append("each Parquet row in its own split")  # see `migrate/readings.py`
         if "split_column" in self.options:
             phrases.append(f"split_column={self.options['split_column']}")
@@ -77,24 +77,24 @@ class SourceSpec:
         """Returns the source's entry in run.json and in the output of `dsclip check`."""
         named_splits = {split: count for split, count in self.splits.items() if split}
         class_names = self.classes.names if self.classes else []
-        return {"reading": self.spelled(), "classes": class_names, "splits": named_splits}
+        return {"reading": self.as_flag_value(), "classes": class_names, "splits": named_splits}
 
-    def files(self) -> str:
+    def files_digest(self) -> str:
         """Returns a digest of the parts' file names, counts and sizes. It stays the same when the files are moved."""
         return _digest_files(self.parts)
 
-    def content(self) -> str:
+    def content_digest(self) -> str:
         """Returns where the parts are, then a digest of their content. Only digests from one place can be compared."""
-        places = sorted({remote.place(part.name) for part in self.parts})
-        return f"{' '.join(places)} {derive_seed([part.surveyed.content for part in self.parts]):016x}"
+        places = sorted({remote.host_of(part.name) for part in self.parts})
+        return f"{' '.join(places)} {derive_seed([part.survey_result.content for part in self.parts]):016x}"
 
     def differs_from(self, files: str | None, content: str | None) -> bool:
-        """Returns whether the source has changed since this `files` and `content`. None is unknown."""
+        """Returns whether the source has changed since this `files_digest` and `content_digest`. None is unknown."""
         old_place, _, old_digest = (content or "").rpartition(" ")
-        place, _, digest = self.content().rpartition(" ")
+        place, _, digest = self.content_digest().rpartition(" ")
         if place == old_place == "pipe":  # the digest covers all of the output, and the command's tokens may be renewed
             return digest != old_digest
-        has_other_files = files is not None and files != self.files()
+        has_other_files = files is not None and files != self.files_digest()
         return has_other_files or (place == old_place and digest != old_digest)
 
 
@@ -106,7 +106,7 @@ def _describe(parts: Sequence[Part]) -> str:
 def _digest_files(parts: Sequence[Part]) -> str:
     files = []
     for part in parts:
-        size = "" if part.surveyed.size == 0 else str(part.surveyed.size)
+        size = "" if part.survey_result.size == 0 else str(part.survey_result.size)
         name = shard_file(part.name) if part.name.startswith(PIPE) else Path(part.name.split("?")[0]).name
         files.append((name, part.initial_count, size))
     return f"{derive_seed(files):016x}"
@@ -146,11 +146,11 @@ class Dataset:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def fractions(self, as_first_counted: bool = False) -> list[Fraction]:
+    def fractions(self, use_initial_counts: bool = False) -> list[Fraction]:
         """Returns each source's share of the samples that training draws: by its weight, or else by its size."""
         weights = []
         for source in self.sources:
-            size = sum(part.initial_count if as_first_counted else part.count for part in source.parts)
+            size = sum(part.initial_count if use_initial_counts else part.count for part in source.parts)
             weights.append(Fraction(str(source.weight or size)))
         total = sum(weights)
         return [weight / total for weight in weights]
@@ -186,14 +186,14 @@ class Dataset:
         part, index = self._locate(number)
         return part.read(index)
 
-    def name(self, number: int) -> dict[str, str]:
+    def source_and_key(self, number: int) -> dict[str, str]:
         """Returns where the user can find a sample: its file or folder as "source", and its "key" in that."""
         part, index = self._locate(number)
         return {"source": part.name, "key": part.key(index)}
 
     def fault(self, number: int, cause: BadSample) -> dict[str, str]:
         """Returns a bad sample's row for bad_samples.jsonl."""
-        return self.name(number) | cause.fields()
+        return self.source_and_key(number) | cause.fields()
 
     def close(self) -> None:
         """Closes all files. The next read opens them again."""
@@ -227,9 +227,9 @@ class Dataset:
         sizes = [[self.parts[index].initial_count for index in stream.parts] for stream in self.streams]
         return f"{sum(map(sum, sizes)):,} samples in {len(self.parts):,} parts, layout {derive_seed(sizes):016x}"
 
-    def content(self) -> list[str]:
+    def content_digests(self) -> list[str]:
         """Returns each source's content digest. Large files and folders are sampled for it, and not read whole."""
-        return [source.content() for source in self.sources]
+        return [source.content_digest() for source in self.sources]
 
     def version(self) -> list[tuple[object, ...]]:
         """Returns values for a cache key. They change with the files, and with how the files are read."""
@@ -242,7 +242,7 @@ class Dataset:
 
 def describe_reading(source: SourceSpec) -> dict[str, str]:
     """Returns lines for the user that say how a source is read, each under its heading."""
-    lines = {"read as": shlex.quote(source.spelled())}
+    lines = {"read as": shlex.quote(source.as_flag_value())}
     if classes := source.classes:
         shown = ", ".join(classes.names[:SHOWN_CLASSES]) + (", ..." if classes.names[SHOWN_CLASSES:] else "")
         origin = f" (named by {classes.origin})" if classes.origin else ""

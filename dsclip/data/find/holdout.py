@@ -9,14 +9,14 @@ import numpy as np
 
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset, SourceSpec
-from dsclip.data.find.survey import shared_among_ranks
+from dsclip.data.find.survey import map_across_ranks
 from dsclip.data.part import Leftovers, Part, PartView
 from dsclip.data.read.cache import Cache, Damaged
 from dsclip.data.sample import BadSample
 from dsclip.dist.comm import Comm
 from dsclip.errors import require
 from dsclip.utils.seeds import digest
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 UNREADABLE = 0
 """Takes the place of the digest of a sample that cannot be read."""
@@ -34,7 +34,7 @@ class _PartSubset(PartView):
         self._others_before = indices - np.arange(len(indices))
         """For each of the indices, how many samples of the complement come before it."""
         # Without the details, so that `initial_count` is this view's count and not the wrapped part's.
-        self.surveyed = dataclasses.replace(wrapped.surveyed, details={})
+        self.survey_result = dataclasses.replace(wrapped.survey_result, details={})
         self.count = wrapped.count - len(indices) if complement else len(indices)
 
     def _wrapped_index(self, index: int) -> int:
@@ -65,7 +65,7 @@ def _cached_digests(part: Part, indices: range, config: DataConfig) -> np.ndarra
             raise Damaged(f"{path} is cut off")
         return digests
 
-    digests = Cache(config).open(("digests", part.version(), indices.start, indices.stop), make, load, bulky=False)
+    digests = Cache(config).open(("digests", part.version(), indices.start, indices.stop), make, load, evictable=False)
     part.close()
     return digests
 
@@ -89,7 +89,7 @@ def _map_digests(
         return function(first_number, _cached_digests(dataset.parts[part_index], indices, config)).tolist()
 
     dataset.close()
-    return list(itertools.chain.from_iterable(shared_among_ranks(run_task, len(tasks), "holding out", config, comm)))
+    return list(itertools.chain.from_iterable(map_across_ranks(run_task, len(tasks), "holding out", config, comm)))
 
 
 def image_digests(dataset: Dataset, config: DataConfig, comm: Comm) -> np.ndarray:
@@ -132,7 +132,7 @@ def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple
         if source.parts
     ]
     flag = f"--data.val_fraction {config.val_fraction:g}"
-    require(validation, f"{flag} holds out none of the {counted(len(dataset), 'image')}. Raise it.")
+    require(validation, f"{flag} holds out none of the {pluralize(len(dataset), 'image')}. Raise it.")
     for source in training:
         require(source.parts, f"{flag} holds out all of {source.name}. Lower it.")
     return Dataset(training, dataset.window, cache_bytes=dataset.cache_bytes), validation

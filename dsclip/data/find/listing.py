@@ -22,7 +22,7 @@ from dsclip.data.read.shards import SHARD_ENDINGS
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.errors import UserError, require
 from dsclip.storage import embedding_store, run_folder
-from dsclip.utils.redaction import PIPE, describe_missing, is_redacted, is_remote, public_name, without_secrets
+from dsclip.utils.redaction import PIPE, is_redacted, is_remote, missing_data_message, public_name, without_secrets
 
 MAX_EXPANDED_NAMES = 1_000_000
 PACKED_FROM = ".dsclip_packed_from"
@@ -77,7 +77,7 @@ def expand(value: str, timeout: float) -> list[Match]:
             pattern_matches = [Match(pattern)]
         elif is_remote(pattern) and ("*" in address or pattern.endswith("/")):
             pattern = f"{pattern}*" if pattern.endswith("/") else pattern
-            remote_files = remote.matching(pattern, timeout)
+            remote_files = remote.expand_glob(pattern, timeout)
             pattern_matches = [
                 Match(name, _glob_base(pattern)) for name in remote_files if name.lower().endswith(SHARD_ENDINGS)
             ]
@@ -107,7 +107,7 @@ def shard_metadata_files(names: Iterable[str]) -> set[str]:
 def require_present(names: list[str]) -> None:
     """Raises `UserError`, naming the first few, if any of these local files does not exist."""
     if missing := [name for name in names if not is_remote(name) and not os.path.exists(name)]:
-        raise UserError(describe_missing(missing, names))
+        raise UserError(missing_data_message(missing, names))
 
 
 def is_table(name: str) -> bool:
@@ -159,7 +159,7 @@ class Tree:
     @functools.cached_property
     def folder_splits(self) -> dict[str, str]:
         """The split of each folder that holds a file."""
-        return splits.of_folders({path.rpartition("/")[0] for path in self.paths})
+        return splits.by_folder({path.rpartition("/")[0] for path in self.paths})
 
     def stated_splits(self) -> set[str]:
         """Returns the splits that the root and its subfolders name."""
@@ -168,7 +168,7 @@ class Tree:
     def split_of(self, path: str) -> str:
         """Returns the split of a shard or a table: from its name, else from its folders, else the tree's."""
         folder, _, name = path.rpartition("/")
-        return splits.named_by_file(name) or self.folder_splits[folder] or self.split
+        return splits.from_file_name(name) or self.folder_splits[folder] or self.split
 
     def neighbouring_files(self) -> list[str]:
         """Returns the files beside the root, and those in a sibling folder such as annotations/.
@@ -176,9 +176,9 @@ class Tree:
         There are none unless the root has a name such as images/ or train/, which shows it to be part of a data set.
         """
         root = Path(os.path.abspath(self.root))
-        if not (splits.is_filler(root.name) or splits.named_by_folders(root.name)):
+        if not (splits.is_generic_name(root.name) or splits.from_folders(root.name)):
             return []
-        folders = [root.parent, *(path for path in root.parent.glob("*/") if splits.is_for_tables(path.name))]
+        folders = [root.parent, *(path for path in root.parent.glob("*/") if splits.is_annotation_folder(path.name))]
         return sorted(str(path) for folder in folders for path in folder.glob("[!.]*.*"))
 
 
@@ -207,17 +207,17 @@ class Listing:
             relative_path = match.inside_base()
             if match.base is not None and _lies_in(match.name.rstrip("/"), folders):
                 continue  # ** matches a folder, and also all that it holds
-            if pairing.lies_hidden(relative_path):
+            if pairing.has_hidden_component(relative_path):
                 listing.leftovers.companions += 1
             elif match.name.rstrip("/") in folders:
                 paths = listing._walk(match.name)
-                listing._add_tree(Tree(match.name, splits.named_by_folders(relative_path), paths))
+                listing._add_tree(Tree(match.name, splits.from_folders(relative_path), paths))
             elif match.base is None:
                 files = listing.tables if is_table(match.name) else listing.shards
                 files[match.name] = ""
                 listing.explicit_files.add(match.name)
             elif is_remote(match.name) or _is_archive(match.name):
-                listing.shards[match.name] = splits.named_by_path(relative_path)
+                listing.shards[match.name] = splits.from_path(relative_path)
             else:
                 tree = tree_of_glob.setdefault(match.base, Tree(match.base or ".", split="", paths=[]))
                 tree.paths.append(relative_path)

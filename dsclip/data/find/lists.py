@@ -19,10 +19,10 @@ from dsclip.data.find.mentions import (
     rough_rows,
     split_in_file_name,
 )
-from dsclip.data.part import Options, Unsettled
+from dsclip.data.part import AmbiguousSource, Options
 from dsclip.data.read import rows, splits
-from dsclip.data.read.reading import FOLDER
-from dsclip.utils.units import counted
+from dsclip.data.read.settings import FOLDER
+from dsclip.utils.units import pluralize
 
 MAX_FILES = 500
 _MAX_NAMES_IN_PATTERN = 5
@@ -103,7 +103,7 @@ class SplitLists:
         return lists
 
     def _assign_splits(self, mentions_of_list: dict[str, list[Mention]]) -> None:
-        """Fills in `split_of_image`. Raises `Unsettled` if the lists look like several cross-validation folds."""
+        """Fills in `split_of_image`. Raises `AmbiguousSource` if the lists look like several cross-validation folds."""
         self.used_files = files = list(mentions_of_list)
         # A trainval list is the union of two splits. It adds nothing where there is a list of the training split.
         without_trainval = [file for file in files if "trainval" not in os.path.basename(file).lower()]
@@ -116,21 +116,21 @@ class SplitLists:
         has_two_lists_of_one_split = len(files) > len(set(map(split_in_file_name, files)))
         if has_image_in_two_splits and has_two_lists_of_one_split:
             message = f"The lists {_pattern_for(files)} put an image in several splits. They may be several folds."
-            raise Unsettled(message, [{"lists": fold} for fold in sorted(set(map(_fold_pattern, files)))])
+            raise AmbiguousSource(message, [{"lists": fold} for fold in sorted(set(map(_fold_pattern, files)))])
 
     def require_all_used(self, suggestions: list[Options]) -> None:
-        """Raises `Unsettled` if any file is unused. `suggestions` are options that might make one a table."""
+        """Raises `AmbiguousSource` if any file is unused. `suggestions` are options that might make one a table."""
         if not self.ambiguous_files and not self.unused_files:
             return
         ignore_them = {"ignore": _pattern_for(self.unused_files)}
         if self.ambiguous_files:
-            raise Unsettled(
+            raise AmbiguousSource(
                 f"{self.ambiguous_files[0]} lists images by names that fit several files. Give their paths there.",
                 [*suggestions, ignore_them, {"lists": ""}],
             )
         first_file, *more_files = self.unused_files
-        and_more = f" and {counted(len(more_files), 'more file')}" if more_files else ""
-        raise Unsettled(
+        and_more = f" and {pluralize(len(more_files), 'more file')}" if more_files else ""
+        raise AmbiguousSource(
             f"{first_file}{and_more} may hold these images' captions, labels or splits, and would go unread.",
             [*suggestions, ignore_them, {"label": FOLDER}],
         )

@@ -40,7 +40,7 @@ class Mention(NamedTuple):
 
 def split_in_file_name(file: str) -> str:
     """Returns the split that a file's base name gives, such as val for val.txt, or the empty string."""
-    return splits.named_by_file(os.path.basename(file))
+    return splits.from_file_name(os.path.basename(file))
 
 
 def _without_extension(name: str) -> str:
@@ -126,8 +126,8 @@ def find_mentions(file: str, images: ImageLookup, encoding: str, max_bytes: int 
         # The rows of JSON begin with an empty cell, so they have no such exception.
         possible_names = (word for index, word in enumerate(words) if not word.isdecimal() or (index == 0 and row[0]))
         if name := max(filter(images.matching, possible_names), key=len, default=None):
-            split = file_split or next(filter(None, map(splits.named_by_word, words)), "")
-            other_words = tuple(word for word in words if word != name and not splits.named_by_word(word))
+            split = file_split or next(filter(None, map(splits.from_word, words)), "")
+            other_words = tuple(word for word in words if word != name and not splits.from_word(word))
             mentions.append(Mention(images.matching(name), split, other_words, _without_extension(name)))
     return _drop_mentions_of_other_files(mentions, file)
 
@@ -139,10 +139,10 @@ def _drop_mentions_of_other_files(mentions: list[Mention], file: str) -> list[Me
     """
     list_folder = Path(os.path.abspath(file)).parent
     # The folders that the rows' paths may be relative to.
-    roots = [list_folder, list_folder.parent] if splits.is_for_tables(list_folder.name) else [list_folder]
+    roots = [list_folder, list_folder.parent] if splits.is_annotation_folder(list_folder.name) else [list_folder]
     if mentions and (file_split := split_in_file_name(file)):  # val.txt may list the files in val/
         for root in list(roots):
-            split_of_subfolder = splits.among_siblings(folder.name for folder in root.glob("*/"))
+            split_of_subfolder = splits.by_sibling_name(folder.name for folder in root.glob("*/"))
             roots += [root / name for name, split in split_of_subfolder.items() if split == file_split]
 
     @functools.cache
@@ -165,7 +165,7 @@ def _drop_mentions_of_other_files(mentions: list[Mention], file: str) -> list[Me
         written_parent, actual_parent = parent_names(mention)
         if written_parent == actual_parent:
             return False
-        parent_splits = {splits.named_by_folders(written_parent), splits.named_by_folders(actual_parent)} - {""}
+        parent_splits = {splits.from_folders(written_parent), splits.from_folders(actual_parent)} - {""}
         if written_parent and (uses_real_folder_names or len(parent_splits) == 2):
             return True
         written_folder, stem = posixpath.split(mention.written_path)

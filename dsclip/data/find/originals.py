@@ -72,7 +72,7 @@ def _coarse_limit(shorter_side: np.ndarray | int) -> np.ndarray:
 _cached_coarse_limit = functools.lru_cache(1024)(_coarse_limit)
 
 
-class Originals:
+class CopyFinder:
     """Holds the thumbnails of some of a data set's images, and finds those of which another image is a copy.
 
     Create it before any workers are forked, so that they share the sketches that it makes on demand.
@@ -92,7 +92,9 @@ class Originals:
         self._sketches = shared_zeros(len(numbers), SKETCH_SIDE**2)
         self._has_sketch = shared_zeros(len(numbers))[:, 0]
 
-    def of(self, encoded: bytes, preview: Preview | None = None, image_digest: int | None = None) -> Iterator[int]:
+    def find_originals(
+        self, encoded: bytes, preview: Preview | None = None, image_digest: int | None = None
+    ) -> Iterator[int]:
         """Yields the digests of the images of which this image file is a copy.
 
         A caller that already has the file's `preview` or `image_digest` may pass them, to save computing them again.
@@ -108,7 +110,7 @@ class Originals:
         if len(candidates):
             yield from self._confirm_candidates(Picture.of(encoded), candidates)
 
-    def groups(self) -> list[list[int]]:
+    def duplicate_groups(self) -> list[list[int]]:
         """Returns groups of rows that show the same picture. Each group is an image followed by its later copies."""
         is_ungrouped, groups = np.ones(len(self.numbers), bool), []
         for first_row in range(0, len(self.numbers), ROWS_PER_PRODUCT):

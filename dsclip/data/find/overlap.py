@@ -13,9 +13,9 @@ import numpy as np
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.holdout import UNREADABLE, image_digests
-from dsclip.data.find.originals import Originals, Preview
+from dsclip.data.find.originals import CopyFinder, Preview
 from dsclip.data.find.requests import absolute
-from dsclip.data.find.survey import shared_among_ranks
+from dsclip.data.find.survey import map_across_ranks
 from dsclip.data.read import splits
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.python_data import PythonRows
@@ -33,7 +33,7 @@ Copies = dict[int, set[int]]
 """Maps the digest of each scored image that has copies in the training data to the numbers of those samples."""
 
 
-def is_read_from(source: SourceSpec, training: Dataset) -> bool:
+def shares_files_with(source: SourceSpec, training: Dataset) -> bool:
     """Returns whether training reads one of this scored source's files, and may read the same split of it."""
     candidates = (trained for trained in training.sources if not _read_different_splits(source, trained))
     training_files = {absolute(part.address) for trained in candidates for part in trained.parts}
@@ -68,7 +68,7 @@ def for_each_sample(
 
     close_all()
     task_count = math.ceil(len(numbers) / SAMPLES_PER_TASK)
-    results_of_tasks = shared_among_ranks(run_task, task_count, "comparing images", config, comm)
+    results_of_tasks = map_across_ranks(run_task, task_count, "comparing images", config, comm)
     close_all()
     return [result for results in results_of_tasks for result in results]
 
@@ -106,7 +106,7 @@ class ScoredImages:
     dataset: Dataset
     digests: np.ndarray
     """The digest of each sample's image, or `UNREADABLE`."""
-    originals: Originals
+    copy_finder: CopyFinder
     """Finds copies of those of the images that decode."""
     checksum: int
     """A digest of all the samples, which changes with any image or caption."""
@@ -135,7 +135,7 @@ class ScoredImages:
         sizes = np.array([sample.size for sample in samples if sample.size], np.int32).reshape(-1, 2)
         thumbnail_bytes = b"".join(base64.b64decode(sample.thumbnail_base64 or "") for sample in samples)
         thumbnails = np.frombuffer(thumbnail_bytes, np.uint8).reshape(-1, THUMBNAIL_BYTES)
-        return cls(dataset, digests, Originals(dataset, numbers, digests[numbers], sizes, thumbnails), checksum)
+        return cls(dataset, digests, CopyFinder(dataset, numbers, digests[numbers], sizes, thumbnails), checksum)
 
     def fingerprints(self) -> list[int]:
         """Returns the `fingerprint` of each source's images."""
@@ -143,7 +143,7 @@ class ScoredImages:
 
     def bad_counts(self) -> list[int]:
         """Returns, for each source, how many of its samples cannot be read or decoded."""
-        source_of_good_sample = self.dataset.sources_of(self.originals.numbers)
+        source_of_good_sample = self.dataset.sources_of(self.copy_finder.numbers)
         good_counts = np.bincount(source_of_good_sample, minlength=len(self.dataset.sources))
         return (np.diff(self.dataset.source_starts) - good_counts).tolist()
 
@@ -153,7 +153,7 @@ class ScoredImages:
         """Searches these training samples, or all, for copies, even resized or re-encoded. Every rank must call it."""
 
         def search(number: int) -> tuple[int, list[int]] | None:
-            original_digests = list(self.originals.of(training.read(number).image))
+            original_digests = list(self.copy_finder.find_originals(training.read(number).image))
             return (number, original_digests) if original_digests else None
 
         numbers = range(len(training)) if numbers is None else numbers
@@ -164,7 +164,7 @@ class ScoredImages:
         return dict(copies)
 
 
-def digests_of(source: SourceSpec, config: DataConfig, comm: Comm) -> np.ndarray:
+def source_digests(source: SourceSpec, config: DataConfig, comm: Comm) -> np.ndarray:
     """Returns the digest of each of a source's images, from the cache if possible. Every rank must call it."""
     with closing(Dataset([source])) as dataset:
         if source.parts[0].kind != PythonRows.kind:
@@ -186,7 +186,7 @@ def exact_copies(source: SourceSpec, training: Dataset, config: DataConfig, comm
         f"{source.location} is given for training and for scores, and has too many images to split.\n"
         "Score on another source, or hold images out with --data.val_fraction.",
     )
-    scored_digests = set(digests_of(source, config, comm).tolist()) - {UNREADABLE}
+    scored_digests = set(source_digests(source, config, comm).tolist()) - {UNREADABLE}
     copies = defaultdict(set)
     for number, image_digest in enumerate(image_digests(training, config, comm).tolist()):
         if image_digest in scored_digests:

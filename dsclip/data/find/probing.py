@@ -11,7 +11,7 @@ import numpy as np
 from dsclip.data import images
 from dsclip.data.part import Part, PartView
 from dsclip.data.pixel_range import PixelRange
-from dsclip.data.read import pairing
+from dsclip.data.read import caption_files
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.columns import WITHOUT_NEGATIVES
 from dsclip.data.sample import BadSample, Sample, decode_text
@@ -25,7 +25,7 @@ def first_of_each_kind(parts: Sequence[Part]) -> list[Part]:
     return list({part.kind: part for part in reversed(parts)}.values())
 
 
-def some_samples(parts: Sequence[Part], limit: int = PROBED_SAMPLES) -> Iterator[Sample]:
+def probe_samples(parts: Sequence[Part], limit: int = PROBED_SAMPLES) -> Iterator[Sample]:
     """Yields up to `limit` evenly spaced samples from the first part of each kind, skipping bad ones.
 
     A part that cannot be read at all raises its error here, before any training.
@@ -54,7 +54,9 @@ def probe_caption_files(parts: Sequence[Part], encoding: str) -> CaptionFiles:
             with suppress(BadSample):
                 text = decode_text(part.text(index, "txt"), encoding).strip()
                 is_multiline.append(len(text.splitlines()) > 1)
-                captions = pairing.json_fields(decode_text(part.text(index, "json"), encoding)).get(pairing.LIST_FIELD)
+                captions = caption_files.json_fields(decode_text(part.text(index, "json"), encoding)).get(
+                    caption_files.LIST_FIELD
+                )
                 if isinstance(captions, list) and text in (str(caption).strip() for caption in captions):
                     longest_list = max(longest_list, len(captions))
         part.close()
@@ -87,7 +89,7 @@ class EightBitPart(PartView):
         sample = super().read(index)
         if _deep_values(sample) is None:
             return sample
-        image = images.decode(images.open_image(sample.image), levels=self._pixel_range)
+        image = images.decode(images.open_image(sample.image), pixel_range=self._pixel_range)
         encoded = io.BytesIO()
         image.save(encoded, "PNG", compress_level=1)
         return replace(sample, image=encoded.getvalue())
@@ -99,7 +101,7 @@ class EightBitPart(PartView):
 def require_negatives(parts: Sequence[Part], name: str) -> None:
     """Raises `UserError` if no probed sample has hard negatives in the field `name`, which is then likely a typo."""
     require(
-        any(sample.negatives for sample in some_samples(parts, PROBED_FOR_NEGATIVES)),
+        any(sample.negatives for sample in probe_samples(parts, PROBED_FOR_NEGATIVES)),
         f"No sample that was tried in {parts[0].name} has wrong captions in a column or JSON field {name!r}.\n"
         f"Correct --data.negatives. {WITHOUT_NEGATIVES}",
     )

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dsclip.config.values import Values, listed
+from dsclip.config.values import OneOrMany, as_list
 from dsclip.data.find import listing
 from dsclip.data.find.listing import Match
 from dsclip.data.read.python_data import PythonData
-from dsclip.data.read.reading import split_options
+from dsclip.data.read.source_options import parse_source
 from dsclip.errors import require
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE, is_remote, public_name, shard_file
@@ -49,13 +49,13 @@ def absolute(name: str) -> str:
     return name if is_remote(name) else os.path.abspath(name)
 
 
-def requests_for(values: Values, weights: Sequence[float] | None, timeout: float) -> list[SourceRequest]:
+def requests_for(values: OneOrMany, weights: Sequence[float] | None, timeout: float) -> list[SourceRequest]:
     """Returns a request for each source in a flag's values. A file that is named twice stays only in the first."""
     if isinstance(values, PythonData):
         return [SourceRequest(values, options={}, matches=[], weight=None)]
     requests = []
-    for position, value_with_options in enumerate(listed(values)):
-        value, options = split_options(value_with_options)
+    for position, value_with_options in enumerate(as_list(values)):
+        value, options = parse_source(value_with_options)
         matches = listing.expand(value, timeout)
         requests.append(SourceRequest(public_name(value), options, matches, weights[position] if weights else None))
     names = [match.name for request in requests for match in request.matches]

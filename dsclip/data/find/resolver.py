@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from dsclip.config import DataConfig
-from dsclip.config.values import Values, listed
+from dsclip.config.values import OneOrMany, as_list
 from dsclip.data.find import probing, split_checks
 from dsclip.data.find.assembly import Assembly
 from dsclip.data.find.classes import Classes, ClassFinder, LabelledPart
@@ -22,18 +22,18 @@ from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.mentions import MIN_IMAGES
 from dsclip.data.find.requests import SourceRequest, absolute, requests_for, short_names
 from dsclip.data.find.suggestions import advice, working_values
-from dsclip.data.part import ALSO_TRAINED_ON, Leftovers, NotData, Options, Part, Unsettled
+from dsclip.data.part import ALSO_TRAINED_ON, AmbiguousSource, Leftovers, NotData, Options, Part
 from dsclip.data.pixel_range import PixelRange
-from dsclip.data.read import pairing, splits
+from dsclip.data.read import caption_files, pairing, splits
 from dsclip.data.read.cache import Cache
 from dsclip.data.read.folders import Folder
 from dsclip.data.read.python_data import PythonData, PythonRows
-from dsclip.data.read.reading import FOLDER, Reading
+from dsclip.data.read.settings import FOLDER, ReadSettings
 from dsclip.data.read.shards import Shard
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 SHOWN_REASONS = 8
 MIN_UNDECODABLE_IMAGES = 10
@@ -71,27 +71,27 @@ class Resolver:
     """The training data's name for each label, for a source whose labels have no names of their own."""
     pixel_range: PixelRange | None = None
     """The model's or the training data's range, for images of more than 8 bits in a source that states none."""
-    only_copies: bool = False
+    allow_held_out: bool = False
     """Accepts a test split as training data. It is for commands that only copy the data, such as `dsclip pack`."""
 
-    def dataset(self, values: Values, weights: Sequence[float] | None = None) -> Dataset:
+    def dataset(self, values: OneOrMany, weights: Sequence[float] | None = None) -> Dataset:
         """Finds and counts the samples of these sources. Raises `UserError`, with advice, if one cannot be read."""
-        require(listed(values), "No data was given.")
+        require(as_list(values), "No data was given.")
         requests = requests_for(values, weights, self.config.timeout)
         sources = []
         seen_parts: set[str] = set()
         for request, name in zip(requests, short_names(requests), strict=True):
             try:
                 source = self._resolve(request)
-            except Unsettled as error:
-                raise UserError(f"{error}\n{advice(request, error.tries, self._resolve_on_this_rank)}") from None
+            except AmbiguousSource as error:
+                raise UserError(f"{error}\n{advice(request, error.suggestions, self._resolve_on_this_rank)}") from None
             parts = _drop_repeated_parts(source, request, seen_parts) if len(requests) > 1 else source.parts
             if parts:
                 sources.append(replace(source, name=name, parts=parts))
                 self._print_notices(sources[-1], request)
         if self.purpose is Purpose.TRAINING:
             _require_one_pixel_range(sources)
-        return Dataset(sources, self.config.window, Cache(self.config).kept_bytes)
+        return Dataset(sources, self.config.window, Cache(self.config).retained_bytes)
 
     def _resolve(self, request: SourceRequest) -> SourceSpec:
         """Reads a source by its captions or by its labels: as the user asked, or else by captions if it has any."""
@@ -109,7 +109,7 @@ class Resolver:
                 return self._read(request, labelled=True)
             except NotData as no_labels:
                 causes = dict.fromkeys(no_captions.message.splitlines() + no_labels.message.splitlines()[:2])
-                raise Unsettled("\n".join(causes), [*no_captions.tries, *no_labels.tries]) from None
+                raise AmbiguousSource("\n".join(causes), [*no_captions.suggestions, *no_labels.suggestions]) from None
         self._require_real_captions(source, request)
         return source
 
@@ -118,16 +118,16 @@ class Resolver:
         return replace(self, comm=Comm())._resolve(request)
 
     def _require_real_captions(self, source: SourceSpec, request: SourceRequest) -> None:
-        """Raises `Unsettled` if the captions are mostly numbers, or if the source may be meant as classes."""
-        texts = [" ".join(sample.captions) for sample in probing.some_samples(source.parts)]
+        """Raises `AmbiguousSource` if the captions are mostly numbers, or if the source may be meant as classes."""
+        texts = [" ".join(sample.captions) for sample in probing.probe_samples(source.parts)]
         by_labels = [{"labels": "true"}, {"label": FOLDER}]
         suggestions = [*by_labels, {"labels": "false"}]
         if source.parts[0].kind != Shard.kind and _are_mostly_numbers(texts):  # a shard's text is meant as a caption
             message = f'The captions of {request.value} would hardly hold words, such as "{texts[0][:40]}".'
-            raise Unsettled(message, suggestions)
+            raise AmbiguousSource(message, suggestions)
         is_doubtful = _look_like_labels(texts) or _count_without_text(source.leftovers) > len(source)
         if is_doubtful and any(working_values(request, by_labels, self._resolve_on_this_rank)):
-            raise Unsettled(f"{request.value} can be read by its class labels or by its captions.", suggestions)
+            raise AmbiguousSource(f"{request.value} can be read by its class labels or by its captions.", suggestions)
 
     def _requested_split(self, options: Options) -> str | None:
         """Returns the split that the source's options name. By default an index reads all, and else it is None."""
@@ -136,12 +136,12 @@ class Resolver:
     def _choose_splits(self, present_splits: set[str], options: Options) -> set[str]:
         """Returns the splits to read, of those that the source has."""
         is_validation = self.purpose is not Purpose.TRAINING
-        return splits.wanted(present_splits - {ALSO_TRAINED_ON}, is_validation, self._requested_split(options))
+        return splits.select(present_splits - {ALSO_TRAINED_ON}, is_validation, self._requested_split(options))
 
-    def _make_settings(self, options: Options, labelled: bool) -> Reading:
+    def _make_settings(self, options: Options, labelled: bool) -> ReadSettings:
         config = self.config if self.purpose is Purpose.TRAINING else replace(self.config, negatives=None)
         is_index = self.purpose is Purpose.INDEX
-        reading = Reading(
+        settings = ReadSettings(
             config,
             labelled,
             self.scope,
@@ -149,16 +149,16 @@ class Resolver:
             keeps_columns=is_index,
             reads_every_split=self._requested_split(options) == splits.ALL,
         )
-        return reading.with_options(options)
+        return settings.with_options(options)
 
     def _read(self, request: SourceRequest, labelled: bool) -> SourceSpec:
         """Finds and checks a source's samples, with labels or with captions. Raises `NotData` if it has none."""
         listing = request.list_files()
-        reading = self._make_settings(request.options, labelled)
-        assembly = Assembly(listing, reading, request.options, self.comm, self.trust_counts)
+        settings = self._make_settings(request.options, labelled)
+        assembly = Assembly(listing, settings, request.options, self.comm, self.trust_counts)
         all_parts = assembly.parts(partial(self._choose_splits, options=request.options))
         if isinstance(request.value, PythonData):
-            all_parts = [PythonRows(request.value, reading)]
+            all_parts = [PythonRows(request.value, settings)]
             all_parts[0].survey()
 
         counts = _count_by_split(all_parts)
@@ -167,7 +167,7 @@ class Resolver:
         split_sizes.pop(ALSO_TRAINED_ON, None)
         chosen_splits = self._choose_splits(set(split_sizes), request.options)
         for part in all_parts:
-            assembly.leftovers.add(part.surveyed.leftovers)
+            assembly.leftovers.add(part.survey_result.leftovers)
             part.select_splits(chosen_splits, assembly.leftovers)
         parts = sorted((part for part in all_parts if part.count), key=lambda part: part.kind)
         if not parts:
@@ -178,14 +178,14 @@ class Resolver:
         try:
             if labelled:
                 labelled_parts = [part for part in all_parts if part.count or part.split != splits.OTHER]
-                classes = self._find_classes(request, reading, assembly, labelled_parts)
+                classes = self._find_classes(request, settings, assembly, labelled_parts)
         finally:  # these errors take precedence: a file that goes unread is the likelier cause of senseless labels
             if self.purpose is not Purpose.INDEX:
                 chosen_counts = {split: counts[split] for split in chosen_splits}
                 self._require_right_split(request, assembly, parts, set(split_sizes), chosen_counts)
                 assembly.require_lists_used(classes.origin if classes else "")
 
-        options = self._inferred_options(reading, parts, chosen_splits) | request.options
+        options = self._inferred_options(settings, parts, chosen_splits) | request.options
         if assembly.folder_level and all(isinstance(part, Folder) for part in all_parts):
             options.setdefault("label", FOLDER)
         listed_captions = 0
@@ -193,10 +193,10 @@ class Resolver:
             as_prompts = self.purpose is not Purpose.CLASSIFICATION
             parts = [LabelledPart(part, classes, as_prompts) for part in parts]
         else:
-            if reading.negatives:
-                probing.require_negatives(parts, reading.negatives)
-            if listed_captions := self._choose_caption_files(request, reading, parts):
-                options["caption"] = pairing.LIST_FIELD
+            if settings.negatives:
+                probing.require_negatives(parts, settings.negatives)
+            if listed_captions := self._choose_caption_files(request, settings, parts):
+                options["caption"] = caption_files.LIST_FIELD
         source = SourceSpec(
             name="",  # `dataset` names it, since the name depends on the other sources
             parts=parts,
@@ -218,7 +218,7 @@ class Resolver:
         present_splits: set[str],
         chosen_counts: dict[str, int],
     ) -> None:
-        """Raises `Unsettled` if held-out samples may be read for training, or training samples for scores.
+        """Raises `AmbiguousSource` if held-out samples may be read for training, or training samples for scores.
 
         `chosen_counts` has the number of samples in each split that is read. A split that the user named is accepted.
         """
@@ -236,26 +236,28 @@ class Resolver:
             split_checks.require_confirmed_names(request, files, assembly.stated_splits, suggestions)
         has_lists = bool(assembly.split_lists.split_of_image)
         split_checks.require_few_unsplit(request, parts, chosen_counts, has_lists)
-        if is_training and not self.only_copies:
+        if is_training and not self.allow_held_out:
             split_checks.require_nothing_held_out(request, parts, present_splits, assembly.unsplit_folders)
 
-    def _inferred_options(self, reading: Reading, parts: list[Part], chosen_splits: set[str]) -> Options:
+    def _inferred_options(self, settings: ReadSettings, parts: list[Part], chosen_splits: set[str]) -> Options:
         """Returns the source options that state what was chosen, as far as one option holds for all the parts."""
         named_splits = chosen_splits - {""}
         has_one_split = len(named_splits) == 1 and not any("" in part.splits() for part in parts)
         options = {"split": min(named_splits)} if has_one_split else {}
-        if all(part.surveyed.options == parts[0].surveyed.options for part in parts):
-            options |= parts[0].surveyed.options
-        text_flag = "label" if reading.labelled else "caption"
+        if all(part.survey_result.options == parts[0].survey_result.options for part in parts):
+            options |= parts[0].survey_result.options
+        text_flag = "label" if settings.labelled else "caption"
         for flag in (text_flag, "caption_lines", "encoding"):
-            value, default = getattr(reading.config, flag), getattr(DataConfig, flag)
+            value, default = getattr(settings.config, flag), getattr(DataConfig, flag)
             if value != default:
                 options.setdefault(flag, value)
-        if reading.labelled and "label" not in options and not any(isinstance(part, Folder) for part in parts):
+        if settings.labelled and "label" not in options and not any(isinstance(part, Folder) for part in parts):
             options["labels"] = "true"
         return options
 
-    def _find_classes(self, request: SourceRequest, reading: Reading, assembly: Assembly, parts: list[Part]) -> Classes:
+    def _find_classes(
+        self, request: SourceRequest, settings: ReadSettings, assembly: Assembly, parts: list[Part]
+    ) -> Classes:
         """Returns a labelled source's classes. A stray file that gives their names no longer counts as left out."""
         # A source such as flowers/train or labels.csv has its names beside it.
         path = Path(request.matches[0].name if request.matches else "")
@@ -267,34 +269,34 @@ class Resolver:
             if name not in part_names and name.lower().endswith(_CLASS_NAME_FILE_ENDINGS)
         ]
         flag_group = "--eval" if self.purpose is Purpose.CLASSIFICATION else "--data"
-        classes = ClassFinder(reading, parts, nearby_files, self.training_class_names, flag_group).find()
+        classes = ClassFinder(settings, parts, nearby_files, self.training_class_names, flag_group).find()
         for entry in list(assembly.leftovers.left_out):
             if entry["example"] == classes.origin:
                 assembly.leftovers.recount_as_companion(entry)
         return classes
 
-    def _choose_caption_files(self, request: SourceRequest, reading: Reading, parts: list[Part]) -> int:
+    def _choose_caption_files(self, request: SourceRequest, settings: ReadSettings, parts: list[Part]) -> int:
         """Makes the parts read their .json files if those list captions that include the one in the .txt.
 
-        Returns the length of the longest such list, or 0 if the parts stay as they are. Raises `Unsettled` if
+        Returns the length of the longest such list, or 0 if the parts stay as they are. Raises `AmbiguousSource` if
         the .txt files have several lines and the user has not said how to read those.
         """
-        if reading.config.caption:
+        if settings.config.caption:
             return 0
-        files = probing.probe_caption_files(parts, reading.config.encoding)
+        files = probing.probe_caption_files(parts, settings.config.encoding)
         if (
             files.have_several_lines
             and self.purpose is not Purpose.INDEX
-            and reading.caption_lines(parts[0].address) == "auto"
+            and settings.caption_lines(parts[0].address) == "auto"
         ):
-            raise Unsettled(
+            raise AmbiguousSource(
                 f"The caption files in {request.value} have several lines, which may be one caption or one each.",
                 [{"caption_lines": "separate"}, {"caption_lines": "joined"}],
             )
         if files.longest_json_list:
-            list_settings = replace(reading, prefers_list=True)
+            list_settings = replace(settings, prefers_list=True)
             for part in parts:
-                part.reading = list_settings
+                part.settings = list_settings
         return files.longest_json_list
 
     def _with_8_bit_images(self, source: SourceSpec) -> SourceSpec:
@@ -304,7 +306,7 @@ class Resolver:
         """
         if stated_range := source.options.get("pixels"):
             pixel_range = PixelRange.parse(stated_range)
-        elif inferred_range := probing.infer_pixel_range(probing.some_samples(source.parts)):
+        elif inferred_range := probing.infer_pixel_range(probing.probe_samples(source.parts)):
             pixel_range = self.pixel_range or inferred_range
         elif source.parts[0].kind == Shard.kind:  # `dsclip pack` may have scaled the images, and recorded the range
             return replace(source, pixel_range=PixelRange.of_shards_in(Path(source.parts[0].name).parent))
@@ -323,7 +325,7 @@ class Resolver:
             notice(f"There are {len(lines) - SHOWN_REASONS} more reasons. `dsclip check` shows them all.")
         if self.purpose is Purpose.VALIDATION and request.value_count > 1:
             notice(
-                f"{request.value} and {counted(request.value_count - 1, 'more value')} are scored as one source. "
+                f"{request.value} and {pluralize(request.value_count - 1, 'more value')} are scored as one source. "
                 "To score them apart, end each in ::name=NAME."
             )
         if len(first_parts := probing.first_of_each_kind(source.parts)) > 1:
@@ -348,7 +350,7 @@ def _count_by_split(parts: list[Part]) -> Counter[str]:
     """Returns the number of samples in each split of these surveyed parts."""
     counts: Counter[str] = Counter()
     for part in parts:
-        for split, count in part.surveyed.samples.items():
+        for split, count in part.survey_result.samples.items():
             counts[split or part.split] += count
     return counts
 
@@ -384,25 +386,25 @@ def _require_few_undecodable(request: SourceRequest, leftovers: Leftovers, sampl
     if count >= MIN_UNDECODABLE_IMAGES and count > limit * (sample_count + count):
         raise UserError(
             f"{request.value} has {count:,} images that cannot be decoded, such as {entries[0]['example']}, "
-            f"beside {counted(sample_count, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
+            f"beside {pluralize(sample_count, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
             "--data.max_bad_share."
         )
 
 
-def _no_samples_error(request: SourceRequest, assembly: Assembly, present_splits: set[str]) -> Unsettled:
+def _no_samples_error(request: SourceRequest, assembly: Assembly, present_splits: set[str]) -> AmbiguousSource:
     """Returns the error for a source that gives no samples, with the likeliest cause."""
     if present_splits:
         requested_split = request.options.get("split", "train")
         message = f"{request.value} has no {requested_split} split, only {', '.join(sorted(present_splits))}."
-        return Unsettled(message, [{"split": split} for split in sorted(present_splits)])
+        return AmbiguousSource(message, [{"split": split} for split in sorted(present_splits)])
     refusals = list(assembly.refusals.values())[:2]
     reasons = [f"Left out {line}" for line in assembly.leftovers.lines()[:SHOWN_REASONS]]
     message = "\n".join([f"There are no samples in {request.value}.", *map(str, refusals), *reasons])
-    suggestions = [options for refusal in refusals for options in refusal.tries]
+    suggestions = [options for refusal in refusals for options in refusal.suggestions]
     if assembly.has_unmatched_captions:
         # Not `NotData`, after which the labels are tried: these captions are a fault to report, and no reason to train
         # on the folders' names.
-        return Unsettled(message, [*suggestions, {"labels": "true"}])
+        return AmbiguousSource(message, [*suggestions, {"labels": "true"}])
     return NotData(message, suggestions)
 
 
@@ -418,12 +420,12 @@ def _drop_repeated_parts(source: SourceSpec, request: SourceRequest, seen_parts:
     if repeats:
         example = min(part.name for part in repeats)
         require(not request.weight, f"{example} is in two sources. Each file can have only one weight.")
-        notice(f"Two sources both hold {counted(len(repeats), 'file')}, such as {example}. Each is used once.")
+        notice(f"Two sources both hold {pluralize(len(repeats), 'file')}, such as {example}. Each is used once.")
     return [part for part in source.parts if part not in repeats]
 
 
 def open_dataset(
-    values: Values, config: DataConfig, purpose: Purpose = Purpose.TRAINING, pixel_range: PixelRange | None = None
+    values: OneOrMany, config: DataConfig, purpose: Purpose = Purpose.TRAINING, pixel_range: PixelRange | None = None
 ) -> Dataset:
     """Finds and counts the samples of these sources in a single process, without other ranks."""
     return Resolver(config, purpose, pixel_range=pixel_range).dataset(values)

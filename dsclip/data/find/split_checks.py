@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dsclip.data.find.requests import SourceRequest
-from dsclip.data.part import Options, Part, Unsettled
+from dsclip.data.part import AmbiguousSource, Options, Part
 from dsclip.data.read import splits
 from dsclip.utils.redaction import PIPE, is_remote, public_name, shard_file
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 MAX_UNSPLIT_FRACTION = 0.05
 """Lists may miss a few images, as Flickr8k's do, and a split column a few rows. That few are trained on unasked."""
@@ -19,22 +19,22 @@ _TRAIN_AND_UNSPLIT = {"split": splits.TRAIN_AND_NONE}
 def require_confirmed_names(
     request: SourceRequest, files: Sequence[str], stated_splits: set[str], suggestions: list[Options]
 ) -> None:
-    """Raises `Unsettled` if a file gets its split from a word inside a longer name, as test_tubes.csv would.
+    """Raises `AmbiguousSource` if a file gets its split from a word inside a longer name, as test_tubes.csv would.
 
     Such a name is accepted if another split is named beside it, by one of the `files` or in `stated_splits`.
     """
-    if doubtful_files := splits.unconfirmed(files, stated_splits):
-        split = splits.named_by_file(doubtful_files[0])
+    if doubtful_files := splits.ambiguous_files(files, stated_splits):
+        split = splits.from_file_name(doubtful_files[0])
         message = (
             f"In {request.value}, {doubtful_files[0]} may be a {split} split, but nothing beside it names another."
         )
-        raise Unsettled(message, [_EVERY_SPLIT, *suggestions])
+        raise AmbiguousSource(message, [_EVERY_SPLIT, *suggestions])
 
 
 def require_few_unsplit(
     request: SourceRequest, parts: Sequence[Part], counts: Mapping[str, int], has_lists: bool
 ) -> None:
-    """Raises `Unsettled` if samples in no split would join a training split. They may be an unnamed test set.
+    """Raises `AmbiguousSource` if samples in no split would join a training split. They may be an unnamed test set.
 
     `counts` has the number of samples in each split that is read. `has_lists` says that list files gave the splits.
     """
@@ -44,35 +44,35 @@ def require_few_unsplit(
     has_unsplit_part = not has_lists and any("" in part.splits() and "train" not in part.splits() for part in parts)
     allowed_count = 0 if has_unsplit_part else MAX_UNSPLIT_FRACTION * train_count
     if unsplit_count > allowed_count:
-        message = f"Beside its training split, {request.value} has {counted(unsplit_count, 'sample')} in no split."
-        raise Unsettled(message, [{"split": "train"}, _TRAIN_AND_UNSPLIT])
+        message = f"Beside its training split, {request.value} has {pluralize(unsplit_count, 'sample')} in no split."
+        raise AmbiguousSource(message, [{"split": "train"}, _TRAIN_AND_UNSPLIT])
 
 
 def require_nothing_held_out(
     request: SourceRequest, parts: Sequence[Part], present_splits: set[str], unsplit_folders: list[str]
 ) -> None:
-    """Raises `Unsettled` if training would read something that is named like a validation or test split.
+    """Raises `AmbiguousSource` if training would read something that is named like a validation or test split.
 
     `unsplit_folders` are the folders of the source's captioned images that are in no split.
     """
     if len(present_splits) == 1 and (only_split := min(present_splits)) in splits.HELD_OUT:
         message = f"{request.value} has only a {only_split} split, which would be trained on."
-        raise Unsettled(message, [{"split": only_split}])
+        raise AmbiguousSource(message, [{"split": only_split}])
 
     if "train" not in present_splits and (path := next(_paths_named_like_held_out(request), None)):
         message = f"{path} is named like a validation or test split, and would be trained on."
-        raise Unsettled(message, [_EVERY_SPLIT if len(present_splits) == 1 else _TRAIN_AND_UNSPLIT])
+        raise AmbiguousSource(message, [_EVERY_SPLIT if len(present_splits) == 1 else _TRAIN_AND_UNSPLIT])
 
     for part in parts:
-        if part.kind == "shard" and part.surveyed.details.get("held_out_folders"):
+        if part.kind == "shard" and part.survey_result.details.get("held_out_folders"):
             message = f"{part.name} has a folder such as val/ or test/ inside it, which would be trained on."
-            raise Unsettled(message, [{"split": "train"}, _EVERY_SPLIT])
+            raise AmbiguousSource(message, [{"split": "train"}, _EVERY_SPLIT])
 
     names = sorted({name for folder in unsplit_folders for name in folder.split("/") if splits.suggests_held_out(name)})
     if names:
         message = f"In {request.value}, {names[0]}/ may be a validation or test split, and would be trained on."
         patterns = ",".join(f"{name}/*" for name in names)
-        raise Unsettled(message, [{"ignore": patterns}, _TRAIN_AND_UNSPLIT])
+        raise AmbiguousSource(message, [{"ignore": patterns}, _TRAIN_AND_UNSPLIT])
 
 
 def _paths_named_like_held_out(request: SourceRequest) -> Iterator[str]:
@@ -82,7 +82,7 @@ def _paths_named_like_held_out(request: SourceRequest) -> Iterator[str]:
         name = public_name(match.name if match.base is None else match.base)
         path = shard_file(name) if name.startswith(PIPE) else name.partition("?")[0]
         parent, _, base_name = path.rpartition("/")
-        if splits.named_by_file(base_name) not in splits.HELD_OUT:
+        if splits.from_file_name(base_name) not in splits.HELD_OUT:
             parent_folders.add(parent)
         elif not os.path.isdir(path) or _is_held_out_folder(path, needs_train_sibling=False):
             yield name
@@ -100,6 +100,6 @@ def _is_held_out_folder(folder: str, needs_train_sibling: bool) -> bool:
     if not splits.suggests_held_out(path.name):
         return False
     siblings = [] if is_remote(folder) else [sibling.name for sibling in path.parent.glob("*/")]
-    split_of_name = splits.among_siblings({path.name, *siblings})
+    split_of_name = splits.by_sibling_name({path.name, *siblings})
     has_train_sibling = "train" in split_of_name.values()
     return split_of_name[path.name] in splits.HELD_OUT and (has_train_sibling or not needs_train_sibling)

@@ -9,11 +9,11 @@ from dsclip.data.find import probing
 from dsclip.data.find.classes import UnnamedLabels
 from dsclip.data.find.dataset import SourceSpec
 from dsclip.data.find.requests import SourceRequest
-from dsclip.data.part import Options, Unsettled
+from dsclip.data.part import AmbiguousSource, Options
 from dsclip.data.read.python_data import PythonData
 from dsclip.data.sample import Sample
 from dsclip.errors import UserError
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 MAX_ATTEMPTS, MAX_SHOWN = 24, 6
 _TABLE_ADVICE = "Any layout can be given as a table with the columns image, caption or label, and perhaps split."
@@ -53,24 +53,24 @@ def working_values(
         tried_options.append(options)
         try:
             source = resolve(replace(request, options=options))
-        except Unsettled as error:
-            if include_unnamed and isinstance(error, UnnamedLabels) and options.get("label") and not error.tries:
+        except AmbiguousSource as error:
+            if include_unnamed and isinstance(error, UnnamedLabels) and options.get("label") and not error.suggestions:
                 lacking_names.append(options | {"class_names": "FILE"})
-            for suggestion in reversed(error.tries):
+            for suggestion in reversed(error.suggestions):
                 overrides_an_option = not options.keys().isdisjoint(suggestion.keys() - {"ignore"})
                 if not overrides_an_option:
                     stack.append(_merge_options(options, suggestion))
             continue
         except UserError:
             continue
-        samples = list(probing.some_samples(source.parts))
+        samples = list(probing.probe_samples(source.parts))
         result = (len(source), *((sample.checksum(), len(sample.captions)) for sample in samples))
         if samples and result not in seen_results:
             seen_results.add(result)
-            value = shlex.quote(replace(source, options=options).spelled())
-            yield f"  {value}   ({counted(len(source), 'sample')}, {_describe_captions(source, samples[0])})"
+            value = shlex.quote(replace(source, options=options).as_flag_value())
+            yield f"  {value}   ({pluralize(len(source), 'sample')}, {_describe_captions(source, samples[0])})"
     for options in lacking_names:
-        value = shlex.quote(SourceSpec(name="", parts=[], location=request.value, options=options).spelled())
+        value = shlex.quote(SourceSpec(name="", parts=[], location=request.value, options=options).as_flag_value())
         yield f"  {value}   (its labels are no words, so FILE must give their names)"
 
 
@@ -88,4 +88,4 @@ def _describe_captions(source: SourceSpec, sample: Sample) -> str:
     """Returns a phrase with a few of the source's classes or, if it has none, with one of the sample's captions."""
     if classes := source.classes:
         return f"{len(classes.names)} classes: {', '.join(classes.names[:3])}"
-    return f"{counted(len(sample.captions), 'caption')} such as {sample.captions[0][:60]!r}"
+    return f"{pluralize(len(sample.captions), 'caption')} such as {sample.captions[0][:60]!r}"

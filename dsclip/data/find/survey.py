@@ -14,7 +14,7 @@ from dsclip.data.workers import Workers, default_workers
 from dsclip.dist.comm import Comm
 from dsclip.errors import require
 from dsclip.utils.console import notice, progress_bar
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 FIRST_REMOTE_CHECKS = 2
 """How many remote shards are indexed at first to check their count files. Each costs a download."""
@@ -31,7 +31,7 @@ def _exchange_long_list(label: str, results: list[Any], comm: Comm) -> list[list
     return [json.loads("".join(rank_messages)) for rank_messages in zip(*rounds, strict=True)]
 
 
-def shared_among_ranks(job: Callable[[int], Any], count: int, label: str, config: DataConfig, comm: Comm) -> list[Any]:
+def map_across_ranks(job: Callable[[int], Any], count: int, label: str, config: DataConfig, comm: Comm) -> list[Any]:
     """Returns `job(n)` for each n in `range(count)`, on every rank. The ranks and their workers share the calls.
 
     The results must be JSON values. `label` names the progress bar.
@@ -50,7 +50,7 @@ def shared_among_ranks(job: Callable[[int], Any], count: int, label: str, config
 
 
 def survey(parts: Sequence[Part], config: DataConfig, comm: Comm) -> None:
-    """Surveys each part on one rank, and sets the part's `surveyed` on every rank."""
+    """Surveys each part on one rank, and sets the part's `survey_result` on every rank."""
 
     def survey_one(index: int) -> dict[str, Any]:
         try:
@@ -60,8 +60,8 @@ def survey(parts: Sequence[Part], config: DataConfig, comm: Comm) -> None:
 
     counts = comm.exchange("parts", len(parts))
     require(len(set(counts)) == 1, f"Ranks find different numbers of data files, {counts}. All need the same data.")
-    for part, fields in zip(parts, shared_among_ranks(survey_one, len(parts), "indexing", config, comm), strict=True):
-        part.surveyed = Survey.from_json(fields)
+    for part, fields in zip(parts, map_across_ranks(survey_one, len(parts), "indexing", config, comm), strict=True):
+        part.survey_result = Survey.from_json(fields)
 
 
 def choose_spot_checks(shards: Sequence[Shard]) -> None:
@@ -86,7 +86,7 @@ def check_declared_counts(shards: Sequence[Shard], config: DataConfig, comm: Com
             shard.trusts_count_file = False
         survey(selected, config, comm)
 
-    unchecked = [shard for shard in shards if not shard.surveyed.details["indexed"]]
+    unchecked = [shard for shard in shards if not shard.survey_result.details["indexed"]]
     if unchecked:
         median = statistics.median(map(_bytes_per_sample, unchecked))
         unchecked.sort(key=lambda shard: -abs(math.log(_bytes_per_sample(shard) / median)))
@@ -97,30 +97,30 @@ def check_declared_counts(shards: Sequence[Shard], config: DataConfig, comm: Com
         if not any(map(_is_miscounted, suspects)):
             break
         round_size *= 2
-    if any(not label.isdecimal() for shard in shards for label in shard.surveyed.labels):
+    if any(not label.isdecimal() for shard in shards for label in shard.survey_result.labels):
         # Labels that are names, unlike numbers, are all known only once every shard has been read.
         index_shards(unchecked)
     if miscounted := list(filter(_is_miscounted, shards)):
         example = miscounted[0]
         true_count, declared_count = (
-            sum(example.surveyed.samples.values()),
-            example.surveyed.details["declared"],
+            sum(example.survey_result.samples.values()),
+            example.survey_result.details["declared"],
         )
         notice(
-            f"The count files are wrong about {counted(len(miscounted), 'shard')}, "
+            f"The count files are wrong about {pluralize(len(miscounted), 'shard')}, "
             "and the shards' own counts are used. "
-            f"{example.name} holds {counted(true_count, 'sample')}, not {declared_count:,}."
+            f"{example.name} holds {pluralize(true_count, 'sample')}, not {declared_count:,}."
         )
 
 
 def _bytes_per_sample(shard: Shard) -> float:
     """Returns the size of a shard that has not been indexed, divided by its declared count."""
-    declared_count = shard.surveyed.details["declared"]
+    declared_count = shard.survey_result.details["declared"]
     assert declared_count
-    return (shard.surveyed.size or 1) / declared_count
+    return (shard.survey_result.size or 1) / declared_count
 
 
 def _is_miscounted(shard: Shard) -> bool:
     """Returns whether a count file gives the shard another number of samples than its survey found."""
-    declared_count = shard.surveyed.details["declared"]
-    return declared_count is not None and declared_count != sum(shard.surveyed.samples.values())
+    declared_count = shard.survey_result.details["declared"]
+    return declared_count is not None and declared_count != sum(shard.survey_result.samples.values())

@@ -60,7 +60,7 @@ class BadSampleWatch:
         self._bad_sample_hashes: set[int] = set()
 
     @property
-    def is_quiet(self) -> bool:
+    def has_no_recent_faults(self) -> bool:
         """Whether none of the recent samples was bad."""
         return not any(self._recent_counts)
 
@@ -92,7 +92,7 @@ def _might_stop(usual_fraction: float, window_fraction: float, duration: float, 
     return stops_at_start or stops_later
 
 
-def crowding(dataset: Dataset, bad_numbers: Sequence[int], limit: float) -> tuple[float, str] | None:
+def find_bad_cluster(dataset: Dataset, bad_numbers: Sequence[int], limit: float) -> tuple[float, str] | None:
     """Looks for a window whose bad samples might stop training, even though the whole data set is within the limit.
 
     That happens where they cluster in a few large shards, or in a source with a high weight. Returns the bad fraction

@@ -35,7 +35,7 @@ class Pixels(ABC):
         return images
 
 
-class HeldPixels(Pixels):
+class TensorPixels(Pixels):
     """Images that are already in one tensor, as opposed to the loader's buffer."""
 
     def __init__(self, images: Tensor) -> None:
@@ -86,12 +86,12 @@ class Batch:
     label_ids: Tensor
     checksums: Tensor
     captions: list[str] = field(default_factory=list)
-    bad: list[dict[str, str]] = field(default_factory=list)
+    bad_samples: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
     negatives: Negatives | None = None
     skipped_copies: int = 0
     thumbnails: list[np.ndarray] = field(default_factory=list)
-    rows: list[Any] = field(default_factory=list)
+    index_entries: list[Any] = field(default_factory=list)
 
     @property
     def caption_count(self) -> int:
@@ -99,7 +99,7 @@ class Batch:
         return len(self.tokens) + (len(self.negatives.tokens) if self.negatives else 0)
 
     @property
-    def meaning_ids(self) -> Tensor:
+    def class_or_caption_ids(self) -> Tensor:
         """Each pair's class id or, if it has no class, its caption's id. Equal ids mean equivalent captions."""
         return self.label_ids.where(self.label_ids != 0, self.caption_ids)
 
@@ -115,17 +115,17 @@ class Batch:
             pixels,
             tokens=torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
             captions=joined("captions"),
-            bad=joined("bad"),
+            bad_samples=joined("bad_samples"),
             skipped_copies=sum(piece.skipped_copies for piece in pieces),
             thumbnails=joined("thumbnails"),
-            rows=joined("rows"),
+            index_entries=joined("index_entries"),
             truncated=sum(piece.truncated for piece in pieces),
             negatives=Negatives.of(pieces),
             **{name: torch.tensor(joined(name), dtype=torch.long) for name in integer_fields},
         )
 
     @classmethod
-    def made_up(cls, images: Tensor, tokens: Tensor, extra_captions: float = 0) -> "Batch":
+    def dummy(cls, images: Tensor, tokens: Tensor, extra_captions: float = 0) -> "Batch":
         """Returns a batch of these images and tokens, for timing or rehearsing a step. All its pairs count as distinct.
 
         `extra_captions` is the number of hard negatives per pair.
@@ -133,7 +133,7 @@ class Batch:
         ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
         owners = torch.arange(round(extra_captions * len(tokens))) % len(tokens)
         return cls(
-            HeldPixels(images),
+            TensorPixels(images),
             tokens,
             sample_ids=ids,
             image_ids=ids + 1,

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 MAX_PIECE_SIZE = 64
-MIN_STREAMED = 1024
+MIN_STREAMED_IMAGES = 1024
 """Room for at least this many images that are decoded again keeps the workers busy while a large chunk computes."""
 PRELOADED_FRACTION = 0.4
 """The fraction of the next batch to load before the last pass, which takes most of a step, begins to free blocks."""
@@ -22,48 +22,48 @@ class BufferPlan:
 
     rows: int
     """The number of samples in the local batch."""
-    piece: int
+    piece_size: int
     """The number of samples in a piece."""
-    kept: int
+    kept_pieces: int
     """How many of a batch's pieces stay in the buffer from when they are loaded until their last use."""
-    ahead: int
+    preloaded_pieces: int
     """How many of the next batch's pieces are loaded before any of this batch's blocks is freed."""
-    streamed: int
+    streamed_pieces: int
     """How many blocks are set aside for the pieces that are not kept, and so are decoded again for each pass."""
 
     @classmethod
-    def within(cls, images: float, rows: int, workers: int) -> "BufferPlan":
+    def for_capacity(cls, images: float, rows: int, workers: int) -> "BufferPlan":
         """Returns the best plan for a buffer of `images` images, or the smallest workable plan if that is larger."""
-        piece = min(MAX_PIECE_SIZE, math.ceil(rows / max(1, workers)))
-        pieces = math.ceil(rows / piece)
+        piece_size = min(MAX_PIECE_SIZE, math.ceil(rows / max(1, workers)))
+        pieces = math.ceil(rows / piece_size)
         if workers:
-            streamed = min(pieces, max(2 * workers + 1, MIN_STREAMED // piece))
-            min_preloaded = streamed
+            streamed_pieces = min(pieces, max(2 * workers + 1, MIN_STREAMED_IMAGES // piece_size))
+            min_preloaded = streamed_pieces
             max_preloaded = max(min_preloaded, math.ceil(PRELOADED_FRACTION * pieces))
         else:
-            streamed, min_preloaded, max_preloaded = 1, 0, 0
-        usable_blocks = int(min(images / piece, 3 * pieces))  # at most a batch each kept, preloaded and streamed
-        spare_blocks = usable_blocks - streamed
-        kept = max(0, min(pieces, spare_blocks - min_preloaded))
-        ahead = max(min_preloaded, min(max_preloaded, spare_blocks - kept))
-        return cls(rows, piece, kept, ahead, streamed)
+            streamed_pieces, min_preloaded, max_preloaded = 1, 0, 0
+        usable_blocks = int(min(images / piece_size, 3 * pieces))  # at most a batch each kept, preloaded and streamed
+        spare_blocks = usable_blocks - streamed_pieces
+        kept_pieces = max(0, min(pieces, spare_blocks - min_preloaded))
+        preloaded_pieces = max(min_preloaded, min(max_preloaded, spare_blocks - kept_pieces))
+        return cls(rows, piece_size, kept_pieces, preloaded_pieces, streamed_pieces)
 
     @classmethod
     def for_whole_batches(cls, rows: int, workers: int) -> "BufferPlan":
         """Returns a plan that holds all of this batch and, with workers, all of the next. It suits small batches."""
-        unlimited = cls.within(math.inf, rows, workers)
-        ahead = unlimited.pieces if workers else 0
-        return replace(unlimited, kept=unlimited.pieces, ahead=ahead, streamed=1)
+        unlimited = cls.for_capacity(math.inf, rows, workers)
+        preloaded_pieces = unlimited.pieces if workers else 0
+        return replace(unlimited, kept_pieces=unlimited.pieces, preloaded_pieces=preloaded_pieces, streamed_pieces=1)
 
     @classmethod
     def without_pixels(cls, rows: int, workers: int) -> "BufferPlan":
         """Returns a plan that keeps no pixels, for batches whose images no tower will ask for."""
-        return replace(cls.for_whole_batches(rows, workers), kept=0)
+        return replace(cls.for_whole_batches(rows, workers), kept_pieces=0)
 
     @property
     def pieces(self) -> int:
         """The number of pieces in the local batch."""
-        return math.ceil(self.rows / self.piece)
+        return math.ceil(self.rows / self.piece_size)
 
     def keeps(self, index: int) -> bool:
         """Returns whether the piece with this index is kept. Kept pieces are spread evenly, to even out the work."""
@@ -71,21 +71,21 @@ class BufferPlan:
 
     def _kept_before(self, index: int) -> int:
         """Returns how many of a batch's first `index` pieces are kept."""
-        return index * self.kept // self.pieces
+        return index * self.kept_pieces // self.pieces
 
     @property
     def blocks(self) -> int:
         """How many pieces the buffer holds."""
-        return self.streamed + self.kept + self._kept_before(self.ahead)
+        return self.streamed_pieces + self.kept_pieces + self._kept_before(self.preloaded_pieces)
 
     @property
     def images(self) -> int:
         """How many images the buffer holds."""
-        return self.blocks * self.piece
+        return self.blocks * self.piece_size
 
     @property
     def kept_fraction(self) -> float:
-        return self.kept / self.pieces
+        return self.kept_pieces / self.pieces
 
     def decodes_per_image(self, passes: int) -> float:
         """Returns how often an image is decoded on average, if it goes through its tower `passes` times in a step."""

@@ -1,7 +1,7 @@
 """Tells the loader which training samples to skip, because they are copies of images that are scored."""
 
-from dsclip.data.find.originals import Originals, Preview, shared_zeros
-from dsclip.data.find.sides import Sides
+from dsclip.data.find.originals import CopyFinder, Preview, shared_zeros
+from dsclip.data.find.train_eval import TrainEvalData
 
 
 class CopyFilter:
@@ -10,17 +10,17 @@ class CopyFilter:
     Create it before the workers are forked, so that they share the verdicts.
     """
 
-    def __init__(self, finder: Originals, sample_count: int) -> None:
+    def __init__(self, finder: CopyFinder, sample_count: int) -> None:
         self._finder = finder
         self._bits = shared_zeros(sample_count // 8 + 1, 2)
         """Two bits a sample: column 0 has "not a copy" and column 1 "a copy". A bit lost in a race costs a recheck."""
 
     @classmethod
-    def of(cls, datasets: Sides) -> "CopyFilter | None":
+    def of(cls, datasets: TrainEvalData) -> "CopyFilter | None":
         """Returns the filter for a run's data, or None if nothing is scored or nothing is trained on."""
-        if not datasets.images or not datasets.training:
+        if not datasets.scored_images or not datasets.training:
             return None
-        return cls(datasets.images.originals, len(datasets.training))
+        return cls(datasets.scored_images.copy_finder, len(datasets.training))
 
     def cached_verdict(self, number: int) -> bool | None:
         """Returns whether the sample with this number is a copy, or None if it has not been checked yet."""
@@ -30,7 +30,7 @@ class CopyFilter:
 
     def check(self, number: int, encoded: bytes, preview: Preview, image_digest: int) -> bool:
         """Compares a sample's image with the scored images, caches the verdict, and returns whether it is a copy."""
-        is_copy = next(self._finder.of(encoded, preview, image_digest), None) is not None
+        is_copy = next(self._finder.find_originals(encoded, preview, image_digest), None) is not None
         byte, bit = divmod(number, 8)
         self._bits[byte, int(is_copy)] |= 1 << bit
         return is_copy

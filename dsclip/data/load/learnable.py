@@ -49,7 +49,7 @@ def _read_pairs(dataset: Dataset, numbers: list[int], tokenizer: Any) -> list[_P
             with suppress(BadSample):
                 sample = dataset.read(number)
                 captions = sample.captions[:MAX_CAPTIONS_PER_SAMPLE]
-                image_digest, key = digest(sample.image), dataset.name(number)["key"]
+                image_digest, key = digest(sample.image), dataset.source_and_key(number)["key"]
                 has_hard_negative = not set(sample.negatives) <= set(sample.captions)
                 for caption, tokens in zip(captions, tokenizer(captions).numpy(), strict=True):
                     pairs.append(_Pair(image_digest, key, caption, sample.label, has_hard_negative, tokens))

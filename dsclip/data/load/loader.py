@@ -35,14 +35,14 @@ class Loader:
         """`rows` is the size of the local batch. Without a `buffer` plan, the loader holds this batch and the next."""
         self._reader = reader
         self.buffer = buffer or BufferPlan.for_whole_batches(rows, worker_count(workers))
-        block_bytes = self.buffer.piece * reader.transform.height * reader.transform.width * 3
+        block_bytes = self.buffer.piece_size * reader.transform.height * reader.transform.width * 3
         # Anonymous shared memory: workers inherit it, nothing is copied, and /dev/shm's size is no limit.
         memory = mmap.mmap(-1, self.buffer.blocks * block_bytes)
         self._blocks = np.frombuffer(memory, np.uint8).reshape(self.buffer.blocks, block_bytes)
         self._last_write_to_block: dict[int, PendingPiece] = {}
         self.seconds_waited = 0.0
         """The time spent waiting for images to be decoded again, since the last batch was asked for."""
-        if self.buffer.kept < self.buffer.pieces:
+        if self.buffer.kept_pieces < self.buffer.pieces:
             reader.dataset.open_windows = 2  # this batch's window is read again while the next batch's is read
         reader.dataset.close()  # a database handle must not cross a fork
         self._workers = Workers(self._read_piece, workers)
@@ -51,11 +51,11 @@ class Loader:
     def block(self, index: int, positions: range) -> np.ndarray:
         """Returns a view of one block as an array of images, of the size that the images at `positions` have."""
         transform = self._reader.transform_at(positions.start)
-        shape = (self.buffer.piece, transform.height, transform.width, 3)
+        shape = (self.buffer.piece_size, transform.height, transform.width, 3)
         return self._blocks[index, : math.prod(shape)].reshape(shape)
 
     def _read_piece(self, positions: range, block: int | None, first_read: FirstRead | None) -> Piece:
-        """Runs in a worker, and does the task that `start` describes."""
+        """Runs in a worker, and does the task that `start_reading` describes."""
         pixels = None if block is None else self.block(block, positions)[: len(positions)]
         if first_read is None:
             return self._reader(positions, pixels)
@@ -63,7 +63,7 @@ class Loader:
         self._reader.decode_again(positions, pixels, first_read)
         return Piece()
 
-    def start(self, positions: range, block: int | None, first_read: FirstRead | None = None) -> PendingPiece:
+    def start_reading(self, positions: range, block: int | None, first_read: FirstRead | None = None) -> PendingPiece:
         """Has a worker read the samples at these positions, and write their pixels to `block` if one is given.
 
         With `first_read`, the samples have been read before, and only their images are decoded again.
@@ -79,7 +79,7 @@ class Loader:
         self, local_batches: Iterable[range], on_progress: Callable[[int], None] | None = None
     ) -> Iterator[Batch]:
         """Yields a batch for each range of positions. `on_progress` gets how many of a batch's pairs have arrived."""
-        free_blocks = deque(range(self.buffer.streamed, self.buffer.blocks))
+        free_blocks = deque(range(self.buffer.streamed_pieces, self.buffer.blocks))
         upcoming = (_BufferedPixels(self, positions, free_blocks) for positions in local_batches)
         current = next(upcoming, None)
         while current is not None:
@@ -104,7 +104,7 @@ class _BufferedPixels(Pixels):
         self._loader, self._buffer = loader, loader.buffer
         self._positions, self._free_blocks = positions, free_blocks
         self.size = loader.block(0, positions).shape[1:3]
-        piece_size = self._buffer.piece
+        piece_size = self._buffer.piece_size
         self.pieces = [positions[row : row + piece_size] for row in range(0, len(positions), piece_size)]
         """The positions in each piece."""
         self.next_batch: _BufferedPixels | None = None
@@ -123,7 +123,7 @@ class _BufferedPixels(Pixels):
                 if not self._free_blocks:
                     return
                 self._block_of_piece[index] = self._free_blocks.popleft()
-            self._pending_pieces.append(self._loader.start(self.pieces[index], self._block_of_piece.get(index)))
+            self._pending_pieces.append(self._loader.start_reading(self.pieces[index], self._block_of_piece.get(index)))
             self._started_count += 1
 
     def free_up_to(self, count: int) -> None:
@@ -134,7 +134,7 @@ class _BufferedPixels(Pixels):
         self._freed_count = max(self._freed_count, count)
         # Pieces that need no block keep this pace too, or they would queue before those that the step waits for.
         if self.next_batch is not None:
-            self.next_batch.load_up_to(self._freed_count + self._buffer.ahead)
+            self.next_batch.load_up_to(self._freed_count + self._buffer.preloaded_pieces)
 
     def wait_for_batch(self, on_progress: Callable[[int], None] | None) -> Batch:
         """Waits until all the pieces have been read, and returns them as a batch."""
@@ -148,7 +148,7 @@ class _BufferedPixels(Pixels):
         return Batch.of(self, pieces)
 
     def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
-        piece_size = self._buffer.piece
+        piece_size = self._buffer.piece_size
         pieces_of_spans = [range(span.start // piece_size, math.ceil(span.stop / piece_size)) for span in spans]
         blocks = self._blocks_in_order(sorted(set().union(*pieces_of_spans)))
         index, block = -1, self._loader.block(0, self._positions)  # placeholders, until the first piece arrives
@@ -173,12 +173,12 @@ class _BufferedPixels(Pixels):
         """
         loader = self._loader
         to_decode = deque(index for index in indices if index not in self._block_of_piece)
-        spare_blocks = deque(range(self._buffer.streamed))
+        spare_blocks = deque(range(self._buffer.streamed_pieces))
         decoding: deque[tuple[int, PendingPiece]] = deque()
         for index in indices:
             while to_decode and spare_blocks:
                 upcoming, block = to_decode.popleft(), spare_blocks.popleft()
-                pending = loader.start(self.pieces[upcoming], block, self._first_reads[upcoming])
+                pending = loader.start_reading(self.pieces[upcoming], block, self._first_reads[upcoming])
                 decoding.append((block, pending))
             if index in self._block_of_piece:
                 yield index, loader.block(self._block_of_piece[index], self._positions)

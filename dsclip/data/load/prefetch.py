@@ -43,7 +43,7 @@ class Prefetcher:
             previous.join()
         total_bytes = 0
         for part in parts:
-            total_bytes += part.surveyed.cached_bytes
+            total_bytes += part.survey_result.cached_bytes
             # Fetching more than the cache holds would push out the shards that are being read.
             if not is_wanted() or total_bytes > self._dataset.cache_bytes:
                 return
@@ -55,6 +55,6 @@ def bytes_needed(dataset: Dataset) -> int:
     """Estimates the bytes that the cache needs for copies of the shards in the current window and the next."""
     total_bytes = 0
     for stream in dataset.streams:
-        sizes = [dataset.parts[index].surveyed.cached_bytes for index in stream.parts]
+        sizes = [dataset.parts[index].survey_result.cached_bytes for index in stream.parts]
         total_bytes += sum(sizes) * min(len(sizes), 2 * dataset.window) // len(sizes)
     return total_bytes

@@ -46,13 +46,13 @@ class Piece:
     checksums: list[int] = field(default_factory=list)
     """For each position, its sample's checksum."""
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
-    bad: list[dict[str, str]] = field(default_factory=list)
+    bad_samples: list[dict[str, str]] = field(default_factory=list)
     """A row for bad_samples.jsonl for each position whose own sample was bad."""
     skipped_copies: int = 0
     """The number of positions whose own sample was a copy of a scored image."""
     thumbnails: list[np.ndarray] = field(default_factory=list)
     """A thumbnail for each readable sample, if the reader is asked to make them."""
-    rows: list[Any] = field(default_factory=list)
+    index_entries: list[Any] = field(default_factory=list)
     """For each position, its entry in a search index. Only the index's reader fills this."""
     truncated: int = 0
     """The number of captions that were too long for the context."""
@@ -116,7 +116,7 @@ class TrainingReader:
     def of(cls, config: TrainConfig, dataset: Dataset, preprocess: dict[str, Any], tokenizer: Any) -> "TrainingReader":
         """Returns the reader that the flags ask for, for a model with this preprocessing and tokenizer."""
         data = config.data
-        transform = Transform.of(preprocess).augmenting(data, config.model)
+        transform = Transform.of(preprocess).with_augmentation(data, config.model)
         return cls(dataset, transform, tokenizer, config.seed, data.augment, max_negatives=data.negatives_per_pair)
 
     def __post_init__(self) -> None:
@@ -159,7 +159,7 @@ class TrainingReader:
                 fault = self.dataset.fault(number, cause)
                 first_fault = first_fault or fault
                 if not is_substitute:
-                    piece.bad.append(fault)
+                    piece.bad_samples.append(fault)
                 continue
             if usable:
                 sample, image_digest = usable
@@ -245,7 +245,9 @@ class TrainingReader:
             raise self._changed_sample_error(number, when)
 
     def _changed_sample_error(self, number: int, when: str) -> UserError:
-        return UserError(describe_fault(self.dataset.name(number) | {"cause": f"the sample has changed {when}"}))
+        return UserError(
+            describe_fault(self.dataset.source_and_key(number) | {"cause": f"the sample has changed {when}"})
+        )
 
 
 @dataclass
@@ -279,7 +281,7 @@ class EvaluationReader:
                 if self.makes_thumbnails:
                     piece.thumbnails.append(thumbnail(image))
             except BadSample as cause:
-                piece.bad.append(self.dataset.fault(number, cause))
+                piece.bad_samples.append(self.dataset.fault(number, cause))
                 piece.checksums.append(UNREADABLE)
                 continue
             piece.captions += sample.captions

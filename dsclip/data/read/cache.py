@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from dsclip.config import DataConfig
 from dsclip.errors import UserError
-from dsclip.utils.files import PARTIAL, Locked, locked, publish
+from dsclip.utils.files import DRAFT_SUFFIX, LockHeld, file_lock, publish_draft
 from dsclip.utils.keys import stored_key
 from dsclip.utils.units import parse_size
 
@@ -48,12 +48,12 @@ class Cache:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.folder = Path(config.cache_dir).expanduser() if config.cache_dir else home / "dsclip"
         self.limit = parse_size(config.cache_size, "--data.cache_size")
-        self.kept_bytes = int(RETAINED_FRACTION * self.limit)
+        self.retained_bytes = int(RETAINED_FRACTION * self.limit)
         """After an eviction, the most recently opened copies remain, up to this many bytes."""
 
-    def path(self, key: object, bulky: bool) -> Path:
+    def path(self, key: object, evictable: bool) -> Path:
         """Returns the path of the file for `key`, which need not exist."""
-        return self.folder / ("copies" if bulky else "indexes") / stored_key(FORMAT, key)
+        return self.folder / ("copies" if evictable else "indexes") / stored_key(FORMAT, key)
 
     def mark(self, key: object) -> None:
         """Records `key` as an empty file, so that later runs find it in `marks`."""
@@ -64,17 +64,17 @@ class Cache:
         """Returns the `stored_key` of every key that `mark` has recorded."""
         return {path.name for path in self.folder.glob("marks/[0-9a-f]*")}
 
-    def forget(self, key: object, bulky: bool) -> None:
+    def forget(self, key: object, evictable: bool) -> None:
         """Removes the file for `key`, so that the next `open` makes it again."""
         with suppress(OSError):  # the next `open` reports a cache that cannot be written to
-            self.path(key, bulky).unlink()
+            self.path(key, evictable).unlink()
 
     def open(
         self,
         key: object,
         make: Callable[[Path], None],
         opener: Callable[[Path], Opened],
-        bulky: bool,
+        evictable: bool,
         wait: bool = True,
     ) -> Opened:
         """Returns `opener(path)` of the file for `key`, making the file first if it is absent or `Damaged`.
@@ -82,7 +82,7 @@ class Cache:
         `make` writes the file at the path that it is given. If another process is making it, this waits or, without
         `wait`, raises `Busy`.
         """
-        path = self.path(key, bulky)
+        path = self.path(key, evictable)
         try:
             with suppress(FileNotFoundError, Damaged):
                 return self._open_existing(path, opener)
@@ -90,10 +90,10 @@ class Cache:
                 with suppress(FileNotFoundError, Damaged):  # the process that held the lock may have made it
                     return self._open_existing(path, opener)
                 self._make(path, make)
-                if bulky:
+                if evictable:
                     self._add_to_total(path)
                 return self._open_existing(path, opener)
-        except Locked:
+        except LockHeld:
             raise Busy(f"Another process is writing {path}.") from None
         except (OSError, Damaged) as error:
             raise UserError(
@@ -102,7 +102,7 @@ class Cache:
             ) from error
 
     def _lock(self, name: str, wait: bool = True) -> AbstractContextManager[None]:
-        return locked(self.folder / "locks" / name, math.inf if wait else 0, elsewhere="--data.cache_dir")
+        return file_lock(self.folder / "locks" / name, math.inf if wait else 0, folder_flag="--data.cache_dir")
 
     @staticmethod
     def _open_existing(path: Path, opener: Callable[[Path], Opened]) -> Opened:
@@ -116,12 +116,12 @@ class Cache:
         """Writes a cached file atomically. If the disk is full, it evicts half of the copies and tries again."""
         path.parent.mkdir(parents=True, exist_ok=True)
         # Only the lock's holder writes here, so a fixed name also replaces what a killed process left.
-        draft = path.with_name(f".{path.name}{PARTIAL}")
+        draft = path.with_name(f".{path.name}{DRAFT_SUFFIX}")
         while True:
             try:
                 draft.unlink(missing_ok=True)
                 make(draft)
-                return publish(draft, path)
+                return publish_draft(draft, path)
             except OSError as error:
                 draft.unlink(missing_ok=True)
                 # The disk may be smaller than --data.cache_size.
@@ -140,7 +140,7 @@ class Cache:
             except (FileNotFoundError, ValueError):
                 used_bytes = self._used_bytes()
             if used_bytes > self.limit:
-                used_bytes = self._evict(down_to=self.kept_bytes)
+                used_bytes = self._evict(down_to=self.retained_bytes)
             total_file.write_text(str(used_bytes))
 
     def _copies(self) -> list[_CachedCopy]:
@@ -163,8 +163,8 @@ class Cache:
             if used_bytes <= down_to:
                 break
             # A copy whose lock is held is still being made. Its draft shares the lock of the finished file.
-            lock_name = copy.path.name.removesuffix(PARTIAL).lstrip(".")
-            with suppress(Locked), self._lock(lock_name, wait=False):
+            lock_name = copy.path.name.removesuffix(DRAFT_SUFFIX).lstrip(".")
+            with suppress(LockHeld), self._lock(lock_name, wait=False):
                 copy.path.unlink(missing_ok=True)
                 used_bytes -= copy.size
         return used_bytes

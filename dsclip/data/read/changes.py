@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from dsclip.data.part import Part, Survey
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import Sample
 from dsclip.errors import UserError
 from dsclip.utils.seeds import derive_seed, digest
@@ -90,13 +90,13 @@ class LooseFiles(Part):
     times, so a few samples are also spot-checked: their digests are taken at the start, and again now and then.
     """
 
-    def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self.reading = name, reading
+    def __init__(self, name: str, settings: ReadSettings) -> None:
+        self.name, self.settings = name, settings
         self._started = time.time()
         self._read_count = 0
 
     def version(self) -> tuple[object, ...]:
-        return super().version(), self.reading.choices()
+        return super().version(), self.settings.choices()
 
     def close(self) -> None:
         # Round up to the next multiple, so that the next read makes a spot check.
@@ -135,12 +135,12 @@ class LooseFiles(Part):
 
     def _read_checking_for_changes(self, row: int) -> Sample:
         """Reads a sample. Raises `UserError` if its files, or those of a spot check, have changed since the start."""
-        if self.reading.config.accept_changes:
+        if self.settings.config.accept_changes:
             return self._read_row(row)
         check_number, reads_since_check = divmod(self._read_count, READS_PER_SPOT_CHECK)
         self._read_count += 1
         if not reads_since_check:
-            spot_checks = self.surveyed.details["spot_checks"]
+            spot_checks = self.survey_result.details["spot_checks"]
             checked_row, expected_digest = spot_checks[check_number % len(spot_checks)]
             if self._digest_of_files(checked_row) not in (expected_digest, None):  # a missing file is only a bad sample
                 raise changed_error(" or ".join(self._files(checked_row)))
@@ -152,7 +152,7 @@ class LooseFiles(Part):
     def _require_unmodified(self, row: int) -> None:
         """Raises `UserError` if one of a row's files was written after the run started."""
         # The file server's clock may be ahead of ours.
-        start = max(self._started, self.surveyed.details["newest_change"])
+        start = max(self._started, self.survey_result.details["newest_change"])
         for path in self._files(row):
             with suppress(OSError):
                 status = os.stat(path)

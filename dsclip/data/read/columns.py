@@ -8,13 +8,13 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from dsclip.data.captions import as_captions, as_negatives
-from dsclip.data.part import NotData, Options, Unsettled
+from dsclip.data.part import AmbiguousSource, NotData, Options
 from dsclip.data.read import split_columns, splits
 from dsclip.data.read.cells import plain_cells, plain_name
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.read.split_columns import SplitColumn
 from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
-from dsclip.errors import UserError, suggestion
+from dsclip.errors import UserError, did_you_mean
 
 EXAMPLE_ROWS = 100
 """How many of a table's first rows are looked at to choose its columns."""
@@ -219,10 +219,10 @@ class _CaptionColumns(NamedTuple):
     """The path of nested keys that leads to the text inside a cell."""
 
 
-def _caption_columns(names: Sequence[str], reading: Reading) -> _CaptionColumns:
-    if reading.labelled:
-        return _CaptionColumns(_columns_for_role(names, "label", reading.label_field), [], [])
-    if flag := reading.config.caption:
+def _caption_columns(names: Sequence[str], settings: ReadSettings) -> _CaptionColumns:
+    if settings.labelled:
+        return _CaptionColumns(_columns_for_role(names, "label", settings.label_field), [], [])
+    if flag := settings.config.caption:
         if candidates := _columns_named(names, flag):
             return _CaptionColumns(candidates, [], [])
         column, *fields = flag.split(".")
@@ -249,10 +249,10 @@ def _negatives_columns(names: Sequence[str], table: str, flag: str | None) -> tu
     return positions, fields
 
 
-def count_recognised(names: Sequence[str], reading: Reading) -> int:
+def count_recognised(names: Sequence[str], settings: ReadSettings) -> int:
     """Returns how many of the two needed columns, the image and the caption, these names supply: 0, 1 or 2."""
-    captions = _caption_columns(names, reading)
-    has_image = bool(_columns_for_role(names, "image", reading.config.image))
+    captions = _caption_columns(names, settings)
+    has_image = bool(_columns_for_role(names, "image", settings.config.image))
     return has_image + bool(captions.candidates or captions.numbered)
 
 
@@ -312,31 +312,31 @@ def _missing_column_error(
     suggestions = list(
         filter(None, (_suggested_option(names[position], values[position], role) for position in candidates))
     )
-    advice = f"{suggestion(flag, names)} Correct --data.{role}.".strip() if flag else ""
+    advice = f"{did_you_mean(flag, names)} Correct --data.{role}.".strip() if flag else ""
     return NotData.about(
         table, f"has no {repr(flag) if flag else role} column. Its columns are: {listed_names}", advice, suggestions
     )
 
 
-def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, reading: Reading) -> Columns:
+def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, settings: ReadSettings) -> Columns:
     """Chooses a table's columns by their `names` and by `examples`, which are its first rows.
 
     Raises a `UserError` if a column is missing or several could serve. `table` is the file's name, for messages.
     """
-    config = reading.config
+    config = settings.config
     images, folder = _image_columns(names, examples, config.image)
     if not images and not config.image:
         images = _id_columns(names, examples)
     # The negatives' column is hidden here, so that neg_caption is not taken for the caption.
-    negatives_name = plain_name(reading.negatives or "")
+    negatives_name = plain_name(settings.negatives or "")
     names_without_negatives = ["" if plain_name(name) == negatives_name else name for name in names]
-    candidates, numbered, caption_fields = _caption_columns(names_without_negatives, reading)
+    candidates, numbered, caption_fields = _caption_columns(names_without_negatives, settings)
     if not images:
         raise _missing_column_error(names, examples, table, "image", config.image)
-    role, flag = ("label", reading.label_field) if reading.labelled else ("caption", config.caption)
-    if not candidates and not numbered and (flag or not reading.captions_optional):
+    role, flag = ("label", settings.label_field) if settings.labelled else ("caption", config.caption)
+    if not candidates and not numbered and (flag or not settings.captions_optional):
         raise _missing_column_error(names, examples, table, role, flag)
-    negatives, negatives_fields = _negatives_columns(names, table, reading.negatives)
+    negatives, negatives_fields = _negatives_columns(names, table, settings.negatives)
     _require_unambiguous(names, images, table, "image")
     _require_unambiguous(names, candidates, table, role)
 
@@ -354,13 +354,13 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
         captions=captions,
         caption_fields=caption_fields,
         folder=folder,
-        split=split_columns.choose(names, examples, [image, *captions], table, reading),
+        split=split_columns.choose(names, examples, [image, *captions], table, settings),
         status=next(iter(_columns_named(names, "status")), None),
-        captions_optional=reading.captions_optional,
+        captions_optional=settings.captions_optional,
         negatives=negatives,
         negatives_fields=negatives_fields,
         options=options,
-        other_columns=_other_columns(names, taken) if reading.keeps_columns else {},
+        other_columns=_other_columns(names, taken) if settings.keeps_columns else {},
     )
 
 
@@ -369,7 +369,7 @@ def _require_unambiguous(names: Sequence[str], candidates: list[int], table: str
     if len(candidates) > 1:
         listed_names = " and ".join(repr(names[position]) for position in candidates)
         suggestions = [{role: names[position]} for position in candidates]
-        raise Unsettled(f"In {table}, {listed_names} could each hold the {role}.", suggestions)
+        raise AmbiguousSource(f"In {table}, {listed_names} could each hold the {role}.", suggestions)
 
 
 def _other_columns(names: Sequence[str], taken: list[int]) -> dict[str, int]:
@@ -381,19 +381,19 @@ def _other_columns(names: Sequence[str], taken: list[int]) -> dict[str, int]:
     }
 
 
-def choose_without_header(examples: Sequence[Sequence[str]], width: int, table: str, reading: Reading) -> Columns:
+def choose_without_header(examples: Sequence[Sequence[str]], width: int, table: str, settings: ReadSettings) -> Columns:
     """Chooses the columns of a table with no header: one must hold images' names, and one other must hold text."""
     values = [_column_values(examples, position) for position in range(width)]
     images = [position for position in range(width) if _holds_images(position, examples)]
-    with_split_names = [position for position in range(width) if all(map(splits.named_by_word, values[position]))]
+    with_split_names = [position for position in range(width) if all(map(splits.from_word, values[position]))]
     texts = [position for position in range(width) if position not in images + with_split_names]
-    if len(texts) > 1 or not reading.labelled:  # a lone column of numbers may be labels
+    if len(texts) > 1 or not settings.labelled:  # a lone column of numbers may be labels
         texts = [position for position in texts if any(map(str.isalpha, "".join(values[position])))]
-    allowed_text_columns = (0, 1) if reading.captions_optional else (1,)
+    allowed_text_columns = (0, 1) if settings.captions_optional else (1,)
     if len(images) != 1 or len(texts) not in allowed_text_columns:
         raise NotData.about(
             table, "has no header row, and its columns are not just images and captions. Add a header row"
         )
     names = [str(position + 1) for position in range(width)]
-    split = split_columns.choose(names, examples, images + texts, table, reading)
-    return Columns(image=images[0], captions=texts, split=split, captions_optional=reading.captions_optional)
+    split = split_columns.choose(names, examples, images + texts, table, settings)
+    return Columns(image=images[0], captions=texts, split=split, captions_optional=settings.captions_optional)

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
-from dsclip.data.part import Unsettled
+from dsclip.data.part import AmbiguousSource
 from dsclip.data.read import columns, splits
 from dsclip.data.read.columns import Row
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 
 SEPARATORS = "\t,;|"
 _NAME_AND_REST = re.compile(r"([^\s,;|\"]+) +(.*)")
@@ -43,7 +43,7 @@ def _split_cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])]
 
 
-def _find_layout(lines: list[str], reading: Reading) -> _Layout:
+def _find_layout(lines: list[str], settings: ReadSettings) -> _Layout:
     """Returns the layout that a table's first lines suggest.
 
     The header is the line that names the most recognised columns or, failing that, the first with several cells.
@@ -51,7 +51,7 @@ def _find_layout(lines: list[str], reading: Reading) -> _Layout:
 
     def score(layout: _Layout) -> _HeaderScore:
         header = layout.header or []
-        return _HeaderScore(columns.count_recognised(header, reading), sum(map(bool, header)) > 1)
+        return _HeaderScore(columns.count_recognised(header, settings), sum(map(bool, header)) > 1)
 
     layouts = [
         _Layout(line_number, separator, _split_cells(line, separator))
@@ -75,7 +75,7 @@ def _find_layout(lines: list[str], reading: Reading) -> _Layout:
                     and score(layout).has_several_cells
                 ]
                 return max(reversed(headers), key=score, default=_Layout(lines_above, separator, header=None))
-    if reading.captions_optional and not score(best).recognised_columns:
+    if settings.captions_optional and not score(best).recognised_columns:
         for lines_above, line in enumerate(lines):
             if columns.is_image_name(line):  # a bare list of images
                 return _Layout(lines_above, "\t", header=None)
@@ -140,25 +140,25 @@ def _cells_are_quoted(text: TextIO, layout: _Layout, name: str) -> bool:
     return True
 
 
-def _ambiguous_quotes_error(name: str, line: int) -> Unsettled:
-    return Unsettled(
+def _ambiguous_quotes_error(name: str, line: int) -> AmbiguousSource:
+    return AmbiguousSource(
         f"In {name}, the quotation marks on line {line} may wrap the cell or belong to the caption.",
         [{"quotes": "quoted"}, {"quotes": "raw"}],
     )
 
 
-def _choose_columns(text: TextIO, name: str, reading: Reading) -> tuple[_Layout, columns.Columns, int]:
+def _choose_columns(text: TextIO, name: str, settings: ReadSettings) -> tuple[_Layout, columns.Columns, int]:
     """Returns the layout, the columns to read, and the number of cells that a row may fill."""
     lines = list(itertools.islice(text, HEADER_SEARCH_LINES + columns.EXAMPLE_ROWS))
-    layout = _find_layout(lines[:HEADER_SEARCH_LINES], reading)
+    layout = _find_layout(lines[:HEADER_SEARCH_LINES], settings)
     examples = [_split_cells(line, layout.separator) for line in lines[layout.lines_before_rows :]]
     examples = [cells for cells in examples if any(cells)]
     if layout.header is None:
         widths = Counter(map(_filled_width, examples))
         # The narrowest row gives the width. A row of one cell counts only if all rows are like that.
         width = min(width for width, row_count in widths.items() if width > 1 or row_count == len(examples))
-        return layout, columns.choose_without_header(examples, width, name, reading), width
-    table_columns = columns.choose(layout.header, examples, name, reading)
+        return layout, columns.choose_without_header(examples, width, name, settings), width
+    table_columns = columns.choose(layout.header, examples, name, settings)
     return layout, table_columns, max(_filled_width(layout.header), max(table_columns.used_positions()) + 1)
 
 
@@ -167,7 +167,7 @@ def _filled_width(cells: list[str]) -> int:
     return max((position + 1 for position, cell in enumerate(cells) if cell), default=0)
 
 
-def _space_separated_rows(text: TextIO, name: str, reading: Reading) -> Iterator[Row] | None:
+def _space_separated_rows(text: TextIO, name: str, settings: ReadSettings) -> Iterator[Row] | None:
     """Returns the rows of a file whose lines are an image's name, a space, and its label or caption.
 
     Returns None if the file is not of that form.
@@ -179,26 +179,26 @@ def _space_separated_rows(text: TextIO, name: str, reading: Reading) -> Iterator
 
     examples = [split_line(line) for line in itertools.islice(text, columns.EXAMPLE_ROWS) if line.strip()]
     text.seek(0)
-    are_ids = splits.named_by_file(os.path.basename(name)) and all(_IMAGE_ID.fullmatch(image) for image, _ in examples)
+    are_ids = splits.from_file_name(os.path.basename(name)) and all(_IMAGE_ID.fullmatch(image) for image, _ in examples)
     are_names = are_ids or all(columns.is_image_name(image) for image, _ in examples)
     if not examples or not are_names or any(text_cell[:1] in "|,;" for _, text_cell in examples):
         return None
     # With an extension added, a bare id is recognised as an image too.
     examples = [(f"{image}.jpg", text_cell) for image, text_cell in examples]
-    table_columns = columns.choose_without_header(examples, 2, name, reading)
+    table_columns = columns.choose_without_header(examples, 2, name, settings)
     return (
         table_columns.row(f"line {number}", split_line(line)) for number, line in enumerate(text, 1) if line.strip()
     )
 
 
-def read_rows(text: TextIO, name: str, reading: Reading) -> Iterator[Row]:
+def read_rows(text: TextIO, name: str, settings: ReadSettings) -> Iterator[Row]:
     """Yields the rows of a table whose cells are separated by one of `SEPARATORS`, or by a space."""
-    if rows := _space_separated_rows(text, name, reading):
+    if rows := _space_separated_rows(text, name, settings):
         yield from rows
         return
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    layout, table_columns, width = _choose_columns(text, name, reading)
-    separator, quotes = layout.separator, reading.config.quotes
+    layout, table_columns, width = _choose_columns(text, name, settings)
+    separator, quotes = layout.separator, settings.config.quotes
     quoted = quotes != "raw"
     if quotes == "auto" and separator in RARELY_QUOTED_SEPARATORS:
         quoted = _cells_are_quoted(text, layout, name)
@@ -215,7 +215,7 @@ def read_rows(text: TextIO, name: str, reading: Reading) -> Iterator[Row]:
                 row = row._replace(fault=f"{too_many_cells}; quote a caption that holds {separator!r}")
             yield row
     except csv.Error as error:
-        raise Unsettled(f"{name} has a stray quotation mark ({error}).", [{"quotes": "raw"}]) from None
+        raise AmbiguousSource(f"{name} has a stray quotation mark ({error}).", [{"quotes": "raw"}]) from None
 
 
 def _looks_like_row(line: str, separator: str, image_column: int) -> bool:

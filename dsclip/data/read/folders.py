@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 
 from dsclip.data.part import Survey
-from dsclip.data.read import pairing
+from dsclip.data.read import caption_files
 from dsclip.data.read.changes import LooseFiles
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, read_file
 from dsclip.utils.seeds import digest
 
 
-def roles(reading: Reading) -> tuple[str, str, str]:
+def roles(settings: ReadSettings) -> tuple[str, str, str]:
     """Returns the role of each of a sample's three files: its image, its label or caption file, and its JSON."""
-    return "image", "cls" if reading.labelled else "txt", "json"
+    return "image", "cls" if settings.labelled else "txt", "json"
 
 
 class Folder(LooseFiles):
@@ -26,22 +26,27 @@ class Folder(LooseFiles):
     kind = "folder"
 
     def __init__(
-        self, name: str, samples: Iterable[tuple[str, ...]], reading: Reading, split: str, label_of: dict[str, str]
+        self,
+        name: str,
+        samples: Iterable[tuple[str, ...]],
+        settings: ReadSettings,
+        split: str,
+        label_of: dict[str, str],
     ) -> None:
         """`samples` gives each sample's paths inside the folder, one for each of `roles`, empty where it has no file.
 
         `label_of` gives the label of each subfolder, for the images that have no label file.
         """
-        super().__init__(name, reading)
+        super().__init__(name, settings)
         self.split, self._folder_labels = split, label_of
-        self._caption_lines = reading.caption_lines(name)
+        self._caption_lines = settings.caption_lines(name)
         # An array and not a list: Python's reference counts would make each forked worker copy a list's pages.
         self._paths = np.array(sorted(tuple(map(os.fsencode, sample)) for sample in samples))
 
     def survey(self) -> Survey:
         survey = Survey({"": len(self._paths)}, content=digest(self._paths.tobytes()))
         self._add_files_to_survey(survey, len(self._paths))
-        if self.reading.labelled:
+        if self.settings.labelled:
             survey.labels = sorted({label for row in range(len(self._paths)) for label in self._labels(row)})
         return survey
 
@@ -52,7 +57,9 @@ class Folder(LooseFiles):
             subfolder = paths["image"].rpartition("/")[0]
             return [self._folder_labels[subfolder]]
         with suppress(BadSample):
-            return pairing.read_sample(b"", paths, partial(self.text, row), self._caption_lines, self.reading).captions
+            return caption_files.read_sample(
+                b"", paths, partial(self.text, row), self._caption_lines, self.settings
+            ).captions
         return []
 
     def key(self, index: int) -> str:
@@ -60,7 +67,7 @@ class Folder(LooseFiles):
 
     def _paths_by_role(self, row: int) -> dict[str, str]:
         """Returns the path inside the folder of each file that a sample has, by its role."""
-        paths = zip(roles(self.reading), self._paths[row].tolist(), strict=True)
+        paths = zip(roles(self.settings), self._paths[row].tolist(), strict=True)
         return {role: os.fsdecode(path) for role, path in paths if path}
 
     def _files(self, row: int) -> list[str]:
@@ -75,9 +82,9 @@ class Folder(LooseFiles):
     def _read_row(self, row: int) -> Sample:
         paths = self._paths_by_role(row)
         image = read_file(os.path.join(self.name, paths["image"]), MAX_IMAGE_BYTES, "image")
-        if self.reading.labelled and len(paths) == 1:
+        if self.settings.labelled and len(paths) == 1:
             return Sample(image, self._labels(row))
-        return pairing.read_sample(image, paths, partial(self.text, row), self._caption_lines, self.reading)
+        return caption_files.read_sample(image, paths, partial(self.text, row), self._caption_lines, self.settings)
 
     def read(self, index: int) -> Sample:
         return self._read_checking_for_changes(index)

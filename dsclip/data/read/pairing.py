@@ -1,27 +1,18 @@
 """Pairs images with their caption files by name. Folders and tar archives follow the same rules."""
 
-import json
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from dsclip.data.captions import as_captions, as_negatives
 from dsclip.data.part import Leftovers
-from dsclip.data.read.cells import plain_cells
-from dsclip.data.read.reading import Reading
-from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample, Sample, decode_text
+from dsclip.data.read.settings import ReadSettings
+from dsclip.data.sample import IMAGE_EXTENSIONS
 
 ROLES = ("image", "txt", "json", "cls")
 """The roles that a sample's files can have. Any plain caption file has the role txt."""
 TEXT_EXTENSIONS = ("txt", "caption")
-CAPTION_FIELDS = ("caption", "captions", "text", "txt")
-ReadFile = Callable[[str], bytes]
-"""A function that returns the bytes of a sample's file, given its role."""
-LIST_FIELD = "captions"
-"""The field of a sample's JSON that lists all its captions."""
 NO_CAPTION, NO_LABEL = "the image has no caption", "the image has no label"
 OTHER_FORMATS = {
     **dict.fromkeys(("zip", "rar", "7z"), "is an archive that dsclip does not read; unpack it, and name the folder"),
@@ -49,7 +40,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def lies_hidden(path: str) -> bool:
+def has_hidden_component(path: str) -> bool:
     """Returns whether any component of a relative path is hidden or belongs to a system, as a recycle bin does."""
     return any(is_hidden(component) for component in path.split("/") if component not in (".", ".."))
 
@@ -97,21 +88,21 @@ def _group_by_stem(paths: Sequence[str]) -> dict[tuple[str, int], dict[str, int]
     return groups
 
 
-def _caption_files(group: dict[str, int], reading: Reading) -> dict[str, int]:
+def _caption_files(group: dict[str, int], settings: ReadSettings) -> dict[str, int]:
     """Returns the group's files that hold captions or labels under these settings, by their roles."""
-    if reading.labelled:
-        role = "json" if reading.label_field else "cls"
-        return {role: group[role]} if role in group and not reading.folder_level else {}
+    if settings.labelled:
+        role = "json" if settings.label_field else "cls"
+        return {role: group[role]} if role in group and not settings.folder_level else {}
     text_extensions = [suffix for suffix in TEXT_EXTENSIONS if suffix in group]
-    if reading.config.caption in text_extensions:
-        text_extensions = [str(reading.config.caption)]
+    if settings.config.caption in text_extensions:
+        text_extensions = [str(settings.config.caption)]
     roles = {"txt": group[text_extensions[0]]} if text_extensions else {}
     if "json" in group:
         roles["json"] = group["json"]
     return roles
 
 
-def pair(paths: Sequence[str], reading: Reading) -> Pairing:
+def pair_files(paths: Sequence[str], settings: ReadSettings) -> Pairing:
     """Pairs each image a.jpg with a.txt, a.caption or a.json; failing that with A.TXT; failing that with a.jpg.txt."""
     groups, pairing = _group_by_stem(paths), Pairing()
     groups_without_image = {
@@ -125,10 +116,10 @@ def pair(paths: Sequence[str], reading: Reading) -> Pairing:
         other_case_group = groups_without_image.get((stem.lower(), occurrence), {})
         for image_number, suffix in enumerate(suffix for suffix in IMAGE_EXTENSIONS if suffix in group):
             full_name_group = groups_without_image.get((f"{stem}.{suffix}".lower(), occurrence), {})
-            candidates = (_caption_files(files, reading) for files in (group, other_case_group, full_name_group))
+            candidates = (_caption_files(files, settings) for files in (group, other_case_group, full_name_group))
             # The first caption files that no other image has taken.
             roles = next((files for files in candidates if files and used_files.isdisjoint(files.values())), None)
-            if roles or reading.captions_optional:
+            if roles or settings.captions_optional:
                 pairing.samples.append({"image": group[suffix]} | (roles or {}))
                 used_files.update(pairing.samples[-1].values())
             elif image_number and not used_files.isdisjoint(group.values()):
@@ -138,7 +129,7 @@ def pair(paths: Sequence[str], reading: Reading) -> Pairing:
         for suffix, position in group.items():
             if position in used_files:
                 continue
-            reason = reasons.get(position) or _why_stray(suffix, group, has_sample, reading)
+            reason = reasons.get(position) or _why_stray(suffix, group, has_sample, settings)
             if reason and not is_companion(paths[position]):
                 pairing.strays[position] = reason
             else:
@@ -146,105 +137,23 @@ def pair(paths: Sequence[str], reading: Reading) -> Pairing:
     return pairing
 
 
-def _why_stray(suffix: str, group: dict[str, int], has_sample: bool, reading: Reading) -> str | None:
+def _why_stray(suffix: str, group: dict[str, int], has_sample: bool, settings: ReadSettings) -> str | None:
     """Returns why a file that is in no sample is left out, or None if it merely goes with a sample, as a mask does."""
     if suffix in IMAGE_EXTENSIONS:
-        return NO_LABEL if reading.labelled else NO_CAPTION
+        return NO_LABEL if settings.labelled else NO_CAPTION
     if has_sample:
-        is_second_caption = suffix in TEXT_EXTENSIONS and not reading.labelled
+        is_second_caption = suffix in TEXT_EXTENSIONS and not settings.labelled
         return (
             f"the image has another caption file; --data.caption {suffix} reads this one" if is_second_caption else None
         )
     caption_extensions = (*TEXT_EXTENSIONS, "json", "cls")
     if suffix in caption_extensions:
         return "it is no table, and no image that dsclip can decode has its name"
-    if _caption_files(group, reading):
+    if _caption_files(group, settings):
         return f"it has a caption, but .{suffix} {CANNOT_BE_DECODED}"
-    needs_no_caption = reading.captions_optional or reading.labelled
+    needs_no_caption = settings.captions_optional or settings.labelled
     if suffix in UNDECODABLE_EXTENSIONS and needs_no_caption and group.keys().isdisjoint(IMAGE_EXTENSIONS):
         return f".{suffix} {CANNOT_BE_DECODED}"
     if suffix in OTHER_FORMATS:
         return f"it {OTHER_FORMATS[suffix]}"
     return f".{suffix} is not a kind of file that dsclip reads" if suffix else "it has no extension"
-
-
-def read_sample(image: bytes, roles: Collection[str], read: ReadFile, caption_lines: str, reading: Reading) -> Sample:
-    """Returns the image as a sample, with the captions, negatives and other fields that its files hold.
-
-    `roles` are the roles of the files that it has, and `caption_lines` is as --data.caption_lines.
-    """
-    captions, negatives = _read_captions(roles, read, caption_lines, reading), _read_negatives(roles, read, reading)
-    other_fields = _other_fields(read, reading) if reading.keeps_columns and "json" in roles else {}
-    return Sample(image, captions, negatives=negatives, columns=[other_fields] if other_fields else ())
-
-
-def _other_fields(read: ReadFile, reading: Reading) -> dict[str, object]:
-    """Returns the fields of a sample's JSON other than its captions, or none if the JSON cannot be read."""
-    caption_fields = [reading.config.caption.lower()] if reading.config.caption else CAPTION_FIELDS
-    with suppress(BadSample):
-        fields = json_fields(decode_text(read("json"), reading.config.encoding))
-        return plain_cells({name: value for name, value in fields.items() if name not in caption_fields})
-    return {}
-
-
-def _read_captions(roles: Collection[str], read: ReadFile, caption_lines: str, reading: Reading) -> list[str]:
-    """Returns a sample's captions or its label. Raises `BadSample` if it has none, unless captions are optional."""
-    if reading.captions_optional:
-        try:
-            return _read_captions(roles, read, caption_lines, replace(reading, captions_optional=False))
-        except BadSample:
-            return []
-
-    def read_text(role: str) -> str:
-        return decode_text(read(role), reading.config.encoding)
-
-    if reading.labelled and not reading.label_field:
-        return as_captions(read_text("cls"), literal=True)
-    field_name = reading.label_field or reading.config.caption
-    names_a_json_field = field_name not in (None, "", *TEXT_EXTENSIONS)
-    if "json" in roles and (names_a_json_field or "txt" not in roles or reading.labelled):
-        return _json_captions(json_fields(read_text("json")), field_name)
-    if "json" in roles and reading.prefers_list:
-        with suppress(BadSample):
-            return _json_captions(json_fields(read_text("json")), LIST_FIELD)
-    content = read_text("txt")
-    return as_captions(re.split(r"[\r\n]+", content) if caption_lines == "separate" else content)
-
-
-def json_fields(text: str) -> dict[str, object]:
-    """Returns the fields of a JSON object, with their names in lower case. Any other JSON value has none."""
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        raise BadSample("its .json is not valid JSON") from None
-    return {name.lower(): value for name, value in fields.items()} if isinstance(fields, dict) else {}
-
-
-def _read_negatives(roles: Collection[str], read: ReadFile, reading: Reading) -> list[str]:
-    """Returns the hard negatives in a sample's JSON, if the settings ask for any."""
-    if not reading.negatives or "json" not in roles:
-        return []
-    try:
-        fields = json_fields(decode_text(read("json"), reading.config.encoding))
-    except BadSample:
-        return []
-    outer, *inner = _key_path(reading.negatives.lower(), fields)
-    return as_negatives(fields.get(outer), inner)
-
-
-def _json_captions(fields: dict[str, object], field_name: str | None) -> list[str]:
-    """Returns the captions in the field `field_name` or, without one, in the first of `CAPTION_FIELDS` that exists."""
-    wanted = [field_name.lower()] if field_name else CAPTION_FIELDS
-    for name in wanted:
-        outer, *inner = _key_path(name, fields)
-        if outer in fields:
-            return as_captions(fields[outer], inner)
-    raise BadSample(
-        f"its JSON has {', '.join(fields) or 'no fields'}, and not {' or '.join(wanted)}; "
-        "name the caption's field with --data.caption"
-    )
-
-
-def _key_path(name: str, fields: dict[str, object]) -> list[str]:
-    """Returns the nested keys that a name such as a.b stands for, unless a field has that very name."""
-    return [name] if name in fields else name.split(".")

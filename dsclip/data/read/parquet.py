@@ -8,7 +8,7 @@ from typing import Any
 
 from dsclip.data.read import columns
 from dsclip.data.read.columns import Row
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.errors import UserError, first_line, import_extra
 
 _BUFFER_BYTES = 2**20
@@ -25,7 +25,7 @@ def _as_python(column: Any) -> list[Any]:
 class Parquet:
     """A Parquet file, of which only the columns that are needed are read."""
 
-    def __init__(self, name: str, reading: Reading) -> None:
+    def __init__(self, name: str, settings: ReadSettings) -> None:
         self._name = name
         try:
             self._file = import_extra("pyarrow.parquet", "parquet").ParquetFile(name, buffer_size=_BUFFER_BYTES)
@@ -34,7 +34,7 @@ class Parquet:
         self._column_names = self._file.schema_arrow.names
         whole_rows = self._read_cells(range(len(self._column_names)), batch_rows=8)
         examples = [list(cells.values()) for cells in itertools.islice(whole_rows, EXAMPLE_ROWS)]
-        self._columns = columns.choose(self._column_names, examples, name, reading)
+        self._columns = columns.choose(self._column_names, examples, name, settings)
         images = [cells[self._columns.image] for cells in examples]
         only_paths = any(isinstance(image, dict) and image.get("path") and not image.get("bytes") for image in images)
         has_bytes = "binary" in str(self._file.schema_arrow.field(self._columns.image).type)
@@ -42,7 +42,7 @@ class Parquet:
         """Whether the images are in the file, and not beside it."""
         self.options = self._columns.options or {}
         self._first_images = [image["bytes"] if isinstance(image, dict) else image for image in images]
-        self._labelled = reading.labelled
+        self._labelled = settings.labelled
 
     def _damaged_error(self, error: Exception) -> UserError:
         return UserError(f"{self._name} is cut off, or is not Parquet: {first_line(error)}")

@@ -13,11 +13,11 @@ from PIL import Image
 from dsclip.data import arrays, images
 from dsclip.data.part import Part, Survey
 from dsclip.data.read import changes, columns, splits
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.read.split_columns import SplitCheck
 from dsclip.data.sample import MAX_IMAGE_BYTES, BadSample, Sample, read_file
 from dsclip.errors import require
-from dsclip.utils.seeds import derive_seed, seeded_everywhere
+from dsclip.utils.seeds import derive_seed, seeded_host_generators
 
 PROBED_PATHS = 1000
 """How many of an image column's paths are checked for URLs."""
@@ -58,7 +58,7 @@ class PythonData(str):
         for row in changes.evenly_spaced(len(self.rows), RANDOMNESS_PROBE_SAMPLES):
             versions = []
             for seed in (row, row + 1):
-                with seeded_everywhere(seed):
+                with seeded_host_generators(seed):
                     versions.append(_comparable(self.rows[row]))
             require(
                 versions[0] == versions[1],
@@ -92,11 +92,11 @@ def _has_transform(rows: Any) -> bool:
 def _split_key(split: str, keys: list[Any]) -> Any:
     """Returns the one key of a `DatasetDict` that names the split for train= or val=. Raises `UserError` otherwise."""
     names = {key: str(key) for key in keys}
-    ambiguous = splits.unconfirmed(names.values(), set()) if len(keys) > 1 else []
+    ambiguous = splits.ambiguous_files(names.values(), set()) if len(keys) > 1 else []
     preferred_splits = splits.HELD_OUT if split == "val" else ["train"]
     for wanted in preferred_splits:
-        exact = [key for key, name in names.items() if splits.named_by_word(name) == wanted]
-        matches = exact or [key for key, name in names.items() if splits.named_by_file(name) == wanted]
+        exact = [key for key, name in names.items() if splits.from_word(name) == wanted]
+        matches = exact or [key for key, name in names.items() if splits.from_file_name(name) == wanted]
         if len(matches) == 1 and names[matches[0]] not in ambiguous:
             return matches[0]
         if matches:
@@ -175,23 +175,23 @@ class PythonRows(Part):
 
     kind = "python"
 
-    def __init__(self, data: PythonData, reading: Reading) -> None:
-        self.name, self.reading, self._rows = str(data), reading, data.rows
+    def __init__(self, data: PythonData, settings: ReadSettings) -> None:
+        self.name, self.settings, self._rows = str(data), settings, data.rows
         first_row = self._row(0)
         is_pair = isinstance(first_row, tuple | list) and len(first_row) == 2
         require(is_pair or isinstance(first_row, Mapping), f"A sample of {data} must be (image, caption), or a dict.")
         if not is_pair:
             self._column_names = list(first_row)
-        elif reading.labelled or isinstance(_to_python(first_row[1]), numbers.Integral):
-            self._column_names = ["image", reading.label_field or "label"]
+        elif settings.labelled or isinstance(_to_python(first_row[1]), numbers.Integral):
+            self._column_names = ["image", settings.label_field or "label"]
         else:
             self._column_names = ["image", "caption"]
         require(all(isinstance(name, str) for name in self._column_names), f"The columns of {data} must have names.")
         examples = [list(map(_as_example, self._cells(row))) for row in range(min(len(self._rows), EXAMPLE_ROWS))]
-        self._columns = columns.choose(self._column_names, examples, self.name, reading)
+        self._columns = columns.choose(self._column_names, examples, self.name, settings)
 
     def _row(self, row: int) -> Any:
-        with seeded_everywhere(row):  # so that a random transform gives the same sample each time
+        with seeded_host_generators(row):  # so that a random transform gives the same sample each time
             return self._rows[row]
 
     def _cells(self, row: int) -> list[Any]:
@@ -207,7 +207,7 @@ class PythonRows(Part):
 
     def survey(self) -> Survey:
         count, table_columns = len(self._rows), self._columns
-        self.surveyed = survey = Survey({"": count}, options=table_columns.options or {})
+        self.survey_result = survey = Survey({"": count}, options=table_columns.options or {})
         checksums = [self._checksum(row) for row in changes.evenly_spaced(count, changes.SPOT_CHECKS)]
         survey.content = derive_seed(checksums)
         check = SplitCheck(self.name)
@@ -219,7 +219,7 @@ class PythonRows(Part):
             self.resplit(
                 [table_columns.split.split_of({split_position: cell}) for cell in self._column(split_position)]
             )
-        if self.reading.labelled:
+        if self.settings.labelled:
             survey.labels = sorted(
                 {str(label).strip() for label in self._column(table_columns.captions[0])} - {"None", ""}
             )
@@ -245,4 +245,4 @@ class PythonRows(Part):
         return self._sample(self._row_of(index))
 
     def version(self) -> tuple[object, ...]:
-        return super().version(), self.reading.choices()
+        return super().version(), self.settings.choices()

@@ -29,7 +29,7 @@ from dsclip.utils.redaction import PIPE, public_name, without_secrets
 Result = TypeVar("Result")
 ATTEMPTS = 6
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15.0
-PATIENCE = 600.0
+MAX_OUTAGE_SECONDS = 600.0
 """How long an outage is waited out. It must stay below the timeouts of a loader worker and of a collective."""
 _DENIED_STATUSES = (401, 403, 404, 410)
 _OVERLOADED_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -42,7 +42,7 @@ class NotFound(UserError):
     """The server says that the file is missing or forbidden, so retrying would not help."""
 
 
-def place(source: str) -> str:
+def host_of(source: str) -> str:
     """Returns where a source is: "local", "pipe", or its URL's scheme and host without any credential."""
     if source.startswith(PIPE):
         return "pipe"
@@ -129,12 +129,14 @@ def _with_retries(source: str, action: Callable[[], Result], waiting_since: floa
                 raise NotFound(f"{name} is missing, or access to it is denied.") from None
             is_outage |= status in _OVERLOADED_STATUSES
             waited = time.monotonic() - started
-            if attempt >= ATTEMPTS and not (is_outage and waited < PATIENCE):
+            if attempt >= ATTEMPTS and not (is_outage and waited < MAX_OUTAGE_SECONDS):
                 failure = f"{name} could not be read in {attempt} attempts over {waited:.0f} s"
                 raise UserError(f"{failure}: {_public_cause(cause, source)}") from None
             if attempt == ATTEMPTS:
-                notice(f"Waiting up to {PATIENCE / 60:.0f} minutes for {name}: {_public_cause(cause, source)}")
-            time.sleep(max(pause, min(_requested_pause(cause), PATIENCE - waited)))
+                notice(
+                    f"Waiting up to {MAX_OUTAGE_SECONDS / 60:.0f} minutes for {name}: {_public_cause(cause, source)}"
+                )
+            time.sleep(max(pause, min(_requested_pause(cause), MAX_OUTAGE_SECONDS - waited)))
             pause = min(2 * pause, LONGEST_PAUSE)
     raise AssertionError("The loop ends by a return or an error.")
 
@@ -155,7 +157,7 @@ def read_if_present(url: str, timeout: float) -> bytes | None:
     return None
 
 
-def matching(pattern: str, timeout: float) -> list[str]:
+def expand_glob(pattern: str, timeout: float) -> list[str]:
     """Returns the URLs that a glob matches. fsspec's own glob would silently skip a folder that it fails to list."""
     filesystem = _filesystem(pattern, timeout)
     components = filesystem._strip_protocol(_quote_url(pattern)).split("/")

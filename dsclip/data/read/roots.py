@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dsclip.data.part import Unsettled
+from dsclip.data.part import AmbiguousSource
 from dsclip.data.read import columns, pairing, splits
 
 LEVELS_UP = 3
@@ -52,7 +52,7 @@ def _candidate_roots(table: Path) -> Iterator[list[Path]]:
     yield [folder]
     ancestors = list(Path(os.path.abspath(folder)).parents[:LEVELS_UP])
     # Beside a folder such as annotations/ lies the rest of its data set. Beside any other may lie other data sets.
-    is_annotation_folder = splits.is_for_tables(os.path.basename(os.path.abspath(folder)))
+    is_annotation_folder = splits.is_annotation_folder(os.path.basename(os.path.abspath(folder)))
     children = _subfolders([folder, *ancestors[:1]] if is_annotation_folder else [folder])
     usual_names = ("images", table.stem.rpartition("_")[2])  # captions_val2017.json describes ../val2017/
     usual_folders = [parent / name for parent in ancestors[:1] for name in usual_names if name]
@@ -75,8 +75,8 @@ def find(table: str, paths: Sequence[str]) -> list[str]:
         if not roots:
             continue
         # train.csv means train/0.jpg, and not test/0.jpg.
-        split = splits.named_by_file(os.path.basename(table))
-        split_roots = [root for root in roots if split and splits.named_by_folders(root.name) == split]
+        split = splits.from_file_name(os.path.basename(table))
+        split_roots = [root for root in roots if split and splits.from_folders(root.name) == split]
         found_in_split_roots = set().union(*(paths_found[root] for root in split_roots))
         if found_in_split_roots == set().union(*paths_found.values()):
             roots = split_roots
@@ -95,4 +95,4 @@ def _require_one_image(table: str, files: dict[Path, str]) -> None:
         if not filecmp.cmp(first, other, shallow=False):
             held_out_last = sorted(files, key=lambda root: splits.suggests_held_out(root.name))
             suggestions = [{"image_root": str(root)} for root in held_out_last]
-            raise Unsettled(f"An image in {table} could be {first} or {other}.", suggestions)
+            raise AmbiguousSource(f"An image in {table} could be {first} or {other}.", suggestions)

@@ -13,8 +13,8 @@ from dsclip.data.part import NotData
 from dsclip.data.read import columns, delimited
 from dsclip.data.read.cells import plain_name
 from dsclip.data.read.columns import Row
-from dsclip.data.read.reading import Reading
-from dsclip.data.sample import decode_stream, undecodable
+from dsclip.data.read.settings import ReadSettings
+from dsclip.data.sample import decode_stream, undecodable_reason
 from dsclip.errors import UserError
 
 _JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
@@ -33,10 +33,10 @@ def open_file(name: str) -> BinaryIO:
         raise UserError(f"{name} cannot be read: {error.strerror}") from error
 
 
-def text_rows(name: str, reading: Reading, scratch: Path | None = None) -> Iterator[Row]:
+def text_rows(name: str, settings: ReadSettings, scratch: Path | None = None) -> Iterator[Row]:
     """Yields the rows of any table but Parquet. The text is first decoded into a temporary file in `scratch`."""
-    encoding, extension = reading.config.encoding, posixpath.splitext(name)[1].lower()
-    not_text_error = NotData(f"In {name}, {undecodable(encoding)}.", reason=undecodable(encoding))
+    encoding, extension = settings.config.encoding, posixpath.splitext(name)[1].lower()
+    not_text_error = NotData(f"In {name}, {undecodable_reason(encoding)}.", reason=undecodable_reason(encoding))
     with (
         open_file(name) as raw,
         tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="", dir=scratch) as text,
@@ -53,14 +53,14 @@ def text_rows(name: str, reading: Reading, scratch: Path | None = None) -> Itera
             raise not_text_error
         text.seek(0)
         if extension == ".json" or (extension in _JSON_LINES_ENDINGS and start.lstrip().startswith("[")):
-            yield from _object_rows(_json_objects(text, name), name, reading)
+            yield from _object_rows(_json_objects(text, name), name, settings)
         elif extension in _JSON_LINES_ENDINGS:
-            yield from _object_rows(_json_lines(text), name, reading)
+            yield from _object_rows(_json_lines(text), name, settings)
         else:
-            yield from delimited.read_rows(text, name, reading)
+            yield from delimited.read_rows(text, name, settings)
 
 
-def _object_rows(objects: Iterable[tuple[str, Any]], name: str, reading: Reading) -> Iterator[Row]:
+def _object_rows(objects: Iterable[tuple[str, Any]], name: str, settings: ReadSettings) -> Iterator[Row]:
     """Yields a row for each pair of a location and a JSON object. The objects' fields are the columns."""
     objects = iter(objects)
     first_objects = list(itertools.islice(objects, columns.EXAMPLE_ROWS))
@@ -68,12 +68,12 @@ def _object_rows(objects: Iterable[tuple[str, Any]], name: str, reading: Reading
     names = dict.fromkeys(key for fields in examples for key in fields)
     if examples and isinstance(examples[0], _AssembledRow):
         # dsclip chose these rows' field names, so the user's column flags do not apply.
-        reading = reading.with_options({"image": "", "caption": "", "label": "caption" if reading.labelled else ""})
+        settings = settings.with_options({"image": "", "caption": "", "label": "caption" if settings.labelled else ""})
 
     def choose_columns(has_ended: bool = False) -> columns.Columns:
         # The split field that the user names may first appear in a late row, so it is required only at the end.
-        split_field_unseen = reading.split_column and plain_name(reading.split_column) not in map(plain_name, names)
-        current = replace(reading, split_column="") if split_field_unseen and not has_ended else reading
+        split_field_unseen = settings.split_column and plain_name(settings.split_column) not in map(plain_name, names)
+        current = replace(settings, split_column="") if split_field_unseen and not has_ended else settings
         return columns.choose(list(names), [list(map(fields.get, names)) for fields in examples], name, current)
 
     table_columns = choose_columns()

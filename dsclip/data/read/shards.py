@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dsclip.data.part import Part, Survey
-from dsclip.data.read import changes, pairing, remote, splits, tarindex
+from dsclip.data.read import caption_files, changes, pairing, remote, splits, tarindex
 from dsclip.data.read.cache import Damaged
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, check_size
 from dsclip.errors import UserError
 from dsclip.utils.keys import stored_key
@@ -28,12 +28,12 @@ class Shard(Part):
 
     kind = "shard"
 
-    def __init__(self, address: str, reading: Reading, split: str = "") -> None:
+    def __init__(self, address: str, settings: ReadSettings, split: str = "") -> None:
         self.name, self._address = public_name(address), address
-        self.reading, self.split = reading, split
+        self.settings, self.split = settings, split
         self.is_remote = is_remote(address)
         self._stamp = None if self.is_remote else changes.file_stamp(address)
-        self._caption_lines = reading.caption_lines(address)
+        self._caption_lines = settings.caption_lines(address)
         self._file: BinaryIO | None = None
         self._rows: np.ndarray | None = None
         # Every attribute is set here, so that Python shares one table of attribute names among a million shards.
@@ -45,7 +45,7 @@ class Shard(Part):
         """Whether folders inside the archive, such as train/ and val/, are splits."""
         self.is_spot_checked = True
         """Whether to look closely for changes at the start. In a large set, only some shards are."""
-        self.count, self.surveyed, self._taken = 0, Part.surveyed, None
+        self.count, self.survey_result, self._selected_splits = 0, Part.survey_result, None
 
     @property
     def address(self) -> str:
@@ -53,10 +53,10 @@ class Shard(Part):
 
     def declared_count(self) -> int | None:
         """Returns the number of samples that a count file, such as sizes.json, gives for this shard."""
-        return self.reading.declared_count(self.address)
+        return self.settings.declared_count(self.address)
 
     def survey(self) -> Survey:
-        self.surveyed = survey = self._survey_file()
+        self.survey_result = survey = self._survey_file()
         declared = self.declared_count()
         # A count of 0 is never trusted: the shard would not be opened, so a wrong count would go unnoticed.
         needs_index = not declared or not self.trusts_count_file or self.was_miscounted
@@ -80,11 +80,11 @@ class Shard(Part):
         """Returns what can be learnt without indexing: the size, a digest, and whether it needs a copy in the cache."""
         if self.name.startswith(PIPE):
             if self.is_spot_checked:  # only running the command again shows whether its output has changed
-                self.reading.cache.forget(self._copy_key(), bulky=True)
-                self.reading.cache.forget(self._index_key(), bulky=False)
+                self.settings.cache.forget(self._copy_key(), evictable=True)
+                self.settings.cache.forget(self._index_key(), evictable=False)
             return Survey(details={"copied": True})
         if self.is_remote:
-            size, tag = remote.size_and_tag(self.address, self.reading.config.timeout)
+            size, tag = remote.size_and_tag(self.address, self.settings.config.timeout)
             return Survey(
                 size=size, content=derive_seed(tag), cached_bytes=size or 0, details={"copied": True, "tag": tag}
             )
@@ -100,11 +100,11 @@ class Shard(Part):
         return survey
 
     def version(self) -> tuple[object, ...]:
-        version = (super().version(), self.reading.choices())
+        version = (super().version(), self.settings.choices())
         # URLs that differ only in their queries have one public name, and may be different files.
         return version if self.name == self.address else (*version, stored_key(self.address))
 
-    def miscount(self) -> tuple[object, ...]:
+    def miscount_key(self) -> tuple[object, ...]:
         """Returns the key that is marked in the cache once this shard's declared count has turned out too low."""
         location = self.name if self.is_remote else os.path.abspath(self.name)
         return location, self.declared_count()
@@ -113,17 +113,17 @@ class Shard(Part):
         """Returns the cache key of the shard's copy, which changes when the shard does."""
         if self.name.startswith(PIPE):
             # Nothing tells whether a command's output has changed, so its copy serves one run only.
-            return self.address, self.reading.pipe_cache_id
+            return self.address, self.settings.pipe_cache_id
         if self.is_remote:
-            return self.address, self.surveyed.size, self.surveyed.details["tag"]
+            return self.address, self.survey_result.size, self.survey_result.details["tag"]
         return os.path.abspath(self.name), self._stamp
 
     def _index_key(self) -> tuple[object, ...]:
         """Returns the cache key of the shard's index, which also depends on the settings that pair its members."""
-        reading = self.reading
-        caption_extension = reading.config.caption if reading.config.caption in pairing.TEXT_EXTENSIONS else None
-        label_settings = reading.labelled and (reading.config.label, reading.config.encoding)
-        return "index", self._copy_key(), label_settings, reading.captions_optional, caption_extension
+        settings = self.settings
+        caption_extension = settings.config.caption if settings.config.caption in pairing.TEXT_EXTENSIONS else None
+        label_settings = settings.labelled and (settings.config.label, settings.config.encoding)
+        return "index", self._copy_key(), label_settings, settings.captions_optional, caption_extension
 
     def _open_source(self) -> BinaryIO:
         try:
@@ -133,18 +133,18 @@ class Shard(Part):
 
     def _open_archive(self, wait: bool = True) -> BinaryIO:
         """Opens the shard as a plain local tar, first fetching or unpacking it into the cache if necessary."""
-        if not self.surveyed.details["copied"]:
+        if not self.survey_result.details["copied"]:
             return self._open_source()
         # A shard that has been counted was there at the start, so a failure to fetch it now is an outage.
         waiting_since = time.monotonic() if self.count else None
-        return self.reading.cache.open(
-            self._copy_key(), lambda target: self._copy(target, waiting_since), _open_copy, bulky=True, wait=wait
+        return self.settings.cache.open(
+            self._copy_key(), lambda target: self._copy(target, waiting_since), _open_copy, evictable=True, wait=wait
         )
 
     def _copy(self, target: Path, waiting_since: float | None) -> None:
         """Writes the shard to `target` as a plain tar, downloading and unpacking it as needed."""
         if self.is_remote:
-            remote.download(self.address, target, self.reading.config.timeout, waiting_since)
+            remote.download(self.address, target, self.settings.config.timeout, waiting_since)
             self._require_same_remote_file(waiting_since)
         with target.open("rb") if self.is_remote else self._open_source() as source:
             if tarindex.is_gzipped(source):
@@ -159,11 +159,11 @@ class Shard(Part):
         """Raises `UserError` if the server's file is no longer the one that was counted."""
         if not self.count or self.name.startswith(PIPE):
             return
-        config = self.reading.config
+        config = self.settings.config
         size, tag = remote.size_and_tag(self.address, config.timeout, waiting_since)
-        if size != self.surveyed.size:
+        if size != self.survey_result.size:
             raise changes.changed_error(f"The shard {self.name}", can_accept=False)
-        if tag != self.surveyed.details["tag"] and not config.accept_changes:
+        if tag != self.survey_result.details["tag"] and not config.accept_changes:
             raise changes.changed_error(f"The shard {self.name}")
 
     def _require_same_local_file(self) -> None:
@@ -177,38 +177,38 @@ class Shard(Part):
 
         def make(target: Path) -> None:
             with self._open_archive(wait) as archive:
-                index = tarindex.index_archive(archive, self.name, self.reading)
+                index = tarindex.index_archive(archive, self.name, self.settings)
             self._require_same_local_file()
             index.save(target)
 
         load = partial(tarindex.Index.load, with_rows=with_rows)
-        return self.reading.cache.open(self._index_key(), make, load, bulky=False, wait=wait)
+        return self.settings.cache.open(self._index_key(), make, load, evictable=False, wait=wait)
 
     def prepare(self) -> None:
-        if self.surveyed.details["copied"]:
+        if self.survey_result.details["copied"]:
             self._open_archive(wait=False).close()
-        if not self.reading.cache.path(self._index_key(), bulky=False).exists():
+        if not self.settings.cache.path(self._index_key(), evictable=False).exists():
             self._index(wait=False, with_rows=False)
 
     def _open(self) -> np.ndarray:
         """Opens the shard for reading, and returns the index's rows for the splits that are read."""
         self._require_same_local_file()
-        if self._stamp and self._stamp.size != self.surveyed.size:
+        if self._stamp and self._stamp.size != self.survey_result.size:
             raise UserError(f"The shard {self.name} differs between the nodes. All need the same data.")
         with ExitStack() as on_failure:
             archive = on_failure.enter_context(self._open_archive())
             index = self._index()
             if self.is_remote and changes.sampled_digest(archive) != index.content:
                 # It was fetched again after an eviction. The next start must index what there is now.
-                self.reading.cache.forget(self._index_key(), bulky=False)
+                self.settings.cache.forget(self._index_key(), evictable=False)
                 raise changes.changed_error(f"The shard {self.name}")
             on_failure.pop_all()
         rows = index.rows
-        if self._taken is not None:
-            rows = rows[np.isin(rows["split"].astype(str), list(self._taken))]
+        if self._selected_splits is not None:
+            rows = rows[np.isin(rows["split"].astype(str), list(self._selected_splits))]
         if len(rows) > self.count:
             archive.close()
-            self.reading.cache.mark(self.miscount())
+            self.settings.cache.mark(self.miscount_key())
             raise UserError(
                 f"The shard {self.name} holds {len(rows):,} samples, but its count file says {self.count:,}.\n"
                 "The same command goes on with the true count, in another order from here on."
@@ -246,7 +246,7 @@ class Shard(Part):
         read = partial(self._read_member, row)
         roles = [role for role in ("txt", "json") if row[role].item(0) != tarindex.ABSENT]
         try:
-            return pairing.read_sample(read("image"), roles, read, self._caption_lines, self.reading)
+            return caption_files.read_sample(read("image"), roles, read, self._caption_lines, self.settings)
         finally:
             # Checked after the read, so that bytes read from a new file at the old offsets are never used.
             self._require_same_local_file()

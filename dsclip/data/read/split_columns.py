@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsclip.data.part import Options, Unsettled
+from dsclip.data.part import AmbiguousSource, Options
 from dsclip.data.read import splits
 from dsclip.data.read.cells import plain_name
-from dsclip.data.read.reading import Reading
-from dsclip.errors import require, suggestion
+from dsclip.data.read.settings import ReadSettings
+from dsclip.errors import did_you_mean, require
 
 _SPLIT_SYNONYMS = ("subset", "set", "partition")
 """A column with one of these names gives the splits too, unless its values say otherwise."""
@@ -47,7 +47,7 @@ class SplitColumn:
             return ""
         if self.held_out is not None:
             return "val" if _cell_text(cells[self.position]) in self.held_out.split("+") else "train"
-        return splits.named_by_field(cells[self.position])
+        return splits.from_cell(cells[self.position])
 
     def candidate_cells(self, cells: Any) -> dict[str, Any] | None:
         """Returns a row's cells in the candidate columns, for `SplitCheck.add`, or None if there are no candidates."""
@@ -55,43 +55,43 @@ class SplitColumn:
 
 
 def choose(
-    names: Sequence[str], examples: Sequence[Sequence[Any]], taken: Sequence[int], table: str, reading: Reading
+    names: Sequence[str], examples: Sequence[Sequence[Any]], taken: Sequence[int], table: str, settings: ReadSettings
 ) -> SplitColumn:
     """Chooses the split column by its name. `examples` are the first rows, and the `taken` columns have other roles."""
-    if reading.held_out:
-        name, _, value = reading.held_out.rpartition(":")
+    if settings.held_out:
+        name, _, value = settings.held_out.rpartition(":")
         return SplitColumn(_position(names, name, table, " Write held_out=COLUMN:VALUE."), held_out=value)
-    if reading.split_column == "":
+    if settings.split_column == "":
         return SplitColumn()
 
-    if reading.split_column:
-        advice = suggestion(reading.split_column, names)
-        eligible = matches = [_position(names, reading.split_column, table, advice)]
+    if settings.split_column:
+        advice = did_you_mean(settings.split_column, names)
+        eligible = matches = [_position(names, settings.split_column, table, advice)]
     else:
         eligible = [position for position in range(len(names)) if position not in taken]
         called_split = [position for position in eligible if plain_name(names[position]) == "split"]
         synonyms = [position for position in eligible if plain_name(names[position]) in _SPLIT_SYNONYMS]
         matches = called_split[:1] or synonyms
-    if reading.reads_every_split:
+    if settings.reads_every_split:
         return SplitColumn(matches[0] if matches else None)
 
     values = {position: _distinct_texts(examples, position) for position in eligible}
-    if reading.held_out is None:  # an empty ::held_out= says to ignore columns of codes
+    if settings.held_out is None:  # an empty ::held_out= says to ignore columns of codes
         for position in eligible:
-            if reading.split_column or _SPLIT_LIKE_NAME.fullmatch(plain_name(names[position])):
+            if settings.split_column or _SPLIT_LIKE_NAME.fullmatch(plain_name(names[position])):
                 _refuse_split_codes(names[position], values[position], table)
     if len(matches) > 1:
         match_names = [names[position] for position in matches]
         message = f"In {table}, {' and '.join(map(repr, match_names))} could each give the splits."
-        raise Unsettled(message, _split_column_options(match_names))
+        raise AmbiguousSource(message, _split_column_options(match_names))
     if matches:
         (position,) = matches
-        is_certain = reading.split_column or plain_name(names[position]) == "split"
+        is_certain = settings.split_column or plain_name(names[position]) == "split"
         return SplitColumn(position, candidates={} if is_certain else {names[position]: position})
     with_only_split_names = {
         names[position]: position
         for position in eligible
-        if names[position] and all(map(splits.named_by_word, values[position]))
+        if names[position] and all(map(splits.from_word, values[position]))
     }
     return SplitColumn(candidates=with_only_split_names)
 
@@ -114,7 +114,7 @@ def _refuse_split_codes(name: str, values: set[str], table: str) -> None:
         nonzero_codes = "1+2" if "2" in values else "1"
         suggestions = [{"held_out": f"{name}:{codes}"} for codes in (nonzero_codes, "0")]
         message = f"In {table}, the column {name!r} may mark a split, and does not say which rows are held out."
-        raise Unsettled(message, [*suggestions, {"held_out": ""}])
+        raise AmbiguousSource(message, [*suggestions, {"held_out": ""}])
 
 
 def _split_column_options(names: Sequence[str]) -> list[Options]:
@@ -135,9 +135,9 @@ class SplitCheck:
     def add(self, cells: Mapping[str, Any]) -> None:
         """Takes one row's cells in the candidate columns, by the columns' names."""
         for name, cell in cells.items():
-            self._splits[name].add(splits.named_by_field(cell))
+            self._splits[name].add(splits.from_cell(cell))
             # In a column that is named like a split, train2017 counts as a split's name too.
-            parse_split = splits.named_by_folders if plain_name(name) in _SPLIT_SYNONYMS else splits.named_by_word
+            parse_split = splits.from_folders if plain_name(name) in _SPLIT_SYNONYMS else splits.from_word
             if (text := _cell_text(cell)) and not parse_split(text):
                 self._with_other_values.add(name)
 
@@ -151,4 +151,4 @@ class SplitCheck:
                 is_doubtful = name in self._with_other_values and len(column_splits) > 1
                 fault = "is named like a split, but holds other values too"
             if is_doubtful:
-                raise Unsettled(f"In {self._table}, the column {name!r} {fault}.", _split_column_options([name]))
+                raise AmbiguousSource(f"In {self._table}, the column {name!r} {fault}.", _split_column_options([name]))

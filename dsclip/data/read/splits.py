@@ -30,32 +30,32 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
-def is_filler(name: str) -> bool:
+def is_generic_name(name: str) -> bool:
     """Returns whether a folder's name says only that it holds data, as images/ does."""
     return bool(words(name)) and _GENERIC_WORDS.issuperset(words(name))
 
 
-def is_for_tables(name: str) -> bool:
+def is_annotation_folder(name: str) -> bool:
     """Returns whether a folder's name says that it describes data which lies beside it, as annotations/ does."""
     return any(map(_TABLE_FOLDER_WORD.fullmatch, words(name)))
 
 
-def named_by_word(word: str) -> str:
+def from_word(word: str) -> str:
     """Returns train, val or test for a word that means one of them, and otherwise the empty string."""
     return _SPLIT_OF_WORD.get(word.strip().lower(), "")
 
 
-def named_by_field(value: Any) -> str:
+def from_cell(value: Any) -> str:
     """Returns the split that a cell of a split column names.
 
     An unknown name gives `OTHER`, which is not trained on if the table also has known splits.
     """
     if not isinstance(value, str) or not value.strip():
         return ""
-    return named_by_file(unicodedata.normalize("NFKC", value)) or OTHER
+    return from_file_name(unicodedata.normalize("NFKC", value)) or OTHER
 
 
-def named_by_file(name: str) -> str:
+def from_file_name(name: str) -> str:
     """Returns the split in the name of a shard, a table or a list, such as val for captions_val2017.json."""
     return _split_in_any_word(_DIGITS.sub("0", name))  # so that numbered shards share an entry of the LRU cache
 
@@ -70,10 +70,10 @@ def _other_words(file: str) -> frozenset[str]:
     """Returns the words of a file's name but its split, its number and generic words: tubes for test_tubes.csv."""
     stem = posixpath.splitext(_HASH.sub("", file).removesuffix(".gz"))[0]
     ignored = {*_SPLIT_OF_WORD, *_GENERIC_WORDS, "of", "part", "shard"}
-    return frozenset(word for word in words(stem) if word not in ignored and not is_for_tables(word))
+    return frozenset(word for word in words(stem) if word not in ignored and not is_annotation_folder(word))
 
 
-def unconfirmed(files: Iterable[str], stated: set[str]) -> list[str]:
+def ambiguous_files(files: Iterable[str], stated: set[str]) -> list[str]:
     """Returns the files whose names hold a split's word that may mean something else.
 
     That is so if the name has other words too, and nothing beside the file names another split. test_tubes.csv is
@@ -81,7 +81,7 @@ def unconfirmed(files: Iterable[str], stated: set[str]) -> list[str]:
     name. Of a numbered series, one file is returned.
     """
     one_per_series = {_DIGITS.sub("0", file): file for file in files}.values()
-    parsed = {file: (split, _other_words(file)) for file in one_per_series if (split := named_by_file(file))}
+    parsed = {file: (split, _other_words(file)) for file in one_per_series if (split := from_file_name(file))}
     certain_splits = stated | {split for split, other_words in parsed.values() if not other_words}
     splits_by_word: defaultdict[str, set[str]] = defaultdict(set)
     for split, other_words in parsed.values():
@@ -96,7 +96,7 @@ def unconfirmed(files: Iterable[str], stated: set[str]) -> list[str]:
 
 
 @functools.lru_cache(1024)
-def named_by_folders(path: str) -> str:
+def from_folders(path: str) -> str:
     """Returns the split of the first folder in `path` that is named for that alone: val2014/, not blood_test/."""
     for folder in path.split("/"):
         specific_words = [word for word in words(folder) if word not in _GENERIC_WORDS]
@@ -111,7 +111,7 @@ def suggests_held_out(path: str) -> bool:
     return any(_SPLIT_OF_WORD.get(word) in HELD_OUT for word in words(path))
 
 
-def among_siblings(names: Iterable[str]) -> dict[str, str]:
+def by_sibling_name(names: Iterable[str]) -> dict[str, str]:
     """Returns the split of each of one folder's subfolders, by name.
 
     A name such as cars_train/ counts as a split only beside one that differs in the split alone, such as cars_test/.
@@ -121,16 +121,16 @@ def among_siblings(names: Iterable[str]) -> dict[str, str]:
         by_other_words[tuple(word for word in words(name) if word not in _SPLIT_OF_WORD)].append(name)
     split_by_name: dict[str, str] = {}
     for group in by_other_words.values():
-        are_splits = len(set(map(named_by_file, group)) - {""}) > 1
-        split_by_name |= {name: named_by_file(name) if are_splits else named_by_folders(name) for name in group}
+        are_splits = len(set(map(from_file_name, group)) - {""}) > 1
+        split_by_name |= {name: from_file_name(name) if are_splits else from_folders(name) for name in group}
     return split_by_name
 
 
-def of_folders(folders: Iterable[str]) -> dict[str, str]:
+def by_folder(folders: Iterable[str]) -> dict[str, str]:
     """Returns the split of each of these relative paths and of their parents. The outermost split on a path wins."""
     split_by_path = {"": ""}
     for parent, names in sorted(subfolders(folders).items()):
-        for name, split in among_siblings(names).items():
+        for name, split in by_sibling_name(names).items():
             split_by_path[posixpath.join(parent, name)] = split_by_path[parent] or split
     return split_by_path
 
@@ -145,13 +145,13 @@ def subfolders(folders: Iterable[str]) -> dict[str, set[str]]:
     return dict(children)
 
 
-def named_by_path(path: str) -> str:
+def from_path(path: str) -> str:
     """Returns the split of a shard or a table, from its path inside the source."""
     folders, _, name = path.rpartition("/")
-    return named_by_file(name) or named_by_folders(folders)
+    return from_file_name(name) or from_folders(folders)
 
 
-def wanted(present: set[str], validation: bool, requested: str | None) -> set[str]:
+def select(present: set[str], validation: bool, requested: str | None) -> set[str]:
     """Returns which of a source's `present` splits to read, for validation or for training.
 
     `requested` is the value of the source's ::split= option, if it has one.

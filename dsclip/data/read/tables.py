@@ -20,7 +20,7 @@ from dsclip.data.read import changes, pairing, roots, rows, splits
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.columns import URL_ADVICE, Row
 from dsclip.data.read.parquet import Parquet
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.read.split_columns import SplitCheck
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES, BadSample, Sample, check_size, read_file
 from dsclip.errors import UserError, require
@@ -141,8 +141,8 @@ def _open_database(path: Path) -> sqlite3.Connection:
 class Table(changes.LooseFiles):
     """A part whose images are files that its rows name or, in Parquet, may be embedded in the rows."""
 
-    def __init__(self, name: str, reading: Reading, split: str = "") -> None:
-        super().__init__(name, reading)
+    def __init__(self, name: str, settings: ReadSettings, split: str = "") -> None:
+        super().__init__(name, settings)
         self.split = split
         self._stamp = changes.file_stamp(name)
         self._is_parquet = name.lower().endswith(".parquet")
@@ -153,7 +153,7 @@ class Table(changes.LooseFiles):
     @property
     def holds_images(self) -> bool:
         """Whether the images are inside the file. Known after the survey."""
-        return bool(self.surveyed.details.get("holds_images"))
+        return bool(self.survey_result.details.get("holds_images"))
 
     @property
     def kind(self) -> str:  # type: ignore[override]
@@ -162,13 +162,13 @@ class Table(changes.LooseFiles):
     @property
     def roots(self) -> list[str]:
         """The folders that the images' paths start from; none if no image was found. Known after the survey."""
-        return self.surveyed.details.get("roots", [])
+        return self.survey_result.details.get("roots", [])
 
     @property
     def has_split_folders(self) -> bool:
         """Whether only the folders of its images may tell its splits apart. Known after the survey."""
         roots_name_splits = len(self.roots) > 1 and any(map(splits.suggests_held_out, self.roots))
-        return self.splits() == {""} and (roots_name_splits or "held_out_folders" in self.surveyed.details)
+        return self.splits() == {""} and (roots_name_splits or "held_out_folders" in self.survey_result.details)
 
     def survey(self) -> Survey:
         try:
@@ -176,7 +176,7 @@ class Table(changes.LooseFiles):
         except NotData as refusal:
             survey = Survey(refusal=refusal.args)
         survey.size, survey.modified = self._stamp.size, self._stamp.modified
-        self.surveyed = survey
+        self.survey_result = survey
         count = sum(survey.samples.values())
         if count and not self.holds_images:
             survey.details["roots"] = self._find_roots(count)
@@ -185,7 +185,7 @@ class Table(changes.LooseFiles):
 
     def _survey_rows(self) -> Survey:
         """Counts the rows. A Parquet file whose rows are each one sample is counted without building the database."""
-        parquet = Parquet(self.name, self.reading) if self._is_parquet else None
+        parquet = Parquet(self.name, self.settings) if self._is_parquet else None
         survey = Survey()
         details = survey.details
         if parquet:
@@ -193,7 +193,7 @@ class Table(changes.LooseFiles):
         if parquet and parquet.holds_images:
             details["holds_images"] = True
             details["joins"] = parquet.repeats_images()  # whether rows with equal images are merged
-        self.surveyed = survey
+        self.survey_result = survey
         if parquet and self.holds_images and not details["joins"]:
             survey.samples = dict(
                 Counter(row.split for row in self._sample_rows(parquet.rows_without_images(), survey))
@@ -218,7 +218,7 @@ class Table(changes.LooseFiles):
             if row.left_out:
                 survey.leftovers.leave_out(1, "row", row.left_out, f"{row.location} in {self.name}")
                 continue
-            if self.reading.labelled:
+            if self.settings.labelled:
                 labels.update(row.captions)
             if isinstance(row.image, str) and splits.suggests_held_out(row.image.rpartition("/")[0]):
                 survey.details["held_out_folders"] = True
@@ -229,7 +229,7 @@ class Table(changes.LooseFiles):
 
     def _find_roots(self, count: int) -> list[str]:
         """Returns the folders that the images' paths start from: --data.image_root, or those found near the table."""
-        image_root = self.reading.config.image_root
+        image_root = self.settings.config.image_root
         if image_root:
             root = os.path.expanduser(image_root)
             require(os.path.isdir(root), f"--data.image_root {image_root} is not a folder.")
@@ -241,11 +241,11 @@ class Table(changes.LooseFiles):
     def _fill(self, database: sqlite3.Connection, scratch: Path) -> Survey:
         """Reads the table into an empty database, and returns its survey. Temporary files go into `scratch`."""
         survey = Survey()
-        merges_images = self.surveyed.details.get("joins", False)
+        merges_images = self.survey_result.details.get("joins", False)
         if self._is_parquet:
-            all_rows = Parquet(self.name, self.reading).rows()
+            all_rows = Parquet(self.name, self.settings).rows()
         else:
-            all_rows = rows.text_rows(self.name, self.reading, scratch)
+            all_rows = rows.text_rows(self.name, self.settings, scratch)
         sample_rows = self._sample_rows(all_rows, survey)
         try:
             database.executemany(_INSERT, (_to_record(row, self.holds_images, merges_images) for row in sample_rows))
@@ -281,15 +281,17 @@ class Table(changes.LooseFiles):
 
     def _connect(self, wait: bool = True) -> sqlite3.Connection:
         """Returns a new connection to the table's database in the cache, which is built first if necessary."""
-        reading = self.reading
+        settings = self.settings
         cache_key = (
             os.path.abspath(self.name),
             self._stamp,
-            reading.choices(),
-            reading.negatives,
-            reading.keeps_columns,
+            settings.choices(),
+            settings.negatives,
+            settings.keeps_columns,
         )
-        return reading.cache.open(cache_key, self._make_database, _open_database, bulky=self.holds_images, wait=wait)
+        return settings.cache.open(
+            cache_key, self._make_database, _open_database, evictable=self.holds_images, wait=wait
+        )
 
     def prepare(self) -> None:
         if self.holds_images:
@@ -319,7 +321,7 @@ class Table(changes.LooseFiles):
                 values = self._open().execute("SELECT * FROM samples WHERE rowid = ?", (row + 1,)).fetchone()
             except sqlite3.DatabaseError as error:
                 raise UserError(
-                    f"The cache's copy of {self.name} is damaged ({error}). Empty {self.reading.cache.folder}."
+                    f"The cache's copy of {self.name} is damaged ({error}). Empty {self.settings.cache.folder}."
                 ) from None
             require(values, f"{self.name} has fewer samples than when it was counted.")
             self._last_read = (row, _Record._make(values))
@@ -363,7 +365,7 @@ class Table(changes.LooseFiles):
         )
 
     def read(self, index: int) -> Sample:
-        if not self.reading.config.accept_changes:
+        if not self.settings.config.accept_changes:
             self._require_same_file()
         row = self._row_of(index)
         return self._read_row(row) if self.holds_images else self._read_checking_for_changes(row)

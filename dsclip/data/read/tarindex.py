@@ -17,10 +17,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from dsclip.data.part import Leftovers, NotData
-from dsclip.data.read import pairing, splits
+from dsclip.data.read import caption_files, pairing, splits
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.changes import sampled_digest
-from dsclip.data.read.reading import Reading
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_TEXT_BYTES, BadSample
 from dsclip.errors import UserError, require
 
@@ -183,16 +183,16 @@ def _visible_members(members: list[_Member]) -> list[_Member]:
             folders_by_member.append((member, folder))
     folders = {folder for _, folder in folders_by_member}
     common_depth = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
-    hidden = {folder for folder in folders if any(map(pairing.lies_hidden, folder.split("/")[common_depth:]))}
+    hidden = {folder for folder in folders if any(map(pairing.has_hidden_component, folder.split("/")[common_depth:]))}
     return [member for member, folder in folders_by_member if folder not in hidden]
 
 
-def index_archive(file: BinaryIO, name: str, reading: Reading) -> Index:
+def index_archive(file: BinaryIO, name: str, settings: ReadSettings) -> Index:
     """Finds the samples in a plain archive, and accounts for its other members."""
     members = list(_members(file, name))
     visible = _visible_members(members)
     paths = [member.path for member in visible]
-    paired = pairing.pair(paths, reading)
+    paired = pairing.pair_files(paths, settings)
     leftovers = paired.leftovers(paths, lambda path: f"{path} in {name}")
     leftovers.companions += len(members) - len(visible)
 
@@ -202,9 +202,9 @@ def index_archive(file: BinaryIO, name: str, reading: Reading) -> Index:
         image_path = paths[sample_files["image"]]
         key = os.fsencode(posixpath.splitext(image_path)[0])[-MAX_KEY_BYTES:]
         spans = {role: visible[position].span for role, position in sample_files.items()}
-        if reading.labelled:
-            labels.update(_read_labels(file, spans, reading))
-        split = splits.named_by_folders(posixpath.dirname(image_path))
+        if settings.labelled:
+            labels.update(_read_labels(file, spans, settings))
+        split = splits.from_folders(posixpath.dirname(image_path))
         rows.append((key, split, *(spans.get(role, _NO_CONTENT) for role in pairing.ROLES)))
     longest_key = max((len(key) for key, *_ in rows), default=1)
     row_dtype = [("key", f"S{longest_key}"), ("split", "S5"), *((role, "<i8", (2,)) for role in pairing.ROLES)]
@@ -214,12 +214,12 @@ def index_archive(file: BinaryIO, name: str, reading: Reading) -> Index:
         leftovers=leftovers,
         content=sampled_digest(file),
         size=os.fstat(file.fileno()).st_size,
-        refusal=_no_samples_error(paths, name, reading).args if paths and not rows else (),
+        refusal=_no_samples_error(paths, name, settings).args if paths and not rows else (),
         labels=sorted(labels),
     )
 
 
-def _read_labels(file: BinaryIO, spans: dict[str, _Span], reading: Reading) -> list[str]:
+def _read_labels(file: BinaryIO, spans: dict[str, _Span], settings: ReadSettings) -> list[str]:
     """Returns the label of the sample whose members lie at these spans, or an empty list if it cannot be read."""
 
     def read(role: str) -> bytes:
@@ -227,14 +227,14 @@ def _read_labels(file: BinaryIO, spans: dict[str, _Span], reading: Reading) -> l
         return os.pread(file.fileno(), min(size, MAX_TEXT_BYTES), max(0, offset))
 
     with suppress(BadSample):
-        return pairing.read_sample(b"", spans, read, "joined", reading).captions
+        return caption_files.read_sample(b"", spans, read, "joined", settings).captions
     return []
 
 
-def _no_samples_error(paths: list[str], name: str, reading: Reading) -> NotData:
+def _no_samples_error(paths: list[str], name: str, settings: ReadSettings) -> NotData:
     """Returns the error for an archive that has members but no sample."""
     extensions = {posixpath.basename(path).partition(".")[2].lower() or "none" for path in paths}
-    missing, wanted = ("label", "cls") if reading.labelled else ("caption", "txt, caption or json")
+    missing, wanted = ("label", "cls") if settings.labelled else ("caption", "txt, caption or json")
     return NotData.about(
         name,
         f"holds no image with a {missing}",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.find.originals import PREVIEW_SIDE, Originals, Preview
+from dsclip.data.find.originals import PREVIEW_SIDE, CopyFinder, Preview
 from dsclip.data.images import decode, open_image
 from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
@@ -39,7 +39,9 @@ class Findings:
     def lookalike_groups(self, dataset: Dataset) -> list[np.ndarray]:
         """Returns the groups of rows of `images` that show the same picture, the largest group first."""
         compared = self.images[: len(self.thumbnails)]
-        groups = Originals(dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails).groups()
+        groups = CopyFinder(
+            dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails
+        ).duplicate_groups()
         return [self.images[group] for group in sorted(groups, key=len, reverse=True)]
 
 

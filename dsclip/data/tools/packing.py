@@ -24,7 +24,7 @@ from dsclip.data.workers import Workers
 from dsclip.errors import UserError, require
 from dsclip.storage import run_folder
 from dsclip.utils.console import progress_bar
-from dsclip.utils.files import drafted, remove, remove_drafts
+from dsclip.utils.files import atomic_write, remove, remove_drafts
 
 SAMPLES_PER_TASK = 64
 MAX_JPEG_SIDE = 65_000
@@ -32,7 +32,7 @@ Members = dict[str, Any]
 """The content of a sample's files in a tar archive, by their names or their extensions."""
 
 
-def reduced(image: bytes, max_shorter_side: int, quality: int) -> bytes:
+def downscaled_jpeg(image: bytes, max_shorter_side: int, quality: int) -> bytes:
     """Returns the image as an upright RGB JPEG no larger than `max_shorter_side`.
 
     One that is so already is unchanged.
@@ -145,7 +145,7 @@ class ShardFolder:
                 sample_id = sample_id_at(position)
                 try:
                     members = _tar_members(
-                        transform(sample_id, dataset.read(sample_id)), dataset.name(sample_id), class_indices
+                        transform(sample_id, dataset.read(sample_id)), dataset.source_and_key(sample_id), class_indices
                     )
                     samples.append({f"{position:010d}.{extension}": content for extension, content in members.items()})
                 except BadSample as cause:
@@ -163,7 +163,7 @@ class ShardFolder:
                 tasks = (
                     positions[start : start + SAMPLES_PER_TASK] for start in range(0, len(positions), SAMPLES_PER_TASK)
                 )
-                with drafted(self.staging / name) as draft, tarfile.open(draft, "w") as shard:
+                with atomic_write(self.staging / name) as draft, tarfile.open(draft, "w") as shard:
                     for samples, bad in pool.map(tasks):
                         for sample in samples:
                             _add_members(shard, sample)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dsclip.errors import UserError, require, suggestion
+from dsclip.errors import UserError, did_you_mean, require
 from dsclip.utils.files import shipped_files
 
 AUTO = "auto"
@@ -23,7 +23,7 @@ def read_ds_config(name: str | None) -> dict[str, Any]:
         raise UserError(f"--ds_config is missing. Give {choices}.")
     path = Path(name) if Path(name).is_file() else shipped.get(name.lower().removesuffix(".json"))
     if path is None:
-        raise UserError(f"--ds_config {name} was not found. Give {choices}.{suggestion(name, shipped)}")
+        raise UserError(f"--ds_config {name} was not found. Give {choices}.{did_you_mean(name, shipped)}")
 
     def parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]

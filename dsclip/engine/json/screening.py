@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsclip.engine.json.file import AUTO, lookup
-from dsclip.engine.json.keys import ALIASES, VERDICTS, Applied, Block, Ignored, Passed, Refused
+from dsclip.engine.json.keys import ALIASES, VERDICTS, Applied, Block, Ignored, PassedOn, Refused
 from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
 
@@ -24,14 +24,14 @@ def screen_keys(user_json: dict[str, Any]) -> dict[str, Any]:
     A refused key raises a `UserError`. Ignored and unknown keys are listed in one notice.
     """
     for path, verdict in VERDICTS.items():
-        if isinstance(verdict, Refused) and _has_effect(lookup(user_json, path), verdict.usual):
+        if isinstance(verdict, Refused) and _has_effect(lookup(user_json, path), verdict.harmless):
             raise UserError(f'Remove "{path}" from the DeepSpeed JSON: {verdict.reason}.')
 
     passed_on: dict[str, Any] = {}
     ignored_by_reason: defaultdict[str, list[str]] = defaultdict(list)
     for path, value in _entries(user_json):
         match VERDICTS.get(path):
-            case Passed() as expected:
+            case PassedOn() as expected:
                 require(path not in passed_on, f'The DeepSpeed JSON sets "{path}" under two names. Remove one.')
                 passed_on[path] = _convert(path, value, expected)
             case Ignored(reason, harmless) if _has_effect(value, harmless):
@@ -78,7 +78,7 @@ def _has_effect(value: Any, harmless: Any) -> bool:
     return bool(value) or harmless is True or harmless is None
 
 
-def _convert(path: str, value: Any, expected: Passed) -> Any:
+def _convert(path: str, value: Any, expected: PassedOn) -> Any:
     """Returns the value as the expected type, or raises. It accepts counts such as 5e8 or "5e8", and "true"."""
     if expected.kind is list and isinstance(value, list):
         return value
@@ -117,16 +117,16 @@ def _convert_parameter(path: str, value: Any) -> Any:
     """Checks and converts a common parameter, since torch's and DeepSpeed's errors often do not say which is wrong."""
     key = path.rpartition(".")[2]
     if key in _BOOLEAN_PARAMETERS:
-        return _convert(path, value, Passed(bool))
+        return _convert(path, value, PassedOn(bool))
     if key == "betas":
         require(isinstance(value, list) and len(value) == 2, f'"{path}" must be two numbers, such as [0.9, 0.98].')
-        return tuple(_convert(path, beta, Passed(float)) for beta in value)
+        return tuple(_convert(path, beta, PassedOn(float)) for beta in value)
     if key.endswith("_lr") and isinstance(value, list) and len(value) == 1:
         value = value[0]  # a scheduler also takes one for each parameter group
     if key.endswith("steps"):
-        return _convert(path, value, Passed(int))
+        return _convert(path, value, PassedOn(int))
     if key in _NUMBER_PARAMETERS or key.endswith(("_lr", "_ratio")):
-        return _convert(path, value, Passed(float))
+        return _convert(path, value, PassedOn(float))
     return as_number(value)
 
 
@@ -143,6 +143,6 @@ def _explain_unknown(path: str) -> str:
             raise UserError(f'DeepSpeed would ignore "{path}" in its JSON. Did you mean "{intended_key}"?')
     for known_path, verdict in VERDICTS.items():
         parent_block, _, name = known_path.rpartition(".")
-        if name == key and isinstance(verdict, Applied | Passed | Block):
+        if name == key and isinstance(verdict, Applied | PassedOn | Block):
             return f'it belongs in "{parent_block}"' if parent_block else "it belongs at the top level"
     return "DeepSpeed has no such key"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dsclip.engine.json import precision
-from dsclip.engine.json.batch_sizes import ACCUMULATION, BATCH, MICRO, batch_sizes, with_batch
+from dsclip.engine.json.batch_sizes import ACCUMULATION_KEY, BATCH_KEY, MICRO_BATCH_KEY, batch_sizes, with_batch
 from dsclip.engine.json.file import lookup, read_ds_config, shipped_configs
 from dsclip.engine.json.keys import MONITORS
 from dsclip.engine.json.screening import screen_keys
@@ -21,12 +21,12 @@ DEFAULT_BUCKET_ELEMENTS = 25_000_000
 class Settings:
     """A DeepSpeed JSON as resolved for one run, with its checks passed and each "auto" decided."""
 
-    written: dict[str, Any]
+    user_json: dict[str, Any]
     """The user's JSON, with what --step.batch changed. DeepSpeed never sees it."""
     world: int
     batch: int
     """The global batch."""
-    micro: int | None
+    micro_batch: int | None
     """The micro batch, or None if the planner chooses it."""
     weights_dtype: torch.dtype
     autocast_dtype: torch.dtype | None
@@ -38,7 +38,7 @@ class Settings:
     """Whether the JSON asks for activation checkpointing."""
     clipping: float
     """The largest gradient norm, or 0 for no clipping."""
-    passed: dict[str, Any]
+    passed_on: dict[str, Any]
     """The user's values that are passed on to DeepSpeed, by dotted path."""
 
     @property
@@ -63,11 +63,11 @@ class Settings:
     @property
     def deterministic(self) -> bool:
         """Whether the JSON asks for torch's deterministic kernels."""
-        return lookup(self.written, "deterministic_mode") is True
+        return lookup(self.user_json, "deterministic_mode") is True
 
     def zero_option(self, key: str, default: Any) -> Any:
         """Returns a passed-on value from the JSON's "zero_optimization" block, or `default`."""
-        return self.passed.get(f"zero_optimization.{key}", default)
+        return self.passed_on.get(f"zero_optimization.{key}", default)
 
     def bucket_elements(self, key: str, parameter_count: int) -> int:
         """Returns the size of the ZeRO bucket that `key` configures, capped at the model's number of parameters."""
@@ -77,7 +77,7 @@ class Settings:
     def describe(self) -> str:
         """Returns the precision, ZeRO's layout and the clipping in one line, for the run's summary."""
         words = [f"{self.precision} autocast" if self.autocast_dtype else self.precision, f"ZeRO {self.stage}"]
-        if self.stage < lookup(self.written, "zero_optimization.stage", 0):
+        if self.stage < lookup(self.user_json, "zero_optimization.stage", 0):
             words[-1] += " (one rank has nothing to partition)"
         if self.offload_optimizer:
             words.append("optimizer offloaded")
@@ -88,10 +88,10 @@ class Settings:
 
     def for_engine(self, micro_batch: int, parameter_count: int) -> dict[str, Any]:
         """Returns the config that DeepSpeed gets. It is built anew, from the passed-on keys and those set here."""
-        values: dict[str, Any] = self.passed | {
-            BATCH: self.batch,
-            MICRO: micro_batch,
-            ACCUMULATION: self.local_batch // micro_batch,
+        values: dict[str, Any] = self.passed_on | {
+            BATCH_KEY: self.batch,
+            MICRO_BATCH_KEY: micro_batch,
+            ACCUMULATION_KEY: self.local_batch // micro_batch,
             "managed_gradient_accumulation": False,
             # dsclip clips, so that the temperature's gradient counts in the norm.
             "gradient_clipping": 0.0,
@@ -168,7 +168,7 @@ def _is_shipped_gpu_config(user_json: dict[str, Any]) -> bool:
     return any(read_ds_config(str(path)) == user_json for path in paths)
 
 
-def resolve(user_json: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:
+def resolve_settings(user_json: dict[str, Any], world: int, device: torch.device, batch: int | None = None) -> Settings:
     """Checks a DeepSpeed JSON, and decides all that it leaves open except the micro batch.
 
     `batch` is --step.batch, which overrules the JSON's batch.
@@ -209,10 +209,10 @@ def resolve(user_json: dict[str, Any], world: int, device: torch.device, batch: 
     require(type(clipping) in (int, float) and clipping >= 0, '"gradient_clipping" must be 0 (off) or more.')
     has_checkpointing_block = "activation_checkpointing" in user_json
     return Settings(
-        written=user_json,
+        user_json=user_json,
         world=world,
         batch=batch,
-        micro=micro_batch,
+        micro_batch=micro_batch,
         weights_dtype=weights_dtype,
         autocast_dtype=autocast_dtype,
         stage=int(stage),
@@ -220,5 +220,5 @@ def resolve(user_json: dict[str, Any], world: int, device: torch.device, batch: 
         offload_weights=offload_weights,
         checkpointing=has_checkpointing_block and bool(lookup(user_json, "activation_checkpointing.enabled", True)),
         clipping=clipping,
-        passed=passed_on,
+        passed_on=passed_on,
     )

@@ -18,7 +18,7 @@ from dsclip.engine.optim.muon import Muon
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError, first_line, require
 from dsclip.utils.console import notice
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 CLIP_BETAS, CLIP_EPS = (0.9, 0.98), 1e-6
 
@@ -32,7 +32,7 @@ _OPTIMIZER_CLASSES: dict[str, Any] = {name.lower(): getattr(torch.optim, name) f
 def _class_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig) -> tuple[Any, dict[str, Any]]:
     """Returns the torch optimizer class that does what DeepSpeed would for the JSON's block, and its arguments."""
     defaults = {"lr": schedule.peak, "betas": CLIP_BETAS, "eps": CLIP_EPS, "weight_decay": schedule.weight_decay}
-    block = settings.written.get("optimizer") or {"type": "AdamW", "params": dict.fromkeys(defaults, AUTO)}
+    block = settings.user_json.get("optimizer") or {"type": "AdamW", "params": dict.fromkeys(defaults, AUTO)}
     name = str(block.get("type")).lower()
     require(name != "muon", 'For Muon, remove the JSON\'s "optimizer" block, and add --optim.kind muon.')
     require(name in _OPTIMIZER_CLASSES, f'"optimizer.type" must be one of {", ".join(_TORCH_OPTIMIZER_NAMES)} or Lion.')
@@ -60,7 +60,7 @@ def _class_and_options(settings: Settings, schedule: Schedule, flags: OptimConfi
 class UpdateRule:
     """Describes a run's optimizer and learning rate schedule, and builds them for the towers and the temperature."""
 
-    kind: Any
+    optimizer_class: Any
     """The optimizer's class."""
     options: dict[str, Any]
     """The keyword arguments of that class."""
@@ -86,7 +86,7 @@ class UpdateRule:
         """
         recorded_settings = recorded_settings or {}
         optimizer_class, options = _class_and_options(settings, schedule, flags)
-        scheduler_block = settings.written.get("scheduler") or None
+        scheduler_block = settings.user_json.get("scheduler") or None
         require(
             not scheduler_block or flags.schedule == "cosine",
             'For --optim.schedule wsd, remove the JSON\'s "scheduler" block.',
@@ -129,13 +129,13 @@ class UpdateRule:
 
     def describe(self) -> str:
         """Returns the optimizer and its schedule in one line, for the run's summary."""
-        curve = f"{counted(self.schedule.warmup, 'step')} of warm-up, {self.schedule.describe_decay()}"
+        curve = f"{pluralize(self.schedule.warmup, 'step')} of warm-up, {self.schedule.describe_decay()}"
         if self.scheduler_block:
             curve = self.scheduler_block["type"]
         scope = " (0 outside the towers that have their own)" if self.only_tower_lrs else ""
-        return f"{self.kind.__name__}, learning rate {self.schedule.peak:.3g}{scope}, {curve}"
+        return f"{self.optimizer_class.__name__}, learning rate {self.schedule.peak:.3g}{scope}, {curve}"
 
-    def averages(self) -> int:
+    def states_per_weight(self) -> int:
         """Returns how many state values the optimizer keeps for each weight, such as 2 for Adam's two moments."""
         probe = torch.zeros(2)
         probe.grad = torch.zeros(2)
@@ -147,7 +147,7 @@ class UpdateRule:
     def optimizer(self, groups: Iterable[Any]) -> Optimizer:
         """Returns a new optimizer over these parameters or parameter groups."""
         try:
-            return self.kind(groups, **self.options)
+            return self.optimizer_class(groups, **self.options)
         except (TypeError, ValueError, IndexError) as error:
             raise UserError(f'The JSON\'s "optimizer" block is wrong: {first_line(error)}') from error
 

@@ -30,12 +30,12 @@ class Schedule:
     """The fraction of the peak from which that second warm-up starts."""
 
     @property
-    def last_held_step(self) -> int | None:
+    def last_stable_step(self) -> int | None:
         """The last step before wsd's decay, or None for cosine. Up to that step, a longer run is identical."""
         return self.steps - math.ceil(WSD_DECAY_FRACTION * self.steps) if self.shape == "wsd" else None
 
     def describe_decay(self) -> str:
-        return "cosine decay" if self.last_held_step is None else f"linear decay after step {self.last_held_step:,}"
+        return "cosine decay" if self.last_stable_step is None else f"linear decay after step {self.last_stable_step:,}"
 
     def fraction_of_peak(self, updates: int) -> float:
         """Returns the learning rate after this many updates, as a fraction of its peak."""
@@ -50,14 +50,14 @@ class Schedule:
         """Returns the fraction of the peak without any second warm-up."""
         if updates < self.warmup:
             return (updates + 1) / self.warmup
-        if self.last_held_step is not None:
+        if self.last_stable_step is not None:
             remaining_steps = max(0, self.steps - updates)
-            decay_steps = self.steps - self.last_held_step + 1
+            decay_steps = self.steps - self.last_stable_step + 1
             return min(1, remaining_steps / decay_steps)
         progress = min(1, (updates - self.warmup) / max(1, self.steps - self.warmup))
         return 0.5 * (1 + math.cos(math.pi * progress))
 
-    def going_on_from(self, earlier: "Schedule", updates: int) -> "Schedule":
+    def resumed_from(self, earlier: "Schedule", updates: int) -> "Schedule":
         """Returns this schedule for a run that has already taken `updates` under the `earlier` one.
 
         If the learning rate would jump up at that point, the result warms up again from the rate last used.

@@ -7,7 +7,7 @@ from typing import Any
 from dsclip.engine.zero.runtime import Engine
 
 
-class Gradients:
+class AccumulatedGradients:
     """The gradient that the engine has added up since its last update."""
 
     def __init__(self, engine: Engine) -> None:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from dsclip.dist.comm import Comm
 from dsclip.engine.optim.muon import MatrixShape, MatrixSlice, Muon
 from dsclip.engine.startup import deepspeed
-from dsclip.utils.state import Pieces, Reader
+from dsclip.utils.state import Pieces, SliceReader
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Fragment:
     start: int
     """The fragment's first element, as an index into the flattened parameter."""
     size: int
-    vector: int
+    vector_index: int
     """The index of the vector that holds the fragment."""
     offset: int
     """The fragment's first element, as an index into that vector."""
@@ -55,7 +55,7 @@ class MasterWeights:
         else:
             self._vectors = [group["params"][0] for group in self.optimizer.param_groups]
         self.weights = [vector.detach() for vector in self._vectors]
-        """The trained weights. These views keep them even while `compute_with` points the vectors elsewhere."""
+        """The trained weights. These views keep them even while `copy_to_towers` points the vectors elsewhere."""
         self.fragments = [fragment for fragment in self._locate_fragments(parameters) if fragment.size > 0]
         self._needs_recovery = False
         """Whether an error has left weights other than the trained ones in the towers."""
@@ -64,13 +64,13 @@ class MasterWeights:
         """Yields this rank's fragment of each parameter, from DeepSpeed's own records. Some may be empty."""
         for index, (name, parameter) in enumerate(parameters.items()):
             if self._stage == 0:
-                yield Fragment(name, start=0, size=parameter.numel(), vector=index, offset=0)
+                yield Fragment(name, start=0, size=parameter.numel(), vector_index=index, offset=0)
             elif self._stage == 3:
                 # Every parameter is padded and split evenly. Its weights lie where `grad_position` has its gradient.
                 vector_index, offset, partition_size = self._zero.grad_position[self._zero.get_param_id(parameter)]
                 start = partition_size * self._comm.rank
                 size = min(partition_size, parameter.ds_numel - start)
-                yield Fragment(name, start=start, size=size, vector=vector_index, offset=offset)
+                yield Fragment(name, start=start, size=size, vector_index=vector_index, offset=offset)
             elif (mapping := parameter._hp_mapping) is not None:
                 # At stages 1 and 2, "lp" (low precision) is the parameter, and "hp" (high precision) the fp32 vector.
                 in_parameter, in_vector = mapping.lp_fragment_address, mapping.hp_fragment_address
@@ -78,20 +78,20 @@ class MasterWeights:
                     name,
                     start=int(in_parameter.start),
                     size=int(in_parameter.numel),
-                    vector=mapping.param_group_index,
+                    vector_index=mapping.param_group_index,
                     offset=int(in_vector.start),
                 )
 
     def _views(self, vectors: Sequence[Tensor | None]) -> Iterator[tuple[Fragment, Tensor]]:
         """Yields each fragment with a view of it in `vectors`. Vectors that are None are skipped."""
         for fragment in self.fragments:
-            if (vector := vectors[fragment.vector]) is not None:
+            if (vector := vectors[fragment.vector_index]) is not None:
                 yield fragment, vector.view(-1).narrow(0, fragment.offset, fragment.size)
 
     def matrices(self, shapes: dict[str, MatrixShape]) -> dict[Tensor, list[MatrixSlice]]:
         """Returns, for `Muon.bind`, this rank's slices of these parameters by vector. Every rank must call it."""
         local_fragments = {fragment.name: fragment for fragment in self.fragments if fragment.name in shapes}
-        local_places = {name: [fragment.vector, fragment.size] for name, fragment in local_fragments.items()}
+        local_places = {name: [fragment.vector_index, fragment.size] for name, fragment in local_fragments.items()}
         # Any one rank's fragment tells a matrix's vector, and by its size whether the matrix is split.
         places: dict[str, list[int]] = {}
         for rank_places in self._comm.exchange("matrices", local_places):
@@ -100,7 +100,7 @@ class MasterWeights:
         slices = defaultdict(list)
         for name, shape in shapes.items():
             vector_index, size_on_one_rank = places[name]
-            empty = Fragment(name, start=0, size=0, vector=vector_index, offset=0)
+            empty = Fragment(name, start=0, size=0, vector_index=vector_index, offset=0)
             fragment = local_fragments.get(name, empty)
             spans_ranks = size_on_one_rank < math.prod(shape)
             matrix = MatrixSlice(shape, fragment.start, fragment.size, fragment.offset, spans_ranks)
@@ -113,7 +113,7 @@ class MasterWeights:
             return {}
         return {(fragment.name, fragment.start): view for fragment, view in self._views(vectors)}
 
-    def fill(self, vectors: Sequence[Tensor | None], read: Reader) -> None:
+    def fill(self, vectors: Sequence[Tensor | None], read: SliceReader) -> None:
         """Fills this rank's `vectors` in place, reading each fragment from its whole parameter."""
         for fragment, view in self._views(vectors):
             view.copy_(read(fragment.name, fragment.start, fragment.size))
@@ -173,7 +173,7 @@ class MasterWeights:
     def _has_state(self, kind: str, vector: Tensor) -> bool:
         return not isinstance(self.optimizer, Muon) or self.optimizer.has_state(kind, vector)
 
-    def load_optimizer_state(self, readers: dict[str, Reader], update_count: float | None) -> None:
+    def load_optimizer_state(self, readers: dict[str, SliceReader], update_count: float | None) -> None:
         """Loads the optimizer's state from a reader for each kind, and sets its count of updates."""
         for kind, read in readers.items():
             state_vectors = [
@@ -190,29 +190,29 @@ class MasterWeights:
                 self.optimizer.state[vector]["step"] = torch.tensor(update_count, device=device)
 
     @contextmanager
-    def computing_with(self, vectors: Sequence[Tensor]) -> Iterator[None]:
+    def swapped_into_towers(self, vectors: Sequence[Tensor]) -> Iterator[None]:
         """Copies these weights into the towers for the block, and the trained ones after it. Every rank must enter it.
 
         Copying back takes all ranks, and an error may occur on only one. So after an error in a run with several
         ranks, the towers get the trained weights back later, in `recover`, before they are next used.
         """
         try:
-            self.compute_with(vectors)
+            self.copy_to_towers(vectors)
             yield
         except BaseException:
             self._needs_recovery = True
             if self._stage == 0 or self._comm.world == 1:
                 self.recover()
             raise
-        self.compute_with(self.weights)
+        self.copy_to_towers(self.weights)
 
     def recover(self) -> None:
         """Copies the trained weights back into the towers, if an error left others. Every rank must call it."""
         if self._needs_recovery:
-            self.compute_with(self.weights)
+            self.copy_to_towers(self.weights)
 
     @torch.no_grad()
-    def compute_with(self, vectors: Sequence[Tensor]) -> None:
+    def copy_to_towers(self, vectors: Sequence[Tensor]) -> None:
         """Copies these weights into the towers, and leaves the trained weights intact. Every rank must call it.
 
         If it raises, the optimizer's vectors are as they were, but the towers may hold a mixture of weights until

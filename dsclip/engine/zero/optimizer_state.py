@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from dsclip.engine.zero.runtime import Engine
-from dsclip.utils.state import StateDict, Stored
+from dsclip.utils.state import StateDict, StoredCheckpoint
 
 
 class OptimizerState:
@@ -30,7 +30,7 @@ class OptimizerState:
         state = self._engine.scalar_optimizer.state.get(scalar, {})
         return {key: float(value) for key, value in state.items() if value is not None}
 
-    def load_state_dict(self, stored: Stored) -> None:
+    def load_state_dict(self, stored: StoredCheckpoint) -> None:
         """Loads this rank's part from a checkpoint of any ZeRO stage and number of ranks."""
         engine, manifest = self._engine, stored.manifest
         readers = {kind: stored.reader(f"optimizer-{kind}") for kind in manifest["optimizer"]["kinds"]}

@@ -17,7 +17,7 @@ from dsclip.engine.startup import deepspeed, make_process_group, use_determinist
 from dsclip.engine.zero.accumulation import accumulate_without_copies
 from dsclip.engine.zero.masters import MasterWeights
 from dsclip.errors import UserError
-from dsclip.utils.console import silenced
+from dsclip.utils.console import stdout_silenced
 
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _NORM_EPSILON = 1e-6
@@ -25,7 +25,7 @@ _NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Group:
+class ParameterGroup:
     """Parameters that share a learning rate and a weight decay."""
 
     parameters: dict[str, nn.Parameter]
@@ -48,7 +48,7 @@ class Update:
 
     applied: bool
     """False if the step was skipped because a gradient was not finite."""
-    rate: float
+    learning_rate: float
     """The schedule's learning rate."""
     gradient_norm: float
     """Before clipping; infinite if the step was skipped."""
@@ -64,7 +64,7 @@ class Engine:
     def __init__(
         self,
         towers: nn.Module,
-        groups: list[Group],
+        groups: list[ParameterGroup],
         scalars: list[nn.Parameter],
         settings: Settings,
         micro_batch: int,
@@ -113,7 +113,7 @@ class Engine:
         if self.settings.deterministic:
             use_deterministic_kernels()
         try:
-            with silenced():
+            with stdout_silenced():
                 make_process_group()
                 return deepspeed().initialize(model=towers, optimizer=optimizer, config=config)[0]
         except (AssertionError, ValueError) as error:
@@ -139,9 +139,9 @@ class Engine:
     def step(self) -> Update:
         """Updates the towers and the scalars, or neither if a gradient is not finite."""
         scheduled_group = self.scalar_optimizer.param_groups[0]
-        rate = float(scheduled_group["lr"])
+        learning_rate = float(scheduled_group["lr"])
         for group in self.masters.optimizer.param_groups:
-            group["lr"] = rate * group["lr_factor"]
+            group["lr"] = learning_rate * group["lr_factor"]
             group.update({key: scheduled_group[key] for key in ("betas", "momentum") if key in scheduled_group})
         self._gradient_norm = math.inf  # stays so if DeepSpeed finds an overflow, and never calls the optimizer
         self.deepspeed.step()
@@ -154,7 +154,7 @@ class Engine:
             self._scheduler.step()
             self.updates += 1
         self.scalar_optimizer.zero_grad()
-        return Update(applied, rate, self._gradient_norm)
+        return Update(applied, learning_rate, self._gradient_norm)
 
     def _clip_before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Measures the global gradient norm, and clips the towers' gradients.

@@ -32,7 +32,7 @@ def fingerprints(model: Model, sides: Sequence[str] = SIDES) -> dict[str, str]:
     return {side: stored_key(descriptions[side]) for side in sides}
 
 
-def model_record(model: Model, sides: Sequence[str] = SIDES) -> dict[str, Any]:
+def fingerprint_record(model: Model, sides: Sequence[str] = SIDES) -> dict[str, Any]:
     """Returns what a store, an index or an ONNX export records about its model.
 
     That is the towers' "fingerprints", and one hash of them all as "model_key".
@@ -61,7 +61,9 @@ def _tower_description(model: Model, side: str, weights: Weights) -> dict[str, A
     return {
         "architecture": _architecture(model.architecture, side),
         "preprocessing": _image_preprocessing(model) if side == "image" else _text_preprocessing(model),
-        "weights": stored_key(checksums.checksums_as_read(tower_weights, model.computed)) if tower_weights else None,
+        "weights": stored_key(checksums.checksums_as_read(tower_weights, model.derived_tensors))
+        if tower_weights
+        else None,
     }
 
 
@@ -80,7 +82,7 @@ def _image_preprocessing(model: Model) -> dict[str, Any]:
     """Returns the settings for resizing and normalising an image, and any pixel range."""
     normalisation = {name: list(map(float, model.preprocess[name])) for name in ("mean", "std")}
     range_record = model.pixel_range.record() if model.pixel_range else {}
-    return Transform.of(model.preprocess).resizing() | normalisation | range_record
+    return Transform.of(model.preprocess).resize_settings() | normalisation | range_record
 
 
 def _text_preprocessing(model: Model) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class Encoder:
             upright = eight_bit
         if upright.has_transparency_data:
             upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
-        return np.asarray(_fitted(upright.convert("RGB"), **self.settings["image"]))
+        return np.asarray(_resize_to_fit(upright.convert("RGB"), **self.settings["image"]))
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -149,7 +149,7 @@ def _to_eight_bits(values: np.ndarray, black: float, white: float, is_window: bo
     return ((values.astype(np.float32) - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
 
 
-def _fitted(
+def _resize_to_fit(
     image: Image.Image, height: int, width: int, resize_mode: str, interpolation: str, fill: int, library: str
 ) -> Image.Image:
     """Resizes the image, and crops or pads it to `height` x `width`, pixel for pixel as `library` does."""

@@ -15,19 +15,19 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dsclip.data.transform import Transform
-from dsclip.errors import import_extra, library_call
+from dsclip.errors import as_user_error, import_extra
 from dsclip.models.formats import model_card, onnx_encoder, probe, tokenizer_file
-from dsclip.models.formats.fingerprint import model_record
+from dsclip.models.formats.fingerprint import fingerprint_record
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import Towers
-from dsclip.utils.console import silenced
+from dsclip.utils.console import stdout_silenced
 
 FORMAT = 2
 TOLERANCE = 1e-4
 """The largest error in an embedding that an export may have."""
 INPUT_NAMES = {"image": "pixels", "text": "input_ids"}
 OPSET = 20
-MOST_INLINE_BYTES = 3 * 2**29
+MAX_INLINE_BYTES = 3 * 2**29
 """A tower with more bytes of weights gets a separate file for them, since an ONNX file cannot exceed 2 GB."""
 _CAPTIONS = [*probe.CAPTIONS, *probe.ODD_CAPTIONS]
 
@@ -56,7 +56,7 @@ def _silenced_exporter() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with silenced(), warnings.catch_warnings(action="ignore"):
+        with stdout_silenced(), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logger.setLevel(level)
@@ -67,7 +67,7 @@ def _write_tower(folder: Path, towers: Towers, side: str, example: Tensor, dynam
     # The plain attention kernel is used. With a position bias, the fused one is traced with other strides than the
     # exporter then gives it.
     with (
-        library_call(f"torch cannot write the {side} tower as ONNX"),
+        as_user_error(f"torch cannot write the {side} tower as ONNX"),
         _silenced_exporter(),
         sdpa_kernel(SDPBackend.MATH),
     ):
@@ -84,7 +84,7 @@ def _write_tower(folder: Path, towers: Towers, side: str, example: Tensor, dynam
         # Each node's metadata has the stack trace that made it, with this machine's paths and the user's name in them.
         import_extra("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
         weight_bytes = sum(weight.const_value.nbytes for weight in program.model.graph.initializers.values())
-        program.save(folder / f"{side}.onnx", external_data=weight_bytes > MOST_INLINE_BYTES)
+        program.save(folder / f"{side}.onnx", external_data=weight_bytes > MAX_INLINE_BYTES)
 
 
 def write(folder: Path, model: Model) -> float:
@@ -96,9 +96,9 @@ def write(folder: Path, model: Model) -> float:
     tokenizer_file.convert(model.tokenizer, pads_to_context).save(str(folder / "tokenizer.json"))
     settings = {
         "dsclip_format": FORMAT,
-        **model_record(model),
+        **fingerprint_record(model),
         "embedding_width": model.embed_dim,
-        "image": transform.resizing(),
+        "image": transform.resize_settings(),
         **(model.pixel_range.record() if model.pixel_range else {}),
         "text": {"context_length": model.context_length, "repairs_text": tokenizer_file.repairs_text(model.tokenizer)},
     }
@@ -118,7 +118,7 @@ def _largest_error(folder: Path, model: Model, towers: Towers) -> float:
     It starts from raw images and captions, and uses other batch sizes and lengths than those that were traced.
     """
     images, pixels, tokens = probe.images(), probe.pixels(model), model.tokenizer(_CAPTIONS)
-    with library_call("onnxruntime cannot run the export"):
+    with as_user_error("onnxruntime cannot run the export"):
         encoder = onnx_encoder.Encoder(folder, providers=["CPUExecutionProvider"])
         tokenizer_file.require_same_tokens(model.tokenizer, lambda caption: encoder.tokens([caption])[0])
         expected_images, expected_texts = (towers("image", pixels).numpy(), towers("text", tokens).numpy())

@@ -13,15 +13,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dsclip.data.transform import Transform
-from dsclip.errors import UserError, first_line, library_call
+from dsclip.errors import UserError, as_user_error, first_line
 from dsclip.models import lora
 from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
 from dsclip.models.random_weights import WithoutRandomWeights
 from dsclip.storage.run_folder import PROBE_FILE
-from dsclip.utils.console import silenced
-from dsclip.utils.files import drafted, with_usual_mode
+from dsclip.utils.console import stdout_silenced
+from dsclip.utils.files import atomic_write, umask_permissions
 
 FORMAT = 1
 FORMAT_KEY = "dsclip_format"
@@ -31,7 +31,7 @@ LORA_KEY, LORA_FILE = "dsclip_lora", "dsclip_lora.safetensors"
 DERIVED_TENSORS_KEY = "dsclip_computed"
 
 
-def describe(folder: Path, model: Model) -> None:
+def write_description(folder: Path, model: Model) -> None:
     """Writes all but the weights: the config with every override, and the tokenizer's files if it has any."""
     text_config = model.architecture["text_cfg"] | _write_tokenizer(folder, model.tokenizer)
     architecture = model.architecture | {"text_cfg": text_config}
@@ -40,8 +40,8 @@ def describe(folder: Path, model: Model) -> None:
         config[LOSS_KEY] = model.loss
     if model.lora:
         config[LORA_KEY] = model.lora
-    if model.computed:
-        config[DERIVED_TENSORS_KEY] = model.computed
+    if model.derived_tensors:
+        config[DERIVED_TENSORS_KEY] = model.derived_tensors
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
 
 
@@ -72,7 +72,7 @@ def names_without_adapters(model: Model) -> list[str]:
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """Writes a safetensors file into a model's folder. Raises UserError if that fails."""
     try:
-        with with_usual_mode(path):
+        with umask_permissions(path):
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"The model could not be written to {path.parent.parent}: {first_line(error)}") from error
@@ -90,10 +90,10 @@ def write(
     `probe_record` is saved too, so that the folder can be checked later. `add_format(folder, model, merged weights)`
     adds another library's files.
     """
-    merged_weights = lora.merged(weights, model.lora)
-    with drafted(folder) as draft:
+    merged_weights = lora.merge_adapters(weights, model.lora)
+    with atomic_write(folder) as draft:
         draft.mkdir()
-        describe(draft, model)
+        write_description(draft, model)
         write_tensors(draft / WEIGHTS_FILE, merged_weights)
         if adapters := lora.adapters_in(weights):
             write_tensors(draft / LORA_FILE, adapters)
@@ -112,7 +112,7 @@ class StockModel:
     def __init__(self, folder: Path) -> None:
         name = f"local-dir:{folder}"
         # Building a model may draw random numbers, which must not change the caller's random state.
-        with library_call(f"open_clip cannot load {folder}"), silenced(), torch.random.fork_rng(devices=[]):
+        with as_user_error(f"open_clip cannot load {folder}"), stdout_silenced(), torch.random.fork_rng(devices=[]):
             with WithoutRandomWeights():
                 self._clip, self._transform = open_clip.create_model_from_pretrained(name)
             self._tokenizer = open_clip.get_tokenizer(name)
@@ -127,7 +127,7 @@ class StockModel:
         if preprocess and "library" in preprocess:
             # The model came from another library, whose resizing rounds differently from open_clip's.
             images = [Image.fromarray(Transform.of(preprocess).fit(image)) for image in images]
-        with library_call(f"open_clip cannot run the model in {self._folder}"):
+        with as_user_error(f"open_clip cannot run the model in {self._folder}"):
             pixels = torch.stack([self._transform(image) for image in images])
             image_embeddings = self._clip.encode_image(pixels, normalize=True)
             text_embeddings = self._clip.encode_text(probe.tokens(self._tokenizer), normalize=True)

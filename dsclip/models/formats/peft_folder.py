@@ -31,7 +31,7 @@ def write(folder: Path, model: Model, adapters: Weights, lora_settings: dict[str
     require(adapters, "Only a run with --lora.rank has an adapter. Use --format transformers.")
     base_folder, weights = folder / BASE_FOLDER, model.state_dict()
     base_folder.mkdir(parents=True)
-    base_weights = lora.merged(weights | adapters, lora_settings, sign=-1)
+    base_weights = lora.merge_adapters(weights | adapters, lora_settings, sign=-1)
     transformers_folder.write(base_folder, model, base_weights)
     logit_parameters = {name: weights[name].item() for name in LOGIT_PARAMETERS if name in weights}
     write_adapters(folder, adapters, lora_settings, logit_parameters, model.pixel_range)

@@ -61,7 +61,7 @@ def for_transformers(tokenizer: Any) -> Any:
         as_json = as_json.replace(json.dumps(open_clip_token), json.dumps(transformers_token))
     converted = tokenizers.Tokenizer.from_str(as_json)
     converted.normalizer = tokenizers.normalizers.Sequence(
-        [*_repairs(tokenizers), *_cleaning_steps(tokenizers, tokenizer.clean_fn)]
+        [*_ftfy_steps(tokenizers), *_cleaning_steps(tokenizers, tokenizer.clean_fn)]
     )
     decoders = tokenizers.decoders
     converted.decoder = decoders.Sequence(
@@ -70,7 +70,7 @@ def for_transformers(tokenizer: Any) -> Any:
     return converted
 
 
-def _repairs(tokenizers: Any) -> list[Any]:
+def _ftfy_steps(tokenizers: Any) -> list[Any]:
     """Returns normalizer steps that imitate ftfy, as far as replacements can.
 
     They do not repair mojibake, nor the rarer HTML entities.

@@ -12,7 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from dsclip.data.transform import Transform
-from dsclip.errors import import_extra, library_call, require
+from dsclip.errors import as_user_error, import_extra, require
 from dsclip.models.formats import model_card, probe, sentence_transformers_files, tokenizer_file
 from dsclip.models.formats.open_clip_folder import names_without_adapters, write_tensors
 from dsclip.models.formats.transformers_names import names_in_transformers, to_transformers
@@ -20,7 +20,7 @@ from dsclip.models.model import Model, Weights
 from dsclip.models.towers.blocks import has_plain_blocks
 from dsclip.models.towers.image import FastViT
 from dsclip.models.towers.text import CausalText, UnmaskedText, text_tower
-from dsclip.utils.console import silenced
+from dsclip.utils.console import stdout_silenced
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -36,7 +36,7 @@ def _is_siglip(clip: Any) -> bool:
     return isinstance(trunk, VisionTransformer) and trunk.global_pool == "map" and not trunk.num_prefix_tokens
 
 
-def obstacle(model: Model) -> str | None:
+def unsupported_reason(model: Model) -> str | None:
     """Returns the reason why transformers cannot represent this model, or None if it can."""
     clip, text, is_siglip = model.clip, _text_module(model.clip), _is_siglip(model.clip)
     if not is_siglip and not (FastViT.supports(clip.visual) and isinstance(clip.visual.ln_pre, nn.LayerNorm)):
@@ -155,7 +155,7 @@ def _processor(transformers: Any, model: Model) -> Any:
 
 def write_preprocessing(folder: Path, model: Model) -> None:
     """Writes the processor, and the files that tell sentence-transformers how to call it."""
-    with silenced():
+    with stdout_silenced():
         _processor(import_extra("transformers", "transformers"), model).save_pretrained(folder)
     # transformers 5 reads both names of this class, and transformers 4 only the older one.
     config_file = folder / "tokenizer_config.json"
@@ -165,10 +165,10 @@ def write_preprocessing(folder: Path, model: Model) -> None:
 
 def write(folder: Path, model: Model, weights: Weights) -> None:
     """Writes the model with these weights. Raises UserError for a model that is neither CLIP nor SigLIP."""
-    reason = obstacle(model)
+    reason = unsupported_reason(model)
     require(not reason, f"transformers cannot hold this model: {reason}. Use --format open_clip.")
     transformers = import_extra("transformers", "transformers")
-    with silenced():
+    with stdout_silenced():
         _config(transformers, model).save_pretrained(folder)
     write_preprocessing(folder, model)
     write_tensors(folder / WEIGHTS_FILE, to_transformers(weights))
@@ -177,7 +177,7 @@ def write(folder: Path, model: Model, weights: Weights) -> None:
 
 def require_same_tokens(folder: Path, model: Model) -> None:
     """Raises UserError if the tokenizer in `folder` gives other tokens than the model's for the probe's captions."""
-    with library_call(f"transformers cannot load {folder}"), silenced():
+    with as_user_error(f"transformers cannot load {folder}"), stdout_silenced():
         exported = import_extra("transformers", "transformers").AutoProcessor.from_pretrained(folder).tokenizer
     tokenizer_file.require_same_tokens(model.tokenizer, lambda caption: exported(caption, truncation=True)["input_ids"])
 
@@ -199,7 +199,7 @@ def embeddings(folder: Path, images: list[Image.Image], wrap: Callable[[Any], An
     `wrap` is applied to the loaded model first, for example to add a PEFT adapter.
     """
     transformers = import_extra("transformers", "transformers")
-    with library_call(f"transformers cannot load {folder}"), silenced(), torch.random.fork_rng(devices=[]):
+    with as_user_error(f"transformers cannot load {folder}"), stdout_silenced(), torch.random.fork_rng(devices=[]):
         processor = transformers.AutoProcessor.from_pretrained(folder)
         loaded = wrap(transformers.AutoModel.from_pretrained(folder))
         padding_options = {

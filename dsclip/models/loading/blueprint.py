@@ -46,7 +46,7 @@ class Blueprint:
     """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
     ambiguity: str | None = None
     """An error message, if the model is likely to be read wrongly. It tells the user how to say which model it is."""
-    computed: DerivedTensors = field(default_factory=dict)
+    derived_tensors: DerivedTensors = field(default_factory=dict)
     """The stored tensors that were resized or merged when they were first loaded, if their folder records that."""
     original_trunk_shapes: dict[str, Size] = field(default_factory=dict)
     """The shapes of a pretrained image tower's tensors, before its library resizes them."""
@@ -61,13 +61,13 @@ class Blueprint:
     @property
     def pixel_range(self) -> PixelRange | None:
         """The values of black and white in images deeper than 8 bits, if the model was trained on such images."""
-        return PixelRange.recorded_in(self.preprocess)
+        return PixelRange.from_settings(self.preprocess)
 
     def require_unambiguous(self) -> None:
         """Raises UserError if the model is likely to be read wrongly."""
         require(not self.ambiguity, str(self.ambiguity))
 
-    def keep(self, architecture: dict[str, Any], preprocess: dict[str, Any]) -> None:
+    def pin_settings(self, architecture: dict[str, Any], preprocess: dict[str, Any]) -> None:
         """Overrides the blueprint's settings with those that a resumed run was trained with.
 
         The keys of `architecture` are dotted paths, such as "text_cfg.context_length". A value of None removes the key.

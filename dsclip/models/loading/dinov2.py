@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
-from dsclip.errors import import_extra, library_call, require
+from dsclip.errors import as_user_error, import_extra, require
 from dsclip.models.loading.blueprint import Blueprint
 
 DEFAULT_IMAGE_SIZE = 224
@@ -36,7 +36,7 @@ def is_transformers_model(image_tower: str) -> bool:
 def set_image_tower(model: Blueprint, name: str, image_size: int | None) -> None:
     """Makes the DINOv2 in the folder or repository `name` the blueprint's image tower, pooled at its class token."""
     transformers = import_extra("transformers", "transformers")
-    with library_call(f"--model.image_tower {name} could not be loaded"):
+    with as_user_error(f"--model.image_tower {name} could not be loaded"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     is_plain_dinov2 = config.model_type == "dinov2" and not config.use_swiglu_ffn and config.qkv_bias
     require(
@@ -68,7 +68,7 @@ def set_image_tower(model: Blueprint, name: str, image_size: int | None) -> None
 
 def _read_weights(transformers: Any, name: str, grid_size: int) -> dict[str, Tensor]:
     """Returns DINOv2's weights under timm's names, with positions for `grid_size` x `grid_size` patches."""
-    with library_call(f"transformers could not load the weights of {name}"):
+    with as_user_error(f"transformers could not load the weights of {name}"):
         model, loading_info = transformers.AutoModel.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True
         )

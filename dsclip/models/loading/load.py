@@ -16,18 +16,18 @@ from open_clip.transformer import VisionTransformer
 from dsclip.config import ModelConfig
 from dsclip.config.model import RESIZE_MODES
 from dsclip.data import pixel_range
-from dsclip.errors import import_extra, library_call, require
+from dsclip.errors import as_user_error, import_extra, require
 from dsclip.models import checksums
+from dsclip.models.custom.dual_encoder import PythonTowers
+from dsclip.models.custom.model import build_custom_model
 from dsclip.models.formats.transformers_names import names_in_transformers
 from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models, vocabulary
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.weights import read_weights, require_matching_tensors, to_model_layout
 from dsclip.models.model import Model, Weights
-from dsclip.models.own.dual_encoder import PythonTowers
-from dsclip.models.own.model import own_model
 from dsclip.models.random_weights import WithoutRandomWeights
 from dsclip.objective.sigmoid import START_BIAS
-from dsclip.utils.console import notice, silenced
+from dsclip.utils.console import notice, stdout_silenced
 from dsclip.utils.keys import stored_key
 from dsclip.utils.logs import without_noise
 from dsclip.utils.seeds import seeded
@@ -37,14 +37,14 @@ _DEFAULT_IMAGE_SIZE = 224
 """The size that open_clip takes where a config gives none."""
 
 
-def load_model(config: ModelConfig, weights: bool = True, blueprint: Blueprint | None = None) -> Model:
+def load_model(config: ModelConfig, with_weights: bool = True, blueprint: Blueprint | None = None) -> Model:
     """Returns the model on the host in fp32, with any random weights drawn from a fixed seed.
 
-    If `weights` is false, the model is on the meta device, where it takes no memory. Pass `blueprint` if
+    If `with_weights` is false, the model is on the meta device, where it takes no memory. Pass `blueprint` if
     `describe_model` has made it already.
     """
     with seeded(0, torch.device("cpu")):
-        return build_model(blueprint or describe_model(config), config, weights)
+        return build_model(blueprint or describe_model(config), config, with_weights)
 
 
 def build_model(
@@ -59,7 +59,7 @@ def build_model(
         if model.logit_bias is None and logit_bias is not None:
             model.clip.logit_bias = torch.nn.Parameter(torch.tensor(float(logit_bias)))
         return model
-    with silenced(), torch.device("cpu" if with_weights else "meta"):
+    with stdout_silenced(), torch.device("cpu" if with_weights else "meta"):
         return _build(blueprint, config, with_weights, logit_bias)
 
 
@@ -85,12 +85,12 @@ def load_trained_model(config: ModelConfig, blueprint: Blueprint | None = None, 
 def describe_model(config: ModelConfig) -> Blueprint:
     """Returns the blueprint of the model that the flags name. A new source of models gets a branch here."""
     if isinstance(config.name, PythonTowers):
-        model = own_model(config)
+        model = build_custom_model(config)
         return Blueprint(model.name, model.architecture, preprocess=model.preprocess, origin=model.origin, built=model)
     return _describe_published_model(config)
 
 
-@silenced()
+@stdout_silenced()
 def _describe_published_model(config: ModelConfig) -> Blueprint:
     """Returns the blueprint of any model other than a user's own towers."""
     blueprint = open_clip_models.blueprint(config)
@@ -107,7 +107,7 @@ def _require_dual_encoder(blueprint: Blueprint) -> None:
     missing = [key for key, tower in towers.items() if not isinstance(tower, dict)]
     if "embed_dim" not in architecture:
         missing.append("embed_dim")
-    with library_call(f"{name} is not an open_clip model config"):
+    with as_user_error(f"{name} is not an open_clip model config"):
         has_decoder = open_clip.traits_from_config(architecture).generative
         has_decoder |= "cross_attn_ratio" in (towers["text_cfg"] or {})  # MaMMUT, as LAION's fork writes it
     require(
@@ -156,7 +156,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
         original_size = blueprint.architecture["vision_cfg"].get("image_size", _DEFAULT_IMAGE_SIZE)
         architecture["vision_cfg"]["image_size"] = original_size
     with WithoutRandomWeights() if state_dict else nullcontext():
-        clip = _create(blueprint, architecture, config, with_weights)
+        clip = _create_clip(blueprint, architecture, config, with_weights)
     if with_weights and blueprint.read_trunk_weights:
         clip.visual.trunk.load_state_dict(blueprint.read_trunk_weights())
     _disable_hub_kernels(clip)
@@ -183,7 +183,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
         preprocess=_preprocess_config(blueprint, clip, config.fit),
         origin=blueprint.origin,
         new_projections=blueprint.new_projections,
-        computed=_derived_tensors(blueprint, weights_as_read, clip.state_dict()) if with_weights else {},
+        derived_tensors=_derived_tensors(blueprint, weights_as_read, clip.state_dict()) if with_weights else {},
         changes=changes,
         published_as=blueprint.published_as,
     )
@@ -199,7 +199,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
     return model
 
 
-def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelConfig, with_weights: bool) -> Any:
+def _create_clip(blueprint: Blueprint, architecture: dict[str, Any], config: ModelConfig, with_weights: bool) -> Any:
     """Returns open_clip's module.
 
     Its weights are random, except in a tower that timm or transformers loads pretrained.
@@ -212,7 +212,7 @@ def _create(blueprint: Blueprint, architecture: dict[str, Any], config: ModelCon
         text_config["hf_model_name"] = os.path.abspath(text_config["hf_model_name"])
     name = _register_config(architecture)
     hint = " with --model.patch_dropout" if config.patch_dropout else ""
-    with library_call(f"The model {blueprint.name} could not be built{hint}"), without_noise("open_clip.factory"):
+    with as_user_error(f"The model {blueprint.name} could not be built{hint}"), without_noise("open_clip.factory"):
         return open_clip.create_model(
             name,
             pretrained_image=with_weights and bool(config.image_tower) and not blueprint.read_trunk_weights,
@@ -259,7 +259,7 @@ def _load_weights(
     `source` is the weights' file or the model's name. `state_dict` is None if `source` is a big_vision file.
     """
     if state_dict is None:  # only open_clip can map big_vision's arrays to its modules
-        with library_call(f"The weights in {source} could not be loaded into {name}"):
+        with as_user_error(f"The weights in {source} could not be loaded into {name}"):
             open_clip.load_checkpoint(clip, str(source))
         return clip.state_dict(), []
     weights, model_weights = to_model_layout(clip, state_dict), clip.state_dict()
@@ -275,7 +275,7 @@ def _load_weights(
 
 def _derived_tensors(blueprint: Blueprint, weights_as_read: Weights, weights: Weights) -> checksums.DerivedTensors:
     """Returns an entry for each of the model's `weights` that loading resized, or merged an adapter into."""
-    derived = blueprint.computed | checksums.resized_tensors(weights_as_read, weights)
+    derived = blueprint.derived_tensors | checksums.resized_tensors(weights_as_read, weights)
     for name_in_trunk, original_shape in blueprint.original_trunk_shapes.items():
         name = f"visual.trunk.{name_in_trunk}"
         if name in weights and weights[name].shape != original_shape:
@@ -323,7 +323,7 @@ def _disable_layer_drop(clip: Any) -> list[str]:
 def _load_tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
     """Returns the model's tokenizer, which cleans captions as the model's own library does."""
     length = architecture["text_cfg"].get("context_length")
-    with library_call(f"The tokenizer of {blueprint.name} could not be loaded"):
+    with as_user_error(f"The tokenizer of {blueprint.name} could not be loaded"):
         if blueprint.tokenizer_files:
             tokenizer = HFTokenizer(blueprint.tokenizer_files, length, trust_remote_code=False)
         else:
@@ -335,7 +335,7 @@ def _load_tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
     require(knows_words, f"{blueprint.name} lacks its tokenizer's files. Copy them into its folder.")
     if blueprint.preprocess.get("library") == "transformers":
         tokenizer.clean_fn = str  # unlike open_clip, transformers gives its tokenizers the caption as it is
-        tokenizer.tokenizer = transformers_models.as_trained(tokenizer.tokenizer)
+        tokenizer.tokenizer = transformers_models.lowercased_for_siglip2(tokenizer.tokenizer)
     return tokenizer
 
 
@@ -365,6 +365,6 @@ def _check_image_forward_pass(model: Model) -> None:
         f"The image tower of {model.name} cannot embed an image of {width} x {height} px. Choose another size or tower"
     )
     model.clip.visual.eval()
-    with library_call(message_on_failure), torch.no_grad():
+    with as_user_error(message_on_failure), torch.no_grad():
         model.clip.encode_image(torch.zeros(1, 3, height, width))
     model.clip.visual.train()

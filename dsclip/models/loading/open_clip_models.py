@@ -12,7 +12,7 @@ from open_clip.transform import PreprocessCfg
 
 from dsclip.config import ModelConfig
 from dsclip.config.model import DEFAULT_MODEL
-from dsclip.errors import UserError, library_call, require, suggestion
+from dsclip.errors import UserError, as_user_error, did_you_mean, require
 from dsclip.models.formats.open_clip_folder import DERIVED_TENSORS_KEY, FORMAT_KEY, LOSS_KEY, WEIGHTS_FILE
 from dsclip.models.loading import transformers_models
 from dsclip.models.loading.blueprint import Blueprint
@@ -49,7 +49,7 @@ def _set_weights_file(model: Blueprint, path: Path) -> None:
 
 def _read_config(path: Path) -> dict[str, Any]:
     """Returns the content of an open_clip_config.json. A plain model config is wrapped as its "model_cfg"."""
-    with library_call(f"{path} could not be read as JSON"):
+    with as_user_error(f"{path} could not be read as JSON"):
         content = json.loads(path.read_bytes())
     require(isinstance(content, dict), f"{path} is not an open_clip model config: it is not a JSON object.")
     return content if "model_cfg" in content else {"model_cfg": content}
@@ -65,7 +65,7 @@ def _from_config(name: str, folder_config: dict[str, Any]) -> Blueprint:
     require(
         model.loss in (None, "softmax", "sigmoid"), f"{LOSS_KEY} in the config of {name} must be softmax or sigmoid."
     )
-    model.computed = folder_config.get(DERIVED_TENSORS_KEY, {})
+    model.derived_tensors = folder_config.get(DERIVED_TENSORS_KEY, {})
     return model
 
 
@@ -107,7 +107,7 @@ def _from_hub(name: str, repository: str) -> Blueprint:
     """Returns the blueprint of a Hub repository: as open_clip's if it has that config, or else as transformers'."""
 
     def download(filename: str | None = None) -> Path:
-        with library_call(f"{repository} could not be fetched from the Hugging Face Hub"):
+        with as_user_error(f"{repository} could not be fetched from the Hugging Face Hub"):
             return Path(download_pretrained_from_hf(repository, filename))
 
     try:
@@ -139,7 +139,7 @@ def _from_registry(name: str, config: ModelConfig) -> Blueprint:
         return model
 
     tags = open_clip.list_pretrained_tags_by_model(name)
-    advice = f"{suggestion(pretrained, tags)} The tags of {name} are: {', '.join(tags) or 'none'}."
+    advice = f"{did_you_mean(pretrained, tags)} The tags of {name} are: {', '.join(tags) or 'none'}."
     path = existing_weights_file(config, advice)
     _set_weights_file(model, path)
     is_in_model_folder = (path.parent / CONFIG_FILE).is_file() and _find_checkpoint_in_dir(path.parent) == str(path)
@@ -153,7 +153,7 @@ def _from_registry(name: str, config: ModelConfig) -> Blueprint:
 
 
 def _download_tag(name: str, tag_name: str, tag_config: dict[str, Any]) -> Path:
-    with library_call(f"The weights {tag_name} of {name} could not be downloaded"):
+    with as_user_error(f"The weights {tag_name} of {name} could not be downloaded"):
         return Path(download_pretrained(tag_config))
 
 

@@ -8,7 +8,7 @@ import torch
 from open_clip.hf_configs import arch_dict
 
 from dsclip.config import ModelConfig
-from dsclip.errors import UserError, import_extra, library_call, require, suggestion
+from dsclip.errors import UserError, as_user_error, did_you_mean, import_extra, require
 from dsclip.models.loading import dinov2
 from dsclip.models.loading.blueprint import Blueprint
 
@@ -43,14 +43,14 @@ def _timm_name_suggestion(name: str) -> str:
     matches = sorted((candidate for candidate in timm_names if all(word in candidate for word in words)), key=len)
     if matches:
         return f" Did you mean {' or '.join(matches[:3])}?"
-    return suggestion(last_part, timm_names) or " timm.list_pretrained() lists the names."
+    return did_you_mean(last_part, timm_names) or " timm.list_pretrained() lists the names."
 
 
 def _set_timm_tower(model: Blueprint, image_tower: str, image_size: int | None) -> None:
     """Makes a pretrained timm model the blueprint's image tower, with the preprocessing that it was trained with."""
     name = image_tower.removeprefix("timm/")
     try:
-        with library_call("timm says"), torch.device("meta"):
+        with as_user_error("timm says"), torch.device("meta"):
             trunk = timm.create_model(name)
     except UserError as error:
         raise UserError(
@@ -79,7 +79,7 @@ def _set_timm_tower(model: Blueprint, image_tower: str, image_size: int | None) 
 def _set_text_tower(model: Blueprint, name: str) -> None:
     """Makes a pretrained Hugging Face encoder the blueprint's text tower, mean-pooled and under a new projection."""
     transformers = import_extra("transformers", "transformers")
-    with library_call(f"--model.text_tower {name} could not be loaded"):
+    with as_user_error(f"--model.text_tower {name} could not be loaded"):
         model_type = transformers.AutoConfig.from_pretrained(name).model_type
     require(
         model_type in arch_dict,

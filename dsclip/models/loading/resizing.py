@@ -6,7 +6,7 @@ import torch
 from open_clip.model import _build_vision_tower, resize_pos_embed
 from open_clip.utils import to_2tuple
 
-from dsclip.errors import library_call
+from dsclip.errors import as_user_error
 from dsclip.models.model import Weights
 
 _IMAGE_POSITIONS = ("visual.positional_embedding", "visual.attnpool.positional_embedding")
@@ -28,7 +28,7 @@ def fit_image_positions(clip: Any, weights: Weights) -> list[str]:
     for name in _IMAGE_POSITIONS:
         if _differs_in_rows(name, weights, model_weights):
             patches_before, patches = len(weights[name]) - 1, len(model_weights[name]) - 1
-            with library_call("The image positions could not be interpolated"):
+            with as_user_error("The image positions could not be interpolated"):
                 resize_pos_embed(weights, clip)
             return [f"the image positions are interpolated from {patches_before} patches to {patches}"]
     return []
@@ -94,7 +94,7 @@ def resize_timm_tower(clip: Any, architecture: dict[str, Any], size: int | list[
     built_size = getattr(getattr(trunk, "patch_embed", None), "img_size", None)
     if built_size is None or tuple(built_size) == clip.visual.image_size or not hasattr(trunk, "set_input_size"):
         return  # the tower has this size already, takes any size, or cannot be resized
-    with library_call(f"The image tower {vision_config['timm_model_name']} cannot be resized to {size} px"):
+    with as_user_error(f"The image tower {vision_config['timm_model_name']} cannot be resized to {size} px"):
         trunk.set_input_size(to_2tuple(size))
         timm_kwargs = (vision_config.get("timm_model_kwargs") or {}) | {"img_size": size} | _swin_window_kwargs(trunk)
         vision_config["timm_model_kwargs"] = timm_kwargs

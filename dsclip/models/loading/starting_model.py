@@ -30,29 +30,32 @@ _LOG_SCALE_TOLERANCE = 1e-3
 
 
 def starting_model(
-    config: TrainConfig, weights: bool = True, kept: dict[str, Any] | None = None, blueprint: Blueprint | None = None
+    config: TrainConfig,
+    with_weights: bool = True,
+    pinned_settings: dict[str, Any] | None = None,
+    blueprint: Blueprint | None = None,
 ) -> Model:
     """Returns the model as a run trains it: with its towers locked, its adapters, its loss and its logit scale.
 
-    If `weights` is false, the model is on the meta device.
+    If `with_weights` is false, the model is on the meta device.
 
-    `kept` holds the arguments of `Blueprint.keep`, for a run that resumes.
+    `pinned_settings` holds the arguments of `Blueprint.pin_settings`, for a run that resumes.
 
     Pass `blueprint` if `describe_model` has made it already.
     """
     blueprint = blueprint or describe_model(config.model)
-    if kept:
-        blueprint.keep(**kept)
+    if pinned_settings:
+        blueprint.pin_settings(**pinned_settings)
     bias = sigmoid.START_BIAS if config.loss.kind == "sigmoid" else None
     with seeded(config.seed, torch.device("cpu")):
-        model = build_model(blueprint, config.model, weights, bias)
+        model = build_model(blueprint, config.model, with_weights, bias)
         _lock_towers(model, config.model)
         model.head_dropout = config.model.head_dropout
         model.updates_pretrained_norms = config.model.update_batch_norm
         if config.lora.rank:
-            lora.adapt(model, config.model, config.lora)
+            lora.add_adapters(model, config.model, config.lora)
     _choose_loss(config, model)
-    if weights:
+    if with_weights:
         _set_logit_scale(config, model)
     return model
 
@@ -72,7 +75,7 @@ def _lock_towers(model: Model, config: ModelConfig) -> None:
     if config.lock_text:
         model.clip.lock_text_tower(config.unlocked_text_layers)
     for name, parameter in model.parameters().items():
-        if model.is_new(name):
+        if model.is_new_projection(name):
             parameter.requires_grad = True  # a locked random projection could never be useful
 
 
@@ -145,10 +148,12 @@ def _default_lr(optim: OptimConfig, model: Model, batch: int) -> float:
     return min(REFERENCE_LR * math.sqrt(batch / REFERENCE_BATCH), MAX_DEFAULT_LR)
 
 
-def model_summary(config: TrainConfig, model: Model, trained_parameters: int, own_loss: str = "") -> dict[str, str]:
+def model_summary(
+    config: TrainConfig, model: Model, trained_parameters: int, custom_loss_name: str = ""
+) -> dict[str, str]:
     """Returns the model's lines in a run's summary, by label: "model", "loss" and any "changes".
 
-    `own_loss` is the name of a user's loss function, if the run has one.
+    `custom_loss_name` is the name of a user's loss function, if the run has one.
     """
     origin = "from scratch" if model.origin == "scratch" else "pretrained"
     description = f"{model.name}, {trained_parameters / 1e6:,.1f}M trained parameters, {origin}"
@@ -162,7 +167,7 @@ def model_summary(config: TrainConfig, model: Model, trained_parameters: int, ow
     mode: str = config.temperature.mode
     if model.max_log_scale > MAX_LOG_SCALE and mode == "learned":
         mode += f", at most {math.exp(model.max_log_scale):.4g}"
-    loss = f"{own_loss or model.loss}, logit scale {math.exp(model.logit_scale.item()):.4g} ({mode})"
+    loss = f"{custom_loss_name or model.loss}, logit scale {math.exp(model.logit_scale.item()):.4g} ({mode})"
     if model.logit_bias is not None and model.loss == "sigmoid":
         loss += f", bias {model.logit_bias.item():.3g}"
     elif model.logit_bias is not None:

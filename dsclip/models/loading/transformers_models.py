@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from dsclip.data import pixel_range
-from dsclip.errors import UserError, import_extra, library_call, require
+from dsclip.errors import UserError, as_user_error, import_extra, require
 from dsclip.models.loading import wrappers
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.model import Weights
@@ -25,14 +25,14 @@ def blueprint(name: str, address: str) -> Blueprint:
     transformers = import_extra("transformers", "transformers")
     location = wrappers.unwrap(name, address)
     name_in_errors = f"{location.model}, on which the adapter {name} belongs" if location.adapter else name
-    with library_call(f"transformers could not read the config of {name_in_errors}"):
+    with as_user_error(f"transformers could not read the config of {name_in_errors}"):
         config = transformers.AutoConfig.from_pretrained(location.model, trust_remote_code=False)
     require(
         config.model_type != "siglip2",
         f"{name} is a NaFlex model, which takes images of any shape. Choose one of SigLIP 2's fixed-size models.",
     )
     require(config.model_type in ("clip", "siglip"), f"{name} is a {config.model_type} model, not a CLIP or a SigLIP.")
-    with library_call(f"transformers could not read the image processor of {name}"):
+    with as_user_error(f"transformers could not read the image processor of {name}"):
         processor_files = location.folder_with("preprocessor_config.json", "processor_config.json")
         processor = transformers.AutoImageProcessor.from_pretrained(processor_files, trust_remote_code=False)
 
@@ -71,7 +71,7 @@ def _padding_changes(name: str, options: dict[str, Any], config: Any) -> list[st
     ]
 
 
-def as_trained(tokenizer: Any) -> Any:
+def lowercased_for_siglip2(tokenizer: Any) -> Any:
     """Returns a lower-casing tokenizer in place of Gemma's, and any other tokenizer unchanged.
 
     SigLIP 2 was trained only on lower case, but was published with Gemma's tokenizer, which keeps capitals.
@@ -87,7 +87,7 @@ def as_trained(tokenizer: Any) -> Any:
 def _read_weights(transformers: Any, name: str, location: wrappers.ModelLocation) -> Weights:
     """Returns the model's fp32 state dict under transformers' names, with any PEFT adapter merged in."""
     address, revision = location.revision or (location.model, None)
-    with library_call(f"transformers could not load the weights of {name}"):
+    with as_user_error(f"transformers could not load the weights of {name}"):
         model, loading_info = transformers.AutoModel.from_pretrained(
             address, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )

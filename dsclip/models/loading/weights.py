@@ -12,8 +12,8 @@ from open_clip.naflex_convert import convert_naflex_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dsclip.errors import library_call, require
-from dsclip.migrate.repair import upgrade_saved
+from dsclip.errors import as_user_error, require
+from dsclip.migrate.repair import repair_before_reading
 from dsclip.models.formats.transformers_names import to_open_clip
 from dsclip.models.model import LOGIT_PARAMETERS, Weights
 
@@ -34,7 +34,7 @@ def _require_weights_file(path: Path) -> None:
         f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.",
     )
     if zipfile.is_zipfile(path):
-        with library_call(f"{path} is damaged"), zipfile.ZipFile(path) as archive:
+        with as_user_error(f"{path} is damaged"), zipfile.ZipFile(path) as archive:
             members = archive.namelist()
         require(
             not any(member.endswith("/constants.pkl") for member in members),
@@ -48,8 +48,8 @@ def read_weights(path: Path) -> Weights:
     No code in the file is run.
     """
     _require_weights_file(path)
-    upgrade_saved(path.parent)
-    with library_call(f"{path} is cut off, damaged, or holds more than tensors"):
+    repair_before_reading(path.parent)
+    with as_user_error(f"{path} is cut off, damaged, or holds more than tensors"):
         if path.suffix.lower() == ".safetensors":
             content: Any = load_file(path)
         else:
@@ -71,7 +71,7 @@ def to_model_layout(clip: Any, weights: Weights) -> Weights:
     """
     if any(name.startswith("vision_model.") for name in weights):
         weights = to_open_clip(weights, clip.state_dict())
-    with library_call("The weights could not be converted to open_clip's layout"):
+    with as_user_error("The weights could not be converted to open_clip's layout"):
         weights = convert_naflex_state_dict(clip, convert_state_dict(clip, weights))
         if "positional_embedding" in weights and not hasattr(clip, "positional_embedding"):
             weights = convert_to_custom_text_state_dict(weights)

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from dsclip.errors import import_extra, library_call, require
+from dsclip.errors import as_user_error, import_extra, require
 from dsclip.models.checksums import checksum
 from dsclip.models.formats import peft_folder
 from dsclip.models.formats.sentence_transformers_files import MODULES, SETTINGS
@@ -28,7 +28,7 @@ def _find_file(address: str, file_name: str) -> Path | None:
     """Returns the local path of a file in a folder or a repository, or None if there is no such file."""
     if os.path.isdir(address):
         return Path(address, file_name) if Path(address, file_name).is_file() else None
-    with library_call(f"{address} could not be fetched from the Hugging Face Hub"):
+    with as_user_error(f"{address} could not be fetched from the Hugging Face Hub"):
         try:
             return Path(hf_hub_download(address, file_name))
         except EntryNotFoundError:
@@ -38,7 +38,7 @@ def _find_file(address: str, file_name: str) -> Path | None:
 def _read_json(address: str, file_name: str) -> Any:
     """Returns the content of a JSON file in a folder or a repository, or {} if there is no such file."""
     path = _find_file(address, file_name)
-    with library_call(f"{file_name} in {address} could not be read"):
+    with as_user_error(f"{file_name} in {address} could not be read"):
         return json.loads(path.read_bytes()) if path else {}
 
 
@@ -75,7 +75,7 @@ def unwrap(name: str, address: str) -> ModelLocation:
     text_options = None
     if modules := _read_json(address, MODULES):
         address = _transformer_address(name, address, modules)
-        with library_call(f"{SETTINGS} in {name} could not be read"):
+        with as_user_error(f"{SETTINGS} in {name} could not be read"):
             text_options = _tokenizer_options(address)
     adapter_config = _read_json(address, peft_folder.CONFIG_FILE)
     if not adapter_config:
@@ -104,7 +104,7 @@ def _transformer_address(name: str, address: str, modules: Any) -> str:
 
     Raises UserError if the other modules or the settings would change the embeddings.
     """
-    with library_call(f"{MODULES} in {name} could not be read"):
+    with as_user_error(f"{MODULES} in {name} could not be read"):
         module_types, subfolder = [module["type"].rpartition(".")[2] for module in modules], modules[0]["path"]
     require(
         "Pooling" not in module_types,
@@ -126,7 +126,7 @@ def _transformer_address(name: str, address: str, modules: Any) -> str:
 def _download(repository: str, patterns: list[str], revision: str | None = None) -> str:
     """Downloads the repository's files that match one of the patterns, and returns their folder."""
     name_in_errors = f"The revision {revision} of {repository}" if revision else repository
-    with library_call(f"{name_in_errors} could not be fetched from the Hugging Face Hub"):
+    with as_user_error(f"{name_in_errors} could not be fetched from the Hugging Face Hub"):
         return snapshot_download(repository, revision=revision, allow_patterns=patterns)
 
 
@@ -158,7 +158,7 @@ def _base_model_address(name: str, address: str, recorded_base: str | None) -> s
 def merge_peft_adapter(name: str, base_model: Any, location: ModelLocation) -> Weights:
     """Returns the state dict of `base_model` with the adapter merged in, and fills `location.unmerged_checksums`."""
     peft = import_extra("peft", "peft")
-    with library_call(f"PEFT could not put the adapter {name} on {location.model}"), warnings.catch_warnings():
+    with as_user_error(f"PEFT could not put the adapter {name} on {location.model}"), warnings.catch_warnings():
         # PEFT only warns of keys that do not fit, and loads the rest. They are an error below.
         warnings.filterwarnings("ignore", ".*adapter keys")
         peft_model = peft.PeftModel(base_model, peft.PeftConfig.from_pretrained(location.adapter))

@@ -86,7 +86,7 @@ class Stack(nn.Module):
         self.blocks: Any = nn.ModuleList(Block(block, causal) for block in transformer.resblocks)
         self.checkpointed_blocks = 0
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Sets the fraction of the blocks, rounded up, whose activations are recomputed in the backward pass."""
         # It is the first blocks that are checkpointed, since they are recomputed after the later ones have freed their
         # activations.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
 from dsclip.models.towers.positions import PatchGrid, patch_grid, resample_positions_to_input
-from dsclip.models.towers.tower import ConstantBuffers, Tower, is_stored_features
+from dsclip.models.towers.tower import ConstantBuffers, StoredFeatures, Tower
 
 
 class ImageTower(Tower):
@@ -57,7 +57,7 @@ class StockImageTower(ImageTower):
         assert self.patch_grid
         resample_positions_to_input(self.visual, self.patch_grid)
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         self.visual.set_grad_checkpointing(block_fraction > 0)
 
@@ -65,10 +65,10 @@ class StockImageTower(ImageTower):
         self.head_dropout = dropout
         return self.visual.trunk
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor | StoredFeatures) -> Tensor:
         """Returns the embeddings of pixels or, after `freeze_below_head`, of stored features."""
-        if is_stored_features(inputs):
-            return self._apply_head(self.visual.head, inputs)
+        if isinstance(inputs, StoredFeatures):
+            return self._apply_head(self.visual.head, inputs.values)
         self._constants.cast(next(self.parameters()).dtype)
         images = self.normalise(inputs).permute(0, 3, 1, 2)
         if self._has_strided_rgb_conv and images.is_cpu:
@@ -103,8 +103,8 @@ class FastViT(ImageTower):
         is_plain = type(visual) is VisionTransformer and has_plain_blocks(visual.transformer)
         return is_plain and visual.pool_type == "tok" and visual.attn_pool is None
 
-    def checkpoint(self, block_fraction: float) -> None:
-        self.stack.checkpoint(block_fraction)
+    def set_checkpointing(self, block_fraction: float) -> None:
+        self.stack.set_checkpointing(block_fraction)
 
     def forward(self, pixels: Tensor) -> Tensor:
         rows, height, width, _ = pixels.shape

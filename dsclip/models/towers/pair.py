@@ -11,10 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsclip.errors import UserError, first_line
 from dsclip.models.towers.blocks import Block
+from dsclip.models.towers.custom import CustomClip, CustomImageTower, CustomTextTower
 from dsclip.models.towers.image import image_tower
-from dsclip.models.towers.own import OwnClip, OwnImageTower, OwnTextTower
 from dsclip.models.towers.packing import Ragged
 from dsclip.models.towers.text import text_tower
+from dsclip.models.towers.tower import StoredFeatures
 from dsclip.utils.console import notice
 
 SIDES = ("image", "text")
@@ -56,31 +57,31 @@ class Towers(nn.Module):
         preprocess: dict[str, Any],
         head_dropouts: dict[str, float] | None = None,
         normalises: bool = True,
-        moving_norms: Sequence[nn.Module] = (),
+        updating_batch_norms: Sequence[nn.Module] = (),
     ) -> None:
-        """Wraps the towers of `clip`, which is open_clip's module or an `OwnClip`.
+        """Wraps the towers of `clip`, which is open_clip's module or a `CustomClip`.
 
         `head_dropouts` has an entry for each side of which only a new projection trains: the dropout before it.
         `normalises` says whether outputs are scaled to unit length.
 
-        Only the `moving_norms` use a chunk's statistics in training. The others use running statistics.
+        Only the `updating_batch_norms` use a chunk's statistics in training. The others use running statistics.
         """
         super().__init__()
         self._normalises = normalises
-        is_own = isinstance(clip, OwnClip)
-        self.image = OwnImageTower(clip.visual, preprocess) if is_own else image_tower(clip, preprocess)
-        self.text = OwnTextTower(clip.text) if is_own else text_tower(clip)
+        is_custom = isinstance(clip, CustomClip)
+        self.image = CustomImageTower(clip.visual, preprocess) if is_custom else image_tower(clip, preprocess)
+        self.text = CustomTextTower(clip.text) if is_custom else text_tower(clip)
         self.trained_sides = [side for side in SIDES if _has_trainable_parameters(getattr(self, side))]
         norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
-        self._moving_norms = [norm for norm in norms if norm in moving_norms]
-        self._always_in_eval_mode: list[nn.Module] = [norm for norm in norms if norm not in moving_norms]
+        self._updating_batch_norms = [norm for norm in norms if norm in updating_batch_norms]
+        self._always_in_eval_mode: list[nn.Module] = [norm for norm in norms if norm not in updating_batch_norms]
         # A locked tower must not vary through dropout.
         self._always_in_eval_mode += [getattr(self, side) for side in SIDES if side not in self.trained_sides]
         for side, dropout in (head_dropouts or {}).items():
             self._always_in_eval_mode.append(getattr(self, side).freeze_below_head(dropout))
         self.train()
 
-    def forward(self, side: str, inputs: Tensor | Ragged) -> Tensor:
+    def forward(self, side: str, inputs: Tensor | Ragged | StoredFeatures) -> Tensor:
         """Returns unit-length fp32 embeddings of pixels, of tokens, or of the stored features that a head takes."""
         try:
             output = getattr(self, side)(inputs).float()
@@ -105,7 +106,7 @@ class Towers(nn.Module):
         finally:
             self.train(was_training)
 
-    def hold_in_evaluation(self) -> None:
+    def stay_in_eval_mode(self) -> None:
         """Switches dropout and batch statistics off for good, even if `train()` is called later."""
         self._always_in_eval_mode += [self.image, self.text]
         self.train()
@@ -117,14 +118,14 @@ class Towers(nn.Module):
         It runs the tower and looks whether the random state moved, since libraries have too many kinds of dropout to
         list.
         """
-        if any(module in self._moving_norms for module in getattr(self, side).modules()):
+        if any(module in self._updating_batch_norms for module in getattr(self, side).modules()):
             return True
         with torch.random.fork_rng(devices=[]):
             state_before = torch.get_rng_state()
             self(side, inputs)
             return not torch.equal(state_before, torch.get_rng_state())
 
-    def lend_norms_fp32_weights(self) -> None:
+    def run_batch_norms_in_fp32(self) -> None:
         """Adds hooks that give each BatchNorm fp32 copies of its 16-bit weights for the length of a forward pass.
 
         BatchNorm's statistics stay in fp32, and it needs weights of the same dtype. Call this after the engine has
@@ -144,17 +145,17 @@ class Towers(nn.Module):
                 module.register_forward_pre_hook(shadow_with_fp32)
                 module.register_forward_hook(remove_shadows, always_call=True)
 
-    def statistics(self) -> list[Tensor]:
+    def batch_norm_buffers(self) -> list[Tensor]:
         """Returns the BatchNorm buffers that a forward pass updates in training."""
-        return [buffer for norm in self._moving_norms for buffer in norm.buffers(recurse=False)]
+        return [buffer for norm in self._updating_batch_norms for buffer in norm.buffers(recurse=False)]
 
-    def checkpoint(self, image_fraction: float, text_fraction: float) -> None:
+    def set_checkpointing(self, image_fraction: float, text_fraction: float) -> None:
         """Sets the fraction of each tower's blocks whose activations are recomputed in the backward pass.
 
         A tower that runs its library's own forward pass checkpoints all of its blocks or none.
         """
-        self.image.checkpoint(image_fraction)
-        self.text.checkpoint(text_fraction)
+        self.image.set_checkpointing(image_fraction)
+        self.text.set_checkpointing(text_fraction)
 
     def compile_blocks(self, **options: Any) -> None:
         """Compiles each tower's repeated blocks with torch.compile, and prints a notice for a tower that has none."""

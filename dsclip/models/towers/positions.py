@@ -30,7 +30,7 @@ class PatchGrid:
         """Returns the number of patches down and across an image of this size."""
         return size[0] // self.patch[0], size[1] // self.patch[1]
 
-    def images_in_place_of_one(self, size: Size) -> int:
+    def images_per_full_image(self, size: Size) -> int:
         """Returns how many images of this size together have no more tokens than one full-size image."""
         full_tokens = self.prefix_tokens + math.prod(self.grid)
         tokens = self.prefix_tokens + math.prod(self.grid_for(size))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dsclip.models.towers.blocks import Stack, has_plain_blocks
 from dsclip.models.towers.packing import PADDED, PackedLayout, Ragged
-from dsclip.models.towers.tower import ConstantBuffers, Tower, is_stored_features
+from dsclip.models.towers.tower import ConstantBuffers, StoredFeatures, Tower
 
 
 class TextTower(Tower):
@@ -60,9 +60,9 @@ class CausalText(TextTower):
     def lengths(self, tokens: Tensor) -> Tensor:
         return _end_position(tokens, self.pooling, self.end_token) + 1
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         if isinstance(self.stack, Stack):
-            self.stack.checkpoint(block_fraction)
+            self.stack.set_checkpointing(block_fraction)
         else:
             self.stack.set_grad_checkpointing(block_fraction > 0)
 
@@ -94,8 +94,8 @@ class UnmaskedText(TextTower):
         is_plain = type(text) is TextTransformer and text.cls_emb is None and has_plain_blocks(text.transformer)
         return is_plain and text.attn_mask is None and not text.use_pad_mask and text.pool_type == "last"
 
-    def checkpoint(self, block_fraction: float) -> None:
-        self.stack.checkpoint(block_fraction)
+    def set_checkpointing(self, block_fraction: float) -> None:
+        self.stack.set_checkpointing(block_fraction)
 
     def forward(self, tokens: Tensor) -> Tensor:
         last_positions = tokens.new_full((len(tokens),), tokens.shape[1] - 1)
@@ -135,7 +135,7 @@ class StockText(TextTower):
         trailing_padding = is_needed.flip(1).int().argmax(1)
         return tokens.shape[1] - trailing_padding
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         enable = block_fraction > 0
         if enable == self._checkpointing or self.head_dropout is not None:  # a frozen tower builds no graph
@@ -150,10 +150,10 @@ class StockText(TextTower):
         self.head_dropout = dropout
         return self.text.transformer
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor | StoredFeatures) -> Tensor:
         """Returns the embeddings of tokens or, after `freeze_below_head`, of stored features."""
-        if is_stored_features(inputs):
-            return self._apply_head(self.text.proj, inputs)
+        if isinstance(inputs, StoredFeatures):
+            return self._apply_head(self.text.proj, inputs.values)
         self._constants.cast(next(self.parameters()).dtype)
         if self.head_dropout is not None:
             mask = (
@@ -178,7 +178,7 @@ class StockInlineText(TextTower):
         self.text_pool_type, self.text_eos_id = clip.text_pool_type, clip.text_eos_id
         self.register_buffer("attn_mask", clip.attn_mask, persistent=False)
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         self.transformer.set_grad_checkpointing(block_fraction > 0)
 

@@ -1,6 +1,7 @@
 """The base class of the image and text towers, with helpers for modules that come from other libraries."""
 
 import re
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,15 @@ from torch.nn.modules.batchnorm import _NormBase
 _KEEPS_FP32 = re.compile(r"rotary|rope|fourier|freq", re.IGNORECASE)
 
 
-def is_stored_features(inputs: Tensor) -> bool:
-    """Whether a tower's inputs are stored features for its head, rather than pixels or tokens, which are integers."""
-    return inputs.is_floating_point()
+@dataclass(frozen=True)
+class StoredFeatures:
+    """A frozen tower's stored outputs. Given these in place of pixels or tokens, a tower runs only its head."""
+
+    values: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
 
 
 class Tower(nn.Module):
@@ -22,12 +29,12 @@ class Tower(nn.Module):
     head_dropout: float | None = None
     """The dropout before the head, if only the head trains. A head is a new projection on top of a frozen tower."""
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Sets the fraction of the blocks whose activations are recomputed in the backward pass. 0 means none."""
         raise NotImplementedError
 
     def freeze_below_head(self, dropout: float) -> nn.Module:
-        """Makes `forward` run the head on its own, after `dropout`, and accept stored features as inputs too.
+        """Makes `forward` run the head on its own, after `dropout`, and accept `StoredFeatures` as inputs too.
 
         Returns the frozen module that computes those features.
         """

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsclip.dist.comm import Comm
 from dsclip.models.towers.packing import Ragged
+from dsclip.models.towers.tower import StoredFeatures
 from dsclip.objective.tiles import spans
 from dsclip.step.passes.staging import staged
 
@@ -92,7 +93,7 @@ class Chunks(Protocol):
     def rows(self) -> Sequence[Tensor | slice]:
         """For each chunk, the slice or the indices of its rows in the local batch."""
 
-    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged | StoredFeatures]:
         """Yields these chunks on the device. Each is valid only until the next is asked for.
 
         `is_last_use` says that they will not be needed again, so that their room on the host can be reused.
@@ -108,6 +109,17 @@ class ReadyChunks:
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         return (self._values[self.rows[index]] for index in indices)
+
+
+class StoredFeatureChunks:
+    """Chunks of a frozen tower's stored outputs, for its head. They are on the device already."""
+
+    def __init__(self, features: Tensor, chunk_size: int) -> None:
+        self._features = features
+        self.rows = spans(len(features), chunk_size)  # one slice for each chunk
+
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[StoredFeatures]:
+        return (StoredFeatures(self._features[self.rows[index]]) for index in indices)
 
 
 class PixelChunks:
@@ -147,7 +159,7 @@ class TokenChunks:
         longest = comm.max(lengths)
         cuts, start = [], 0
         while start < len(longest):
-            max_count = most_captions(budget, int(longest[start]), tokens.shape[1], comm.device)
+            max_count = captions_per_chunk(budget, int(longest[start]), tokens.shape[1], comm.device)
             count = _chunk_size_to_save_padding(longest[start : start + max_count], budget)
             cuts.append(slice(start, start + count))
             start += count
@@ -165,7 +177,7 @@ class TokenChunks:
             )
 
 
-def most_captions(budget: int, length: int, context_length: int, device: torch.device) -> int:
+def captions_per_chunk(budget: int, length: int, context_length: int, device: torch.device) -> int:
     """Returns how many captions of this length fit into a chunk of `budget` tokens."""
     if device.type != "cuda":
         return max(1, budget // length)

@@ -13,7 +13,7 @@ from dsclip.utils.seeds import derive_seed, seeded
 
 
 @contextmanager
-def unchanged(buffers: Sequence[Tensor]) -> Iterator[None]:
+def restoring_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
     """Restores these buffers, such as BatchNorm's statistics, when the block ends, even if it fails."""
     before = [buffer.clone() for buffer in buffers]
     try:
@@ -38,19 +38,19 @@ class TowerPass:
     """Is called with the number of pairs that have just gone through the tower."""
     around_embed: Callable[[], AbstractContextManager[None]] = nullcontext
     """Makes the context in which `embed` runs."""
-    most_chunks: int | None = None
+    max_chunks: int | None = None
     """If set, only this many chunks run, as in a dry run. The other rows' embeddings are zeros."""
     trains: bool = True
     """Whether the tower takes a gradient. If not, there is no replay, and `embed` can release the inputs."""
     graphs_to_keep: int = 0
     """How many chunks' graphs the step's memory allows the first pass to keep."""
-    copy_of: Tensor | None = None
+    input_of_pair: Tensor | None = None
     """If equal inputs are encoded only once: for each pair of the batch, its row among the chunks' inputs."""
     _graphs: dict[int, Tensor] = field(default_factory=dict)
 
     @property
     def _indices(self) -> range:
-        return range(len(self.chunks.rows))[: self.most_chunks]
+        return range(len(self.chunks.rows))[: self.max_chunks]
 
     @property
     def _input_count(self) -> int:
@@ -59,7 +59,7 @@ class TowerPass:
     def run(self, indices: Sequence[int] | None = None, is_last_use: bool = True) -> Iterator[tuple[int, Tensor]]:
         """Encodes these chunks, by default all of them, and yields each one's index and embeddings."""
         indices = self._indices if indices is None else indices
-        pairs_per_input = 1.0 if self.copy_of is None else len(self.copy_of) / self._input_count
+        pairs_per_input = 1.0 if self.input_of_pair is None else len(self.input_of_pair) / self._input_count
         for index, inputs in zip(indices, self.chunks.inputs(indices, is_last_use), strict=True):
             with seeded(derive_seed(self.seed, index), inputs.device):
                 embeddings = self.encode(inputs)
@@ -77,14 +77,14 @@ class TowerPass:
             all_embeddings = chunk_embeddings[0].new_zeros(self._input_count, chunk_embeddings[0].shape[1])
             for index, embeddings in chunk_embeddings.items():
                 all_embeddings[self.chunks.rows[index]] = embeddings.detach()
-            return all_embeddings if self.copy_of is None else all_embeddings[self.copy_of]
+            return all_embeddings if self.input_of_pair is None else all_embeddings[self.input_of_pair]
 
     def sum_duplicate_gradients(self, gradient: Tensor) -> Tensor:
         """Turns a gradient with a row for each pair into one with a row for each encoded input."""
-        if self.copy_of is None:
+        if self.input_of_pair is None:
             return gradient
         # This adds up the copies' rows in a fixed order, which index_add does not on a GPU.
-        return torch.ops.aten.embedding_dense_backward(gradient, self.copy_of, self._input_count, -1, False)
+        return torch.ops.aten.embedding_dense_backward(gradient, self.input_of_pair, self._input_count, -1, False)
 
     def take_kept_graphs(self) -> Iterator[tuple[int, Tensor]]:
         """Yields the index and the embeddings of each chunk whose graph `embed` kept.

@@ -17,11 +17,11 @@ NEGATIVES = "negatives"
 class StepWork:
     """One attempt at one step on this rank: the batch, the towers' passes over it, and their intermediate results."""
 
-    number: int
+    step_number: int
     batch: Batch
     passes: dict[str, TowerPass]
     groups: Tensor | None = None
-    """On the host: for each pair, the number of its group of mutual positives. See `groups_of`."""
+    """On the host: for each pair, the number of its group of mutual positives. See `positive_groups`."""
     frozen_embeddings: TensorsBySide = field(default_factory=dict)
     """The embeddings of the sides that take no gradient, once the step has prepared them."""
     keys: TensorsBySide = field(default_factory=dict)
@@ -38,7 +38,7 @@ class StepWork:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class LossInputs:
     """The input of the loss: the embeddings of the local batch, or of one chunk of it."""
 
     embeddings: TensorsBySide
@@ -58,10 +58,10 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingUpdate:
     """A step whose gradient is in the engine, but has not been applied yet."""
 
-    number: int
+    step_number: int
     result: LossAndGradients
     embeddings: TensorsBySide
     relevant: Tensor | None

@@ -9,16 +9,16 @@ from torch import Tensor
 from dsclip.dist.comm import Comm
 from dsclip.objective.alignment import Alignment
 from dsclip.objective.tiles import LossAndGradients, spans, tile_side
-from dsclip.step.passes.work import Pairs, Pending, StepWork
+from dsclip.step.passes.work import LossInputs, PendingUpdate, StepWork
 from dsclip.step.terms.term import Term
 from dsclip.storage.embedding_store import EmbeddingStore
-from dsclip.utils.state import StateDict, Stored
+from dsclip.utils.state import StateDict, StoredCheckpoint
 
 CHECKPOINT_KIND = "alignment"
 """The name under which a checkpoint holds the alignment's tensors."""
 
 
-def stored_alignment(checkpoint: Stored, store: EmbeddingStore, width: int) -> Alignment | None:
+def stored_alignment(checkpoint: StoredCheckpoint, store: EmbeddingStore, width: int) -> Alignment | None:
     """Returns the alignment in a checkpoint, or None unless the checkpoint was trained with this store's teacher."""
     if checkpoint.manifest.get("teacher") != store.manifest["model_key"]:
         return None
@@ -59,7 +59,7 @@ class DistillTerm(Term):
             targets[rows] = self._device_alignment.targets(side, teacher_embeddings.to(device))
         return targets
 
-    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields each side's gradient. The squared distances are added up for `metrics`, and the loss is left at 0."""
         zero = torch.zeros_like(self._squared_distance)
         for side in self.sides:
@@ -69,7 +69,7 @@ class DistillTerm(Term):
                 gradient = difference.mul_(2 * self._weight_per_pair)
                 yield LossAndGradients(loss=zero, gradients={side: gradient}, log_scale_gradient=zero)
 
-    def metrics(self, pending: Pending) -> dict[str, float]:
+    def metrics(self, pending: PendingUpdate) -> dict[str, float]:
         return {"distill_loss": self._weight_per_pair * float(self.comm.sum_(self._squared_distance.clone()))}
 
     def state_dict(self) -> StateDict:

@@ -11,7 +11,7 @@ import torch
 
 from dsclip.config import QueueConfig
 from dsclip.engine.zero.masters import MasterWeights
-from dsclip.utils.state import StateDict, Stored
+from dsclip.utils.state import StateDict, StoredCheckpoint
 
 # This many elements go to the host at a time, which bounds the size of the temporary copy.
 _ELEMENTS_PER_COPY = 2**24
@@ -24,7 +24,7 @@ class EmaEncoders:
         """`names` are the parameters to average. They must share no optimizer group with the others."""
         self._masters, self._momentum, self.names = masters, config.momentum, names
         device = "cpu" if config.momentum_on_host else None
-        averaged_buffers = {fragment.vector for fragment in masters.fragments if fragment.name in names}
+        averaged_buffers = {fragment.vector_index for fragment in masters.fragments if fragment.name in names}
         self._averages = [
             weights.to(device or weights.device, copy=True) if index in averaged_buffers else None
             for index, weights in enumerate(masters.weights)
@@ -35,12 +35,12 @@ class EmaEncoders:
         ]
         """The flat buffers of a whole model: the average where there is one, and elsewhere the trained weights."""
 
-    def in_towers(self) -> AbstractContextManager[None]:
+    def swapped_into_towers(self) -> AbstractContextManager[None]:
         """Returns a context in which the towers compute with the average. Every rank must enter it."""
-        return self._masters.computing_with(self.weights)
+        return self._masters.swapped_into_towers(self.weights)
 
     @torch.no_grad()
-    def follow(self, updates: int) -> None:
+    def update(self, updates: int) -> None:
         """Moves the average towards the trained weights. `updates` is the number of optimizer updates so far."""
         # It is a plain running mean at first, so that the untrained weights fade quickly.
         update_weight = max(1 - self._momentum, 1 / (updates + 1))
@@ -55,7 +55,7 @@ class EmaEncoders:
         """Returns this rank's part of the average."""
         return StateDict({"momentum": self._masters.pieces(self._averages)})
 
-    def load_state_dict(self, stored: Stored) -> None:
+    def load_state_dict(self, stored: StoredCheckpoint) -> None:
         """Loads the average. If the saved run had a momentum of 0, the average starts at the trained weights."""
         kind = "momentum" if stored.has("momentum") else "weights"
         self._masters.fill(self._averages, stored.reader(kind))

@@ -11,7 +11,7 @@ from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import HardNegatives, LossAndGradients
-from dsclip.step.passes.work import NEGATIVES, Pairs, StepWork
+from dsclip.step.passes.work import NEGATIVES, LossInputs, StepWork
 from dsclip.step.terms.term import Term
 
 
@@ -36,7 +36,7 @@ class InBatchTerm(Term):
             self._is_outside_batch = ~torch.isin(work.negatives.caption_ids.to(device), batch_caption_ids)
             self._negative_owners = work.negatives.owners.to(device)
 
-    def _hard_negatives(self, pairs: Pairs) -> HardNegatives | None:
+    def _hard_negatives(self, pairs: LossInputs) -> HardNegatives | None:
         """Returns the hard negatives, if there are any. Those of a pair that the filter has dropped do not count."""
         if NEGATIVES not in pairs.embeddings:
             return None
@@ -47,7 +47,7 @@ class InBatchTerm(Term):
         )
         return HardNegatives(pairs.embeddings[NEGATIVES], is_counted)
 
-    def _loss_options(self, pairs: Pairs) -> dict[str, Any]:
+    def _loss_options(self, pairs: LossInputs) -> dict[str, Any]:
         """Returns the keyword arguments that both in-batch losses take."""
         return {
             "comm": pairs.comm,
@@ -61,7 +61,7 @@ class InBatchTerm(Term):
 class SoftmaxTerm(InBatchTerm):
     """CLIP's symmetric InfoNCE."""
 
-    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         images, texts = pairs.embeddings["image"], pairs.embeddings["text"]
         yield infonce(images, texts, self.temperature.scale, **self._loss_options(pairs))
 
@@ -69,7 +69,7 @@ class SoftmaxTerm(InBatchTerm):
 class SigmoidTerm(InBatchTerm):
     """SigLIP's sigmoid loss."""
 
-    def _new_loss(self, pairs: Pairs) -> SigmoidLoss:
+    def _new_loss(self, pairs: LossInputs) -> SigmoidLoss:
         assert self.temperature.bias is not None
         return SigmoidLoss(
             pairs.embeddings["text"], self.temperature.scale, self.temperature.bias, **self._loss_options(pairs)
@@ -80,9 +80,9 @@ class SigmoidTerm(InBatchTerm):
         self._one_pass_loss: SigmoidLoss | None = None
 
     def set_text_embeddings(self, work: StepWork) -> None:
-        self._one_pass_loss = self._new_loss(Pairs(work.keys, self.comm))
+        self._one_pass_loss = self._new_loss(LossInputs(work.keys, self.comm))
 
-    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the images' gradient if `pairs` has images, and then everything else if it has texts."""
         loss = self._one_pass_loss or self._new_loss(pairs)
         if "image" in pairs.embeddings:

@@ -13,11 +13,11 @@ from dsclip.objective.queue import Keys, Queue
 from dsclip.objective.queue_loss import OPPOSITE, QueueLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import LossAndGradients
-from dsclip.step.passes.work import Pairs, Pending, StepWork
+from dsclip.step.passes.work import LossInputs, PendingUpdate, StepWork
 from dsclip.step.terms.ema import EmaEncoders
 from dsclip.step.terms.term import Term
 from dsclip.utils.seeds import derive_seed
-from dsclip.utils.state import StateDict, Stored
+from dsclip.utils.state import StateDict, StoredCheckpoint
 
 
 @dataclass
@@ -35,21 +35,21 @@ class QueueTerm(Term):
     weight: float
     seed: int
     comm: Comm
-    keyed_sides: Sequence[str]
+    key_encoder_sides: Sequence[str]
     """The towers that this term runs to make keys. For any other side, the step's embeddings serve as the keys."""
 
     def prepare(self, work: StepWork) -> None:
         """Makes the step's keys, and leaves them in `work.keys`."""
         self._loss: QueueLoss | None = None
         work.keys = dict(work.frozen_embeddings)
-        if self.keyed_sides:
+        if self.key_encoder_sides:
             # Without dropout and batch statistics, a key does not depend on its chunk or its rank.
-            with self.towers.evaluating(), self.ema.in_towers() if self.ema else nullcontext():
-                work.keys |= {side: work.passes[side].embed() for side in self.keyed_sides}
-        self._step_number, self._batch, self._key_embeddings = work.number, work.batch, work.keys
+            with self.towers.evaluating(), self.ema.swapped_into_towers() if self.ema else nullcontext():
+                work.keys |= {side: work.passes[side].embed() for side in self.key_encoder_sides}
+        self._step_number, self._batch, self._key_embeddings = work.step_number, work.batch, work.keys
         self._drift = 0.0
 
-    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the loss of each side of `pairs` against the keys of the opposite side, if that side is queued."""
         if self._loss is None:
             self._loss = self._new_loss(pairs)
@@ -64,38 +64,38 @@ class QueueTerm(Term):
                     weights = self._batch_weights[pairs.rows]
                 yield self._loss(side, queries, weights, pairs.rows).summed_over(pairs.comm)
 
-    def _new_loss(self, pairs: Pairs) -> QueueLoss:
+    def _new_loss(self, pairs: LossInputs) -> QueueLoss:
         """Returns the loss against this step's keys, which every chunk of the step shares."""
         embeddings, device = pairs.embeddings | self._key_embeddings, self.comm.device
         queued_embeddings = {side: embeddings[side] for side in self.queue.sides}
-        keys = Keys(queued_embeddings, self._batch.image_ids.to(device), self._batch.meaning_ids.to(device))
+        keys = Keys(queued_embeddings, self._batch.image_ids.to(device), self._batch.class_or_caption_ids.to(device))
         negatives = self.queue.negatives(self.config.sample, derive_seed(self.seed, "queue", self._step_number))
         # The filter judges a micro batch only when its turn comes, so there every key of the batch is a negative.
         relevant = None if pairs.is_micro_batch else pairs.relevant
         return QueueLoss(keys, negatives, self.temperature.scale, self.comm, relevant)
 
-    def _query_weights(self, pairs: Pairs, query_count: int) -> Tensor:
+    def _query_weights(self, pairs: LossInputs, query_count: int) -> Tensor:
         """Returns each query's weight in a mean over the directions and over the pairs that pass the filter."""
         is_counted = self.temperature.scale.new_ones(query_count) if pairs.relevant is None else pairs.relevant.float()
         count = pairs.comm.sum_(is_counted.sum()).clamp(min=1)
         return is_counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
 
-    def commit(self, pending: Pending, updates: int) -> None:
+    def commit(self, pending: PendingUpdate, updates: int) -> None:
         """Measures the queue's drift, updates the EMA encoders, and adds the step's keys to the queue."""
         assert self._loss
         keys = self._loss.batch_keys
         embeddings = pending.embeddings | keys.embeddings
         self._drift = self.queue.drift(embeddings["image"], embeddings["text"])
         if self.ema:
-            self.ema.follow(updates)
-        self.queue.push(keys, pending.relevant, pending.number)
+            self.ema.update(updates)
+        self.queue.push(keys, pending.relevant, pending.step_number)
         self._loss, self._key_embeddings = None, {}
 
-    def metrics(self, pending: Pending) -> dict[str, float]:
+    def metrics(self, pending: PendingUpdate) -> dict[str, float]:
         return {
             "queue_drift": self._drift,
             "queue_fill": self.queue.filled / self.queue.size,
-            "queue_age": self.queue.mean_age(pending.number),
+            "queue_age": self.queue.mean_age(pending.step_number),
             "masked_pairs": round(float(pending.result.masked)),
         }
 
@@ -117,7 +117,7 @@ class QueueTerm(Term):
         state = StateDict({"queue": columns}, {"queue_pushed": self.queue.pushed})
         return self.ema.state_dict() | state if self.ema else state
 
-    def load_state_dict(self, stored: Stored) -> None:
+    def load_state_dict(self, stored: StoredCheckpoint) -> None:
         if self.ema:
             self.ema.load_state_dict(stored)
         world = stored.manifest["world"]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from dsclip.objective.tiles import LossAndGradients
-from dsclip.step.passes.work import Pairs, Pending, StepWork
-from dsclip.utils.state import StateDict, Stored
+from dsclip.step.passes.work import LossInputs, PendingUpdate, StepWork
+from dsclip.utils.state import StateDict, StoredCheckpoint
 
 
 class Term(ABC):
@@ -23,13 +23,13 @@ class Term(ABC):
         """
 
     @abstractmethod
-    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the loss of these pairs with its gradients, in one part or in several that add up."""
 
-    def commit(self, pending: Pending, updates: int) -> None:  # noqa: B027
+    def commit(self, pending: PendingUpdate, updates: int) -> None:  # noqa: B027
         """Updates the term's state after an optimizer update was applied. `updates` counts those so far."""
 
-    def metrics(self, pending: Pending) -> dict[str, float]:
+    def metrics(self, pending: PendingUpdate) -> dict[str, float]:
         """Returns what to add to this step's row of metrics.jsonl."""
         return {}
 
@@ -45,5 +45,5 @@ class Term(ABC):
         """Returns what the term needs in order to resume."""
         return StateDict()
 
-    def load_state_dict(self, stored: Stored) -> None:  # noqa: B027
+    def load_state_dict(self, stored: StoredCheckpoint) -> None:  # noqa: B027
         """Restores the term from a checkpoint, which may come from another number of ranks."""

@@ -23,13 +23,13 @@ def _cost(options: dict[str, Any]) -> tuple[float, float]:
     import torch
 
     from dsclip.engine.json.file import read_ds_config
-    from dsclip.engine.json.settings import resolve
+    from dsclip.engine.json.settings import resolve_settings
     from dsclip.memory.cost import run_cost
     from dsclip.memory.estimate import Estimator
     from dsclip.memory.search import default_chunking
 
     config, device = train_config(options), torch.device("cpu")
-    estimator, settings = Estimator.of(config, device), resolve(read_ds_config(config.ds_config), 1, device)
+    estimator, settings = Estimator.of(config, device), resolve_settings(read_ds_config(config.ds_config), 1, device)
     cost = run_cost(estimator, settings, default_chunking(settings, settings.batch, estimator.workload))
     return cost.per_pair * settings.batch, cost.teacher_per_sample
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
-from dsclip.config.values import flattened
+from dsclip.config.values import flatten_dict
 from dsclip.engine.json.file import read_ds_config
 from scripts.benchmarks import ROOT
 from scripts.benchmarks.shared.common import ds_config, table, write_json
 from scripts.benchmarks.shared.scenes import Scenes, scenes_parser
 from scripts.benchmarks.shared.sweeps import Sweep, run_sweeps
 
-RECIPE = flattened(yaml.safe_load((ROOT / "recipes/dynamic.yaml").read_text()))
+RECIPE = flatten_dict(yaml.safe_load((ROOT / "recipes/dynamic.yaml").read_text()))
 MICRO_BATCHES = RECIPE["step.batch"] // read_ds_config(RECIPE["ds_config"])["train_micro_batch_size_per_gpu"]
 METHOD_FLAGS = {
     flag: value for flag, value in RECIPE.items() if flag not in ("ds_config", "epochs", "model.name", "step.batch")

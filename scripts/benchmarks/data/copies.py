@@ -49,14 +49,14 @@ def measure(name: str, scored: Images, others: Images, copies: int) -> list[obje
     with tempfile.TemporaryDirectory() as cache:
         config = DataConfig(workers=0, cache_dir=cache)
         pairs = [(image, "a scored image") for image in scored]
-        originals = ScoredImages.of(open_dataset(PythonData.of(pairs, "train"), config), config, Comm()).originals
+        copy_finder = ScoredImages.of(open_dataset(PythonData.of(pairs, "train"), config), config, Comm()).copy_finder
     started = time.process_time()
-    false_matches = [image for image in others if list(originals.of(image))]
+    false_matches = [image for image in others if list(copy_finder.find_originals(image))]
     milliseconds = 1000 * (time.process_time() - started) / len(others)
     missed: Counter[str] = Counter()
     for number in range(copies):
         alteration = list(ALTERATIONS)[number % len(ALTERATIONS)]
-        missed[alteration] += not any(originals.of(altered(scored[number % len(scored)], alteration)))
+        missed[alteration] += not any(copy_finder.find_originals(altered(scored[number % len(scored)], alteration)))
     causes = "; ".join(f"{count} of {alteration}" for alteration, count in missed.items() if count)
     misses = f"{missed.total()} of {copies:,}" + (f" ({causes})" if causes else "")
     return [name, f"{len(scored):,}", misses, f"{len(false_matches):,} of {len(others):,}", f"{milliseconds:.1f}"]

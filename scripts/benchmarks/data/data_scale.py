@@ -67,7 +67,7 @@ def first_batch(source: Path, cache: Path) -> str:
     started, bytes_before = time.perf_counter(), process.memory_info().rss
     dataset = open_dataset(str(source), DataConfig(cache_dir=str(cache), workers=0))
     reader = TrainingReader(dataset, Transform(8, 8), tokenizer, seed=0, augment=True)
-    assert not reader(range(BATCH), np.zeros((BATCH, 8, 8, 3), np.uint8)).bad
+    assert not reader(range(BATCH), np.zeros((BATCH, 8, 8, 3), np.uint8)).bad_samples
     seconds, added_bytes = time.perf_counter() - started, process.memory_info().rss - bytes_before
     dataset.close()
     return f"{seconds:.1f} s, {added_bytes / 2**20:.0f} MiB"

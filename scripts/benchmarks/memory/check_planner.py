@@ -80,7 +80,9 @@ def compare(case: Case) -> Comparison:
 
     def plan_and_estimate(config: Any, workload: Any, settings: Any, rule: Any, comm: Any) -> Any:
         chunking = original_plan(config, workload, settings, rule, comm)
-        estimator = Estimator(config, starting_model(config, weights=False), workload, comm.device, rule.averages())
+        estimator = Estimator(
+            config, starting_model(config, with_weights=False), workload, comm.device, rule.states_per_weight()
+        )
         estimates.append(estimator.estimate(settings, chunking))
         return chunking
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from dsclip.config import ModelConfig, QueueConfig, TrainConfig
-from dsclip.engine.json.settings import resolve
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.errors import UserError
 from dsclip.memory.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.layouts import layouts, ranked_plans
@@ -88,7 +88,7 @@ def traced_cell(row: str, batch: int) -> int:
     """Returns the traced peak of a cell's tensors, in bytes."""
     if isinstance(setup := ROWS[row], Techniques):
         return plain_step.traced_peak(MODEL, setup, batch)
-    settings = resolve(dsclip_config(batch, setup.offload), 1, GPU)
+    settings = resolve_settings(dsclip_config(batch, setup.offload), 1, GPU)
     row_estimator = estimator(MODEL, setup.queue_size)
     return row_estimator.estimate(settings, default_chunking(settings, CHUNK, row_estimator.workload)).tensors
 
@@ -213,7 +213,7 @@ def plan_table() -> str:
     for model, gib in (("ViT-B-32", 6), ("ViT-B-32", 24), ("ViT-B-16", 24), ("ViT-L-14", 24), ("ViT-bigG-14", 24)):
         plan = ranked_plans(estimator(model, QUEUE), list(layouts(GPU, 32768, 1, "bf16")), usable_bytes(gib))[0]
         layout = plan.settings.describe().rpartition(",")[0]
-        sizes = (f"{size / GIB:.1f}" for size in (plan.device.peak, sum(plan.host.values())))
+        sizes = (f"{size / GIB:.1f}" for size in (plan.device_memory.peak, sum(plan.host_parts.values())))
         rows.append([model, gib, f"{layout}; {plan.chunking.describe()}", *sizes])
         show(*rows[-1])
     return table(

@@ -80,12 +80,12 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _call_quietly(function: Callable[..., Any], *arguments: Any) -> Any:
-    from dsclip.utils.console import stdout_sent_to
+    from dsclip.utils.console import stdout_redirected
     from dsclip.utils.logs import quieten_libraries
 
     multiprocessing.set_start_method("fork", force=True)  # for loaders, as in a process started by hand
     quieten_libraries()
-    with stdout_sent_to(sys.stderr.fileno()):
+    with stdout_redirected(sys.stderr.fileno()):
         return function(*arguments)
 
 

@@ -9,7 +9,7 @@ from open_clip.loss import ClipLoss
 
 from dsclip import clip_loss
 from dsclip.config import ModelConfig
-from dsclip.memory.trace import autocast_as_on_cuda, faked, trace_peak
+from dsclip.memory.trace import autocast_as_on_cuda, fake_tensors, trace_peak
 from dsclip.models.loading.load import load_model
 from dsclip.models.model import Model
 from dsclip.objective.tiles import spans
@@ -30,7 +30,7 @@ class Techniques:
 
 @functools.cache
 def _model(name: str, weights: bool) -> Model:
-    return load_model(ModelConfig(name=name), weights=weights)
+    return load_model(ModelConfig(name=name), with_weights=weights)
 
 
 def _gradient(model: Model, techniques: Techniques, batch: int, device: str, max_chunks: int | None = None) -> None:
@@ -67,7 +67,7 @@ def traced_peak(name: str, techniques: Techniques, batch: int) -> int:
     """Returns the traced peak of a step's tensors in bytes. Chunks are alike, so only two are traced."""
     model = _model(name, weights=False)
     weight_bytes = 4 * sum(parameter.numel() for parameter in model.clip.parameters())
-    with faked(model.clip), autocast_as_on_cuda():
+    with fake_tensors(model.clip), autocast_as_on_cuda():
         # The trace sees neither the weights nor AdamW's two moments.
         return 3 * weight_bytes + trace_peak(lambda: _gradient(model, techniques, batch, "cpu", max_chunks=2))
 

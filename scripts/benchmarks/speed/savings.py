@@ -25,8 +25,8 @@ from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
 from dsclip.data.transform import Transform
-from dsclip.dist.comm import join
-from dsclip.engine.json.settings import resolve
+from dsclip.dist.comm import join_ranks
+from dsclip.engine.json.settings import resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.models.loading.starting_model import starting_model
@@ -91,7 +91,7 @@ def variants(step: Step) -> dict[str, Variant]:
 def train(step: Step, batch: Batch, pairs: int, chunks: int) -> None:
     """Trains on the first `pairs` pairs of `batch`, in steps of `chunks` chunks."""
     for rows in spans(pairs, chunks * MICRO):
-        step.update(step.gradient(Batch.made_up(batch.pixels.whole()[rows], batch.tokens[rows]), 1))
+        step.update(step.gradient(Batch.dummy(batch.pixels.whole()[rows], batch.tokens[rows]), 1))
 
 
 def time_savings(step: Step, batch: Batch, compiled: bool) -> None:
@@ -154,9 +154,9 @@ def main() -> None:
     parser.add_argument("--only", choices=("savings", "scaling"), help="Run one of the two parts.")
     args = parser.parse_args()
     quieten_libraries()
-    comm, config, pairs = join(), TrainConfig(), 80 * MICRO
+    comm, config, pairs = join_ranks(), TrainConfig(), 80 * MICRO
     model = starting_model(config)
-    settings = resolve(ds_config(8 * MICRO, MICRO, mixed_precision() if CUDA else "fp32", 1), 1, comm.device)
+    settings = resolve_settings(ds_config(8 * MICRO, MICRO, mixed_precision() if CUDA else "fp32", 1), 1, comm.device)
     rule = UpdateRule.read(settings, Schedule(1e-5, 0, 10**4, 0.2), OptimConfig(warmup=0))
     with tempfile.TemporaryDirectory() as folder:
         dataset = open_dataset(write_shards(Path(folder, "shards"), args.data, 8, pairs // 8), DataConfig())
@@ -164,7 +164,7 @@ def main() -> None:
         with closing(Loader(reader, pairs, None)) as loader:
             loaded = next(loader.batches([range(pairs)]))
             (images,) = loaded.pixels.chunks([slice(0, pairs)], pinned=CUDA)
-            batch = Batch.made_up(images, loaded.tokens)
+            batch = Batch.dummy(images, loaded.tokens)
             step, _ = assemble(
                 config, model, Workload.of(config, model), settings, Chunking(MICRO, MICRO * 77, 0), rule, comm
             )

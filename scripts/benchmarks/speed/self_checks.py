@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from dsclip import fit
-from dsclip.dist.comm import join
+from dsclip.dist.comm import join_ranks
 from dsclip.run.model_writer import ModelWriter
 from dsclip.run.saving import Saver
 from dsclip.run.scoring import Scoring
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--stage", type=int, default=1)
     args = parser.parse_args()
-    comm = join()
+    comm = join_ranks()
     Scoring.is_due = lambda *_: False
     for part, (owner, method) in PARTS.items():
         instrument(part, owner, method, comm.device.type == "cuda")

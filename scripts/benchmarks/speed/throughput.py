@@ -221,20 +221,20 @@ def train_sentence_transformers(case: Case, shards: str, clock: Clock) -> None:
 
 def with_images_held(batch: Any) -> Any:
     """Returns a batch that keeps its images. The loader's batch frees them in a step, and would decode them again."""
-    from dsclip.data.load.batch import HeldPixels
+    from dsclip.data.load.batch import TensorPixels
 
-    return dataclasses.replace(batch, pixels=HeldPixels(batch.pixels.whole()))
+    return dataclasses.replace(batch, pixels=TensorPixels(batch.pixels.whole()))
 
 
 def train_dsclip(case: Case, shards: str, clock: Clock, baseline_bytes: int) -> None:
     from dsclip.data.load.loader import Loader
     from dsclip.engine.startup import deepspeed
     from dsclip.memory.estimate import CUDA_CONTEXT_BYTES
-    from dsclip.memory.fitting import Fitting
+    from dsclip.memory.retry import OutOfMemoryRetry
 
     deepspeed()
     after_each_update(clock.tick)
-    Fitting.rehearse = lambda fitting: None  # it would take time, and is not timed
+    OutOfMemoryRetry.rehearse = lambda fitting: None  # it would take time, and is not timed
     treat_queue_as_full()
     batches = Loader.batches
     Loader.batches = lambda loader, positions, _: clock.repeat_last_step(

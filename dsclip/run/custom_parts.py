@@ -12,22 +12,22 @@ import numpy as np
 from PIL import Image
 
 from dsclip.config import TrainConfig
-from dsclip.config.values import flattened, with_flags
+from dsclip.config.values import flatten_dict, with_flags
 from dsclip.data.transform import Augmentation, Transform
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
 from dsclip.errors import require
+from dsclip.models.custom import checks
+from dsclip.models.custom.dual_encoder import PythonTowers
+from dsclip.models.custom.model import CustomModel, build_custom_model
 from dsclip.models.formats import probe
 from dsclip.models.model import Model
-from dsclip.models.names import has_own_towers
-from dsclip.models.own import checks
-from dsclip.models.own.dual_encoder import PythonTowers
-from dsclip.models.own.model import OwnModel, own_model
+from dsclip.models.names import has_custom_towers
 from dsclip.models.towers.pair import SIDES
-from dsclip.objective import own_loss
-from dsclip.objective.own_loss import OwnLoss
+from dsclip.objective import custom_loss
+from dsclip.objective.custom_loss import CustomLoss
 
-OWN_TOWERS, OWN_LOSS = "own towers", "own loss"
+CUSTOM_TOWERS, CUSTOM_LOSS = "own towers", "own loss"
 """The keys of the signatures in `Identity.pinned_settings`."""
 AUGMENTATION_TRIALS = 8
 _BUILD_IT_IN = "Build that into the towers"
@@ -55,10 +55,10 @@ def name_of(part: object) -> str:
 
 
 @dataclass(frozen=True)
-class OwnParts:
+class CustomParts:
     """The custom loss and augmentation of a run. Custom towers are carried as the value of --model.name."""
 
-    loss: OwnLoss | None = None
+    loss: CustomLoss | None = None
     augment: Augmentation | None = None
 
     def applied_to(self, config: TrainConfig) -> TrainConfig:
@@ -85,41 +85,41 @@ class OwnParts:
     def check(self, config: TrainConfig, model: Model, settings: Settings, comm: Comm) -> dict[str, Any]:
         """Tries out each custom part, and returns the signatures for the run to record. Every rank must call it."""
         signatures: dict[str, Any] = {}
-        if isinstance(model, OwnModel):
-            checks.require_new_modules(model, own_model(config.model))
+        if isinstance(model, CustomModel):
+            checks.require_new_modules(model, build_custom_model(config.model))
             checks.require_same_on_all_ranks(model, comm)
             checks.require_exact_replay(model)
-            signatures[OWN_TOWERS] = {side: model.code_signature(side) for side in SIDES}
+            signatures[CUSTOM_TOWERS] = {side: model.code_signature(side) for side in SIDES}
             if comm.world > 1 and settings.stage > 0:
                 checks.forbid_branches(model, settings.stage)
         if self.loss:
-            signatures[OWN_LOSS] = own_loss.signature(self.loss, settings.batch, model.embed_dim, comm.device)
+            signatures[CUSTOM_LOSS] = custom_loss.signature(self.loss, settings.batch, model.embed_dim, comm.device)
         if self.augment:
             _require_seeded(dataclasses.replace(Transform.of(model.preprocess), augment=self.augment))
         return signatures
 
 
-def with_own_towers(config: TrainConfig, towers: Any) -> TrainConfig:
+def with_custom_towers(config: TrainConfig, towers: Any) -> TrainConfig:
     """Returns the config for a run on custom towers. Raises if a flag conflicts with them.
 
     --model.name may name a folder that was saved from these towers, and the run then starts from its weights.
     """
     name = config.model.name
     require(
-        not name or has_own_towers(name),
+        not name or has_custom_towers(name),
         f"towers= takes the place of --model.name {name}. Set that to None, or name a model that they were saved as.",
     )
-    flags = flattened(dataclasses.asdict(config))
-    defaults = flattened(dataclasses.asdict(TrainConfig()))
+    flags = flatten_dict(dataclasses.asdict(config))
+    defaults = flatten_dict(dataclasses.asdict(TrainConfig()))
     for flag, advice in _ADVICE_FOR_UNSUPPORTED_FLAGS.items():
         require(flags[flag] == defaults[flag], f"--{flag} cannot go with towers=. {advice}.")
-    return with_flags(config, {"model.name": PythonTowers.of(towers, config.seed, name)})
+    return with_flags(config, {"model.name": PythonTowers.from_function(towers, config.seed, name)})
 
 
-def require_same_parts(pinned_settings: dict[str, Any], config: TrainConfig, parts: OwnParts, out: object) -> None:
+def require_same_parts(pinned_settings: dict[str, Any], config: TrainConfig, parts: CustomParts, out: object) -> None:
     """Raises unless a resumed run is given custom towers, or a custom loss, exactly if it began with them."""
-    is_given = {OWN_TOWERS: isinstance(config.model.name, PythonTowers), OWN_LOSS: bool(parts.loss)}
-    for key, argument in ((OWN_TOWERS, "towers="), (OWN_LOSS, "loss=")):
+    is_given = {CUSTOM_TOWERS: isinstance(config.model.name, PythonTowers), CUSTOM_LOSS: bool(parts.loss)}
+    for key, argument in ((CUSTOM_TOWERS, "towers="), (CUSTOM_LOSS, "loss=")):
         require(
             is_given[key] or key not in pinned_settings,
             f"{out} holds a run with {argument} of its own. Resume it from Python: dsclip.fit(config, {argument}...)",
@@ -135,10 +135,10 @@ def require_same_signatures(
 ) -> None:
     """Raises if the custom towers or loss of a resumed run give other results than when it began."""
     changed_parts = []
-    if isinstance(model, OwnModel):
-        changed_parts += [f"the {side} tower" for side in model.changed_towers(pinned_settings[OWN_TOWERS])]
-    if OWN_LOSS in signatures and not np.allclose(
-        signatures[OWN_LOSS], pinned_settings[OWN_LOSS], rtol=1e-4, atol=1e-6
+    if isinstance(model, CustomModel):
+        changed_parts += [f"the {side} tower" for side in model.changed_towers(pinned_settings[CUSTOM_TOWERS])]
+    if CUSTOM_LOSS in signatures and not np.allclose(
+        signatures[CUSTOM_LOSS], pinned_settings[CUSTOM_LOSS], rtol=1e-4, atol=1e-6
     ):
         changed_parts.append("the loss")
     require(
@@ -155,7 +155,9 @@ def _require_seeded(transform: Transform) -> None:
     """
     image: Image.Image = probe.images()[0]
     for seed in range(AUGMENTATION_TRIALS):
-        first_pixels, second_pixels = (transform.augmented(image.copy(), random.Random(seed)) for _ in range(2))
+        first_pixels, second_pixels = (
+            transform.apply_with_user_augmentation(image.copy(), random.Random(seed)) for _ in range(2)
+        )
         require(
             np.array_equal(first_pixels, second_pixels),
             "augment= gives another image when it is called again under the same seed, so a run could not repeat it.\n"

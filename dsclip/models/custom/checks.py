@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
+from dsclip.models.custom.model import CustomModel, probe_inputs
 from dsclip.models.formats import probe
-from dsclip.models.own.model import OwnModel, probe_inputs
 from dsclip.models.towers.pair import SIDES, Towers
-from dsclip.utils.seeds import seeded, seeded_everywhere
+from dsclip.utils.seeds import seeded, seeded_host_generators
 
 EMBEDDING_TOLERANCE = 1e-4
 """Unit-length embeddings that differ only by the order of fp32 sums are closer than this."""
@@ -22,16 +22,16 @@ BRANCH_TRIALS = 4
 _CPU = torch.device("cpu")
 
 
-def _training_towers(model: OwnModel) -> Towers:
+def _training_towers(model: CustomModel) -> Towers:
     """Returns the towers in training mode, except for BatchNorm, whose statistics no check may change."""
     towers = model.towers()
-    for norm in model.moving_norms():
+    for norm in model.updating_batch_norms():
         norm.eval()
     return towers
 
 
 @torch.no_grad()
-def require_exact_replay(model: OwnModel) -> None:
+def require_exact_replay(model: CustomModel) -> None:
     """Raises UserError unless a row's embedding depends only on that row and on torch's random state.
 
     The gradient cache needs that, since it runs each chunk twice.
@@ -41,15 +41,15 @@ def require_exact_replay(model: OwnModel) -> None:
         _require_independent_rows(model, side, inputs)
 
 
-def _require_no_state(model: OwnModel, side: str, inputs: Tensor) -> None:
+def _require_no_state(model: CustomModel, side: str, inputs: Tensor) -> None:
     """Raises UserError if the tower changes a buffer, draws from another generator than torch's, or varies by call."""
     towers, module = _training_towers(model), model.module(side)
     buffers_before = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    with seeded_everywhere(0):
+    with seeded_host_generators(0):
         states_before = _python_and_numpy_random_states()
         first = towers(side, inputs)
         uses_other_generators = _python_and_numpy_random_states() != states_before
-    with seeded_everywhere(0):
+    with seeded_host_generators(0):
         second = towers(side, inputs)
     changed_buffers = [
         name
@@ -76,7 +76,7 @@ def _python_and_numpy_random_states() -> tuple[Any, ...]:
     return random.getstate(), keys.tobytes(), position
 
 
-def _require_independent_rows(model: OwnModel, side: str, inputs: Tensor) -> None:
+def _require_independent_rows(model: CustomModel, side: str, inputs: Tensor) -> None:
     """Raises UserError if a row's embedding changes with the other rows of its chunk, in training or in evaluation."""
     towers = _training_towers(model)
 
@@ -96,7 +96,7 @@ def _require_independent_rows(model: OwnModel, side: str, inputs: Tensor) -> Non
     )
 
 
-def require_new_modules(model: OwnModel, second_model: OwnModel) -> None:
+def require_new_modules(model: CustomModel, second_model: CustomModel) -> None:
     """Raises UserError if two calls of the user's `towers` function gave models that share a parameter."""
     require(
         set(model.clip.parameters()).isdisjoint(second_model.clip.parameters()),
@@ -105,7 +105,7 @@ def require_new_modules(model: OwnModel, second_model: OwnModel) -> None:
     )
 
 
-def require_same_on_all_ranks(model: OwnModel, comm: Comm) -> None:
+def require_same_on_all_ranks(model: CustomModel, comm: Comm) -> None:
     """Raises UserError unless all ranks built the same weights. Every rank must call it.
 
     It compares each tensor's sums within a tolerance, since machines may round random weights differently.
@@ -174,7 +174,7 @@ class _LayerOrderGuard:
 
 
 @torch.no_grad()
-def forbid_branches(model: OwnModel, stage: int) -> None:
+def forbid_branches(model: CustomModel, stage: int) -> None:
     """Refuses towers that choose their layers by the data or at random. `stage` is the run's ZeRO stage.
 
     It tries a few inputs now, and leaves hooks on the towers that raise UserError if they branch later.

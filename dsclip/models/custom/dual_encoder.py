@@ -75,7 +75,9 @@ class PythonTowers(str):
     """A saved model or a checkpoint to take the weights from."""
 
     @classmethod
-    def of(cls, build: Callable[[], DualEncoder], seed: int = 0, folder: str | None = None) -> "PythonTowers":
+    def from_function(
+        cls, build: Callable[[], DualEncoder], seed: int = 0, folder: str | None = None
+    ) -> "PythonTowers":
         """Returns the name for the towers that `build` makes: `folder` if it is given, and otherwise a fixed label."""
         is_function = callable(build) and not isinstance(build, nn.Module)
         require(

@@ -18,14 +18,14 @@ A store without this folder is never removed.
 
 
 @dataclass(frozen=True)
-class Shelf:
+class StoreCache:
     """A folder of embedding stores, from which the least recently used are evicted."""
 
     folder: Path
     limit: int
     """The size in bytes above which stores are evicted."""
 
-    def use(self, store: Path, run: Path) -> None:
+    def record_use(self, store: Path, run: Path) -> None:
         """Records that a run needs this store. Then evicts the least recently used stores that exceed the limit.
 
         A store stays as long as any run that has used it is unfinished.

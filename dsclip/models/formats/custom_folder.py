@@ -6,14 +6,14 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from dsclip.errors import UserError, library_call, require
+from dsclip.errors import UserError, as_user_error, require
 from dsclip.models.formats.open_clip_folder import write_tensors
 from dsclip.models.model import Model, Weights
-from dsclip.models.names import OWN_TOWERS_FILE
+from dsclip.models.names import CUSTOM_TOWERS_FILE
 from dsclip.models.towers.pair import SIDES
-from dsclip.storage.checkpoint import MANIFEST, Checkpoint, Damaged
+from dsclip.storage.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from dsclip.storage.run_folder import PROBE_FILE, read_json
-from dsclip.utils.files import drafted
+from dsclip.utils.files import atomic_write
 
 FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
@@ -32,18 +32,18 @@ In `model.safetensors`, the image tower's tensors have the prefix `visual.`, and
 """
 
 
-def describe(folder: Path, model: Any) -> None:
-    """Writes all but the weights of an `OwnModel`: its seed, loss, preprocessing and the signatures of its code."""
+def write_description(folder: Path, model: Any) -> None:
+    """Writes all but the weights of a `CustomModel`: its seed, loss, preprocessing and the signatures of its code."""
     signatures = {side: model.code_signature(side) for side in SIDES}
     description = {"format": FORMAT, "seed": model.seed, "loss": model.loss, "preprocess": model.preprocess}
-    (folder / OWN_TOWERS_FILE).write_text(json.dumps(description | {"signatures": signatures}, indent=1))
+    (folder / CUSTOM_TOWERS_FILE).write_text(json.dumps(description | {"signatures": signatures}, indent=1))
 
 
 def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, Any]) -> None:
     """Writes the model with these weights. `probe_record` is saved too, so that the folder can be checked later."""
-    with drafted(folder) as draft:
+    with atomic_write(folder) as draft:
         draft.mkdir()
-        describe(draft, model)
+        write_description(draft, model)
         write_tensors(draft / WEIGHTS_FILE, weights)
         (draft / PROBE_FILE).write_text(json.dumps(probe_record))
         if not (folder / "README.md").exists():  # the user may have written in it
@@ -51,12 +51,12 @@ def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, 
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """Returns what `describe` wrote into a model's folder or a checkpoint.
+    """Returns what `write_description` wrote into a model's folder or a checkpoint.
 
     Raises UserError if the folder has no such description.
     """
-    description = read_json(folder / OWN_TOWERS_FILE)
-    model_subfolders = [str(path.parent) for path in sorted(folder.glob(f"*/{OWN_TOWERS_FILE}"))]
+    description = read_json(folder / CUSTOM_TOWERS_FILE)
+    model_subfolders = [str(path.parent) for path in sorted(folder.glob(f"*/{CUSTOM_TOWERS_FILE}"))]
     advice = f"Name {' or '.join(model_subfolders)}." if model_subfolders else "For any other model, leave towers= out."
     require(description, f"{folder} is no model or checkpoint that was saved from towers=. {advice}")
     return description
@@ -65,11 +65,11 @@ def read_description(folder: Path) -> dict[str, Any]:
 def read_weights(folder: Path) -> Weights:
     """Returns the weights in a model's folder or in a checkpoint."""
     if not (folder / MANIFEST).is_file():
-        with library_call(f"{folder / WEIGHTS_FILE} could not be read"):
+        with as_user_error(f"{folder / WEIGHTS_FILE} could not be read"):
             return load_file(folder / WEIGHTS_FILE)
     try:
         checkpoint = Checkpoint(folder)
         checkpoint.verify()
-    except Damaged as error:
+    except DamagedCheckpoint as error:
         raise UserError(f"The checkpoint {folder} cannot be used: {error}.") from None
     return checkpoint.tensors("weights")

@@ -25,25 +25,25 @@ from dsclip.data.read.synthetic import Synthetic
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
-from dsclip.utils.units import counted
+from dsclip.utils.units import pluralize
 
 HELD_OUT_FRACTION, MAX_HELD_OUT = 0.2, 2_000
 """How many training samples are held out where the same images are given for training and for scores."""
-MOST_ROWS_AN_IMAGE = 10
+MAX_TRAINING_TO_SCORED_RATIO = 10
 """Training data that is more than this many times the size of the scored data cannot be mostly copies of it."""
 PROBED_SAMPLES, PROBED_PARTS = 64, 8
 SUSPICIOUS_FRACTION = 0.25
 """If this fraction of the probed training samples are copies of scored images, all the samples are compared."""
-QUICKLY_SEARCHED = 100_000
+MAX_QUICK_SEARCH_SAMPLES = 100_000
 """Searching more training samples than this for copies takes long enough for the user to be told."""
 
 
 @dataclass(frozen=True)
-class History:
+class TrainingHistory:
     """What is known about which images a model has been trained on."""
 
     held_out: list[int] = field(default_factory=list)
-    """The digests of the images that were taken out of its training data, as in `Sides.held_out`."""
+    """The digests of the images that were taken out of its training data, as in `TrainEvalData.held_out`."""
     trained_on: Collection[int] = ()
     """The digests of images that are known to have been trained on."""
     protected: Collection[int] = ()
@@ -51,7 +51,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Sides:
+class TrainEvalData:
     """The data to train on, the data for retrieval scores, and the data for zero-shot classification."""
 
     training: Dataset | None
@@ -61,23 +61,23 @@ class Sides:
     """The digests of the images that were taken out of training, since they were given for scores too."""
     left_out: list[dict[str, Any]] = field(default_factory=list)
     """For each image that was taken out of the scores: its digest as "image", its "source" and its "key"."""
-    images: ScoredImages | None = None
-    """The digests and thumbnails of the scored images, once `with_images` has read them."""
+    scored_images: ScoredImages | None = None
+    """The digests and thumbnails of the scored images, once `with_scored_images` has read them."""
 
     def scored_sources(self) -> list[SourceSpec]:
         """Returns the validation sources, followed by the classification sources."""
         return [source for dataset in (self.validation, self.classification) if dataset for source in dataset.sources]
 
-    def scored(self) -> Dataset | None:
+    def scored_dataset(self) -> Dataset | None:
         """Returns all the scored sources as one data set, or None if nothing is scored."""
         return _dataset_or_none(self.scored_sources())
 
-    def with_images(self, config: DataConfig, comm: Comm) -> "Sides":
-        """Returns this data with `images` filled in, if anything is scored. Every rank must call it."""
-        dataset = self.scored()
-        if self.images or not dataset:
+    def with_scored_images(self, config: DataConfig, comm: Comm) -> "TrainEvalData":
+        """Returns this data with `scored_images` filled in, if anything is scored. Every rank must call it."""
+        dataset = self.scored_dataset()
+        if self.scored_images or not dataset:
             return self
-        return replace(self, images=ScoredImages.of(dataset, config, comm))
+        return replace(self, scored_images=ScoredImages.of(dataset, config, comm))
 
 
 def _dataset_or_none(sources: list[SourceSpec]) -> Dataset | None:
@@ -95,14 +95,14 @@ def _given_class_names(training: Dataset) -> dict[str, str]:
     return names
 
 
-def find_sides(
+def find_train_eval_data(
     config: DataConfig,
     scoring: EvalConfig,
     comm: Comm,
     scope: str | None = None,
     trust_counts: bool = True,
     pixel_range: PixelRange | None = None,
-) -> Sides:
+) -> TrainEvalData:
     """Resolves the data that the flags name, without looking for overlap. Every rank must call it.
 
     `pixel_range` is the model's, if it was trained on images of more than 8 bits. `Resolver` explains the rest.
@@ -124,38 +124,38 @@ def find_sides(
     if training and config.val_fraction:
         training, held_out_sources = hold_out_fraction(training, config, comm)
         validation = [*validation, *held_out_sources]
-    return Sides(training, _dataset_or_none(validation), _dataset_or_none(classification))
+    return TrainEvalData(training, _dataset_or_none(validation), _dataset_or_none(classification))
 
 
-def open_sides(
+def open_train_eval_data(
     config: DataConfig,
     scoring: EvalConfig,
     comm: Comm,
     trust_counts: bool = True,
     pixel_range: PixelRange | None = None,
-) -> Sides:
+) -> TrainEvalData:
     """Resolves the data of a new run, and divides it if it is mostly the same images twice. Every rank must call it."""
-    datasets = find_sides(config, scoring, comm, trust_counts=trust_counts, pixel_range=pixel_range)
-    return before_training(datasets, config, comm)
+    datasets = find_train_eval_data(config, scoring, comm, trust_counts=trust_counts, pixel_range=pixel_range)
+    return split_shared_images(datasets, config, comm)
 
 
 def open_for_training(
     config: DataConfig, scoring: EvalConfig, comm: Comm, pixel_range: PixelRange | None = None
-) -> Sides:
+) -> TrainEvalData:
     """Opens the data of a new run, with built-in synthetic images if the flags give none to train on."""
-    return or_synthetic(open_sides(config, scoring, comm, pixel_range=pixel_range))
+    return with_synthetic_fallback(open_train_eval_data(config, scoring, comm, pixel_range=pixel_range))
 
 
-def or_synthetic(datasets: Sides) -> Sides:
+def with_synthetic_fallback(datasets: TrainEvalData) -> TrainEvalData:
     """Returns the data unchanged if it has training data, and otherwise with built-in synthetic images."""
     if datasets.training:
         return datasets
     notice("No --data.train was given, so this run uses built-in synthetic images.")
     validation = datasets.validation or Dataset([Synthetic(validation=True)])
-    return Sides(Dataset([Synthetic()]), validation, datasets.classification)
+    return TrainEvalData(Dataset([Synthetic()]), validation, datasets.classification)
 
 
-def before_training(datasets: Sides, config: DataConfig, comm: Comm) -> Sides:
+def split_shared_images(datasets: TrainEvalData, config: DataConfig, comm: Comm) -> TrainEvalData:
     """Divides the shared images between training and scores, if most training samples are copies of scored images.
 
     Otherwise the data stays as it is, and the loader skips the copies. This is for a run that has not trained yet.
@@ -167,7 +167,7 @@ def before_training(datasets: Sides, config: DataConfig, comm: Comm) -> Sides:
         for source in datasets.scored_sources()
         if not (config.val_fraction and source.name.endswith(HELD_OUT_SUFFIX))
     ]
-    if not training or len(training) > MOST_ROWS_AN_IMAGE * sum(map(len, given_sources)):
+    if not training or len(training) > MAX_TRAINING_TO_SCORED_RATIO * sum(map(len, given_sources)):
         return datasets
 
     def are_most_of_training(copies: Copies) -> bool:
@@ -175,17 +175,17 @@ def before_training(datasets: Sides, config: DataConfig, comm: Comm) -> Sides:
 
     copies: Copies = {}
     for source in given_sources:
-        if overlap.is_read_from(source, training):
+        if overlap.shares_files_with(source, training):
             copies |= overlap.exact_copies(source, training, config, comm)
     if not are_most_of_training(copies):
         # Finding resized or re-encoded copies takes decoding, so a few samples are probed first.
-        datasets = datasets.with_images(config, comm)
-        assert datasets.images
+        datasets = datasets.with_scored_images(config, comm)
+        assert datasets.scored_images
         probed_numbers = overlap.spread_sample_numbers(training, PROBED_SAMPLES, PROBED_PARTS)
-        probed_copies = datasets.images.copies_in(training, config, comm, probed_numbers)
+        probed_copies = datasets.scored_images.copies_in(training, config, comm, probed_numbers)
         if _sample_count(probed_copies) < SUSPICIOUS_FRACTION * len(probed_numbers):
             return datasets
-        copies = datasets.images.copies_in(training, config, comm)
+        copies = datasets.scored_images.copies_in(training, config, comm)
     return _divide(datasets, copies, config, comm) if are_most_of_training(copies) else datasets
 
 
@@ -194,7 +194,7 @@ def _sample_count(copies: Copies) -> int:
     return len(set().union(*copies.values()))
 
 
-def _divide(datasets: Sides, copies: Copies, config: DataConfig, comm: Comm) -> Sides:
+def _divide(datasets: TrainEvalData, copies: Copies, config: DataConfig, comm: Comm) -> TrainEvalData:
     """Takes some of the shared images out of training, and the rest of them out of the scores.
 
     A scored source that shares few images with training stays whole.
@@ -203,7 +203,7 @@ def _divide(datasets: Sides, copies: Copies, config: DataConfig, comm: Comm) -> 
     assert training
     copies_of_source: dict[int, Copies] = {}
     for source_index, source in enumerate(datasets.scored_sources()):
-        digests = overlap.digests_of(source, config, comm).tolist()
+        digests = overlap.source_digests(source, config, comm).tolist()
         source_copies = {image: copies[image] for image in digests if image in copies}
         if _sample_count(source_copies) > HELD_OUT_FRACTION * len(training):
             copies_of_source[source_index] = source_copies
@@ -243,7 +243,9 @@ def _choose_held_out_samples(copies_of_sources: list[Copies], total_budget: int)
     return numbers
 
 
-def after_training(datasets: Sides, history: History, config: DataConfig, comm: Comm) -> Sides:
+def exclude_trained_images(
+    datasets: TrainEvalData, history: TrainingHistory, config: DataConfig, comm: Comm
+) -> TrainEvalData:
     """Takes the images that a model has been trained on out of the scores. Every rank must call it.
 
     `history` names some of them. If `datasets` has training data, that is also searched for copies of the images in
@@ -253,7 +255,7 @@ def after_training(datasets: Sides, history: History, config: DataConfig, comm: 
     if datasets.training and history.held_out:
         datasets = _drop_from_training(datasets, history.held_out, config, comm)
     if history.trained_on:
-        source_indices = unprotected(datasets, history, config, comm)
+        source_indices = unprotected_sources(datasets, history, config, comm)
         datasets = _drop_from_scores(datasets, dict.fromkeys(source_indices, history.trained_on), config, comm)
     left_out_before_search = len(datasets.left_out)
 
@@ -261,12 +263,12 @@ def after_training(datasets: Sides, history: History, config: DataConfig, comm: 
         # First the copies with the same bytes, which are found without decoding.
         exact_copies = {
             source_index: overlap.exact_copies(source, training, config, comm)
-            for source_index, source in unprotected(datasets, history, config, comm).items()
-            if overlap.is_read_from(source, training) and len(training) <= overlap.MAX_COMPARED_BY_BYTES
+            for source_index, source in unprotected_sources(datasets, history, config, comm).items()
+            if overlap.shares_files_with(source, training) and len(training) <= overlap.MAX_COMPARED_BY_BYTES
         }
         datasets = _drop_from_scores(datasets, exact_copies, config, comm)
-        if sources := unprotected(datasets, history, config, comm):
-            if len(training) > QUICKLY_SEARCHED:
+        if sources := unprotected_sources(datasets, history, config, comm):
+            if len(training) > MAX_QUICK_SEARCH_SAMPLES:
                 notice(
                     f"All {len(training):,} training samples are now read once, to find copies of the images in "
                     f"{', '.join(source.name for source in sources.values())}, which training did not know of."
@@ -279,12 +281,14 @@ def after_training(datasets: Sides, history: History, config: DataConfig, comm: 
         notice(f"Every image of {source.location} has been trained on, so it gets no score.")
     if datasets.scored_sources() and len(datasets.left_out) > left_out_before_search:
         example = "{key} in {source}".format_map(datasets.left_out[-1])
-        image_count = counted(len(datasets.left_out), "image")
+        image_count = pluralize(len(datasets.left_out), "image")
         notice(f"The scores leave out {image_count} that training has had, such as {example}.")
     return datasets
 
 
-def unprotected(datasets: Sides, history: History, config: DataConfig, comm: Comm) -> dict[int, SourceSpec]:
+def unprotected_sources(
+    datasets: TrainEvalData, history: TrainingHistory, config: DataConfig, comm: Comm
+) -> dict[int, SourceSpec]:
     """Returns the scored sources whose copies training did not skip, by their indices in `scored_sources()`.
 
     Every rank must call it.
@@ -292,11 +296,11 @@ def unprotected(datasets: Sides, history: History, config: DataConfig, comm: Com
     return {
         source_index: source
         for source_index, source in enumerate(datasets.scored_sources())
-        if overlap.fingerprint(overlap.digests_of(source, config, comm)) not in history.protected
+        if overlap.fingerprint(overlap.source_digests(source, config, comm)) not in history.protected
     }
 
 
-def _emptied_sources(before: Sides, after: Sides) -> list[SourceSpec]:
+def _emptied_sources(before: TrainEvalData, after: TrainEvalData) -> list[SourceSpec]:
     """Returns the scored sources of `before` that have no images left in `after`."""
     emptied = []
     for old, new in ((before.validation, after.validation), (before.classification, after.classification)):
@@ -306,7 +310,7 @@ def _emptied_sources(before: Sides, after: Sides) -> list[SourceSpec]:
     return emptied
 
 
-def _drop_from_training(datasets: Sides, digests: list[int], config: DataConfig, comm: Comm) -> Sides:
+def _drop_from_training(datasets: TrainEvalData, digests: list[int], config: DataConfig, comm: Comm) -> TrainEvalData:
     """Returns the data without the training samples whose images have these digests, which become `held_out`."""
     training = datasets.training
     assert training
@@ -318,18 +322,18 @@ def _drop_from_training(datasets: Sides, digests: list[int], config: DataConfig,
 
 
 def _drop_from_scores(
-    datasets: Sides, digests_to_drop: Mapping[int, Collection[int]], config: DataConfig, comm: Comm
-) -> Sides:
+    datasets: TrainEvalData, digests_to_drop: Mapping[int, Collection[int]], config: DataConfig, comm: Comm
+) -> TrainEvalData:
     """Returns the data without some scored images, which are added to `left_out`.
 
     `digests_to_drop` maps a source's index in `scored_sources()` to the digests of the images to take out of it.
     """
     sources, left_out = datasets.scored_sources(), list(datasets.left_out)
     for source_index, unwanted_digests in digests_to_drop.items():
-        digests = overlap.digests_of(sources[source_index], config, comm).tolist()
+        digests = overlap.source_digests(sources[source_index], config, comm).tolist()
         if numbers := [number for number, image in enumerate(digests) if image in unwanted_digests]:
             with closing(Dataset([sources[source_index]])) as dataset:
-                left_out += [{"image": digests[number]} | dataset.name(number) for number in numbers]
+                left_out += [{"image": digests[number]} | dataset.source_and_key(number) for number in numbers]
                 (sources[source_index],) = subset(dataset, numbers, complement=True)
     if len(left_out) == len(datasets.left_out):
         return datasets
@@ -339,13 +343,13 @@ def _drop_from_scores(
         validation=_dataset_or_none(sources[:validation_count]),
         classification=_dataset_or_none(sources[validation_count:]),
         left_out=left_out,
-        images=None,
+        scored_images=None,
     )
 
 
-def count_copies(datasets: Sides, config: DataConfig, comm: Comm) -> int:
+def count_copies(datasets: TrainEvalData, config: DataConfig, comm: Comm) -> int:
     """Returns how many training samples a run would skip as copies. It decodes them all. Every rank must call it."""
-    scored_images = datasets.with_images(config, comm).images
+    scored_images = datasets.with_scored_images(config, comm).scored_images
     if not scored_images or not datasets.training:
         return 0
     return _sample_count(scored_images.copies_in(datasets.training, config, comm))

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsclip.config.values import listed
+from dsclip.config.values import as_list
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.read.reading import split_options
+from dsclip.data.read.source_options import parse_source
 from dsclip.migrate.models import towers_of_old_index
 from dsclip.models.formats.fingerprint import fingerprints
 from dsclip.models.model import Model
@@ -14,7 +14,9 @@ from dsclip.storage.index_folder import IndexFolder
 from dsclip.utils.redaction import PIPE, is_remote, public_name
 
 
-def same_towers(model: Model, manifest: dict[str, Any], model_fingerprints: dict[str, str] | None = None) -> set[str]:
+def matching_towers(
+    model: Model, manifest: dict[str, Any], model_fingerprints: dict[str, str] | None = None
+) -> set[str]:
     """Returns the sides on which the model has the same tower as the one that made the index.
 
     Pass `model_fingerprints` if they have been computed already.
@@ -26,7 +28,7 @@ def same_towers(model: Model, manifest: dict[str, Any], model_fingerprints: dict
 
 
 def is_same_model(matching_sides: set[str], manifest: dict[str, Any]) -> bool:
-    """Whether a model is the one that made the index, given what `same_towers` returned for it.
+    """Whether a model is the one that made the index, given what `matching_towers` returned for it.
 
     An old index has one key for both towers, so any match there is a match of the whole model.
     """
@@ -46,14 +48,14 @@ def working_folder(index: IndexFolder) -> str:
         depth = len(index_parts) - len(relative_parts)
         if index_parts[depth:] == tuple(relative_parts):
             moved = str(Path(*index_parts[:depth]))
-            source_names = (split_options(source)[0] for source in listed(index.manifest["data"]["train"]))
+            source_names = (parse_source(source)[0] for source in as_list(index.manifest["data"]["train"]))
             sources_exist = (os.path.exists(_canonical_location(name, moved)) for name in source_names)
             if not recorded.is_dir() or all(sources_exist):
                 return moved
     return str(recorded) if recorded.is_dir() else os.getcwd()
 
 
-def places(out: Path) -> dict[str, Any]:
+def working_folder_entries(out: Path) -> dict[str, Any]:
     """Returns the manifest's entries from which `working_folder` later finds the current folder.
 
     `out` is the index's folder.
@@ -85,7 +87,7 @@ class _Selection(NamedTuple):
 def _selections(sources: list[str], base_folder: str) -> set[_Selection]:
     """Returns what each source selects. `sources` are values of --data.train, relative to `base_folder`."""
     selections = set()
-    for name, options in map(split_options, sources):
+    for name, options in map(parse_source, sources):
         filters = [(option, options[option]) for option in ("split", "ignore") if options.get(option, "all") != "all"]
         selections.add(_Selection(_canonical_location(name, base_folder), tuple(filters)))
     return selections
@@ -97,7 +99,7 @@ def is_same_collection(index: IndexFolder, sources: list[str], dataset: Dataset)
     They may name more than that, and some files may have been deleted since.
     """
     old_folder, new_folder = working_folder(index), os.getcwd()
-    old_selections = _selections(listed(index.manifest["data"]["train"]), old_folder)
+    old_selections = _selections(as_list(index.manifest["data"]["train"]), old_folder)
     new_selections = _selections(sources, new_folder)
     new_locations = {selection.location for selection in new_selections}
     for location, _ in old_selections - new_selections:

@@ -30,7 +30,7 @@ MAX_SHORTFALL = 30
 """The `shortfall` at which a run counts as forgetting. A large setback reaches it soon, and a small one late."""
 
 
-class Trouble(Enum):
+class Divergence(Enum):
     """The ways in which a run diverges."""
 
     NOT_FINITE = auto()
@@ -39,7 +39,7 @@ class Trouble(Enum):
 
 
 @dataclass
-class Vitals:
+class HealthState:
     """A summary of a run's metrics so far, from which its health is judged."""
 
     chance_loss: float
@@ -65,7 +65,7 @@ class Vitals:
     image_size: int | None = None
 
     @classmethod
-    def replay(cls, rows: Iterable[dict[str, Any]], candidates: float, sums_positives: bool = False) -> "Vitals":
+    def replay(cls, rows: Iterable[dict[str, Any]], candidates: float, sums_positives: bool = False) -> "HealthState":
         """Returns the state after these rows of metrics.jsonl. An image chooses among at most `candidates` captions."""
         state = cls(math.log(candidates), sums_positives)
         for row in rows:
@@ -137,14 +137,14 @@ class Vitals:
         return self.last_step + 1 - self.unhealthy_steps
 
     @property
-    def trouble(self) -> Trouble | None:
+    def divergence(self) -> Divergence | None:
         """The way in which the run has diverged, once a symptom has lasted too long to be noise. Otherwise None."""
         if self.not_finite_steps >= MIN_STEPS:
-            return Trouble.NOT_FINITE
+            return Divergence.NOT_FINITE
         had_begun_to_learn = self.best_margin >= CHANCE_MARGIN and self.first_unhealthy_step > EARLY_STEPS
         collapse_limit = MIN_STEPS if self.has_learnt or had_begun_to_learn else EARLY_COLLAPSE_STEPS
         if self.collapsed_steps >= collapse_limit:
-            return Trouble.COLLAPSED
+            return Divergence.COLLAPSED
         if self.unhealthy_steps >= MIN_STEPS and self.shortfall >= MAX_SHORTFALL:
-            return Trouble.FORGETTING
+            return Divergence.FORGETTING
         return None

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dsclip.config import TrainConfig
-from dsclip.engine.json.batch_sizes import ACCUMULATION, MICRO
+from dsclip.engine.json.batch_sizes import ACCUMULATION_KEY, MICRO_BATCH_KEY
 from dsclip.errors import UserError
 from dsclip.memory.chunking_file import ChunkingFile
 from dsclip.memory.estimate import term_update_bytes
 from dsclip.memory.rehearsal import Peaks, rehearse
 from dsclip.models.model import Model
-from dsclip.step.out_of_memory import LESS_STATE, OutOfMemory, agreement, around_forward
+from dsclip.step.out_of_memory import SMALLER_STATE_ADVICE, OutOfMemory, sync_after_forward, sync_out_of_memory
 from dsclip.step.passes.chunks import Chunking
 from dsclip.step.passes.staging import finish_gathering
 from dsclip.step.step import Step
@@ -50,7 +50,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-class Fitting:
+class OutOfMemoryRetry:
     """Runs steps and evaluations, and repeats each with leaner chunks if it runs out of memory."""
 
     def __init__(self, step: Step, config: TrainConfig, model: Model, folder: run_folder.RunFolder) -> None:
@@ -61,10 +61,10 @@ class Fitting:
         settings = step.engine.settings
         # A change to any of these makes the recorded chunks obsolete.
         flags = [config.memory, dataclasses.asdict(config.step)]
-        settings_key = stored_key(settings.written, settings.world, model.architecture, flags, step.comm.device.type)
+        settings_key = stored_key(settings.user_json, settings.world, model.architecture, flags, step.comm.device.type)
         self._chunking_file = ChunkingFile(folder.path / run_folder.CHUNKING, settings_key, step.comm)
         if self._chunking_file.chunking:
-            step.use(self._chunking_file.chunking)
+            step.set_chunking(self._chunking_file.chunking)
             notice(
                 f"This run ran out of memory, so this start uses {step.chunking.describe()}. "
                 f"To undo: rm {self._chunking_file.path}"
@@ -87,7 +87,7 @@ class Fitting:
             step, engine = self._step, self._step.engine
             optimizer_bytes = self._peaks.later_update if engine.updates else self._peaks.first_update
             term_bytes = term_update_bytes(engine.settings, step.workload)
-            with step.phase("update"), agreement(step.comm):
+            with step.phase("update"), sync_out_of_memory(step.comm):
                 torch.empty(max(optimizer_bytes, term_bytes), dtype=torch.uint8, device=step.comm.device)
 
     def step(self, action: Callable[[], Result]) -> Result:
@@ -116,7 +116,7 @@ class Fitting:
                     f"Or choose smaller chunks yourself: {self._micro_batch_advice()}"
                 )
             self._step.abandon()
-            self._step.use(leaner)
+            self._step.set_chunking(leaner)
             release_memory()
             notice(f"{outcome.headline} Doing it again in {leaner.describe()}. The gradient is the same.")
         return outcome
@@ -126,7 +126,7 @@ class Fitting:
         step = self._step
 
         def encode(side: str, inputs: Tensor) -> Tensor:
-            with around_forward(step.engine, step.comm):
+            with sync_after_forward(step.engine, step.comm):
                 return step.engine.encode(side, inputs)
 
         def action() -> Result:
@@ -159,7 +159,7 @@ class Fitting:
     def _raise_at_leanest_chunking(self, failure: OutOfMemory) -> NoReturn:
         cause = self._step.workload.chunk_dependence
         if not cause or self._step.chunking.image_chunk == 1:
-            raise UserError(f"{failure.headline} No chunks are leaner than these.\n{LESS_STATE}")
+            raise UserError(f"{failure.headline} No chunks are leaner than these.\n{SMALLER_STATE_ADVICE}")
         raise UserError(
             f"{failure.headline}\nWith {cause}, a smaller micro batch changes the result, so dsclip will not "
             f"choose it.\nTo go on, {self._micro_batch_advice()}"
@@ -170,4 +170,6 @@ class Fitting:
         local_batch = self._step.engine.settings.local_batch
         limit = self._step.chunking.halved().image_chunk
         micro_batch = next(size for size in range(limit, 0, -1) if local_batch % size == 0)
-        return f'set "{MICRO}" to {micro_batch} in the DeepSpeed JSON, and any "{ACCUMULATION}" to "auto".'
+        return (
+            f'set "{MICRO_BATCH_KEY}" to {micro_batch} in the DeepSpeed JSON, and any "{ACCUMULATION_KEY}" to "auto".'
+        )

@@ -15,7 +15,7 @@ from dsclip.models.towers.tower import ConstantBuffers
 START_TEMPERATURE = 0.07
 
 
-class OwnClip(nn.Module):
+class CustomClip(nn.Module):
     """Holds a user's towers with the logit scale and bias, under the attribute names that open_clip uses."""
 
     def __init__(self, image: nn.Module, text: nn.Module) -> None:
@@ -70,14 +70,14 @@ def _forward(module: nn.Module, constant_buffers: ConstantBuffers, inputs: Tenso
         return module(inputs)
 
 
-class OwnImageTower(ImageTower):
+class CustomImageTower(ImageTower):
     """A user's image module. It gets normalised pixels, N x 3 x H x W."""
 
     def __init__(self, module: nn.Module, preprocess: dict[str, Any]) -> None:
         super().__init__(visual=None, preprocess=preprocess)
         self.module, self._constants = module, ConstantBuffers(module)
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         _set_checkpointing(self.module, block_fraction > 0)
 
@@ -86,14 +86,14 @@ class OwnImageTower(ImageTower):
         return _forward(self.module, self._constants, images)
 
 
-class OwnTextTower(TextTower):
+class CustomTextTower(TextTower):
     """A user's text module. It gets every caption at full length, since the padding may affect its output."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module, self._constants = module, ConstantBuffers(module)
 
-    def checkpoint(self, block_fraction: float) -> None:
+    def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         _set_checkpointing(self.module, block_fraction > 0)
 

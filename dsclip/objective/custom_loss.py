@@ -9,18 +9,18 @@ from torch import Tensor
 
 from dsclip.errors import require
 from dsclip.objective.tiles import LossAndGradients, strict_fp32
-from dsclip.utils.seeds import seeded, seeded_everywhere
+from dsclip.utils.seeds import seeded, seeded_host_generators
 
-OwnLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
+CustomLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes the global batch's image embeddings, its text embeddings and the logit scale, and returns a scalar."""
 PROBED_PAIRS, PROBED_SCALE = 256, 14.0
 """The batch size and the logit scale at which a loss's signature is taken."""
 
 
-def differentiate(loss: OwnLoss, images: Tensor, texts: Tensor, scale: Tensor, seed: int = 0) -> LossAndGradients:
+def differentiate(loss: CustomLoss, images: Tensor, texts: Tensor, scale: Tensor, seed: int = 0) -> LossAndGradients:
     """Returns the loss and its gradients, in fp32. A loss that draws random numbers gets the same ones for a `seed`."""
     inputs = [tensor.detach().requires_grad_() for tensor in (images, texts, scale)]
-    with strict_fp32(images.device), torch.enable_grad(), seeded_everywhere(seed), seeded(seed, images.device):
+    with strict_fp32(images.device), torch.enable_grad(), seeded_host_generators(seed), seeded(seed, images.device):
         value = loss(*(tensor.clone() for tensor in inputs))  # The loss may change its inputs in place.
         is_scalar = isinstance(value, Tensor) and value.numel() == 1
         result_description = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
@@ -53,7 +53,7 @@ def _leaves(value: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def signature(loss: OwnLoss, batch: int, width: int, device: torch.device) -> list[float]:
+def signature(loss: CustomLoss, batch: int, width: int, device: torch.device) -> list[float]:
     """Returns the loss's value and the sizes of its gradients on fixed embeddings. These change when its code does."""
     noise = np.random.RandomState(0).standard_normal((2, min(batch, PROBED_PAIRS), width)).astype(np.float32)
     images, text_noise = torch.from_numpy(noise).to(device)

@@ -14,14 +14,14 @@ from torch.nn.modules.dropout import _DropoutNd
 from dsclip.config import ModelConfig
 from dsclip.config.model import RESIZE_MODES
 from dsclip.errors import require
-from dsclip.models.formats import own_folder, probe
+from dsclip.models.custom.dual_encoder import DualEncoder, PythonTowers
+from dsclip.models.custom.tokenizer import CustomTokenizer
+from dsclip.models.formats import custom_folder, probe
 from dsclip.models.model import Model, Weights
-from dsclip.models.own.dual_encoder import DualEncoder, PythonTowers
-from dsclip.models.own.tokenizer import OwnTokenizer
-from dsclip.models.towers.own import OwnClip
+from dsclip.models.towers.custom import CustomClip
 from dsclip.models.towers.pair import SIDES
 from dsclip.utils.keys import stored_key
-from dsclip.utils.seeds import seeded_everywhere
+from dsclip.utils.seeds import seeded_host_generators
 
 SIGNATURE_WIDTH = 8
 """How many values of each probe embedding go into a tower's signature."""
@@ -31,7 +31,7 @@ _FIXED_NOISE = torch.from_numpy(np.random.RandomState(0).standard_normal(10_007)
 
 
 @dataclass
-class OwnModel(Model):
+class CustomModel(Model):
     """A `Model` made of a user's own modules.
 
     A tensor with several names, such as one that the towers share, appears only under the first of them.
@@ -137,13 +137,13 @@ def probe_inputs(model: Model) -> dict[str, Tensor]:
     return {"image": torch.from_numpy(np.concatenate([images, 255 - images])), "text": model.tokenizer(captions)}
 
 
-def own_model(config: ModelConfig) -> OwnModel:
+def build_custom_model(config: ModelConfig) -> CustomModel:
     """Builds the user's towers that `config.name` carries, on the host in fp32, with any saved weights."""
     towers = config.name
     assert isinstance(towers, PythonTowers)
-    saved_description = own_folder.read_description(Path(towers.folder)) if towers.folder else {}
+    saved_description = custom_folder.read_description(Path(towers.folder)) if towers.folder else {}
     seed = saved_description.get("seed", towers.seed)
-    with seeded_everywhere(seed):
+    with seeded_host_generators(seed):
         dual_encoder = towers.build()
         require(
             isinstance(dual_encoder, DualEncoder),
@@ -158,9 +158,9 @@ def own_model(config: ModelConfig) -> OwnModel:
     return model
 
 
-def _as_model(name: str, dual_encoder: DualEncoder, seed: int) -> OwnModel:
+def _as_model(name: str, dual_encoder: DualEncoder, seed: int) -> CustomModel:
     """Wraps a user's `DualEncoder` as a model, whose architecture is still to be filled in."""
-    clip = OwnClip(dual_encoder.image, dual_encoder.text).to("cpu", torch.float32)
+    clip = CustomClip(dual_encoder.image, dual_encoder.text).to("cpu", torch.float32)
     for parameter in clip.parameters():
         if not nn.parameter.is_lazy(parameter):
             parameter.data = parameter.data.contiguous()  # ZeRO flattens them
@@ -168,10 +168,10 @@ def _as_model(name: str, dual_encoder: DualEncoder, seed: int) -> OwnModel:
     std = [0.5] * 3 if dual_encoder.std is None else list(map(float, dual_encoder.std))
     size = np.broadcast_to(dual_encoder.image_size, 2).tolist()
     resizing = {"size": size, "interpolation": "bicubic", "resize_mode": "shortest", "fill_color": 0}
-    return OwnModel(
+    return CustomModel(
         name=name,
         clip=clip,
-        tokenizer=OwnTokenizer(dual_encoder.tokenizer),
+        tokenizer=CustomTokenizer(dual_encoder.tokenizer),
         architecture={},
         preprocess=resizing | {"mean": mean, "std": std},
         origin="pretrained" if dual_encoder.pretrained else "scratch",
@@ -181,7 +181,7 @@ def _as_model(name: str, dual_encoder: DualEncoder, seed: int) -> OwnModel:
 
 
 @torch.no_grad()
-def _fill_in_architecture(model: OwnModel) -> None:
+def _fill_in_architecture(model: CustomModel) -> None:
     """Runs the towers once to find the embedding's width, and sets `model.architecture`.
 
     Raises UserError unless both towers return one embedding for each input, of the same width.
@@ -217,9 +217,9 @@ def _tower_summary(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _load_saved_weights(model: OwnModel, folder: Path, description: dict[str, Any]) -> None:
+def _load_saved_weights(model: CustomModel, folder: Path, description: dict[str, Any]) -> None:
     """Loads a saved model's weights, loss and preprocessing. Raises UserError if it was saved from other towers."""
-    weights = own_folder.read_weights(folder)
+    weights = custom_folder.read_weights(folder)
     if "logit_bias" in weights:
         model.clip.logit_bias = nn.Parameter(weights["logit_bias"].clone())
     saved_shapes = {name: list(tensor.shape) for name, tensor in weights.items()}

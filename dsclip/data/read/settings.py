@@ -10,45 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsclip.config import DataConfig
-from dsclip.data.read import remote, splits
+from dsclip.data.read import remote
 from dsclip.data.read.cache import Cache
-from dsclip.errors import require, suggestion
-from dsclip.utils.redaction import PIPE, is_remote, public_name
+from dsclip.utils.redaction import PIPE, is_remote
 
-_OPTION_CHOICES = {
-    "quotes": ("auto", "quoted", "raw"),
-    "caption_lines": ("auto", "joined", "separate"),
-    "labels": ("true", "false"),
-    "split": ("train", "val", "test", splits.OTHER, splits.ALL, splits.TRAIN_AND_NONE),
-}
-_FLAG_OPTIONS = ("caption", "label", "negatives", "image", "image_root", "encoding", "class_names", "templates")
-OPTIONS = (*_FLAG_OPTIONS, *_OPTION_CHOICES, "split_column", "held_out", "lists", "ignore", "pixels", "name")
 FOLDER, CLS = "folder", "cls"
 """The values of --data.label that name no column: the image's folder, and a .cls file beside it."""
-
-
-def split_options(value: str) -> tuple[str, dict[str, str]]:
-    """Separates `a.csv::caption=title::split=val` into its path and its options. Refuses an unknown option."""
-    options = {}
-    while not os.path.exists(value) and (match := re.fullmatch(r"(.+)::(\w+)=(.*)", value, re.DOTALL)):
-        value, name, option_value = match.groups()
-        public_path = public_name(value)
-        require(
-            name in OPTIONS,
-            f"{public_path} has the unknown option {name}.{suggestion(name, OPTIONS)} "
-            f"A source takes {', '.join(OPTIONS)}.",
-        )
-        if name == "labels":
-            option_value = option_value.lower()
-        if name == "split":
-            option_value = splits.named_by_word(option_value) or option_value
-        choices = _OPTION_CHOICES.get(name)
-        require(
-            not choices or option_value in choices,
-            f"In {public_path}, {name} must be one of {', '.join(choices or ())}.",
-        )
-        options[name] = option_value
-    return value, options
 
 
 class Choices(NamedTuple):
@@ -72,7 +39,7 @@ class Choices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadSettings:
     """The settings that all the parts of a source share, and access to the files that describe those parts."""
 
     config: DataConfig
@@ -93,7 +60,7 @@ class Reading:
     split_column: str | None = None
     """The column that the user names for the splits, or the empty string where none gives them."""
 
-    def with_options(self, options: dict[str, str]) -> "Reading":
+    def with_options(self, options: dict[str, str]) -> "ReadSettings":
         """Returns these settings with a source's own options applied."""
         flags: dict[str, Any] = {name: value for name, value in options.items() if hasattr(self.config, name)}
         held_out = options.get("held_out", self.held_out)
@@ -162,7 +129,7 @@ class Reading:
             self._companions[location] = self._read_companion(location)
         return self._companions[location]
 
-    def beside(self, part: str, name: str) -> bytes | None:
+    def read_nearby_file(self, part: str, name: str) -> bytes | None:
         """Returns the content of the file `name` in a part's folder or in the one above, or None if it is in neither.
 
         That is where CLIP_benchmark describes its data sets.
@@ -184,7 +151,7 @@ class Reading:
             return "joined"
         if self.config.caption_lines != "auto":
             return self.config.caption_lines
-        dataset_type = self.beside(part, "dataset_type.txt") or b""
+        dataset_type = self.read_nearby_file(part, "dataset_type.txt") or b""
         return "separate" if dataset_type.strip().lower().endswith(b"retrieval") else "auto"
 
     @functools.cached_property

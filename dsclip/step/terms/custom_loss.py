@@ -9,19 +9,19 @@ import torch.nn.functional as F
 
 from dsclip.dist.comm import Comm
 from dsclip.models.towers.pair import SIDES
-from dsclip.objective.own_loss import OwnLoss, differentiate
+from dsclip.objective.custom_loss import CustomLoss, differentiate
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import LossAndGradients
-from dsclip.step.passes.work import Pairs, StepWork
+from dsclip.step.passes.work import LossInputs, StepWork
 from dsclip.step.terms.term import Term
 from dsclip.utils.seeds import derive_seed
 
 
 @dataclass
-class OwnLossTerm(Term):
+class CustomLossTerm(Term):
     """Every rank computes the user's loss on the global batch, and keeps the gradient of its local rows."""
 
-    loss: OwnLoss
+    loss: CustomLoss
     temperature: Temperature
     weight: float
     seed: int
@@ -29,9 +29,9 @@ class OwnLossTerm(Term):
     _is_dry_run: bool = False
 
     def prepare(self, work: StepWork) -> None:
-        self._step_seed = derive_seed(self.seed, "loss", work.number)
+        self._step_seed = derive_seed(self.seed, "loss", work.step_number)
 
-    def compute_loss(self, pairs: Pairs) -> Iterator[LossAndGradients]:
+    def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the user's loss on the global batch, with the gradients of this rank's rows and of the log scale."""
         comm, scale = self.comm, self.temperature.scale
         global_batch = {side: comm.gather(pairs.embeddings[side].detach()) for side in SIDES}
@@ -52,7 +52,7 @@ class OwnLossTerm(Term):
         is_first_rank = scale.new_tensor(comm.rank) == 0
         scalars = torch.stack([loss, log_scale_gradient]).where(is_first_rank, 0)
         loss, log_scale_gradient = comm.sum_(scalars)
-        local_gradients = {side: comm.own(gradients[side]) for side in SIDES}
+        local_gradients = {side: comm.local_rows(gradients[side]) for side in SIDES}
         yield LossAndGradients(loss, local_gradients, log_scale_gradient)
 
     @contextmanager

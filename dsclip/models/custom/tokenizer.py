@@ -14,7 +14,7 @@ _ADVICE = (
 )
 
 
-class OwnTokenizer:
+class CustomTokenizer:
     """Wraps a user's tokenizer function. It checks each result, so that a batch never has rows of two lengths."""
 
     def __init__(self, tokenize: Callable[[list[str]], Tensor]) -> None:

@@ -146,12 +146,13 @@ def open_index(
 ) -> "Index":
     """Opens the index that `dsclip embed` wrote, and returns an object with `search` and `search_many`.
 
-    Give `model` only if the index's model has moved. `device` and `precision` are as in `load`.
+    Give `model` if the index's model has moved, or to search with another that has the same image tower, such as one
+    that was taught other languages. `device` and `precision` are as in `load`.
     """
     from dsclip.embeddings.index import Index
 
-    moved_to = None if model is None else os.fspath(model)
-    return Index(Path(folder), moved_to, local_device() if device is None else torch.device(device), precision)
+    model_name = None if model is None else os.fspath(model)
+    return Index(Path(folder), model_name, local_device() if device is None else torch.device(device), precision)
 
 
 class _TiledLoss(torch.autograd.Function):

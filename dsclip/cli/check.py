@@ -14,7 +14,7 @@ from dsclip.data.find.dataset import Dataset, describe_reading
 from dsclip.data.find.train_eval import count_copies, open_train_eval_data
 from dsclip.data.load.bad_samples import find_bad_cluster, too_many_bad
 from dsclip.data.load.learnable import why_nothing_is_learnt
-from dsclip.data.sample import commonest_causes
+from dsclip.data.sample import BadSample, commonest_causes
 from dsclip.data.tools.inspection import Findings, inspect
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
@@ -59,11 +59,14 @@ def _split_totals(sources: list[dict[str, Any]]) -> dict[str, int | None]:
     return totals
 
 
-def _report_counts(dataset: Dataset, findings: Findings, prefix: str) -> dict[str, Any]:
-    """Prints and returns how many samples are good, bad and left out. `prefix` begins the first line."""
-    say(f"{prefix}{dataset.describe()}: {len(findings.images):,} good, {len(findings.bad):,} bad")
+def _report_counts(dataset: Dataset, faults: dict[int, dict[str, str]], prefix: str) -> dict[str, Any]:
+    """Prints and returns how many samples are good, bad and left out.
+
+    `faults` describes each bad sample, by its number. `prefix` begins the first line.
+    """
+    say(f"{prefix}{dataset.describe()}: {len(dataset) - len(faults):,} good, {len(faults):,} bad")
     sources: list[dict[str, Any]] = []
-    bad_ids = np.array(list(findings.bad), int)
+    bad_ids = np.array(list(faults), int)
     bad_per_source = np.bincount(dataset.sources_of(bad_ids), minlength=len(dataset.sources))
     for source, bad_count in zip(dataset.sources, bad_per_source.tolist(), strict=True):
         sources.append({"name": source.name, "samples": len(source), "bad_samples": bad_count} | source.record())
@@ -71,14 +74,14 @@ def _report_counts(dataset: Dataset, findings: Findings, prefix: str) -> dict[st
             say(f"  {source.name}: {len(source) - bad_count:,} good, {bad_count:,} bad")
         for name, text in describe_reading(source).items():
             say(f"  {name:11} {text}")
-    for count, cause, example in commonest_causes(list(findings.bad.values()), SHOWN_CAUSES):
+    for count, cause, example in commonest_causes(list(faults.values()), SHOWN_CAUSES):
         say(f"  {count:,} x {cause} ({example})")
     leftovers = dataset.leftovers()
     for line in leftovers.lines():
         say(f"  left out {line}")
     return {
         "samples": len(dataset),
-        "bad_samples": len(findings.bad),
+        "bad_samples": len(faults),
         "classes": list(dict.fromkeys(name for source in sources for name in source["classes"])),
         "splits": _split_totals(sources),
         "sources": sources,
@@ -166,6 +169,28 @@ def _write_contact_sheet(
     return result | {"contact_sheet": image_path, "contact_page": page_path}
 
 
+def _check_sentences(dataset: Dataset, model: Model, max_bad_share: float, out: Path) -> dict[str, Any]:
+    """Reads every row of tables of sentences, shows each source's first pair, and returns what --json prints."""
+    faults: dict[int, dict[str, str]] = {}
+    first_pairs: dict[str, tuple[str, str]] = {}
+    for number, source_index in enumerate(dataset.sources_of(np.arange(len(dataset))).tolist()):
+        try:
+            sample = dataset.read(number)
+            first_pairs.setdefault(dataset.sources[source_index].name, (sample.image.decode(), sample.captions[0]))
+        except BadSample as cause:
+            faults[number] = dataset.fault(number, cause)
+    result = _report_counts(dataset, faults, prefix="")
+    for name, (source_sentence, translation) in first_pairs.items():
+        say(f"In {name}, {translation!r} will be embedded as the CLIP embeds {source_sentence!r}.")
+    run_folder.write_rows(out / run_folder.BAD_SAMPLES, list(faults.values()))
+    would_stop = len(faults) == len(dataset) or too_many_bad(len(faults), len(dataset), max_bad_share)
+    if faults:
+        say(f"{out / run_folder.BAD_SAMPLES} lists the bad samples.{' Training would stop on so many.' * would_stop}")
+    if why_unlearnable := why_nothing_is_learnt(dataset, model.tokenizer):
+        say(why_unlearnable)
+    return {"passed": not (would_stop or why_unlearnable)} | result
+
+
 def run(config: CheckConfig) -> dict[str, Any]:
     """Checks the training data and the validation data, and returns what --json prints.
 
@@ -178,13 +203,15 @@ def run(config: CheckConfig) -> dict[str, Any]:
     datasets = open_train_eval_data(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=model.pixel_range)
     training, validation = datasets.training, datasets.validation
     out.mkdir(parents=True, exist_ok=True)
+    if training and not training.has_images:
+        return _check_sentences(training, model, data.max_bad_share, out)
     workers = cores_per_rank() if data.workers is None else data.workers
 
     inspected, results, warnings = [], [], []
     for dataset in filter(None, (training, validation)):
         findings = inspect(dataset, model.tokenizer, min(model.image_size), workers)
         inspected.append((dataset, findings))
-        counts = _report_counts(dataset, findings, prefix="" if dataset is training else "Validation: ")
+        counts = _report_counts(dataset, findings.bad, prefix="" if dataset is training else "Validation: ")
         results.append(counts | _report_statistics(findings, model))
         warnings.append(_bad_sample_warning(dataset, findings, data.max_bad_share, dataset is training))
     if why_unlearnable := training and why_nothing_is_learnt(training, model.tokenizer):

@@ -32,6 +32,7 @@ class VerifyConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.pairs >= 4 and self.pairs % 4 == 0, "--pairs must be a multiple of 4.")
+        self.data.require_images("verify")
 
 
 @dataclass
@@ -112,6 +113,7 @@ class PackConfig:
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
+        self.data.require_images("pack")
         self.data.require_no_mixing_flags("pack")
         require(self.size > 0 and self.shard_samples > 0, "--size and --shard_samples must be 1 or more.")
         require(1 <= self.quality <= 100, "--quality must be from 1 to 100.")
@@ -142,6 +144,7 @@ class FilterDataConfig:
 
     def __post_init__(self) -> None:
         require(self.out, "--out is missing. Name a folder for the shards.")
+        self.data.require_images("filter")
         self.data.require_no_mixing_flags("filter")
         require((self.threshold is None) != (self.top is None), "Give one of --threshold and --top.")
         require(self.top is None or 0 < self.top <= 1, "--top must be above 0 and at most 1.")
@@ -167,6 +170,7 @@ class EvaluateConfig:
     def __post_init__(self) -> None:
         has_data = self.data.val or self.data.val_fraction or self.eval.zero_shot
         require(has_data, "Give --data.val, --eval.zero_shot, or both.")
+        self.data.require_images("evaluate")
         require(self.chunk > 0, "--chunk must be 1 or more.")
 
 
@@ -192,6 +196,7 @@ class EmbedConfig:
 
     def __post_init__(self) -> None:
         require(self.data.train and self.out, "Give the images and a folder: dsclip embed SOURCE --out FOLDER")
+        self.data.require_images("embed")
         self.data.require_no_mixing_flags("embed")
         require(self.chunk > 0, "--chunk must be 1 or more.")
 
@@ -213,7 +218,7 @@ class SearchConfig:
     sheet: str | None = None
     """An HTML file in which to draw the hits."""
     model: str | None = None
-    """Where the model that made the embeddings is, if it has moved."""
+    """The model to search with: the index's own, if it has moved, or one with the same image tower."""
     queries: str | None = None
     """A file with a text or an image's path on each line. All share one load of the model."""
     columns: OneOrMany = None

@@ -23,13 +23,21 @@ _UNSETS = {
     "model.pretrained": _TOWER_FLAGS,
     "distill.teacher": ("distill.pretrained",),
 }
+# Where a recipe gives a pretrained CLIP another text tower, each of the two can be chosen without the other.
+_UNSETS_IF_TEXT_TOWER_IS_REPLACED = _UNSETS | {
+    "model.name": ("model.pretrained",),
+    "model.pretrained": (),
+    "model.text_tower": ("optim.text_lr",),
+}
 
 
 def flags_to_unset(recipe: dict[str, Any], command_line: dict[str, str]) -> list[str]:
     """Returns the recipe's flags that the command line unsets. Both dictionaries are keyed by dotted flag names."""
     changed_flags = [flag for flag, value in command_line.items() if value != recipe.get(flag)]
-    flags = [other for flag in changed_flags for other in _UNSETS.get(flag, ())]
-    if any(tower in changed_flags for tower in _TOWER_FLAGS) and _names_pretrained_clip(recipe):
+    replaces_text_tower = recipe.get("model.text_tower") and _names_pretrained_clip(recipe)
+    unsets = _UNSETS_IF_TEXT_TOWER_IS_REPLACED if replaces_text_tower else _UNSETS
+    flags = [other for flag in changed_flags for other in unsets.get(flag, ())]
+    if "model.image_tower" in changed_flags and _names_pretrained_clip(recipe):
         flags += ["model.name", "model.pretrained"]
     return [flag for flag in flags if flag not in command_line and recipe.get(flag) is not None]
 
@@ -61,7 +69,7 @@ def require_still_pretrained(
     """Refuses a command line that would turn the recipe's fine-tune into training from random weights."""
     if not _is_fine_tune(recipe) or "model.pretrained" in command_line or _is_fine_tune(merged_flags):
         return
-    if any(tower in command_line for tower in _TOWER_FLAGS):
+    if "model.image_tower" in command_line or ("model.text_tower" in command_line and "model.name" not in command_line):
         raise UserError(
             f"The recipe fine-tunes, and one tower would have random weights. Give --{' and --'.join(_TOWER_FLAGS)}."
         )

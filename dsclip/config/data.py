@@ -76,11 +76,25 @@ class DataConfig:
     """The column, or the field of a sample's JSON, that holds a class label; or folder, for the image's folder.
     Default: labels are read where a source has no captions."""
 
+    source_text: str | None = None
+    """Teach --model.text_tower other languages from tables of sentences, with no images. This is the column that has
+    the sentence in the CLIP's own language, and --data.caption is its translation, or the same column. In a table
+    without a header, give both as numbers."""
+
+    @property
+    def has_sentences(self) -> bool:
+        """Whether the training data is sentences with their translations, and not images with captions."""
+        return bool(self.source_text) or any("::source_text=" in value for value in as_list(self.train))
+
     @property
     def negatives_per_pair(self) -> int:
         """The most hard negatives that a pair may have: 0 unless --data.negatives or a source's ::negatives= is set."""
         has_negatives = self.negatives or any(re.search("::negatives=[^:]", value) for value in as_list(self.train))
         return self.max_negatives if has_negatives else 0
+
+    def require_images(self, command: str) -> None:
+        """Refuses tables of sentences, for a command that works on images."""
+        require(not self.has_sentences, f"`dsclip {command}` needs images. --data.source_text is for training.")
 
     def require_no_mixing_flags(self, command: str) -> None:
         """Refuses --data.weights and --data.val_fraction, which a command that reads each sample once would ignore."""

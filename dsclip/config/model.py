@@ -29,7 +29,7 @@ class ModelConfig:
     """A pretrained timm model or transformers' DINOv2 to use as the image tower, such as timm/resnet18.a1_in1k or
     facebook/dinov2-small."""
     text_tower: str | None = None
-    """A pretrained Hugging Face encoder to use as the text tower."""
+    """A pretrained Hugging Face encoder to use as the text tower. A pretrained CLIP keeps its image tower."""
     image_size: int | None = None
     """Side of the model's input in pixels. Default: the model's own."""
     context_length: int | None = None

@@ -23,7 +23,8 @@ class OptimConfig:
     """Peak learning rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP, and 3e-4
     with LoRA. Muon from scratch: 0.02 x 64 / the model's width."""
     image_lr: float | None = None
-    """Peak learning rate of the image tower. Default: --optim.lr, or a tenth of it for --model.image_tower."""
+    """Peak learning rate of the image tower. Default: --optim.lr; a tenth of it for --model.image_tower; or a hundredth
+    where a pretrained CLIP gets a --model.text_tower."""
     text_lr: float | None = None
     """Peak learning rate of the text tower. Default: --optim.lr, or a tenth of it for --model.text_tower."""
     warmup: int | None = None
@@ -193,6 +194,30 @@ class TrainConfig:
             return default_steps(samples, global_batch)
         return max(1, int((self.epochs or 1) * samples) // global_batch)
 
+    def _require_language_flags(self) -> None:
+        """Refuses the flags that have no meaning in a run on sentences, or that would change the image tower."""
+        model = self.model
+        require(
+            model.text_tower,
+            "--data.source_text teaches a new text tower. Name a multilingual encoder with --model.text_tower.",
+        )
+        unusable_flags = {
+            "--model.image_tower": model.image_tower,
+            "--model.image_size": model.image_size,
+            "--model.fit": model.fit,
+            "--model.patch_dropout": model.patch_dropout,
+            "--model.unlocked_image_layers": model.unlocked_image_layers,
+            "--optim.image_lr": self.optim.image_lr,
+            "--small_images.size": self.small_images.size,
+            "--data.negatives": self.data.negatives_per_pair,
+            "--queue.size": self.queue.size,
+            "--temperature.start": self.temperature.start,
+            "--filter.share or --filter.threshold": self.filter.is_on,
+            "--distill.teacher": self.distill.teacher,
+        }
+        for flag, is_set in unusable_flags.items():
+            require(not is_set, f"A run on sentences has no images and no contrastive loss. Remove {flag}.")
+
     def __post_init__(self) -> None:
         require_at_least(1, "", self, "steps")
         require_at_least(3, "", self, "timeout")
@@ -203,10 +228,13 @@ class TrainConfig:
         if self.host_memory:
             parse_size(self.host_memory, "--host_memory")
         has_evaluation = self.data.val or self.data.val_fraction or self.eval.zero_shot or not self.data.train
+        has_evaluation = has_evaluation or self.data.has_sentences  # such a run holds some out by itself
         require(
             not self.eval.patience or (has_evaluation and self.eval.every != 0),
             "--eval.patience needs evaluations: give --data.val or --eval.zero_shot, and an --eval.every above 0.",
         )
+        if self.data.has_sentences:
+            self._require_language_flags()
         require(self.distill.teacher or not self.filter.teacher, "--filter.teacher needs a --distill.teacher.")
         require(
             self.step.cache or not self.data.negatives_per_pair,

@@ -10,6 +10,7 @@ from typing import Any
 from dsclip.data.sample import BadSample
 
 MAX_CAPTION_CHARACTERS = 20_000
+EMPTY_CAPTION = "the caption is empty"
 TEXT_FIELDS = ("raw", "caption", "captions", "text", "sentence", "value", "content")
 """The fields in which an object keeps its text, in order of preference."""
 _ASSISTANT_ROLES = ("gpt", "assistant")
@@ -33,7 +34,7 @@ def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> 
     texts = [str(item).strip() for item in values if isinstance(item, str | int | float) and item == item]
     captions = [text for text in texts if text]
     if not captions:
-        raise BadSample("the caption is empty")
+        raise BadSample(EMPTY_CAPTION)
     if (longest := max(map(len, captions))) > MAX_CAPTION_CHARACTERS:
         raise BadSample(f"the caption has {longest:,} characters, above the limit of {MAX_CAPTION_CHARACTERS:,}")
     try:

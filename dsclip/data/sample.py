@@ -40,6 +40,7 @@ class Sample:
     """An image, still encoded, and its captions."""
 
     image: bytes
+    """In a table of sentences, the source sentence as UTF-8. The captions are then its translations."""
     captions: list[str]
     """A labelled source's parts put the raw label here, and `LabelledPart` replaces it with prompts."""
     label: str = ""

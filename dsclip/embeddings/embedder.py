@@ -48,7 +48,7 @@ class DatasetPass:
         comm: Comm,
         features: dict[str, EmbeddingStore] | None = None,
     ) -> None:
-        """`features` holds, by side, the stored outputs of a frozen tower, where only its head is to be run."""
+        """`features` holds, by side, the stored outputs of a frozen tower, of which at most the head is to be run."""
         self.dataset, self.features = dataset, features or {}
         per_rank = math.ceil(len(dataset) / comm.world)
         self.positions = range(comm.rank * per_rank, (comm.rank + 1) * per_rank)
@@ -197,7 +197,9 @@ class Embedder:
         return self._apply_head("text", torch.from_numpy(store.look_up("text", sample_ids, index_in_sample)))
 
     def _apply_head(self, side: str, features: Tensor) -> Tensor:
-        """Returns the embeddings that a tower's head makes of stored features."""
+        """Returns the embeddings that a tower's head makes of stored features. Without a head, they are unchanged."""
+        if getattr(self.towers, side).head_dropout is None:
+            return features.to(self.comm.device)
         return self._embed(
             side, lambda chunking: StoredFeatureChunks(features.to(self.comm.device), chunking.image_chunk)
         )

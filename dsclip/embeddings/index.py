@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from dsclip.embeddings import provenance
 from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
 from dsclip.errors import UserError, require
 from dsclip.migrate.secrets import redacted_row
+from dsclip.models.formats.fingerprint import fingerprints
 from dsclip.models.loading.load import load_trained_model
 from dsclip.models.model import Model
 from dsclip.storage.index_folder import IndexFolder
@@ -24,23 +26,55 @@ Hit = dict[str, Any]
 """A search result: the sample's line of samples.jsonl, with its "row" in the index and its "score"."""
 QUERIES_AT_ONCE, SCORES_AT_ONCE = 64, 2**26
 """Queries are scored in batches, which these limits keep small enough for memory."""
-_ADVICE = "Name the model that made them with --model, or run `dsclip embed` again into a new folder."
+_ADVICE = (
+    "Name a model with the image tower that made them with --model, or run `dsclip embed` again into a new folder."
+)
 
 
-def _load_model_of(index_folder: IndexFolder, moved_to: str | None) -> Model:
-    """Loads the model that the index's manifest names, or the one at `moved_to` if that is given."""
+def _recorded_flags(index_folder: IndexFolder) -> ModelConfig:
+    """Returns the flags of the model that made the index, with their paths as seen from here."""
     flags = dict(index_folder.manifest["model"])
     for flag in ("name", "pretrained"):
         path = Path(provenance.working_folder(index_folder), (flags[flag] or "").removeprefix("local-dir:"))
         if flags[flag] and path.exists():
             flags[flag] = str(path)
-    flags["name"] = moved_to or flags["name"]
+    return ModelConfig(**flags)
+
+
+def _require_same_image_tower(model: Model, index_folder: IndexFolder) -> None:
+    """Raises UserError unless the model has the image tower that made the index. Its text tower may be another."""
+    manifest = index_folder.manifest
+    is_same = "image" in provenance.matching_towers(model, manifest)
+    if not is_same and "fingerprints" not in manifest:
+        # An older index has one key for both towers. Only its own model can tell which image tower that stands for.
+        with suppress(UserError):
+            indexed_model = load_trained_model(_recorded_flags(index_folder), is_recorded=True)
+            is_unchanged = "image" in provenance.matching_towers(indexed_model, manifest)
+            is_same = is_unchanged and fingerprints(model, ["image"]) == fingerprints(indexed_model, ["image"])
+    require(is_same, f"{model.name} is not the model that made the embeddings in {index_folder.folder}.\n{_ADVICE}")
+
+
+def _load_matching_model(index_folder: IndexFolder, flags: ModelConfig) -> Model:
+    """Loads the model that the flags name, and raises UserError unless it can search the index."""
     try:
-        return load_trained_model(ModelConfig(**flags), is_recorded=True)
+        model = load_trained_model(flags, is_recorded=True)
     except UserError as error:
         raise UserError(
             f"The model of the embeddings in {index_folder.folder} cannot be loaded: {error}\n{_ADVICE}"
         ) from None
+    _require_same_image_tower(model, index_folder)
+    return model
+
+
+def _load_query_model(index_folder: IndexFolder, name: str | None) -> Model:
+    """Loads the model that made the index or, if `name` is given, that model with the index's other model flags."""
+    flags = _recorded_flags(index_folder)
+    if name and flags.pretrained:
+        # The name may be only the moved config for the recorded weights. Otherwise it has weights of its own.
+        with suppress(UserError):
+            return _load_matching_model(index_folder, dataclasses.replace(flags, name=name))
+        flags = dataclasses.replace(flags, pretrained=None)
+    return _load_matching_model(index_folder, dataclasses.replace(flags, name=name or flags.name))
 
 
 def _top_rows(scores: np.ndarray, top: int) -> list[int]:
@@ -60,8 +94,7 @@ class Index:
 
     def __init__(self, folder: Path, model: str | None, device: torch.device, precision: Precision = "auto") -> None:
         self.stored = IndexFolder(folder.expanduser().absolute())
-        self._model = _load_model_of(self.stored, model)
-        self._require_same_model(self.stored)
+        self._model = _load_query_model(self.stored, model)
         self.model_range = self._model.pixel_range
         """The model's own pixel range, with which `dsclip embed` opened the collection."""
         # A query image deeper than 8 bits must be scaled as the collection's images were.
@@ -69,21 +102,12 @@ class Index:
         query_model.set_pixel_range(PixelRange.from_settings(self.stored.manifest))
         self.encoder = Encoder(query_model, device, precision)
 
-    def _require_same_model(self, index_folder: IndexFolder) -> None:
-        """Raises UserError unless the loaded model is the one that made the index."""
-        require(
-            provenance.is_same_model(
-                provenance.matching_towers(self._model, index_folder.manifest), index_folder.manifest
-            ),
-            f"{self._model.name} is not the model that made the embeddings in {index_folder.folder}.\n{_ADVICE}",
-        )
-
     def _refresh(self) -> IndexFolder:
         """Opens the index again if it has been updated, and returns it."""
         if not self.stored.is_current():
             index_folder = IndexFolder(self.stored.folder)
             if index_folder.manifest["model_key"] != self.stored.manifest["model_key"]:
-                self._require_same_model(index_folder)
+                _require_same_image_tower(self._model, index_folder)
             self.stored = index_folder
         return self.stored
 

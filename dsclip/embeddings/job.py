@@ -6,7 +6,7 @@ The ranks share the work, and need no collective.
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.survey import map_across_ranks
 from dsclip.data.images import decode, open_image
+from dsclip.data.load.batch import Batch, TensorPixels
 from dsclip.data.load.buffer import BufferPlan
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import EvaluationReader
@@ -47,8 +48,11 @@ class EmbeddingJob:
     workers: int | None
     comm: Comm
     autocast: torch.dtype | None = None
+    merges_images: bool = False
+    """Whether an image that several samples share is embedded only once. All embeddings then stay in memory."""
 
     def __post_init__(self) -> None:
+        self._embedding_of_image: dict[int, np.ndarray] = {}
         # A run that trains on stored image features decodes no image. It needs thumbnails to find the copies of its
         # evaluation images.
         self._keeps_thumbnails = list(self.sides) == ["image"]
@@ -158,10 +162,28 @@ class EmbeddingJob:
         ):
             for index, span, batch in zip(indices, spans, loader.batches(spans), strict=True):
                 caption_counts = np.bincount(batch.sample_ids.numpy() - span.start, minlength=len(span))
-                arrays = embedder.embed_batch(batch, self.sides)
+                if self.merges_images and list(self.sides) == ["image"]:
+                    arrays = {"image": self._embed_new_images(embedder, batch, span)}
+                else:
+                    arrays = embedder.embed_batch(batch, self.sides)
                 if self._keeps_thumbnails:
                     is_readable = batch.checksums.numpy() != UNREADABLE
                     arrays["thumbnail"] = np.zeros((len(span), THUMBNAIL_BYTES), np.uint8)
                     arrays["thumbnail"][is_readable] = np.reshape(batch.thumbnails, (-1, THUMBNAIL_BYTES))
                 writer.write_piece(index, arrays, batch.checksums.numpy(), caption_counts, batch.caption_ids.numpy())
                 bar.update(len(span))
+
+    def _embed_new_images(self, embedder: Embedder, batch: Batch, span: range) -> np.ndarray:
+        """Returns the image embeddings of the samples in `span`, and computes only those that no earlier sample had."""
+        digest_of_row = dict(zip((batch.sample_ids - span.start).tolist(), batch.image_ids.tolist(), strict=True))
+        row_of_new_image = {image: row for row, image in digest_of_row.items() if image not in self._embedding_of_image}
+        if rows := list(row_of_new_image.values()):
+            new_images = replace(
+                batch, pixels=TensorPixels(batch.pixels.whole()[rows]), checksums=batch.checksums[rows]
+            )
+            new_embeddings = embedder.embed_batch(new_images, ["image"])["image"]
+            self._embedding_of_image.update(zip(row_of_new_image, new_embeddings, strict=True))
+        embeddings = np.zeros((len(span), self.model.embed_dim), np.float32)  # a bad sample's row stays zero
+        for row, image in digest_of_row.items():
+            embeddings[row] = self._embedding_of_image[image]
+        return embeddings

@@ -10,10 +10,11 @@ from dsclip.embeddings.embedder import DatasetPass, Embedder
 from dsclip.errors import require
 from dsclip.evaluate.retrieval import Retrieval
 from dsclip.evaluate.scores import Scores
+from dsclip.evaluate.translation import TranslationRetrieval
 from dsclip.evaluate.zero_shot import ZeroShot
 from dsclip.models.model import Model
 from dsclip.objective.temperature import Temperature
-from dsclip.storage.embedding_store import EmbeddingStore
+from dsclip.storage.embedding_store import EmbeddingStore, SentenceTargets
 from dsclip.utils.seeds import derive_seed
 
 EvaluationDetails = dict[str, Any]
@@ -32,10 +33,13 @@ class Evaluator:
         comm: Comm,
         features: Sequence[dict[str, EmbeddingStore]] = ({}, {}),
         revision: int | None = None,
+        sentence_targets: SentenceTargets | None = None,
     ) -> None:
         """`features` has the stored features of each tower, for the validation data and then the zero-shot data.
 
         `revision` stands for edits to the data that its files' names, sizes and sampled content do not show.
+
+        `sentence_targets` has the targets of the held-out sentences, if there are any.
         """
         self._first_bad_counts: Scores | None = None
         self._retrieval = self._zero_shot = None
@@ -46,8 +50,13 @@ class Evaluator:
         if datasets.classification:
             dataset_pass = DatasetPass(datasets.classification, model, data.workers, comm, zero_shot_features)
             self._zero_shot = ZeroShot(dataset_pass, model.tokenizer, data.max_bad_share)
+        self._translation = None
+        if datasets.sentences and sentence_targets:
+            self._translation = TranslationRetrieval(
+                datasets.sentences, sentence_targets, model.tokenizer, data.max_bad_share
+            )
         self._dataset_passes = [task.dataset_pass for task in (self._retrieval, self._zero_shot) if task]
-        self.has_data = bool(self._dataset_passes)
+        self.has_data = bool(self._dataset_passes or self._translation)
         self.fingerprint = self._compute_fingerprint(data, config, revision)
         """Identifies the evaluation data and how it is scored. Scores can be compared only where it is the same."""
 
@@ -66,6 +75,13 @@ class Evaluator:
             for source in dataset_pass.dataset.sources:
                 if source.listed_captions > 1 or "pixels" in source.options:
                     settings.append(source.read_options())
+        if data.has_sentences:  # the sources may differ in nothing but their language
+            datasets = [dataset_pass.dataset for dataset_pass in self._dataset_passes]
+            datasets += [self._translation.dataset] if self._translation else []
+            sources = [source for dataset in datasets for source in dataset.sources]
+            settings += [
+                (source.name, len(source), source.read_options(), source.content_digest()) for source in sources
+            ]
         if revision is not None:
             settings.append(revision)
         return derive_seed(files, *prompts, *settings) % 2**32
@@ -80,6 +96,8 @@ class Evaluator:
             if self._zero_shot:
                 zero_shot_scores, class_details = self._zero_shot(embedder, temperature)
                 scores, details = scores | zero_shot_scores, details | class_details
+            if self._translation:
+                scores |= self._translation(embedder)
         self._require_same_images(scores)
         return scores, details
 

@@ -10,10 +10,17 @@ DEPTHS = (1, 5, 10)
 """The values of k for recall at k."""
 DIRECTIONS = ("text_to_image", "image_to_text")
 RECALL_NAMES = [f"{direction}_R@{depth}" for direction in DIRECTIONS for depth in DEPTHS]
+TRANSLATION_RECALL_NAMES = [f"translation_R@{depth}" for depth in DEPTHS]
+"""Recall of a held-out source sentence by its translation."""
 CHANCE_SUFFIX = "_chance"
 """Appended to a score's name, for the value that a random guess would get."""
 SHOWN_CLASSES = 10
-_COUNT_SUFFIXES = ("_pictures", "_images", "_samples", "_classes")
+_COUNT_SUFFIXES = ("_pictures", "_images", "_samples", "_classes", "_sentences")
+_MAIN_SCORES = {
+    "text_to_image_R@1": "text-to-image recall at 1",
+    "zero_shot_top1": "zero-shot top-1",
+    "translation_R@1": "recall at 1 of the source sentence",
+}
 Scores = dict[str, float]
 
 
@@ -38,10 +45,9 @@ def ranking_key(scores: Scores) -> tuple[float, float]:
     """Returns a key that is higher for a better model: mean recall plus zero-shot accuracy, then minus the loss."""
     mean_recall = sum(scores.get(name, 0.0) for name in RECALL_NAMES) / len(RECALL_NAMES)
     overall = mean_recall + scores.get("zero_shot_top1", 0.0)
-    losses = (scores.get(name, 0.0) for name in ("val_loss", "zero_shot_loss"))
-    total_loss = sum(
-        math.inf if loss is None else loss for loss in losses
-    )  # a loss that is not finite is stored as null
+    losses = (scores.get(name, 0.0) for name in ("val_loss", "zero_shot_loss", "translation_loss"))
+    # A loss that is not finite is stored as null.
+    total_loss = sum(math.inf if loss is None else loss for loss in losses)
     return round(overall, 9), -total_loss
 
 
@@ -75,7 +81,9 @@ def describe_scores(scores: Scores) -> str:
     retrieval_prefixes, zero_shot_prefixes = source_prefixes("val_pictures"), source_prefixes("zero_shot_classes")
     descriptions = [_describe_recalls(scores, prefix) for prefix in retrieval_prefixes]
     descriptions += [_describe_zero_shot(scores, prefix) for prefix in zero_shot_prefixes]
-    has_several_sources = any(retrieval_prefixes + zero_shot_prefixes)
+    sentence_prefixes = source_prefixes("val_sentences")
+    descriptions += [_describe_translations(scores, prefix) for prefix in sentence_prefixes]
+    has_several_sources = any(retrieval_prefixes + zero_shot_prefixes + sentence_prefixes)
     return ("\n  " if has_several_sources else "; ").join(descriptions)
 
 
@@ -95,6 +103,29 @@ def _describe_recalls(scores: Scores, prefix: str) -> str:
         f"recall at 1, 5, 10 among {scores[f'{prefix}val_pictures']:,} images{source}: "
         f"text to image {text_to_image}, image to text {image_to_text}, loss {scores[f'{prefix}val_loss']:.3f}"
     )
+
+
+def _describe_translations(scores: Scores, prefix: str) -> str:
+    recalls = _format_with_chance(scores, [prefix + name for name in TRANSLATION_RECALL_NAMES])
+    source = f" of {prefix.removesuffix('/')}" if prefix else ""
+    return (
+        f"recall at 1, 5, 10 among {scores[f'{prefix}val_sentences']:,} source sentences{source}: "
+        f"{recalls}, loss {scores[f'{prefix}translation_loss']:.3f}"
+    )
+
+
+def describe_gains(original: Scores, scores: Scores) -> str:
+    """Returns a table of each source's main score, for the original model and for the one with a new text tower."""
+    lines = []
+    for score_name, label in _MAIN_SCORES.items():
+        names = [name for name in scores if name.endswith(f"/{score_name}")]
+        for name in names or ([score_name] if score_name in scores else []):
+            source = name.rpartition("/")[0]
+            change = 100 * (scores[name] - original[name])
+            lines.append(
+                f"  {f'{source}: ' if source else ''}{label} {original[name]:.1%} -> {scores[name]:.1%} ({change:+.1f})"
+            )
+    return "\n".join(lines)
 
 
 def _describe_zero_shot(scores: Scores, prefix: str) -> str:

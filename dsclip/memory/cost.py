@@ -102,6 +102,18 @@ def _loss_flops(workload: Workload, settings: Settings, chunking: Chunking) -> f
     return 2 * workload.embed_dim * products  # a multiplication and an addition for each dimension
 
 
+def locked_tower_flops(estimator: Estimator, settings: Settings) -> float:
+    """Returns the FLOPs of one sample in those of the model's towers that a step does not run."""
+    return sum(_forward_flops(estimator, side, settings) for side in estimator.workload.precomputed_sides)
+
+
+def stored_flops(estimator: Estimator, settings: Settings) -> float:
+    """Returns the FLOPs of precomputing one sample: in the locked towers, or for sentences in the original tower."""
+    if original_clip := estimator.workload.original_clip:
+        return _forward_flops(Estimator.of(TrainConfig(model=original_clip), estimator.device), "text", settings)
+    return locked_tower_flops(estimator, settings)
+
+
 def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Cost:
     """Returns the cost of the estimator's run with these settings and this chunking."""
     workload = estimator.workload
@@ -112,9 +124,10 @@ def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Co
         teacher = Estimator.of(TrainConfig(model=workload.teacher), estimator.device)
         teacher_flops = sum(_forward_flops(teacher, side, settings) for side in SIDES)
     muon_flops = sum(map(muon.orthogonalisation_flops, workload.parameters.matrices)) / settings.batch
-    stored_flops = sum(_forward_flops(estimator, side, settings) for side in workload.precomputed_sides)
     per_pair = tower_flops + _head_flops(workload) + _loss_flops(workload, settings, chunking) + muon_flops
-    return Cost(per_pair=per_pair, teacher_per_sample=teacher_flops, stored_per_sample=stored_flops)
+    return Cost(
+        per_pair=per_pair, teacher_per_sample=teacher_flops, stored_per_sample=stored_flops(estimator, settings)
+    )
 
 
 def show_costs(estimator: Estimator, cost: Cost, epochs: float | None) -> dict[str, float]:

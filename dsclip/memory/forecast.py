@@ -1,7 +1,7 @@
 """Forecasts how long a plan's run will take: estimated for the reference GPU, or measured on this machine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from dsclip.data.load.readers import TrainingReader
 from dsclip.data.workers import default_workers
 from dsclip.dist.machine import cores_per_rank
 from dsclip.errors import require
-from dsclip.memory.cost import Cost
+from dsclip.memory.cost import Cost, locked_tower_flops, stored_flops
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.layouts import DECODES_PER_SECOND, Plan, assumed_workers
 from dsclip.memory.speed_model import FLOPS, overhead_seconds, relative_time, seconds_per_operation
@@ -193,6 +193,9 @@ def measured_forecast(estimator: Estimator, plans: list[Plan], dataset: Dataset,
             seconds_to_beat=min(uncompiled_seconds, default=math.inf),
         )
         for timing in time_steps(job):
+            if estimator.workload.original_clip:  # the image tower was timed in place of the original text tower
+                flops_ratio = stored_flops(estimator, settings) / locked_tower_flops(estimator, settings)
+                timing = replace(timing, seconds_per_stored_sample=flops_ratio * timing.seconds_per_stored_sample)
             forecasts.append(_measured(by_chunking[timing.chunking], timing, loader, device))
     require(forecasts, "Every plan ran out of memory. Stop other programs on the GPU, or lower --memory.")
     say("")

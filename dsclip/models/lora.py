@@ -51,7 +51,7 @@ def add_adapters(model: Model, flags: ModelConfig, config: LoraConfig) -> None:
     model.lora = {"rank": config.rank, "alpha": config.alpha or config.rank, "dropout": config.dropout, "base": base}
     towers = model.towers()
     for side in ("image", "text"):
-        is_pretrained = model.origin == "pretrained" or getattr(flags, f"{side}_tower")
+        is_pretrained = model.origin == "pretrained" or model.keeps_clip_image_tower or getattr(flags, f"{side}_tower")
         to_freeze = [
             parameter for name, parameter in model.trained_parameters(side).items() if not model.is_new_projection(name)
         ]

@@ -49,6 +49,8 @@ class Model:
     origin: Origin
     new_projections: tuple[str, ...]
     """The name prefixes of the untrained projections on top of pretrained towers."""
+    keeps_clip_image_tower: bool = False
+    """Whether this is a pretrained CLIP with another text tower. Its origin is then "towers"."""
     derived_tensors: DerivedTensors = field(default_factory=dict)
     """The tensors that loading resized or merged. It lets a fingerprint describe the weights as they were read."""
     changes: list[str] = field(default_factory=list)
@@ -178,6 +180,8 @@ class Model:
 
     def is_pretrained_weight(self, name: str) -> bool:
         """Whether this parameter starts from pretrained weights. One tower may be pretrained and the other random."""
+        if self.keeps_clip_image_tower:
+            return not self.is_new_projection(name)
         # Where the towers were loaded one by one, a pretrained tower is one that was given a new projection.
         is_tower_pretrained = any(self.side_of(prefix) == self.side_of(name) for prefix in self.new_projections)
         return self.origin == "pretrained" or (is_tower_pretrained and not self.is_new_projection(name))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dsclip.evaluate.scores import CHANCE_SUFFIX, RECALL_NAMES
+from dsclip.evaluate.scores import CHANCE_SUFFIX, DEPTHS, RECALL_NAMES
 from dsclip.report.charts import COLOURS, DASHES, GREY, Line, line_chart
 from dsclip.report.markup import head, jpeg_tag, tag
 from dsclip.report.record import RunRecord
@@ -30,6 +30,7 @@ _CHARTS = [
     _Chart("Text to image: recall (%)", {f"text_to_image_R@{k}": f"at {k}" for k in (10, 5, 1)}, factor=100),
     _Chart("Image to text: recall (%)", {f"image_to_text_R@{k}": f"at {k}" for k in (10, 5, 1)}, factor=100),
     _Chart("Zero-shot accuracy (%)", {"zero_shot_top5": "top-5", "zero_shot_top1": "top-1"}, factor=100),
+    _Chart("Translation to source: recall (%)", {f"translation_R@{k}": f"at {k}" for k in (10, 5, 1)}, factor=100),
     _Chart("Similarity", {"positive_similarity": "positives", "negative_similarity": "negatives"}),
     _Chart("The queue: how full it is (%)", {"queue_fill": ""}, factor=100),
     _Chart("The queue: mean age (steps)", {"queue_age": ""}),
@@ -55,6 +56,8 @@ _SCORE_LABELS = {name: name.replace("_", " ").replace(" R@", ", recall at ") for
     "zero_shot_top5": "zero-shot top-5",
     "zero_shot_mean_per_class": "zero-shot mean of the classes",
     "val_loss": "validation loss",
+    **{f"translation_R@{depth}": f"translation to source sentence, recall at {depth}" for depth in DEPTHS},
+    "translation_loss": "loss on held-out sentences",
 }
 SHOWN_CLASSES = 20
 TITLE = "<title>dsclip report</title>"
@@ -92,7 +95,8 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
     """
     first_row, best_row, last_row = run.evaluations[0], run.best_scores(), run.evaluations[-1]
     is_comparable = first_row["step"] == 0 and first_row.get("scored_on") == last_row.get("scored_on")
-    evaluations = {"Before": first_row} if is_comparable else {}
+    evaluations = {"Original model": run.original_scores} if run.original_scores else {}
+    evaluations |= {"Before": first_row} if is_comparable else {}
     evaluations[f"Best, step {best_row['step']:,}"] = best_row
     evaluations[f"{'End' if run.is_finished else 'Latest'}, step {last_row['step']:,}"] = last_row
     columns: dict[str, dict[str, str]] = {heading: {} for heading in (*evaluations, "Chance", "Images")}
@@ -103,11 +107,11 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
         label = f"{source}: {_SCORE_LABELS[score]}" if source else _SCORE_LABELS[score]
         for heading, row in evaluations.items():
             if row.get(name) is not None:
-                columns[heading][label] = f"{row[name]:.3f}" if score == "val_loss" else f"{row[name]:.1%}"
+                columns[heading][label] = f"{row[name]:.3f}" if score.endswith("_loss") else f"{row[name]:.1%}"
         if name + CHANCE_SUFFIX in last_row:
             columns["Chance"][label] = f"{last_row[name + CHANCE_SUFFIX]:.1%}"
         count_metric = name.removesuffix(score) + ("zero_shot_images" if "zero_shot" in score else "val_pictures")
-        if count_metric in last_row:
+        if count_metric in last_row and not score.startswith("translation"):
             columns["Images"][label] = str(last_row[count_metric])
     return {heading: cells for heading, cells in columns.items() if cells}
 

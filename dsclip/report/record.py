@@ -46,6 +46,8 @@ class RunRecord:
         self.bad_sample_causes = list(commonest_causes(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
         record = redacted(run_folder.read_json(folder / run_folder.SUMMARY))
         self.summary: dict[str, str] = record.get("summary", {})
+        self.original_scores: dict[str, Any] = record.get(run_folder.ORIGINAL_SCORES, {})
+        """In a run on sentences, the scores of the CLIP with its original text tower."""
         self.is_finished = bool(record.get("finished"))
         identity = record.get("identity", {})
         self.planned_steps: int | None = identity.get("adjustable", {}).get("schedule.steps")

@@ -20,7 +20,6 @@ from dsclip.run.health import HealthMonitor
 from dsclip.run.loop import Run
 from dsclip.run.metrics_log import MetricsCallback, MetricsLog
 from dsclip.run.model_writer import ModelWriter, set_earlier_models_aside
-from dsclip.run.overlap_record import scored_data_revision
 from dsclip.run.precomputed import precompute
 from dsclip.run.resumption import Resumption
 from dsclip.run.saving import Saver, save_start
@@ -65,9 +64,15 @@ def build(
         workers = max(1, workers)
     loader = Loader(_training_reader(spec, precomputed), settings.local_batch, workers, loading_plan.buffer)
     resources.callback(loader.close)
-    data_revision = scored_data_revision(spec.identity.pinned_settings, spec.datasets)
     evaluator = Evaluator(
-        model, spec.datasets, config.data, config.eval, comm, precomputed.evaluation_stores, data_revision
+        model,
+        spec.datasets,
+        config.data,
+        config.eval,
+        comm,
+        features=precomputed.evaluation_stores,
+        revision=spec.scored_data_revision(),
+        sentence_targets=precomputed.held_out_targets,
     )
     resources.callback(evaluator.close)
 
@@ -85,6 +90,8 @@ def build(
     summary["out"] = f"{folder.path}, resuming after step {steps_done:,}" if steps_done else str(folder.path)
     say("\n".join(f"{name:10} {text}" for name, text in summary.items()))
     record = _run_record(spec, summary)
+    if precomputed.original_scores:
+        record[run_folder.ORIGINAL_SCORES] = precomputed.original_scores
     folder.write(run_folder.SUMMARY, record)
     comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.datasets, steps_done))
 

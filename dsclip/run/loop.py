@@ -11,6 +11,7 @@ import torch
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.dist.supervisor import Supervisor
+from dsclip.evaluate.scores import describe_gains
 from dsclip.memory.retry import OutOfMemoryRetry
 from dsclip.run.data_monitor import DataMonitor
 from dsclip.run.health import HealthMonitor, can_embed
@@ -157,3 +158,5 @@ class Run:
             untuned_note = "step 0, the untuned model: no later step scored better"
             best_step = f"step {best['step']:,}" if best["step"] else untuned_note
             say(f"{self.folder.path / run_folder.BEST} holds {best_step}.")
+            if original_scores := self.record.get(run_folder.ORIGINAL_SCORES):
+                say(f"From the original model to best/:\n{describe_gains(original_scores, best)}")

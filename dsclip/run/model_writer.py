@@ -52,7 +52,7 @@ class ModelWriter:
         self._has_custom_towers = isinstance(spec.model, CustomModel)
         self.libraries = ["dsclip.load" if self._has_custom_towers else "open_clip"]
         """The libraries that can load the saved folders. A model from transformers is saved in that format too."""
-        if spec.model.library == "transformers":
+        if spec.model.library == "transformers" and not spec.model.keeps_clip_image_tower:
             if obstacle := transformers_folder.unsupported_reason(spec.model):
                 notice(f"transformers cannot hold this model, so only open_clip will load it: {obstacle}.")
             else:

@@ -33,7 +33,7 @@ from dsclip.models.loading.starting_model import (
 from dsclip.models.model import Model
 from dsclip.run.custom_parts import CustomParts, name_of, require_same_parts, require_same_signatures
 from dsclip.run.identity import Identity
-from dsclip.run.overlap_record import OverlapRecord, with_overlap_settings
+from dsclip.run.overlap_record import OverlapRecord, scored_data_revision, with_overlap_settings
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE
@@ -71,6 +71,10 @@ class RunSpec:
         `earlier` is the identity of the run that is being resumed in `out`, and is empty for a new run.
         """
         is_resumed = not earlier.is_empty
+        require(
+            not (config.data.has_sentences and (parts.loss or parts.augment)),
+            "A run on sentences has its own loss and no images. Leave loss= and augment= out.",
+        )
         if is_resumed:
             require_same_parts(earlier.pinned_settings, config, parts, out)
         config = _resumed_with(earlier, parts.applied_to(config).with_default_model())
@@ -138,6 +142,10 @@ class RunSpec:
             parts=parts,
         )
 
+    def scored_data_revision(self) -> int | None:
+        """Returns the checksum of the evaluation images if they have changed since the run began, and else None."""
+        return scored_data_revision(self.identity.pinned_settings, self.datasets)
+
     def with_continued_schedule(self, saved: Identity, updates: int) -> "RunSpec":
         """Returns the spec with a schedule that continues the saved one, after this many optimizer updates."""
         schedule = self.rule.schedule.resumed_from(saved.schedule(), updates)
@@ -156,11 +164,12 @@ def _with_scored_images(
     overlap = OverlapRecord()
     if not datasets.training:
         return with_synthetic_fallback(datasets), overlap
-    if not earlier.is_empty:
+    has_training_images = datasets.training.has_images
+    if earlier.is_empty:
+        datasets = split_shared_images(datasets, data, comm)
+    elif has_training_images:
         overlap = OverlapRecord.read(out, earlier.pinned_settings, datasets, data, comm)
         datasets = exclude_trained_images(datasets, overlap.history, data, comm)
-    else:
-        datasets = split_shared_images(datasets, data, comm)
     datasets = datasets.with_scored_images(data, comm)
     bad_counts = datasets.scored_images.bad_counts() if datasets.scored_images else []
     for source, bad_count in zip(datasets.scored_sources(), bad_counts, strict=True):
@@ -170,7 +179,7 @@ def _with_scored_images(
 
 def _require_learnable(config: TrainConfig, settings: Settings, model: Model, training: Dataset) -> None:
     """Raises if a new run could learn nothing, as when no pair has a negative. Distillation needs no negatives."""
-    needs_negatives = not (config.distill.teacher and config.distill.weight)
+    needs_negatives = training.has_images and not (config.distill.teacher and config.distill.weight)
     pairs_contrasted = settings.batch if config.step.cache else settings.micro_batch
     require(
         not needs_negatives or pairs_contrasted != 1 or config.queue.size or config.data.negatives_per_pair,
@@ -206,7 +215,9 @@ def _with_derived_defaults(config: TrainConfig, model: Model, steps: int) -> Tra
     eval_every = (
         sizing.steps_between_evaluations(steps) if model.is_pretrained else sizing.MAX_STEPS_BETWEEN_EVALUATIONS
     )
-    flags = {"loss.kind": model.loss, "loss.equal_captions": counts_equal_captions(config, model)}
+    flags: dict[str, object] = {"loss.kind": model.loss, "loss.equal_captions": counts_equal_captions(config, model)}
+    if config.data.has_sentences:
+        flags["temperature.mode"] = "fixed"  # no loss uses it, so the CLIP's own is kept
     return with_flags(config, flags | ({"eval.every": eval_every} if config.eval.every is None else {}))
 
 

@@ -21,9 +21,10 @@ def step_summary(spec: RunSpec, step: Step) -> dict[str, str]:
     if step.chunking.image_checkpointing:
         precision += ", activation checkpointing"
     custom_loss_name = f"Python's {name_of(spec.parts.loss)}" if spec.parts.loss else ""
-    lines = model_summary(spec.config, spec.model, spec.workload.parameters.trained, custom_loss_name) | {
-        "batch": batch_description
-    }
+    lines = model_summary(spec.config, spec.model, spec.workload.parameters.trained, custom_loss_name)
+    if spec.workload.original_clip:
+        lines["loss"] = "the squared distance to the original text tower's embeddings"
+    lines["batch"] = batch_description
     if spec.parts.augment:
         lines["augment"] = f"Python's {name_of(spec.parts.augment)}"
     return lines | spec.workload.summary() | {"precision": precision, "optimizer": spec.rule.describe()}
@@ -47,4 +48,6 @@ def data_summary(spec: RunSpec) -> dict[str, str]:
     if validation:
         sizes = (f"{pluralize(len(source), 'sample')} in {source.name}" for source in validation.sources)
         lines["validation"] = validation.describe() if len(validation.sources) == 1 else ", ".join(sizes)
+    if sentences := spec.datasets.sentences:
+        lines["held out"] = ", ".join(f"{len(source):,} sentences in {source.name}" for source in sentences.sources)
     return lines | {"length": f"{pluralize(spec.steps, 'step')}, {format_epochs(samples_drawn / len(dataset))}"}

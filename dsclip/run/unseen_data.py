@@ -45,6 +45,9 @@ def unseen_evaluation_data(
         return exclude_trained_images(datasets, OverlapRecord().history, data, comm)
 
     identity = Identity.from_record(upgraded_identity(record["identity"], model_folder))
+    training_flags = DataConfig(identity.adjustable.get("--data.train"))
+    if identity.adjustable.get("--data.source_text") or training_flags.has_sentences:  # it has seen no image
+        return exclude_trained_images(datasets, OverlapRecord().history, data, comm)
     history = OverlapRecord.read(model_folder.parent, identity.pinned_settings, datasets, data, comm).history
     if datasets.training or not identity.adjustable.get("--data.train"):
         return exclude_trained_images(datasets, history, data, comm)

@@ -28,14 +28,17 @@ from dsclip.step.terms.custom_loss import CustomLossTerm
 from dsclip.step.terms.ema import EmaEncoders
 from dsclip.step.terms.in_batch import SigmoidTerm, SoftmaxTerm
 from dsclip.step.terms.queue import QueueTerm
+from dsclip.step.terms.regression import RegressionTerm
 from dsclip.step.terms.term import Term
 from dsclip.step.workload import Workload
-from dsclip.storage.embedding_store import EmbeddingStore
+from dsclip.storage.embedding_store import EmbeddingStore, SentenceTargets, StoredRows
 from dsclip.utils.console import notice
 from dsclip.utils.precision import allow_tf32
 
 PRETRAINED_TOWER_LR_FACTOR = 0.1
 """A pretrained tower's learning rate, as a fraction of that of the new projections."""
+CLIP_IMAGE_TOWER_LR_FACTOR = 0.01
+"""The same for a CLIP's own image tower beside a new text tower. By default that gives it a fine-tune's rate."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,24 @@ class Precomputed:
     summary: dict[str, str] = field(default_factory=dict)
     """Lines for the run's summary, by their labels."""
     evaluation_stores: tuple[dict[str, EmbeddingStore], dict[str, EmbeddingStore]] = ({}, {})
-    """The stored inputs of the trained heads, by side: first for the validation data, then for the zero-shot data."""
+    """The locked towers' stored outputs, by side: first for the validation data, then for the zero-shot data."""
+    sentence_targets: SentenceTargets | None = None
+    """In a run on sentences, the original text tower's embedding of each training sample's source sentence."""
+    held_out_targets: SentenceTargets | None = None
+    """The same for the held-out sentences."""
+    original_scores: dict[str, float] = field(default_factory=dict)
+    """In a run on sentences, the scores of the CLIP with its original text tower."""
+
+    def step_inputs(self) -> dict[str, StoredRows]:
+        """Returns what the step reads in place of running a tower. The targets of sentences stand for images."""
+        return {"image": self.sentence_targets} if self.sentence_targets else dict(self.stores)
 
 
-def _lr_factor(config: TrainConfig, side: str, rule: UpdateRule) -> float:
+def _lr_factor(config: TrainConfig, model: Model, side: str, rule: UpdateRule) -> float:
     """Returns a tower's learning rate, as a fraction of the run's."""
     tower_lr = getattr(config.optim, f"{side}_lr")
+    if side == "image" and model.keeps_clip_image_tower:
+        return rule.lr_factor(tower_lr, CLIP_IMAGE_TOWER_LR_FACTOR)
     is_pretrained = getattr(config.model, f"{side}_tower")
     return rule.lr_factor(tower_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
 
@@ -79,7 +94,7 @@ def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: Up
     for name, parameter in model.trained_parameters().items():
         if parameter in tower_parameters:
             side = str(model.side_of(name))
-            factor = rule.lr_factor(None) if model.is_new_projection(name) else _lr_factor(config, side, rule)
+            factor = rule.lr_factor(None) if model.is_new_projection(name) else _lr_factor(config, model, side, rule)
             factor *= config.optim.layer_decay ** depths.get(name, 0)
             decays, uses_muon = name not in without_decay, name in matrices
             groups[side, factor, decays, uses_muon][name] = parameter
@@ -89,7 +104,7 @@ def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: Up
     ]
 
 
-def _contrastive_terms(
+def _loss_terms(
     config: TrainConfig,
     model: Model,
     workload: Workload,
@@ -98,7 +113,9 @@ def _contrastive_terms(
     temperature: Temperature,
     comm: Comm,
 ) -> list[Term]:
-    """Returns the contrastive terms of the loss. If there are both an in-batch and a queue term, they are averaged."""
+    """Returns the terms that make up `loss`. If there are both an in-batch and a queue term, they are averaged."""
+    if workload.original_clip:
+        return [RegressionTerm()]
     terms: list[Term] = []
     weight = 0.5 if workload.mode.has_in_batch_term and workload.queued_sides else 1.0
     if workload.custom_loss:
@@ -190,14 +207,14 @@ def assemble(
         engine = Engine(towers, groups, scalars, settings, micro_batch, rule, comm)
         if settings.weights_dtype != torch.float32:
             towers.run_batch_norms_in_fp32()
-        terms = _contrastive_terms(config, model, workload, towers, engine, temperature, comm) + precomputed.terms
+        terms = _loss_terms(config, model, workload, towers, engine, temperature, comm) + precomputed.terms
         cutter = Cutter(
             workload=workload,
             engine=engine,
             towers=towers,
             comm=comm,
             seed=config.seed,
-            stores=precomputed.stores,
+            stores=precomputed.step_inputs(),
             merges_captions=merges_captions,
             packs_captions=packs_captions,
         )

@@ -17,7 +17,7 @@ from dsclip.step.passes.chunks import Chunking, PixelChunks, ReadyChunks, Stored
 from dsclip.step.passes.gradcache import TowerPass
 from dsclip.step.passes.work import NEGATIVES, StepWork
 from dsclip.step.workload import Workload
-from dsclip.storage.embedding_store import EmbeddingStore
+from dsclip.storage.embedding_store import StoredRows
 from dsclip.utils.seeds import derive_seed
 
 OnChunk = Callable[[str, int], None]
@@ -33,7 +33,7 @@ class Cutter:
     towers: Towers
     comm: Comm
     seed: int
-    stores: dict[str, EmbeddingStore]
+    stores: dict[str, StoredRows]
     """The precomputed embeddings of the locked towers, by side."""
     merges_captions: bool
     """Whether equal captions are encoded only once. That is exact unless the text tower has dropout."""

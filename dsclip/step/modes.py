@@ -162,3 +162,28 @@ class PlainAccumulation(Mode):
 
     def candidates(self, global_batch: int, chunking: Chunking) -> int:
         return chunking.image_chunk
+
+
+class Regression(Mode):
+    """Draws each text embedding towards a stored target, as in a run on sentences.
+
+    No pair depends on another, so each chunk goes backward as soon as it is embedded.
+    """
+
+    description = "only the embedding of its source sentence"
+    has_in_batch_term = False
+
+    def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
+        with context.phase("embed"):
+            context.prepare(work)
+        text_pass, targets = work.trained["text"], work.frozen_embeddings["image"]
+        texts, global_batch, loss_parts = torch.zeros_like(targets), len(targets) * context.comm.world, []
+        with context.phase("replay"), context.sync_after_backward():
+            for index, chunk in text_pass.run():
+                rows = text_pass.chunks.rows[index]
+                texts[rows] = chunk.detach()
+                embeddings = {"image": targets[rows], "text": chunk}
+                pairs = LossInputs(embeddings, context.comm, rows=rows, weight=len(chunk) / global_batch)
+                loss_parts.append(context.score_and_backward(pairs))
+        result = sum_losses(loss_parts).summed_over(context.comm)
+        return PendingUpdate(work.step_number, result, {"image": targets, "text": texts}, relevant=None)

@@ -11,7 +11,7 @@ from dsclip.models.model import LossKind, Model
 from dsclip.models.towers.pair import SIDES
 from dsclip.models.towers.positions import Size
 from dsclip.objective.custom_loss import CustomLoss
-from dsclip.step.modes import AgainstKeys, GradientCache, Mode, OnePass, PlainAccumulation
+from dsclip.step.modes import AgainstKeys, GradientCache, Mode, OnePass, PlainAccumulation, Regression
 from dsclip.step.passes.chunks import Chunking
 from dsclip.utils.console import notice
 from dsclip.utils.units import pluralize
@@ -92,6 +92,8 @@ class Workload:
     """What makes the gradient depend on the size of a chunk, if anything does."""
     custom_loss: CustomLoss | None = None
     """A user's custom loss, which replaces the in-batch term."""
+    original_clip: ModelConfig | None = None
+    """In a run on sentences, the CLIP whose embeddings of the source sentences are stored in place of the images'."""
 
     @classmethod
     def of(
@@ -105,6 +107,11 @@ class Workload:
         # Without EMA encoders, the gradient cache's first pass already gives the keys.
         needs_key_pass = config.queue.momentum > 0 or not mode.replayed_sides
         norm_dependence = "BatchNorm" if model.updating_batch_norms() else None
+        precomputed_sides: tuple[str, ...] = ()
+        if config.data.has_sentences:
+            precomputed_sides = ("image",)
+        elif config.step.shortcuts and epochs > 1:
+            precomputed_sides = _precomputed_sides(config, model, trained_sides)
         return cls(
             mode=mode,
             loss=model.loss or "softmax",
@@ -113,9 +120,7 @@ class Workload:
             embed_dim=model.embed_dim,
             context_length=model.context_length,
             trained_sides=trained_sides,
-            precomputed_sides=_precomputed_sides(config, model, trained_sides)
-            if config.step.shortcuts and epochs > 1
-            else (),
+            precomputed_sides=precomputed_sides,
             queue=config.queue,
             queued_sides=queued_sides,
             key_encoder_sides=tuple(side for side in queued_sides if side in trained_sides and needs_key_pass),
@@ -128,6 +133,9 @@ class Workload:
             teacher=config.distill.model if config.distill.teacher else None,
             chunk_dependence="plain accumulation" if mode.contrasts_within_chunks else norm_dependence,
             custom_loss=custom_loss,
+            original_clip=ModelConfig(config.model.name, config.model.pretrained)
+            if config.data.has_sentences
+            else None,
         )
 
     @property
@@ -201,6 +209,8 @@ def _choose_mode(
     config: TrainConfig, model: Model, trained_sides: tuple[str, ...], queued_sides: tuple[str, ...]
 ) -> Mode:
     """Returns the way of computing the gradient that suits these flags and this model."""
+    if config.data.has_sentences:
+        return Regression()
     if not config.step.cache:
         # Without image keys, the captions have only their micro batch's images to learn from.
         return AgainstKeys() if "image" in queued_sides else PlainAccumulation()

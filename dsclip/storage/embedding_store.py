@@ -7,8 +7,9 @@ import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -43,6 +44,13 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
         draft.write_text(json.dumps(content | {"format": FORMAT}, indent=1))
 
 
+class StoredRows(Protocol):
+    """Anything from which a step can read embeddings that were computed before."""
+
+    def look_up(self, side: str, samples: np.ndarray, caption_numbers: np.ndarray, /) -> np.ndarray:
+        """Returns one embedding for each of these samples."""
+
+
 class EmbeddingStore:
     """Reads a folder of finished embeddings through memory maps."""
 
@@ -69,6 +77,24 @@ class EmbeddingStore:
         if side == "text" and self._text_rows is not None:
             rows = self._text_rows.take(rows, mode="clip")
         return self.vectors[side].take(rows, axis=0, mode="clip")
+
+
+@dataclass(frozen=True)
+class SentenceTargets:
+    """Gives the stored embedding of each sample's source sentence."""
+
+    store: EmbeddingStore
+    sentence_of_sample: np.ndarray
+    """For each sample, the number of its source sentence in the store. That of a bad sample means nothing."""
+
+    def __getitem__(self, samples: np.ndarray) -> np.ndarray:
+        # The memory rehearsal invents its samples, whose numbers may lie beyond the end.
+        sentences = self.sentence_of_sample.take(samples, mode="clip")
+        return self.store.look_up("text", sentences, np.zeros_like(sentences))
+
+    def look_up(self, side: str, samples: np.ndarray, caption_numbers: np.ndarray) -> np.ndarray:
+        """Returns the samples' targets, which are the same for all their translations."""
+        return self[samples]
 
 
 def write_rows(path: Path, parts: Iterable[np.ndarray], dtype: str, shape: tuple[int, int]) -> None:

@@ -24,6 +24,8 @@ OVERLAP, OVERLAP_FORMAT = "overlap.jsonl", 2
 DISCARDED_METRICS = "discarded_metrics.jsonl"
 """Holds the metrics of the steps that a resumed run has undone."""
 SUMMARY, EXAMPLES, TRACE = "run.json", "examples.json", "trace.json"
+ORIGINAL_SCORES = "original_scores"
+"""The key in `SUMMARY` under which a run on sentences records the scores of the original model."""
 PROBE_FILE = "dsclip_probe.json"
 """A file in a model's folder with its embeddings of fixed inputs. In best/, it also holds the model's scores."""
 CHUNKING, HEALTH, WANDB = "chunking.json", "health.json", "wandb.json"

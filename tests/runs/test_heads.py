@@ -61,7 +61,7 @@ def _forbid_decoding_and_the_towers():
     from dsclip.embeddings.embedder import Embedder
 
     transform.Transform.decode = lambda _, data, rng=None: _only_for_the_report(data)
-    Embedder.batch = None
+    Embedder.embed_batch = None
 
 
 def _only_for_the_report(data):

@@ -223,7 +223,9 @@ class Assembly:
             for tree, paired in self._paired_trees:
                 for position in sorted(paired.strays):
                     path = tree.paths[position]
-                    if path.lower().endswith(rows.TABLE_ENDINGS) and self._may_be_table(tree.full_path(path)):
+                    # Beside images, a gzipped table is read only if the user names it.
+                    is_eligible = self._settings.reads_sentences or not path.lower().endswith(".gz")
+                    if is_eligible and rows.table_ending(path) and self._may_be_table(tree.full_path(path)):
                         tables.append(Table(tree.full_path(path), self._strict_settings, tree.split_of(path)))
                         stray_of_table[tables[-1]] = paired, position
         survey(tables, self._settings.config, self._comm)

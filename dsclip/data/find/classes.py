@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from dsclip.data.find.class_names import NAMES_FILE, NO_LABEL, Names, canonical_label, parse_class_names
 from dsclip.data.part import AmbiguousSource, NotData, Part, PartView
-from dsclip.data.read import columns, splits
+from dsclip.data.read import splits
+from dsclip.data.read.row import is_image_name
 from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import MAX_TEXT_BYTES, BadSample, Sample, decode_text, read_file
 from dsclip.errors import UserError, require
@@ -288,7 +289,7 @@ class ClassFinder:
             is_class_list = _CLASS_LIST_FILE_NAME.search(os.path.basename(file)) and len(names) == len(labels)
             fits_labels = isinstance(names, dict) or (is_class_list and all(map(str.isdecimal, labels)))
             class_names = _match_labels(labels, names, file).names
-            if fits_labels and _are_words(class_names) and not any(map(columns.is_image_name, class_names)):
+            if fits_labels and _are_words(class_names) and not any(map(is_image_name, class_names)):
                 return names
         return None
 

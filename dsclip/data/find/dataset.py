@@ -23,7 +23,17 @@ from dsclip.utils.redaction import PIPE, shard_file
 from dsclip.utils.seeds import derive_seed
 
 SHOWN_CLASSES = 10
-_SAMPLE_DEFINING_OPTIONS = ("split", "held_out", "image", "caption", "caption_lines", "encoding", "label", "pixels")
+_SAMPLE_DEFINING_OPTIONS = (
+    "split",
+    "held_out",
+    "image",
+    "caption",
+    "caption_lines",
+    "encoding",
+    "label",
+    "pixels",
+    "source_text",
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class SourceSpec:
     """The most captions seen in one sample's JSON, if those are read in place of its .txt, and otherwise 0."""
     pixel_range: PixelRange | None = None
     """The range by which its images with more than 8 bits per channel are scaled, if it has any."""
+    has_images: bool = True
+    """False for a table of sentences, whose samples have a source sentence in place of the image."""
 
     def __len__(self) -> int:
         return sum(part.count for part in self.parts)
@@ -128,6 +140,7 @@ class Dataset:
         else:
             self.sources = [source for source in parts if isinstance(source, SourceSpec)]
         self.window, self.cache_bytes = window, cache_bytes
+        self.has_images = all(source.has_images for source in self.sources)
         self.parts = [part for source in self.sources for part in source.parts]
         self.starts = np.cumsum([0, *(part.count for part in self.parts)])
         """The number of each part's first sample, and then the total number of samples."""

@@ -114,6 +114,15 @@ def subset(dataset: Dataset, numbers: Sequence[int], complement: bool = False) -
     return sources
 
 
+def held_out_sources(dataset: Dataset, numbers: Sequence[int]) -> list[SourceSpec]:
+    """Returns the samples of these ascending numbers as validation sources, each named after its training source."""
+    return [
+        dataclasses.replace(source, name=source.name + HELD_OUT_SUFFIX, weight=None, leftovers=Leftovers())
+        for source in subset(dataset, numbers)
+        if source.parts
+    ]
+
+
 def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple[Dataset, list[SourceSpec]]:
     """Divides a data set by --data.val_fraction. Returns the training data, and the sources for validation.
 
@@ -125,14 +134,10 @@ def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple
         return first_number + np.flatnonzero((digests != UNREADABLE) & (uniform_values < config.val_fraction))
 
     held_out = _map_digests(dataset, held_out_numbers, config, comm)
-    training = subset(dataset, held_out, complement=True)
-    validation = [
-        dataclasses.replace(source, name=source.name + HELD_OUT_SUFFIX, weight=None, leftovers=Leftovers())
-        for source in subset(dataset, held_out)
-        if source.parts
-    ]
+    training, validation = subset(dataset, held_out, complement=True), held_out_sources(dataset, held_out)
     flag = f"--data.val_fraction {config.val_fraction:g}"
-    require(validation, f"{flag} holds out none of the {pluralize(len(dataset), 'image')}. Raise it.")
+    samples = pluralize(len(dataset), "image" if dataset.has_images else "sentence")
+    require(validation, f"{flag} holds out none of the {samples}. Raise it.")
     for source in training:
         require(source.parts, f"{flag} holds out all of {source.name}. Lower it.")
     return Dataset(training, dataset.window, cache_bytes=dataset.cache_bytes), validation

@@ -17,7 +17,7 @@ from webdataset.shardlists import expand_urls
 
 from dsclip.data.part import Leftovers
 from dsclip.data.read import pairing, remote, splits
-from dsclip.data.read.rows import TABLE_ENDINGS
+from dsclip.data.read.rows import table_ending
 from dsclip.data.read.shards import SHARD_ENDINGS
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.errors import UserError, require
@@ -117,13 +117,13 @@ def is_table(name: str) -> bool:
     if is_remote(name):
         address = name.split("?")[0]
         require(
-            not address.lower().endswith(TABLE_ENDINGS),
+            not table_ending(address),
             f"{public_name(name)} is a table, and only shards can be remote.",
         )
         return False
     if fault := pairing.OTHER_FORMATS.get(pairing.extension(name)):
         raise UserError(f"{name} {fault}.")
-    return name.lower().endswith(TABLE_ENDINGS)
+    return bool(table_ending(name))
 
 
 def _is_dsclip_output(folder: str, files: list[str], root: str) -> bool:
@@ -288,7 +288,7 @@ def _is_archive(name: str) -> bool:
     """Returns whether a file that a glob matched is a shard, by its name or else by its first bytes."""
     if name.lower().endswith(SHARD_ENDINGS):
         return True
-    if name.lower().endswith(TABLE_ENDINGS) or pairing.extension(name) in IMAGE_EXTENSIONS or not os.path.isfile(name):
+    if table_ending(name) or pairing.extension(name) in IMAGE_EXTENSIONS or not os.path.isfile(name):
         return False
     with suppress(OSError), open(name, "rb") as file:
         start = file.read(_TAR_SIGNATURE_END)

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsclip.data.read import columns, pairing, splits
+from dsclip.data.read import pairing, splits
+from dsclip.data.read.row import is_image_name
 from dsclip.data.sample import IMAGE_EXTENSIONS, decode_stream
 
 MIN_IMAGES, ENOUGH_IMAGES, LARGE_SHARE = 3, 1000, 0.1
@@ -150,7 +151,7 @@ def _drop_mentions_of_other_files(mentions: list[Mention], file: str) -> list[Me
         """Maps each real folder that a row's folder may mean to the stems of the images in it."""
         folders = filter(os.path.isdir, (os.path.normpath(root / written_folder) for root in roots))
         return {
-            folder: {_without_extension(name) for name in os.listdir(folder) if columns.is_image_name(name)}
+            folder: {_without_extension(name) for name in os.listdir(folder) if is_image_name(name)}
             for folder in folders
         }
 

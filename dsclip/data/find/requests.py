@@ -114,9 +114,15 @@ def _path_components(request: SourceRequest) -> list[str]:
     return [word for word in words if word] or ["data"]
 
 
-def short_names(requests: list[SourceRequest]) -> list[str]:
-    """Returns a distinct name for each source: its option `name`, or as much of the end of its path as is needed."""
+def short_names(requests: list[SourceRequest], languages: Sequence[str | None] = ()) -> list[str]:
+    """Returns a distinct name for each source: its option `name`, or as much of the end of its path as is needed.
+
+    `languages` has each source's caption column in a run on sentences. That then counts as the end of its path.
+    """
     paths = list(map(_path_components, requests))
+    for path, language in zip(paths, languages, strict=False):
+        if language and not language.isdecimal():
+            path.append(re.sub(r"[^\w-]+", "-", language.rpartition(".")[2]))
 
     def names_at(depth: int) -> list[str]:
         pairs = zip(requests, paths, strict=True)

@@ -4,6 +4,7 @@ The resolver decides how each source is read, and checks the outcome, whatever t
 works, or two do, it stops, and suggests only options that it has tried.
 """
 
+import itertools
 import re
 import uuid
 from collections import Counter
@@ -30,9 +31,11 @@ from dsclip.data.read.folders import Folder
 from dsclip.data.read.python_data import PythonData, PythonRows
 from dsclip.data.read.settings import FOLDER, ReadSettings
 from dsclip.data.read.shards import Shard
+from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
 from dsclip.utils.console import notice
+from dsclip.utils.redaction import public_name
 from dsclip.utils.units import pluralize
 
 SHOWN_REASONS = 8
@@ -80,11 +83,15 @@ class Resolver:
         requests = requests_for(values, weights, self.config.timeout)
         sources = []
         seen_parts: set[str] = set()
-        for request, name in zip(requests, short_names(requests), strict=True):
+        languages = [request.options.get("caption", self.config.caption) for request in requests]
+        names = short_names(requests, languages if self.config.has_sentences else ())
+        for request, name in zip(requests, names, strict=True):
             try:
                 source = self._resolve(request)
             except AmbiguousSource as error:
-                raise UserError(f"{error}\n{advice(request, error.suggestions, self._resolve_on_this_rank)}") from None
+                is_sentences = self.config.has_sentences and self.purpose is Purpose.TRAINING
+                remedy = advice(request, error.suggestions, self._resolve_on_this_rank, is_sentences)
+                raise UserError(f"{error}\n{remedy}") from None
             parts = _drop_repeated_parts(source, request, seen_parts) if len(requests) > 1 else source.parts
             if parts:
                 sources.append(replace(source, name=name, parts=parts))
@@ -94,6 +101,30 @@ class Resolver:
         return Dataset(sources, self.config.window, Cache(self.config).retained_bytes)
 
     def _resolve(self, request: SourceRequest) -> SourceSpec:
+        """Reads a source as images or as sentences. A run on sentences is scored on a source's images if it has any."""
+        if not self.config.has_sentences or self.purpose not in (Purpose.TRAINING, Purpose.VALIDATION):
+            return self._resolve_images(request)
+        if self.purpose is Purpose.TRAINING or "source_text" in request.options:
+            return self._read_sentences(request)
+        try:
+            return self._resolve_images(request)
+        except AmbiguousSource as no_images:
+            try:
+                return self._read_sentences(request)
+            except NotData as no_sentences:
+                message = f"As images: {no_images}\nAs sentences: {no_sentences}"
+                raise AmbiguousSource(message, no_images.suggestions) from None
+
+    def _read_sentences(self, request: SourceRequest) -> SourceSpec:
+        """Reads a source that consists of tables of sentences. Raises `NotData` if it holds anything else."""
+        listing = request.list_files()
+        loose_files = (tree.full_path(path) for tree in listing.trees for path in tree.paths)
+        images = (name for name in loose_files if pairing.extension(name) in IMAGE_EXTENSIONS)
+        if other_file := next(itertools.chain(map(public_name, listing.shards), images), None):
+            raise NotData.about(other_file, "is not a table of sentences")
+        return self._read(request, labelled=False, reads_sentences=True)
+
+    def _resolve_images(self, request: SourceRequest) -> SourceSpec:
         """Reads a source by its captions or by its labels: as the user asked, or else by captions if it has any."""
         options, config = request.options, self.config
         asks_for_captions = options.get("labels") == "false" or bool(options.get("caption"))
@@ -151,10 +182,10 @@ class Resolver:
         )
         return settings.with_options(options)
 
-    def _read(self, request: SourceRequest, labelled: bool) -> SourceSpec:
+    def _read(self, request: SourceRequest, labelled: bool, reads_sentences: bool = False) -> SourceSpec:
         """Finds and checks a source's samples, with labels or with captions. Raises `NotData` if it has none."""
         listing = request.list_files()
-        settings = self._make_settings(request.options, labelled)
+        settings = replace(self._make_settings(request.options, labelled), reads_sentences=reads_sentences)
         assembly = Assembly(listing, settings, request.options, self.comm, self.trust_counts)
         all_parts = assembly.parts(partial(self._choose_splits, options=request.options))
         if isinstance(request.value, PythonData):
@@ -192,7 +223,7 @@ class Resolver:
         if classes:
             as_prompts = self.purpose is not Purpose.CLASSIFICATION
             parts = [LabelledPart(part, classes, as_prompts) for part in parts]
-        else:
+        elif not reads_sentences:
             if settings.negatives:
                 probing.require_negatives(parts, settings.negatives)
             if listed_captions := self._choose_caption_files(request, settings, parts):
@@ -207,8 +238,9 @@ class Resolver:
             splits=dict(sorted(split_sizes.items())),
             classes=classes,
             listed_captions=listed_captions,
+            has_images=not reads_sentences,
         )
-        return self._with_8_bit_images(source)
+        return self._with_8_bit_images(source) if source.has_images else source
 
     def _require_right_split(
         self,

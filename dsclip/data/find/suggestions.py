@@ -17,6 +17,10 @@ from dsclip.utils.units import pluralize
 
 MAX_ATTEMPTS, MAX_SHOWN = 24, 6
 _TABLE_ADVICE = "Any layout can be given as a table with the columns image, caption or label, and perhaps split."
+_SENTENCES_ADVICE = (
+    "--data.source_text and --data.caption name two columns of a CSV, TSV, JSON or Parquet file, or give their numbers "
+    "if it has no header.\nTo join two aligned text files: paste FIRST SECOND > pairs.tsv"
+)
 _PYTHON_DATA_ADVICE = (
     "Give only the rows and columns that you mean. data.image, data.caption and data.label can name the columns."
 )
@@ -25,16 +29,17 @@ Resolve = Callable[[SourceRequest], SourceSpec]
 """Resolves a source on this rank alone, or raises `UserError`."""
 
 
-def advice(request: SourceRequest, suggestions: Sequence[Options], resolve: Resolve) -> str:
+def advice(request: SourceRequest, suggestions: Sequence[Options], resolve: Resolve, is_sentences: bool = False) -> str:
     """Returns the text that follows an ambiguous source's error: the values that the user could give in its place."""
     if isinstance(request.value, PythonData):  # which takes no options
         return _PYTHON_DATA_ADVICE
     lines = list(itertools.islice(working_values(request, suggestions, resolve, include_unnamed=True), MAX_SHOWN))
+    table_advice = _SENTENCES_ADVICE if is_sentences else _TABLE_ADVICE
     if not lines:
-        return _TABLE_ADVICE
+        return table_advice
     also = ", and end its other values alike" if request.value_count > 1 else ""
     heading = f"If one of these is what you mean, give it in the source's place{also}:"
-    return "\n".join([heading, *lines, _TABLE_ADVICE])
+    return "\n".join([heading, *lines, table_advice])
 
 
 def working_values(

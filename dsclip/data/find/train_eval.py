@@ -17,6 +17,7 @@ import numpy as np
 from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find import overlap
 from dsclip.data.find.dataset import Dataset, SourceSpec
+from dsclip.data.find.held_out_sentences import hold_out_by_default, without_scored_sentences
 from dsclip.data.find.holdout import HELD_OUT_SUFFIX, hold_out_fraction, image_digests, subset
 from dsclip.data.find.overlap import Copies, ScoredImages
 from dsclip.data.find.resolver import Purpose, Resolver
@@ -63,9 +64,11 @@ class TrainEvalData:
     """For each image that was taken out of the scores: its digest as "image", its "source" and its "key"."""
     scored_images: ScoredImages | None = None
     """The digests and thumbnails of the scored images, once `with_scored_images` has read them."""
+    sentences: Dataset | None = None
+    """The held-out sentences to score on, in a run that trains on sentences."""
 
     def scored_sources(self) -> list[SourceSpec]:
-        """Returns the validation sources, followed by the classification sources."""
+        """Returns the sources of images to score on: those for validation, followed by those for classification."""
         return [source for dataset in (self.validation, self.classification) if dataset for source in dataset.sources]
 
     def scored_dataset(self) -> Dataset | None:
@@ -124,7 +127,13 @@ def find_train_eval_data(
     if training and config.val_fraction:
         training, held_out_sources = hold_out_fraction(training, config, comm)
         validation = [*validation, *held_out_sources]
-    return TrainEvalData(training, _dataset_or_none(validation), _dataset_or_none(classification))
+    if training and not training.has_images and not (validation or classification):
+        validation = hold_out_by_default(training, config, comm)
+    sentences = _dataset_or_none([source for source in validation if not source.has_images])
+    if training and sentences:
+        training = without_scored_sentences(training, sentences, config, comm)
+    images = _dataset_or_none([source for source in validation if source.has_images])
+    return TrainEvalData(training, images, _dataset_or_none(classification), sentences=sentences)
 
 
 def open_train_eval_data(
@@ -167,7 +176,9 @@ def split_shared_images(datasets: TrainEvalData, config: DataConfig, comm: Comm)
         for source in datasets.scored_sources()
         if not (config.val_fraction and source.name.endswith(HELD_OUT_SUFFIX))
     ]
-    if not training or len(training) > MAX_TRAINING_TO_SCORED_RATIO * sum(map(len, given_sources)):
+    if not training or not training.has_images:
+        return datasets
+    if len(training) > MAX_TRAINING_TO_SCORED_RATIO * sum(map(len, given_sources)):
         return datasets
 
     def are_most_of_training(copies: Copies) -> bool:

@@ -17,8 +17,8 @@ class CopyFilter:
 
     @classmethod
     def of(cls, datasets: TrainEvalData) -> "CopyFilter | None":
-        """Returns the filter for a run's data, or None if nothing is scored or nothing is trained on."""
-        if not datasets.scored_images or not datasets.training:
+        """Returns the filter for a run's data, or None if nothing is scored or no images are trained on."""
+        if not datasets.scored_images or not datasets.training or not datasets.training.has_images:
             return None
         return cls(datasets.scored_images.copy_finder, len(datasets.training))
 

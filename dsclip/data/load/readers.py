@@ -193,6 +193,8 @@ class TrainingReader:
             return None
         sample = self.dataset.read(number)
         image_digest = digest(sample.image)
+        if not self.dataset.has_images:
+            return sample, image_digest
         is_stored = not self.augment and any(store.has_image(number) for store in self.stores)
         image = None
         if pixels is not None or not is_stored:  # even where no pixels are wanted, decoding shows whether it is bad

@@ -1,8 +1,9 @@
-"""Normalises the names of a table's columns, and converts its cells to values that strict JSON can hold."""
+"""Finds a table's columns by their names, and converts its cells to values that strict JSON can hold."""
 
 import functools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -25,3 +26,14 @@ def _json_safe(cell: Any) -> Any:
     if cell is None or isinstance(cell, bytes) or (isinstance(cell, float) and not math.isfinite(cell)):
         return None
     return cell if isinstance(cell, str | int | float) else str(cell)
+
+
+def columns_named(names: Sequence[str], wanted: str) -> list[int]:
+    """Returns the columns with exactly this name or, failing that, those whose names differ only in spelling."""
+    matches = columns_among(names, [plain_name(wanted)])
+    return [position for position in matches if names[position] == wanted] or matches
+
+
+def columns_among(names: Sequence[str], plain_names: Sequence[str]) -> list[int]:
+    """Returns the columns whose `plain_name` is one of these."""
+    return [position for position, name in enumerate(names) if plain_name(name) in plain_names]

@@ -1,19 +1,16 @@
-"""Decides which columns of a table hold the image, the captions and the split, and reads rows by that choice."""
+"""Decides which columns of a table hold the image, the captions and the split."""
 
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, NamedTuple
 
-from dsclip.data.captions import as_captions, as_negatives
 from dsclip.data.part import AmbiguousSource, NotData, Options
-from dsclip.data.read import split_columns, splits
-from dsclip.data.read.cells import plain_cells, plain_name
+from dsclip.data.read import sentence_columns, split_columns, splits
+from dsclip.data.read.cells import columns_among, columns_named, plain_name
+from dsclip.data.read.row import Columns, is_image_name, unwrap_image
 from dsclip.data.read.settings import ReadSettings
-from dsclip.data.read.split_columns import SplitColumn
-from dsclip.data.sample import IMAGE_EXTENSIONS, BadSample
 from dsclip.errors import UserError, did_you_mean
 
 EXAMPLE_ROWS = 100
@@ -38,133 +35,6 @@ _USUAL_NAMES = {
 }
 # A column with a name of the last two tiers may well hold something other than a caption.
 _WEAK_CAPTION_NAMES = " ".join(_USUAL_NAMES["caption"][2:]).split()
-# Flickr8k writes a.jpg#0 for the first caption of a.jpg.
-_IMAGE_NAME = re.compile(rf"(.*\.(?:{'|'.join(IMAGE_EXTENSIONS)}))(?:#\d+)?", re.IGNORECASE)
-
-
-def is_image_name(value: Any) -> bool:
-    """Returns whether a cell holds the name or the path of a local image file."""
-    return isinstance(value, str) and "://" not in value and bool(_IMAGE_NAME.fullmatch(value.strip()))
-
-
-class Row(NamedTuple):
-    """One row of a table, whatever its format."""
-
-    location: str
-    """Where the row is in the file, such as "line 12"."""
-    image: Any = None
-    """A path or bytes."""
-    captions: Sequence[str] = ()
-    split: str = ""
-    fault: str = ""
-    """Why the row is a bad sample, or the empty string."""
-    left_out: str = ""
-    """Why the row is no sample at all, if the table itself says so, as for a failed download."""
-    negatives: Sequence[str] = ()
-    options: Options | None = None
-    """The source options that name the columns from which the row was read."""
-    other_columns: dict[str, Any] | None = None
-    """The cells of the other columns by name, where an index stores those."""
-    split_candidates: dict[str, Any] | None = None
-    """The cells of the columns that may turn out to give splits, for `SplitCheck`."""
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The positions of the columns that are read."""
-
-    image: int
-    captions: list[int]
-    caption_fields: Sequence[str] = ()
-    """The path of nested keys that leads to the text inside a caption's cell, as from --data.caption a.b."""
-    folder: int | None = None
-    """A column that holds the image's folder, as Karpathy's filepath does."""
-    split: SplitColumn = field(default_factory=SplitColumn)
-    status: int | None = None
-    """img2dataset's record of whether the download succeeded."""
-    captions_optional: bool = False
-    negatives: Sequence[int] = ()
-    negatives_fields: Sequence[str] = ()
-    options: Options | None = None
-    """The source options that name these columns explicitly."""
-    other_columns: dict[str, int] = field(default_factory=dict)
-    """The positions of the other columns by name, where an index stores those."""
-
-    def used_positions(self) -> list[int]:
-        """Returns the positions of all the columns that are read."""
-        folder = [] if self.folder is None else [self.folder]
-        return sorted(
-            {
-                self.image,
-                *folder,
-                *self.captions,
-                *self.negatives,
-                *self.other_columns.values(),
-                *self.selection_positions(),
-            }
-        )
-
-    def selection_positions(self) -> list[int]:
-        """Returns the positions of the columns that decide a row's split, and whether it is left out."""
-        positions = {self.split.position, self.status, *self.split.candidates.values()}
-        return sorted(position for position in positions if position is not None)
-
-    def _why_left_out(self, cells: Any) -> str:
-        status = "" if self.status is None else str(cells[self.status])
-        return f"its status is {status}" if status.startswith("failed_to_") else ""
-
-    def selection_row(self, location: str, cells: Any) -> Row:
-        """Returns a row with only what decides whether it is read: its split, and whether it is left out."""
-        return Row(
-            location,
-            split=self.split.split_of(cells),
-            left_out=self._why_left_out(cells),
-            split_candidates=self.split.candidate_cells(cells),
-        )
-
-    def _image(self, cells: Any) -> Any:
-        """Returns a row's image, as its bytes or its path."""
-        image = _unwrap_image(cells[self.image])
-        if isinstance(image, str):
-            if "#" in image and (numbered_name := _IMAGE_NAME.fullmatch(image.strip())):
-                image = numbered_name[1]
-            if self.folder is not None and cells[self.folder]:
-                image = f"{cells[self.folder]}/{image.strip()}"
-        return image
-
-    def row(self, location: str, cells: Any) -> Row:
-        """Returns a whole row. `cells` is a list or a dictionary that gives each cell by its column's position."""
-        image = self._image(cells)
-        caption_cells = [cells[position] for position in self.captions]
-        other_columns = (
-            plain_cells({name: cells[position] for name, position in self.other_columns.items()})
-            if self.other_columns
-            else None
-        )
-        try:
-            captions = as_captions(caption_cells[0] if len(caption_cells) == 1 else caption_cells, self.caption_fields)
-        except BadSample as cause:
-            fault = "" if self.captions_optional else str(cause)
-            return self.selection_row(location, cells)._replace(image=image, fault=fault, other_columns=other_columns)
-        negatives = [
-            text for position in self.negatives for text in as_negatives(cells[position], self.negatives_fields)
-        ]
-        return Row(
-            location,
-            image=image,
-            captions=captions,
-            split=self.split.split_of(cells),
-            left_out=self._why_left_out(cells),
-            negatives=negatives,
-            options=self.options,
-            other_columns=other_columns,
-            split_candidates=self.split.candidate_cells(cells),
-        )
-
-
-def _unwrap_image(cell: Any) -> Any:
-    """Returns the bytes or the path in a cell where Hugging Face stores an image as a dictionary, else the cell."""
-    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
 
 
 def _column_values(examples: Sequence[Sequence[Any]], position: int) -> list[Any]:
@@ -172,23 +42,12 @@ def _column_values(examples: Sequence[Sequence[Any]], position: int) -> list[Any
     return [cells[position] for cells in examples if position < len(cells)]
 
 
-def _columns_named(names: Sequence[str], wanted: str) -> list[int]:
-    """Returns the columns with exactly this name or, failing that, those whose names differ only in spelling."""
-    matches = _columns_among(names, [plain_name(wanted)])
-    return [position for position in matches if names[position] == wanted] or matches
-
-
-def _columns_among(names: Sequence[str], plain_names: Sequence[str]) -> list[int]:
-    """Returns the columns whose `plain_name` is one of these."""
-    return [position for position, name in enumerate(names) if plain_name(name) in plain_names]
-
-
 def _columns_for_role(names: Sequence[str], role: str, flag: str | None = None) -> list[int]:
     """Returns the columns that the role's flag names or, without a flag, those in the best tier of usual names."""
     if flag:
-        return _columns_named(names, flag)
+        return columns_named(names, flag)
     for tier in _USUAL_NAMES[role]:
-        if matches := _columns_among(names, tier.split()):
+        if matches := columns_among(names, tier.split()):
             return matches
     return []
 
@@ -203,7 +62,7 @@ def _numbered_columns(names: Sequence[str], stems: Sequence[str]) -> list[int]:
 def _holds_images(position: int, examples: Sequence[Sequence[Any]]) -> bool:
     """Returns whether most of a column's non-empty cells are images' bytes or names."""
     cells = _column_values(examples, position)
-    values = [_unwrap_image(cell) for cell in cells if not isinstance(cell, str | NoneType) or cell]
+    values = [unwrap_image(cell) for cell in cells if not isinstance(cell, str | NoneType) or cell]
     image_count = sum(isinstance(value, bytes) or is_image_name(value) for value in values)
     return 2 * image_count > len(values)
 
@@ -223,13 +82,13 @@ def _caption_columns(names: Sequence[str], settings: ReadSettings) -> _CaptionCo
     if settings.labelled:
         return _CaptionColumns(_columns_for_role(names, "label", settings.label_field), [], [])
     if flag := settings.config.caption:
-        if candidates := _columns_named(names, flag):
+        if candidates := columns_named(names, flag):
             return _CaptionColumns(candidates, [], [])
         column, *fields = flag.split(".")
         candidates = _columns_for_role(names, "caption", column)
         return _CaptionColumns(candidates, _numbered_columns(names, [plain_name(column)]), fields)
     for tier in map(str.split, _USUAL_NAMES["caption"]):
-        candidates, numbered = _columns_among(names, tier), _numbered_columns(names, tier)
+        candidates, numbered = columns_among(names, tier), _numbered_columns(names, tier)
         if candidates or numbered:
             return _CaptionColumns(candidates, numbered, [])
     ending_in_caption = [
@@ -242,8 +101,8 @@ def _negatives_columns(names: Sequence[str], table: str, flag: str | None) -> tu
     """Returns the hard negatives' column with any numbered ones, and the path of nested keys inside their cells."""
     if not flag:
         return [], []
-    column, *fields = [flag] if _columns_named(names, flag) else flag.split(".")
-    positions = _columns_named(names, column) + _numbered_columns(names, [plain_name(column)])
+    column, *fields = [flag] if columns_named(names, flag) else flag.split(".")
+    positions = columns_named(names, column) + _numbered_columns(names, [plain_name(column)])
     if not positions:
         raise UserError(f"{_missing_column_error(names, [], table, 'negatives', flag)} {WITHOUT_NEGATIVES}")
     return positions, fields
@@ -323,6 +182,8 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
 
     Raises a `UserError` if a column is missing or several could serve. `table` is the file's name, for messages.
     """
+    if settings.reads_sentences:
+        return sentence_columns.choose(names, examples, table, settings)
     config = settings.config
     images, folder = _image_columns(names, examples, config.image)
     if not images and not config.image:
@@ -355,7 +216,7 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table: str, 
         caption_fields=caption_fields,
         folder=folder,
         split=split_columns.choose(names, examples, [image, *captions], table, settings),
-        status=next(iter(_columns_named(names, "status")), None),
+        status=next(iter(columns_named(names, "status")), None),
         captions_optional=settings.captions_optional,
         negatives=negatives,
         negatives_fields=negatives_fields,

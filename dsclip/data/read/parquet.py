@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from dsclip.data.read import columns
-from dsclip.data.read.columns import Row
+from dsclip.data.read.row import Row
 from dsclip.data.read.settings import ReadSettings
 from dsclip.errors import UserError, first_line, import_extra
 
@@ -41,7 +41,7 @@ class Parquet:
         self.holds_images = has_bytes and not only_paths
         """Whether the images are in the file, and not beside it."""
         self.options = self._columns.options or {}
-        self._first_images = [image["bytes"] if isinstance(image, dict) else image for image in images]
+        self._first_images = [image.get("bytes") if isinstance(image, dict) else image for image in images]
         self._labelled = settings.labelled
 
     def _damaged_error(self, error: Exception) -> UserError:

@@ -234,8 +234,8 @@ class PythonRows(Part):
 
     def _sample(self, row: int) -> Sample:
         parsed = self._columns.row("", self._cells(row))
-        if parsed.fault:
-            raise BadSample(parsed.fault)
+        if parsed.fault or (parsed.left_out and not parsed.captions):
+            raise BadSample(parsed.fault or parsed.left_out)
         return Sample(_image_bytes(parsed.image), list(parsed.captions), negatives=parsed.negatives)
 
     def key(self, index: int) -> str:

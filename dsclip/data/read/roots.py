@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from dsclip.data.part import AmbiguousSource
-from dsclip.data.read import columns, pairing, splits
+from dsclip.data.read import pairing, splits
+from dsclip.data.read.row import is_image_name
 
 LEVELS_UP = 3
 """How many of the folders above a table's own are tried."""
@@ -18,7 +19,7 @@ _USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".webp", ".bmp", 
 
 def existing_image(path: Path | str) -> str | None:
     """Returns the image file at this path, trying the usual extensions if the path has none, or None."""
-    extensions = ("",) if columns.is_image_name(str(path)) else ("", *_USUAL_EXTENSIONS)
+    extensions = ("",) if is_image_name(str(path)) else ("", *_USUAL_EXTENSIONS)
     return next(filter(os.path.isfile, (f"{path}{extension}" for extension in extensions)), None)
 
 

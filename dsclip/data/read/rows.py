@@ -1,9 +1,11 @@
 """Reads the rows of a table that is text: CSV and its like, JSON or JSON Lines."""
 
+import gzip
 import itertools
 import json
 import posixpath
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any, BinaryIO, TextIO
 from dsclip.data.part import NotData
 from dsclip.data.read import columns, delimited
 from dsclip.data.read.cells import plain_name
-from dsclip.data.read.columns import Row
+from dsclip.data.read.row import Columns, Row, is_image_name
 from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import decode_stream, undecodable_reason
 from dsclip.errors import UserError
@@ -25,6 +27,12 @@ MAX_FIELDS = 1000
 _SNIFFED_CHARACTERS = 100
 
 
+def table_ending(name: str) -> str:
+    """Returns which of `TABLE_ENDINGS` a file has, before any .gz, or the empty string."""
+    ending = posixpath.splitext(name.lower().removesuffix(".gz"))[1]
+    return ending if ending in TABLE_ENDINGS else ""
+
+
 def open_file(name: str) -> BinaryIO:
     """Opens a table for reading bytes. Raises a short `UserError` if that fails."""
     try:
@@ -35,16 +43,19 @@ def open_file(name: str) -> BinaryIO:
 
 def text_rows(name: str, settings: ReadSettings, scratch: Path | None = None) -> Iterator[Row]:
     """Yields the rows of any table but Parquet. The text is first decoded into a temporary file in `scratch`."""
-    encoding, extension = settings.config.encoding, posixpath.splitext(name)[1].lower()
+    encoding, extension = settings.config.encoding, table_ending(name)
     not_text_error = NotData(f"In {name}, {undecodable_reason(encoding)}.", reason=undecodable_reason(encoding))
     with (
         open_file(name) as raw,
         tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="", dir=scratch) as text,
     ):
+        file = gzip.GzipFile(fileobj=raw) if name.lower().endswith(".gz") else raw
         try:
-            text.writelines(decode_stream(iter(lambda: raw.read(_BLOCK_BYTES), b""), encoding))
+            text.writelines(decode_stream(iter(lambda: file.read(_BLOCK_BYTES), b""), encoding))
         except UnicodeError:
             raise not_text_error from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{name} is cut off, or is not a gzip file: {error}") from None
         text.seek(0)
         start = text.read(_SNIFFED_CHARACTERS)
         if not start:
@@ -70,7 +81,7 @@ def _object_rows(objects: Iterable[tuple[str, Any]], name: str, settings: ReadSe
         # dsclip chose these rows' field names, so the user's column flags do not apply.
         settings = settings.with_options({"image": "", "caption": "", "label": "caption" if settings.labelled else ""})
 
-    def choose_columns(has_ended: bool = False) -> columns.Columns:
+    def choose_columns(has_ended: bool = False) -> Columns:
         # The split field that the user names may first appear in a late row, so it is required only at the end.
         split_field_unseen = settings.split_column and plain_name(settings.split_column) not in map(plain_name, names)
         current = replace(settings, split_column="") if split_field_unseen and not has_ended else settings
@@ -113,7 +124,7 @@ def _json_objects(text: TextIO, name: str) -> Iterable[tuple[str, Any]]:
         text.seek(0)
         return _json_lines(text)  # JSON Lines under the extension .json
     # An object whose keys are images' names.
-    if isinstance(content, dict) and any(map(columns.is_image_name, itertools.islice(content, 1))):
+    if isinstance(content, dict) and any(map(is_image_name, itertools.islice(content, 1))):
         return [
             (key, {"image": key} | value if isinstance(value, dict) else _AssembledRow(image=key, caption=value))
             for key, value in content.items()

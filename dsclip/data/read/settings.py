@@ -60,6 +60,9 @@ class ReadSettings:
     split_column: str | None = None
     """The column that the user names for the splits, or the empty string where none gives them."""
 
+    reads_sentences: bool = False
+    """Whether the source is a table of sentences with their translations, and has no images."""
+
     def with_options(self, options: dict[str, str]) -> "ReadSettings":
         """Returns these settings with a source's own options applied."""
         flags: dict[str, Any] = {name: value for name, value in options.items() if hasattr(self.config, name)}
@@ -88,7 +91,7 @@ class ReadSettings:
         """Returns the settings that decide which samples a file gives."""
         config = self.config
         return Choices(
-            image=config.image,
+            image=f"the sentence in {config.source_text}" if self.reads_sentences else config.image,
             caption=config.caption,
             encoding=config.encoding,
             quotes=config.quotes,

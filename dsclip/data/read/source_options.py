@@ -13,7 +13,17 @@ _OPTION_CHOICES = {
     "labels": ("true", "false"),
     "split": ("train", "val", "test", splits.OTHER, splits.ALL, splits.TRAIN_AND_NONE),
 }
-_FLAG_OPTIONS = ("caption", "label", "negatives", "image", "image_root", "encoding", "class_names", "templates")
+_FLAG_OPTIONS = (
+    "caption",
+    "label",
+    "negatives",
+    "image",
+    "image_root",
+    "encoding",
+    "class_names",
+    "templates",
+    "source_text",
+)
 OPTIONS = (*_FLAG_OPTIONS, *_OPTION_CHOICES, "split_column", "held_out", "lists", "ignore", "pixels", "name")
 
 

@@ -1,4 +1,4 @@
-"""A table of images and captions.
+"""A table of images and captions, or of sentences and their translations.
 
 It is read once, into an SQLite file in the cache, which gives any row by number in little memory.
 """
@@ -18,8 +18,9 @@ import numpy as np
 from dsclip.data.part import Leftovers, NotData, Survey
 from dsclip.data.read import changes, pairing, roots, rows, splits
 from dsclip.data.read.cache import Damaged
-from dsclip.data.read.columns import URL_ADVICE, Row
+from dsclip.data.read.columns import URL_ADVICE
 from dsclip.data.read.parquet import Parquet
+from dsclip.data.read.row import Row
 from dsclip.data.read.settings import ReadSettings
 from dsclip.data.read.split_columns import SplitCheck
 from dsclip.data.sample import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES, BadSample, Sample, check_size, read_file
@@ -152,11 +153,13 @@ class Table(changes.LooseFiles):
 
     @property
     def holds_images(self) -> bool:
-        """Whether the images are inside the file. Known after the survey."""
+        """Whether the images, or the source sentences in their place, are inside the file. Known after the survey."""
         return bool(self.survey_result.details.get("holds_images"))
 
     @property
     def kind(self) -> str:  # type: ignore[override]
+        if self.settings.reads_sentences:
+            return "sentences"
         return "parquet" if self.holds_images else "table"
 
     @property
@@ -190,7 +193,9 @@ class Table(changes.LooseFiles):
         details = survey.details
         if parquet:
             details["class_names"] = parquet.class_names()
-        if parquet and parquet.holds_images:
+        if self.settings.reads_sentences:
+            details["holds_images"] = details["joins"] = True
+        elif parquet and parquet.holds_images:
             details["holds_images"] = True
             details["joins"] = parquet.repeats_images()  # whether rows with equal images are merged
         self.survey_result = survey
@@ -203,7 +208,7 @@ class Table(changes.LooseFiles):
             (survey_json,) = self._open().execute("SELECT json FROM survey").fetchone()
             survey = Survey.from_json(json.loads(survey_json))
             survey.details.update(details)
-        if self.holds_images:
+        if self.kind == "parquet":
             with rows.open_file(self.name) as file:
                 survey.cached_bytes, survey.content = self._stamp.size, changes.sampled_digest(file)
         return survey
@@ -253,6 +258,7 @@ class Table(changes.LooseFiles):
             return Survey(refusal=refusal.args)
         if not self.holds_images:
             self._drop_redundant_rows(database, survey.leftovers)
+        if self.kind != "parquet":
             with rows.open_file(self.name) as file:
                 survey.content = changes.whole_digest(file)
         survey.samples = dict(database.execute("SELECT split, count(*) FROM samples GROUP BY split"))
@@ -290,11 +296,11 @@ class Table(changes.LooseFiles):
             settings.keeps_columns,
         )
         return settings.cache.open(
-            cache_key, self._make_database, _open_database, evictable=self.holds_images, wait=wait
+            cache_key, self._make_database, _open_database, evictable=self.kind == "parquet", wait=wait
         )
 
     def prepare(self) -> None:
-        if self.holds_images:
+        if self.kind == "parquet":
             self._connect(wait=False).close()
 
     def _open(self) -> sqlite3.Connection:

@@ -55,6 +55,8 @@ class Blueprint:
 
     It is empty until `read_weights` has run.
     """
+    original_clip: "Blueprint | None" = None
+    """The pretrained CLIP whose image tower, logit scale and loss the model keeps, where it gets another text tower."""
     built: Model | None = None
     """The finished model, for a user's own towers, which can be described only by building them."""
 

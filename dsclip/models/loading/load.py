@@ -1,6 +1,7 @@
 """Builds the model that the flags describe: first its source's blueprint, and then the flags' overrides on top."""
 
 import copy
+import dataclasses
 import json
 import os
 import tempfile
@@ -24,7 +25,7 @@ from dsclip.models.formats.transformers_names import names_in_transformers
 from dsclip.models.loading import open_clip_models, pretrained_towers, resizing, transformers_models, vocabulary
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.weights import read_weights, require_matching_tensors, to_model_layout
-from dsclip.models.model import Model, Weights
+from dsclip.models.model import LOGIT_PARAMETERS, Model, Weights
 from dsclip.models.random_weights import WithoutRandomWeights
 from dsclip.objective.sigmoid import START_BIAS
 from dsclip.utils.console import notice, stdout_silenced
@@ -33,6 +34,7 @@ from dsclip.utils.logs import without_noise
 from dsclip.utils.seeds import seeded
 
 _BIG_VISION_SUFFIXES = (".npz", ".npy")
+_TINY_IMAGE_TOWER = {"image_size": 1, "patch_size": 1, "width": 64, "layers": 1}
 _DEFAULT_IMAGE_SIZE = 224
 """The size that open_clip takes where a config gives none."""
 
@@ -60,6 +62,8 @@ def build_model(
             model.clip.logit_bias = torch.nn.Parameter(torch.tensor(float(logit_bias)))
         return model
     with stdout_silenced(), torch.device("cpu" if with_weights else "meta"):
+        if blueprint.original_clip:
+            return _build_with_new_text_tower(blueprint, blueprint.original_clip, config, with_weights, logit_bias)
         return _build(blueprint, config, with_weights, logit_bias)
 
 
@@ -197,6 +201,32 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
     if with_weights and (config.image_size or config.image_tower):
         _check_image_forward_pass(model)
     return model
+
+
+def _build_with_new_text_tower(
+    blueprint: Blueprint, original_clip: Blueprint, config: ModelConfig, with_weights: bool, logit_bias: float | None
+) -> Model:
+    """Builds a pretrained CLIP as usual, and the new text tower beside it. Returns the CLIP with that text tower."""
+    original_flags = dataclasses.replace(config, text_tower=None, context_length=None)
+    original = _build(original_clip, original_flags, with_weights, logit_bias)
+
+    # open_clip builds a text tower only as part of a whole model, so that model gets a tiny image tower at first.
+    text_config = blueprint.architecture["text_cfg"]
+    architecture = original.architecture | {"custom_text": True, "text_cfg": text_config}
+    text_blueprint = dataclasses.replace(blueprint, architecture=architecture | {"vision_cfg": _TINY_IMAGE_TOWER})
+    text_flags = ModelConfig(text_tower=config.text_tower, context_length=config.context_length)
+    model = _build(text_blueprint, text_flags, with_weights, logit_bias=None)
+    for name in ("visual", *LOGIT_PARAMETERS):
+        setattr(model.clip, name, getattr(original.clip, name))
+    return dataclasses.replace(
+        model,
+        architecture=model.architecture | {"vision_cfg": original.architecture["vision_cfg"]},
+        preprocess=original.preprocess,
+        keeps_clip_image_tower=True,
+        derived_tensors={name: entry for name, entry in original.derived_tensors.items() if name.startswith("visual.")},
+        changes=original.changes + model.changes,
+        loss=original.loss,
+    )
 
 
 def _create_clip(blueprint: Blueprint, architecture: dict[str, Any], config: ModelConfig, with_weights: bool) -> Any:

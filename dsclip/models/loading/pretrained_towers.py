@@ -16,11 +16,17 @@ from dsclip.models.loading.blueprint import Blueprint
 def blueprint(base: Blueprint, config: ModelConfig) -> Blueprint:
     """Returns `base` with the pretrained towers that the flags name.
 
-    `base` still gives the embedding's width, and the tower that no flag names.
+    `base` still gives the embedding's width, and the tower that no flag names. If it is a pretrained CLIP, only its
+    text tower can be replaced.
     """
-    require(base.origin == "scratch", "Start from a pretrained CLIP or from pretrained towers, not both.")
     name = f"{config.image_tower or base.name} + {config.text_tower or base.name}"
-    model = dataclasses.replace(base, name=name, origin="towers")
+    if base.origin == "scratch":
+        model = dataclasses.replace(base, name=name, origin="towers")
+    else:
+        require(not config.image_tower, "A pretrained CLIP can take another --model.text_tower, but no image tower.")
+        # A new blueprint, so that nothing of the CLIP's tokenizer or weights reaches the new text tower.
+        architecture = base.architecture | {"custom_text": True}
+        model = Blueprint(name, architecture, base.preprocess, "towers", ambiguity=base.ambiguity, original_clip=base)
     if config.image_tower:
         if dinov2.is_transformers_model(config.image_tower):
             dinov2.set_image_tower(model, config.image_tower, config.image_size)

@@ -8,7 +8,7 @@ import torch
 
 from dsclip.config import ModelConfig, OptimConfig, TrainConfig
 from dsclip.engine.optim.schedule import Schedule, default_warmup
-from dsclip.models import lora
+from dsclip.models import language, lora
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.load import build_model, describe_model
 from dsclip.models.model import Model
@@ -50,6 +50,8 @@ def starting_model(
     with seeded(config.seed, torch.device("cpu")):
         model = build_model(blueprint, config.model, with_weights, bias)
         _lock_towers(model, config.model)
+        if config.data.has_sentences:
+            language.prepare_for_sentences(model)
         model.head_dropout = config.model.head_dropout
         model.updates_pretrained_norms = config.model.update_batch_norm
         if config.lora.rank:
@@ -103,7 +105,7 @@ def _set_logit_scale(config: TrainConfig, model: Model) -> None:
     The limit is 100, unless a pretrained model starts above that. Its starting scale is then the limit.
     """
     loaded_log_scale = model.logit_scale.item()
-    is_pretrained = model.origin == "pretrained"
+    is_pretrained = model.is_pretrained_weight("logit_scale")
     if config.temperature.start:
         log_scale = -math.log(config.temperature.start)
     elif model.loss == "sigmoid" and not is_pretrained:

@@ -49,7 +49,7 @@ class LossInputs:
     rows: Tensor | slice = field(default_factory=lambda: slice(None))
     """The chunk's rows of the local batch."""
     weight: float = 1.0
-    """The share of these pairs in the step's loss, if they are a micro batch."""
+    """The share of these pairs in the step's loss, if they are scored apart from the others."""
     is_micro_batch: bool = False
     """Whether these pairs are contrasted only with each other.
 
@@ -67,6 +67,6 @@ class PendingUpdate:
     relevant: Tensor | None
     """A mask of the local batch's pairs that passed the relevance filter. It is None while the filter is off."""
     groups: Tensor | None = None
-    """The step's `Work.groups`."""
+    """The step's `StepWork.groups`."""
     filter_similarities: list[Tensor] = field(default_factory=list)
-    """The step's `Work.filter_similarities`."""
+    """The step's `StepWork.filter_similarities`."""

@@ -1,0 +1,47 @@
+"""Prepares a CLIP's new text tower for learning the original text tower's embeddings from sentences."""
+
+import torch
+from torch import Tensor, nn
+
+from dsclip.errors import require
+from dsclip.models.model import Model
+
+RIDGE_SENTENCES = 30
+"""The ridge penalty weighs as much as this many sentences, so it matters only where there are few."""
+
+
+def prepare_for_sentences(model: Model) -> None:
+    """Freezes the image tower and the table of tokens, and switches dropout off.
+
+    The table is most of a multilingual encoder. Frozen, it takes no gradient or optimizer state, and the words that
+    training never sees stay aligned with those that it does.
+    """
+    require(
+        model.keeps_clip_image_tower,
+        "--data.source_text teaches a pretrained CLIP other languages. Name one with --model.name and any "
+        "--model.pretrained.",
+    )
+    model.clip.visual.requires_grad_(False)
+    encoder = model.clip.text.transformer
+    encoder.get_input_embeddings().requires_grad_(False)
+    for module in encoder.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+
+
+def last_projection_weight(model: Model) -> Tensor:
+    """Returns the weight of the text projection or, if that is an MLP, of its last layer."""
+    *_, last_layer = (module for module in model.clip.text.proj.modules() if isinstance(module, nn.Linear))
+    return last_layer.weight
+
+
+@torch.no_grad()
+def fit_text_projection(model: Model, features: Tensor, targets: Tensor) -> None:
+    """Sets the text projection's last layer to the ridge regression of `targets` on the encoder's `features`."""
+    projection, weight = model.clip.text.proj, last_projection_weight(model)
+    inputs = (projection[:-1](features) if isinstance(projection, nn.Sequential) else features).double()
+    gram = inputs.T @ inputs
+    gram.diagonal().add_(RIDGE_SENTENCES * inputs.square().mean())
+    solution = torch.linalg.solve(gram, inputs.T @ targets.double()).T
+    # Embeddings are scaled to unit length, so the matrix can keep the size that the learning rate is meant for.
+    weight.copy_(solution * (weight.norm() / solution.norm()))

@@ -78,6 +78,7 @@ def fit(
     """
     # Imported here, so that using only `clip_loss` or `cached_backward` imports no trainer, open_clip or Pillow.
     from dsclip.data.read.python_data import PythonData
+    from dsclip.data.truncation import notified_truncations
     from dsclip.dist.supervisor import Supervisor
     from dsclip.run.custom_parts import CustomParts, with_custom_towers
     from dsclip.run.train import train as run_training
@@ -91,6 +92,7 @@ def fit(
     comm = join_ranks()
     supervisor = Supervisor(comm, config.timeout)
     callback_errors: list[Exception] = []
+    notified_truncations.clear()
 
     def report_metrics(row: dict[str, Any]) -> None:
         try:
@@ -109,6 +111,8 @@ def fit(
     if callback_errors:
         raise callback_errors[0]
     supervisor.finish()
+    for truncation in notified_truncations:  # only now, since a filter may turn a warning into an exception
+        truncation.warn()
     return folder
 
 

@@ -17,6 +17,7 @@ from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.data.sample import BadSample, commonest_causes
 from dsclip.data.tools.inspection import Findings, inspect
 from dsclip.data.transform import Transform
+from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import cores_per_rank
 from dsclip.errors import require
@@ -116,6 +117,7 @@ def _report_statistics(findings: Findings, model: Model) -> dict[str, Any]:
     if negatives := int(images["negatives"].sum()):
         result["hard_negatives"] = negatives
         say(f"  negatives   {negatives:,}, for {pluralize(int((images['negatives'] > 0).sum()), 'image')}")
+    Truncation(result["truncated_captions"], len(captions), "captions", model.context_length).notify()
     return result
 
 

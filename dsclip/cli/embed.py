@@ -17,6 +17,7 @@ from dsclip.data.find.resolver import Purpose, Resolver
 from dsclip.data.load.bad_samples import too_many_bad
 from dsclip.data.sample import describe_fault
 from dsclip.data.tools.packing import require_few_bad
+from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.dist.supervisor import supervised
 from dsclip.embeddings import indexing, provenance
@@ -217,7 +218,10 @@ def update(config: EmbedConfig, comm: Comm) -> dict[str, Any]:
             writer, model, dataset, flags["columns"], embedder, config.data.workers, comm
         )
         comm.on_first_rank("index", lambda: _commit_update(config, writer, old_index, old_ids, manifest))
-        return {"out": out} | comm.on_first_rank("index", lambda: _report(out, old_ids, encoded_counts))
+        counts = comm.on_first_rank("index", lambda: _report(out, old_ids, encoded_counts))
+        cut_count = encoded_counts["truncated"]
+        Truncation(cut_count, encoded_counts["captions"], "encoded captions", model.context_length).notify()
+        return {"out": out} | counts | {"truncated_captions": cut_count}
 
 
 def run(config: EmbedConfig) -> dict[str, Any]:

@@ -159,7 +159,9 @@ def run(config: SearchConfig) -> dict[str, Any]:
         _collection_config(index_folder, as_list(config.source))  # fail before the model is loaded
         require_replaceable(sheet_path, sheet.TITLE, "a contact sheet")
     index = Index(folder, config.model, local_device(), config.precision)
-    results = list(zip(queries, index.search_many(queries, config.top), strict=True))
+    hits_by_query, truncation = index.search_and_count_cut(queries, config.top)
+    truncation.notify()
+    results = list(zip(queries, hits_by_query, strict=True))
     for query, hits in results:
         heading = [_printable(str(query))] if config.queries else []
         say("\n".join([*heading, *(_format_hit(hit, columns) for hit in hits)]))

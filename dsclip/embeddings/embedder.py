@@ -80,6 +80,8 @@ class EmbeddedDataset:
     """For each caption, a digest that ignores letter case and spacing."""
     local_captions: list[str]
     """This rank's captions as text. On rank 0, their indices are also those of the tensors above."""
+    truncated: int
+    """The number of captions that were too long for the context."""
 
 
 def _caption_digest(caption: str) -> int:
@@ -207,6 +209,7 @@ class Embedder:
     def embed_dataset(self, dataset_pass: DatasetPass) -> EmbeddedDataset:
         """Embeds every image of the data set, and collects its captions without embedding them. Every rank calls it."""
         images, tokens, sample_ids, image_ids, captions, bad_samples = [], [], [], [], [], []
+        local_truncated = 0
         with progress_bar(len(dataset_pass.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in dataset_pass:
                 if store := dataset_pass.features.get("image"):
@@ -219,6 +222,7 @@ class Embedder:
                 image_ids.append(batch.image_ids)
                 captions += batch.captions
                 bad_samples += batch.bad_samples
+                local_truncated += batch.truncated
                 bar.update(len(positions))
         self._report_bad_samples(bad_samples, len(dataset_pass.dataset))
         caption_digests = torch.tensor(list(map(_caption_digest, captions)), dtype=torch.long)
@@ -229,6 +233,7 @@ class Embedder:
             tokens=self._gather_uneven(torch.cat(tokens)),
             caption_digests=self._gather_uneven(caption_digests),
             local_captions=captions,
+            truncated=self.comm.sum_counts([local_truncated])[0],
         )
 
     def _gather_uneven(self, rows: Tensor) -> Tensor:

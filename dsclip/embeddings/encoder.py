@@ -18,6 +18,7 @@ from dsclip.data.images import decode
 from dsclip.data.load.batch import TensorPixels
 from dsclip.data.sample import BadSample
 from dsclip.data.transform import Transform
+from dsclip.data.truncation import Truncation, tokenize
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import cores_per_rank
 from dsclip.embeddings.embedder import Embedder
@@ -73,12 +74,20 @@ class Encoder:
         return self._concatenate(outputs)
 
     def encode_texts(self, texts: str | Iterable[str], batch_size: int = 256) -> Tensor:
-        """Returns a row for each caption. A caption that is longer than the model's context is cut."""
+        """Returns a row for each caption. A caption that is longer than the model's context is cut, with a warning."""
+        embeddings, cut_count = self.encode_and_count_cut(texts, batch_size)
+        Truncation(cut_count, len(embeddings), "texts", self._model.context_length).warn()
+        return embeddings
+
+    def encode_and_count_cut(self, texts: str | Iterable[str], batch_size: int = 256) -> tuple[Tensor, int]:
+        """Returns a row for each caption, and the number of captions that were cut. It does not warn."""
         remaining = iter([texts] if isinstance(texts, str) else texts)
-        outputs = []
+        outputs, total_cut = [], 0
         while captions := list(islice(remaining, batch_size)):
-            outputs.append(self._embedder.embed_captions(self._model.tokenizer(captions)).cpu())
-        return self._concatenate(outputs)
+            tokens, cut_count = tokenize(self._model.tokenizer, captions)
+            outputs.append(self._embedder.embed_captions(torch.from_numpy(tokens)).cpu())
+            total_cut += cut_count
+        return self._concatenate(outputs), total_cut
 
     def _load_pixels(self, image: AnyImage) -> np.ndarray:
         """Returns an image's uint8 pixels at the model's size. Raises UserError if it cannot be decoded."""

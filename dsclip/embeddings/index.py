@@ -13,6 +13,7 @@ import torch
 from dsclip.config import ModelConfig
 from dsclip.config.values import Precision
 from dsclip.data.pixel_range import PixelRange
+from dsclip.data.truncation import Truncation
 from dsclip.embeddings import provenance
 from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
 from dsclip.errors import UserError, require
@@ -113,24 +114,37 @@ class Index:
 
     def search(self, query: AnyImage, top: int = 10) -> list[Hit]:
         """Returns the `top` best hits. A `str` is always a text, so give an image's file as a `pathlib.Path`."""
-        return self.search_many([query], top)[0]
+        (hits,), truncation = self.search_and_count_cut([query], top)
+        truncation.warn()
+        return hits
 
     def search_many(self, queries: Iterable[AnyImage], top: int = 10) -> list[list[Hit]]:
-        """Returns the `top` best hits for each query."""
+        """Returns the `top` best hits for each query. A text that is too long for the model is cut, with a warning."""
+        hits, truncation = self.search_and_count_cut(queries, top)
+        truncation.warn()
+        return hits
+
+    def search_and_count_cut(self, queries: Iterable[AnyImage], top: int) -> tuple[list[list[Hit]], Truncation]:
+        """Returns the `top` best hits for each query, and how many queries were cut. It does not warn."""
         require(not is_one_input(queries), "search_many takes a list of queries. For one, use search.")
         require(top > 0, "top must be 1 or more.")
         index_folder, remaining, hits = self._refresh(), iter(queries), []
         batch_size = min(QUERIES_AT_ONCE, SCORES_AT_ONCE // len(index_folder) + 1)
+        total_cut = 0
         while batch := list(itertools.islice(remaining, batch_size)):
-            all_scores = self._embed_queries(batch) @ index_folder.images.T
+            embeddings, cut_count = self._embed_queries(batch)
+            total_cut += cut_count
+            all_scores = embeddings @ index_folder.images.T
             all_scores[:, index_folder.bad_rows] = -np.inf
             hits += [[_hit(index_folder, row, scores) for row in _top_rows(scores, top)] for scores in all_scores]
-        return hits
+        return hits, Truncation(total_cut, len(hits), "queries", self._model.context_length)
 
-    def _embed_queries(self, queries: list[AnyImage]) -> np.ndarray:
-        """Returns the embeddings of a mix of texts and images, in their order."""
+    def _embed_queries(self, queries: list[AnyImage]) -> tuple[np.ndarray, int]:
+        """Returns the embeddings of a mix of texts and images, in their order, and how many texts were cut."""
         is_text = np.array([isinstance(query, str) for query in queries])
         embeddings = np.empty((len(queries), self._model.embed_dim), np.float32)
-        embeddings[is_text] = self.encoder.encode_texts(query for query in queries if isinstance(query, str)).numpy()
+        texts = [query for query in queries if isinstance(query, str)]
+        text_embeddings, cut_count = self.encoder.encode_and_count_cut(texts)
+        embeddings[is_text] = text_embeddings.numpy()
         embeddings[~is_text] = self.encoder.encode_images(itertools.compress(queries, ~is_text)).numpy()
-        return embeddings
+        return embeddings, cut_count

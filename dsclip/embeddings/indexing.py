@@ -14,9 +14,10 @@ import torch
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.load.batch import Batch, TensorPixels
 from dsclip.data.load.loader import Loader
-from dsclip.data.load.readers import EvaluationReader, Piece, tokenize
+from dsclip.data.load.readers import EvaluationReader, Piece
 from dsclip.data.sample import BadSample, Sample
 from dsclip.data.transform import Transform
+from dsclip.data.truncation import tokenize
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import Embedder
 from dsclip.migrate.secrets import redacted_columns
@@ -96,7 +97,7 @@ class _IndexingReader(EvaluationReader):
                 if caption_id not in self.known:
                     new_captions[caption_id] = caption
         piece.caption_ids, piece.captions = list(new_captions), list(new_captions.values())
-        piece.tokens, _ = tokenize(self.tokenizer, piece.captions)
+        piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         return piece
 
 
@@ -121,7 +122,8 @@ def index_samples(
 ) -> Counter[str]:
     """Gives the writer every sample's metadata, and the embeddings of the images and captions that are new.
 
-    The ranks share the work. Returns how many "images" and "captions" all of them encoded.
+    The ranks share the work. Returns how many "images" and "captions" all of them encoded, and how many of
+    those captions were "truncated".
     """
     all_spans = [
         range(start, min(start + SAMPLES_PER_PIECE, len(dataset)))
@@ -141,7 +143,9 @@ def index_samples(
             if ids := batch.image_ids.tolist() + batch.caption_ids.tolist():
                 embeddings = embedder.embed_batch(_with_only_new_images(batch, span))
                 writer.add_embeddings(ids, np.concatenate([embeddings["image"], embeddings["text"]]))
-                encoded_counts.update(images=len(batch.image_ids), captions=len(batch.caption_ids))
+                encoded_counts.update(
+                    images=len(batch.image_ids), captions=len(batch.caption_ids), truncated=batch.truncated
+                )
             writer.add_listing(span.start // SAMPLES_PER_PIECE, batch.index_entries)
             bar.update(len(span))
     return sum(map(Counter, comm.exchange("encoded", encoded_counts)), Counter())

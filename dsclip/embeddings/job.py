@@ -24,6 +24,7 @@ from dsclip.data.load.readers import EvaluationReader
 from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
 from dsclip.data.transform import Transform
+from dsclip.data.truncation import Truncation
 from dsclip.data.workers import worker_count
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import Embedder
@@ -89,6 +90,8 @@ class EmbeddingJob:
             self._keep_if_unchanged(folder, manifest)
         store = self._fill(folder, progress_label)
         self.comm.on_first_rank("store", lambda: store_cache.record_use(folder, run_folder))
+        cut_count, caption_count = store.manifest.get("truncated_captions", 0), store.manifest["captions"]
+        Truncation(cut_count, caption_count, f"captions while {progress_label}", self.model.context_length).notify()
         return store
 
     def _keep_if_unchanged(self, folder: Path, manifest: dict[str, Any]) -> None:
@@ -170,7 +173,9 @@ class EmbeddingJob:
                     is_readable = batch.checksums.numpy() != UNREADABLE
                     arrays["thumbnail"] = np.zeros((len(span), THUMBNAIL_BYTES), np.uint8)
                     arrays["thumbnail"][is_readable] = np.reshape(batch.thumbnails, (-1, THUMBNAIL_BYTES))
-                writer.write_piece(index, arrays, batch.checksums.numpy(), caption_counts, batch.caption_ids.numpy())
+                writer.write_piece(
+                    index, arrays, batch.checksums.numpy(), caption_counts, batch.caption_ids.numpy(), batch.truncated
+                )
                 bar.update(len(span))
 
     def _embed_new_images(self, embedder: Embedder, batch: Batch, span: range) -> np.ndarray:

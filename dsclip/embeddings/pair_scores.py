@@ -8,6 +8,7 @@ import numpy as np
 from dsclip.config.values import Precision
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.load.batch import Batch
+from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
 from dsclip.embeddings.embedder import DatasetPass, Embedder
@@ -19,7 +20,11 @@ from dsclip.utils.console import progress_bar
 def pair_scores(
     model: Model, dataset: Dataset, chunk: int, precision: Precision, workers: int | None
 ) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Yields each batch, with the cosine similarity of each of its captions to that caption's image."""
+    """Yields each batch, with the cosine similarity of each of its captions to that caption's image.
+
+    At the end, it says how many captions were cut.
+    """
+    cut_count = caption_count = 0
     comm = Comm(device=local_device())
     dataset_pass = DatasetPass(dataset, model, workers, comm)
     with (
@@ -31,4 +36,7 @@ def pair_scores(
             embeddings = embedder.embed_batch(batch)
             image_per_caption = embeddings["image"][batch.sample_ids.numpy() - positions.start]
             yield batch, (image_per_caption * embeddings["text"]).sum(1)
+            cut_count += batch.truncated
+            caption_count += len(batch.captions)
             bar.update(len(positions))
+    Truncation(cut_count, caption_count, "scored captions", model.context_length).notify()

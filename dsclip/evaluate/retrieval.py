@@ -12,6 +12,7 @@ from torch import Tensor
 from dsclip.data.find.dataset import SourceSpec
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.transform import Transform
+from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.embedder import DatasetPass, EmbeddedDataset, Embedder
 from dsclip.evaluate.ranking import chance_of_hit, hit_rates
@@ -122,7 +123,8 @@ class Retrieval:
 
     def __init__(self, dataset_pass: DatasetPass, merge_duplicates: bool, max_bad_share: float) -> None:
         self.dataset_pass, self._merge_duplicates, self._max_bad_share = dataset_pass, merge_duplicates, max_bad_share
-        self._has_reported_duplicates = False
+        self._has_reported = False
+        """Whether the duplicates and the cut captions have been reported. They are the same in every evaluation."""
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, list[Any]]:
         """Returns the scores and, on the first rank, examples of the images that a few captions retrieve."""
@@ -141,9 +143,12 @@ class Retrieval:
             scores["val_loss"] = pool.loss(embedded.images, texts, temperature, embedder.comm)
             scores_by_source[source.name] = scores
             pools.append(pool)
-            if not self._has_reported_duplicates:
+            if not self._has_reported:
                 _report_duplicates(source, pool)
-        self._has_reported_duplicates = True
+        if not self._has_reported:
+            caption_count, context_length = embedded.tokens.shape
+            Truncation(embedded.truncated, caption_count, "validation captions", context_length).notify()
+        self._has_reported = True
         examples = self._examples(embedded, texts, pools) if embedder.comm.rank == 0 else []
         return combine_sources(scores_by_source), examples
 

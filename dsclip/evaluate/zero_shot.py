@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dsclip.data.find.classes import Classes
 from dsclip.data.load.bad_samples import require_scorable
+from dsclip.data.truncation import Truncation, tokenize
 from dsclip.embeddings.embedder import DatasetPass, Embedder
 from dsclip.evaluate.ranking import BELOW_ANY_COSINE, TILE_ELEMENTS, hit_rates
 from dsclip.evaluate.scores import CHANCE_SUFFIX, Scores, combine_sources
@@ -73,6 +74,7 @@ class ZeroShot:
         self.dataset_pass, self._tokenizer, self._max_bad_share = dataset_pass, tokenizer, max_bad_share
         self.classes = [source.classes for source in dataset_pass.dataset.sources if source.classes]
         """The classes of each source."""
+        self._has_reported_cut_prompts = False
 
     def __call__(self, embedder: Embedder, temperature: Temperature) -> tuple[Scores, dict[str, Any]]:
         """Returns the scores, and details: the accuracy of each of the "classes", and the commonest "confusions"."""
@@ -109,11 +111,23 @@ class ZeroShot:
                 "zero_shot_classes": len(classifier),
                 "zero_shot_bad_samples": bad_count,
             }
+        self._has_reported_cut_prompts = True
         return combine_sources(scores_by_source), details
 
     def _build_classifier(self, embedder: Embedder, classes: Classes) -> Tensor:
         """Returns a row for each class: the normalised mean embedding of its prompts."""
         templates = [partial(_fill_template, template) for template in classes.templates]
-        return open_clip.build_zero_shot_classifier(
-            lambda text: embedder.embed_captions(text), self._tokenizer, classes.names, templates, CLASSES_AT_ONCE
-        ).T
+        cut_counts = []
+
+        def tokenize_and_count(prompts: list[str]) -> Tensor:
+            tokens, cut_count = tokenize(self._tokenizer, prompts)
+            cut_counts.append(cut_count)
+            return torch.from_numpy(tokens)
+
+        classifier = open_clip.build_zero_shot_classifier(
+            lambda text: embedder.embed_captions(text), tokenize_and_count, classes.names, templates, CLASSES_AT_ONCE
+        )
+        if not self._has_reported_cut_prompts:
+            prompt_count = len(classes.names) * len(templates)
+            Truncation(sum(cut_counts), prompt_count, "zero-shot prompts", self._tokenizer.context_length).notify()
+        return classifier.T

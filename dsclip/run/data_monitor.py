@@ -1,4 +1,4 @@
-"""Monitors the training batches for bad samples, and for copies of the evaluation images."""
+"""Monitors the training batches for bad samples, copies of the evaluation images, and captions that are cut."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from dsclip.data.load.bad_samples import BadSampleWatch
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.readers import SCORE_ON_OTHERS
 from dsclip.data.sample import describe_fault
+from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError
 from dsclip.run.spec import RunSpec
@@ -32,6 +33,7 @@ class DataMonitor:
         self._spec, self._dataset, self._folder, self._comm = spec, spec.training, folder, comm
         self._bad_samples = BadSampleWatch(len(spec.training), spec.settings.batch, spec.config.data.max_bad_share)
         self._samples_drawn = self._copies_skipped = 0
+        self._captions_drawn = self._captions_cut = 0
 
     def warn_if_cache_is_too_small(self) -> None:
         """Warns if the cache cannot hold the remote shards that are read together."""
@@ -50,8 +52,9 @@ class DataMonitor:
         comm, sources = self._comm, self._dataset.sources
         source_indices = self._dataset.sources_of(batch.sample_ids.numpy())
         local_per_source = np.bincount(source_indices, minlength=len(sources)).tolist()
-        local_counts = [len(batch.bad_samples), batch.truncated, batch.skipped_copies, *local_per_source]
-        bad_samples, truncated_captions, skipped_copies, *per_source = comm.sum_counts(local_counts)
+        local_counts = [len(batch.bad_samples), batch.caption_count, batch.truncated, batch.skipped_copies]
+        counts = comm.sum_counts(local_counts + local_per_source)
+        bad_samples, captions, truncated_captions, skipped_copies, *per_source = counts
         faults = (
             [fault for rank_faults in comm.exchange("bad", batch.bad_samples) for fault in rank_faults]
             if bad_samples
@@ -60,6 +63,7 @@ class DataMonitor:
         self._folder.append(BAD_SAMPLES, [{"step": step_number} | fault for fault in faults])
         self._check_bad_samples(faults, self._folder.path / BAD_SAMPLES)
         self._check_copies(skipped_copies)
+        self._count_cut_captions(truncated_captions, captions)
         metrics = {
             "bad_samples": bad_samples,
             "skipped_copies": skipped_copies,
@@ -70,6 +74,19 @@ class DataMonitor:
             for source, count in zip(sources, per_source, strict=True):
                 metrics[f"source_samples/{source.name}"] = count
         return metrics
+
+    def report_cut_captions(self, period: str) -> None:
+        """Says how many captions were cut in the steps that this process has taken, if any were."""
+        context_length = self._spec.model.context_length
+        Truncation(self._captions_cut, self._captions_drawn, f"training captions {period}", context_length).notify()
+
+    def _count_cut_captions(self, cut_count: int, caption_count: int) -> None:
+        """Adds this step's captions to the totals, and reports them at the first step that cuts any."""
+        had_cut_any = self._captions_cut > 0
+        self._captions_cut += cut_count
+        self._captions_drawn += caption_count
+        if not had_cut_any:
+            self.report_cut_captions("so far")
 
     def _check_copies(self, skipped_copies: int) -> None:
         """Adds this step's skipped copies to the total, and raises if the training data is mostly copies.

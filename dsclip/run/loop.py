@@ -71,6 +71,7 @@ class Run:
                     row = self._take_step(batches, step_number)
                 progress.end_step(step_number, row["loss"], row["pairs_per_second"])
                 self.scoring.score_if_due(step_number)
+        self.data_monitor.report_cut_captions(f"in steps {step_numbers.start:,} to {self.steps_done:,}")
         if profile:
             profile.report()
 

@@ -143,6 +143,7 @@ class StoreWriter:
         checksums: np.ndarray,
         caption_counts: np.ndarray,
         caption_ids: np.ndarray,
+        truncated_captions: int = 0,
     ) -> None:
         """Writes one piece. `vectors` holds the embeddings by side, and equal captions have equal `caption_ids`."""
         arrays: dict[str, Any] = {_ARRAY_NAMES[side]: values for side, values in vectors.items()}
@@ -150,7 +151,7 @@ class StoreWriter:
             arrays["distinct_ids"], first_indices = np.unique(caption_ids, return_index=True)
             arrays |= {"texts": arrays["texts"][first_indices], "caption_ids": caption_ids}
         with atomic_write(self._piece_paths[index]) as draft, draft.open("wb") as file:
-            np.savez(file, checksums=checksums, caption_counts=caption_counts, **arrays)
+            np.savez(file, checksums=checksums, caption_counts=caption_counts, truncated=truncated_captions, **arrays)
 
     def finish(self) -> None:
         """Joins the pieces into whole arrays, unless another run that fills the same folder has done so."""
@@ -180,6 +181,14 @@ class StoreWriter:
         masks = np.split(is_first, np.cumsum(list(map(len, ids_by_piece)))[:-1])
         return rows, (part[mask] for part, mask in zip(self._from_each_piece("texts"), masks, strict=True))
 
+    def _count_truncated_captions(self) -> int:
+        """Returns the sum of the pieces' counts. A piece from an older release has none."""
+        total = 0
+        for path in self._piece_paths:
+            with np.load(path) as piece:
+                total += int(piece.get("truncated", 0))
+        return total
+
     def _join(self) -> None:
         """Concatenates the pieces into the store's .npy files, and marks the manifest as finished."""
         checksums = np.concatenate(list(self._from_each_piece("checksums")))
@@ -202,6 +211,8 @@ class StoreWriter:
                 self.folder / "thumbnails.npy", self._from_each_piece("thumbnails"), "|u1", (row_counts["image"], width)
             )
         counts = {"captions": int(caption_starts[-1]), "bad_samples": int((checksums == UNREADABLE).sum())}
+        if "text" in self._description["sides"]:
+            counts["truncated_captions"] = self._count_truncated_captions()
         write_manifest(self.folder, self._description | {"finished": True} | counts)
 
     def require_disk_space(self, pieces: int) -> None:

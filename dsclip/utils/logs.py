@@ -23,6 +23,8 @@ NOISE = re.compile(
             r"LOAD REPORT(?!.*(MISSING|MISMATCH|CONVERSION))",
             # transformers, about its own defaults for SigLIP, which are CLIP's token numbers and are never used.
             r"[be]os_token_id must be `None` or an integer within the vocabulary .* got 4940[67]",
+            # transformers, when dsclip counts the tokens of a whole caption. The model gets the caption cut.
+            r"Token indices sequence length is longer than",
             # open_clip calls these by their old names.
             r"`gradient_checkpointing_(en|dis)able` is deprecated",
             # DeepSpeed, for any optimizer but its Adams. dsclip tests those that it offers.

@@ -26,6 +26,7 @@ from dsclip.data.find.train_eval import open_for_training
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.data.load.readers import TrainingReader
+from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import Settings, resolve_settings
@@ -228,6 +229,8 @@ def _compare(
     losses = []
     for number, prefix in ((1, ""), (2, "second_")):
         local_batch = load(number, offset=comm.rank * settings.local_batch, size=settings.local_batch)
+        cut_count, caption_count = comm.sum_counts([local_batch.truncated, local_batch.caption_count])
+        Truncation(cut_count, caption_count, f"captions of step {number}", model.context_length).notify()
         actual_gradient = _take_step(step, local_batch, number)
         self_check.after_step(writes_weights=True)
         if is_first_rank:

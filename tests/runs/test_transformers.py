@@ -12,7 +12,7 @@ from support.harness import dsclip
 from support.samples import ds_config, encoded, image, steps
 
 from dsclip import ModelConfig, load
-from dsclip.data.load.readers import tokenize
+from dsclip.data.truncation import tokenize
 from dsclip.models.loading.load import load_model
 from dsclip.models.towers.blocks import Stack
 

@@ -20,6 +20,7 @@ from dsclip.data.load.prefetch import Prefetcher
 from dsclip.data.same_picture import SMALLEST_SIDE, thumbnail
 from dsclip.data.sample import BadSample, Sample, describe_fault
 from dsclip.data.transform import Transform
+from dsclip.data.truncation import tokenize
 from dsclip.errors import UserError
 from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
 from dsclip.utils.seeds import derive_seed, digest
@@ -55,7 +56,7 @@ class Piece:
     index_entries: list[Any] = field(default_factory=list)
     """For each position, its entry in a search index. Only the index's reader fills this."""
     truncated: int = 0
-    """The number of captions that were too long for the context."""
+    """The number of captions and hard negatives that were too long for the context."""
     negatives: list[str] = field(default_factory=list)
     """The hard negative captions of all the positions."""
     negative_counts: list[int] = field(default_factory=list)
@@ -70,23 +71,6 @@ class FirstRead(NamedTuple):
 
     sample_numbers: list[int]
     checksums: list[int]
-
-
-def tokenize(tokenizer: Any, captions: list[str]) -> tuple[np.ndarray, int]:
-    """Returns the captions' tokens, and how many of the captions were too long for the context."""
-    with_empty_caption = tokenizer(["", *captions]).numpy()
-    padding_token, tokens = int(with_empty_caption[0, -1]), with_empty_caption[1:]
-    context_length = tokens.shape[1]
-    # A caption fills the context if its last token is not padding. Where the end token doubles as the padding, as in
-    # transformers' CLIP, the token before it decides.
-    pads_with_end_token = getattr(tokenizer, "eot_token_id", None) == padding_token
-    last = -2 if pads_with_end_token and context_length > 1 else -1
-    full_captions = [text for text, token in zip(captions, tokens[:, last], strict=True) if token != padding_token]
-    if not full_captions:
-        return tokens, 0
-    # A caption that fills the context was cut if it also fills a longer one.
-    longer_tokens = tokenizer(full_captions, context_length=context_length + 1)
-    return tokens, int((longer_tokens[:, last] != padding_token).sum())
 
 
 def _caption_ids(tokens: np.ndarray) -> list[int]:
@@ -137,7 +121,10 @@ class TrainingReader:
             self._read_position(position, None if pixels is None else pixels[row], piece)
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         piece.caption_ids = _caption_ids(piece.tokens)
-        piece.negative_tokens = self.tokenizer(piece.negatives).numpy() if piece.negatives else piece.tokens[:0]
+        piece.negative_tokens = piece.tokens[:0]
+        if piece.negatives:
+            piece.negative_tokens, truncated_negatives = tokenize(self.tokenizer, piece.negatives)
+            piece.truncated += truncated_negatives
         piece.negative_ids = _caption_ids(piece.negative_tokens)
         return piece
 

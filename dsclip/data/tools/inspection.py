@@ -10,6 +10,7 @@ from dsclip.data.find.originals import PREVIEW_SIDE, CopyFinder, Preview
 from dsclip.data.images import decode, open_image
 from dsclip.data.same_picture import THUMBNAIL_BYTES
 from dsclip.data.sample import BadSample
+from dsclip.data.truncation import token_counts
 from dsclip.data.workers import Workers
 from dsclip.utils.console import progress_bar
 from dsclip.utils.seeds import digest
@@ -43,22 +44,6 @@ class Findings:
             dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails
         ).duplicate_groups()
         return [self.images[group] for group in sorted(groups, key=len, reverse=True)]
-
-
-def token_counts(tokenizer: Any, captions: list[str], context_length: int | None = None) -> np.ndarray:
-    """Returns how many tokens each caption has before it is cut to the model's context length."""
-    with_empty = tokenizer(["", *captions], context_length=context_length).numpy()
-    padding, tokens = with_empty[0, -1], with_empty[1:]
-    width = tokens.shape[1]
-    is_token = tokens != padding
-    trailing_padding = is_token[:, ::-1].argmax(1)
-    counts = width - trailing_padding
-    # Captions that fill the context are counted again in a longer one. A row of nothing but padding seems to fill
-    # it too, and would recurse for ever.
-    (maybe_truncated,) = ((counts == width) & is_token.any(1)).nonzero()
-    if len(maybe_truncated):
-        counts[maybe_truncated] = token_counts(tokenizer, [captions[row] for row in maybe_truncated], 4 * width)
-    return counts
 
 
 def _inspect_samples(dataset: Dataset, sample_ids: range, tokenizer: Any, min_side: int) -> Findings:

@@ -35,12 +35,8 @@ class CustomTokenizer:
         )
         return tokens.cpu().long()
 
-    def __call__(self, captions: Sequence[str], context_length: int | None = None) -> Tensor:
-        """Returns the tokens, captions x context length.
-
-        dsclip asks for a longer `context_length` to find out which captions are cut. The last token is then repeated,
-        so a caption that fills the context counts as cut.
-        """
+    def __call__(self, captions: Sequence[str]) -> Tensor:
+        """Returns the tokens, captions x context length."""
         if not captions:
             return torch.empty(0, self.context_length, dtype=torch.long)
         tokens = self._checked_tokens(list(captions))
@@ -49,5 +45,4 @@ class CustomTokenizer:
             f"The tokenizer must pad and cut every caption to one length, and gave {self.context_length} tokens "
             f"and {tokens.shape[1]}.\n{_ADVICE}",
         )
-        positions = torch.arange(context_length or self.context_length)
-        return tokens[:, positions.clamp(max=self.context_length - 1)]
+        return tokens

@@ -9,6 +9,7 @@ import io
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -56,7 +57,7 @@ class Encoder:
         return self._run(self._image, lambda batch: np.stack(list(map(self.pixels, batch))), images, batch_size)
 
     def encode_texts(self, texts: Iterable[str], batch_size: int = 256) -> np.ndarray:
-        """Returns the embeddings of captions. A caption that is longer than the model's context is cut."""
+        """Returns the embeddings of captions. One that is longer than the model's context is cut, with a warning."""
         return self._run(self._text, self.tokens, texts, batch_size)
 
     def _run(self, session: Any, prepare: Callable[[list], np.ndarray], inputs: Any, batch_size: int) -> np.ndarray:
@@ -68,12 +69,20 @@ class Encoder:
         return np.concatenate(outputs)
 
     def tokens(self, texts: list[str]) -> np.ndarray:
-        """Returns the captions' tokens, as text.onnx takes them."""
+        """Returns the captions' tokens, as text.onnx takes them, and warns if any caption is cut."""
         if self.settings["text"]["repairs_text"]:
             import ftfy
 
             texts = [html.unescape(html.unescape(ftfy.fix_text(text))) for text in texts]
-        return np.array([encoding.ids for encoding in self._tokenizer.encode_batch(texts)], np.int64)
+        encodings = self._tokenizer.encode_batch(texts)
+        if cut_count := sum(bool(encoding.overflowing) for encoding in encodings):
+            warnings.warn(
+                f"Cut the ends off {cut_count:,} of {len(texts):,} texts, since the context is "
+                f"{self.settings['text']['context_length']:,} tokens. "
+                "dsclip's recipes/long-captions.yaml fine-tunes a model to read more.",
+                stacklevel=2,
+            )
+        return np.array([encoding.ids for encoding in encodings], np.int64)
 
     def pixels(self, image: str | os.PathLike | Image.Image) -> np.ndarray:
         """Returns an image as image.onnx takes it: upright, in 8 bits, on white if transparent, and resized."""

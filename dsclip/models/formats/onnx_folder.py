@@ -118,7 +118,8 @@ def _largest_error(folder: Path, model: Model, towers: Towers) -> float:
     It starts from raw images and captions, and uses other batch sizes and lengths than those that were traced.
     """
     images, pixels, tokens = probe.images(), probe.pixels(model), model.tokenizer(_CAPTIONS)
-    with as_user_error("onnxruntime cannot run the export"):
+    with as_user_error("onnxruntime cannot run the export"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Cut the ends off")  # some of these captions are too long on purpose
         encoder = onnx_encoder.Encoder(folder, providers=["CPUExecutionProvider"])
         tokenizer_file.require_same_tokens(model.tokenizer, lambda caption: encoder.tokens([caption])[0])
         expected_images, expected_texts = (towers("image", pixels).numpy(), towers("text", tokens).numpy())

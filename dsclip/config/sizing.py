@@ -1,6 +1,6 @@
 """The default batch size, length and evaluation interval of a run from pretrained weights.
 
-docs/fine-tuning.md has the measurements behind these rules.
+docs/benchmarks.md has the measurements behind these rules.
 """
 
 import math

@@ -33,6 +33,8 @@ def lay_out_a_users_folder(job):
         (job.folder / f"photos/{number}.txt").write_text(caption)
     lines = (f"photos/{number}.png,{caption},no {caption}\n" for number, (_, caption) in enumerate(job.pairs))
     (job.folder / "photos.csv").write_text("file,caption,wrong\n" + "".join(lines))
+    lines = (f"{caption},{' '.join(reversed(caption.split()))}\n" for _, caption in job.pairs)
+    (job.folder / "sentences.csv").write_text("en,cs\n" + "".join(lines))
     lines = (f"{n},photos/{n}.png,{caption},{n}.50\n" for n, (_, caption) in enumerate(job.pairs))
     (job.folder / "products.csv").write_text("sku,image,title,price\n" + "".join(lines))
 
@@ -61,7 +63,8 @@ def _as_typed_but_small(model):
                 image_tower, text_tower = map(str, write_towers(Path(tempfile.mkdtemp(dir="."))))
                 config.model = ModelConfig(image_tower=image_tower, text_tower=text_tower, image_size=21, **locks)
             else:
-                config.model = ModelConfig(name=str(model), **locks)
+                text_tower = config.model.text_tower and str(write_towers(Path(tempfile.mkdtemp(dir=".")))[1])
+                config.model = ModelConfig(name=str(model), text_tower=text_tower, **locks)
         if command in ("train", "plan") and config.distill.teacher:
             config.distill = dataclasses.replace(config.distill, teacher=str(model), pretrained=None)
         if command in ("train", "plan") and config.small_images.size:

@@ -127,3 +127,10 @@ def test_the_constraints_pin_every_requirement_within_its_range():
     extras = (line for name, lines in project["optional-dependencies"].items() if name != "wandb" for line in lines)
     for required in map(Requirement, [*project["dependencies"], *extras]):
         assert required.name == "dsclip" or pinned[canonicalize_name(required.name)] in required.specifier
+
+
+def test_the_version_is_the_changelogs_and_no_earlier_releases():
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    earlier = re.findall(r"^## From \w+ \((\d+\.\d+)\)", changelog, re.MULTILINE)
+    assert len(earlier) == changelog.count("\n## From") and package.__version__.rpartition(".")[0] not in earlier
+    assert f"This release is {package.__version__}." in changelog

@@ -40,6 +40,8 @@ class NotData(AmbiguousSource):
         return cls(f"{name} {fault}.\n{advice}".strip(), suggestions, f"it {fault}")
 
 
+NO_SPLIT = ""
+"""The split of a sample or a path that names none. Cached surveys store this value."""
 ALSO_TRAINED_ON = "also in train"
 """The split that is given to a validation or test row whose image is in the training split too."""
 
@@ -139,7 +141,7 @@ class Survey:
     """What one rank finds out about a part at the start of a command. It is sent to the other ranks as JSON."""
 
     samples: dict[str, int] = field(default_factory=dict)
-    """The number of samples in each split. Samples that name no split are under the empty string."""
+    """The number of samples in each split. Samples that name no split are under `NO_SPLIT`."""
     size: int | None = 0
     """The file's size in bytes, or None if its server does not give one."""
     content: int = 0
@@ -183,7 +185,7 @@ class Part(ABC):
     """The `ReadSettings` of the part's source."""
     kind = "files"
     """A source's parts of one kind are shuffled together, and the kinds are mixed in proportion."""
-    split = ""
+    split = NO_SPLIT
     """The split that the part's path names. It applies to the samples that name none themselves."""
     count = 0
     """The number of samples in the selected splits."""
@@ -207,7 +209,7 @@ class Part(ABC):
 
     def survey(self) -> Survey:
         """Counts the samples. Raises `UserError` if the part turns out to be unusable."""
-        return Survey({"": self.count})
+        return Survey({NO_SPLIT: self.count})
 
     def splits(self) -> set[str]:
         """Returns the splits in which the part has samples or, before its survey, the split that its path names."""
@@ -307,6 +309,6 @@ def unread_split_reason(split: str) -> str:
     """Returns the reason to show the user for leaving out the samples of this split."""
     if split == ALSO_TRAINED_ON:
         return "it is in the training split too, and counts only there"
-    if not split:
+    if split == NO_SPLIT:
         return "it is in no split; to read every sample, end the source in ::split=all"
     return f"its split is {split}; to read that, end the source in ::split={split}"

@@ -37,8 +37,10 @@ def load_recipe(recipe: str | os.PathLike, flags: Mapping[str, Any] | None = Non
     flags, arguments = flags or {}, [f"--config={os.fspath(recipe)}"]
     for name, value in flags.items():
         values = value if isinstance(value, list | tuple) else [value]
-        arguments += [f"--{name}={json.dumps(item) if isinstance(item, bool | None) else item}" for item in values]
-    config = parse("train", arguments)[0]
+        for item in values:
+            as_typed = json.dumps(item) if isinstance(item, bool | None) else item  # true, false or null
+            arguments.append(f"--{name}={as_typed}")
+    config, *_ = parse("train", arguments)
     # None is set after parsing too, since a flag that takes several values would read "null" as a file's name.
     return with_flags(config, {name: None for name, value in flags.items() if value is None})
 
@@ -92,7 +94,7 @@ def fit(
     comm = join_ranks()
     supervisor = Supervisor(comm, config.timeout)
     callback_errors: list[Exception] = []
-    notified_truncations.clear()
+    notified_truncations.clear()  # the run adds to it whenever it reports cut captions
 
     def report_metrics(row: dict[str, Any]) -> None:
         try:
@@ -106,7 +108,7 @@ def fit(
         with supervisor.failing_together(), supervisor.saving_on_interrupt(), precision_restored():
             folder = run_training(config, comm, supervisor, report_metrics, CustomParts(loss, augment))
     except KeyboardInterrupt:
-        if not callback_errors:
+        if not callback_errors:  # otherwise `report_metrics` caused the interrupt
             raise
     if callback_errors:
         raise callback_errors[0]
@@ -138,8 +140,8 @@ def load(
 
     require(not (towers and pretrained), "With towers=, the weights come from the folder. Leave pretrained= out.")
     name = os.fspath(model) if towers is None else PythonTowers.from_function(towers, folder=os.fspath(model))
-    loaded = load_trained_model(ModelConfig(name=name, pretrained=pretrained))
-    return Encoder(loaded, local_device() if device is None else torch.device(device), precision)
+    trained_model = load_trained_model(ModelConfig(name=name, pretrained=pretrained))
+    return Encoder(trained_model, local_device() if device is None else torch.device(device), precision)
 
 
 def open_index(
@@ -164,7 +166,8 @@ class _TiledLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
-        loss_and_gradients = infonce(images, texts, scale, Comm(device=images.device))
+        single_process = Comm(device=images.device)
+        loss_and_gradients = infonce(images, texts, scale, single_process)
         gradients = loss_and_gradients.gradients
         scale_gradient = loss_and_gradients.log_scale_gradient / scale  # d log(scale) / d scale = 1 / scale
         context.save_for_backward(gradients["image"], gradients["text"], scale_gradient)
@@ -217,9 +220,9 @@ def cached_backward(
         passes.append(TowerPass(encode, _GivenChunks(chunks, device), dropout_seed))
     # The very last chunk keeps its graph, since nothing runs between it and its backward pass.
     embeddings = []
-    for tower in passes:
-        chunks_with_graph = 1 if tower is passes[-1] else 0
-        embeddings.append(tower.embed(chunks_with_graph).requires_grad_())
+    for tower_pass in passes:
+        chunks_with_graph = 1 if tower_pass is passes[-1] else 0
+        embeddings.append(tower_pass.embed(chunks_with_graph).requires_grad_())
     loss_value = loss(*embeddings)
     loss_value.backward()
 
@@ -228,7 +231,12 @@ def cached_backward(
             if output.requires_grad:
                 output.backward(gradient)
 
-    gradients = [(tower, rows.grad) for tower, rows in zip(passes, embeddings, strict=True) if rows.grad is not None]
+    passes_and_gradients = [
+        (tower_pass, tower_embeddings.grad)
+        for tower_pass, tower_embeddings in zip(passes, embeddings, strict=True)
+        if tower_embeddings.grad is not None
+    ]
+    # Each chunk runs again with a graph, and takes its rows of the gradient. BatchNorm must not count it twice.
     with restoring_buffers(list(model.buffers())):
-        replay(gradients, backward)
+        replay(passes_and_gradients, backward)
     return loss_value.detach()

@@ -1,4 +1,8 @@
-"""Runs the towers without training them, for the commands and for a run's evaluation."""
+"""Runs the towers without training them, for the commands and for a run's evaluation.
+
+A side is "image" or "text". A chunk is the inputs that go through a tower at once, and a chunking holds the chunks'
+sizes. A head is a new projection on top of a frozen tower. A bad sample is one that cannot be read or decoded.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -50,18 +54,20 @@ class DatasetPass:
     ) -> None:
         """`features` holds, by side, the stored outputs of a frozen tower, of which at most the head is to be run."""
         self.dataset, self.features = dataset, features or {}
-        per_rank = math.ceil(len(dataset) / comm.world)
-        self.positions = range(comm.rank * per_rank, (comm.rank + 1) * per_rank)
+        samples_per_rank = math.ceil(len(dataset) / comm.world)
+        self.positions = range(comm.rank * samples_per_rank, (comm.rank + 1) * samples_per_rank)
+        """The numbers of this rank's samples. All ranks have equally many, so the last may lie beyond the data."""
         reader = EvaluationReader(dataset, Transform.of(model.preprocess), model.tokenizer, self.features.get("image"))
-        rows = min(per_rank, LOADER_BATCH_SIZE)
-        buffer = BufferPlan.without_pixels(rows, worker_count(workers)) if "image" in self.features else None
-        self.loader = Loader(reader, rows, workers, buffer)
+        batch_size = min(samples_per_rank, LOADER_BATCH_SIZE)
+        needs_pixels = "image" not in self.features
+        buffer_plan = None if needs_pixels else BufferPlan.without_pixels(batch_size, worker_count(workers))
+        self.loader = Loader(reader, batch_size, workers, buffer_plan)
 
     def __iter__(self) -> Iterator[tuple[range, Batch]]:
         """Yields (the samples' numbers, their batch)."""
         starts = range(0, len(self.positions), LOADER_BATCH_SIZE)
-        spans = [self.positions[start : start + LOADER_BATCH_SIZE] for start in starts]
-        return zip(spans, self.loader.batches(spans), strict=True)
+        sample_ranges = [self.positions[start : start + LOADER_BATCH_SIZE] for start in starts]
+        return zip(sample_ranges, self.loader.batches(sample_ranges), strict=True)
 
 
 @dataclass
@@ -107,19 +113,25 @@ class Embedder:
     Only outside a run does the embedder retry by itself when memory runs out, since a run's ranks must agree on that.
     """
     autocast: torch.dtype | None = None
+    """The dtype in which the towers run under autocast, outside a training run. None means fp32."""
+
+    @property
+    def _is_in_training_run(self) -> bool:
+        return self.model is None
 
     @classmethod
     def for_model(cls, model: Model, chunk: int, comm: Comm, autocast: torch.dtype | None = None) -> "Embedder":
         """Returns an embedder for use outside a training run, which embeds at most `chunk` images at a time."""
         towers = model.towers().eval()
-        chunk_tokens = chunk * model.context_length
+        chunk_images, chunk_tokens = chunk, chunk * model.context_length
         if comm.device.type == "cuda":
             avoid_cudnn_attention()
         else:
             threads = torch.get_num_threads()
-            chunk = min(chunk, threads * max(1, CPU_PIXELS_PER_THREAD // math.prod(model.image_size)))
+            images_per_thread = max(1, CPU_PIXELS_PER_THREAD // math.prod(model.image_size))
+            chunk_images = min(chunk_images, threads * images_per_thread)
             chunk_tokens = min(chunk_tokens, threads * CPU_TOKENS_PER_THREAD)
-        chunking = Chunking(chunk, chunk_tokens)
+        chunking = Chunking(chunk_images, chunk_tokens)
         return cls(towers=towers, encode=towers, chunking=chunking, comm=comm, model=model, autocast=autocast)
 
     @contextmanager
@@ -138,7 +150,7 @@ class Embedder:
 
         Outside a run, it retries with smaller chunks if memory runs out, and in fp32 if fp16 overflows.
         """
-        if not self.model:
+        if self._is_in_training_run:
             return TowerPass(partial(self.encode, side), make_chunks(self.chunking)).embed()
         while True:
             try:
@@ -151,8 +163,10 @@ class Embedder:
                     raise OutOfMemory("embedding") from None
                 self.chunking = self.chunking.halved()
                 continue
-            if self.autocast != torch.float16 or embeddings.isfinite().all():
+            has_overflowed = self.autocast == torch.float16 and not embeddings.isfinite().all()
+            if not has_overflowed:
                 return embeddings
+            assert self.model
             notice(f"{self.model.name} overflows fp16, so it runs in fp32.")
             self.autocast = None
 
@@ -162,11 +176,12 @@ class Embedder:
 
     def embed_captions(self, tokens: Tensor) -> Tensor:
         """Returns the embeddings of all the captions. Every rank passes the same tokens, and computes a share."""
-        missing_rows = -len(tokens) % self.comm.world  # to give each rank an equal share
-        padding = tokens[:1].expand(missing_rows, -1)
+        padding_count = -len(tokens) % self.comm.world  # to give each rank an equal share
+        padding = tokens[:1].expand(padding_count, -1)
         local_tokens = self.comm.local_rows(torch.cat([tokens, padding]))
         lengths = self.towers.text.lengths(local_tokens)
-        chunk_comm = self.comm.single_rank() if self.model else self.comm  # in a run, the ranks agree on the chunks
+        # Only in a training run must the ranks agree on the number of chunks.
+        chunk_comm = self.comm if self._is_in_training_run else self.comm.single_rank()
         embeddings = self._embed(
             "text", lambda chunking: TokenChunks.by_length(local_tokens, lengths, chunking.text_tokens, chunk_comm)
         )
@@ -183,8 +198,8 @@ class Embedder:
             embeddings["image"] = self.embed_images(batch.pixels).cpu()
             embeddings["image"][batch.checksums == UNREADABLE] = 0
         if "text" in sides and batch.captions:
-            distinct_tokens, distinct_index = batch.tokens.unique(dim=0, return_inverse=True)
-            embeddings["text"] = self.embed_captions(distinct_tokens).cpu()[distinct_index]
+            distinct_tokens, distinct_row_of_caption = batch.tokens.unique(dim=0, return_inverse=True)
+            embeddings["text"] = self.embed_captions(distinct_tokens).cpu()[distinct_row_of_caption]
         is_finite = all(rows.isfinite().all() for rows in embeddings.values())
         require(is_finite, f"{self.model.name} gives embeddings that are not finite.")
         return {side: rows.numpy() for side, rows in embeddings.items()}
@@ -194,13 +209,15 @@ class Embedder:
         if not (store := dataset_pass.features.get("text")):
             return self.embed_captions(embedded.tokens)
         sample_ids = embedded.sample_ids.numpy()
+        # The captions are in their samples' order, so this finds the first caption of each caption's sample.
         first_of_sample = sample_ids.searchsorted(sample_ids)
         index_in_sample = np.arange(len(sample_ids)) - first_of_sample
-        return self._apply_head("text", torch.from_numpy(store.look_up("text", sample_ids, index_in_sample)))
+        features = store.look_up("text", sample_ids, index_in_sample)
+        return self._apply_head("text", torch.from_numpy(features))
 
     def _apply_head(self, side: str, features: Tensor) -> Tensor:
         """Returns the embeddings that a tower's head makes of stored features. Without a head, they are unchanged."""
-        if getattr(self.towers, side).head_dropout is None:
+        if not getattr(self.towers, side).trains_only_head:
             return features.to(self.comm.device)
         return self._embed(
             side, lambda chunking: StoredFeatureChunks(features.to(self.comm.device), chunking.image_chunk)
@@ -209,10 +226,11 @@ class Embedder:
     def embed_dataset(self, dataset_pass: DatasetPass) -> EmbeddedDataset:
         """Embeds every image of the data set, and collects its captions without embedding them. Every rank calls it."""
         images, tokens, sample_ids, image_ids, captions, bad_samples = [], [], [], [], [], []
-        local_truncated = 0
+        local_truncated_count = 0
         with progress_bar(len(dataset_pass.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in dataset_pass:
                 if store := dataset_pass.features.get("image"):
+                    # A position beyond the data gets the last sample's features.
                     features = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
                     images.append(self._apply_head("image", features))
                 else:
@@ -222,7 +240,7 @@ class Embedder:
                 image_ids.append(batch.image_ids)
                 captions += batch.captions
                 bad_samples += batch.bad_samples
-                local_truncated += batch.truncated
+                local_truncated_count += batch.truncated
                 bar.update(len(positions))
         self._report_bad_samples(bad_samples, len(dataset_pass.dataset))
         caption_digests = torch.tensor(list(map(_caption_digest, captions)), dtype=torch.long)
@@ -233,22 +251,23 @@ class Embedder:
             tokens=self._gather_uneven(torch.cat(tokens)),
             caption_digests=self._gather_uneven(caption_digests),
             local_captions=captions,
-            truncated=self.comm.sum_counts([local_truncated])[0],
+            truncated=self.comm.sum_counts([local_truncated_count])[0],
         )
 
     def _gather_uneven(self, rows: Tensor) -> Tensor:
         """Returns all ranks' rows, concatenated on the host. The ranks may hold different numbers of rows."""
         comm = self.comm
         counts = comm.gather(torch.tensor([len(rows)], device=comm.device)).tolist()
-        padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+        padding = rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])
+        padded = torch.cat([rows, padding])
         padded_by_rank = comm.gather(padded.to(comm.device)).cpu().chunk(comm.world)
         return torch.cat([rank_rows[:count] for rank_rows, count in zip(padded_by_rank, counts, strict=True)])
 
     def _report_bad_samples(self, local_bad_samples: list[dict[str, str]], sample_count: int) -> None:
         """Prints how many samples of all ranks were bad, with an example. Raises UserError if every one was."""
-        reports = self.comm.exchange("evaluation", [len(local_bad_samples), local_bad_samples[:1]])
-        if bad_count := sum(count for count, _ in reports):
-            example = next(examples[0] for _, examples in reports if examples)
+        counts_and_examples = self.comm.exchange("evaluation", [len(local_bad_samples), local_bad_samples[:1]])
+        if bad_count := sum(count for count, _ in counts_and_examples):
+            example = next(examples[0] for _, examples in counts_and_examples if examples)
             message = f"The scores leave out {pluralize(bad_count, 'bad sample')}. {describe_fault(example)}"
             require(bad_count < sample_count, message)
             notice(message)

@@ -33,7 +33,9 @@ LARGEST_CHUNK = 1024
 
 def is_one_input(inputs: Any) -> bool:
     """Whether this is a single image or text, rather than a collection of them."""
-    return arrays.is_one_image(inputs) if arrays.is_array(inputs) else isinstance(inputs, AnyImage)  # type: ignore[arg-type]
+    if arrays.is_array(inputs):
+        return arrays.is_one_image(inputs)
+    return isinstance(inputs, AnyImage)  # type: ignore[arg-type]
 
 
 def _copy_if_mutable(image: AnyImage) -> AnyImage:
@@ -48,9 +50,8 @@ class Encoder:
 
     def __init__(self, model: Model, device: torch.device, precision: Precision = "auto") -> None:
         self._model, self._transform = model, Transform.of(model.preprocess)
-        self._embedder = Embedder.for_model(
-            model, LARGEST_CHUNK, Comm(device=device), autocast_dtype(precision, device)
-        )
+        single_process = Comm(device=device)
+        self._embedder = Embedder.for_model(model, LARGEST_CHUNK, single_process, autocast_dtype(precision, device))
         self._embedder.towers.to(device)
 
     def encode_images(self, images: AnyImage | Iterable[AnyImage], batch_size: int = 64) -> Tensor:
@@ -60,16 +61,14 @@ class Encoder:
         # Pillow decodes and resizes without the GIL, so threads prepare the next batch while this one is embedded.
         with ThreadPoolExecutor(cores_per_rank()) as threads:
 
-            def start_batch() -> list[Future[np.ndarray]]:
-                return [
-                    threads.submit(self._load_pixels, _copy_if_mutable(image))
-                    for image in islice(remaining, batch_size)
-                ]
+            def start_loading_batch() -> list[Future[np.ndarray]]:
+                batch_images = islice(remaining, batch_size)
+                return [threads.submit(self._load_pixels, _copy_if_mutable(image)) for image in batch_images]
 
-            next_batch = start_batch()
-            while batch := next_batch:
-                next_batch = start_batch()
-                pixels = torch.from_numpy(np.stack([future.result() for future in batch]))
+            next_futures = start_loading_batch()
+            while futures := next_futures:
+                next_futures = start_loading_batch()
+                pixels = torch.from_numpy(np.stack([future.result() for future in futures]))
                 outputs.append(self._embedder.embed_images(TensorPixels(pixels)).cpu())
         return self._concatenate(outputs)
 

@@ -1,4 +1,7 @@
-"""The searchable index that `dsclip.open_index` returns."""
+"""The searchable index that `dsclip.open_index` returns.
+
+An index's manifest is the JSON that describes it. A tower's fingerprint is a hash of all that decides its embeddings.
+"""
 
 import dataclasses
 import itertools
@@ -25,20 +28,20 @@ from dsclip.storage.index_folder import IndexFolder
 
 Hit = dict[str, Any]
 """A search result: the sample's line of samples.jsonl, with its "row" in the index and its "score"."""
-QUERIES_AT_ONCE, SCORES_AT_ONCE = 64, 2**26
+MAX_QUERIES_PER_BATCH, MAX_SCORES_PER_BATCH = 64, 2**26
 """Queries are scored in batches, which these limits keep small enough for memory."""
-_ADVICE = (
-    "Name a model with the image tower that made them with --model, or run `dsclip embed` again into a new folder."
-)
+_HINT = "Name a model with the image tower that made them with --model, or run `dsclip embed` again into a new folder."
 
 
 def _recorded_flags(index_folder: IndexFolder) -> ModelConfig:
     """Returns the flags of the model that made the index, with their paths as seen from here."""
     flags = dict(index_folder.manifest["model"])
+    working_folder = provenance.working_folder(index_folder)
     for flag in ("name", "pretrained"):
-        path = Path(provenance.working_folder(index_folder), (flags[flag] or "").removeprefix("local-dir:"))
-        if flags[flag] and path.exists():
-            flags[flag] = str(path)
+        if flags[flag]:
+            path = Path(working_folder, flags[flag].removeprefix("local-dir:"))
+            if path.exists():  # otherwise the value is a name, such as ViT-B-32
+                flags[flag] = str(path)
     return ModelConfig(**flags)
 
 
@@ -52,7 +55,7 @@ def _require_same_image_tower(model: Model, index_folder: IndexFolder) -> None:
             indexed_model = load_trained_model(_recorded_flags(index_folder), is_recorded=True)
             is_unchanged = "image" in provenance.matching_towers(indexed_model, manifest)
             is_same = is_unchanged and fingerprints(model, ["image"]) == fingerprints(indexed_model, ["image"])
-    require(is_same, f"{model.name} is not the model that made the embeddings in {index_folder.folder}.\n{_ADVICE}")
+    require(is_same, f"{model.name} is not the model that made the embeddings in {index_folder.folder}.\n{_HINT}")
 
 
 def _load_matching_model(index_folder: IndexFolder, flags: ModelConfig) -> Model:
@@ -61,7 +64,7 @@ def _load_matching_model(index_folder: IndexFolder, flags: ModelConfig) -> Model
         model = load_trained_model(flags, is_recorded=True)
     except UserError as error:
         raise UserError(
-            f"The model of the embeddings in {index_folder.folder} cannot be loaded: {error}\n{_ADVICE}"
+            f"The model of the embeddings in {index_folder.folder} cannot be loaded: {error}\n{_HINT}"
         ) from None
     _require_same_image_tower(model, index_folder)
     return model
@@ -71,7 +74,7 @@ def _load_query_model(index_folder: IndexFolder, name: str | None) -> Model:
     """Loads the model that made the index or, if `name` is given, that model with the index's other model flags."""
     flags = _recorded_flags(index_folder)
     if name and flags.pretrained:
-        # The name may be only the moved config for the recorded weights. Otherwise it has weights of its own.
+        # `name` may be the recorded weights' config at a new location. If not, it is a model with weights of its own.
         with suppress(UserError):
             return _load_matching_model(index_folder, dataclasses.replace(flags, name=name))
         flags = dataclasses.replace(flags, pretrained=None)
@@ -82,12 +85,14 @@ def _top_rows(scores: np.ndarray, top: int) -> list[int]:
     """Returns the rows of the `top` highest scores, best first. Ties go to the earlier row, and -inf is left out."""
     threshold = np.partition(scores, -top)[-top] if top < len(scores) else -np.inf
     (rows,) = ((scores >= threshold) & (scores > -np.inf)).nonzero()
-    return rows[np.argsort(-scores[rows], kind="stable")[:top]].tolist()
+    best_first = np.argsort(-scores[rows], kind="stable")
+    return rows[best_first[:top]].tolist()
 
 
 def _hit(index_folder: IndexFolder, row: int, scores: np.ndarray) -> Hit:
     """Returns the search result for one row, given the query's scores for all rows."""
-    return {"columns": {}} | redacted_row(index_folder.row(row)) | {"row": row, "score": float(scores[row])}
+    sample_line = redacted_row(index_folder.row(row))
+    return {"columns": {}} | sample_line | {"row": row, "score": float(scores[row])}
 
 
 class Index:
@@ -95,11 +100,12 @@ class Index:
 
     def __init__(self, folder: Path, model: str | None, device: torch.device, precision: Precision = "auto") -> None:
         self.stored = IndexFolder(folder.expanduser().absolute())
+        """The index's files."""
         self._model = _load_query_model(self.stored, model)
         self.model_range = self._model.pixel_range
-        """The model's own pixel range, with which `dsclip embed` opened the collection."""
+        """The model's own black and white for images deeper than 8 bits, with which `dsclip embed` opened the data."""
         # A query image deeper than 8 bits must be scaled as the collection's images were.
-        query_model = dataclasses.replace(self._model)
+        query_model = dataclasses.replace(self._model)  # a shallow copy
         query_model.set_pixel_range(PixelRange.from_settings(self.stored.manifest))
         self.encoder = Encoder(query_model, device, precision)
 
@@ -129,14 +135,16 @@ class Index:
         require(not is_one_input(queries), "search_many takes a list of queries. For one, use search.")
         require(top > 0, "top must be 1 or more.")
         index_folder, remaining, hits = self._refresh(), iter(queries), []
-        batch_size = min(QUERIES_AT_ONCE, SCORES_AT_ONCE // len(index_folder) + 1)
+        scores_per_query = len(index_folder)
+        batch_size = min(MAX_QUERIES_PER_BATCH, MAX_SCORES_PER_BATCH // scores_per_query + 1)
         total_cut = 0
         while batch := list(itertools.islice(remaining, batch_size)):
             embeddings, cut_count = self._embed_queries(batch)
             total_cut += cut_count
             all_scores = embeddings @ index_folder.images.T
             all_scores[:, index_folder.bad_rows] = -np.inf
-            hits += [[_hit(index_folder, row, scores) for row in _top_rows(scores, top)] for scores in all_scores]
+            for scores in all_scores:
+                hits.append([_hit(index_folder, row, scores) for row in _top_rows(scores, top)])
         return hits, Truncation(total_cut, len(hits), "queries", self._model.context_length)
 
     def _embed_queries(self, queries: list[AnyImage]) -> tuple[np.ndarray, int]:

@@ -1,4 +1,8 @@
-"""Brings an index up to date. Every sample is read, and only what has no embedding yet is decoded and encoded."""
+"""Brings an index up to date. Every sample is read, and only what has no embedding yet is decoded and encoded.
+
+The index keeps each embedding under an id, which is a hash of the image's bytes or of the caption. A piece is a run of
+consecutive samples that are read and saved together.
+"""
 
 import dataclasses
 import json
@@ -38,11 +42,11 @@ def _caption_id(caption: str) -> int:
 
 def stored_embeddings(index: IndexFolder, with_captions: bool) -> list[tuple[np.ndarray, np.ndarray]]:
     """Returns (ids, embeddings) of an index's images and then, if `with_captions`, of its captions."""
-    tables = [(index.array(IMAGE_IDS), index.images)]
+    ids_and_embeddings = [(index.array(IMAGE_IDS), index.images)]
     if with_captions:
         captions = (caption for row in index.rows() for caption in row.get("captions", ()))
-        tables.append((np.fromiter(map(_caption_id, captions), np.int64), index.texts))
-    return tables
+        ids_and_embeddings.append((np.fromiter(map(_caption_id, captions), np.int64), index.texts))
+    return ids_and_embeddings
 
 
 def _sample_line(source_and_key: dict[str, str], sample: Sample, columns: Collection[str] | None) -> dict[str, Any]:
@@ -53,7 +57,8 @@ def _sample_line(source_and_key: dict[str, str], sample: Sample, columns: Collec
     table_rows = sample.columns
     if columns is not None:
         table_rows = [{name: cell for name, cell in row.items() if name.casefold() in columns} for row in table_rows]
-    distinct_rows = list({json.dumps(row): row for row in table_rows if row}.values())
+    rows_by_json = {json.dumps(row): row for row in table_rows if row}
+    distinct_rows = list(rows_by_json.values())
     line: dict[str, Any] = {**source_and_key, "captions": sample.captions}
     if distinct_rows:
         line["columns"] = distinct_rows[0]
@@ -70,19 +75,20 @@ class _IndexingReader(EvaluationReader):
     only the new images and captions.
     """
 
-    known: KnownEmbeddings | tuple[()] = ()
+    embedded_ids: KnownEmbeddings | tuple[()] = ()
     """The ids that have an embedding already."""
     columns: Collection[str] | None = None
     """The columns to store, in lower case. None stores all."""
 
     def __call__(self, positions: range, pixels: np.ndarray | None) -> Piece:
+        """Reads the samples at `positions`, and writes each new image into its sample's row of `pixels`."""
         assert pixels is not None
         piece, new_captions = Piece(), {}
         for row, sample_id in enumerate(positions):
             try:
                 sample = self.dataset.read(sample_id)
                 image_id = digest(sample.image)
-                if image_id not in self.known:
+                if image_id not in self.embedded_ids:
                     pixels[row] = self.transform(sample.image)
                     piece.sample_ids.append(sample_id)
                     piece.image_ids.append(image_id)
@@ -94,19 +100,20 @@ class _IndexingReader(EvaluationReader):
             line = _sample_line(self.dataset.source_and_key(sample_id), sample, self.columns)
             piece.index_entries.append(IndexEntry(line, sample.checksum(), image_id, caption_ids))
             for caption, caption_id in zip(sample.captions, caption_ids, strict=True):
-                if caption_id not in self.known:
+                if caption_id not in self.embedded_ids:
                     new_captions[caption_id] = caption
         piece.caption_ids, piece.captions = list(new_captions), list(new_captions.values())
         piece.tokens, piece.truncated = tokenize(self.tokenizer, piece.captions)
         return piece
 
 
-def _with_only_new_images(batch: Batch, span: range) -> Batch:
-    """Returns the batch of the samples in `span`, without the rows of pixels that the reader left empty."""
-    new_rows = (batch.sample_ids - span.start).tolist()
-    if len(new_rows) == len(span):
+def _with_only_new_images(batch: Batch, sample_range: range) -> Batch:
+    """Returns the batch of the samples in `sample_range`, without the rows of pixels that the reader left empty."""
+    new_rows = (batch.sample_ids - sample_range.start).tolist()
+    if len(new_rows) == len(sample_range):
         return batch
-    images = [*batch.pixels.chunks([slice(row, row + 1) for row in new_rows])]
+    row_slices = [slice(row, row + 1) for row in new_rows]
+    images = list(batch.pixels.chunks(row_slices))
     no_images = torch.empty(0, *batch.pixels.size, 3, dtype=torch.uint8)  # torch.cat refuses an empty list
     return dataclasses.replace(batch, pixels=TensorPixels(torch.cat([no_images, *images])))
 
@@ -122,30 +129,34 @@ def index_samples(
 ) -> Counter[str]:
     """Gives the writer every sample's metadata, and the embeddings of the images and captions that are new.
 
+    `columns` names the table's columns to store, in lower case. None stores all.
+
     The ranks share the work. Returns how many "images" and "captions" all of them encoded, and how many of
     those captions were "truncated".
     """
-    all_spans = [
+    all_sample_ranges = [
         range(start, min(start + SAMPLES_PER_PIECE, len(dataset)))
         for start in range(0, len(dataset), SAMPLES_PER_PIECE)
     ]
-    spans = all_spans[comm.rank :: comm.world]
+    sample_ranges = all_sample_ranges[comm.rank :: comm.world]
     reader = _IndexingReader(
-        dataset, Transform.of(model.preprocess), model.tokenizer, known=writer.known(), columns=columns
+        dataset, Transform.of(model.preprocess), model.tokenizer, embedded_ids=writer.known(), columns=columns
     )
     encoded_counts: Counter[str] = Counter()
     with (
         closing(Loader(reader, min(SAMPLES_PER_PIECE, len(dataset)), workers)) as loader,
-        progress_bar(sum(map(len, spans)), "embedding", unit="sample") as bar,
+        progress_bar(sum(map(len, sample_ranges)), "embedding", unit="sample") as bar,
         embedder.on_device(),
     ):
-        for span, batch in zip(spans, loader.batches(spans), strict=True):
+        for sample_range, batch in zip(sample_ranges, loader.batches(sample_ranges), strict=True):
             if ids := batch.image_ids.tolist() + batch.caption_ids.tolist():
-                embeddings = embedder.embed_batch(_with_only_new_images(batch, span))
+                embeddings = embedder.embed_batch(_with_only_new_images(batch, sample_range))
                 writer.add_embeddings(ids, np.concatenate([embeddings["image"], embeddings["text"]]))
                 encoded_counts.update(
                     images=len(batch.image_ids), captions=len(batch.caption_ids), truncated=batch.truncated
                 )
-            writer.add_listing(span.start // SAMPLES_PER_PIECE, batch.index_entries)
-            bar.update(len(span))
-    return sum(map(Counter, comm.exchange("encoded", encoded_counts)), Counter())
+            piece_number = sample_range.start // SAMPLES_PER_PIECE
+            writer.add_listing(piece_number, batch.index_entries)
+            bar.update(len(sample_range))
+    counts_by_rank = comm.exchange("encoded", encoded_counts)
+    return sum(map(Counter, counts_by_rank), Counter())

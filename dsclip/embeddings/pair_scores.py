@@ -22,7 +22,7 @@ def pair_scores(
 ) -> Iterator[tuple[Batch, np.ndarray]]:
     """Yields each batch, with the cosine similarity of each of its captions to that caption's image.
 
-    At the end, it says how many captions were cut.
+    `chunk` is the most images that go through the model at once. At the end, it prints how many captions were cut.
     """
     cut_count = caption_count = 0
     comm = Comm(device=local_device())
@@ -34,7 +34,8 @@ def pair_scores(
     ):
         for positions, batch in dataset_pass:
             embeddings = embedder.embed_batch(batch)
-            image_per_caption = embeddings["image"][batch.sample_ids.numpy() - positions.start]
+            image_row_of_caption = batch.sample_ids.numpy() - positions.start
+            image_per_caption = embeddings["image"][image_row_of_caption]
             yield batch, (image_per_caption * embeddings["text"]).sum(1)
             cut_count += batch.truncated
             caption_count += len(batch.captions)

@@ -7,7 +7,7 @@ import torch
 from dsclip.config.values import Precision
 from dsclip.errors import require
 
-_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | None:
@@ -19,4 +19,4 @@ def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | 
     require(precision in choices, f"precision must be one of {', '.join(choices)}, not {precision!r}.")
     if precision == "auto":
         return torch.float16 if device.type == "cuda" else None
-    return _AUTOCAST[precision]
+    return _AUTOCAST_DTYPES[precision]

@@ -1,4 +1,8 @@
-"""What an index was made from, and whether a model and a collection of images are still the same as then."""
+"""What an index was made from, and whether a model and a collection of images are still the same as then.
+
+An index's manifest is the JSON that describes it. A tower's fingerprint is a hash of all that decides its embeddings.
+A source is one value of --data.train, and a data set's parts are its shards, tables and folders.
+"""
 
 import os
 from pathlib import Path
@@ -41,18 +45,18 @@ def working_folder(index: IndexFolder) -> str:
     That is the folder in which `dsclip embed` ran. If the index lay inside it and the two were moved together, it is
     that folder's new location. If the folder is gone, it is the current one.
     """
-    recorded = Path(index.manifest["working_folder"])
-    relative_parts = index.manifest.get("within_working_folder")
+    recorded_folder = Path(index.manifest["working_folder"])
+    relative_parts = index.manifest.get("within_working_folder")  # None if the index lay outside that folder
     if relative_parts is not None:
         index_parts = index.folder.resolve().parts
         depth = len(index_parts) - len(relative_parts)
         if index_parts[depth:] == tuple(relative_parts):
-            moved = str(Path(*index_parts[:depth]))
-            source_names = (parse_source(source)[0] for source in as_list(index.manifest["data"]["train"]))
-            sources_exist = (os.path.exists(_canonical_location(name, moved)) for name in source_names)
-            if not recorded.is_dir() or all(sources_exist):
-                return moved
-    return str(recorded) if recorded.is_dir() else os.getcwd()
+            moved_folder = str(Path(*index_parts[:depth]))
+            sources = map(parse_source, as_list(index.manifest["data"]["train"]))
+            moved_locations = (_canonical_location(name, moved_folder) for name, _ in sources)
+            if not recorded_folder.is_dir() or all(map(os.path.exists, moved_locations)):
+                return moved_folder
+    return str(recorded_folder) if recorded_folder.is_dir() else os.getcwd()
 
 
 def working_folder_entries(out: Path) -> dict[str, Any]:
@@ -61,9 +65,8 @@ def working_folder_entries(out: Path) -> dict[str, Any]:
     `out` is the index's folder.
     """
     current_folder, index_folder = Path.cwd(), out.resolve()
-    relative_parts = (
-        index_folder.relative_to(current_folder).parts if index_folder.is_relative_to(current_folder) else None
-    )
+    is_inside = index_folder.is_relative_to(current_folder)
+    relative_parts = index_folder.relative_to(current_folder).parts if is_inside else None
     return {"working_folder": str(current_folder), "within_working_folder": relative_parts}
 
 
@@ -73,7 +76,8 @@ def _canonical_location(name: str, base_folder: str) -> str:
         # A command's token may be renewed, so all commands count as one. Only their samples tell them apart.
         return PIPE
     if is_remote(name):
-        return public_name(name).partition("?")[0]
+        url_without_query, _, _ = public_name(name).partition("?")
+        return url_without_query
     return os.path.realpath(os.path.join(base_folder, os.path.expanduser(name)))
 
 
@@ -103,12 +107,15 @@ def is_same_collection(index: IndexFolder, sources: list[str], dataset: Dataset)
     new_selections = _selections(sources, new_folder)
     new_locations = {selection.location for selection in new_selections}
     for location, _ in old_selections - new_selections:
-        if location in new_locations and _Selection(location) not in new_selections:
-            return False  # another part of the same source is named now
+        is_now_named_whole = _Selection(location) in new_selections
+        if location in new_locations and not is_now_named_whole:
+            return False  # another subset of the same source is named now
     if {selection.location for selection in old_selections} <= new_locations:
         return True
 
     # The sources are named differently, so compare their files. Some must remain, and the others must be deleted.
     old_files = {_canonical_location(name, old_folder) for name in {row["source"] for row in index.rows()}}
-    left_out = old_files - {_canonical_location(part.name, new_folder) for part in dataset.parts}
-    return left_out != old_files and not any(is_remote(name) or os.path.exists(name) for name in left_out)
+    new_files = {_canonical_location(part.name, new_folder) for part in dataset.parts}
+    if old_files.isdisjoint(new_files):
+        return False
+    return not any(is_remote(name) or os.path.exists(name) for name in old_files - new_files)

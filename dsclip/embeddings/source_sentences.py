@@ -1,4 +1,8 @@
-"""The targets of a run on sentences: what the CLIP's own text tower makes of each source sentence."""
+"""The targets of a run on sentences: what the CLIP's own text tower makes of each source sentence.
+
+In such a run, a sample's `image` holds its source sentence as UTF-8, and its captions are the translations. A `Part` is
+what a data set reads samples from, such as a shard or a table.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +11,7 @@ import numpy as np
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.holdout import UNREADABLE, image_digests
-from dsclip.data.part import Part, Survey
+from dsclip.data.part import NO_SPLIT, Part, Survey
 from dsclip.data.sample import Sample
 from dsclip.dist.comm import Comm
 from dsclip.errors import require
@@ -28,18 +32,24 @@ class SourceSentences(Part):
         """Reads each sample's digest, or takes it from the cache. Every rank must call it."""
         self._dataset = Dataset([source for dataset in datasets for source in dataset.sources], config.window)
         self._sample_digests = {dataset: image_digests(dataset, config, comm) for dataset in datasets}
-        digests, first_numbers = np.unique(np.concatenate(list(self._sample_digests.values())), return_index=True)
+        """For each data set, the digest of each sample's source sentence."""
+        all_digests = np.concatenate(list(self._sample_digests.values()))
+        digests, first_sample_ids = np.unique(all_digests, return_index=True)
         is_readable = digests != UNREADABLE
-        self._digests, self._numbers = digests[is_readable], first_numbers[is_readable]
+        self._digests = digests[is_readable]
+        self._sample_ids = first_sample_ids[is_readable]
+        """For each distinct sentence, the first sample of `_dataset` that has it."""
         self.count = len(self._digests)
         require(self.count, "No sample can be read. `dsclip check` gives the causes.")
-        self.survey_result = Survey({"": self.count}, content=digest(self._digests.astype("<i8").tobytes()))
+        content_digest = digest(self._digests.astype("<i8").tobytes())  # little-endian on any machine
+        self.survey_result = Survey(samples={NO_SPLIT: self.count}, content=content_digest)
 
     def key(self, index: int) -> str:
-        return "{key} in {source}".format_map(self._dataset.source_and_key(int(self._numbers[index])))
+        source_and_key = self._dataset.source_and_key(int(self._sample_ids[index]))
+        return "{key} in {source}".format_map(source_and_key)
 
     def read(self, index: int) -> Sample:
-        source_sentence = self._dataset.read(int(self._numbers[index])).image
+        source_sentence = self._dataset.read(int(self._sample_ids[index])).image
         return Sample(source_sentence, [source_sentence.decode()])
 
     def close(self) -> None:
@@ -47,4 +57,5 @@ class SourceSentences(Part):
 
     def targets_of(self, dataset: Dataset, store: EmbeddingStore) -> SentenceTargets:
         """Returns the targets of one of the data sets, given the `store` of these sentences' embeddings."""
-        return SentenceTargets(store, self._digests.searchsorted(self._sample_digests[dataset]))
+        store_row_of_sample = self._digests.searchsorted(self._sample_digests[dataset])
+        return SentenceTargets(store, store_row_of_sample)

@@ -25,22 +25,26 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     # Where the manifest does not list its columns, format 1 stored none ([]), and later formats stored all (None).
     defaults: dict[str, Any] = {"columns": [] if manifest["format"] == 1 else None}
-    return defaults | manifest | public_flags({"data": rename_picture_flag(manifest["data"])})
+    flags_without_credentials = public_flags({"data": rename_picture_flag(manifest["data"])})
+    return defaults | manifest | flags_without_credentials
 
 
 def upgrade_index(folder: Path, dataset: Dataset) -> None:
     """Adds the file of image ids to an index of format 1, so that an update can reuse its embeddings.
 
-    An image gets its id if `dataset` still has it, unchanged and under the same name. The others get 0.
+    An image's id is the digest of its bytes. It gets that id if `dataset` still has it, unchanged and under the same
+    name. The other images get 0.
     """
     remove(folder / "pieces")  # left by an unfinished index, which starts again
-    if not index_folder.read_manifest(folder).get("finished") or (folder / index_folder.IMAGE_IDS).exists():
+    is_finished = index_folder.read_manifest(folder).get("finished")
+    if not is_finished or (folder / index_folder.IMAGE_IDS).exists():
         return
     index = index_folder.IndexFolder(folder)
+    # Each indexed image's row number and captions, by (its source's file name, its key in that source).
     rows_by_name = {
         (Path(public_name(row["source"])).name, row["key"]): (row_number, row["captions"])
         for row_number, row in enumerate(index.rows())
-        if "captions" in row
+        if "captions" in row  # a bad sample's row has none
     }
     image_ids = np.zeros(len(index), np.int64)
     for sample_id in range(len(dataset)):
@@ -51,5 +55,5 @@ def upgrade_index(folder: Path, dataset: Dataset) -> None:
                 image = dataset.read(sample_id).image
                 if Sample(image, captions).checksum() == index.checksums[row_number]:
                     image_ids[row_number] = digest(image)
-    with atomic_write(folder / index_folder.IMAGE_IDS) as draft, draft.open("wb") as file:
+    with atomic_write(folder / index_folder.IMAGE_IDS) as temporary_file, temporary_file.open("wb") as file:
         np.save(file, image_ids)

@@ -7,4 +7,6 @@ def upgraded_fault(row: dict[str, str]) -> dict[str, str]:
     Runs with run.json of format 1 wrote those two only as one text, the "cause".
     """
     kind, _, detail = row["cause"].partition(": ")
-    return {"kind": kind, "detail": detail} | row if detail else row
+    if not detail:
+        return row
+    return {"kind": kind, "detail": detail} | row  # a newer row's own values win

@@ -2,10 +2,14 @@
 
 Up to checkpoint format 4 and run.json format 2, an image's id was a checksum of only a part of its bytes. Such ids are
 in overlap.jsonl and in a saved queue. A digest cannot be computed from one, so the images are read again.
+
+overlap.jsonl lists the evaluation images that a run met in training. The queue holds earlier steps' embeddings, as
+extra negatives. Scored data is evaluation data.
 """
 
 import itertools
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +28,7 @@ from dsclip.storage.checkpoint import Checkpoint
 from dsclip.utils.seeds import digest
 
 LAST_FORMAT_WITH_OLD_IDS = 4
-HAS_OLD_IDS = "queue_has_old_image_ids"
+OLD_IDS_KEY = "queue_has_old_image_ids"
 """The key that marks a checkpoint whose manifest is in the current format, but whose queue has the old ids."""
 MAX_FRUITLESS_ROUNDS = 3
 """The search for a queue's images gives up after this many rounds that find none of them."""
@@ -54,7 +58,7 @@ def overlap_rows(run: Path, scored: Dataset | None, config: DataConfig, comm: Co
     An old row is dropped unless its image is in `scored`, the evaluation data.
     """
     rows = list(run_folder.stream_rows(run / run_folder.OVERLAP))
-    if all("format" in row for row in rows):
+    if all("format" in row for row in rows):  # old rows have no format
         return rows
     digests = _digests_by_old_id(scored, range(len(scored)), config, comm) if scored else {}
     convertible_rows = (row for row in rows if row["image"] in digests)
@@ -72,32 +76,36 @@ def as_signed_digests(digests: list[int]) -> list[int]:
 def protected_sources_of_old_run(
     pinned_settings: dict[str, Any], datasets: TrainEvalData, trained_on: set[int], config: DataConfig, comm: Comm
 ) -> list[int]:
-    """Returns an old run's `TrainingHistory.protected`: the fingerprints of the scored sources it did not train on.
+    """Returns, for each evaluation source of an old run, a hash of the images that the run did not train on.
 
-    Such a run did not skip the copies of its evaluation images, but listed each one that it met. `trained_on` is that
-    list, so the run has trained on none of the sources' other images. The result is empty unless the run's pinned
-    settings show that it watched this same evaluation data.
+    Such a run did not skip the copies of its evaluation images, but listed each one that it met in training.
+    `trained_on` holds the digests of those. The result is empty unless the run's recorded `pinned_settings` show that
+    it looked for copies of this same evaluation data. It is the value for `TrainingHistory.protected`.
     """
     scored = datasets.scored_dataset()
     if not scored or pinned_settings.get("watched") != scored.fingerprint():
         return []
     trained_digests = np.array(list(trained_on), np.int64)
-    return [
-        fingerprint(np.setdiff1d(source_digests(source, config, comm), trained_digests)) for source in scored.sources
-    ]
+    digests_by_source = (source_digests(source, config, comm) for source in scored.sources)
+    return [fingerprint(np.setdiff1d(digests, trained_digests)) for digests in digests_by_source]
 
 
 class _CheckpointWithNewIds(Checkpoint):
     """A checkpoint that converts its queue's image ids as they are read. An id without a digest stays as it is."""
 
-    def __init__(self, checkpoint: Checkpoint, digests: dict[int, int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, digests_by_old_id: dict[int, int]) -> None:
         super().__init__(checkpoint.folder)
-        self._digests = digests
+        self._digests_by_old_id = digests_by_old_id
 
     def queue_slice(self, rank: int) -> dict[str, Tensor]:
         columns = super().queue_slice(rank)
-        ids = [self._digests.get(old_id, old_id) for old_id in columns["sample"].tolist()]
-        return columns | {"sample": torch.tensor(ids, dtype=torch.long)}
+        old_ids = columns["sample"].tolist()  # this column holds the images' ids
+        new_ids = [self._digests_by_old_id.get(old_id, old_id) for old_id in old_ids]
+        return columns | {"sample": torch.tensor(new_ids, dtype=torch.long)}
+
+
+def _nth(values: Iterable[int], index: int) -> int:
+    return next(itertools.islice(values, index, None))
 
 
 def with_upgraded_queue(
@@ -106,14 +114,15 @@ def with_upgraded_queue(
     """Returns the checkpoint, with digests in place of any old image ids in its queue. Its files are not changed.
 
     Each entry of the queue records the step that drew it. So its image is among that step's samples, or among the
-    substitutes for bad ones. Each round of the search reads the next candidate for every position of those steps.
+    substitutes for unreadable ones. Each position of a batch has a series of candidates: its own sample, and then the
+    substitutes. Each round of the search reads the next candidate for every position of those steps.
     """
-    has_old_ids = saved.format <= LAST_FORMAT_WITH_OLD_IDS or saved.manifest.get(HAS_OLD_IDS)
+    has_old_ids = saved.format <= LAST_FORMAT_WITH_OLD_IDS or saved.manifest.get(OLD_IDS_KEY)
     if not (saved.has("queue") and has_old_ids):
         return saved
     missing_ids, steps = set(), set()
     for columns in map(saved.queue_slice, range(saved.manifest["world"])):
-        is_filled = columns["step"] > 0
+        is_filled = columns["step"] > 0  # steps count from 1, and an empty entry has 0
         missing_ids.update(columns["sample"][is_filled].tolist())
         steps.update(columns["step"][is_filled].tolist())
 
@@ -121,10 +130,10 @@ def with_upgraded_queue(
     positions = [position for step in sorted(steps) for position in range((step - 1) * batch_size, step * batch_size)]
     digests: dict[int, int] = {}
     fruitless_rounds = 0
-    for attempt in itertools.count():
+    for round_number in itertools.count():
         if not missing_ids or fruitless_rounds == MAX_FRUITLESS_ROUNDS:
             break
-        sample_ids = [next(itertools.islice(order.candidates(position), attempt, None)) for position in positions]
+        sample_ids = [_nth(order.candidates(position), round_number) for position in positions]
         new_digests = _digests_by_old_id(training, sample_ids, config, comm)
         if missing_ids.isdisjoint(new_digests):
             fruitless_rounds += 1

@@ -1,7 +1,10 @@
 """Recognises a model in records from before towers had fingerprints.
 
-An index or a store then recorded one key for the whole model. A run recorded the model's config, and kept a copy of its
-weights in checkpoints/start/. The functions take a loaded `Model`, and compute what its old record would be.
+A fingerprint is a hash of all that decides a tower's embeddings. Before those, an index or a store recorded one hash,
+the key, for the whole model. A run recorded the model's config among its essential settings, which are those that a
+resume must match, and kept a copy of its weights in checkpoints/start/.
+
+The functions take a loaded `Model`, and compute what its old record would be.
 """
 
 import copy
@@ -58,7 +61,8 @@ def old_model_key(model: Any, sides: Any = ("image", "text"), tokenizer: Any = N
     architecture = model.architecture | {"text_cfg": model.architecture["text_cfg"] | {"hf_tokenizer_name": None}}
     preprocessing = _OldTransform(model), list(model.preprocess["mean"]), list(model.preprocess["std"])
     tokens = _probe_tokens(tokenizer or model.tokenizer)
-    return f"{derive_seed(weight_checksums, architecture, preprocessing, tokens):016x}"
+    hash_of_reprs = derive_seed(weight_checksums, architecture, preprocessing, tokens)
+    return f"{hash_of_reprs:016x}"
 
 
 def _probe_tokens(tokenizer: Any) -> list[list[int]]:
@@ -81,11 +85,11 @@ def towers_of_old_index(model: Any, manifest: dict[str, Any]) -> set[str]:
     if key == old_model_key(model):
         return {"image", "text"}
     # In format 1, SigLIP 2's tokenizer kept capitals, so its captions must be embedded again.
-    if manifest["format"] == 1 and type(getattr(model.tokenizer, "tokenizer", None)).__name__ == "Siglip2Tokenizer":
+    hf_tokenizer = getattr(model.tokenizer, "tokenizer", None)
+    if manifest["format"] == 1 and type(hf_tokenizer).__name__ == "Siglip2Tokenizer":
         cased_tokenizer = copy.copy(model.tokenizer)
-        cased_tokenizer.tokenizer = import_module("transformers").GemmaTokenizer.from_pretrained(
-            cased_tokenizer.tokenizer.name_or_path
-        )
+        tokenizer_address = model.tokenizer.tokenizer.name_or_path
+        cased_tokenizer.tokenizer = import_module("transformers").GemmaTokenizer.from_pretrained(tokenizer_address)
         cased_tokenizer.tokenizer.padding_side = "right"
         if key == old_model_key(model, tokenizer=cased_tokenizer):
             return {"image"}
@@ -97,7 +101,8 @@ def upgrade_teacher(manifest: dict[str, Any], teacher: Any, new_key: str) -> Non
 
     It changes only the dict, and no file.
     """
-    if manifest.get("teacher", new_key) != new_key and manifest["teacher"] == old_model_key(teacher):
+    has_other_key = "teacher" in manifest and manifest["teacher"] != new_key
+    if has_other_key and manifest["teacher"] == old_model_key(teacher):
         manifest["teacher"] = new_key
 
 
@@ -121,8 +126,8 @@ def config_in_old_format(essential: dict[str, Any], model: Any) -> dict[str, Any
         if os.path.basename(text_tower) == os.path.basename(recorded_text_tower):
             explained_keys.append(_TEXT_TOWER_KEY)  # loading makes its path absolute
         context_length = config.get(_CONTEXT_KEY, _DEFAULT_CONTEXT)
-        positions = getattr(model.clip.text.config, "max_position_embeddings", None)
-        is_cut_to_positions = positions and context_length >= positions - 2  # RoBERTa reserves two positions
+        position_count = getattr(model.clip.text.config, "max_position_embeddings", None)
+        is_cut_to_positions = position_count and context_length >= position_count - 2  # RoBERTa reserves two
         if is_cut_to_positions and essential.get(_CONTEXT_KEY, _DEFAULT_CONTEXT) >= context_length:
             explained_keys.append(_CONTEXT_KEY)
     return config | {key: essential.get(key) for key in explained_keys}
@@ -140,6 +145,5 @@ def began_from(model: Any, start_file: Path, is_named_as_before: bool) -> bool:
         parameters = model.parameters()
         names = (name for name in stored.keys() if name in parameters and model.is_pretrained_weight(name))  # noqa: SIM118
         # The comparison has a tolerance, since resized weights may round differently on another machine.
-        return model.is_pretrained and all(
-            torch.allclose(parameters[name], stored.get_tensor(name), rtol=1e-5, atol=1e-6) for name in names
-        )
+        are_close = (torch.allclose(parameters[name], stored.get_tensor(name), rtol=1e-5, atol=1e-6) for name in names)
+        return model.is_pretrained and all(are_close)

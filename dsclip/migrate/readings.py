@@ -1,5 +1,7 @@
 """The ways in which dsclip 0.2 read a source differently from the current release.
 
+A source is one value of --data.train, and its parts are its shards, tables and folders.
+
 One more difference is handled elsewhere. Every earlier release took the wrong rows of a Parquet file with images and a
 split column. `SourceSpec.read_options` records the corrected reading, so such a run does not resume unasked, and its
 stored embeddings are not used.
@@ -18,7 +20,7 @@ def reading_differences(source: SourceSpec) -> list[str]:
         differences.append(
             f"In {source.location}, it took one caption of several. To keep to that, end it in ::caption=txt"
         )
-    if source.options.get("pixels", _OLD_RANGES[0]) not in _OLD_RANGES:
+    if "pixels" in source.options and source.options["pixels"] not in _OLD_RANGES:
         differences.append(f"In {source.location}, it did not scale the pixels by {source.options['pixels']}.")
     if classes := source.classes:
         renamed_labels = [
@@ -28,9 +30,9 @@ def reading_differences(source: SourceSpec) -> list[str]:
         are_numbers = all(map(str.isdecimal, renamed_labels))
         are_folders = all(part.kind == "folder" for part in source.parts)
         has_list_of_names = isinstance(classes.given, list) or classes.origin == "imagenet"
-        if renamed_labels and not (has_list_of_names and (are_numbers or are_folders)):
-            name = classes.names[classes.index_of[renamed_labels[0]]]
-            differences.append(
-                f"In {source.location}, it put the label {renamed_labels[0]} into prompts, and not the name {name}."
-            )
+        took_the_names = has_list_of_names and (are_numbers or are_folders)
+        if renamed_labels and not took_the_names:
+            label = renamed_labels[0]
+            name = classes.names[classes.index_of[label]]
+            differences.append(f"In {source.location}, it put the label {label} into prompts, and not the name {name}.")
     return differences

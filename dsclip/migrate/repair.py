@@ -2,6 +2,8 @@
 
 A kill at any point loses nothing, and the next call continues. The models are repaired first, since that needs a
 checkpoint that is still scrambled. A checkpoint's new files lie beside the old ones until its manifest is replaced.
+
+A piece is the slice of one tensor that one rank wrote. A run's identity is its recorded settings.
 """
 
 import math
@@ -17,17 +19,17 @@ from torch import Tensor
 
 from dsclip.dist.comm import Comm
 from dsclip.errors import UserError, require
-from dsclip.migrate.round_robin import RECORDED_AS, ROUND_ROBIN_KEY, Harm, RoundRobin, harm_to_run
+from dsclip.migrate.round_robin import ROUND_ROBIN_KEY, SETTING_NAME, Harm, RoundRobin, harm_to_run
 from dsclip.storage import run_folder
 from dsclip.storage.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, write_manifest, write_pieces
 from dsclip.utils.console import notice
 from dsclip.utils.files import atomic_write, file_lock, umask_permissions
 
 LAST_SCRAMBLED_FORMAT = 1
-RUINED = "ruined_by_round_robin"
+RUINED_KEY = "ruined_by_round_robin"
 """The key that marks a repaired checkpoint's manifest if the run's training was harmed too."""
 CHECKPOINT_GLOB = "checkpoints/*step-" + "[0-9]" * 9
-"""Matches a run's checkpoints, including those that were set aside, but not unfinished drafts."""
+"""Matches a run's checkpoints, including those that were set aside, but not those that are still being written."""
 _MODEL_FOLDERS = (run_folder.FINAL_MODEL, run_folder.BEST)
 
 
@@ -49,7 +51,7 @@ def harm_to_checkpoint(checkpoint: Checkpoint) -> Harm | None:
 
 def is_ruined(checkpoint: Checkpoint) -> bool:
     """Whether the run's training itself was scrambled, which no repair can undo."""
-    return harm_to_checkpoint(checkpoint) is Harm.TRAINING or RUINED in checkpoint.manifest
+    return harm_to_checkpoint(checkpoint) is Harm.TRAINING or RUINED_KEY in checkpoint.manifest
 
 
 def repair_before_reading(folder: Path) -> None:
@@ -58,9 +60,11 @@ def repair_before_reading(folder: Path) -> None:
     `folder` is a run's folder, or a checkpoint or a saved model that may lie in one.
     """
     folder = folder.absolute()
+    is_named_like_subfolder = folder.name.startswith((*_MODEL_FOLDERS, "checkpoints"))
     if (folder / MANIFEST).is_file():
-        repair(folder.parent.parent if folder.parent.name == "checkpoints" else folder, extra_checkpoint=folder)
-    elif folder.name.startswith((*_MODEL_FOLDERS, "checkpoints")) and not (folder / "checkpoints").is_dir():
+        is_in_run = folder.parent.name == "checkpoints"
+        repair(folder.parent.parent if is_in_run else folder, extra_checkpoint=folder)
+    elif is_named_like_subfolder and not (folder / "checkpoints").is_dir():  # a run may have such a name too
         repair(folder.parent)
     else:
         repair(folder)
@@ -71,13 +75,16 @@ def repair(run: Path, extra_checkpoint: Path | None = None, is_locked: bool = Fa
 
     `is_locked` says that this process holds the lock on the run's folder already.
     """
-    folders = {*run.glob(CHECKPOINT_GLOB), *filter(None, [extra_checkpoint])}
+    folders = set(run.glob(CHECKPOINT_GLOB))
+    if extra_checkpoint:
+        folders.add(extra_checkpoint)
     if any(map(is_ruined, readable_checkpoints(folders))):
         notice(
             f"The run in {run} is damaged: in 16 bits, {ROUND_ROBIN_KEY} scrambled its starting weights in its "
             "first update, so anything pretrained was lost. It is read as it trained and evaluated from there on."
         )
-    if not any(map(harm_to_checkpoint, readable_checkpoints(folders))) and not _summary_if_scrambled(run):
+    has_scrambled_checkpoint = any(map(harm_to_checkpoint, readable_checkpoints(folders)))
+    if not (has_scrambled_checkpoint or _summary_if_scrambled(run)):
         return
     require(
         os.access(run, os.W_OK),
@@ -121,70 +128,80 @@ def _layout(checkpoint: Checkpoint) -> RoundRobin:
 
 
 def _repair_models(run: Path, scrambled: list[Checkpoint], intact: list[Checkpoint]) -> None:
-    """Repairs the run's saved models, by the newest of the `intact` ones among the `scrambled` checkpoints.
+    """Repairs the run's saved models, with the layout of the newest checkpoint in `intact`.
+
+    `intact` holds those of the `scrambled` checkpoints whose files match their checksums.
 
     Raises UserError if a model is scrambled and no checkpoint is intact.
     """
     summary = _summary_if_scrambled(run)
     if not summary and (run / run_folder.SUMMARY).exists():
         return  # run.json shows that the models are sound
-    paths = [path for path in sorted(run.glob("*/*.safetensors")) if path.parent.name.startswith(_MODEL_FOLDERS)]
+    tensor_files = sorted(run.glob("*/*.safetensors"))
+    weights_files = [path for path in tensor_files if path.parent.name.startswith(_MODEL_FOLDERS)]
     if not intact:
-        is_lost = paths and (scrambled or summary.get("finished"))
+        is_lost = weights_files and (scrambled or summary.get("finished"))
         require(
             not is_lost,
             f"The model in {run} is damaged by {ROUND_ROBIN_KEY}, and its run kept no checkpoint to repair it by.",
         )
         return
-    for path in paths:
+    for path in weights_files:
         if repaired := _unscrambled_weights(load_file(path), intact[-1]):
-            with atomic_write(path) as draft, umask_permissions(draft):
-                save_file(repaired, draft)
+            with atomic_write(path) as temporary_file, umask_permissions(temporary_file):
+                save_file(repaired, temporary_file)
             notice(f"{ROUND_ROBIN_KEY} had scrambled {path.parent}. It is repaired; replace any copies of it.")
     if summary:
-        summary["identity"]["adjustable"][RECORDED_AS] = False
+        summary["identity"]["adjustable"][SETTING_NAME] = False
         run_folder.write_json(run / run_folder.SUMMARY, summary)
 
 
-def _unscrambled_weights(stored: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor] | None:
-    """Returns the true weights of a model saved by this checkpoint's run, or None if `stored` needs no repair."""
-    trained, layout = checkpoint.manifest["trained"], _layout(checkpoint)
-    if {name: list(tensor.shape) for name, tensor in stored.items()} != checkpoint.manifest["shapes"]:
+def _unscrambled_weights(saved_weights: dict[str, Tensor], checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """Returns the true weights of a model saved by this checkpoint's run, or None if it needs no repair."""
+    trained_names, layout = checkpoint.manifest["trained"], _layout(checkpoint)
+    if {name: list(tensor.shape) for name, tensor in saved_weights.items()} != checkpoint.manifest["shapes"]:
         return None  # this is another model that happens to lie in the run's folder
     for start_file in checkpoint.folder.parent.glob("start/*.safetensors"):
-        if all(torch.equal(tensor, stored[name]) for name, tensor in load_file(start_file).items() if name in trained):
+        start_weights = {name: tensor for name, tensor in load_file(start_file).items() if name in trained_names}
+        if all(torch.equal(tensor, saved_weights[name]) for name, tensor in start_weights.items()):
             # A 16-bit run's best/ from before the first update is sound: it was scrambled on the way into DeepSpeed,
             # and unscrambled on the way out.
             return None
-    read_model = layout.repaired(lambda name, start, size: stored[name].view(-1)[start : start + size])
-    repaired = {name: read_model(name, 0, tensor.numel()).view(tensor.shape) for name, tensor in stored.items()}
+
+    def read_stored(name: str, start: int, size: int) -> Tensor:
+        return saved_weights[name].view(-1)[start : start + size]
+
+    read_model = layout.repaired(read_stored)
+    repaired = {name: read_model(name, 0, tensor.numel()).view(tensor.shape) for name, tensor in saved_weights.items()}
     read_checkpoint = layout.repaired(checkpoint.reader("weights"))
 
     def distance_to_checkpoint(weights: dict[str, Tensor]) -> float:
-        differences = (weights[name].view(-1) - read_checkpoint(name, 0, weights[name].numel()) for name in trained)
+        flat_weights = {name: weights[name].view(-1) for name in trained_names}
+        differences = (flat - read_checkpoint(name, 0, len(flat)) for name, flat in flat_weights.items())
         return sum(float(difference.norm()) for difference in differences)
 
     # The model may have been repaired or rewritten since. A run's weights resemble each other from step to step, so the
     # right order is the one that is closer to the checkpoint.
-    return repaired if distance_to_checkpoint(repaired) < distance_to_checkpoint(stored) else None
+    return repaired if distance_to_checkpoint(repaired) < distance_to_checkpoint(saved_weights) else None
 
 
 def _repair_checkpoint(checkpoint: Checkpoint) -> None:
     """Rewrites the checkpoint's tensors in the right order, points its manifest at them, and deletes the old files."""
     folder, manifest, layout = checkpoint.folder, checkpoint.manifest, _layout(checkpoint)
     scrambled_files = [name for name in manifest["files"] if name.startswith(("weights.", "momentum.", "optimizer-"))]
-    files = {name: value for name, value in manifest["files"].items() if name not in scrambled_files}
-    for kind, rank, _ in (name.split(".") for name in scrambled_files):
+    file_entries = {name: entry for name, entry in manifest["files"].items() if name not in scrambled_files}
+    for file_name in scrambled_files:
+        kind, rank, _ = file_name.split(".")  # the kind is the weights, or one of the optimizer's states
         read = layout.repaired(checkpoint.reader(kind))
         pieces = {
             (name, start): read(name, start, piece.get_shape()[0])
             for name, start, piece_rank, piece in checkpoint.pieces(kind)
             if piece_rank == int(rank)
         }
-        files |= write_pieces(folder, f"{kind}.repaired", int(rank), pieces)
-    ruined_mark = {RUINED: True} if is_ruined(checkpoint) else {}
-    manifest["identity"]["adjustable"][RECORDED_AS] = False
-    write_manifest(folder, manifest | ruined_mark | {"files": files}, checkpoint.format)
+        file_entries |= write_pieces(folder, f"{kind}.repaired", int(rank), pieces)
+    ruined_mark = {RUINED_KEY: True} if is_ruined(checkpoint) else {}
+    manifest["identity"]["adjustable"][SETTING_NAME] = False
+    write_manifest(folder, manifest | ruined_mark | {"files": file_entries}, checkpoint.format)
     for name in scrambled_files:
         (folder / name).unlink()
     notice(

@@ -4,6 +4,8 @@ With that key, ZeRO 1 and 2 deal each group's parameters out to the ranks like c
 DeepSpeed's map of the flat vector still gives the first order. So the stored pieces hold all of the flat vector,
 under the wrong names. In 16 bits, the fp32 weights were also filled through that map, so the first update scrambled
 the very weights under training. In later releases, the key does not reach DeepSpeed.
+
+A piece is the slice of one parameter that one rank wrote.
 """
 
 import math
@@ -21,7 +23,7 @@ from dsclip.utils.state import SliceReader
 
 ROUND_ROBIN_KEY = '"round_robin_gradients"'
 """The DeepSpeed key, quoted for use in messages."""
-RECORDED_AS = "ds_config.zero_optimization.round_robin_gradients"
+SETTING_NAME = "ds_config.zero_optimization.round_robin_gradients"
 """The name under which a run's recorded settings hold that key."""
 PieceLayout = set[tuple[str, int, int]]
 """For each stored piece of a parameter: (the parameter's name, the piece's start, the rank that wrote it)."""
@@ -44,22 +46,26 @@ def harm_to_run(identity: dict[str, Any], run: Path) -> Harm | None:
     def ds_setting(path: str) -> Any:
         return settings.get(f"ds_config.{path}")
 
-    is_on = str(settings.get(RECORDED_AS)).lower() in ("true", "1", "yes", "on")
+    is_on = str(settings.get(SETTING_NAME)).lower() in ("true", "1", "yes", "on")
     stage = ds_setting("zero_optimization.stage")
     if not is_on or settings["ranks"] == 1 or stage == 3:
         return None
-    precision = next((name for name in ("bf16", "fp16") if ds_setting(f"{name}.enabled") in (True, 1)), "fp32")
+    enabled_precisions = [name for name in ("bf16", "fp16") if ds_setting(f"{name}.enabled") in (True, 1)]
+    precision = enabled_precisions[0] if enabled_precisions else "fp32"
     if precision == "fp32" and "auto" in (ds_setting("bf16.enabled"), ds_setting("fp16.enabled")):
+        # The settings do not show what "auto" came to, but run.json's summary does.
         summary = run_folder.read_json(run / run_folder.SUMMARY).get("summary", {})
         if "precision" not in summary:
             raise UserError(
                 f"{ROUND_ROBIN_KEY} may have damaged the run in {run}, and only its run.json could tell how."
             )
         precision_in_summary = summary["precision"].split(",")[0]
+        # Under autocast, the weights stayed in fp32.
         precision = "fp32" if "autocast" in precision_in_summary else precision_in_summary
     if precision == "fp32":
         return Harm.SAVES if stage in (1, 2) else None
-    if precision == "bf16" and stage != 2 and ds_setting("zero_optimization.offload_optimizer.device") != "cpu":
+    offloads_optimizer = ds_setting("zero_optimization.offload_optimizer.device") == "cpu"
+    if precision == "bf16" and stage != 2 and not offloads_optimizer:
         return None  # DeepSpeed's bf16 optimizer does not know the key
     return Harm.TRAINING
 
@@ -74,14 +80,16 @@ class RoundRobin:
         """
         self._sizes, self._world = sizes, world
         self._groups = self._find_groups(pieces)
-        is_expected_layout = {piece for group in self._groups for piece in self._expected_pieces(group)} == pieces
+        expected_pieces = {piece for group in self._groups for piece in self._expected_pieces(group)}
         require(
-            is_expected_layout, f"A checkpoint is damaged by {ROUND_ROBIN_KEY}, in a layout that cannot be repaired."
+            pieces == expected_pieces,
+            f"A checkpoint is damaged by {ROUND_ROBIN_KEY}, in a layout that cannot be repaired.",
         )
 
     def _offsets(self, names: list[str]) -> dict[str, int]:
         """Returns each parameter's offset in a flat vector that holds them in this order."""
-        return dict(zip(names, accumulate((self._sizes[name] for name in names), initial=0), strict=False))
+        offsets = accumulate((self._sizes[name] for name in names), initial=0)
+        return dict(zip(names, offsets, strict=False))  # the last offset is the vector's end
 
     def _find_groups(self, pieces: PieceLayout) -> list[list[str]]:
         """Returns the parameters' names, split into the optimizer's groups.
@@ -106,14 +114,19 @@ class RoundRobin:
         for name, offset in self._offsets(group).items():
             first_rank, last_rank = offset // partition_size, (offset + self._sizes[name] - 1) // partition_size
             for rank in range(first_rank, last_rank + 1):
-                pieces.add((name, max(0, rank * partition_size - offset), rank))
+                start_in_parameter = max(0, rank * partition_size - offset)
+                pieces.add((name, start_in_parameter, rank))
         return pieces
 
     def repaired(self, read_stored: SliceReader) -> SliceReader:
-        """Returns a reader of the true values, given a reader of the values as they are stored."""
+        """Returns a reader of the true values, given a reader of the values as they are stored.
+
+        A reader takes (a parameter's name, start, size), and returns that slice of the flattened parameter.
+        """
         # For each parameter: its true offset in its group's flat vector, and the offsets that the group was saved by.
         layouts: dict[str, tuple[int, dict[str, int]]] = {}
         for group in self._groups:
+            # Rank 0's parameters come first, then rank 1's, and so on, as they were dealt out.
             true_order = [name for rank in range(self._world) for name in group[rank :: self._world]]
             stored_offsets = self._offsets(group)
             layouts |= {name: (offset, stored_offsets) for name, offset in self._offsets(true_order).items()}
@@ -122,10 +135,12 @@ class RoundRobin:
             if name not in layouts or size == 0:
                 return read_stored(name, start, size)
             true_offset, stored_offsets = layouts[name]
+            start_in_group = true_offset + start
             parts = []
             for stored_name, offset in stored_offsets.items():
-                low = max(true_offset + start - offset, 0)
-                high = min(true_offset + start + size - offset, self._sizes[stored_name])
+                # The wanted values overlap those that were stored under this name from `low` to `high`.
+                low = max(start_in_group - offset, 0)
+                high = min(start_in_group + size - offset, self._sizes[stored_name])
                 if low < high:
                     parts.append(read_stored(stored_name, low, high - low))
             return torch.cat(parts)

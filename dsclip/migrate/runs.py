@@ -19,14 +19,14 @@ from dsclip.data.find.dataset import Dataset
 from dsclip.errors import require
 from dsclip.migrate import repair
 from dsclip.migrate.flags import rename_picture_flag
-from dsclip.migrate.image_ids import HAS_OLD_IDS, LAST_FORMAT_WITH_OLD_IDS
+from dsclip.migrate.image_ids import LAST_FORMAT_WITH_OLD_IDS, OLD_IDS_KEY
 from dsclip.migrate.readings import reading_differences
 from dsclip.migrate.round_robin import ROUND_ROBIN_KEY
 from dsclip.migrate.secrets import redacted
 from dsclip.storage import checkpoint, run_folder
 from dsclip.utils.console import notice
 
-_OLD_DATA_FINGERPRINT = "data as 0.1 read it"
+_OLD_FINGERPRINT_KEY = "data as 0.1 read it"
 """The adjustable setting under which an upgraded identity holds dsclip 0.1's fingerprint of the data."""
 _LAST_FORMAT_WITH_SECRETS = 2
 _PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
@@ -38,8 +38,9 @@ def repair_for_resuming(run: Path) -> None:
 
     Call it before reading the run, in the one process that holds the lock on the run's folder.
     """
+    checkpoints = repair.readable_checkpoints(run.glob("checkpoints/step-*"))
     require(
-        not any(map(repair.is_ruined, repair.readable_checkpoints(run.glob("checkpoints/step-*")))),
+        not any(map(repair.is_ruined, checkpoints)),
         f"The run in {run} is damaged by {ROUND_ROBIN_KEY}, so it is not resumed. Start again with another --out.\n"
         f"`dsclip export {run} --out FOLDER` gives its weights as it trained and evaluated them.",
     )
@@ -56,15 +57,17 @@ def upgraded_identity(identity: dict[str, Any], model_folder: Path) -> dict[str,
 def with_every_fixed_flag(identity: dict[str, Any], flags: type = TrainConfig) -> dict[str, Any]:
     """Returns the identity with a value for each fixed flag that the run did not record, so that a resume compares it.
 
-    The value is the one that older runs behaved as. Where that is no longer the default, it is pinned too, so that the
-    run's old command still resumes it.
+    A fixed flag is one that a resume may not change. It gets its "earlier" value, which is how runs behaved before the
+    flag existed. Where that is not the default, it is pinned too, so that the run's old command still resumes it.
+    `flags` is the dataclass that declares the flags.
     """
     essential, pinned_flags = dict(identity["essential"]), dict(identity["kept"].get("flags", {}))
     for name, flag in flag_fields(flags):
         if flag.metadata.get("fixed") and f"--{name}" not in essential:
-            essential[f"--{name}"] = flag.metadata["earlier"]
-            if flag.metadata["earlier"] != flag.default:
-                pinned_flags[name] = flag.metadata["earlier"]
+            earlier_value = flag.metadata["earlier"]
+            essential[f"--{name}"] = earlier_value
+            if earlier_value != flag.default:
+                pinned_flags[name] = earlier_value
     pinned = identity["kept"] | ({"flags": pinned_flags} if pinned_flags else {})
     return identity | {"essential": essential, "kept": pinned}
 
@@ -83,7 +86,7 @@ def _with_pinned_settings(identity: dict[str, Any], model_folder: Path) -> dict[
     model_rules_version = essential.pop("model_rules", 1)
     if data_order_version == 1:
         adjustable = {key: value for key, value in adjustable.items() if not key.startswith("source ")}
-        adjustable[_OLD_DATA_FINGERPRINT] = essential.pop("data")
+        adjustable[_OLD_FINGERPRINT_KEY] = essential.pop("data")
         essential.pop("data fractions", None)
     if model_rules_version == 1:
         _pin_old_model(essential, model_folder, pinned)
@@ -96,9 +99,9 @@ def check_old_reading(saved_settings: dict[str, Any], settings: dict[str, Any], 
     `saved_settings` and `settings` are the adjustable settings of the checkpoint and of the present command.
     --data.accept_changes lets the run go on.
     """
-    if _OLD_DATA_FINGERPRINT not in saved_settings:
-        records_its_reading = "source 1 reading" in saved_settings
-        old_sources = [] if records_its_reading else dataset.sources
+    if _OLD_FINGERPRINT_KEY not in saved_settings:
+        is_after_0_2 = "source 1 reading" in saved_settings  # later releases record how they read each source
+        old_sources = [] if is_after_0_2 else dataset.sources
         differences = [sentence for source in old_sources for sentence in reading_differences(source)]
         require(
             not differences or settings["--data.accept_changes"],
@@ -108,7 +111,7 @@ def check_old_reading(saved_settings: dict[str, Any], settings: dict[str, Any], 
         return
     # 0.1 found other samples in some sources, so its fingerprint can differ although the data is the same. Data with
     # the same name as before therefore passes too.
-    has_same_fingerprint = saved_settings[_OLD_DATA_FINGERPRINT] == dataset.fingerprint()
+    has_same_fingerprint = saved_settings[_OLD_FINGERPRINT_KEY] == dataset.fingerprint()
     is_same = has_same_fingerprint or as_list(saved_settings["--data.train"]) == as_list(settings["--data.train"])
     require(
         is_same or settings["--data.accept_changes"],
@@ -132,14 +135,17 @@ def upgrade_checkpoints(run: Path) -> None:
         if saved.format < checkpoint.FORMAT and not repair.harm_to_checkpoint(saved):
             identity = upgraded_identity(saved.manifest["identity"], saved.folder)
             has_old_ids = saved.format <= LAST_FORMAT_WITH_OLD_IDS and saved.has("queue")
-            marks = {HAS_OLD_IDS: True} if has_old_ids else {}
+            marks = {OLD_IDS_KEY: True} if has_old_ids else {}
             checkpoint.write_manifest(saved.folder, saved.manifest | {"identity": identity} | marks)
 
 
 def upgrade_bad_samples(run: Path) -> None:
     """Removes the credentials from an older run's bad_samples.jsonl. Call it before run.json is rewritten."""
     path = run / run_folder.BAD_SAMPLES
-    if path.is_file() and run_folder.read_json(run / run_folder.SUMMARY).get("format", 1) <= _LAST_FORMAT_WITH_SECRETS:
+    if not path.is_file():
+        return
+    run_format = run_folder.read_json(run / run_folder.SUMMARY).get("format", 1)
+    if run_format <= _LAST_FORMAT_WITH_SECRETS:
         run_folder.write_rows(path, map(redacted, run_folder.stream_rows(path)))
 
 
@@ -154,6 +160,6 @@ def _pin_old_model(essential: dict[str, Any], model_folder: Path, pinned: dict[s
     context_length = essential.get("model.text_cfg.context_length", 0)
     if essential.get("model.text_cfg.hf_model_name") and context_length > _HF_TEXT_POSITIONS:
         architecture["text_cfg.context_length"] = context_length
-        pinned["flags"]["model.context_length"] = None
+        pinned["flags"]["model.context_length"] = None  # as a flag, that length would now be refused
     preprocess = {key: saved_preprocess[key] for key in _PREPROCESSING_KEYS if key in saved_preprocess}
     pinned["model"] = {"architecture": architecture, "preprocess": preprocess}

@@ -13,13 +13,15 @@ def redacted(record: Any) -> Any:
         return list(map(redacted, record))
     if not isinstance(record, str):
         return record
-    is_one_url = "://" in record and " " not in record.partition("://")[0]
+    scheme, separator, _ = record.partition("://")
+    is_one_url = bool(separator) and " " not in scheme  # as opposed to a sentence that quotes a URL
     return public_name(record) if is_one_url else redacted_text(record)
 
 
 def redacted_row(row: dict[str, Any]) -> dict[str, Any]:
     """Returns a line of an index's samples.jsonl, without any credentials."""
-    return redacted_columns(row | {name: redacted(row[name]) for name in ("source", "cause", "detail") if name in row})
+    redacted_fields = {name: redacted(row[name]) for name in ("source", "cause", "detail") if name in row}
+    return redacted_columns(row | redacted_fields)
 
 
 def redacted_columns(row: dict[str, Any]) -> dict[str, Any]:

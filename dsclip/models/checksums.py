@@ -17,11 +17,12 @@ another machine, whereas the files that were read are the same everywhere.
 
 def checksum(tensor: Tensor) -> int:
     """Returns the CRC-32 of a tensor's bytes. A contiguous tensor on the host is not copied."""
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
 def resized_tensors(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> DerivedTensors:
-    """Returns an entry for each tensor whose shape differs between the two state dicts."""
+    """Returns an entry for each tensor whose shape differs between two state dicts, before and after resizing."""
     resized_names = [name for name in after if name in before and after[name].shape != before[name].shape]
     return {name: (checksum(after[name]), checksum(before[name])) for name in resized_names}
 

@@ -39,9 +39,13 @@ def last_projection_weight(model: Model) -> Tensor:
 def fit_text_projection(model: Model, features: Tensor, targets: Tensor) -> None:
     """Sets the text projection's last layer to the ridge regression of `targets` on the encoder's `features`."""
     projection, weight = model.clip.text.proj, last_projection_weight(model)
-    inputs = (projection[:-1](features) if isinstance(projection, nn.Sequential) else features).double()
+    if isinstance(projection, nn.Sequential):
+        features = projection[:-1](features)  # an MLP's earlier layers stay as they are
+    inputs = features.double()
     gram = inputs.T @ inputs
-    gram.diagonal().add_(RIDGE_SENTENCES * inputs.square().mean())
+    # On average, one sentence adds the mean square of its inputs to each entry of the diagonal.
+    ridge_penalty = RIDGE_SENTENCES * inputs.square().mean()
+    gram.diagonal().add_(ridge_penalty)
     solution = torch.linalg.solve(gram, inputs.T @ targets.double()).T
     # Embeddings are scaled to unit length, so the matrix can keep the size that the learning rate is meant for.
     weight.copy_(solution * (weight.norm() / solution.norm()))

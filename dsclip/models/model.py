@@ -35,7 +35,8 @@ def _shallow_copy(module: nn.Module) -> Any:
 class Model:
     """A dual encoder, with its tokenizer and preprocessing.
 
-    Parameters are named as in `state_dict`, and a `side` is "image" or "text".
+    Parameters are named as in `state_dict`, and a `side` is "image" or "text". A chunk is the part of a batch that
+    goes through a tower at once.
     """
 
     name: str
@@ -52,7 +53,7 @@ class Model:
     keeps_clip_image_tower: bool = False
     """Whether this is a pretrained CLIP with another text tower. Its origin is then "towers"."""
     derived_tensors: DerivedTensors = field(default_factory=dict)
-    """The tensors that loading resized or merged. It lets a fingerprint describe the weights as they were read."""
+    """The tensors that loading resized or merged, so that a hash of the model can cover them as they were read."""
     changes: list[str] = field(default_factory=list)
     """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
     loss: LossKind | None = None
@@ -60,10 +61,10 @@ class Model:
     max_log_scale: float = MAX_LOG_SCALE
     """The upper limit of `logit_scale`."""
     lora: dict[str, Any] = field(default_factory=dict)
-    """Empty without LoRA.
+    """LoRA's settings, or an empty dict without LoRA.
 
-    Otherwise the adapters' `rank`, `alpha` and `dropout`, and as `base` the model's `published_as`, or None if the
-    flags have changed the model.
+    They are the adapters' "rank", "alpha" and "dropout", and the "base" model that the adapters belong on. That is
+    `published_as`, or None if the flags have changed the model.
     """
 
     published_as: str | None = None
@@ -133,7 +134,7 @@ class Model:
             self.clip,
             self.preprocess,
             head_dropouts=head_dropouts,
-            normalises=not self.gives_features,
+            normalises_outputs=not self.gives_features,
             updating_batch_norms=self.updating_batch_norms(),
         )
 
@@ -165,13 +166,13 @@ class Model:
             groups = self.clip.text.layer_groups()
         else:
             groups = _text_layer_groups(self.clip)
-        names = {parameter: name for name, parameter in self.parameters(side).items()}
+        name_of_parameter = {parameter: name for name, parameter in self.parameters(side).items()}
         layers: dict[str, list[str]] = {}
         for layer, members in groups:
             layers[layer] = []
             for member in members:
                 parameters = [member] if isinstance(member, nn.Parameter) else member.parameters()
-                layers[layer] += [names[parameter] for parameter in parameters]
+                layers[layer] += [name_of_parameter[parameter] for parameter in parameters]
         return layers
 
     def is_new_projection(self, name: str) -> bool:
@@ -194,9 +195,9 @@ class Model:
         return {name: tensor for name, tensor in self.state_dict().items() if self.is_pretrained_weight(name)}
 
     def code_signature(self, side: str) -> list[float]:
-        """Returns numbers that identify a tower's code.
+        """Returns numbers that identify a tower's code, or an empty list if its config identifies it.
 
-        Only a user's own towers have any, since they have no config.
+        Only a user's own towers need them, since they have no config.
         """
         return []
 
@@ -240,7 +241,8 @@ class Model:
         # The architecture mentions no head, so that a run with other heads can reuse the stored features.
         config_key = "vision_cfg" if side == "image" else "text_cfg"
         tower_config = {name: value for name, value in self.architecture[config_key].items() if "proj" not in name}
-        architecture = {"embed_dim": first_head_weight.shape[1], "text_cfg": {}, config_key: tower_config}
+        feature_width = first_head_weight.shape[1]
+        architecture = {"embed_dim": feature_width, "text_cfg": {}, config_key: tower_config}
         return replace(self, clip=clip, architecture=architecture, gives_features=True)
 
     def updating_batch_norms(self) -> list[nn.Module]:
@@ -259,7 +261,8 @@ class Model:
 
     def _is_norm_trainable(self, name: str, norm: nn.Module) -> bool:
         """Whether a BatchNorm's gain and bias train or, if it has none, any parameter of its tower."""
-        parameters = list(norm.parameters()) or self.parameters(self.side_of(f"{name}.")).values()
+        side = self.side_of(f"{name}.weight")
+        parameters = list(norm.parameters()) or self.parameters(side).values()
         return any(parameter.requires_grad for parameter in parameters)
 
     def state_dict(self) -> Weights:

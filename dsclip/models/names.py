@@ -12,6 +12,7 @@ from dsclip.errors import UserError, did_you_mean, require
 
 CONFIG_FILE = "open_clip_config.json"
 CUSTOM_TOWERS_FILE = "dsclip_towers.json"
+"""The file that marks a model saved from towers that the user wrote in Python."""
 WRAPPER_FILES = ("adapter_config.json", "modules.json")
 """The files that mark a PEFT folder and a sentence-transformers folder."""
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
@@ -47,7 +48,8 @@ def _unknown_model_error(name: str, config: ModelConfig, registered_names: Colle
             f"and its architecture as {config.name_flag}."
         )
     advice = did_you_mean(name, [*registered_names, SMALL_MODEL]) or " open_clip.list_models() lists the names."
-    if name.count("/") == 1 and not path.parent.exists():
+    looks_like_a_repository = name.count("/") == 1 and not path.parent.exists()
+    if looks_like_a_repository:
         advice += f" A repository on the Hugging Face Hub is written hf-hub:{name}."
     return UserError(f"{config.name_flag} {name} is not an open_clip model, a model's folder or a JSON file.{advice}")
 
@@ -60,23 +62,24 @@ def has_custom_towers(name: str) -> bool:
 def refuse_custom_towers(name: str) -> None:
     """Raises UserError if `name` is a model, checkpoint or run with a user's own towers, whose code is not saved."""
     folder = Path(name.removeprefix("local-dir:"))
+    # `name` may be the saved folder itself, a run's folder, or a run's checkpoints/.
     for subfolder in ("", "model/", "best/", "checkpoints/step-*/", "step-*/"):
-        if descriptions := sorted(folder.glob(subfolder + CUSTOM_TOWERS_FILE)):
-            newest = descriptions[-1].parent
+        if marker_files := sorted(folder.glob(subfolder + CUSTOM_TOWERS_FILE)):
+            newest_folder = marker_files[-1].parent
             raise UserError(
                 f"{name} has towers of its own, and holds their weights but not their code. Load it from Python:\n"
-                f"  dsclip.load({str(newest)!r}, towers=the function that you gave dsclip.fit)"
+                f"  dsclip.load({str(newest_folder)!r}, towers=the function that you gave dsclip.fit)"
             )
 
 
 def is_for_transformers(folder: str) -> bool:
     """Whether transformers is to read this folder. A folder that open_clip can load too is read as open_clip's."""
-    config = Path(folder, "config.json")
+    config_file = Path(folder, "config.json")
     if Path(folder, CONFIG_FILE).is_file():
         return False
     if any(Path(folder, name).is_file() for name in WRAPPER_FILES):
         return True
-    return config.is_file() and bool(re.search(rb'"model_type":\s*"(clip|siglip2?)"', config.read_bytes()))
+    return config_file.is_file() and bool(re.search(rb'"model_type":\s*"(clip|siglip2?)"', config_file.read_bytes()))
 
 
 def locate(config: ModelConfig, registered_names: Collection[str]) -> tuple[LocationKind, str]:

@@ -1,4 +1,4 @@
-"""Builds a model without the random initialisation that loaded weights would overwrite."""
+"""Makes random initialisation cheap, for building a model whose weights are then overwritten by loaded ones."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Checks of a user's own towers. They refuse towers whose gradient would be wrong, or whose ranks would deadlock."""
+"""Checks of a user's own towers. They refuse towers whose gradient would be wrong, or whose ranks would deadlock.
+
+A chunk is the rows of a batch that go through a tower at once. The probe is a few fixed images and captions.
+"""
 
 import random
 from functools import partial
@@ -47,10 +50,10 @@ def _require_no_state(model: CustomModel, side: str, inputs: Tensor) -> None:
     buffers_before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     with seeded_host_generators(0):
         states_before = _python_and_numpy_random_states()
-        first = towers(side, inputs)
+        first_embeddings = towers(side, inputs)
         uses_other_generators = _python_and_numpy_random_states() != states_before
     with seeded_host_generators(0):
-        second = towers(side, inputs)
+        second_embeddings = towers(side, inputs)
     changed_buffers = [
         name
         for name, buffer in module.named_buffers()
@@ -61,9 +64,9 @@ def _require_no_state(model: CustomModel, side: str, inputs: Tensor) -> None:
         f"The {side} tower changes its buffer {', '.join(changed_buffers[:3])} as it runs. Each chunk runs twice, "
         "so only BatchNorm may keep running statistics.",
     )
-    require(first.isfinite().all(), f"The {side} tower gives embeddings that are not finite.")
+    require(first_embeddings.isfinite().all(), f"The {side} tower gives embeddings that are not finite.")
     require(
-        not uses_other_generators and probe.distance(first, second) <= EMBEDDING_TOLERANCE,
+        not uses_other_generators and probe.distance(first_embeddings, second_embeddings) <= EMBEDDING_TOLERANCE,
         f"The {side} tower gives other embeddings when a chunk is run again, so its gradient would be wrong.\n"
         "Draw its random numbers from torch's own generator, and keep no state between calls.",
     )
@@ -84,6 +87,7 @@ def _require_independent_rows(model: CustomModel, side: str, inputs: Tensor) -> 
         with seeded(0, _CPU):  # with the same seed and shape, both calls get the same dropout
             return towers(side, inputs[rows])[:1]
 
+    # Row 0 goes through the tower twice, each time with other rows beside it.
     training_distance = probe.distance(embed_first_row([0, 1, 2, 3]), embed_first_row([0, 2, 2, 2]))
     towers.eval()
     among_others, alone = towers(side, inputs)[2:3], towers(side, inputs[2:3])
@@ -110,20 +114,22 @@ def require_same_on_all_ranks(model: CustomModel, comm: Comm) -> None:
 
     It compares each tensor's sums within a tolerance, since machines may round random weights differently.
     """
-    weights = {name: tensor.double().nan_to_num(0, 0, 0) for name, tensor in model.state_dict().items()}
-    sums = {name: [float(tensor.abs().sum()), float(tensor.sum())] for name, tensor in weights.items()}
-    reference, *other_ranks = comm.exchange("own weights", sums)
+    sums = {}
+    for name, tensor in model.state_dict().items():
+        finite_values = tensor.double().nan_to_num(nan=0, posinf=0, neginf=0)
+        sums[name] = [float(finite_values.abs().sum()), float(finite_values.sum())]
+    rank_0_sums, *sums_of_other_ranks = comm.exchange("own weights", sums)
 
-    def matches_reference(rank_sums: dict[str, list[float]], name: str) -> bool:
-        if name not in reference or name not in rank_sums:
+    def matches_rank_0(rank_sums: dict[str, list[float]], name: str) -> bool:
+        if name not in rank_0_sums or name not in rank_sums:
             return False
-        absolute_sum, _ = reference[name]
-        return np.allclose(reference[name], rank_sums[name], rtol=0, atol=1e-7 * absolute_sum)
+        absolute_sum, _ = rank_0_sums[name]
+        return np.allclose(rank_0_sums[name], rank_sums[name], rtol=0, atol=1e-7 * absolute_sum)
 
-    for rank, rank_sums in enumerate(other_ranks, 1):
-        for name in reference | rank_sums:
+    for rank, rank_sums in enumerate(sums_of_other_ranks, 1):
+        for name in rank_0_sums | rank_sums:
             require(
-                matches_reference(rank_sums, name),
+                matches_rank_0(rank_sums, name),
                 f"Rank {rank} built other towers than rank 0: they differ in {name}.\n"
                 "dsclip seeds torch, numpy and random before it calls towers=. Draw from those, or load the same file.",
             )
@@ -155,6 +161,7 @@ class _LayerOrderGuard:
         if self._called_layers is None:  # a checkpointed block is recomputed outside the tower's call
             return
         position, expected = len(self._called_layers), self._expected_layers.get(self._is_training)
+        # The first pass has no expectation yet. The slice is empty if this pass calls more layers than the first did.
         if expected is not None and expected[position : position + 1] != [name]:
             self._refuse(name)
         self._called_layers.append(name)
@@ -165,10 +172,10 @@ class _LayerOrderGuard:
         if len(called) < len(expected):
             self._refuse(expected[len(called)])
 
-    def _refuse(self, layer: str) -> None:
+    def _refuse(self, layer_name: str) -> None:
         self._called_layers = None
         raise UserError(
-            f"The {self._side} tower does not always run the same layers, such as {layer}. At ZeRO stage "
+            f"The {self._side} tower does not always run the same layers, such as {layer_name}. At ZeRO stage "
             f'{self._zero_stage} all ranks must.\nSet "zero_optimization.stage" to 0, or always run each layer.'
         )
 
@@ -183,7 +190,7 @@ def forbid_branches(model: CustomModel, stage: int) -> None:
     for side in SIDES:
         if stage < 3 and not model.trained_parameters(side):  # a frozen tower has collectives only at ZeRO 3
             continue
-        _LayerOrderGuard(side, model.module(side), stage)
+        _LayerOrderGuard(side, model.module(side), stage)  # its hooks stay on the module
         towers = _training_towers(model)
         for trial in range(BRANCH_TRIALS):
             with seeded(trial, _CPU):

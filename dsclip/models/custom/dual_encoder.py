@@ -65,14 +65,14 @@ class DualEncoder:
 class PythonTowers(str):
     """The value of --model.name for a user's own towers: a string that also carries the function that builds them.
 
-    Wherever flags are recorded, only the string is.
+    Where a run records its flags, it records only the string.
     """
 
     build: Callable[[], DualEncoder]
     seed: int
     """The seed under which `build` is called."""
     folder: str | None
-    """A saved model or a checkpoint to take the weights from."""
+    """A saved model or a checkpoint to take the weights from. With None, they stay as `build` makes them."""
 
     @classmethod
     def from_function(
@@ -80,9 +80,8 @@ class PythonTowers(str):
     ) -> "PythonTowers":
         """Returns the name for the towers that `build` makes: `folder` if it is given, and otherwise a fixed label."""
         is_function = callable(build) and not isinstance(build, nn.Module)
-        require(
-            is_function, "towers= takes a function that returns a DualEncoder, since dsclip builds it more than once."
-        )
+        message = "towers= takes a function that returns a DualEncoder, since dsclip builds it more than once."
+        require(is_function, message)
         name = cls(folder or "Python's towers")
         name.build, name.seed = build, seed
         name.folder = folder and folder.removeprefix("local-dir:")

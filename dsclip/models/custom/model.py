@@ -1,4 +1,8 @@
-"""A user's own towers as a `Model`."""
+"""A user's own towers as a `Model`.
+
+The probe is a few fixed images and captions. A tower's signature is some values of its embeddings of the probe, by
+which a change in the user's code is noticed.
+"""
 
 import zlib
 from dataclasses import dataclass
@@ -56,7 +60,9 @@ class CustomModel(Model):
         """Maps each name in the module's state dict to the first name of the same tensor."""
         first_name_by_id: dict[int, str] = {}
         tensors = self.clip.state_dict(keep_vars=True)
-        return {name: first_name_by_id.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            first_name_by_id.setdefault(id(tensor), name)
+        return {name: first_name_by_id[id(tensor)] for name, tensor in tensors.items()}
 
     def state_dict(self) -> Weights:
         """Returns each tensor once, under its first name."""
@@ -78,8 +84,8 @@ class CustomModel(Model):
         weights: Weights = {}
         for side in SIDES:
             parameters = self.parameters(side)
-            largest = max(parameters, key=lambda name: parameters[name].numel())
-            weights[largest] = parameters[largest]
+            name_of_largest = max(parameters, key=lambda name: parameters[name].numel())
+            weights[name_of_largest] = parameters[name_of_largest]
         return weights
 
     def code_signature(self, side: str) -> list[float]:
@@ -102,9 +108,8 @@ class CustomModel(Model):
         finally:
             self.load_state_dict(real_weights)
         columns = torch.linspace(0, self.embed_dim - 1, SIGNATURE_WIDTH).long()
-        return {
-            side: rows[:2, columns].double().round(decimals=7).flatten().tolist() for side, rows in embeddings.items()
-        }
+        sampled_values = {side: rows[:2, columns].flatten() for side, rows in embeddings.items()}
+        return {side: values.double().round(decimals=7).tolist() for side, values in sampled_values.items()}
 
     def changed_towers(self, signatures: dict[str, list[float]]) -> list[str]:
         """Returns the sides whose code computes something else than when `signatures` were recorded."""
@@ -119,7 +124,8 @@ def _fixed_values(name: str, tensor: Tensor) -> Tensor:
     """Returns stand-in values for a tensor, which are of a typical size and depend only on its name and shape."""
     if not tensor.is_floating_point():
         return tensor
-    noise = _FIXED_NOISE.roll(zlib.crc32(name.encode()) % len(_FIXED_NOISE))
+    offset = zlib.crc32(name.encode()) % len(_FIXED_NOISE)  # so that tensors of one shape get different values
+    noise = _FIXED_NOISE.roll(offset)
     repeats = tensor.numel() // len(noise) + 1
     values = noise.repeat(repeats)[: tensor.numel()].view(tensor.shape)
     if tensor.ndim > 1:
@@ -134,7 +140,8 @@ def probe_inputs(model: Model) -> dict[str, Tensor]:
     height, width = model.image_size
     images = np.stack([np.asarray(image.resize((width, height))) for image in probe.images()])
     captions = [*probe.CAPTIONS, "a cat", "three children play in the snow at night"]
-    return {"image": torch.from_numpy(np.concatenate([images, 255 - images])), "text": model.tokenizer(captions)}
+    inverted_images = 255 - images
+    return {"image": torch.from_numpy(np.concatenate([images, inverted_images])), "text": model.tokenizer(captions)}
 
 
 def build_custom_model(config: ModelConfig) -> CustomModel:
@@ -190,11 +197,11 @@ def _fill_in_architecture(model: CustomModel) -> None:
     for side, inputs in probe_inputs(model).items():
         output = getattr(towers, side)(inputs)
         is_matrix = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(inputs)
-        returned = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        shape_or_type = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         require(
             is_matrix and output.is_floating_point(),
             f"The {side} tower must return one embedding for each input, N x D. "
-            f"For {len(inputs)} it returned {returned}.",
+            f"For {len(inputs)} it returned {shape_or_type}.",
         )
         widths[side] = output.shape[1]
     require(
@@ -210,7 +217,7 @@ def _tower_summary(module: nn.Module) -> dict[str, Any]:
     """Returns what a run records about a user's tower, which has no config to record."""
     shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
     return {
-        "names and shapes": stored_key(shapes),
+        "names and shapes": stored_key(shapes),  # a hash of them
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
         "frozen parameters": sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad),
         "dropout": sorted({layer.p for layer in module.modules() if isinstance(layer, _DropoutNd)}),

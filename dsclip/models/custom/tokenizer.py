@@ -26,12 +26,12 @@ class CustomTokenizer:
         tokens = self._tokenize(captions)
         tokens = torch.from_numpy(tokens) if isinstance(tokens, np.ndarray) else tokens
         is_matrix = isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == len(captions)
-        returned = type(tokens).__name__
+        actual_type = type(tokens).__name__
         if isinstance(tokens, Tensor):
-            returned = f"{tokens.dtype} of shape {list(tokens.shape)}"
+            actual_type = f"{tokens.dtype} of shape {list(tokens.shape)}"
         require(
             is_matrix and not tokens.is_floating_point(),
-            f"The tokenizer must return a tensor of integers, captions x tokens, and not {returned}.\n{_ADVICE}",
+            f"The tokenizer must return a tensor of integers, captions x tokens, and not {actual_type}.\n{_ADVICE}",
         )
         return tokens.cpu().long()
 

@@ -1,4 +1,7 @@
-"""The folder of a model with a user's own towers. It holds the weights and no code, which the user supplies again."""
+"""The folder of a model with a user's own towers. It holds the weights and no code, which the user supplies again.
+
+The probe is a few fixed images and captions, whose embeddings show whether a saved model computes the same.
+"""
 
 import json
 from pathlib import Path
@@ -33,7 +36,10 @@ In `model.safetensors`, the image tower's tensors have the prefix `visual.`, and
 
 
 def write_description(folder: Path, model: Any) -> None:
-    """Writes all but the weights of a `CustomModel`: its seed, loss, preprocessing and the signatures of its code."""
+    """Writes all but the weights of a `CustomModel`: its seed, loss, preprocessing and signatures.
+
+    A tower's signature is a few numbers that change if its code computes something else.
+    """
     signatures = {side: model.code_signature(side) for side in SIDES}
     description = {"format": FORMAT, "seed": model.seed, "loss": model.loss, "preprocess": model.preprocess}
     (folder / CUSTOM_TOWERS_FILE).write_text(json.dumps(description | {"signatures": signatures}, indent=1))
@@ -41,13 +47,13 @@ def write_description(folder: Path, model: Any) -> None:
 
 def write(folder: Path, model: Model, weights: Weights, probe_record: dict[str, Any]) -> None:
     """Writes the model with these weights. `probe_record` is saved too, so that the folder can be checked later."""
-    with atomic_write(folder) as draft:
-        draft.mkdir()
-        write_description(draft, model)
-        write_tensors(draft / WEIGHTS_FILE, weights)
-        (draft / PROBE_FILE).write_text(json.dumps(probe_record))
+    with atomic_write(folder) as temporary_folder:
+        temporary_folder.mkdir()
+        write_description(temporary_folder, model)
+        write_tensors(temporary_folder / WEIGHTS_FILE, weights)
+        (temporary_folder / PROBE_FILE).write_text(json.dumps(probe_record))
         if not (folder / "README.md").exists():  # the user may have written in it
-            (draft / "README.md").write_text(_README)
+            (temporary_folder / "README.md").write_text(_README)
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -64,7 +70,8 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def read_weights(folder: Path) -> Weights:
     """Returns the weights in a model's folder or in a checkpoint."""
-    if not (folder / MANIFEST).is_file():
+    is_checkpoint = (folder / MANIFEST).is_file()
+    if not is_checkpoint:
         with as_user_error(f"{folder / WEIGHTS_FILE} could not be read"):
             return load_file(folder / WEIGHTS_FILE)
     try:

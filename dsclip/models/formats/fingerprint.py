@@ -58,12 +58,11 @@ def starting_fingerprints(model: Model) -> dict[str, dict[str, Any]]:
 def _tower_description(model: Model, side: str, weights: Weights) -> dict[str, Any]:
     """Returns what a tower's fingerprint covers: its architecture, its preprocessing, and a hash of its weights."""
     tower_weights = {name: tensor for name, tensor in weights.items() if model.side_of(name) == side}
+    weight_checksums = checksums.checksums_as_read(tower_weights, model.derived_tensors)
     return {
         "architecture": _architecture(model.architecture, side),
         "preprocessing": _image_preprocessing(model) if side == "image" else _text_preprocessing(model),
-        "weights": stored_key(checksums.checksums_as_read(tower_weights, model.derived_tensors))
-        if tower_weights
-        else None,
+        "weights": stored_key(weight_checksums) if tower_weights else None,
     }
 
 
@@ -86,5 +85,5 @@ def _image_preprocessing(model: Model) -> dict[str, Any]:
 
 
 def _text_preprocessing(model: Model) -> dict[str, Any]:
-    """Returns a hash of the tokens that the model's tokenizer gives for the probe's captions."""
+    """Returns a hash of the tokens that the model's tokenizer gives for two fixed captions."""
     return {"tokens": stored_key(probe.tokens(model.tokenizer).tolist())}

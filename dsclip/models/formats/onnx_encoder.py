@@ -48,24 +48,28 @@ class Encoder:
 
         self.settings = json.loads(Path(folder, "preprocess.json").read_bytes())
         self._tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
-        self._image, self._text = (
-            onnxruntime.InferenceSession(Path(folder, name), **options) for name in ("image.onnx", "text.onnx")
-        )
+        self._image_session = onnxruntime.InferenceSession(Path(folder, "image.onnx"), **options)
+        self._text_session = onnxruntime.InferenceSession(Path(folder, "text.onnx"), **options)
 
     def encode_images(self, images: Iterable[str | os.PathLike | Image.Image], batch_size: int = 32) -> np.ndarray:
         """Returns the embeddings of images, each of which is a path or a Pillow image."""
-        return self._run(self._image, lambda batch: np.stack(list(map(self.pixels, batch))), images, batch_size)
+
+        def stack_pixels(batch: list) -> np.ndarray:
+            return np.stack([self.pixels(image) for image in batch])
+
+        return self._run(self._image_session, stack_pixels, images, batch_size)
 
     def encode_texts(self, texts: Iterable[str], batch_size: int = 256) -> np.ndarray:
         """Returns the embeddings of captions. One that is longer than the model's context is cut, with a warning."""
-        return self._run(self._text, self.tokens, texts, batch_size)
+        return self._run(self._text_session, self.tokens, texts, batch_size)
 
     def _run(self, session: Any, prepare: Callable[[list], np.ndarray], inputs: Any, batch_size: int) -> np.ndarray:
         """Runs a session over one input or many, in batches. `prepare` turns a batch into the session's input array."""
         remaining = iter([inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else inputs)
         outputs = [np.empty((0, self.settings["embedding_width"]), np.float32)]
         while batch := list(islice(remaining, batch_size)):
-            outputs += session.run(None, {session.get_inputs()[0].name: prepare(batch)})
+            input_name = session.get_inputs()[0].name
+            outputs += session.run(None, {input_name: prepare(batch)})  # None asks for all outputs, and there is one
         return np.concatenate(outputs)
 
     def tokens(self, texts: list[str]) -> np.ndarray:
@@ -90,8 +94,9 @@ class Encoder:
         low_bytes, upright = _low_bytes(opened), _upright(opened)
         deep_values = None  # the pixels' values, if they have more than 8 bits
         if low_bytes:
-            deep_values = (256 * np.asarray(upright, np.int32) + np.asarray(_upright(low_bytes)))[..., :3]
-        elif upright.mode.startswith(("I", "F")):
+            sixteen_bit = 256 * np.asarray(upright, np.int32) + np.asarray(_upright(low_bytes))
+            deep_values = sixteen_bit[..., :3]  # without any alpha
+        elif upright.mode.startswith(("I", "F")):  # one channel of integers or floats
             deep_values = np.nan_to_num(np.asarray(upright), posinf=0, neginf=0)
         if deep_values is not None:
             pixel_range = self.settings.get("pixel_range") or _guess_pixel_range(deep_values)
@@ -125,6 +130,7 @@ def _low_bytes(image: Any) -> Image.Image | None:
     reopened: Any = Image.open(io.BytesIO(image.fp.read()))
     for index, tile in enumerate(reopened.tile):
         raw_mode, *other_args = [tile.args] if isinstance(tile.args, str) else tile.args
+        # A raw mode such as "RGB;16B" ends in its byte order, where B is big-endian and L little-endian.
         swapped_mode = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
         reopened.tile[index] = tile._replace(args=(swapped_mode, *other_args) if other_args else swapped_mode)
     return reopened
@@ -133,10 +139,12 @@ def _low_bytes(image: Any) -> Image.Image | None:
 def _guess_pixel_range(values: np.ndarray) -> dict[str, Any]:
     """Returns black and white for an image deeper than 8 bits, where the model has no pixel range of its own.
 
-    White is the top of the first of 8, 10, 12 and so on bits that holds the values, or 1 for floats that end near 1.
+    White is the largest number in the smallest depth of 8, 10, 12 and so on bits that holds the values. For floats
+    whose maximum is near 1, it is 1. Black is 0, or minus a power of two if some values are clearly negative.
     """
     lowest, highest = float(values.min()), float(values.max())
-    bits = 2 * math.ceil(math.log2(max(highest, 255) + 1) / 2)
+    needed_bits = math.log2(max(highest, 255) + 1)
+    bits = 2 * math.ceil(needed_bits / 2)  # rounded up to an even number
     is_unit_scale = values.dtype.kind == "f" and highest < 1.5
     white = 1 if is_unit_scale else 2**bits - 1
     is_signed = lowest < -white / 20
@@ -155,13 +163,18 @@ def _to_eight_bits(values: np.ndarray, black: float, white: float, is_window: bo
     is_too_dark = values.dtype.kind == "f" and 0 < values.max() < 1.5 and white >= 255
     if (is_clipped or is_too_dark) and not is_window:
         raise ValueError(f"The image's values do not fit the model's range, {black:g} to {white:g}. Scale it first.")
-    return ((values.astype(np.float32) - black) * (255 / (white - black))).round().clip(0, 255).astype(np.uint8)
+    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
+    return scaled.round().clip(0, 255).astype(np.uint8)
 
 
 def _resize_to_fit(
     image: Image.Image, height: int, width: int, resize_mode: str, interpolation: str, fill: int, library: str
 ) -> Image.Image:
-    """Resizes the image, and crops or pads it to `height` x `width`, pixel for pixel as `library` does."""
+    """Resizes the image, and crops or pads it to `height` x `width`, pixel for pixel as `library` does.
+
+    `resize_mode` is "squash" to stretch it, "shortest" to crop its longer side, or "longest" to pad its shorter side
+    with the grey level `fill`.
+    """
     resample = Image.Resampling[interpolation.upper()]
     ratios = (image.width / width, image.height / height)
     if resize_mode == "squash":
@@ -175,13 +188,14 @@ def _resize_to_fit(
         new_width, new_height = (max(1, round(length / ratio)) for length in image.size)
 
     if library == "transformers":
-        at_new_width = _resize_like_torch(np.asarray(image).swapaxes(0, 1), new_width, interpolation).swapaxes(0, 1)
+        columns_first = np.asarray(image).swapaxes(0, 1)
+        at_new_width = _resize_like_torch(columns_first, new_width, interpolation).swapaxes(0, 1)
         resized = Image.fromarray(_resize_like_torch(at_new_width, new_height, interpolation))
     else:
         resized = image.resize((new_width, new_height), resample)
 
     def centring_offset(margin: int) -> int:
-        """A negative margin is a crop, whose offset open_clip rounds and transformers truncates."""
+        """Returns half the margin. A negative one is a crop, which open_clip rounds and transformers truncates."""
         return round(margin / 2) if margin < 0 and library != "transformers" else int(margin / 2)
 
     left, top = centring_offset(width - new_width), centring_offset(height - new_height)
@@ -190,32 +204,32 @@ def _resize_to_fit(
     return canvas
 
 
-def _resize_like_torch(pixels: np.ndarray, rows: int, interpolation: str) -> np.ndarray:
-    """Resizes the first axis of uint8 pixels to `rows`, exactly as torch's antialiased resizing does.
+def _resize_like_torch(pixels: np.ndarray, new_length: int, interpolation: str) -> np.ndarray:
+    """Resizes the first axis of uint8 pixels to `new_length`, exactly as torch's antialiased resizing does.
 
     torch uses Pillow's filters with 16-bit fixed-point weights, so some of its pixels round differently from Pillow's.
     """
-    if rows == len(pixels):
+    if new_length == len(pixels):
         return pixels
-    scale = len(pixels) / rows
-    filter_scale = max(scale, 1)
+    scale = len(pixels) / new_length
+    filter_scale = max(scale, 1)  # shrinking widens the filter, which is the antialiasing
     radius = filter_scale * (2 if interpolation == "bicubic" else 1)
-    centres = scale * (np.arange(rows)[:, None] + 0.5)
+    centres = scale * (np.arange(new_length)[:, None] + 0.5)
     taps = np.floor(centres - radius).astype(int) + np.arange(int(2 * radius) + 2)  # each output row's input rows
-    x = np.abs(taps + 0.5 - centres) / filter_scale
-    if interpolation == "bicubic":
+    x = np.abs(taps + 0.5 - centres) / filter_scale  # each input row's distance from the output row's centre
+    if interpolation == "bicubic":  # Keys' cubic kernel, with a = -0.5
         weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2) * (x < 2)
     else:
         weights = (1 - x).clip(0)
-    weights *= (taps >= 0) & (taps < len(pixels))
+    weights *= (taps >= 0) & (taps < len(pixels))  # rows beyond the image's edges count for nothing
     weights /= weights.sum(1, keepdims=True)
 
     bits = 0  # as many fractional bits as let the largest weight fit into an int16
     while bits < _MAX_WEIGHT_BITS and weights.max() * 2 ** (bits + 1) + 0.5 < 2**15:
         bits += 1
-    integer_weights = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
+    integer_weights = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)  # halves away from 0
     pixels = np.ascontiguousarray(pixels)
-    sums = np.full((rows, *pixels.shape[1:]), 2 ** (bits - 1), np.int32)  # a half, so that the shift rounds
+    sums = np.full((new_length, *pixels.shape[1:]), 2 ** (bits - 1), np.int32)  # a half, so that the shift rounds
     for tap, weight in zip(taps.T, integer_weights.T, strict=True):
         sums += pixels.take(tap, axis=0, mode="clip") * weight[:, None, None]
     return (sums >> bits).clip(0, 255).astype(np.uint8)

@@ -1,4 +1,7 @@
-"""Writes a folder with both towers for onnxruntime, their tokenizer and preprocessing, and a module that runs them."""
+"""Writes a folder with both towers for onnxruntime, their tokenizer and preprocessing, and a module that runs them.
+
+The probe is a few fixed images and captions, whose embeddings show whether a saved model computes the same.
+"""
 
 import json
 import logging
@@ -27,7 +30,7 @@ TOLERANCE = 1e-4
 """The largest error in an embedding that an export may have."""
 INPUT_NAMES = {"image": "pixels", "text": "input_ids"}
 OPSET = 20
-MAX_INLINE_BYTES = 3 * 2**29
+MAX_INLINE_BYTES = 3 * 2**29  # 1.5 GiB
 """A tower with more bytes of weights gets a separate file for them, since an ONNX file cannot exceed 2 GB."""
 _CAPTIONS = [*probe.CAPTIONS, *probe.ODD_CAPTIONS]
 
@@ -91,7 +94,8 @@ def write(folder: Path, model: Model) -> float:
     """Writes the model, runs the export as a user would, and returns the largest error in an embedding."""
     towers, transform, tokens = model.towers().eval(), Transform.of(model.preprocess), probe.tokens(model.tokenizer)
     # A tower that needs all of an empty caption's padding needs every caption at full length.
-    pads_to_context = bool(towers.text.lengths(model.tokenizer([""])) == model.context_length)
+    empty_caption_length = towers.text.lengths(model.tokenizer([""]))
+    pads_to_context = bool(empty_caption_length == model.context_length)
     folder.mkdir(exist_ok=True)
     tokenizer_file.convert(model.tokenizer, pads_to_context).save(str(folder / "tokenizer.json"))
     settings = {
@@ -127,7 +131,7 @@ def _largest_error(folder: Path, model: Model, towers: Towers) -> float:
             encoder.encode_images([*images, images[0]]) - expected_images[[0, 1, 0]],
             encoder.encode_images(images[:1]) - expected_images[:1],
             encoder.encode_texts(_CAPTIONS) - expected_texts,
-            encoder.encode_texts(_CAPTIONS[2:]) - expected_texts[2:],
+            encoder.encode_texts(_CAPTIONS[2:]) - expected_texts[2:],  # without the caption that fills the context
             encoder.encode_texts(_CAPTIONS[:1]) - expected_texts[:1],
         ]
     return float(np.abs(np.concatenate(errors)).max())

@@ -1,4 +1,7 @@
-"""Writes a folder that unmodified open_clip loads as `local-dir:`, and loads one in that way to check it."""
+"""Writes a folder that unmodified open_clip loads as `local-dir:`, and loads one in that way to check it.
+
+The probe is a few fixed images and captions, whose embeddings show whether a saved model computes the same.
+"""
 
 import json
 from collections.abc import Callable
@@ -29,6 +32,7 @@ LOSS_KEY = "dsclip_loss"
 WEIGHTS_FILE = "open_clip_model.safetensors"
 LORA_KEY, LORA_FILE = "dsclip_lora", "dsclip_lora.safetensors"
 DERIVED_TENSORS_KEY = "dsclip_computed"
+"""The config's key for the checksums of the tensors that were resized or merged when the model was first loaded."""
 
 
 def write_description(folder: Path, model: Model) -> None:
@@ -52,7 +56,8 @@ def _write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, str]:
     """
     if not hasattr(tokenizer, "save_pretrained"):
         return {}
-    paths = {key: folder / path for key, path in (tokenizer.save_pretrained(folder) or {}).items()}
+    relative_paths = tokenizer.save_pretrained(folder) or {}
+    paths = {key: folder / path for key, path in relative_paths.items()}
     # tiktoken's files are written into a subfolder. They are moved up, since a checkpoint holds only files.
     file_names = {key: f"tiktoken_{path.name}" for key, path in paths.items()}
     for key, path in paths.items():
@@ -75,7 +80,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         with umask_permissions(path):
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
-        raise UserError(f"The model could not be written to {path.parent.parent}: {first_line(error)}") from error
+        destination = path.parent.parent  # the file's own folder may be a temporary one
+        raise UserError(f"The model could not be written to {destination}: {first_line(error)}") from error
 
 
 def write(
@@ -83,27 +89,27 @@ def write(
     model: Model,
     weights: dict[str, Tensor],
     probe_record: dict | None = None,
-    add_format: Callable[[Path, Model, dict[str, Tensor]], None] | None = None,
+    write_other_format: Callable[[Path, Model, dict[str, Tensor]], None] | None = None,
 ) -> None:
     """Writes the model with these weights, into which any adapters among them are merged.
 
-    `probe_record` is saved too, so that the folder can be checked later. `add_format(folder, model, merged weights)`
-    adds another library's files.
+    `probe_record` is saved too, so that the folder can be checked later.
+    `write_other_format(folder, model, merged weights)` adds another library's files.
     """
     merged_weights = lora.merge_adapters(weights, model.lora)
-    with atomic_write(folder) as draft:
-        draft.mkdir()
-        write_description(draft, model)
-        write_tensors(draft / WEIGHTS_FILE, merged_weights)
+    with atomic_write(folder) as temporary_folder:
+        temporary_folder.mkdir()
+        write_description(temporary_folder, model)
+        write_tensors(temporary_folder / WEIGHTS_FILE, merged_weights)
         if adapters := lora.adapters_in(weights):
-            write_tensors(draft / LORA_FILE, adapters)
-        model_card.write(draft, "open_clip", model.pixel_range)
-        if add_format:
-            add_format(draft, model, merged_weights)
+            write_tensors(temporary_folder / LORA_FILE, adapters)
+        model_card.write(temporary_folder, "open_clip", model.pixel_range)
+        if write_other_format:
+            write_other_format(temporary_folder, model, merged_weights)
         if (folder / model_card.FILE).exists():  # the user may have written in it
-            (draft / model_card.FILE).unlink()
+            (temporary_folder / model_card.FILE).unlink()
         if probe_record:
-            (draft / PROBE_FILE).write_text(json.dumps(probe_record))
+            (temporary_folder / PROBE_FILE).write_text(json.dumps(probe_record))
 
 
 class StockModel:
@@ -111,9 +117,9 @@ class StockModel:
 
     def __init__(self, folder: Path) -> None:
         name = f"local-dir:{folder}"
-        # Building a model may draw random numbers, which must not change the caller's random state.
+        # Even a cheap initialisation draws some random numbers, which must not change the caller's random state.
         with as_user_error(f"open_clip cannot load {folder}"), stdout_silenced(), torch.random.fork_rng(devices=[]):
-            with WithoutRandomWeights():
+            with WithoutRandomWeights():  # the folder's weights replace the initial ones
                 self._clip, self._transform = open_clip.create_model_from_pretrained(name)
             self._tokenizer = open_clip.get_tokenizer(name)
         self._clip.eval()

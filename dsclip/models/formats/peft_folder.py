@@ -1,4 +1,7 @@
-"""Writes LoRA's adapters as a folder that PEFT loads on top of transformers' model."""
+"""Writes LoRA's adapters as a folder that PEFT loads on top of transformers' model.
+
+The probe is a few fixed images and captions, whose embeddings show whether a saved model computes the same.
+"""
 
 import json
 import shutil
@@ -25,23 +28,23 @@ FORMAT = 1
 def write(folder: Path, model: Model, adapters: Weights, lora_settings: dict[str, Any]) -> Tensor:
     """Writes the adapters, and returns the probe's embeddings as PEFT computes them from the folder.
 
-    `model` has the adapters merged in already, and `lora_settings` is the `Model.lora` of the run that trained them.
-    The base model is saved in a subfolder, unless the settings name a published one.
+    `model` has the adapters merged in already, and `lora_settings` are those of the run that trained them.
+    The base model is saved in a subfolder, unless the settings' "base" names a published one.
     """
     require(adapters, "Only a run with --lora.rank has an adapter. Use --format transformers.")
     base_folder, weights = folder / BASE_FOLDER, model.state_dict()
     base_folder.mkdir(parents=True)
-    base_weights = lora.merge_adapters(weights | adapters, lora_settings, sign=-1)
+    base_weights = lora.merge_adapters(weights | adapters, lora_settings, sign=-1)  # takes the adapters out again
     transformers_folder.write(base_folder, model, base_weights)
     logit_parameters = {name: weights[name].item() for name in LOGIT_PARAMETERS if name in weights}
     write_adapters(folder, adapters, lora_settings, logit_parameters, model.pixel_range)
     transformers_folder.write_preprocessing(folder, model)
     record = {"format": FORMAT, "scalars": logit_parameters, "loss": model.loss}
     (folder / RECORD_FILE).write_text(json.dumps(record, indent=2))
-    with_adapters = partial(import_extra("peft", "peft").PeftModel.from_pretrained, model_id=folder)
-    embeddings = transformers_folder.embeddings(base_folder, transformers_folder.probe_images(model), with_adapters)
+    add_adapters = partial(import_extra("peft", "peft").PeftModel.from_pretrained, model_id=folder)
+    embeddings = transformers_folder.embeddings(base_folder, transformers_folder.probe_images(model), add_adapters)
     if lora_settings["base"]:
-        shutil.rmtree(base_folder)
+        shutil.rmtree(base_folder)  # it was written only for computing the embeddings
     return embeddings
 
 
@@ -56,24 +59,25 @@ def write_adapters(
 
     PEFT has no place for the trained `logit_parameters`, so the README shows how to restore them.
     """
-    tensors, modules = {}, []
+    tensors, all_module_names = {}, []
     for weight_name, (down, up) in lora.factors_by_weight(adapters).items():
-        targets = [name.removesuffix(".weight") for name in names_in_transformers(weight_name)]
-        require(len(targets) == len(down), f"transformers has no layer for the adapter of {weight_name}.")
-        for module, module_down, module_up in zip(targets, down, up, strict=True):
-            tensors[f"base_model.model.{module}.lora_A.weight"] = module_down.clone()
-            tensors[f"base_model.model.{module}.lora_B.weight"] = module_up.clone()
-        modules += targets
+        module_names = [name.removesuffix(".weight") for name in names_in_transformers(weight_name)]
+        require(len(module_names) == len(down), f"transformers has no layer for the adapter of {weight_name}.")
+        for module_name, module_down, module_up in zip(module_names, down, up, strict=True):
+            tensors[f"base_model.model.{module_name}.lora_A.weight"] = module_down.clone()
+            tensors[f"base_model.model.{module_name}.lora_B.weight"] = module_up.clone()
+        all_module_names += module_names
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": lora_settings["base"],
         "r": lora_settings["rank"],
         "lora_alpha": lora_settings["alpha"],
         "lora_dropout": lora_settings["dropout"],
-        "target_modules": modules,
+        "target_modules": all_module_names,
     }
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
     write_tensors(folder / "adapter_model.safetensors", tensors)
+    # These two are Python code for the README's example.
     base_expression = repr(lora_settings["base"]) if lora_settings["base"] else f'f"{{folder}}/{BASE_FOLDER}"'
     restoring_code = "".join(f"model.{name}.data.fill_({value:.6f})\n" for name, value in logit_parameters.items())
     model_card.write(folder, "PEFT", pixel_range, base=base_expression, restore=restoring_code)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
+MODULES_FILE, SETTINGS_FILE = "modules.json", "sentence_bert_config.json"
 _PACKAGE = "sentence_transformers.sentence_transformer.modules"
 """This package offers both modules from version 5.4 on, though the files that define them have moved since."""
 
@@ -30,5 +30,5 @@ def write(folder: Path, context_length: int, attends_to_padding: bool) -> None:
         {"idx": 0, "name": "0", "path": "", "type": f"{_PACKAGE}.Transformer"},
         {"idx": 1, "name": "1", "path": "1_Normalize", "type": f"{_PACKAGE}.Normalize"},
     ]
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
-    (folder / MODULES).write_text(json.dumps(modules, indent=2))
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
+    (folder / MODULES_FILE).write_text(json.dumps(modules, indent=2))

@@ -18,9 +18,10 @@ from open_clip.tokenizer import HFTokenizer, get_clean_fn
 from dsclip.errors import UserError, import_extra, require
 from dsclip.models.formats import probe
 
-START, END = "<|startoftext|>", "<|endoftext|>"
+START_TOKEN, END_TOKEN = "<|startoftext|>", "<|endoftext|>"
 _WORD_START = "\u2581"
-_PUNCTUATION = "[" + "".join(f"\\x{ord(mark):02x}" for mark in string.punctuation) + "]"
+"""SentencePiece's mark for the space before a word."""
+_PUNCTUATION_PATTERN = "[" + "".join(f"\\x{ord(mark):02x}" for mark in string.punctuation) + "]"
 
 
 def convert(tokenizer: Any, pads_to_context: bool) -> Any:
@@ -44,9 +45,8 @@ def convert(tokenizer: Any, pads_to_context: bool) -> Any:
         converted.normalizer = tokenizers.normalizers.Sequence(steps)
     length, pad_id = tokenizer.context_length, tokenizer.pad_token_id or 0
     converted.enable_truncation(length)
-    converted.enable_padding(
-        pad_id=pad_id, pad_token=converted.id_to_token(pad_id), length=length if pads_to_context else None
-    )
+    padded_length = length if pads_to_context else None
+    converted.enable_padding(pad_id=pad_id, pad_token=converted.id_to_token(pad_id), length=padded_length)
     return converted
 
 
@@ -57,16 +57,14 @@ def for_transformers(tokenizer: Any) -> Any:
     """
     tokenizers = import_extra("tokenizers", "transformers")
     as_json = _from_clip(tokenizers, tokenizer).to_str()
-    for open_clip_token, transformers_token in zip(("<start_of_text>", "<end_of_text>"), (START, END), strict=True):
+    for open_clip_token, transformers_token in (("<start_of_text>", START_TOKEN), ("<end_of_text>", END_TOKEN)):
         as_json = as_json.replace(json.dumps(open_clip_token), json.dumps(transformers_token))
     converted = tokenizers.Tokenizer.from_str(as_json)
-    converted.normalizer = tokenizers.normalizers.Sequence(
-        [*_ftfy_steps(tokenizers), *_cleaning_steps(tokenizers, tokenizer.clean_fn)]
-    )
+    steps = [*_ftfy_steps(tokenizers), *_cleaning_steps(tokenizers, tokenizer.clean_fn)]
+    converted.normalizer = tokenizers.normalizers.Sequence(steps)
     decoders = tokenizers.decoders
-    converted.decoder = decoders.Sequence(
-        [decoders.ByteLevel(), decoders.Replace("</w>", " "), decoders.Strip(" ", 0, 1)]
-    )
+    word_ends_to_spaces, strip_last_space = decoders.Replace("</w>", " "), decoders.Strip(" ", 0, 1)
+    converted.decoder = decoders.Sequence([decoders.ByteLevel(), word_ends_to_spaces, strip_last_space])
     return converted
 
 
@@ -85,7 +83,8 @@ def _ftfy_steps(tokenizers: Any) -> list[Any]:
         codes_by_replacement[replacement].append(rf"\x{{{code:x}}}")
     # &amp; comes first, since text is often escaped twice.
     steps = [_replace_step(tokenizers, rf"&(?:{_entity_pattern(ord('&'))};)+", "&")]
-    for code in sorted({*html.entities.codepoint2name, *map(ord, string.punctuation)} - {ord("&")}):
+    other_entity_codes = {*html.entities.codepoint2name, *map(ord, string.punctuation)} - {ord("&")}
+    for code in sorted(other_entity_codes):
         steps.append(_replace_step(tokenizers, f"&{_entity_pattern(code)};", chr(code)))
     steps += [
         _replace_step(tokenizers, f"[{''.join(codes)}]", replacement)
@@ -104,7 +103,7 @@ def _entity_pattern(code: int) -> str:
 
 
 def require_same_tokens(tokenizer: Any, exported_tokenizer: Callable[[str], Iterable[int]]) -> None:
-    """Raises UserError if the exported tokenizer gives other tokens for a probe caption. Its padding may be shorter."""
+    """Raises UserError if the exported tokenizer gives other tokens for a test caption. Its padding may be shorter."""
     captions = [*probe.CAPTIONS, *probe.ODD_CAPTIONS]
     for caption, expected in zip(captions, tokenizer(captions).tolist(), strict=True):
         actual = list(exported_tokenizer(caption))
@@ -116,7 +115,7 @@ def require_same_tokens(tokenizer: Any, exported_tokenizer: Callable[[str], Iter
 
 def repairs_text(tokenizer: Any) -> bool:
     """Whether open_clip first repairs broken Unicode and HTML entities, which a tokenizer.json cannot do."""
-    return tokenizer.clean_fn is not str
+    return tokenizer.clean_fn is not str  # `str` is the cleaning function that leaves a caption as it is
 
 
 def _replace_step(tokenizers: Any, pattern: str, content: str) -> Any:
@@ -132,17 +131,15 @@ def _lowercase_steps(tokenizers: Any) -> list[Any]:
 
 def _cleaning_steps(tokenizers: Any, clean_fn: Any) -> list[Any]:
     """Returns the normalizer steps that equal one of open_clip's cleaning functions, or [] for another function."""
-    collapse_spaces, underscores_to_spaces = (
-        [_replace_step(tokenizers, r"\s+", " "), tokenizers.normalizers.Strip()],
-        _replace_step(tokenizers, "_", " "),
-    )
+    collapse_spaces = [_replace_step(tokenizers, r"\s+", " "), tokenizers.normalizers.Strip()]
+    underscores_to_spaces = _replace_step(tokenizers, "_", " ")
     steps_by_kind = {
         "whitespace": collapse_spaces,
         "whitespace_underscore": [underscores_to_spaces, *collapse_spaces],
         "lower": [*collapse_spaces, *_lowercase_steps(tokenizers)],
         "canonicalize": [
             underscores_to_spaces,
-            _replace_step(tokenizers, _PUNCTUATION, ""),
+            _replace_step(tokenizers, _PUNCTUATION_PATTERN, ""),
             *_lowercase_steps(tokenizers),
             *collapse_spaces,
         ],
@@ -152,9 +149,9 @@ def _cleaning_steps(tokenizers: Any, clean_fn: Any) -> list[Any]:
 
 def _from_clip(tokenizers: Any, tokenizer: Any) -> Any:
     """Converts open_clip's `SimpleTokenizer`, which is CLIP's byte-pair encoding."""
-    converted = tokenizers.Tokenizer(
-        tokenizers.models.BPE(tokenizer.encoder, list(tokenizer.bpe_ranks), end_of_word_suffix="</w>")
-    )
+    bpe = tokenizers.models.BPE(tokenizer.encoder, list(tokenizer.bpe_ranks), end_of_word_suffix="</w>")
+    converted = tokenizers.Tokenizer(bpe)
+    # Inverted, the pattern's matches are the words, and what lies between them is removed.
     split_words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(tokenizer.pat.pattern), "removed", invert=True)
     as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     converted.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split_words, as_bytes])
@@ -181,12 +178,11 @@ def _from_siglip(tokenizers: Any, hf_tokenizer: Any) -> Any:
     proto = import_extra("sentencepiece.sentencepiece_model_pb2", "transformers").ModelProto()
     proto.ParseFromString(hf_tokenizer.sp_model.serialized_model_proto())
     pieces = [(piece.piece, piece.score) for piece in proto.pieces]
-    converted = tokenizers.Tokenizer(
-        tokenizers.models.Unigram(pieces, hf_tokenizer.unk_token_id, proto.trainer_spec.byte_fallback)
-    )
+    unigram = tokenizers.models.Unigram(pieces, hf_tokenizer.unk_token_id, proto.trainer_spec.byte_fallback)
+    converted = tokenizers.Tokenizer(unigram)
     steps = [
         *(_lowercase_steps(tokenizers) if hf_tokenizer.do_lower_case else []),
-        _replace_step(tokenizers, _PUNCTUATION, ""),
+        _replace_step(tokenizers, _PUNCTUATION_PATTERN, ""),
     ]
     if character_map := proto.normalizer_spec.precompiled_charsmap:
         steps.append(tokenizers.normalizers.Precompiled(character_map))

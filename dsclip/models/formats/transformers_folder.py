@@ -1,4 +1,7 @@
-"""Writes a folder that transformers loads as a `CLIPModel` or a `SiglipModel`, and sentence-transformers loads too."""
+"""Writes a folder that transformers loads as a `CLIPModel` or a `SiglipModel`, and sentence-transformers loads too.
+
+The probe is a few fixed images and captions, whose embeddings show whether a saved model computes the same.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +42,8 @@ def _is_siglip(clip: Any) -> bool:
 def unsupported_reason(model: Model) -> str | None:
     """Returns the reason why transformers cannot represent this model, or None if it can."""
     clip, text, is_siglip = model.clip, _text_module(model.clip), _is_siglip(model.clip)
-    if not is_siglip and not (FastViT.supports(clip.visual) and isinstance(clip.visual.ln_pre, nn.LayerNorm)):
+    has_clip_vit = FastViT.supports(clip.visual) and isinstance(clip.visual.ln_pre, nn.LayerNorm)
+    if not (is_siglip or has_clip_vit):
         return "its image tower is not CLIP's or SigLIP's ViT"
     family = "SigLIP" if is_siglip else "CLIP"
     if not isinstance(text_tower(clip), UnmaskedText if is_siglip else CausalText):
@@ -52,9 +56,11 @@ def unsupported_reason(model: Model) -> str | None:
     if unmapped_names or not has_plain_blocks(text.transformer):
         example = f", such as {unmapped_names[0]}" if unmapped_names else ""
         return f"it has layers that {family} lacks{example}"
-    if model.library != "transformers" and (is_siglip or type(model.tokenizer) is not open_clip.SimpleTokenizer):
+    is_convertible_tokenizer = not is_siglip and type(model.tokenizer) is open_clip.SimpleTokenizer
+    if not (model.library == "transformers" or is_convertible_tokenizer):
         return "its tokenizer is not one of transformers'"
-    if len(set(model.image_size)) > 1 or model.preprocess["resize_mode"] == "longest":
+    height, width = model.image_size
+    if height != width or model.preprocess["resize_mode"] == "longest":
         return "its input is padded, or is not square"
     return None
 
@@ -101,15 +107,13 @@ def _config(transformers: Any, model: Model) -> Any:
         )
     causal_text = text_tower(model.clip)
     if causal_text.pooling == "eos":
-        text_config["eos_token_id"] = causal_text.end_token
+        text_config["eos_token_id"] = causal_text.end_token_id
     elif tokenizer.eot_token_id != text.vocab_size - 1:
         text_config["eos_token_id"] = 2  # this value makes transformers pool at the highest token
+    input_sizes["patch_size"] = visual.patch_size[0]
     projection = {"projection_dim": model.embed_dim}
     return transformers.CLIPConfig(
-        vision_config=_tower_config(visual.transformer.resblocks)
-        | input_sizes
-        | projection
-        | {"patch_size": visual.patch_size[0]},
+        vision_config=_tower_config(visual.transformer.resblocks) | input_sizes | projection,
         text_config=text_config | projection,
         architectures=["CLIPModel"],
         **projection,
@@ -122,7 +126,7 @@ def _tokenizer(transformers: Any, model: Model) -> Any:
         model.tokenizer.tokenizer.model_max_length = model.context_length
         return model.tokenizer.tokenizer
     # The generic class is used, since a CLIPTokenizer would replace the text cleaning in tokenizer.json with its own.
-    start, end = tokenizer_file.START, tokenizer_file.END
+    start, end = tokenizer_file.START_TOKEN, tokenizer_file.END_TOKEN
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer_file.for_transformers(model.tokenizer),
         bos_token=start,

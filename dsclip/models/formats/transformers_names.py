@@ -9,7 +9,7 @@ from dsclip.models.model import Weights
 
 # Each table maps a pattern for the start of open_clip's name to transformers' replacement. {} stands for q, k or v.
 _TEXT_PREFIX = r"(?:text\.)?"
-_BLOCK_LISTS = {
+_TOWER_OF_BLOCK_LIST = {
     r"visual\.(?:transformer\.resblocks|trunk\.blocks)": "vision_model",
     rf"{_TEXT_PREFIX}transformer\.resblocks": "text_model",
 }
@@ -54,7 +54,7 @@ def names_in_transformers(name: str) -> list[str]:
 
     There are three for a block's fused queries, keys and values, and none if transformers has no such tensor.
     """
-    for block_list, tower in _BLOCK_LISTS.items():
+    for block_list, tower in _TOWER_OF_BLOCK_LIST.items():
         if match := re.fullmatch(rf"{block_list}\.(\d+)\.(.*)", name):
             block_index, name_in_block = match.groups()
             renamed = _apply_first_rule(name_in_block, _RULES_IN_BLOCKS)
@@ -76,23 +76,24 @@ def to_open_clip(weights: Weights, names: Iterable[str]) -> Weights:
 
     A tensor that belongs to none of those keeps its name, so that the caller can report it.
     """
-    converted, used = {}, set()
+    converted, used_names = {}, set()
     for name in names:
-        sources = names_in_transformers(name)
-        if not sources or not weights.keys() >= set(sources):
+        source_names = names_in_transformers(name)
+        if not source_names or not weights.keys() >= set(source_names):
             continue
-        used.update(sources)
-        tensor = torch.cat([weights[source] for source in sources]) if len(sources) > 1 else weights[sources[0]]
+        used_names.update(source_names)
+        parts = [weights[source_name] for source_name in source_names]
+        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         # In SigLIP's pooling, transformers fuses queries, keys and values, and timm keeps the queries apart.
         if ".attn_pool.q." in name:
             tensor = tensor[: len(tensor) // 3]
         elif ".attn_pool.kv." in name:
             tensor = tensor[len(tensor) // 3 :]
         elif name.endswith("trunk.pos_embed"):
-            tensor = tensor[None]
+            tensor = tensor[None]  # timm's has a batch dimension
         converted[name] = tensor.T if _is_transposed(name) else tensor
-    unused = (name for name in weights if name not in used and not name.endswith("position_ids"))
-    return converted | {name: weights[name] for name in unused}
+    unused_names = (name for name in weights if name not in used_names and not name.endswith("position_ids"))
+    return converted | {name: weights[name] for name in unused_names}
 
 
 def to_transformers(weights: Weights) -> Weights:
@@ -104,10 +105,13 @@ def to_transformers(weights: Weights) -> Weights:
         if ".attn_pool.q." in name:
             tensor = torch.cat([tensor, weights[name.replace(".q.", ".kv.")]])
         elif name.endswith("trunk.pos_embed"):
-            tensor = tensor[0]
+            tensor = tensor[0]  # transformers' has no batch dimension
         elif name.startswith("logit_"):
             tensor = tensor.reshape(1 if "logit_bias" in weights else ())  # SigLIP's have shape [1], CLIP's is a scalar
-        targets = names_in_transformers(name)
-        parts = tensor.chunk(3) if len(targets) == 3 else [tensor.T if _is_transposed(name) else tensor]
-        converted |= {target: part.contiguous() for target, part in zip(targets, parts, strict=True)}
+        target_names = names_in_transformers(name)
+        if _is_transposed(name):
+            tensor = tensor.T
+        is_fused_qkv = len(target_names) == 3
+        parts = tensor.chunk(3) if is_fused_qkv else [tensor]
+        converted |= {target: part.contiguous() for target, part in zip(target_names, parts, strict=True)}
     return converted

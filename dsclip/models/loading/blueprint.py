@@ -76,8 +76,8 @@ class Blueprint:
         """
         self.preprocess = self.preprocess | preprocess
         for path, value in architecture.items():
-            tower, _, key = path.rpartition(".")
-            section = self.architecture[tower] if tower else self.architecture
+            section_name, _, key = path.rpartition(".")
+            section = self.architecture[section_name] if section_name else self.architecture
             section.pop(key, None)
             if value is not None:
                 section[key] = value

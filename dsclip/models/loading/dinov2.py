@@ -1,4 +1,7 @@
-"""Loads transformers' DINOv2 as the timm ViT that computes the same, so that open_clip can load the result."""
+"""Loads transformers' DINOv2 as the timm ViT that computes the same, so that open_clip can load the result.
+
+A blueprint describes a model before it is built, and has the functions that fetch its weights.
+"""
 
 import os
 import re
@@ -33,7 +36,7 @@ def is_transformers_model(image_tower: str) -> bool:
     return os.path.isdir(image_tower) or (is_repository and "dinov2" in image_tower.lower())
 
 
-def set_image_tower(model: Blueprint, name: str, image_size: int | None) -> None:
+def set_image_tower(blueprint: Blueprint, name: str, image_size: int | None) -> None:
     """Makes the DINOv2 in the folder or repository `name` the blueprint's image tower, pooled at its class token."""
     transformers = import_extra("transformers", "transformers")
     with as_user_error(f"--model.image_tower {name} could not be loaded"):
@@ -58,12 +61,14 @@ def set_image_tower(model: Blueprint, name: str, image_size: int | None) -> None
         "timm_pool": "token",
         "timm_model_kwargs": trunk_kwargs,
     }
-    model.architecture = model.architecture | {"vision_cfg": vision_config | {"image_size": size}}
-    trained_positions = 1 + (config.image_size // config.patch_size) ** 2
-    model.original_trunk_shapes = {"pos_embed": torch.Size([1, trained_positions, config.hidden_size])}
-    model.read_trunk_weights = partial(_read_weights, transformers, name, size // config.patch_size)
+    blueprint.architecture = blueprint.architecture | {"vision_cfg": vision_config | {"image_size": size}}
+    trained_grid_size = config.image_size // config.patch_size
+    position_count = 1 + trained_grid_size**2  # the class token and the patches
+    blueprint.original_trunk_shapes = {"pos_embed": torch.Size([1, position_count, config.hidden_size])}
+    blueprint.read_trunk_weights = partial(_read_weights, transformers, name, size // config.patch_size)
     normalisation = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
-    model.preprocess = model.preprocess | normalisation | {"interpolation": "bicubic", "resize_mode": "shortest"}
+    resizing = {"interpolation": "bicubic", "resize_mode": "shortest"}
+    blueprint.preprocess = blueprint.preprocess | normalisation | resizing
 
 
 def _read_weights(transformers: Any, name: str, grid_size: int) -> dict[str, Tensor]:
@@ -79,9 +84,11 @@ def _read_weights(transformers: Any, name: str, grid_size: int) -> dict[str, Ten
             tensor_name = re.sub(pattern, replacement, tensor_name)
         weights[tensor_name] = tensor
     weights.pop("embeddings.mask_token", None)
-    for query_key in [tensor_name for tensor_name in weights if ".attn.q." in tensor_name]:
-        fused = torch.cat([weights.pop(query_key.replace(".q.", f".{part}.")) for part in "qkv"])
-        weights[query_key.replace(".q.", ".qkv.")] = fused
+    # timm fuses each block's queries, keys and values into one tensor.
+    query_names = [tensor_name for tensor_name in weights if ".attn.q." in tensor_name]
+    for query_name in query_names:
+        q_k_and_v = [weights.pop(query_name.replace(".q.", f".{letter}.")) for letter in "qkv"]
+        weights[query_name.replace(".q.", ".qkv.")] = torch.cat(q_k_and_v)
     return weights | {"pos_embed": _resize_positions(weights["pos_embed"], grid_size)}
 
 
@@ -92,6 +99,8 @@ def _resize_positions(positions: Tensor, grid_size: int) -> Tensor:
     """
     class_position, patch_positions = positions[:, :1], positions[:, 1:]
     trained_grid_size = round(patch_positions.shape[1] ** 0.5)
-    as_image = patch_positions.mT.unflatten(2, (trained_grid_size, -1))
+    channels_first = patch_positions.mT  # 1 x width x patches
+    as_image = channels_first.unflatten(2, (trained_grid_size, -1))  # 1 x width x grid x grid
     resized = F.interpolate(as_image, (grid_size, grid_size), mode="bicubic")
-    return torch.cat([class_position, resized.flatten(2).mT], dim=1)
+    resized_positions = resized.flatten(2).mT  # 1 x patches x width
+    return torch.cat([class_position, resized_positions], dim=1)

@@ -1,4 +1,7 @@
-"""Describes a new CLIP made from a pretrained timm image model, a pretrained Hugging Face text encoder, or both."""
+"""Describes a new CLIP made from a pretrained timm image model, a pretrained Hugging Face text encoder, or both.
+
+A blueprint describes a model before it is built, and has the functions that fetch its weights.
+"""
 
 import dataclasses
 import re
@@ -21,24 +24,25 @@ def blueprint(base: Blueprint, config: ModelConfig) -> Blueprint:
     """
     name = f"{config.image_tower or base.name} + {config.text_tower or base.name}"
     if base.origin == "scratch":
-        model = dataclasses.replace(base, name=name, origin="towers")
+        blueprint = dataclasses.replace(base, name=name, origin="towers")
     else:
         require(not config.image_tower, "A pretrained CLIP can take another --model.text_tower, but no image tower.")
         # A new blueprint, so that nothing of the CLIP's tokenizer or weights reaches the new text tower.
         architecture = base.architecture | {"custom_text": True}
-        model = Blueprint(name, architecture, base.preprocess, "towers", ambiguity=base.ambiguity, original_clip=base)
+        blueprint = Blueprint(name, architecture, base.preprocess, origin="towers", original_clip=base)
+        blueprint.ambiguity = base.ambiguity
     if config.image_tower:
         if dinov2.is_transformers_model(config.image_tower):
-            dinov2.set_image_tower(model, config.image_tower, config.image_size)
+            dinov2.set_image_tower(blueprint, config.image_tower, config.image_size)
         else:
-            _set_timm_tower(model, config.image_tower, config.image_size)
-        model.new_projections += ("visual.head.",)
+            _set_timm_tower(blueprint, config.image_tower, config.image_size)
+        blueprint.new_projections += ("visual.head.",)
         if config.head == "mlp":
-            model.architecture["vision_cfg"]["timm_proj"] = "mlp"
+            blueprint.architecture["vision_cfg"]["timm_proj"] = "mlp"
     if config.text_tower:
-        _set_text_tower(model, config.text_tower)
-        model.architecture["text_cfg"]["hf_proj_type"] = config.head
-    return model
+        _set_text_tower(blueprint, config.text_tower)
+        blueprint.architecture["text_cfg"]["hf_proj_type"] = config.head
+    return blueprint
 
 
 def _timm_name_suggestion(name: str) -> str:
@@ -46,35 +50,35 @@ def _timm_name_suggestion(name: str) -> str:
     timm_names = timm.list_pretrained()
     last_part = name.rpartition("/")[2].lower()
     words = re.split(r"[-_.]", last_part)
-    matches = sorted((candidate for candidate in timm_names if all(word in candidate for word in words)), key=len)
-    if matches:
-        return f" Did you mean {' or '.join(matches[:3])}?"
+    names_with_all_words = [candidate for candidate in timm_names if all(word in candidate for word in words)]
+    if shortest_names := sorted(names_with_all_words, key=len)[:3]:
+        return f" Did you mean {' or '.join(shortest_names)}?"
     return did_you_mean(last_part, timm_names) or " timm.list_pretrained() lists the names."
 
 
-def _set_timm_tower(model: Blueprint, image_tower: str, image_size: int | None) -> None:
+def _set_timm_tower(blueprint: Blueprint, image_tower: str, image_size: int | None) -> None:
     """Makes a pretrained timm model the blueprint's image tower, with the preprocessing that it was trained with."""
     name = image_tower.removeprefix("timm/")
     try:
         with as_user_error("timm says"), torch.device("meta"):
             trunk = timm.create_model(name)
     except UserError as error:
-        raise UserError(
-            f"--model.image_tower {image_tower} is not a timm model.{_timm_name_suggestion(name)}\n{error}"
-        ) from error
+        suggestion = _timm_name_suggestion(name)
+        raise UserError(f"--model.image_tower {image_tower} is not a timm model.{suggestion}\n{error}") from error
 
-    model.original_trunk_shapes = {key: tensor.shape for key, tensor in trunk.state_dict().items()}
+    blueprint.original_trunk_shapes = {key: tensor.shape for key, tensor in trunk.state_dict().items()}
     pretrained_config = trunk.pretrained_cfg
     trained_size = pretrained_config["input_size"][-1]
     size = image_size or trained_size
+    # An empty "timm_pool" keeps the model's own pooling.
     vision_config = {"timm_model_name": name, "timm_pool": "", "image_size": size}
     if pretrained_config.get("fixed_input_size"):
         vision_config["timm_model_kwargs"] = {"img_size": size}
-    model.architecture = model.architecture | {"vision_cfg": vision_config}
+    blueprint.architecture = blueprint.architecture | {"vision_cfg": vision_config}
     if size != trained_size:
-        model.changes.append(f"images are {size} px, and the image tower was trained at {trained_size}")
+        blueprint.changes.append(f"images are {size} px, and the image tower was trained at {trained_size}")
 
-    model.preprocess = model.preprocess | {
+    blueprint.preprocess = blueprint.preprocess | {
         "mean": pretrained_config["mean"],
         "std": pretrained_config["std"],
         "interpolation": "bilinear" if pretrained_config.get("interpolation") == "bilinear" else "bicubic",
@@ -82,7 +86,7 @@ def _set_timm_tower(model: Blueprint, image_tower: str, image_size: int | None) 
     }
 
 
-def _set_text_tower(model: Blueprint, name: str) -> None:
+def _set_text_tower(blueprint: Blueprint, name: str) -> None:
     """Makes a pretrained Hugging Face encoder the blueprint's text tower, mean-pooled and under a new projection."""
     transformers = import_extra("transformers", "transformers")
     with as_user_error(f"--model.text_tower {name} could not be loaded"):
@@ -99,6 +103,6 @@ def _set_text_tower(model: Blueprint, name: str) -> None:
         "hf_pooler_type": "mean_pooler",
         "hf_proj_type": "linear",
     }
-    model.architecture = model.architecture | {"text_cfg": text_config}
-    model.new_projections += ("text.proj.",)
-    model.tokenizer = None
+    blueprint.architecture = blueprint.architecture | {"text_cfg": text_config}
+    blueprint.new_projections += ("text.proj.",)
+    blueprint.tokenizer = None  # the architecture now specifies the tokenizer

@@ -1,4 +1,8 @@
-"""The model that a run starts from, and the loss, temperature and learning rate that go with it."""
+"""The model that a run starts from, and the loss, temperature and learning rate that go with it.
+
+A model's `origin` is "scratch" for random weights, "pretrained" for a whole pretrained CLIP, and "towers" for
+pretrained towers under new projections. Its `changes` tell the user how it differs from its pretraining.
+"""
 
 import math
 import statistics
@@ -39,9 +43,9 @@ def starting_model(
 
     If `with_weights` is false, the model is on the meta device.
 
-    `pinned_settings` holds the arguments of `Blueprint.pin_settings`, for a run that resumes.
+    For a run that resumes, `pinned_settings` holds the "architecture" and "preprocess" settings that it trained with.
 
-    Pass `blueprint` if `describe_model` has made it already.
+    Pass `blueprint`, the model's description, if `describe_model` has made it already.
     """
     blueprint = blueprint or describe_model(config.model)
     if pinned_settings:
@@ -114,12 +118,11 @@ def _set_logit_scale(config: TrainConfig, model: Model) -> None:
         log_scale = loaded_log_scale
     keeps_high_scale = is_pretrained and log_scale > MAX_LOG_SCALE + _LOG_SCALE_TOLERANCE
     model.max_log_scale = log_scale if keeps_high_scale else MAX_LOG_SCALE
-    log_scale = min(max(log_scale, 0.0), model.max_log_scale)
+    log_scale = min(max(log_scale, 0.0), model.max_log_scale)  # the scale itself is at least 1
     model.logit_scale.data.fill_(log_scale)
     if is_pretrained and abs(log_scale - loaded_log_scale) > _LOG_SCALE_TOLERANCE:
-        model.changes.append(
-            f"the logit scale starts at {math.exp(log_scale):.4g}, not {math.exp(loaded_log_scale):.4g}"
-        )
+        scale, loaded_scale = math.exp(log_scale), math.exp(loaded_log_scale)
+        model.changes.append(f"the logit scale starts at {scale:.4g}, not {loaded_scale:.4g}")
 
 
 def starting_temperature(mode: str, model: Model, device: torch.device) -> Temperature:
@@ -138,7 +141,7 @@ def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -
     return Schedule(peak_lr, warmup, steps, weight_decay, optim.schedule)
 
 
-def _default_lr(optim: OptimConfig, model: Model, batch: int) -> float:
+def _default_lr(optim: OptimConfig, model: Model, batch_size: int) -> float:
     """Returns the peak learning rate that suits the model's origin, the optimizer and the batch size."""
     if model.origin == "pretrained":
         return LORA_LR if model.lora else FINE_TUNING_LR
@@ -147,18 +150,18 @@ def _default_lr(optim: OptimConfig, model: Model, batch: int) -> float:
     if optim.kind == "muon" and model.matrices():
         width = statistics.median(min(rows, columns) for _, rows, columns in model.matrices().values())
         return MUON_LR_TIMES_WIDTH / width
-    return min(REFERENCE_LR * math.sqrt(batch / REFERENCE_BATCH), MAX_DEFAULT_LR)
+    return min(REFERENCE_LR * math.sqrt(batch_size / REFERENCE_BATCH), MAX_DEFAULT_LR)
 
 
 def model_summary(
-    config: TrainConfig, model: Model, trained_parameters: int, custom_loss_name: str = ""
+    config: TrainConfig, model: Model, trained_parameter_count: int, custom_loss_name: str = ""
 ) -> dict[str, str]:
     """Returns the model's lines in a run's summary, by label: "model", "loss" and any "changes".
 
-    `custom_loss_name` is the name of a user's loss function, if the run has one.
+    `custom_loss_name` is the name of a user's loss function, or empty if the run has none.
     """
     origin = "from scratch" if model.origin == "scratch" else "pretrained"
-    description = f"{model.name}, {trained_parameters / 1e6:,.1f}M trained parameters, {origin}"
+    description = f"{model.name}, {trained_parameter_count / 1e6:,.1f}M trained parameters, {origin}"
     if model.origin == "scratch" and model.architecture["text_cfg"].get("hf_model_name"):
         description += " but for the text tower"
     if model.architecture.get("quick_gelu"):

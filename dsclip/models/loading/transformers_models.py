@@ -1,4 +1,7 @@
-"""Describes transformers' `CLIPModel` and `SiglipModel` as the open_clip models that compute the same."""
+"""Describes transformers' `CLIPModel` and `SiglipModel` as the open_clip models that compute the same.
+
+A blueprint describes a model before it is built, and has the functions that fetch its weights.
+"""
 
 import os
 from functools import partial
@@ -37,18 +40,19 @@ def blueprint(name: str, address: str) -> Blueprint:
         processor = transformers.AutoImageProcessor.from_pretrained(processor_files, trust_remote_code=False)
 
     architecture = _clip_config(config, name) if config.model_type == "clip" else _siglip_config(config, name)
-    model = Blueprint(name, architecture | {"custom_text": True}, origin="pretrained", loss=location.record.get("loss"))
-    model.tokenizer_files = location.folder_with("tokenizer_config.json")
+    recorded_loss = location.dsclip_record.get("loss")
+    blueprint = Blueprint(name, architecture | {"custom_text": True}, origin="pretrained", loss=recorded_loss)
+    blueprint.tokenizer_files = location.folder_with("tokenizer_config.json")
     if not location.adapter:
-        model.published_as = os.path.abspath(location.model) if os.path.isdir(location.model) else location.model
-    model.read_weights = partial(_read_weights, transformers, name, location)
-    model.unmerged_checksums = location.unmerged_checksums
-    if location.text_options is not None:
-        model.changes += _padding_changes(name, location.text_options, config)
-    _set_preprocessing(model, processor, config.vision_config.image_size)
+        blueprint.published_as = os.path.abspath(location.model) if os.path.isdir(location.model) else location.model
+    blueprint.read_weights = partial(_read_weights, transformers, name, location)
+    blueprint.unmerged_checksums = location.unmerged_checksums
+    if location.text_options is not None:  # sentence-transformers saved the model
+        blueprint.changes += _padding_changes(name, location.text_options, config)
+    _set_preprocessing(blueprint, processor, config.vision_config.image_size)
     if dropout := max(config.vision_config.attention_dropout, config.text_config.attention_dropout):
-        model.changes.append(f"attention dropout is 0, not {dropout:g}")
-    return model
+        blueprint.changes.append(f"attention dropout is 0, not {dropout:g}")
+    return blueprint
 
 
 def _padding_changes(name: str, options: dict[str, Any], config: Any) -> list[str]:
@@ -66,9 +70,8 @@ def _padding_changes(name: str, options: dict[str, Any], config: Any) -> list[st
     )
     if config.model_type != "siglip" or options.get("padding") == "max_length":
         return []
-    return [
-        f"captions are padded to {context_length} tokens, as SigLIP was pretrained, and not as in sentence-transformers"
-    ]
+    change = f"captions are padded to {context_length} tokens, as SigLIP was pretrained"
+    return [f"{change}, and not as in sentence-transformers"]
 
 
 def lowercased_for_siglip2(tokenizer: Any) -> Any:
@@ -86,7 +89,7 @@ def lowercased_for_siglip2(tokenizer: Any) -> Any:
 
 def _read_weights(transformers: Any, name: str, location: wrappers.ModelLocation) -> Weights:
     """Returns the model's fp32 state dict under transformers' names, with any PEFT adapter merged in."""
-    address, revision = location.revision or (location.model, None)
+    address, revision = location.repository_and_revision or (location.model, None)
     with as_user_error(f"transformers could not load the weights of {name}"):
         model, loading_info = transformers.AutoModel.from_pretrained(
             address, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
@@ -100,7 +103,9 @@ def _mlp_ratio(tower_config: Any) -> float:
     """Returns the ratio from which open_clip and timm, which take int(ratio * width), get the right MLP width."""
     width, mlp_width = tower_config.hidden_size, tower_config.intermediate_size
     ratio = mlp_width / width
-    return ratio if int(ratio * width) == mlp_width else ratio + 0.5 / width
+    if int(ratio * width) == mlp_width:
+        return ratio
+    return ratio + 0.5 / width  # the product fell just short of a whole number, so add half a unit to it
 
 
 def _transformer_config(tower_config: Any, name: str) -> dict[str, Any]:
@@ -119,12 +124,12 @@ def _transformer_config(tower_config: Any, name: str) -> dict[str, Any]:
     }
 
 
-def _text_config(text: Any, name: str) -> dict[str, Any]:
+def _text_config(text_config: Any, name: str) -> dict[str, Any]:
     """Returns open_clip's `text_cfg` for transformers' text config, without the pooling."""
-    return _transformer_config(text, name) | {
-        "heads": text.num_attention_heads,
-        "context_length": text.max_position_embeddings,
-        "vocab_size": text.vocab_size,
+    return _transformer_config(text_config, name) | {
+        "heads": text_config.num_attention_heads,
+        "context_length": text_config.max_position_embeddings,
+        "vocab_size": text_config.vocab_size,
         # When it loads a folder, open_clip checks only that this is set.
         "hf_tokenizer_name": "the files in the model's folder",
     }
@@ -132,70 +137,76 @@ def _text_config(text: Any, name: str) -> dict[str, Any]:
 
 def _clip_config(config: Any, name: str) -> dict[str, Any]:
     """Returns the open_clip model config for transformers' `CLIPConfig`."""
-    vision, text = config.vision_config, config.text_config
-    has_quick_gelu = vision.hidden_act == "quick_gelu"
+    vision_config, text_config = config.vision_config, config.text_config
+    has_quick_gelu = vision_config.hidden_act == "quick_gelu"
     require(
-        has_quick_gelu == (text.hidden_act == "quick_gelu"),
+        has_quick_gelu == (text_config.hidden_act == "quick_gelu"),
         f"Only one of the towers of {name} has QuickGELU, which open_clip cannot build.",
     )
     # Old configs give 2 as the end token. transformers then pools at the highest token, as CLIP did.
-    pooling = {} if text.eos_token_id == 2 else {"pool_type": "eos", "eos_id": text.eos_token_id}
-    head_width = vision.hidden_size // vision.num_attention_heads
+    pooling = {} if text_config.eos_token_id == 2 else {"pool_type": "eos", "eos_id": text_config.eos_token_id}
+    head_width = vision_config.hidden_size // vision_config.num_attention_heads
+    vision_sizes = {
+        "image_size": vision_config.image_size,
+        "patch_size": vision_config.patch_size,
+        "head_width": head_width,
+    }
     return {
         "embed_dim": config.projection_dim,
         "quick_gelu": has_quick_gelu,
-        "vision_cfg": _transformer_config(vision, name)
-        | {"image_size": vision.image_size, "patch_size": vision.patch_size, "head_width": head_width},
-        "text_cfg": _text_config(text, name) | pooling,
+        "vision_cfg": _transformer_config(vision_config, name) | vision_sizes,
+        "text_cfg": _text_config(text_config, name) | pooling,
     }
 
 
 def _siglip_config(config: Any, name: str) -> dict[str, Any]:
     """Returns the open_clip model config for transformers' `SiglipConfig`. Its image tower is a timm ViT."""
-    vision, text = config.vision_config, config.text_config
-    is_standard = vision.layer_norm_eps == 1e-6 and "quick_gelu" not in (vision.hidden_act, text.hidden_act)
+    vision_config, text_config = config.vision_config, config.text_config
+    has_quick_gelu = "quick_gelu" in (vision_config.hidden_act, text_config.hidden_act)
+    is_standard = vision_config.layer_norm_eps == 1e-6 and not has_quick_gelu
     require(is_standard, f"{name} has another activation or layer_norm_eps than SigLIP, which open_clip cannot build.")
+    has_tanh_gelu = "act_kwargs" in _transformer_config(vision_config, name)
     trunk_kwargs = {
-        "img_size": vision.image_size,
-        "patch_size": vision.patch_size,
-        "embed_dim": vision.hidden_size,
-        "depth": vision.num_hidden_layers,
-        "num_heads": vision.num_attention_heads,
-        "mlp_ratio": _mlp_ratio(vision),
-        "act_layer": "gelu_tanh" if "act_kwargs" in _transformer_config(vision, name) else "gelu",
+        "img_size": vision_config.image_size,
+        "patch_size": vision_config.patch_size,
+        "embed_dim": vision_config.hidden_size,
+        "depth": vision_config.num_hidden_layers,
+        "num_heads": vision_config.num_attention_heads,
+        "mlp_ratio": _mlp_ratio(vision_config),
+        "act_layer": "gelu_tanh" if has_tanh_gelu else "gelu",
     }
     timm_settings = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map", "timm_proj": "none"}
     return {
-        "embed_dim": vision.hidden_size,
+        "embed_dim": vision_config.hidden_size,
         "init_logit_bias": -10,
-        "vision_cfg": timm_settings | {"image_size": vision.image_size, "timm_model_kwargs": trunk_kwargs},
-        "text_cfg": _text_config(text, name) | {"no_causal_mask": True, "pool_type": "last", "proj_bias": True},
+        "vision_cfg": timm_settings | {"image_size": vision_config.image_size, "timm_model_kwargs": trunk_kwargs},
+        "text_cfg": _text_config(text_config, name) | {"no_causal_mask": True, "pool_type": "last", "proj_bias": True},
     }
 
 
-def _set_preprocessing(model: Blueprint, processor: Any, image_size: int) -> None:
+def _set_preprocessing(blueprint: Blueprint, processor: Any, image_size: int) -> None:
     """Sets the blueprint's preprocessing to that of transformers' image `processor`."""
     if processor.resample not in _INTERPOLATIONS:
-        raise UserError(f"The image processor of {model.name} resizes neither bicubically nor bilinearly.")
+        raise UserError(f"The image processor of {blueprint.name} resizes neither bicubically nor bilinearly.")
     shortest_edge = processor.size.get("shortest_edge")
     resized_sides = [shortest_edge] if shortest_edge else [processor.size.get("height"), processor.size.get("width")]
     if set(resized_sides) != {image_size}:
-        model.changes.append(
+        blueprint.changes.append(
             f"images are resized to the model's {image_size} px, not to {resized_sides[0]} and then cropped"
         )
     # dsclip always divides by 255, so any other rescaling is folded into the mean and the standard deviation.
     pixel_scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
 
-    def per_channel(values: Any) -> list[float]:
+    def rescaled_per_channel(values: Any) -> list[float]:
         return (torch.tensor(values, dtype=torch.float64).expand(3) / pixel_scale).tolist()
 
-    model.preprocess = {
-        "mean": per_channel(mean),
-        "std": per_channel(std),
+    blueprint.preprocess = {
+        "mean": rescaled_per_channel(mean),
+        "std": rescaled_per_channel(std),
         "interpolation": _INTERPOLATIONS[processor.resample],
         "resize_mode": "shortest" if shortest_edge else "squash",
         "library": "transformers",
     }
     if recorded_range := getattr(processor, pixel_range.KEY, None):
-        model.preprocess[pixel_range.KEY] = recorded_range
+        blueprint.preprocess[pixel_range.KEY] = recorded_range

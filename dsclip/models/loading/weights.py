@@ -48,15 +48,17 @@ def read_weights(path: Path) -> Weights:
     No code in the file is run.
     """
     _require_weights_file(path)
-    repair_before_reading(path.parent)
+    repair_before_reading(path.parent)  # dsclip 0.1 could save a run's weights in a scrambled order
     with as_user_error(f"{path} is cut off, damaged, or holds more than tensors"):
         if path.suffix.lower() == ".safetensors":
             content: Any = load_file(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     require(isinstance(content, dict), f"{path} holds no named tensors.")
-    content = next((content[key] for key in _MODEL_KEYS if isinstance(content.get(key), dict)), content)
-    weights = {_WRAPPER_NAMES.sub("", str(name)): value for name, value in content.items() if isinstance(value, Tensor)}
+    nested_state_dicts = [content[key] for key in _MODEL_KEYS if isinstance(content.get(key), dict)]
+    state_dict = nested_state_dicts[0] if nested_state_dicts else content
+    tensors = {str(name): value for name, value in state_dict.items() if isinstance(value, Tensor)}
+    weights = {_WRAPPER_NAMES.sub("", name): tensor for name, tensor in tensors.items()}
     require(weights, f"{path} holds no named tensors.")
     # Every CLIP has `logit_scale` at its top level, so any prefix of that name was added by DDP or a training module.
     scale_names = [name for name in weights if name.rpartition(".")[2] == "logit_scale"]
@@ -101,7 +103,7 @@ def require_matching_tensors(
         "missing": [name for name in model_weights if name not in weights and not name.endswith("num_batches_tracked")],
         "unexpected": [name for name in weights if name not in model_weights],
     }
-    summaries = [f"{len(names)} {kind} ({names[0]})" for kind, names in differences.items() if names]
+    summaries = [f"{len(examples)} {kind} ({examples[0]})" for kind, examples in differences.items() if examples]
     require(
         not summaries,
         f"The weights in {path} are of another architecture than {model_name}. Tensors: {'; '.join(summaries)}. "

@@ -17,10 +17,10 @@ from huggingface_hub.errors import EntryNotFoundError
 from dsclip.errors import as_user_error, import_extra, require
 from dsclip.models.checksums import checksum
 from dsclip.models.formats import peft_folder
-from dsclip.models.formats.sentence_transformers_files import MODULES, SETTINGS
+from dsclip.models.formats.sentence_transformers_files import MODULES_FILE, SETTINGS_FILE
 from dsclip.models.model import Weights
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+_SMALL_FILE_PATTERNS = ["*.json", "*.txt", "*.model"]
 """Patterns for a model's config, processor and tokenizer files, which is all but its weights."""
 
 
@@ -50,7 +50,7 @@ class ModelLocation:
     """The address of the transformers model."""
     adapter: str | None = None
     """The address of the PEFT adapter."""
-    record: dict[str, Any] = field(default_factory=dict)
+    dsclip_record: dict[str, Any] = field(default_factory=dict)
     """The loss and the logit scale and bias, which dsclip saves beside an adapter that it exports."""
     text_options: dict[str, Any] | None = None
     """The options that sentence-transformers passes to the tokenizer. None unless that library saved the model."""
@@ -59,23 +59,23 @@ class ModelLocation:
 
     `merge_peft_adapter` fills it.
     """
-    revision: tuple[str, str] | None = None
-    """(repository, revision), if the adapter names a revision. `model` then holds all its files but the weights."""
+    repository_and_revision: tuple[str, str] | None = None
+    """Where the weights are, if the adapter names a revision. `model` is then a folder with the other files."""
 
     def folder_with(self, *names: str) -> str:
         """Returns the adapter's folder if it has one of these files, and otherwise the model's address."""
         adapter = self.adapter
         if not adapter or not any(_find_file(adapter, name) for name in names):
             return self.model
-        return adapter if os.path.isdir(adapter) else _download(adapter, _SMALL_FILES)
+        return adapter if os.path.isdir(adapter) else _download(adapter, _SMALL_FILE_PATTERNS)
 
 
 def unwrap(name: str, address: str) -> ModelLocation:
     """Returns where the transformers model and any adapter are. Only JSON is read, and no wrapper's code is run."""
     text_options = None
-    if modules := _read_json(address, MODULES):
+    if modules := _read_json(address, MODULES_FILE):
         address = _transformer_address(name, address, modules)
-        with as_user_error(f"{SETTINGS} in {name} could not be read"):
+        with as_user_error(f"{SETTINGS_FILE} in {name} could not be read"):
             text_options = _tokenizer_options(address)
     adapter_config = _read_json(address, peft_folder.CONFIG_FILE)
     if not adapter_config:
@@ -84,19 +84,20 @@ def unwrap(name: str, address: str) -> ModelLocation:
     record = _read_json(address, peft_folder.RECORD_FILE)
     require(record.get("format", 1) <= peft_folder.FORMAT, f"{name} is from a newer dsclip. Upgrade dsclip.")
     base = _base_model_address(name, address, adapter_config.get("base_model_name_or_path"))
-    location = ModelLocation(model=base, adapter=address, record=record, text_options=text_options)
+    location = ModelLocation(model=base, adapter=address, dsclip_record=record, text_options=text_options)
     if (revision := adapter_config.get("revision")) and not os.path.isdir(base):
-        location.model = _download(base, _SMALL_FILES, revision)
-        location.revision = (base, revision)
+        location.model = _download(base, _SMALL_FILE_PATTERNS, revision)
+        location.repository_and_revision = (base, revision)
     return location
 
 
 def _tokenizer_options(address: str) -> dict[str, Any]:
     """Returns the keyword arguments with which sentence-transformers calls the tokenizer."""
-    settings = _read_json(address, SETTINGS)
+    settings = _read_json(address, SETTINGS_FILE)
     length = settings.get("max_seq_length") or _read_json(address, "tokenizer_config.json").get("model_max_length")
     options = settings.get("processing_kwargs", {})
-    return ({"max_length": length} if length else {}) | options.get("common", {}) | options.get("text", {})
+    length_option = {"max_length": length} if length else {}
+    return length_option | options.get("common", {}) | options.get("text", {})
 
 
 def _transformer_address(name: str, address: str, modules: Any) -> str:
@@ -104,7 +105,7 @@ def _transformer_address(name: str, address: str, modules: Any) -> str:
 
     Raises UserError if the other modules or the settings would change the embeddings.
     """
-    with as_user_error(f"{MODULES} in {name} could not be read"):
+    with as_user_error(f"{MODULES_FILE} in {name} could not be read"):
         module_types, subfolder = [module["type"].rpartition(".")[2] for module in modules], modules[0]["path"]
     require(
         "Pooling" not in module_types,
@@ -146,7 +147,7 @@ def _base_model_address(name: str, address: str, recorded_base: str | None) -> s
     # PEFT records a relative path as it was typed, most often from one of the adapter's parent folders.
     parents = Path(address).absolute().parents if os.path.isdir(address) else []
     candidates = (os.path.realpath(start / str(recorded_base)) for start in [*parents, Path()])
-    folders = list(dict.fromkeys(filter(os.path.isdir, candidates)))
+    folders = [folder for folder in dict.fromkeys(candidates) if os.path.isdir(folder)]
     require(
         len(folders) < 2,
         f"The adapter {name} belongs on {recorded_base!r}, which could be {' or '.join(folders)}. "
@@ -172,7 +173,9 @@ def merge_peft_adapter(name: str, base_model: Any, location: ModelLocation) -> W
             if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
                 tensors = layer.state_dict()
                 checksums = [checksum(tensors[key]) for key in sorted(tensors)]
-                scale_in_millionths = round(1e6 * getattr(layer, "scaling", {}).get("default", 1))
+                scale = getattr(layer, "scaling", {}).get("default", 1)  # "default" is the adapter's name
+                scale_in_millionths = round(1e6 * scale)
                 location.unmerged_checksums[f"{layer_name}.weight"] = [*checksums, scale_in_millionths]
         weights = peft_model.merge_and_unload().state_dict()
-    return weights | {key: torch.tensor(value) for key, value in location.record.get("scalars", {}).items()}
+    logit_parameters = location.dsclip_record.get("scalars", {})
+    return weights | {key: torch.tensor(value) for key, value in logit_parameters.items()}

@@ -35,8 +35,11 @@ class CustomClip(nn.Module):
     def no_weight_decay(self) -> set[str]:
         """Returns the parameter names that any submodule exempts from weight decay, as timm's do for positions."""
         modules: Iterator[tuple[str, Any]] = self.named_modules()
-        with_exemptions = ((path, module) for path, module in modules if path and hasattr(module, "no_weight_decay"))
-        return {f"{path}.{name}" for path, module in with_exemptions for name in module.no_weight_decay()}
+        exempt_names: set[str] = set()
+        for path, module in modules:
+            if module is not self and hasattr(module, "no_weight_decay"):
+                exempt_names.update(f"{path}.{name}" for name in module.no_weight_decay())
+        return exempt_names
 
 
 def _set_checkpointing(module: Any, enable: bool) -> None:
@@ -44,20 +47,23 @@ def _set_checkpointing(module: Any, enable: bool) -> None:
 
     Other modules have no such switch, and stay as they are.
     """
-    if hasattr(module, "set_grad_checkpointing"):
+    if hasattr(module, "set_grad_checkpointing"):  # timm's switch
         if enable or getattr(module, "grad_checkpointing", True):
             module.set_grad_checkpointing(enable)
-    elif getattr(module, "supports_gradient_checkpointing", False):
+    elif getattr(module, "supports_gradient_checkpointing", False):  # transformers' switch
         if enable != module.is_gradient_checkpointing:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # later versions rename these
-                module.gradient_checkpointing_enable() if enable else module.gradient_checkpointing_disable()
+                if enable:
+                    module.gradient_checkpointing_enable()
+                else:
+                    module.gradient_checkpointing_disable()
             module.disable_input_require_grads()  # otherwise frozen layers would build a graph
     else:
         for child in module.children():
             _set_checkpointing(child, enable)
 
 
-def _forward(module: nn.Module, constant_buffers: ConstantBuffers, inputs: Tensor) -> Tensor:
+def _run_in_weights_dtype(module: nn.Module, constant_buffers: ConstantBuffers, inputs: Tensor) -> Tensor:
     """Runs a user's module in the dtype of its weights.
 
     With 16-bit weights it runs under autocast too, since a user's code may make fp32 tensors, such as masks.
@@ -75,7 +81,7 @@ class CustomImageTower(ImageTower):
 
     def __init__(self, module: nn.Module, preprocess: dict[str, Any]) -> None:
         super().__init__(visual=None, preprocess=preprocess)
-        self.module, self._constants = module, ConstantBuffers(module)
+        self.module, self._constant_buffers = module, ConstantBuffers(module)
 
     def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
@@ -83,7 +89,7 @@ class CustomImageTower(ImageTower):
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = self.normalise(pixels).permute(0, 3, 1, 2).contiguous()  # so that the module may call `view`
-        return _forward(self.module, self._constants, images)
+        return _run_in_weights_dtype(self.module, self._constant_buffers, images)
 
 
 class CustomTextTower(TextTower):
@@ -91,11 +97,11 @@ class CustomTextTower(TextTower):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module, self._constants = module, ConstantBuffers(module)
+        self.module, self._constant_buffers = module, ConstantBuffers(module)
 
     def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         _set_checkpointing(self.module, block_fraction > 0)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return _forward(self.module, self._constants, tokens)
+        return _run_in_weights_dtype(self.module, self._constant_buffers, tokens)

@@ -1,4 +1,7 @@
-"""Image towers. They take pixels as uint8, height x width x RGB, and normalise them on the device."""
+"""Image towers. They take pixels as uint8, height x width x RGB, and normalise them on the device.
+
+A head is a new projection on top of a frozen tower, and stored features are that tower's outputs, computed beforehand.
+"""
 
 from typing import Any
 
@@ -19,8 +22,10 @@ class ImageTower(Tower):
     shift: Tensor
 
     def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
+        """`visual` is open_clip's image tower, or None for a user's own. `preprocess` has the "mean" and "std"."""
         super().__init__()
         self.patch_grid = patch_grid(visual)
+        """How the tower cuts an image into patches. None unless it is a plain ViT."""
         mean, std = (torch.tensor(preprocess[key], dtype=torch.float32) for key in ("mean", "std"))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
@@ -50,7 +55,7 @@ class StockImageTower(ImageTower):
     def __init__(self, visual: Any, preprocess: dict[str, Any]) -> None:
         super().__init__(visual, preprocess)
         self.visual = visual
-        self._constants = ConstantBuffers(visual)
+        self._constant_buffers = ConstantBuffers(visual)
         self._has_strided_rgb_conv = any(map(_is_strided_rgb_conv, visual.modules()))
 
     def allow_other_sizes(self) -> None:
@@ -69,16 +74,16 @@ class StockImageTower(ImageTower):
         """Returns the embeddings of pixels or, after `freeze_below_head`, of stored features."""
         if isinstance(inputs, StoredFeatures):
             return self._apply_head(self.visual.head, inputs.values)
-        self._constants.cast(next(self.parameters()).dtype)
-        images = self.normalise(inputs).permute(0, 3, 1, 2)
+        self._constant_buffers.cast(next(self.parameters()).dtype)
+        images = self.normalise(inputs).permute(0, 3, 1, 2)  # NHWC to NCHW
         if self._has_strided_rgb_conv and images.is_cpu:
             images = images.contiguous()
-        if self.head_dropout is not None:
+        if self.trains_only_head:
             return self._apply_head(self.visual.head, self.visual.trunk(images))
         output = self.visual(images)
         if isinstance(output, dict):
             return output["pooled"]
-        return output[0] if isinstance(output, tuple) else output
+        return output[0] if isinstance(output, tuple) else output  # a tuple is (pooled, tokens)
 
 
 class FastViT(ImageTower):
@@ -94,7 +99,7 @@ class FastViT(ImageTower):
         self.patch_weight, self.class_embedding = visual.conv1.weight, visual.class_embedding
         self.positional_embedding, self.proj = visual.positional_embedding, visual.proj
         self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
-        self.stack = Stack(visual.transformer, causal=False)
+        self.stack = Stack(visual.transformer, is_causal=False)
         self.patch_dropout = visual.patch_dropout.prob if isinstance(visual.patch_dropout, PatchDropout) else 0.0
 
     @staticmethod
@@ -107,34 +112,36 @@ class FastViT(ImageTower):
         self.stack.set_checkpointing(block_fraction)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        rows, height, width, _ = pixels.shape
+        image_count, height, width, _ = pixels.shape
         x = self._embed_patches(pixels)
-        x = torch.cat([self.class_embedding.to(x.dtype).expand(rows, 1, -1), x], dim=1)
-        x = x + self.patch_grid.positions(self.positional_embedding, (height, width)).to(x.dtype)
+        x = torch.cat([self.class_embedding.to(x.dtype).expand(image_count, 1, -1), x], dim=1)
+        x = x + self.patch_grid.position_embeddings(self.positional_embedding, (height, width)).to(x.dtype)
         if self.training and self.patch_dropout:
             x = self._drop_patches(x)
-        class_token_positions = torch.zeros(rows, dtype=torch.long, device=x.device)
-        pooled = self.stack(self.ln_pre(x), class_token_positions)[:, 0]
-        return self.ln_post(pooled) @ self.proj
+        class_token_positions = torch.zeros(image_count, dtype=torch.long, device=x.device)
+        class_tokens = self.stack(self.ln_pre(x), class_token_positions)[:, 0]  # the stack returns only that position
+        return self.ln_post(class_tokens) @ self.proj
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
-        """Returns the patch embeddings of uint8 pixels, rows x patches x width, as open_clip's convolution would."""
-        rows = len(pixels)
+        """Returns the patch embeddings of uint8 pixels, images x patches x width, as open_clip's convolution would."""
+        image_count, height, width, _ = pixels.shape
         patch_height, patch_width = self.patch_grid.patch
-        grid_height, grid_width = self.patch_grid.grid_for((pixels.shape[1], pixels.shape[2]))
-        patches = self.normalise(pixels[:, : grid_height * patch_height, : grid_width * patch_width])
-        patches = patches.reshape(rows, grid_height, patch_height, grid_width, patch_width * 3).transpose(2, 3)
+        grid_height, grid_width = self.patch_grid.grid_for((height, width))
+        # The convolution ignores the margins that do not fill a patch.
+        cropped = self.normalise(pixels[:, : grid_height * patch_height, : grid_width * patch_width])
+        patches = cropped.reshape(image_count, grid_height, patch_height, grid_width, patch_width * 3).transpose(2, 3)
+        # Each patch and each filter is flattened in the same order: height, width, RGB.
         kernel = self.patch_weight.permute(0, 2, 3, 1).flatten(1)
-        return F.linear(patches.reshape(rows, grid_height * grid_width, -1), kernel)
+        return F.linear(patches.reshape(image_count, grid_height * grid_width, -1), kernel)
 
     def _drop_patches(self, x: Tensor) -> Tensor:
-        """Returns the class token and a random subset of the patches of each row."""
+        """Returns the class token and a random subset of the patches of each image."""
         # open_clip draws its mask on the host, which makes the device wait at every chunk.
-        rows, patch_count = len(x), x.shape[1] - 1
+        image_count, patch_count = len(x), x.shape[1] - 1
         keep_count = max(1, int(patch_count * (1 - self.patch_dropout)))
-        patch_indices = torch.randn(rows, patch_count, device=x.device).topk(keep_count).indices
+        patch_indices = torch.randn(image_count, patch_count, device=x.device).topk(keep_count).indices
         token_indices = F.pad(patch_indices + 1, (1, 0))  # index 0, the class token, goes in front
-        return x[torch.arange(rows, device=x.device)[:, None], token_indices]
+        return x[torch.arange(image_count, device=x.device)[:, None], token_indices]
 
 
 def image_tower(clip: Any, preprocess: dict[str, Any]) -> ImageTower:

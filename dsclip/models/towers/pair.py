@@ -1,4 +1,8 @@
-"""The two towers as the one module that DeepSpeed trains. It shares open_clip's parameters."""
+"""The two towers as the one module that DeepSpeed trains. It shares open_clip's parameters.
+
+A side is "image" or "text". A chunk is the part of a batch that goes through a tower at once. A head is a new
+projection on top of a frozen tower. The engine is DeepSpeed's.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +45,8 @@ def _has_trainable_parameters(module: nn.Module) -> bool:
 def _use_eager_random_numbers() -> None:
     """Makes compiled code draw its random numbers as eager code does.
 
-    The first pass and the replay are two compiled programs, which would otherwise draw different dropout masks.
+    The gradient cache runs each chunk twice, first without gradients and then with them. Those are two compiled
+    programs, which would otherwise draw different dropout masks.
     """
     from torch._inductor import config
 
@@ -56,18 +61,18 @@ class Towers(nn.Module):
         clip: Any,
         preprocess: dict[str, Any],
         head_dropouts: dict[str, float] | None = None,
-        normalises: bool = True,
+        normalises_outputs: bool = True,
         updating_batch_norms: Sequence[nn.Module] = (),
     ) -> None:
         """Wraps the towers of `clip`, which is open_clip's module or a `CustomClip`.
 
         `head_dropouts` has an entry for each side of which only a new projection trains: the dropout before it.
-        `normalises` says whether outputs are scaled to unit length.
+        `normalises_outputs` says whether outputs are scaled to unit length.
 
         Only the `updating_batch_norms` use a chunk's statistics in training. The others use running statistics.
         """
         super().__init__()
-        self._normalises = normalises
+        self._normalises_outputs = normalises_outputs
         is_custom = isinstance(clip, CustomClip)
         self.image = CustomImageTower(clip.visual, preprocess) if is_custom else image_tower(clip, preprocess)
         self.text = CustomTextTower(clip.text) if is_custom else text_tower(clip)
@@ -87,7 +92,7 @@ class Towers(nn.Module):
             output = getattr(self, side)(inputs).float()
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise CannotCompile(first_line(error.inner_exception)) from None
-        return F.normalize(output, dim=-1) if self._normalises else output
+        return F.normalize(output, dim=-1) if self._normalises_outputs else output
 
     def train(self, mode: bool = True) -> "Towers":
         """Sets the training mode like `nn.Module.train`, but leaves the locked modules in evaluation mode."""
@@ -118,7 +123,8 @@ class Towers(nn.Module):
         It runs the tower and looks whether the random state moved, since libraries have too many kinds of dropout to
         list.
         """
-        if any(module in self._updating_batch_norms for module in getattr(self, side).modules()):
+        uses_batch_statistics = any(module in self._updating_batch_norms for module in getattr(self, side).modules())
+        if uses_batch_statistics:
             return True
         with torch.random.fork_rng(devices=[]):
             state_before = torch.get_rng_state()
@@ -171,6 +177,7 @@ class Towers(nn.Module):
                 notice(f"--step.compile found no repeated blocks in the {side} tower, so that runs uncompiled.")
             has_library_blocks = not all(isinstance(block, Block) for block in blocks)
             # An image's size never varies, and solving for it as a symbol makes a Swin very slow to compile.
+            # With None, torch makes a size symbolic only once it has changed. With True, all are from the start.
             dynamic = None if has_library_blocks and side == "image" else True
             for block in blocks:
                 block.compile(dynamic=dynamic, **options)

@@ -23,7 +23,7 @@ class PatchGrid:
     """The size of a patch, in pixels."""
     grid: Size
     """The number of patches down and across a full-size image."""
-    prefix_tokens: int
+    prefix_token_count: int
     """The number of class and register tokens."""
 
     def grid_for(self, size: Size) -> Size:
@@ -32,11 +32,11 @@ class PatchGrid:
 
     def images_per_full_image(self, size: Size) -> int:
         """Returns how many images of this size together have no more tokens than one full-size image."""
-        full_tokens = self.prefix_tokens + math.prod(self.grid)
-        tokens = self.prefix_tokens + math.prod(self.grid_for(size))
-        return max(1, full_tokens // tokens)
+        full_token_count = self.prefix_token_count + math.prod(self.grid)
+        token_count = self.prefix_token_count + math.prod(self.grid_for(size))
+        return max(1, full_token_count // token_count)
 
-    def positions(self, full_positions: Tensor, size: Size) -> Tensor:
+    def position_embeddings(self, full_positions: Tensor, size: Size) -> Tensor:
         """Returns the position embeddings for an image of this size.
 
         `full_positions` are those of a full-size image, with the prefix tokens' first and the patches' last.
@@ -44,19 +44,20 @@ class PatchGrid:
         grid = self.grid_for(size)
         if grid == self.grid:
             return full_positions
-        patches, dtype = math.prod(self.grid), full_positions.dtype
+        patch_count, dtype = math.prod(self.grid), full_positions.dtype
+        prefix_positions, patch_positions = full_positions[..., :-patch_count, :], full_positions[..., -patch_count:, :]
         # Interpolating one-hot images gives the interpolation as a matrix. A matrix product has a deterministic
         # backward pass on a GPU, and F.interpolate does not.
-        one_hot = torch.eye(patches, device=full_positions.device).view(1, patches, *self.grid)
-        resampling = F.interpolate(one_hot, grid, mode="bicubic", antialias=True).view(patches, -1).T
-        resampled = resampling.to(dtype) @ full_positions[..., -patches:, :]
-        return torch.cat([full_positions[..., :-patches, :], resampled.to(dtype)], dim=-2)
+        one_hot = torch.eye(patch_count, device=full_positions.device).view(1, patch_count, *self.grid)
+        resampling = F.interpolate(one_hot, grid, mode="bicubic", antialias=True).view(patch_count, -1).T
+        resampled = resampling.to(dtype) @ patch_positions
+        return torch.cat([prefix_positions, resampled.to(dtype)], dim=-2)
 
 
 def patch_grid(visual: Any) -> PatchGrid | None:
     """Returns the grid of open_clip's or timm's plain ViT, or None for any other tower."""
     if type(visual) is VisionTransformer:
-        return PatchGrid(tuple(visual.patch_size), tuple(visual.grid_size), prefix_tokens=1)
+        return PatchGrid(tuple(visual.patch_size), tuple(visual.grid_size), prefix_token_count=1)
     trunk: Any = getattr(visual, "trunk", None)
     is_plain = type(trunk) is TimmViT and type(trunk.patch_embed) is PatchEmbed and trunk.pos_embed is not None
     if not is_plain:
@@ -69,7 +70,7 @@ def resample_positions_to_input(visual: Any, grid: PatchGrid) -> None:
     """Adds hooks that give the library's own forward pass position embeddings that fit each input's size."""
     if type(visual) is VisionTransformer:
         vit, parameter_name, first_layer = visual, "positional_embedding", visual.conv1
-    elif visual.trunk.dynamic_img_size:
+    elif visual.trunk.dynamic_img_size:  # timm then resamples them itself
         return
     else:
         vit, parameter_name, first_layer = visual.trunk, "pos_embed", visual.trunk.patch_embed
@@ -79,7 +80,7 @@ def resample_positions_to_input(visual: Any, grid: PatchGrid) -> None:
     # parameter of the same name.
     def shadow_positions(layer: nn.Module, inputs: tuple[Tensor]) -> None:
         _, _, height, width = inputs[0].shape
-        vars(vit)[parameter_name] = grid.positions(vit._parameters[parameter_name], (height, width))
+        vars(vit)[parameter_name] = grid.position_embeddings(vit._parameters[parameter_name], (height, width))
 
     def remove_shadow(*_: object) -> None:
         vars(vit).pop(parameter_name, None)

@@ -1,4 +1,7 @@
-"""Text towers. Each says how much of a caption's padding can be cut without changing its embedding."""
+"""Text towers. Each says how much of a caption's padding can be cut without changing its embedding.
+
+A head is a new projection on top of a frozen tower, and stored features are that tower's outputs, computed beforehand.
+"""
 
 from typing import Any
 
@@ -17,7 +20,7 @@ class TextTower(Tower):
     """A text encoder. It takes rows of token ids, padded at the end."""
 
     takes_ragged = False
-    """Whether `forward` accepts a `Ragged` chunk, which it packs."""
+    """Whether `forward` accepts a `Ragged`, whose captions it lays end to end, without their padding."""
 
     def lengths(self, tokens: Tensor) -> Tensor:
         """Returns how many leading tokens of each caption affect its embedding. By default, all do."""
@@ -36,29 +39,32 @@ class TextTower(Tower):
         return pooled if self.text_projection is None else pooled @ self.text_projection
 
 
-def _end_position(tokens: Tensor, pooling: str, end_token: int | None) -> Tensor:
+def _end_positions(tokens: Tensor, pooling: str, end_token_id: int | None) -> Tensor:
     """Returns the position of each caption's end token. `pooling` is open_clip's `pool_type`.
 
-    Under "argmax" that is the highest token of the row, and otherwise the first `end_token`.
+    Under "argmax" that is the highest token of the row, and otherwise the first `end_token_id`.
     """
     # Token 0 is a real token as well as the padding, so only the end token tells a caption's length.
     if pooling == "argmax":
         return tokens.argmax(1)
-    return (tokens == (end_token or 0)).int().argmax(1)
+    is_end = tokens == (end_token_id or 0)
+    return is_end.int().argmax(1)  # argmax gives the first of equal values
 
 
 class CausalText(TextTower):
     """A causal tower that is pooled at the end token, so that no later token affects the embedding."""
 
-    def __init__(self, source: Any, pooling: str, end_token: int | None) -> None:
+    def __init__(self, source: Any, pooling: str, end_token_id: int | None) -> None:
+        """`source` is the open_clip module that holds the tower's layers, and `pooling` is its `pool_type`."""
         super().__init__()
         self._share_modules(source)
-        self.pooling, self.end_token = pooling, end_token
+        self.pooling, self.end_token_id = pooling, end_token_id
         self.takes_ragged = has_plain_blocks(source.transformer)
-        self.stack = Stack(source.transformer, causal=True) if self.takes_ragged else source.transformer
+        self.stack = Stack(source.transformer, is_causal=True) if self.takes_ragged else source.transformer
+        """The blocks: dsclip's faster `Stack` where that computes the same, and otherwise open_clip's transformer."""
 
     def lengths(self, tokens: Tensor) -> Tensor:
-        return _end_position(tokens, self.pooling, self.end_token) + 1
+        return _end_positions(tokens, self.pooling, self.end_token_id) + 1
 
     def set_checkpointing(self, block_fraction: float) -> None:
         if isinstance(self.stack, Stack):
@@ -67,17 +73,19 @@ class CausalText(TextTower):
             self.stack.set_grad_checkpointing(block_fraction > 0)
 
     def forward(self, chunk: Tensor | Ragged) -> Tensor:
+        """Returns each caption's projected output at its end token. A `Ragged` is run without its padding."""
         tokens = chunk.tokens if isinstance(chunk, Ragged) else chunk
         length = tokens.shape[1]
-        end_positions = _end_position(tokens, self.pooling, self.end_token)
+        end_positions = _end_positions(tokens, self.pooling, self.end_token_id)
         x = self.token_embedding(tokens) + self.positional_embedding[:length]
         if isinstance(self.stack, Stack):
-            layout = PackedLayout(chunk, end_positions + 1) if isinstance(chunk, Ragged) else PADDED
-            x = self.stack(layout.unpad(x), end_positions, layout)
+            layout = PackedLayout(chunk, lengths=end_positions + 1) if isinstance(chunk, Ragged) else PADDED
+            end_outputs = self.stack(layout.unpad(x), end_positions, layout)
         else:
             causal_mask = x.new_full((length, length), -torch.inf).triu(1)
-            x = PADDED.pick(self.stack(x, attn_mask=causal_mask), end_positions)
-        return self._project(x[:, 0])
+            all_outputs = self.stack(x, attn_mask=causal_mask)
+            end_outputs = PADDED.pick(all_outputs, end_positions)
+        return self._project(end_outputs[:, 0])  # they are rows x 1 x width, with only the end position left
 
 
 class UnmaskedText(TextTower):
@@ -86,7 +94,7 @@ class UnmaskedText(TextTower):
     def __init__(self, text: Any) -> None:
         super().__init__()
         self._share_modules(text)
-        self.stack = Stack(text.transformer, causal=False)
+        self.stack = Stack(text.transformer, is_causal=False)
 
     @staticmethod
     def supports(text: Any) -> bool:
@@ -100,7 +108,8 @@ class UnmaskedText(TextTower):
     def forward(self, tokens: Tensor) -> Tensor:
         last_positions = tokens.new_full((len(tokens),), tokens.shape[1] - 1)
         x = self.token_embedding(tokens) + self.positional_embedding
-        return self._project(self.stack(x, last_positions)[:, 0])
+        last_outputs = self.stack(x, last_positions)  # rows x 1 x width, with only the last position left
+        return self._project(last_outputs[:, 0])
 
 
 def _masked_padding_id(text: Any) -> int | None:
@@ -121,8 +130,8 @@ class StockText(TextTower):
         super().__init__()
         self.text = text
         self.masked_padding_id = _masked_padding_id(text)
-        self._constants = ConstantBuffers(text)
-        self._checkpointing = False
+        self._constant_buffers = ConstantBuffers(text)
+        self._is_checkpointing = False
 
     def lengths(self, tokens: Tensor) -> Tensor:
         if self.masked_padding_id is None:
@@ -130,17 +139,17 @@ class StockText(TextTower):
         is_needed = tokens != self.masked_padding_id
         if getattr(self.text, "pool_type", "first") != "first":
             # The pooled position is needed even if it holds the padding token.
-            end_positions = _end_position(tokens, self.text.pool_type, self.text.eos_id)
+            end_positions = _end_positions(tokens, self.text.pool_type, self.text.eos_id)
             is_needed[torch.arange(len(tokens)), end_positions] = True
-        trailing_padding = is_needed.flip(1).int().argmax(1)
+        trailing_padding = is_needed.flip(1).int().argmax(1)  # how far from the end the last needed token is
         return tokens.shape[1] - trailing_padding
 
     def set_checkpointing(self, block_fraction: float) -> None:
         """Checkpoints all blocks if the fraction is above 0, and otherwise none."""
         enable = block_fraction > 0
-        if enable == self._checkpointing or self.head_dropout is not None:  # a frozen tower builds no graph
+        if enable == self._is_checkpointing or self.trains_only_head:  # a frozen tower builds no graph
             return
-        self._checkpointing = enable
+        self._is_checkpointing = enable
         self.text.set_grad_checkpointing(enable)
         if isinstance(self.text, HFTextEncoder) and not enable:
             # transformers leaves this on, and layers that do not train would go on building a graph.
@@ -154,15 +163,14 @@ class StockText(TextTower):
         """Returns the embeddings of tokens or, after `freeze_below_head`, of stored features."""
         if isinstance(inputs, StoredFeatures):
             return self._apply_head(self.text.proj, inputs.values)
-        self._constants.cast(next(self.parameters()).dtype)
-        if self.head_dropout is not None:
-            mask = (
-                torch.ones_like(inputs) if self.masked_padding_id is None else (inputs != self.masked_padding_id).long()
-            )
+        self._constant_buffers.cast(next(self.parameters()).dtype)
+        if self.trains_only_head:
+            padding_id = self.masked_padding_id
+            mask = torch.ones_like(inputs) if padding_id is None else (inputs != padding_id).long()
             hidden_states = self.text.transformer(input_ids=inputs, attention_mask=mask)
             return self._apply_head(self.text.proj, self.text.pooler(hidden_states, mask))
         output = self.text(inputs)
-        return output[0] if isinstance(output, tuple) else output
+        return output[0] if isinstance(output, tuple) else output  # a tuple is (pooled, tokens)
 
 
 class StockInlineText(TextTower):

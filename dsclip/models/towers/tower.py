@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 # Rotary and Fourier positions are computed in fp32 on purpose, and their users cast the result.
-_KEEPS_FP32 = re.compile(r"rotary|rope|fourier|freq", re.IGNORECASE)
+_FP32_BUFFER_NAME = re.compile(r"rotary|rope|fourier|freq", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,12 @@ class Tower(nn.Module):
     """One encoder. Its parameters are those of the model that it was made from."""
 
     head_dropout: float | None = None
-    """The dropout before the head, if only the head trains. A head is a new projection on top of a frozen tower."""
+    """The dropout before the head, a new projection on top of a frozen tower. None until `freeze_below_head`."""
+
+    @property
+    def trains_only_head(self) -> bool:
+        """Whether `freeze_below_head` has been called."""
+        return self.head_dropout is not None
 
     def set_checkpointing(self, block_fraction: float) -> None:
         """Sets the fraction of the blocks whose activations are recomputed in the backward pass. 0 means none."""
@@ -56,7 +61,8 @@ def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
     """
     children = list(module.children())
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    if is_list and len(set(map(type, children))) == 1 and _is_block(children[0]):
+    are_of_one_class = len(set(map(type, children))) == 1
+    if is_list and are_of_one_class and _is_block(children[0]):
         return children
     return [block for child in children for block in _repeated_blocks(child)]
 
@@ -65,7 +71,8 @@ def _is_block(module: nn.Module) -> bool:
     """Whether a module can be one block: it has layers inside it, and is not itself a group of blocks."""
     # timm calls a group of blocks a stage, and keeps them in a list or under `blocks`.
     is_stage = isinstance(module, nn.Sequential) or hasattr(module, "blocks")
-    return not is_stage and any(True for _ in module.children())
+    has_layers = bool(list(module.children()))
+    return has_layers and not is_stage
 
 
 class ConstantBuffers:
@@ -80,7 +87,7 @@ class ConstantBuffers:
             for module in tower.modules()
             if not isinstance(module, _NormBase)  # running statistics stay in fp32
             for name, buffer in module.named_buffers(recurse=False)
-            if buffer.is_floating_point() and not _KEEPS_FP32.search(f"{type(module).__name__}.{name}")
+            if buffer.is_floating_point() and not _FP32_BUFFER_NAME.search(f"{type(module).__name__}.{name}")
         ]
 
     def cast(self, dtype: torch.dtype) -> None:

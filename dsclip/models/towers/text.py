@@ -61,7 +61,7 @@ class CausalText(TextTower):
         self.pooling, self.end_token_id = pooling, end_token_id
         self.takes_ragged = has_plain_blocks(source.transformer)
         self.stack = Stack(source.transformer, is_causal=True) if self.takes_ragged else source.transformer
-        """The blocks: dsclip's faster `Stack` where that computes the same, and otherwise open_clip's transformer."""
+        """The blocks: dsclip's faster `Stack` where that computes the same, or else open_clip's transformer."""
 
     def lengths(self, tokens: Tensor) -> Tensor:
         return _end_positions(tokens, self.pooling, self.end_token_id) + 1

@@ -10,6 +10,7 @@ from PIL import Image
 from dsclip.cli import suspects
 from dsclip.cli.options import CheckConfig
 from dsclip.config import EvalConfig
+from dsclip.config.values import with_flags
 from dsclip.data.find.dataset import Dataset, describe_reading
 from dsclip.data.find.train_eval import count_copies, open_train_eval_data
 from dsclip.data.load.bad_samples import find_bad_cluster, too_many_bad
@@ -21,7 +22,8 @@ from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import cores_per_rank
 from dsclip.errors import require
-from dsclip.models.loading.load import load_model, load_trained_model
+from dsclip.models.loading.context_length import resolve_context_length
+from dsclip.models.loading.load import describe_model, load_model, load_trained_model
 from dsclip.models.model import Model
 from dsclip.report import sheet
 from dsclip.storage import run_folder
@@ -201,9 +203,15 @@ def run(config: CheckConfig) -> dict[str, Any]:
     data, out = config.data, Path(config.out).expanduser()
     require(data.train or data.val, "No data was given. Name some: dsclip check SOURCE")
     require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
-    model = load_model(config.model, with_weights=False)
-    datasets = open_train_eval_data(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=model.pixel_range)
+    blueprint = describe_model(config.model)
+    datasets = open_train_eval_data(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=blueprint.pixel_range)
     training, validation = datasets.training, datasets.validation
+    context_length = (
+        resolve_context_length(config.model, training, blueprint) if training else config.model.context_length
+    )
+    model = load_model(
+        with_flags(config.model, {"context_length": context_length}), with_weights=False, blueprint=blueprint
+    )
     out.mkdir(parents=True, exist_ok=True)
     if training and not training.has_images:
         return _check_sentences(training, model, data.max_bad_share, out)

@@ -14,10 +14,12 @@ import torch
 from dsclip.cli.options import PlanConfig
 from dsclip.config import TrainConfig, sizing
 from dsclip.config.model import DEFAULT_MODEL
-from dsclip.config.values import flatten_dict
+from dsclip.config.values import flatten_dict, with_flags
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.train_eval import open_for_training
+from dsclip.data.load.caption_sample import sample_captions
 from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.truncation import Truncation, tokenize
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
 from dsclip.engine.json.batch_sizes import MICRO_BATCH_KEY, leaves_batch_open
@@ -30,6 +32,9 @@ from dsclip.memory.cost import run_cost, show_costs
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.forecast import estimated_forecast, measured_forecast
 from dsclip.memory.layouts import Plan, layouts, ranked_plans
+from dsclip.models.loading.blueprint import Blueprint
+from dsclip.models.loading.context_length import resolve_context_length
+from dsclip.models.loading.load import describe_model
 from dsclip.models.loading.starting_model import default_schedule, starting_model
 from dsclip.models.model import Model, Origin
 from dsclip.step.workload import Workload
@@ -107,21 +112,26 @@ def _require_safe_to_overwrite(config: PlanConfig, path: Path) -> None:
     require(not is_input, f"{path} is also --ds_config. Choose another --out.")
 
 
-def _open_training_data(config: PlanConfig, model: Model) -> Dataset | None:
+def _open_training_data(config: PlanConfig, blueprint: Blueprint) -> Dataset | None:
     """Returns the training data, or None if it cannot be read here. A plan may be for another machine."""
     if not config.data.train and not config.measure:
         return None
     try:
-        training = open_for_training(config.data, config.eval, Comm(), model.pixel_range).training
+        return open_for_training(config.data, config.eval, Comm(), blueprint.pixel_range).training
     except (UserError, OSError) as error:
         if config.measure:
             raise
         notice(f"The samples are not counted, since the data cannot be read here. {error}")
         return None
-    assert training
+
+
+def _report_data_problems(config: PlanConfig, model: Model, training: Dataset) -> None:
+    """Says if training would stop because nothing can be learnt, or would cut captions."""
     if cause := why_nothing_is_learnt(training, model.tokenizer, needs_negatives=not config.distill.teacher):
         notice(f"Training would stop. {cause}")
-    return training
+    captions = sample_captions(training)
+    _, cut_count = tokenize(model.tokenizer, captions)
+    Truncation(cut_count, len(captions), "sampled captions, as training will", model.context_length).notify()
 
 
 def _launcher(config: PlanConfig) -> list[str]:
@@ -192,8 +202,18 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if config.out:
         _require_safe_to_overwrite(config, Path(config.out))
 
-    model = starting_model(config, with_weights=False)
-    data = _open_training_data(config, model)
+    blueprint = describe_model(config.model)
+    data = _open_training_data(config, blueprint)
+    if data:
+        config = with_flags(config, {"model.context_length": resolve_context_length(config.model, data, blueprint)})
+    require(
+        config.model.context_length != "auto",
+        "The memory depends on the context, and auto takes that from the captions.\n"
+        "Give --data.train, or a number for --model.context_length.",
+    )
+    model = starting_model(config, with_weights=False, blueprint=blueprint)
+    if data:
+        _report_data_problems(config, model, data)
     samples = len(data) if data and config.data.train else 0
     data_sized_batch = None
     if samples and model.is_pretrained:

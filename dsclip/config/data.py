@@ -75,6 +75,9 @@ class DataConfig:
     label: str | None = None
     """The column, or the field of a sample's JSON, that holds a class label; or folder, for the image's folder.
     Default: labels are read where a source has no captions."""
+    short_captions: float = 0.0
+    """The fraction of training pairs whose caption is shortened to some of its sentences, drawn at random. It keeps
+    short queries good while a model trains on long captions."""
 
     source_text: str | None = None
     """Teach --model.text_tower other languages from tables of sentences, with no images. This is the column that has
@@ -107,7 +110,7 @@ class DataConfig:
         require_at_least(0, "data.", self, "workers", "max_bad_share")
         require_at_least(1, "data.", self, "window", "max_negatives")
         require_at_least(0.1, "data.", self, "timeout")
-        require_fraction("data.", self, "val_fraction", "color_jitter")
+        require_fraction("data.", self, "val_fraction", "color_jitter", "short_captions")
         require(self.crop_scale is None or 0 < self.crop_scale <= 1, "--data.crop_scale must be above 0 and at most 1.")
         require(
             self.augment or not (self.flip or self.color_jitter or self.crop_scale not in (None, 1)),

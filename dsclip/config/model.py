@@ -32,8 +32,9 @@ class ModelConfig:
     """A pretrained Hugging Face encoder to use as the text tower. A pretrained CLIP keeps its image tower."""
     image_size: int | None = None
     """Side of the model's input in pixels. Default: the model's own."""
-    context_length: int | None = None
-    """Tokens in a caption. Default: the model's own."""
+    context_length: int | Literal["auto"] | None = None
+    """Tokens in a caption. With auto, training lengthens the context until 99% of its captions fit, to at most 512.
+    Default: the model's own."""
     patch_dropout: float | None = None
     """Fraction of image patches to drop in training. Default: the model's own."""
     lock_image: bool = fixed(False)
@@ -60,7 +61,9 @@ class ModelConfig:
         return self.lock_image and self.lock_text and not (self.unlocked_image_layers or self.unlocked_text_layers)
 
     def __post_init__(self) -> None:
-        require_at_least(1, "model.", self, "image_size", "context_length")
+        require_at_least(1, "model.", self, "image_size")
+        if self.context_length != "auto":
+            require_at_least(1, "model.", self, "context_length")
         require_at_least(0, "model.", self, "unlocked_image_layers", "unlocked_text_layers")
         require_fraction("model.", self, "patch_dropout", "head_dropout")
         for side in ("image", "text"):

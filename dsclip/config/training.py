@@ -210,6 +210,7 @@ class TrainConfig:
             "--optim.image_lr": self.optim.image_lr,
             "--small_images.size": self.small_images.size,
             "--data.negatives": self.data.negatives_per_pair,
+            "--data.short_captions": self.data.short_captions,
             "--queue.size": self.queue.size,
             "--temperature.start": self.temperature.start,
             "--filter.share or --filter.threshold": self.filter.is_on,
@@ -236,6 +237,11 @@ class TrainConfig:
         if self.data.has_sentences:
             self._require_language_flags()
         require(self.distill.teacher or not self.filter.teacher, "--filter.teacher needs a --distill.teacher.")
+        require(
+            not (self.data.short_captions and self.distill.teacher and self.distill.weight),
+            "A teacher embeds only the whole captions, so it cannot teach shortened ones.\n"
+            "Set --data.short_captions 0, or remove --distill.teacher.",
+        )
         require(
             self.step.cache or not self.data.negatives_per_pair,
             "Hard negatives join the candidates of the whole batch, which needs --step.cache true.",

@@ -9,6 +9,7 @@ import torch
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.sample import BadSample
+from dsclip.data.truncation import Truncation, tokenize
 from dsclip.embeddings.embedder import Embedder
 from dsclip.evaluate.ranking import chance_of_hit, hit_rates
 from dsclip.evaluate.scores import CHANCE_SUFFIX, DEPTHS, TRANSLATION_RECALL_NAMES, Scores, combine_sources
@@ -30,6 +31,9 @@ class TranslationRetrieval:
                         translations += [(number, text) for text in dataset.read(number).captions]
                 require_scorable(source, len(source) - len(dict(translations)), max_bad_share)
                 self._translations[source.name] = translations
+        texts = [text for translations in self._translations.values() for _, text in translations]
+        _, cut_count = tokenize(tokenizer, texts)
+        Truncation(cut_count, len(texts), "held-out translations", tokenizer.context_length).notify()
 
     def __call__(self, embedder: Embedder) -> Scores:
         """Returns the scores of all sources. Every rank must call it."""

@@ -16,14 +16,17 @@ from dsclip.data.find.train_eval import (
     with_synthetic_fallback,
 )
 from dsclip.data.load.bad_samples import require_scorable
+from dsclip.data.load.caption_sample import sample_captions
 from dsclip.data.load.learnable import why_nothing_is_learnt
 from dsclip.data.read.python_data import PythonData
+from dsclip.data.short_captions import split_sentences
 from dsclip.dist.comm import Comm
 from dsclip.engine.json.batch_sizes import leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import require
+from dsclip.models.loading.context_length import resolve_context_length
 from dsclip.models.loading.load import describe_model
 from dsclip.models.loading.starting_model import (
     counts_equal_captions,
@@ -92,6 +95,9 @@ class RunSpec:
         datasets, overlap = _with_scored_images(datasets, config.data, out, earlier, comm)
         training = datasets.training
         assert training
+        if config.model.context_length == "auto":
+            length = comm.on_first_rank("context", lambda: resolve_context_length(config.model, training, blueprint))
+            config = with_flags(config, {"model.context_length": length})
         model = starting_model(config, pinned_settings=earlier.pinned_settings.get("model"), blueprint=blueprint)
         model.set_pixel_range(training.pixel_range())
 
@@ -120,6 +126,8 @@ class RunSpec:
             if epochs > 1 and isinstance(config.data.train, PythonData):
                 comm.on_first_rank("random transform", config.data.train.require_no_random_transform)
             comm.on_first_rank("learnable", lambda: _require_learnable(config, settings, model, training))
+            if config.data.short_captions:
+                comm.on_first_rank("short captions", lambda: _warn_if_captions_cannot_be_shortened(training))
 
         base_identity = Identity.of(config, settings, model, training, rule)
         adjustable = base_identity.adjustable | {"augment=": parts.augment and name_of(parts.augment)}
@@ -190,6 +198,17 @@ def _require_learnable(config: TrainConfig, settings: Settings, model: Model, tr
     require(not cause, cause)
 
 
+def _warn_if_captions_cannot_be_shortened(training: Dataset) -> None:
+    """Warns if most captions are a single sentence, as lists of tags are."""
+    captions = sample_captions(training)
+    single_sentences = sum(len(split_sentences(caption)) < 2 for caption in captions)
+    if 2 * single_sentences > len(captions):
+        notice(
+            f"--data.short_captions draws whole sentences, and {single_sentences / len(captions):.0%} of the captions "
+            "have only one, so they stay as they are. If they are long, give each image a short caption as well."
+        )
+
+
 def _resumed_with(earlier: Identity, config: TrainConfig) -> TrainConfig:
     """Returns the config with the earlier run's pinned flags, and its values for the flags that are left unset.
 
@@ -202,6 +221,8 @@ def _resumed_with(earlier: Identity, config: TrainConfig) -> TrainConfig:
     inherited_flags = {
         name: earlier.adjustable.get(f"--{name}") for name in inherited_names if current_flags[name] is None
     }
+    if config.model.context_length == "auto" and not earlier.is_empty:
+        inherited_flags["model.context_length"] = earlier.adjustable.get("--model.context_length")
     pinned_flags = earlier.pinned_settings.get("flags", {})
     defaults = {name: flag.default for name, flag in flag_fields(config)}
     for flag in pinned_flags:

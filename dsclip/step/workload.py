@@ -229,6 +229,8 @@ def _precomputed_sides(config: TrainConfig, model: Model, trained_sides: tuple[s
             "With --data.augment false it runs once over the data, and later epochs are much faster."
         )
         frozen.remove("image")
+    if "text" in frozen and config.data.short_captions:  # a store has only the whole captions
+        frozen.remove("text")
     return tuple(frozen)
 
 

@@ -22,6 +22,7 @@ from dsclip.config import (
     TemperatureConfig,
     TrainConfig,
 )
+from dsclip.config.values import with_flags
 from dsclip.data.find.train_eval import open_for_training
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
@@ -34,6 +35,8 @@ from dsclip.engine.optim import muon
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.errors import UserError, first_line
+from dsclip.models.loading.context_length import resolve_context_length
+from dsclip.models.loading.load import describe_model
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.models.model import Model, Weights
 from dsclip.step.assemble import assemble, matmul_precision
@@ -288,10 +291,12 @@ def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: 
 def compare_with_plain_pytorch(config: TrainConfig, pairs: int, comm: Comm) -> dict[str, Any]:
     """Runs the comparison with `pairs` on each rank. Rank 0 prints the errors, and returns them for --json."""
     config, settings = _shrink_run(config.with_default_model(), pairs, comm)
-    model = starting_model(config)
+    blueprint = describe_model(config.model)
     training_data = dataclasses.replace(config.data, val=None)
-    dataset = open_for_training(training_data, EvalConfig(), comm, model.pixel_range).training
+    dataset = open_for_training(training_data, EvalConfig(), comm, blueprint.pixel_range).training
     assert dataset
+    config = with_flags(config, {"model.context_length": resolve_context_length(config.model, dataset, blueprint)})
+    model = starting_model(config, blueprint=blueprint)
     reader = TrainingReader.of(config, dataset, model.preprocess, model.tokenizer)
     with closing(Loader(reader, settings.batch, workers=0)) as loader:
         try:

@@ -19,6 +19,7 @@ from dsclip.data.load.copy_filter import CopyFilter
 from dsclip.data.load.prefetch import Prefetcher
 from dsclip.data.same_picture import SMALLEST_SIDE, thumbnail
 from dsclip.data.sample import BadSample, Sample, describe_fault
+from dsclip.data.short_captions import shorten
 from dsclip.data.transform import Transform
 from dsclip.data.truncation import tokenize
 from dsclip.errors import UserError
@@ -95,13 +96,23 @@ class TrainingReader:
     max_negatives: int = 0
     size_at: Callable[[int], tuple[int, int]] | None = None
     """Returns the height and width of the image at a position, for runs in which the size varies."""
+    short_captions: float = 0.0
+    """The fraction of captions to shorten."""
 
     @classmethod
     def of(cls, config: TrainConfig, dataset: Dataset, preprocess: dict[str, Any], tokenizer: Any) -> "TrainingReader":
         """Returns the reader that the flags ask for, for a model with this preprocessing and tokenizer."""
         data = config.data
         transform = Transform.of(preprocess).with_augmentation(data, config.model)
-        return cls(dataset, transform, tokenizer, config.seed, data.augment, max_negatives=data.negatives_per_pair)
+        return cls(
+            dataset,
+            transform,
+            tokenizer,
+            config.seed,
+            data.augment,
+            max_negatives=data.negatives_per_pair,
+            short_captions=data.short_captions,
+        )
 
     def __post_init__(self) -> None:
         self._thumbnails = next((store.thumbnails for store in self.stores if store.thumbnails is not None), None)
@@ -206,8 +217,13 @@ class TrainingReader:
         """Draws the sample's caption and hard negatives, and appends them to the piece with the sample's ids."""
         caption_number = int(rng.random() * len(sample.captions))
         piece.caption_numbers.append(caption_number)
-        piece.captions.append(sample.captions[caption_number])
+        caption = sample.captions[caption_number]
+        if self.short_captions and rng.random() < self.short_captions:
+            caption = shorten(caption, rng)
+        piece.captions.append(caption)
         negatives = [text for text in dict.fromkeys(sample.negatives) if text not in sample.captions]
+        if caption not in sample.captions:
+            negatives = []  # they are wrong versions of the whole caption, which its length alone would tell apart
         negative_count = min(len(negatives), self.max_negatives)
         piece.negative_counts.append(negative_count)
         piece.negatives += rng.sample(negatives, negative_count)

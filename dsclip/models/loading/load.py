@@ -57,6 +57,8 @@ def build_model(
     Without weights, the model is on the meta device. If it has no logit bias and `logit_bias` is given, it gets one.
     """
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the data loader forks this process
+    if config.context_length == "auto":  # a command with training data has replaced it by now
+        config = dataclasses.replace(config, context_length=None)
     if model := blueprint.built:  # it always has its weights, since a user's code may fail on the meta device
         if model.logit_bias is None and logit_bias is not None:
             model.clip.logit_bias = torch.nn.Parameter(torch.tensor(float(logit_bias)))

@@ -33,7 +33,7 @@ class ModelConfig:
     image_size: int | None = None
     """Side of the model's input in pixels. Default: the model's own."""
     context_length: int | Literal["auto"] | None = None
-    """Tokens in a caption. With auto, training lengthens the context until 99% of its captions fit, to at most 512.
+    """Tokens in a caption. With auto, training lengthens the context until 99 in 100 captions fit, to at most 512.
     Default: the model's own."""
     patch_dropout: float | None = None
     """Fraction of image patches to drop in training. Default: the model's own."""

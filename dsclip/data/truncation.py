@@ -28,7 +28,7 @@ def tokenize(tokenizer: Any, texts: Sequence[str]) -> tuple[np.ndarray, int]:
     # Only a text that reaches the last few positions can have been cut, so no other is tokenized twice.
     last_few = slice(-1 - _MOST_CLOSING_TOKENS, None)
     reaches_end = (tokens[:, last_few] != empty_row[last_few]).any(axis=1)
-    candidates = [texts[row] for row in np.flatnonzero(reaches_end)]
+    candidates = [texts[row] for row in np.flatnonzero(reaches_end).tolist()]
     if not candidates:
         return tokens, 0
     if hasattr(tokenizer, "encode"):

@@ -150,8 +150,10 @@ class StoreWriter:
         if self._merges_captions:
             arrays["distinct_ids"], first_indices = np.unique(caption_ids, return_index=True)
             arrays |= {"texts": arrays["texts"][first_indices], "caption_ids": caption_ids}
+        if truncated_captions:
+            arrays["truncated"] = truncated_captions
         with atomic_write(self._piece_paths[index]) as draft, draft.open("wb") as file:
-            np.savez(file, checksums=checksums, caption_counts=caption_counts, truncated=truncated_captions, **arrays)
+            np.savez(file, checksums=checksums, caption_counts=caption_counts, **arrays)
 
     def finish(self) -> None:
         """Joins the pieces into whole arrays, unless another run that fills the same folder has done so."""
@@ -182,7 +184,7 @@ class StoreWriter:
         return rows, (part[mask] for part, mask in zip(self._from_each_piece("texts"), masks, strict=True))
 
     def _count_truncated_captions(self) -> int:
-        """Returns the sum of the pieces' counts. A piece from an older release has none."""
+        """Returns the sum of the pieces' counts. A piece has one only if it cut a caption."""
         total = 0
         for path in self._piece_paths:
             with np.load(path) as piece:

@@ -5,7 +5,6 @@ works, or two do, it stops, and suggests only options that it has tried.
 """
 
 import itertools
-import re
 import uuid
 from collections import Counter
 from collections.abc import Sequence
@@ -16,14 +15,15 @@ from pathlib import Path
 
 from dsclip.config import DataConfig
 from dsclip.config.values import OneOrMany, as_list
-from dsclip.data.find import probing, split_checks
+from dsclip.data.find import probing, source_checks, split_checks
 from dsclip.data.find.assembly import Assembly
 from dsclip.data.find.classes import Classes, ClassFinder, LabelledPart
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.mentions import MIN_IMAGES
 from dsclip.data.find.requests import SourceRequest, absolute, requests_for, short_names
+from dsclip.data.find.source_checks import SHOWN_REASONS
 from dsclip.data.find.suggestions import advice, working_values
-from dsclip.data.part import ALSO_TRAINED_ON, AmbiguousSource, Leftovers, NotData, Options, Part
+from dsclip.data.part import ALSO_TRAINED_ON, AmbiguousSource, NotData, Options, Part
 from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import caption_files, pairing, splits
 from dsclip.data.read.cache import Cache
@@ -38,11 +38,8 @@ from dsclip.utils.console import notice
 from dsclip.utils.redaction import public_name
 from dsclip.utils.units import pluralize
 
-SHOWN_REASONS = 8
-MIN_UNDECODABLE_IMAGES = 10
 MAX_PARTS_EXCLUDED_AS_NAMES = 24
 """A source's own tables are not searched for class names. Only this many of its parts are looked at for that."""
-_NUMBER = re.compile(r"[\W\d_]+(e-?\d+)?")
 _CLASS_NAME_FILE_ENDINGS = (".txt", ".json", ".csv", ".tsv", ".names")
 
 
@@ -97,7 +94,7 @@ class Resolver:
                 sources.append(replace(source, name=name, parts=parts))
                 self._print_notices(sources[-1], request)
         if self.purpose is Purpose.TRAINING:
-            _require_one_pixel_range(sources)
+            source_checks.require_one_pixel_range(sources)
         return Dataset(sources, self.config.window, Cache(self.config).retained_bytes)
 
     def _resolve(self, request: SourceRequest) -> SourceSpec:
@@ -153,10 +150,14 @@ class Resolver:
         texts = [" ".join(sample.captions) for sample in probing.probe_samples(source.parts)]
         by_labels = [{"labels": "true"}, {"label": FOLDER}]
         suggestions = [*by_labels, {"labels": "false"}]
-        if source.parts[0].kind != Shard.kind and _are_mostly_numbers(texts):  # a shard's text is meant as a caption
+        if source.parts[0].kind != Shard.kind and source_checks.are_mostly_numbers(
+            texts
+        ):  # a shard's text is meant as a caption
             message = f'The captions of {request.value} would hardly hold words, such as "{texts[0][:40]}".'
             raise AmbiguousSource(message, suggestions)
-        is_doubtful = _look_like_labels(texts) or _count_without_text(source.leftovers) > len(source)
+        is_doubtful = source_checks.look_like_labels(texts) or source_checks.count_without_text(source.leftovers) > len(
+            source
+        )
         if is_doubtful and any(working_values(request, by_labels, self._resolve_on_this_rank)):
             raise AmbiguousSource(f"{request.value} can be read by its class labels or by its captions.", suggestions)
 
@@ -202,8 +203,8 @@ class Resolver:
             part.select_splits(chosen_splits, assembly.leftovers)
         parts = sorted((part for part in all_parts if part.count), key=lambda part: part.kind)
         if not parts:
-            raise _no_samples_error(request, assembly, set(split_sizes) - {""})
-        _require_few_undecodable(request, assembly.leftovers, counts.total(), self.config.max_bad_share)
+            raise source_checks.no_samples_error(request, assembly, set(split_sizes) - {""})
+        source_checks.require_few_undecodable(request, assembly.leftovers, counts.total(), self.config.max_bad_share)
 
         classes = None
         try:
@@ -259,7 +260,10 @@ class Resolver:
         is_training = self.purpose is Purpose.TRAINING
         opposite_splits = set(splits.HELD_OUT) if is_training else {"train"}
         first_split, last_split = min(chosen_counts), max(chosen_counts)
-        if chosen_counts.keys() <= opposite_splits and _count_without_text(assembly.leftovers) >= MIN_IMAGES:
+        if (
+            chosen_counts.keys() <= opposite_splits
+            and source_checks.count_without_text(assembly.leftovers) >= MIN_IMAGES
+        ):
             message = f"In {request.value}, only the {first_split} split has captions or labels that can be read."
             raise NotData(message, [{"split": first_split}])
         if len(present_splits) > 1:
@@ -365,19 +369,6 @@ class Resolver:
             notice(f"{request.value} holds samples of several kinds, and all are read: {examples}.")
 
 
-def _are_mostly_numbers(texts: list[str]) -> bool:
-    """Returns whether over three quarters of the texts' words are numbers or punctuation, as in files of boxes."""
-    words = " ".join(texts).split()
-    real_word_count = sum(not _NUMBER.fullmatch(word) for word in words)
-    return 4 * real_word_count < len(words)
-
-
-def _look_like_labels(texts: list[str]) -> bool:
-    """Returns whether the texts have at most two words each, and repeat as class names do. Too few show nothing."""
-    repeat_often = 2 * len(set(texts)) <= len(texts)
-    return len(texts) >= 8 and repeat_often and all(len(text.split()) <= 2 for text in texts)
-
-
 def _count_by_split(parts: list[Part]) -> Counter[str]:
     """Returns the number of samples in each split of these surveyed parts."""
     counts: Counter[str] = Counter()
@@ -385,59 +376,6 @@ def _count_by_split(parts: list[Part]) -> Counter[str]:
         for split, count in part.survey_result.samples.items():
             counts[split or part.split] += count
     return counts
-
-
-def _count_without_text(leftovers: Leftovers) -> int:
-    """Returns how many images were left out for lack of a caption or a label."""
-    reasons = (pairing.NO_CAPTION, pairing.NO_LABEL)
-    return sum(entry["count"] for entry in leftovers.left_out if entry["reason"] in reasons)
-
-
-def _require_one_pixel_range(sources: list[SourceSpec]) -> None:
-    """Raises `UserError` if the sources have different pixel ranges, unless the user stated each of them.
-
-    Two cameras need two ranges, but one camera's dark and bright images need one. Only the user knows which it is.
-    """
-    ranges = [(source.location, source.pixel_range) for source in sources if source.pixel_range]
-    are_all_equal = len({str(pixel_range) for _, pixel_range in ranges}) < 2
-    require(
-        are_all_equal or all(pixel_range.is_window for _, pixel_range in ranges),
-        "These sources' images are deeper than 8 bits, and their values suggest different ranges:\n"
-        + "".join(f"  {location}::pixels={pixel_range}\n" for location, pixel_range in ranges)
-        + "End each source in ::pixels=BLACK..WHITE, with one range for the images of one device.",
-    )
-
-
-def _require_few_undecodable(request: SourceRequest, leftovers: Leftovers, sample_count: int, limit: float) -> None:
-    """Raises `UserError` if too many images were left out for their format, such as HEIC.
-
-    They are lost just as bad samples are, so the same `limit` applies.
-    """
-    entries = [entry for entry in leftovers.left_out if entry["reason"].endswith(pairing.CANNOT_BE_DECODED)]
-    count = sum(entry["count"] for entry in entries)
-    if count >= MIN_UNDECODABLE_IMAGES and count > limit * (sample_count + count):
-        raise UserError(
-            f"{request.value} has {count:,} images that cannot be decoded, such as {entries[0]['example']}, "
-            f"beside {pluralize(sample_count, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
-            "--data.max_bad_share."
-        )
-
-
-def _no_samples_error(request: SourceRequest, assembly: Assembly, present_splits: set[str]) -> AmbiguousSource:
-    """Returns the error for a source that gives no samples, with the likeliest cause."""
-    if present_splits:
-        requested_split = request.options.get("split", "train")
-        message = f"{request.value} has no {requested_split} split, only {', '.join(sorted(present_splits))}."
-        return AmbiguousSource(message, [{"split": split} for split in sorted(present_splits)])
-    refusals = list(assembly.refusals.values())[:2]
-    reasons = [f"Left out {line}" for line in assembly.leftovers.lines()[:SHOWN_REASONS]]
-    message = "\n".join([f"There are no samples in {request.value}.", *map(str, refusals), *reasons])
-    suggestions = [options for refusal in refusals for options in refusal.suggestions]
-    if assembly.has_unmatched_captions:
-        # Not `NotData`, after which the labels are tried: these captions are a fault to report, and no reason to train
-        # on the folders' names.
-        return AmbiguousSource(message, [*suggestions, {"labels": "true"}])
-    return NotData(message, suggestions)
 
 
 def _drop_repeated_parts(source: SourceSpec, request: SourceRequest, seen_parts: set[str]) -> list[Part]:

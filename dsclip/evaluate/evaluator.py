@@ -1,4 +1,7 @@
-"""Scores a model on the validation and zero-shot sources."""
+"""Scores a model on the validation and zero-shot sources.
+
+A `DatasetPass` holds a data set and the loader with which it is embedded. A "tower" is the image or the text encoder.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +42,7 @@ class Evaluator:
 
         `revision` stands for edits to the data that its files' names, sizes and sampled content do not show.
 
-        `sentence_targets` has the targets of the held-out sentences, if there are any.
+        `sentence_targets` has the original model's embeddings of the held-out source sentences, if there are any.
         """
         self._first_bad_counts: Scores | None = None
         self._retrieval = self._zero_shot = None
@@ -61,10 +64,12 @@ class Evaluator:
         """Identifies the evaluation data and how it is scored. Scores can be compared only where it is the same."""
 
     def _compute_fingerprint(self, data: DataConfig, config: EvalConfig, revision: int | None) -> int:
-        """Hashes all that decides the scores. Runs store the result, so an entry is added only where it applies."""
-        files = [
-            task.dataset_pass.dataset.fingerprint() if task else None for task in (self._retrieval, self._zero_shot)
-        ]
+        """Returns a hash of everything that decides the scores.
+
+        Runs store it. So a setting is hashed only where it is used, and the hashes of other runs stay the same.
+        """
+        tasks = (self._retrieval, self._zero_shot)
+        files = [task.dataset_pass.dataset.fingerprint() if task else None for task in tasks]
         prompts: list[Any] = [None]
         if self._zero_shot and self._zero_shot.classes:
             all_classes = self._zero_shot.classes
@@ -78,10 +83,9 @@ class Evaluator:
         if data.has_sentences:  # the sources may differ in nothing but their language
             datasets = [dataset_pass.dataset for dataset_pass in self._dataset_passes]
             datasets += [self._translation.dataset] if self._translation else []
-            sources = [source for dataset in datasets for source in dataset.sources]
-            settings += [
-                (source.name, len(source), source.read_options(), source.content_digest()) for source in sources
-            ]
+            for dataset in datasets:
+                for source in dataset.sources:
+                    settings.append((source.name, len(source), source.read_options(), source.content_digest()))
         if revision is not None:
             settings.append(revision)
         return derive_seed(files, *prompts, *settings) % 2**32

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from dsclip.dist.comm import Comm
-from dsclip.objective.tiles import spans, strict_fp32
+from dsclip.objective.row_slices import spans, strict_fp32
 
 TILE_ELEMENTS = 2**22
+"""How many similarities are computed at once."""
 BELOW_ANY_COSINE = -2
 """Replaces a similarity that is NaN, so that it ranks last."""
 
@@ -28,7 +29,8 @@ class _CorrectPairs:
         row_starts = pair_counts.cumsum(0) - pair_counts
         offsets = torch.arange(len(rows), device=rows.device) - row_starts[rows]
         is_correct_id = torch.zeros(len(query_ids), self._id_count, dtype=torch.bool, device=rows.device)
-        is_correct_id[rows, self._pair_candidates[first_pairs[rows] + offsets]] = True
+        pair_indices = first_pairs[rows] + offsets
+        is_correct_id[rows, self._pair_candidates[pair_indices]] = True
         return is_correct_id[:, self._candidate_ids]
 
 
@@ -47,22 +49,24 @@ def hit_rates(
     the candidate's. Every rank passes all the embeddings, and computes a part of the queries. Of equal scores the
     earlier candidate wins, as in open_clip, so that a model which scores everything alike is at chance.
     """
-    hits = torch.zeros(len(depths), dtype=torch.long, device=queries.device)
-    columns, depth_tensor = torch.arange(len(candidates), device=hits.device), hits.new_tensor(depths)
-    pairs = None if correct_pairs is None else _CorrectPairs(correct_pairs, candidate_ids)
-    tiles = spans(len(queries), max(1, TILE_ELEMENTS // len(candidates)))
+    hit_counts = torch.zeros(len(depths), dtype=torch.long, device=queries.device)
+    columns, depth_tensor = torch.arange(len(candidates), device=hit_counts.device), hit_counts.new_tensor(depths)
+    pair_lookup = None if correct_pairs is None else _CorrectPairs(correct_pairs, candidate_ids)
+    row_slices = spans(len(queries), max(1, TILE_ELEMENTS // len(candidates)))
     with strict_fp32(queries.device):
-        for rows in tiles[comm.rank :: comm.world]:
+        for rows in row_slices[comm.rank :: comm.world]:
             scores = (queries[rows] @ candidates.T).nan_to_num_(BELOW_ANY_COSINE)
-            is_correct = pairs.mask(query_ids[rows]) if pairs else query_ids[rows, None] == candidate_ids
+            is_correct = pair_lookup.mask(query_ids[rows]) if pair_lookup else query_ids[rows, None] == candidate_ids
             best_score, best_column = scores.where(is_correct, -torch.inf).max(1, keepdim=True)
             is_ahead = (scores > best_score) | ((scores == best_score) & (columns < best_column))
-            hits += (is_ahead.count_nonzero(1)[:, None] < depth_tensor).sum(0)
-    return [count / len(queries) for count in comm.sum_(hits).tolist()]
+            places = is_ahead.count_nonzero(1)  # of each query's best correct candidate, counted from 0
+            hit_counts += (places[:, None] < depth_tensor).sum(0)
+    return [count / len(queries) for count in comm.sum_(hit_counts).tolist()]
 
 
 def chance_of_hit(correct_counts: Tensor, candidate_count: int, depth: int) -> float:
     """Returns a random ranking's expected hit rate at `depth`, given each query's number of correct candidates."""
+    # Candidates are drawn without replacement, and a query misses if each of its first `depth` draws is wrong.
     remaining_counts = candidate_count - torch.arange(min(depth, candidate_count))
     miss_at_each_draw = (1 - correct_counts[:, None].double() / remaining_counts).clamp(min=0)
     return 1 - float(miss_at_each_draw.prod(1).mean())

@@ -1,4 +1,8 @@
-"""Computes recall from text to image and from image to text, for each validation source."""
+"""Computes recall from text to image and from image to text, for each validation source.
+
+A `DatasetPass` holds a data set and its loader. An `EmbeddedDataset` is the result of one pass: an embedding for each
+sample's image, and a row of ids and tokens for each caption.
+"""
 
 import base64
 import io
@@ -88,9 +92,9 @@ class _Pool:
     def chance_recalls(self) -> list[float]:
         """Returns the recalls that a random ranking would give, in the order of `RECALL_NAMES`."""
         pair_captions, pair_images = self.correct_pairs.unique(dim=0).T
-        captions_with_id = self.caption_ids.bincount()
+        caption_count_of_id = self.caption_ids.bincount()
         images_per_caption = pair_captions.bincount()[self.caption_ids]
-        captions_per_image = pair_images.bincount(weights=captions_with_id[pair_captions])
+        captions_per_image = pair_images.bincount(weights=caption_count_of_id[pair_captions])
         text_to_image = [chance_of_hit(images_per_caption, len(self.sample_numbers), depth) for depth in DEPTHS]
         image_to_text = [chance_of_hit(captions_per_image, len(self.caption_ids), depth) for depth in DEPTHS]
         return text_to_image + image_to_text
@@ -98,12 +102,13 @@ class _Pool:
     def loss(self, all_images: Tensor, all_texts: Tensor, temperature: Temperature, comm: Comm) -> float:
         """Returns the training loss of all the pool's images as one batch, each with its first caption."""
         device = all_images.device
-        image_of_caption = self.correct_pairs[:, 1]
-        captions = torch.arange(len(image_of_caption))
-        first_captions = _smallest_in_each_group(captions, image_of_caption, len(self.sample_numbers))
+        _, image_of_caption = self.correct_pairs.T
+        caption_indices = torch.arange(len(image_of_caption))
+        first_captions = _smallest_in_each_group(caption_indices, image_of_caption, len(self.sample_numbers))
         images = all_images[self.sample_numbers.to(device)]
         texts = all_texts[self.caption_rows[first_captions].to(device)]
-        groups = (self.caption_ids[first_captions] + 1).to(device)  # 0 would mean no group
+        # Pairs with equal captions form a group, and are not each other's negatives. 0 would mean no group.
+        groups = (self.caption_ids[first_captions] + 1).to(device)
         options: dict[str, Any] = {"comm": comm.single_rank(), "groups": groups}
         if temperature.bias is None:
             loss = infonce(images, texts, temperature.scale, **options).loss
@@ -114,7 +119,8 @@ class _Pool:
 
     def shared_caption_count(self) -> int:
         """Returns how many distinct captions belong to more than one image."""
-        images_per_caption = self.correct_pairs.unique(dim=0)[:, 0].bincount()
+        pair_captions, _ = self.correct_pairs.unique(dim=0).T
+        images_per_caption = pair_captions.bincount()
         return int((images_per_caption > 1).sum())
 
 
@@ -163,17 +169,19 @@ class Retrieval:
         for row in range(0, len(captions), stride)[:EXAMPLE_CAPTIONS]:
             pool = next(pool for pool in pools if row <= pool.caption_rows[-1])
             caption_id = pool.caption_ids[pool.caption_rows == row]
-            correct_images = pool.correct_pairs[pool.caption_ids == caption_id, 1].tolist()
+            _, image_of_caption = pool.correct_pairs.T
+            correct_image_ids = image_of_caption[pool.caption_ids == caption_id].tolist()
             similarities = (embedded.images @ texts[row]).cpu()[pool.sample_numbers]
-            nearest_images = similarities.topk(min(IMAGES_PER_EXAMPLE, len(similarities))).indices.tolist()
+            nearest_image_ids = similarities.topk(min(IMAGES_PER_EXAMPLE, len(similarities))).indices.tolist()
             pictures = [
-                {"jpeg": self._thumbnail(pool, image), "right": image in correct_images} for image in nearest_images
+                {"jpeg": self._thumbnail(pool, image_id), "right": image_id in correct_image_ids}
+                for image_id in nearest_image_ids
             ]
             example: dict[str, Any] = {"caption": captions[row], "pictures": pictures}
             if not any(picture["right"] for picture in pictures):
-                best_image = max(correct_images, key=lambda image: float(similarities[image]))
-                place = int((similarities > similarities[best_image]).sum()) + 1
-                example["missed"] = {"jpeg": self._thumbnail(pool, best_image), "place": place}
+                best_image_id = max(correct_image_ids, key=lambda image_id: float(similarities[image_id]))
+                place = int((similarities > similarities[best_image_id]).sum()) + 1
+                example["missed"] = {"jpeg": self._thumbnail(pool, best_image_id), "place": place}
             examples.append(example)
         return examples
 
@@ -190,9 +198,9 @@ def _report_duplicates(source: SourceSpec, pool: _Pool) -> None:
     remarks = []
     if shared_count := pool.shared_caption_count():
         remarks.append(f"several images share {pluralize(shared_count, 'caption')}, and any of those images is a hit")
-    if copies := pool.readable_count - len(pool.sample_numbers):
+    if copy_count := pool.readable_count - len(pool.sample_numbers):
         remarks.append(
-            f"{copies:,} of {pool.readable_count:,} images are copies, which are scored with their originals"
+            f"{copy_count:,} of {pool.readable_count:,} images are copies, which are scored with their originals"
         )
     if remarks:
         notice(f"In {source.name}, {'; '.join(remarks)}. For the published protocol, add --eval.equal_captions false.")

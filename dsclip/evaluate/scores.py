@@ -58,13 +58,15 @@ def best_evaluation_index(rows: Sequence[dict[str, Any]]) -> int:
     """
     current_data = rows[-1].get("scored_on")
     comparable_rows = list(takewhile(lambda row: row.get("scored_on") == current_data, reversed(rows)))
-    return max(range(len(rows) - len(comparable_rows), len(rows)), key=lambda index: ranking_key(rows[index]))
+    first_comparable = len(rows) - len(comparable_rows)
+    return max(range(first_comparable, len(rows)), key=lambda index: ranking_key(rows[index]))
 
 
 def describe_classes(details: dict[str, Any]) -> str:
     """Returns a line with the least accurate classes, and one with the commonest confusions."""
-    worst_classes = sorted(details["classes"].items(), key=lambda item: item[1])[:SHOWN_CLASSES]
-    lines = ["least accurate: " + ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in worst_classes)]
+    accuracies = details["classes"]
+    worst_classes = sorted(accuracies, key=accuracies.get)[:SHOWN_CLASSES]
+    lines = ["least accurate: " + ", ".join(f"{name} {accuracies[name]:.1%}" for name in worst_classes)]
     if confusions := details["confusions"][:SHOWN_CLASSES]:
         lines.append("confused: " + ", ".join(map("{true} as {predicted} ({count:,})".format_map, confusions)))
     return "\n".join(lines)
@@ -74,7 +76,7 @@ def describe_scores(scores: Scores) -> str:
     """Returns the scores in words, with a line for each source if there are several."""
 
     def source_prefixes(score_name: str) -> list[str]:
-        """Returns "SOURCE/" for each source that has its own score of this name, or else "" if there is an overall."""
+        """Returns "SOURCE/" for each source with a score of this name. A lone source's score has an empty prefix."""
         prefixes = [name.removesuffix(score_name) for name in scores if name.endswith(score_name)]
         return [prefix for prefix in prefixes if prefix] or prefixes
 
@@ -94,22 +96,26 @@ def _format_with_chance(scores: Scores, names: list[str]) -> str:
     return f"{values} (chance {chances})"
 
 
+def _of_source(prefix: str) -> str:
+    """Returns " of SOURCE" for the prefix "SOURCE/", and nothing for an empty prefix."""
+    return f" of {prefix.removesuffix('/')}" if prefix else ""
+
+
 def _describe_recalls(scores: Scores, prefix: str) -> str:
-    text_to_image, image_to_text = (
-        _format_with_chance(scores, [f"{prefix}{direction}_R@{depth}" for depth in DEPTHS]) for direction in DIRECTIONS
-    )
-    source = f" of {prefix.removesuffix('/')}" if prefix else ""
+    text_to_image = _format_with_chance(scores, [f"{prefix}text_to_image_R@{depth}" for depth in DEPTHS])
+    image_to_text = _format_with_chance(scores, [f"{prefix}image_to_text_R@{depth}" for depth in DEPTHS])
+    of_source = _of_source(prefix)
     return (
-        f"recall at 1, 5, 10 among {scores[f'{prefix}val_pictures']:,} images{source}: "
+        f"recall at 1, 5, 10 among {scores[f'{prefix}val_pictures']:,} images{of_source}: "
         f"text to image {text_to_image}, image to text {image_to_text}, loss {scores[f'{prefix}val_loss']:.3f}"
     )
 
 
 def _describe_translations(scores: Scores, prefix: str) -> str:
     recalls = _format_with_chance(scores, [prefix + name for name in TRANSLATION_RECALL_NAMES])
-    source = f" of {prefix.removesuffix('/')}" if prefix else ""
+    of_source = _of_source(prefix)
     return (
-        f"recall at 1, 5, 10 among {scores[f'{prefix}val_sentences']:,} source sentences{source}: "
+        f"recall at 1, 5, 10 among {scores[f'{prefix}val_sentences']:,} source sentences{of_source}: "
         f"{recalls}, loss {scores[f'{prefix}translation_loss']:.3f}"
     )
 
@@ -119,20 +125,21 @@ def describe_gains(original: Scores, scores: Scores) -> str:
     lines = []
     for score_name, label in _MAIN_SCORES.items():
         names = [name for name in scores if name.endswith(f"/{score_name}")]
-        for name in names or ([score_name] if score_name in scores else []):
+        if not names and score_name in scores:  # there is only one source
+            names = [score_name]
+        for name in names:
             source = name.rpartition("/")[0]
-            change = 100 * (scores[name] - original[name])
-            lines.append(
-                f"  {f'{source}: ' if source else ''}{label} {original[name]:.1%} -> {scores[name]:.1%} ({change:+.1f})"
-            )
+            heading = f"{source}: {label}" if source else label
+            gain_in_points = 100 * (scores[name] - original[name])
+            lines.append(f"  {heading} {original[name]:.1%} -> {scores[name]:.1%} ({gain_in_points:+.1f})")
     return "\n".join(lines)
 
 
 def _describe_zero_shot(scores: Scores, prefix: str) -> str:
     zero_shot = {name.removeprefix(f"{prefix}zero_shot_"): value for name, value in scores.items()}
-    source = f" of {prefix.removesuffix('/')}" if prefix else ""
+    of_source = _of_source(prefix)
     return (
-        f"zero-shot among {zero_shot['classes']:,} classes, on {zero_shot['images']:,} images{source}: "
+        f"zero-shot among {zero_shot['classes']:,} classes, on {zero_shot['images']:,} images{of_source}: "
         f"top-1 {_format_with_chance(zero_shot, ['top1'])}, top-5 {_format_with_chance(zero_shot, ['top5'])}, "
         f"mean of the classes {zero_shot['mean_per_class']:.1%}"
     )

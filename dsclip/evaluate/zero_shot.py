@@ -1,4 +1,7 @@
-"""Computes zero-shot accuracy: each image is assigned the class whose prompts it is most similar to."""
+"""Computes zero-shot accuracy: each image is assigned the class whose prompts it is most similar to.
+
+A `DatasetPass` holds a data set and its loader. A "tile" is as many images as are compared with the classes at once.
+"""
 
 import statistics
 from collections import Counter
@@ -31,18 +34,19 @@ def _class_details(
         tiles = images.split(max(1, TILE_ELEMENTS // len(classifier)))
         predictions = torch.cat([(tile @ classifier.T).nan_to_num_(BELOW_ANY_COSINE).argmax(1) for tile in tiles])
     class_sizes = Counter(targets.tolist())
-    outcome_counts = Counter(zip(targets.tolist(), predictions.tolist(), strict=True))
+    confusion_counts = Counter(zip(targets.tolist(), predictions.tolist(), strict=True))
     name_counts = Counter(names)  # ImageNet has two classes called missile
     unique_names = [f"{name} ({index})" if name_counts[name] > 1 else name for index, name in enumerate(names)]
-    accuracies = {
-        unique_names[target]: outcome_counts[target, target] / class_sizes[target] for target in sorted(class_sizes)
-    }
-    mistakes = sorted((target, predicted) for target, predicted in outcome_counts if target != predicted)
-    mistakes.sort(key=lambda mistake: -outcome_counts[mistake])
-    confusions = [
-        {"true": unique_names[target], "predicted": unique_names[predicted], "count": outcome_counts[target, predicted]}
-        for target, predicted in mistakes[:MAX_CONFUSIONS]
-    ]
+    accuracies = {}
+    for target in sorted(class_sizes):
+        correct_count = confusion_counts[target, target]
+        accuracies[unique_names[target]] = correct_count / class_sizes[target]
+    mistakes = sorted((target, predicted) for target, predicted in confusion_counts if target != predicted)
+    mistakes.sort(key=lambda mistake: -confusion_counts[mistake])
+    confusions = []
+    for target, predicted in mistakes[:MAX_CONFUSIONS]:
+        count = confusion_counts[target, predicted]
+        confusions.append({"true": unique_names[target], "predicted": unique_names[predicted], "count": count})
     return accuracies, confusions
 
 
@@ -59,8 +63,8 @@ def _mean_cross_entropy(images: Tensor, targets: Tensor, scaled_classifier: Tens
 
 def _chance_scores(targets: Tensor) -> Scores:
     """Returns the top-1 and top-5 accuracy of always naming the commonest classes, without looking at the images."""
-    shares = (targets.cpu().bincount() / len(targets)).sort(descending=True).values
-    return {f"zero_shot_top{depth}{CHANCE_SUFFIX}": float(shares[:depth].sum()) for depth in (1, 5)}
+    class_shares = (targets.cpu().bincount() / len(targets)).sort(descending=True).values
+    return {f"zero_shot_top{depth}{CHANCE_SUFFIX}": float(class_shares[:depth].sum()) for depth in (1, 5)}
 
 
 def _fill_template(template: str, name: str) -> str:
@@ -92,7 +96,8 @@ class ZeroShot:
             require_scorable(source, bad_count, self._max_bad_share)
             classifier = self._build_classifier(embedder, classes)
             device = classifier.device
-            images = embedded.images[embedded.sample_ids[is_in_source].to(device)]
+            sample_numbers = embedded.sample_ids[is_in_source]
+            images = embedded.images[sample_numbers.to(device)]
             targets = all_targets[is_in_source].to(device)
             class_ids = torch.arange(len(classifier), device=device)
             top1, top5 = hit_rates(images, targets, classifier, class_ids, (1, 5), comm)

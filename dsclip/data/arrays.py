@@ -18,6 +18,7 @@ _MAX_NORMALISED_VALUE = 8
 """An array with a larger value has not been through `Normalize`."""
 _MAX_FLAT_TONES = 16
 """An image with so few different values could fit a normalisation by chance."""
+_ROUNDING_ERROR = 0.01
 
 
 def is_array(value: Any) -> bool:
@@ -38,7 +39,8 @@ def as_image(array: Any) -> Image.Image:
     is_numeric = array.dtype.kind in "buif"  # bool, unsigned, signed or float
     if not is_one_image(array) or not array.size or not is_numeric:
         raise BadSample("the array is not an image of height x width x RGB", f"{array.dtype} of shape {array.shape}")
-    if array.ndim == 2 and array.dtype.kind == "f" and array.min() < 0 and array.max() <= _MAX_NORMALISED_VALUE:
+    is_grey_float = array.ndim == 2 and array.dtype.kind == "f"
+    if is_grey_float and array.min() < 0 and array.max() <= _MAX_NORMALISED_VALUE:
         array = array[..., None]  # a normalised 8-bit image, and not one of a higher bit depth
     if array.ndim == 3:
         channels_last = array if array.shape[2] in _CHANNEL_COUNTS else array.transpose(1, 2, 0)
@@ -51,7 +53,8 @@ def as_image(array: Any) -> Image.Image:
 
 def _are_8_bit_values(values: np.ndarray) -> bool:
     """Returns whether every value is a whole number from 0 to 255, apart from rounding errors."""
-    return bool(values.min() > -0.01 and values.max() < 255.01 and np.abs(values - values.round()).max() < 0.01)
+    is_in_range = values.min() > -_ROUNDING_ERROR and values.max() < 255 + _ROUNDING_ERROR
+    return bool(is_in_range and np.abs(values - values.round()).max() < _ROUNDING_ERROR)
 
 
 def _to_uint8(values: np.ndarray) -> np.ndarray:
@@ -64,12 +67,14 @@ def _to_uint8(values: np.ndarray) -> np.ndarray:
     candidates = [values]
     if values.dtype.kind in "bf":  # bool or float
         candidates = [255 * values]
-        if values.min() < 0 or len(np.unique(values[::4, ::4])) > _MAX_FLAT_TONES:
-            candidates.insert(0, 127.5 * values + 127.5)
+        sampled_values = values[::4, ::4]
+        if values.min() < 0 or len(np.unique(sampled_values)) > _MAX_FLAT_TONES:
+            candidates.insert(0, 127.5 * values + 127.5)  # undoes a scaling to the range from -1 to 1
         if values.shape[2] == 3:
             candidates += [255 * (values * std + mean) for mean, std in _NORMALISATIONS]
     restored = next(filter(_are_8_bit_values, candidates), None)
     # Floats that were resized or blurred are no longer whole numbers, so only their range shows their scale.
+    # The bounds allow for a filter's overshoot.
     if restored is None and values.dtype.kind == "f" and values.min() > -0.05 and values.max() < 255.5:
         if values.max() < 1.05:
             restored = 255 * values

@@ -19,15 +19,15 @@ _LIST_OF_QUOTED = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]")
 _CONTAINER_START = re.compile(r"""[\[{\s]+["']|\[\]$""")  # brackets and then a quote, or an empty list
 
 
-def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> list[str]:
+def as_captions(value: Any, field_path: Sequence[str] = (), literal: bool = False) -> list[str]:
     """Returns the non-empty captions in a value. Raises `BadSample` if there is none, or if one is unusable.
 
-    `path` names the fields to follow into nested objects. With `literal`, the value is taken as a caption or a plain
-    list of captions, and is not parsed or searched.
+    `field_path` names the fields to follow into nested objects. With `literal`, the value is taken as a caption or a
+    plain list of captions, and is not parsed or searched.
     """
     try:
         items = value if isinstance(value, list) else [value]
-        values = items if literal else _flatten(value, path)
+        values = items if literal else _flatten(value, field_path)
     except RecursionError:
         raise BadSample("the caption is nested too deeply") from None
     # NaN, which is how pandas writes an empty cell, differs from itself.
@@ -44,15 +44,15 @@ def as_captions(value: Any, path: Sequence[str] = (), literal: bool = False) -> 
     return captions
 
 
-def as_negatives(value: Any, path: Sequence[str] = ()) -> list[str]:
+def as_negatives(value: Any, field_path: Sequence[str] = ()) -> list[str]:
     """Returns the hard negative captions in a value, or an empty list: a sample need not have any."""
     try:
-        return as_captions(value, path)
+        return as_captions(value, field_path)
     except BadSample:
         return []
 
 
-def _flatten(value: Any, path: Sequence[str]) -> list[Any]:
+def _flatten(value: Any, field_path: Sequence[str]) -> list[Any]:
     """Returns the innermost values of nested lists and objects, taking only the text field of each object."""
     if isinstance(value, bytes):  # Parquet files from older writers do not mark their strings
         value = value.decode(errors="surrogateescape")
@@ -61,9 +61,9 @@ def _flatten(value: Any, path: Sequence[str]) -> list[Any]:
     if isinstance(value, str):
         return [value.replace("\N{NO-BREAK SPACE}", " ")]
     if isinstance(value, list | tuple):
-        return [text for item in _answer_only(list(value)) for text in _flatten(item, path)]
+        return [text for item in _answer_only(list(value)) for text in _flatten(item, field_path)]
     if isinstance(value, dict) and value:
-        return _flatten(_text_field(value, path[:1]), path[1:])
+        return _flatten(_text_field(value, field_path[:1]), field_path[1:])
     return [value]
 
 
@@ -90,7 +90,7 @@ def _parse_container(text: str) -> Any:
 
 def _answer_only(items: list[Any]) -> list[Any]:
     """Returns the assistant's turn if the list is a conversation in LLaVA's format, and otherwise the whole list."""
-    speakers = [item.get("from") or item.get("role") if isinstance(item, dict) else None for item in items]
+    speakers = [(item.get("from") or item.get("role")) if isinstance(item, dict) else None for item in items]
     if not any(speakers):
         return items
     answers = [item for item, speaker in zip(items, speakers, strict=True) if str(speaker).lower() in _ASSISTANT_ROLES]
@@ -100,7 +100,7 @@ def _answer_only(items: list[Any]) -> list[Any]:
 
 
 def _text_field(fields: dict[Any, Any], wanted: Sequence[str]) -> Any:
-    """Returns the field named in `wanted` or, without one, the usual text field or the object's only field."""
+    """Returns the value of the field that `wanted` names. If that is empty, of a usual text field or the only field."""
     by_name = {str(name).lower(): value for name, value in fields.items()}
     for name in wanted or TEXT_FIELDS:
         if name.lower() in by_name:

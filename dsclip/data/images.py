@@ -32,7 +32,7 @@ _TRANSPOSE_FOR_EXIF_ORIENTATION = {
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def _errors_as_bad_sample() -> Iterator[None]:
     """Turns an error that Pillow raises within the block into `BadSample`."""
     try:
         yield
@@ -48,15 +48,15 @@ def _require_one_picture(tiff: bytes) -> None:
     """Raises `BadSample` for a TIFF that has more bands than RGBA, or is a stack of pages."""
     file, page = io.BytesIO(tiff), TiffImagePlugin.ImageFileDirectory_v2(tiff[:8])
 
-    def next_size() -> tuple[int, int]:
+    def load_next_page_size() -> tuple[int, int]:
         file.seek(page.next)
         page.load(file)
         return page[TiffImagePlugin.IMAGEWIDTH], page[TiffImagePlugin.IMAGELENGTH]
 
-    size = next_size()
-    if (bands := page.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)) > 4:
-        raise BadSample(f"the image has {bands} bands, which cannot be shown as RGB; save three of them")
-    if page.next and next_size() == size:  # a smaller page is only a preview
+    size = load_next_page_size()
+    if (band_count := page.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)) > 4:
+        raise BadSample(f"the image has {band_count} bands, which cannot be shown as RGB; save three of them")
+    if page.next and load_next_page_size() == size:  # a smaller page is only a preview
         raise BadSample("the image is a stack of pages, which cannot be shown as RGB; save one of them")
 
 
@@ -64,17 +64,19 @@ def open_image(data: bytes) -> Image.Image:
     """Reads an image's header without decoding it. Raises `BadSample` if it is unreadable or too large to decode."""
     is_jpeg = data.startswith(JPEG_SIGNATURE)
     image: Image.Image
-    with _decoding():
+    with _errors_as_bad_sample():
         if is_jpeg:
             # Image.open would apply Pillow's lower limit, which is the whole process's and not ours to raise.
             image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
         else:
             Image.init()
-            if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS:
+            box_type, brand = data[4:8], data[8:12]
+            if box_type == b"ftyp" and brand in _HEIC_BRANDS:
                 import_extra("pillow_heif", "heic").register_heif_opener()
             elif data.startswith(_TIFF_SIGNATURES):
                 _require_one_picture(data)
-            image = Image.open(io.BytesIO(data), formats=[name for name in (*FORMATS, "HEIF") if name in Image.OPEN])
+            installed_formats = [name for name in (*FORMATS, "HEIF") if name in Image.OPEN]
+            image = Image.open(io.BytesIO(data), formats=installed_formats)
     limit = MAX_JPEG_PIXELS if is_jpeg else MAX_PIXELS
     if image.width * image.height > limit:
         raise BadSample(f"the image has {image.width} x {image.height} pixels, above the limit of {limit:,}")
@@ -86,13 +88,16 @@ def _low_bytes(image: Image.Image) -> Image.Image | None:
 
     Pillow keeps only the high bytes. Opening the file again with the opposite byte order makes it keep the low ones.
     """
-    if image.format not in ("PNG", "TIFF") or not image.mode.startswith("RGB") or ";16" not in str(image.tile):  # type: ignore[attr-defined]
+    if image.format not in ("PNG", "TIFF") or not image.mode.startswith("RGB"):
+        return None
+    # Only the tiles' raw mode, such as RGB;16B, shows the file's depth and byte order.
+    if ";16" not in str(image.tile):  # type: ignore[attr-defined]
         return None
 
     def swap_byte_order(raw_mode: str) -> str:
         return raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
 
-    def swap_tile(tile: Any) -> Any:
+    def with_swapped_byte_order(tile: Any) -> Any:
         if isinstance(tile.args, str):
             return tile._replace(args=swap_byte_order(tile.args))
         return tile._replace(args=(swap_byte_order(tile.args[0]), *tile.args[1:]))
@@ -100,7 +105,7 @@ def _low_bytes(image: Image.Image) -> Image.Image | None:
     file: Any = image.fp  # type: ignore[attr-defined]
     file.seek(0)  # Pillow seeks to each tile by itself afterwards
     reopened: Any = Image.open(io.BytesIO(file.read()))
-    reopened.tile = [swap_tile(tile) for tile in reopened.tile]
+    reopened.tile = [with_swapped_byte_order(tile) for tile in reopened.tile]
     return reopened
 
 
@@ -114,14 +119,14 @@ def orientation(image: Image.Image) -> Image.Transpose | None:
 
 def upright(image: Image.Image) -> Image.Image:
     """Decodes an image and applies its EXIF orientation. Pillow's `exif_transpose` would fail on any damaged tag."""
-    with _decoding():
+    with _errors_as_bad_sample():
         image.load()  # for a TIFF, this applies the orientation and drops its tag
-        if (turn := orientation(image)) is None:
+        if (transpose := orientation(image)) is None:
             return image
-        turned = image.transpose(turn)
+        transposed = image.transpose(transpose)
     # Drop the EXIF, so that the orientation cannot be applied a second time.
-    turned.info = {key: value for key, value in turned.info.items() if key == "transparency"}
-    return turned
+    transposed.info = {key: value for key, value in transposed.info.items() if key == "transparency"}
+    return transposed
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -131,11 +136,12 @@ def is_deep(image: Image.Image) -> bool:
 
 def _upright_with_values(image: Image.Image) -> tuple[Image.Image, np.ndarray | None]:
     """Returns the upright image and, if it has more than 8 bits per channel, its values at full depth."""
-    with _decoding():
+    with _errors_as_bad_sample():
         low_bytes = _low_bytes(image)
         image = upright(image)
         if low_bytes:
-            return image, (256 * np.asarray(image, np.int32) + np.asarray(upright(low_bytes)))[..., :3]
+            values = 256 * np.asarray(image, np.int32) + np.asarray(upright(low_bytes))
+            return image, values[..., :3]  # without alpha
         if is_deep(image):
             return image, np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
         return image, None
@@ -163,7 +169,7 @@ def decode(image: Image.Image, shortest_side: int | None = None, pixel_range: Pi
     Given a `shortest_side`, a JPEG may be decoded at a reduced size, but no smaller than that.
     An image with more than 8 bits per channel is scaled by `pixel_range`, or else by its own values.
     """
-    with _decoding():
+    with _errors_as_bad_sample():
         if shortest_side:
             image.draft(None, (shortest_side, shortest_side))
         image, values = _upright_with_values(image)

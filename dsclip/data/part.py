@@ -1,4 +1,8 @@
-"""`Part`, the base class of a shard, a table or a folder of samples, and the types that describe one."""
+"""`Part`, the base class of a shard, a table or a folder of samples, and the types that describe one.
+
+A source is one value of a flag such as --data.train, and consists of parts. A count file, such as sizes.json, states
+how many samples each shard holds.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -194,7 +198,9 @@ class Part(ABC):
     _selected_splits: Collection[str] | None = None
     """The keys of `survey_result.samples` that are read, or None if all are."""
     _row_splits: np.ndarray | None = None
+    """The split of each row, where the rows have splits of their own."""
     _selected_rows: np.ndarray | None = None
+    """The indices of the rows in the selected splits, once they have been needed."""
 
     @property
     def address(self) -> str:
@@ -203,7 +209,7 @@ class Part(ABC):
 
     @property
     def initial_count(self) -> int:
-        """The count before any correction of a wrong count file. Runs record this one, so they resume after that."""
+        """The count before a wrong count file was corrected. Runs record it, so that they can still resume."""
         initial_count = self.survey_result.details.get("first_count")
         return self.count if initial_count is None else initial_count
 
@@ -242,7 +248,8 @@ class Part(ABC):
         if self._selected_splits is None:
             return index
         if self._selected_rows is None:
-            self._selected_rows = np.flatnonzero(np.isin(self._splits_of_rows(), list(self._selected_splits)))
+            is_selected = np.isin(self._splits_of_rows(), list(self._selected_splits))
+            self._selected_rows = np.flatnonzero(is_selected)
         return int(self._selected_rows[index])
 
     def version(self) -> tuple[object, ...]:
@@ -274,12 +281,8 @@ class PartView(Part):
 
     def __init__(self, wrapped: Part) -> None:
         self._wrapped = wrapped
-        self.name, self.kind, self.survey_result, self.count = (
-            wrapped.name,
-            wrapped.kind,
-            wrapped.survey_result,
-            wrapped.count,
-        )
+        self.name, self.kind = wrapped.name, wrapped.kind
+        self.survey_result, self.count = wrapped.survey_result, wrapped.count
 
     @property
     def address(self) -> str:

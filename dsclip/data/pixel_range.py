@@ -47,12 +47,13 @@ class PixelRange(NamedTuple):
         """Returns the smallest range of 8, 10, 12 or more bits that holds the images' values, or 0 to 1 for floats."""
         lowest = float(min(image.min() for image in images))
         highest = float(max(image.max() for image in images))
-        even_bits = 2 * math.ceil(math.log2(max(highest, 255) + 1) / 2)
+        needed_bits = math.log2(max(highest, 255) + 1)
+        even_bits = 2 * math.ceil(needed_bits / 2)
         white = 2**even_bits - 1
         if any(map(_is_float, images)) and highest < _MAX_UNIT_FLOAT:
             white = 1
         is_signed = lowest < -white / 20  # values just below zero are only clipped
-        black = -(2 ** math.ceil(math.log2(-lowest))) if is_signed else 0
+        black = -(2 ** math.ceil(math.log2(-lowest))) if is_signed else 0  # the next power of two below
         return cls(float(black), float(white))
 
     @classmethod

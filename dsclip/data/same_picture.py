@@ -38,7 +38,8 @@ def thumbnail(image: Image.Image) -> np.ndarray:
 def thumbnail_distances(thumbnails: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Returns the root mean square difference between each of the `thumbnails` and `other`."""
     differences = thumbnails.astype(np.float32) - other
-    return np.sqrt(np.einsum("...i,...i->...", differences, differences) / THUMBNAIL_BYTES)
+    sums_of_squares = np.einsum("...i,...i->...", differences, differences)
+    return np.sqrt(sums_of_squares / THUMBNAIL_BYTES)
 
 
 def thumbnail_limit(shorter_side: np.ndarray | int, is_resized: np.ndarray | bool = True) -> np.ndarray:
@@ -46,7 +47,8 @@ def thumbnail_limit(shorter_side: np.ndarray | int, is_resized: np.ndarray | boo
 
     The limit is higher for a small image, since its thumbnail averages away less noise.
     """
-    return np.where(shorter_side < SMALLEST_SIDE, 0, 1.5 + np.where(is_resized, 400, 220) / shorter_side)
+    noise_allowance = np.where(is_resized, 400, 220) / shorter_side
+    return np.where(shorter_side < SMALLEST_SIDE, 0, 1.5 + noise_allowance)
 
 
 def sketch_distances(sketches: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -94,6 +96,11 @@ def _local_contrast(values: np.ndarray) -> np.ndarray:
     return np.ptp(shifted, axis=0)
 
 
+def _mean_difference(first: Picture, second: Picture, size: np.ndarray) -> float:
+    """Returns the mean absolute difference between the two images' RGB values, at this width and height."""
+    return abs(first.pixels("RGB", size) - second.pixels("RGB", size)).mean()
+
+
 def is_same_picture(first: Picture, second: Picture) -> bool:
     """Returns whether the two images differ nowhere by more than resizing and encoding explain."""
     size = np.minimum(first.image.size, second.image.size)
@@ -105,7 +112,8 @@ def is_same_picture(first: Picture, second: Picture) -> bool:
     compared_size = size * min(1, COMPARED_SIDE / size.max())
 
     first_grey, second_grey = (picture.pixels("L", compared_size / DETAIL_SCALE) for picture in (first, second))
-    detail_limits = DETAIL_LIMIT + EDGE_ALLOWANCE * _local_contrast(first_grey + second_grey) / 2
+    contrast_of_mean_image = _local_contrast(first_grey + second_grey) / 2
+    detail_limits = DETAIL_LIMIT + EDGE_ALLOWANCE * contrast_of_mean_image
     if (abs(first_grey - second_grey) > detail_limits).any():
         return False
 
@@ -114,10 +122,8 @@ def is_same_picture(first: Picture, second: Picture) -> bool:
         return False
 
     if first.is_png and second.is_png and not is_resized:  # so neither file's own encoding explains a difference
-        full_difference, reduced_difference = (
-            abs(first.pixels("RGB", scaled_size) - second.pixels("RGB", scaled_size)).mean()
-            for scaled_size in (compared_size, compared_size / NOISE_SCALE)
-        )
+        full_difference = _mean_difference(first, second, compared_size)
+        reduced_difference = _mean_difference(first, second, compared_size / NOISE_SCALE)
         if reduced_difference > max(ROUNDING_ERROR, MAX_REMAINING_FRACTION * full_difference):
             return False
 

@@ -1,4 +1,7 @@
-"""`Sample` and `BadSample`, with the helpers that read and decode a sample's files within size limits."""
+"""`Sample` and `BadSample`, with the helpers that read and decode a sample's files within size limits.
+
+A "fault" is the record of one bad sample: its "source", "key" and "cause", as in a row of bad_samples.jsonl.
+"""
 
 import codecs
 import functools
@@ -52,7 +55,8 @@ class Sample:
 
     def checksum(self) -> int:
         """Returns a CRC of the image and the captions, which shows whether the sample has changed between two reads."""
-        return zlib.crc32("\n".join(self.captions).encode(), zlib.crc32(self.image))
+        image_checksum = zlib.crc32(self.image)
+        return zlib.crc32("\n".join(self.captions).encode(), image_checksum)
 
 
 @functools.cache
@@ -63,7 +67,8 @@ def _encoding(name: str) -> Any:
 def decode_text(data: bytes, encoding: str) -> str:
     """Decodes text by its byte-order mark or, if it has none, in `encoding`. Raises `BadSample` if that fails."""
     try:
-        return webencodings.decode(data, _encoding(encoding), errors="strict")[0]
+        text, _ = webencodings.decode(data, _encoding(encoding), errors="strict")
+        return text
     except UnicodeError:
         raise BadSample(undecodable_reason(encoding)) from None
 
@@ -73,7 +78,8 @@ def decode_stream(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
 
     Bytes that do not decode become surrogates and raise no error, so that they spoil only their own row of a table.
     """
-    return webencodings.iter_decode(blocks, _encoding(encoding), errors="surrogateescape")[0]
+    texts, _ = webencodings.iter_decode(blocks, _encoding(encoding), errors="surrogateescape")
+    return texts
 
 
 def undecodable_reason(encoding: str) -> str:
@@ -81,10 +87,10 @@ def undecodable_reason(encoding: str) -> str:
     return f"the text is not {encoding}; name its encoding with --data.encoding"
 
 
-def check_size(size: int, limit: int, what: str) -> None:
-    """Raises `BadSample` if a file's size is above the limit. `what` names the file's role in the message."""
-    if size > limit:
-        raise BadSample(f"the {what} has {size:,} bytes, above the limit of {limit:,}")
+def check_size(size: int, max_bytes: int, file_role: str) -> None:
+    """Raises `BadSample` if a file's size is above the limit. `file_role`, such as "image", names it."""
+    if size > max_bytes:
+        raise BadSample(f"the {file_role} has {size:,} bytes, above the limit of {max_bytes:,}")
 
 
 def commonest_causes(faults: Iterable[dict[str, str]], limit: int) -> Iterator[tuple[int, str, str]]:
@@ -96,21 +102,21 @@ def commonest_causes(faults: Iterable[dict[str, str]], limit: int) -> Iterator[t
         counts[cause] += 1
         examples.setdefault(cause, fault)
     for cause, count in counts.most_common(limit):
-        first = examples[cause]
-        detail = f": {first['detail']}" if "detail" in first else ""
-        yield count, cause, f"such as {first['key']} in {first['source']}{detail}"
+        example = examples[cause]
+        detail = f": {example['detail']}" if "detail" in example else ""
+        yield count, cause, f"such as {example['key']} in {example['source']}{detail}"
 
 
-def read_file(path: str, limit: int, what: str) -> bytes:
-    """Returns a file's bytes, or raises `BadSample` if it cannot be read or is too large. `what` names its role."""
+def read_file(path: str, max_bytes: int, file_role: str) -> bytes:
+    """Returns a file's bytes, or raises `BadSample` if it is unreadable or too large. `file_role` names it."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
             raise FileNotFoundError
-        check_size(status.st_size, limit, what)
+        check_size(status.st_size, max_bytes, file_role)
         with open(path, "rb", buffering=0) as file:
             return file.readall()
     except (FileNotFoundError, NotADirectoryError):
-        raise BadSample(f"the {what} is missing", path) from None
+        raise BadSample(f"the {file_role} is missing", path) from None
     except OSError as error:
-        raise BadSample(f"the {what} cannot be read", str(error)) from None
+        raise BadSample(f"the {file_role} cannot be read", str(error)) from None

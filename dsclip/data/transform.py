@@ -31,6 +31,7 @@ class _RandomChoices:
     """The random choices that augment one image."""
 
     box: Box | None
+    """The crop, or None to resize the image as evaluation does."""
     is_flipped: bool
     enhancements: list[tuple[Any, float]]
     """Pillow's enhancers, each with its factor."""
@@ -47,8 +48,11 @@ class Transform:
     resample: Image.Resampling = Image.Resampling.BICUBIC
     resize_mode: str = "shortest"
     fill: int = 0
+    """The grey value of any padding."""
     library: str = "open_clip"
+    """The library whose resizing is reproduced: open_clip or transformers."""
     crop_scale: float = CROP_SCALE
+    """A random crop's least share of the image's area. With 1, no random crop is taken."""
     flip: bool = False
     color_jitter: float = 0.0
     pixel_range: PixelRange | None = None
@@ -111,7 +115,7 @@ class Transform:
             return self.apply_with_user_augmentation(image, random.Random(choices.user_seed))
         pixels = self._cropped(image, choices.box) if choices.box else self.fit(image)
         if choices.is_flipped:
-            pixels = pixels[:, ::-1]
+            pixels = pixels[:, ::-1]  # left to right
         if not choices.enhancements:
             return pixels
         image = Image.fromarray(pixels)
@@ -123,11 +127,11 @@ class Transform:
         """Applies the user's augmentation, seeded from `rng`, and then the built-in one. Returns the pixels."""
         assert self.augment
         with seeded_host_generators(rng.getrandbits(SEED_BITS)):
-            changed = self.augment(image)
-        is_image = isinstance(changed, Image.Image) and min(changed.size) > 0
-        require(is_image, f"augment= must return a Pillow image, not {type(changed).__name__}. dsclip normalises it.")
-        changed = decode(changed, pixel_range=self.pixel_range)  # brings any mode to RGB
-        return self.apply(changed, self._draw_choices(changed.size, rng))
+            augmented = self.augment(image)
+        is_image = isinstance(augmented, Image.Image) and min(augmented.size) > 0
+        require(is_image, f"augment= must return a Pillow image, not {type(augmented).__name__}. dsclip normalises it.")
+        augmented = decode(augmented, pixel_range=self.pixel_range)  # brings any mode to RGB
+        return self.apply(augmented, self._draw_choices(augmented.size, rng))
 
     def fit(self, image: Image.Image) -> np.ndarray:
         """Resizes a decoded image to the model's size without augmentation, and returns its pixels."""
@@ -180,8 +184,8 @@ class Transform:
 
 def resized_in_torch(pixels: np.ndarray, width: int, height: int, resample: Image.Resampling) -> np.ndarray:
     """Resizes RGB pixels with the same filter as Pillow, in a quarter of the time. A few pixels round differently."""
-    channels_last = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    resized = F.interpolate(channels_last, (height, width), mode=resample.name.lower(), antialias=True)
+    batch_of_one = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)  # NCHW, but still channels-last in memory
+    resized = F.interpolate(batch_of_one, (height, width), mode=resample.name.lower(), antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 
 
@@ -189,7 +193,8 @@ def _random_box(width: int, height: int, scale: float, rng: random.Random) -> Bo
     """Draws a crop from `rng` in the way of torchvision's RandomResizedCrop. `scale` is its least share of the area."""
     for _ in range(CROP_ATTEMPTS):
         area = width * height * rng.uniform(scale, 1.0)
-        ratio = math.exp(rng.uniform(*map(math.log, CROP_RATIO)))
+        log_ratio = rng.uniform(*map(math.log, CROP_RATIO))
+        ratio = math.exp(log_ratio)
         crop_width, crop_height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < crop_width <= width and 0 < crop_height <= height:
             left = int(rng.random() * (width - crop_width + 1))

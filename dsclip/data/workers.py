@@ -42,8 +42,8 @@ def _init_worker(job: Callable[..., Any], parent_pid: int) -> None:
     torch.set_num_threads(1)
     # Launchers, terminals and schedulers signal the whole tree. The parent decides when to stop.
     signal.set_wakeup_fd(-1)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    for signal_number in STOP_SIGNALS:
+        signal.signal(signal_number, signal.SIG_IGN)
 
     def exit_with_parent() -> None:
         while os.getppid() == parent_pid:
@@ -70,9 +70,9 @@ def _explaining_deaths() -> Iterator[None]:
 
 def _wait_for_result(future: Future[Result]) -> Result:
     """Returns a task's result. Raises `UserError` if its worker dies or stalls."""
-    stall = Countdown(STALL_SECONDS)
+    stall_countdown = Countdown(STALL_SECONDS)
     while not wait([future], POLL_SECONDS).done and not future.cancelled():
-        if stall.has_expired():
+        if stall_countdown.has_expired():
             raise UserError(f"A loader worker gave nothing for {STALL_SECONDS} s. Is the disk stuck?")
     with _explaining_deaths():
         return future.result()
@@ -81,15 +81,15 @@ def _wait_for_result(future: Future[Result]) -> Result:
 class Workers(Generic[Result]):
     """A pool of forked processes that run `job`. They inherit it, so it need not be picklable.
 
-    With a `count` of 0, the job runs in the calling process.
+    With a `count` of 0, the job runs in the calling process. With None, there are `default_workers()` processes.
     """
 
     def __init__(self, job: Callable[..., Result], count: int | None) -> None:
         self._job, self.count = job, worker_count(count)
         self._pool = None
         if self.count:
-            fork = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(self.count, fork, _init_worker, (job, os.getpid()))
+            fork_context = multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(self.count, fork_context, _init_worker, initargs=(job, os.getpid()))
             self._pool.submit(int).result()  # an empty task, which makes the pool fork now
             # While the parent's end is open, the pool would wait for ever for the rest of a killed worker's result.
             self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
@@ -104,12 +104,17 @@ class Workers(Generic[Result]):
     def map(self, tasks: Iterable[Any]) -> Iterator[Result]:
         """Yields `job(task)` for each task, in order. Only a few tasks are started ahead, which bounds the memory."""
         pending: deque[Callable[[], Result]] = deque()
+
+        def wait_for_oldest() -> Result:
+            wait_for_result = pending.popleft()
+            return wait_for_result()
+
         for task in tasks:
             pending.append(self.start(task))
             if len(pending) > 2 * self.count:
-                yield pending.popleft()()
+                yield wait_for_oldest()
         while pending:
-            yield pending.popleft()()
+            yield wait_for_oldest()
 
     def close(self) -> None:
         """Kills the workers at once, whatever they are doing."""

@@ -1,8 +1,13 @@
-"""Turns one source's files into parts, and accounts for every file and row that ends up in no part."""
+"""Turns one source's files into parts, and accounts for every file and row that ends up in no part.
+
+A `Part` is one shard, table or folder of samples. To "survey" one is to count its samples. A "refusal" is the
+error that says why a file is not data. A `Tree` holds the loose files of a folder: those that are not in shards.
+"""
 
 import copy
 import functools
 import os
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -16,7 +21,7 @@ from dsclip.data.find.listing import Listing, Tree, matches_any
 from dsclip.data.find.lists import SplitLists
 from dsclip.data.find.mentions import ImageLookup
 from dsclip.data.find.survey import check_declared_counts, choose_spot_checks, survey
-from dsclip.data.part import ALSO_TRAINED_ON, AmbiguousSource, NotData, Options, Part, unread_split_reason
+from dsclip.data.part import ALSO_TRAINED_ON, NO_SPLIT, AmbiguousSource, NotData, Options, Part, unread_split_reason
 from dsclip.data.read import folders, pairing, rows, splits
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.folders import Folder
@@ -32,6 +37,8 @@ from dsclip.utils.redaction import public_name
 MAX_CAPTION_FILE_BYTES = 2**14
 """A larger .txt or .json file is tried as a table, and not taken for one image's caption."""
 TRIAL_SHARDS = 4
+_NO_PATH = ""
+"""The image path of a table's row that names no file."""
 _IMAGE_COLUMN_SUGGESTIONS = [{"image": name} for name in ("image_name", "file_name", "image_id")]
 
 SampleFiles = dict[str, int]
@@ -41,17 +48,17 @@ SampleFiles = dict[str, int]
 class _TableRow(NamedTuple):
     image_path: str
     split: str
-    """Empty if only the table's own path gives the row a split."""
+    """`NO_SPLIT` if only the table's own path gives the row a split."""
 
 
 def _number_duplicate_names(shards: list[Shard]) -> None:
     """Appends (2), (3) and so on to the names of URLs that differ only in their hidden queries."""
-    seen: Counter[str] = Counter()
+    name_counts: Counter[str] = Counter()
     for shard in shards:
         if shard.name != shard.address:
-            seen[shard.name] += 1
-            if seen[shard.name] > 1:
-                shard.name += f" ({seen[shard.name]})"
+            name_counts[shard.name] += 1
+            if name_counts[shard.name] > 1:
+                shard.name += f" ({name_counts[shard.name]})"
 
 
 def _folder_of(path: str) -> str:
@@ -91,7 +98,7 @@ class Assembly:
         """The depth of the folders whose names are used as labels, or 0 if none are."""
         self.has_unmatched_captions = False
         """Whether the source holds captions for which no image was found."""
-        self._tables_split_by_name: list[str] = []
+        self._tables_named_for_splits: list[str] = []
         self._paired_trees = [(tree, pairing.pair_files(tree.paths, settings)) for tree in listing.trees]
 
     def parts(self, choose_splits: Callable[[set[str]], set[str]]) -> list[Part]:
@@ -103,9 +110,8 @@ class Assembly:
         self.stated_splits = {split for table in tables for split in table.survey_result.samples}
         self.stated_splits |= {split for tree in self._listing.trees for split in tree.stated_splits()}
         self.stated_splits &= {"train", *splits.HELD_OUT}
-        self._tables_split_by_name = [
-            table.name for table in tables if table.split and "" in table.survey_result.samples
-        ]
+        with_unsplit_rows = [table for table in tables if NO_SPLIT in table.survey_result.samples]
+        self._tables_named_for_splits = [table.name for table in with_unsplit_rows if table.split != NO_SPLIT]
         table_of_image = self._table_of_each_image(tables)
         self._apply_split_lists(tables, table_of_image)
 
@@ -115,24 +121,23 @@ class Assembly:
 
         shard_splits = set(self._listing.shards.values())
         present_splits = shard_splits.union(*(part.splits() for part in [*tables, *folder_parts]))
-        self.unopened_splits = shard_splits - choose_splits(present_splits) - {""}
+        self.unopened_splits = shard_splits - choose_splits(present_splits) - {NO_SPLIT}
         return [*self._survey_parts(self._wanted_shards(), folder_parts), *tables]
 
     def files_that_name_splits(self) -> list[str]:
         """Returns the base names of the shards, tables and lists whose names may have given their samples a split."""
         shards = [name for name, split in self._listing.shards.items() if split]
-        return [
-            name.rpartition("/")[2] for name in [*shards, *self._tables_split_by_name, *self.split_lists.used_files]
-        ]
+        paths = [*shards, *self._tables_named_for_splits, *self.split_lists.used_files]
+        return [posixpath.basename(path) for path in paths]
 
     def stray_files(self) -> list[str]:
         """Returns the paths of the files that are in no part, except for images."""
-        paths = (
-            tree.full_path(tree.paths[position]) for tree, paired in self._paired_trees for position in paired.strays
-        )
+        paths = []
+        for tree, paired in self._paired_trees:
+            paths += [tree.full_path(tree.paths[position]) for position in paired.strays]
         return [path for path in paths if not _is_image(path)]
 
-    def require_lists_used(self, class_names_file: str) -> None:
+    def require_lists_used(self, class_names_file: str | None) -> None:
         """Raises `AmbiguousSource` if a file that names many of the images would go unread.
 
         `class_names_file` is exempt, since the class names were read from it.
@@ -161,9 +166,9 @@ class Assembly:
         return shards
 
     def _shards_may_hold_data(self, addresses: list[str]) -> bool:
-        """Tries a few of many shards, so that a reading which cannot work does not index them all.
+        """Returns False if there are many shards and a trial of a few finds no samples. All then count as left out.
 
-        If none of those holds samples, all the shards are counted as left out, and it returns False.
+        The trial spares indexing every shard under settings that cannot work.
         """
         if len(addresses) <= 2 * TRIAL_SHARDS:
             return True
@@ -182,28 +187,29 @@ class Assembly:
     def _survey_parts(self, shards: list[Shard], folder_parts: list[Part]) -> list[Part]:
         """Surveys the shards and the folders, and returns those that hold data."""
         config, comm = self._settings.config, self._comm
-        # The cache marks the shards whose count files an earlier run found to be too low.
-        marks = set().union(*comm.exchange("marks", list(self._settings.cache.marks()))) if shards else set()
+        # The cache has a hashed key for each shard whose count file an earlier run found to be too low.
+        keys_by_rank = comm.exchange("marks", list(self._settings.cache.marks())) if shards else []
+        miscounted_keys = set().union(*keys_by_rank)
         # Among many shards, a folder's name may only say where a sample came from. So the user must ask for a split.
         asks_for_split = self._options.get("split") in ("train", *splits.HELD_OUT)
         folders_are_splits = len(self._listing.shards) == 1 or asks_for_split
         for shard in shards:
             shard.has_split_folders = folders_are_splits and not shard.split
             shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
-            shard.was_miscounted = bool(marks) and stored_key(shard.miscount_key()) in marks
+            shard.was_miscounted = bool(miscounted_keys) and stored_key(shard.miscount_key()) in miscounted_keys
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")
         choose_spot_checks(shards)
         parts = [*shards, *folder_parts]
         survey(parts, config, comm)
         check_declared_counts(shards, config, comm)
-        parts_with_data = [part for part in parts if self._check_holds_data(part)]
+        parts_with_data = [part for part in parts if self._accept_or_record_refusal(part)]
         for shard in shards:
             if shard.survey_result.refusal:
                 self.leftovers.leave_out(1, "file", self.refusals[shard.name].reason, shard.name)
         return parts_with_data
 
-    def _check_holds_data(self, part: Part) -> bool:
+    def _accept_or_record_refusal(self, part: Part) -> bool:
         """Returns whether a surveyed part holds data. If not, it records why, or raises that if the user named it."""
         if not part.survey_result.refusal:
             return True
@@ -235,15 +241,19 @@ class Assembly:
             names_image_files = table.survey_result.samples and not table.holds_images
             if names_image_files and not table.roots:
                 self._refuse_for_missing_images(table)
-            is_data = self._check_holds_data(table)
+            is_data = self._accept_or_record_refusal(table)
             if table in stray_of_table:
                 paired, position = stray_of_table[table]
                 del paired.strays[position]
                 if not is_data:
                     paired.strays[position] = self.refusals[table.name].reason
             content = (table.survey_result.content, table.split, *table.roots) if names_image_files else table.name
-            if is_data and first_with_content.setdefault(content, table) is not table:
+            if not is_data:
+                continue
+            if content in first_with_content:
                 self.leftovers.leave_out(1, "file", "it is a copy of another table", table.name)
+            else:
+                first_with_content[content] = table
         return list(first_with_content.values())
 
     def _refuse_for_missing_images(self, table: Table) -> None:
@@ -260,7 +270,8 @@ class Assembly:
         words = splits.words(os.path.basename(path))
         word_before_extension = "".join(words[-2:-1])
         names_a_split = path.lower().endswith(".json") and splits.from_word(word_before_extension)
-        if not is_caption_sized or names_a_split or {"metadata", "captions"} & set(words):
+        is_named_like_table = names_a_split or {"metadata", "captions"} & set(words)
+        if not is_caption_sized or is_named_like_table:
             return True
         try:
             return next(rows.text_rows(path, self._strict_settings), None) is not None
@@ -277,14 +288,14 @@ class Assembly:
         table_of_image: dict[str, Table] = {}
         for table in tables:
             for path, _ in table.image_files():
-                first = table_of_image.setdefault(path, table)
-                are_different_splits = first.split and table.split and first.split != table.split
-                if path and first is not table and not are_different_splits:
-                    names = [os.path.basename(table.name), os.path.basename(first.name)]
+                first_table = table_of_image.setdefault(path, table)
+                are_different_splits = first_table.split and table.split and first_table.split != table.split
+                if path != _NO_PATH and first_table is not table and not are_different_splits:
+                    names = [os.path.basename(table.name), os.path.basename(first_table.name)]
                     # Where it still tells the two apart, a pattern also ignores the same table of the other splits.
                     patterns = [re.sub("(?i)train|test|val", "*", name) for name in names]
                     suggestions = [{"ignore": name} for name in (patterns if len(set(patterns)) > 1 else names)]
-                    raise AmbiguousSource(f"{first.name} and {table.name} both describe {path}.", suggestions)
+                    raise AmbiguousSource(f"{first_table.name} and {table.name} both describe {path}.", suggestions)
         return table_of_image
 
     def _apply_split_lists(self, tables: list[Table], table_of_image: dict[str, Table]) -> None:
@@ -296,25 +307,23 @@ class Assembly:
             neighbours = [name for name in neighbours if matches_any(name, self._options["lists"])]
 
         @functools.cache
-        def images() -> ImageLookup:
+        def image_lookup() -> ImageLookup:
             loose = (os.path.abspath(tree.full_path(path)) for tree in self._listing.trees for path in tree.paths)
             in_tables = (path for table in tables for path, _ in table.image_files())
-            return ImageLookup({*in_tables, *filter(_is_image, loose)} - {""})
+            return ImageLookup({*in_tables, *filter(_is_image, loose)} - {_NO_PATH})
 
         has_other_labels = bool(table_of_image) or any(paired.samples for _, paired in self._paired_trees)
         folders_are_labels = self._settings.labelled and not has_other_labels
-        lists = SplitLists.find(strays + neighbours, images, self._settings.config.encoding, folders_are_labels)
+        lists = SplitLists.find(strays + neighbours, image_lookup, self._settings.config.encoding, folders_are_labels)
         # A file outside the source may go unread, unless it is an ambiguous list of held-out images.
         may_go_unread = set(neighbours) - set(lists.ambiguous_files)
         lists.unused_files = [name for name in lists.unused_files if name not in may_go_unread]
         self.split_lists = lists
 
-        text_stems = [
-            os.path.splitext(name)[0] for name in strays if pairing.extension(name) in pairing.TEXT_EXTENSIONS
-        ]
-        if text_stems:
-            texts_named_like_images = sum(bool(images().matching(stem)) for stem in text_stems)
-            self.has_unmatched_captions |= images().is_large_share(texts_named_like_images)
+        text_files = [name for name in strays if pairing.extension(name) in pairing.TEXT_EXTENSIONS]
+        if text_stems := [os.path.splitext(name)[0] for name in text_files]:
+            texts_named_like_images = sum(bool(image_lookup().matching(stem)) for stem in text_stems)
+            self.has_unmatched_captions |= image_lookup().is_large_share(texts_named_like_images)
 
         table_splits = set().union(*(table.splits() for table in tables))
         if lists.split_of_image or len(table_splits) > 1 or any(table.has_split_folders for table in tables):
@@ -341,10 +350,10 @@ class Assembly:
     def _resplit(self, tables: list[Table]) -> None:
         """Gives each table row its final split. A held-out row whose image is also trained on is held out no longer."""
         rows_of_table = {table: self._rows_with_splits(table) for table in tables}
-        trained_images = {
-            row.image_path for table in tables for row in rows_of_table[table] if (row.split or table.split) == "train"
-        }
-        trained_images.discard("")
+        trained_images: set[str] = set()
+        for table, table_rows in rows_of_table.items():
+            trained_images.update(row.image_path for row in table_rows if (row.split or table.split) == "train")
+        trained_images.discard(_NO_PATH)
         for table in tables:
             row_splits = []
             for row in rows_of_table[table]:
@@ -355,31 +364,36 @@ class Assembly:
     def _rows_with_splits(self, table: Table) -> list[_TableRow]:
         """Returns each row's image and split. The split comes from the row, else a list, else the image's folder."""
         listed_splits = self.split_lists.split_of_image
-        table_rows = [_TableRow(path, split or listed_splits.get(path, "")) for path, split in table.image_files()]
+        table_rows = []
+        for path, row_split in table.image_files():
+            table_rows.append(_TableRow(path, row_split or listed_splits.get(path, NO_SPLIT)))
         if not table.has_split_folders or any(row.split for row in table_rows):
             return table_rows
-        image_folders = {os.path.dirname(row.image_path) for row in table_rows} - {""}
+        image_folders = {os.path.dirname(row.image_path) for row in table_rows} - {_NO_PATH}
         common_root = os.path.commonpath(image_folders)
-        relative_path = {folder: folder.removeprefix(common_root).lstrip("/") for folder in image_folders} | {"": ""}
+        relative_path = {folder: folder.removeprefix(common_root).lstrip("/") for folder in image_folders}
+        relative_path[_NO_PATH] = ""  # the root itself, which names no split
         split_of_folder = splits.by_folder(relative_path.values())
         if self._settings.labelled and "train" not in split_of_folder.values():  # a class may be called dev
             return table_rows
-        return [_TableRow(path, split_of_folder[relative_path[os.path.dirname(path)]]) for path, _ in table_rows]
+        split_of_image_folder = {folder: split_of_folder[relative] for folder, relative in relative_path.items()}
+        return [_TableRow(path, split_of_image_folder[os.path.dirname(path)]) for path, _ in table_rows]
 
     def _folder_parts(self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]) -> list[Part]:
         """Returns a part for each split of the tree's loose samples, and counts the tree's other files as left out."""
         paths = tree.paths
         samples = self._samples_outside_tables(tree, paired, table_of_image)
         # Where an image has no file of text beside it, its folders may give its label and its split.
-        bare_images = [] if samples else self._strays_to_label_by_folder(tree, paired, table_of_image)
+        lone_image_positions = [] if samples else self._strays_to_label_by_folder(tree, paired, table_of_image)
         if self._uses_splits:
-            bare_images += [files["image"] for files in samples if len(files) == 1]
-        folder_roles = class_folders.folder_roles({_folder_of(paths[position]) for position in bare_images})
+            lone_image_positions += [files["image"] for files in samples if len(files) == 1]
+        lone_image_folders = {_folder_of(paths[position]) for position in lone_image_positions}
+        folder_roles = class_folders.folder_roles(lone_image_folders)
 
         label_of_folder = {}
         if self._settings.labelled:
             label_of_folder = self._folder_labels(tree, folder_roles)
-            for position in bare_images:
+            for position in lone_image_positions:
                 if label_of_folder.get(_folder_of(paths[position])):
                     samples.append({"image": position})
                     del paired.strays[position]
@@ -387,7 +401,7 @@ class Assembly:
 
         samples_of_split = self._group_by_split(tree, samples, folder_roles)
         if not self._settings.labelled:
-            self.unsplit_folders += {_folder_of(image) for image, *_ in samples_of_split.get("", ())}
+            self.unsplit_folders += {_folder_of(image) for image, *_ in samples_of_split.get(NO_SPLIT, ())}
         return [
             Folder(tree.root, split_samples, self._settings, split, label_of_folder)
             for split, split_samples in sorted(samples_of_split.items())
@@ -423,20 +437,21 @@ class Assembly:
         """Returns the positions in `tree.paths` of the stray images whose folders may be their labels."""
         if self._settings.label_field or not self._settings.labelled:
             return []
-        images = [position for position in paired.strays if _is_image(tree.paths[position])]
+        positions = [position for position in paired.strays if _is_image(tree.paths[position])]
         if not table_of_image:
-            return images
+            return positions
         # Beside tables, only the folders of other splits count: ImageNet has folders for training and a table for val.
         table_splits = {split for table in set(table_of_image.values()) for split in table.splits()}
-        if "" in table_splits:
+        if NO_SPLIT in table_splits:
             return []
-        excluded = {"", *table_splits}
-        return [position for position in images if tree.folder_splits[_folder_of(tree.paths[position])] not in excluded]
+        excluded = {NO_SPLIT, *table_splits}
+        wanted_folders = {folder for folder, split in tree.split_of_folder.items() if split not in excluded}
+        return [position for position in positions if _folder_of(tree.paths[position]) in wanted_folders]
 
     def _group_by_split(
         self, tree: Tree, samples: list[SampleFiles], folder_roles: dict[str, FolderRole]
     ) -> dict[str, list[tuple[str, ...]]]:
-        """Groups loose samples by split. Each sample becomes a tuple of its files' paths, as `Folder` takes it."""
+        """Groups loose samples by split. Each becomes a tuple of its files' paths, with "" for one that it lacks."""
         root, paths = tree.absolute_prefix(), tree.paths
         file_roles = folders.roles(self._settings)
         listed_splits = self.split_lists.split_of_image if self._uses_splits else {}
@@ -444,19 +459,21 @@ class Assembly:
         for files in samples:
             image = paths[files["image"]]
             folder = _folder_of(image)
-            is_bare = len(files) == 1 and folder in folder_roles
-            folder_split = folder_roles[folder].split if is_bare else tree.folder_splits[folder]
+            is_lone_image = len(files) == 1 and folder in folder_roles
+            folder_split = folder_roles[folder].split if is_lone_image else tree.split_of_folder[folder]
             split = listed_splits.get(root + image) or folder_split or tree.split
-            samples_of_split[split].append(tuple(paths[files[role]] if role in files else "" for role in file_roles))
+            path_for_each_role = tuple(paths[files[role]] if role in files else "" for role in file_roles)
+            samples_of_split[split].append(path_for_each_role)
         return samples_of_split
 
     def _folder_labels(self, tree: Tree, folder_roles: dict[str, FolderRole]) -> dict[str, str]:
         """Returns each folder's label. Raises `AmbiguousSource` for nested folders, unless the user chose a level."""
-        deepest_folder = max(folder_roles, key=lambda folder: len(folder_roles[folder].names))
-        depth = len(folder_roles[deepest_folder].names)
+        deepest_folder = max(folder_roles, key=lambda folder: len(folder_roles[folder].class_names))
+        depth = len(folder_roles[deepest_folder].class_names)
         if depth > 1 and not self._settings.folder_level:
             suggestions = [{"label": f"{FOLDER}:{level}" if level > 1 else FOLDER} for level in range(1, depth + 1)]
-            innermost_names = sorted({role.names[-1] for role in folder_roles.values() if len(role.names) == depth})
+            deepest_roles = [role for role in folder_roles.values() if len(role.class_names) == depth]
+            innermost_names = sorted({role.class_names[-1] for role in deepest_roles})
             if any(map(splits.is_generic_name, innermost_names)):  # as with masks/ beside images/
                 patterns = [f"{name}/*" for name in innermost_names if not splits.is_generic_name(name)]
                 suggestions.insert(0, {"ignore": ",".join(patterns)})

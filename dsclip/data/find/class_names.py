@@ -25,17 +25,17 @@ _SEVERAL_CELLS = re.compile(r"\t|[,;|](?! )|^\d+[.:),;]? ")
 _USE_PAIRS_ADVICE = "write each label before its name, as in 0,heron"
 
 
-class _Parse(NamedTuple):
+class _CandidateTable(NamedTuple):
     """One way to read a file as a table, with one of its columns taken for the labels."""
 
     rows: list[list[str]]
     label_column: int
-    labels_found: int
+    found_label_count: int
     """How many of the data's labels are in that column."""
 
 
 def canonical_label(label: str) -> str:
-    """Returns a label's standard spelling: 007, and the 7.0 that pandas may write, become 7, and NaN `NO_LABEL`."""
+    """Returns a label's standard spelling. 007 and pandas' 7.0 become 7, and a missing value becomes `NO_LABEL`."""
     if label in _MISSING_VALUES:
         return NO_LABEL
     digits = label.removesuffix(".0")
@@ -49,17 +49,18 @@ def parse_class_names(lines: list[str], labels: list[str], file: str) -> Names:
     """
     if file.lower().endswith((".json", ".yaml", ".yml")) or lines[0].startswith(("{", '["', "[{")):
         return _names_from_json_or_yaml("\n".join(lines), file)
-    parses = []
+    candidates = []
     for rows in _ways_to_split(lines, labels):
         for column in range(max(map(len, rows), default=0)):
-            values = {canonical_label(row[column]) for row in rows if len(row) > max(column, 1)}
-            parses.append(_Parse(rows, column, labels_found=len(values & set(labels))))
-    most_found = max((parse.labels_found for parse in parses), default=0)
+            min_cells = max(column + 1, 2)  # a row needs this column, and both a label and a name
+            values = {canonical_label(row[column]) for row in rows if len(row) >= min_cells}
+            candidates.append(_CandidateTable(rows, column, found_label_count=len(values & set(labels))))
+    most_found = max((candidate.found_label_count for candidate in candidates), default=0)
     if 2 * most_found <= len(labels):
         return _names_from_list(lines, labels, file)
-    best_parses = [parse for parse in parses if parse.labels_found == most_found]
-    rows = best_parses[0].rows
-    label_columns = [parse.label_column for parse in best_parses if parse.rows is rows]
+    best_candidates = [candidate for candidate in candidates if candidate.found_label_count == most_found]
+    rows = best_candidates[0].rows
+    label_columns = [candidate.label_column for candidate in best_candidates if candidate.rows is rows]
     return _names_from_table(rows, label_columns, labels, file)
 
 
@@ -108,15 +109,15 @@ def _names_from_table(rows: list[list[str]], label_columns: list[int], labels: l
         return any(canonical_label(row[column]) in known_labels for column in columns)
 
     body_start = next(number for number, row in enumerate(rows) if has_label(row, label_columns))
-    header = next((row for row in rows[:body_start] if any(map(_is_header, row))), [""] * width)
+    header_rows = [row for row in rows[:body_start] if any(map(_is_header, row))]
+    header = header_rows[0] if header_rows else [""] * width
     body = rows[body_start:]
 
-    distinct_columns = {tuple(canonical_label(row[column]) for row in body) for column in label_columns}
-    if len(distinct_columns) > 1:
+    distinct_contents = {tuple(canonical_label(row[column]) for row in body) for column in label_columns}
+    if len(distinct_contents) > 1:
         label_columns = [column for column in label_columns if _LABEL_HEADER.fullmatch(header[column])]
-        require(
-            len(label_columns) == 1, f"In {file}, several columns could hold the labels. Call theirs id in a header."
-        )
+        message = f"In {file}, several columns could hold the labels. Call theirs id in a header."
+        require(len(label_columns) == 1, message)
     label_column = label_columns[0]
     body = [row for row in body if has_label(row, [label_column])]
 
@@ -126,16 +127,16 @@ def _names_from_table(rows: list[list[str]], label_columns: list[int], labels: l
         name_columns = [column for column in other_columns if any(_has_letters(row[column]) for row in body)]
     if len(name_columns) > 1:
         name_columns = [column for column in name_columns if _CLASS_HEADER.fullmatch(header[column])]
-        require(
-            len(name_columns) == 1, f"In {file}, several columns could hold the names. Call theirs name in a header."
-        )
+        message = f"In {file}, several columns could hold the names. Call theirs name in a header."
+        require(len(name_columns) == 1, message)
     require(name_columns or all(map(_has_letters, labels)), f"{file} holds no class names in words.")
     name_column = name_columns[0] if name_columns else label_column
 
     names: dict[str, str] = {}
     for row in body:
         label, name = canonical_label(row[label_column]), row[name_column]
-        require(names.setdefault(label, name) == name, f"{file} calls the label {label} {names[label]} and {name}.")
+        first_name = names.setdefault(label, name)
+        require(first_name == name, f"{file} calls the label {label} {first_name} and {name}.")
     return names
 
 

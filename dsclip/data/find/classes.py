@@ -1,4 +1,7 @@
-"""Finds a labelled source's classes: a name in words for each label, and the prompts that are made from it."""
+"""Finds a labelled source's classes: a name in words for each label, and the prompts that are made from it.
+
+A `Part` is one shard, table or folder of samples. A "synset" is a WordNet id, such as ImageNet's n01440764.
+"""
 
 import functools
 import os
@@ -20,6 +23,8 @@ from dsclip.errors import UserError, require
 IMAGENET = "imagenet"
 TEMPLATES_FILE = "zeroshot_classification_templates.txt"
 MAX_NEARBY_FILES = 50
+FROM_LABELS = ""
+"""The origin of class names that are the labels themselves."""
 _PLACEHOLDER = re.compile(r"\{c?\}", re.IGNORECASE)
 _SYNSET = re.compile(r"n\d{8}")
 # A synset or a number, as in 001.Albatross, or an index letter, as in /a/abbey. A letter must follow.
@@ -42,12 +47,12 @@ class Classes(NamedTuple):
     templates: list[str]
     """The prompts, each with {} in place of the class name."""
     origin: str
-    """The file or flag that the names come from, or the empty string if they are the labels themselves."""
+    """The file or flag that the names come from, or `FROM_LABELS`."""
     given: Names | None
     """The names as a flag or classnames.txt gave them, or None if neither did."""
 
     def class_index(self, label: str) -> int:
-        """Returns the index of a label's class. Raises `BadSample` for a missing label, `UserError` for an unknown."""
+        """Returns the index of a label's class. Raises `BadSample` if it is missing, `UserError` if unknown."""
         if canonical_label(label) == NO_LABEL:
             raise BadSample("it has no label")
         if (index := self.index_of.get(canonical_label(label))) is None:
@@ -80,7 +85,7 @@ class LabelledPart(PartView):
         return super().version(), self._classes
 
 
-def _with_spaces(name: str) -> str:
+def _normalise_spaces(name: str) -> str:
     """Replaces each run of underscores or white space with one space."""
     return " ".join(name.replace("_", " ").split())
 
@@ -100,19 +105,19 @@ def _are_words(names: Collection[str]) -> bool:
 
 def _labels_as_names(labels: list[str]) -> dict[str, str]:
     """Returns each label as words. If all begin with a number, that is dropped, unless it is what tells them apart."""
-    without_numbers = {label: _with_spaces(_NUMBER_PREFIX.sub("", label)) for label in labels}
+    without_numbers = {label: _normalise_spaces(_NUMBER_PREFIX.sub("", label)) for label in labels}
     stay_distinct = len(set(without_numbers.values())) == len(labels) or all(map(_SYNSET.match, labels))
     are_numbered = all(map(_NUMBER_PREFIX.match, labels))
-    return without_numbers if stay_distinct and are_numbered else {label: _with_spaces(label) for label in labels}
+    return without_numbers if stay_distinct and are_numbered else {label: _normalise_spaces(label) for label in labels}
 
 
 def _imagenet_names(synsets: list[str]) -> dict[str, str]:
-    """Returns names by synset: open_clip's for ImageNet-1k's, and WordNet's first word for the others of these."""
+    """Maps ImageNet-1k's synsets to open_clip's names, and any other of the `synsets` to its first name in WordNet."""
     imagenet_info = import_module("timm.data").ImageNetInfo
-    info_22k, synsets_1k = imagenet_info("imagenet-22k"), imagenet_info("imagenet-1k").label_names()
+    imagenet_22k, synsets_1k = imagenet_info("imagenet-22k"), imagenet_info("imagenet-1k").label_names()
     wordnet_names = {
-        synset: info_22k.label_name_to_description(synset).partition(",")[0]
-        for synset in {*info_22k.label_names()} & {*synsets}
+        synset: imagenet_22k.label_name_to_description(synset).partition(",")[0]
+        for synset in {*imagenet_22k.label_names()} & {*synsets}
     }
     return wordnet_names | dict(zip(synsets_1k, import_module("open_clip").IMAGENET_CLASSNAMES, strict=True))
 
@@ -128,21 +133,21 @@ def _nonblank_lines(content: bytes, file: str, encoding: str) -> list[str]:
     return lines
 
 
-def _read_flag_file(path: str, flag: str) -> bytes:
+def _read_text_file(path: str, flag: str) -> bytes:
     try:
         return read_file(os.path.expanduser(path), MAX_TEXT_BYTES, "file")
     except BadSample as cause:
         raise UserError(f"{flag} takes a text file or imagenet, and {cause}.") from None
 
 
-class _Matching(NamedTuple):
+class _MatchedClasses(NamedTuple):
     """The class names, and the index among them of each label's class."""
 
     names: list[str]
     index_of: dict[str, int]
 
 
-def _match_labels(labels: list[str], names: Names, origin: str) -> _Matching:
+def _match_labels(labels: list[str], names: Names, origin: str) -> _MatchedClasses:
     """Matches the sorted labels to class names. Raises `UserError` if they do not fit. `origin` is for its message.
 
     A label is looked up in a mapping of names. In a list, it is matched by number, else by name, else by position.
@@ -152,7 +157,7 @@ def _match_labels(labels: list[str], names: Names, origin: str) -> _Matching:
         missing = [label for label in labels if label not in names]
         require(not missing, f"{origin} has no name for the label {''.join(missing[:1])}.")
         as_words = _labels_as_names([names[label] for label in labels])
-        return _Matching([as_words[names[label]] for label in labels], index_by_position)
+        return _MatchedClasses([as_words[names[label]] for label in labels], index_by_position)
 
     if all(label.isdecimal() for label in labels):
         counts_from_one = "0" not in labels and labels[-1:] == [str(len(names))]
@@ -161,23 +166,24 @@ def _match_labels(labels: list[str], names: Names, origin: str) -> _Matching:
             max(map(int, labels), default=0) < first_label + len(names),
             f"Labels count from 0 and reach {''.join(labels[-1:])}, but {origin} has {len(names)} class names.",
         )
-        return _Matching(names, {str(first_label + index): index for index in range(len(names))})
+        index_by_number = {str(first_label + index): index for index in range(len(names))}
+        return _MatchedClasses(names, index_by_number)
 
-    index_of_name = {_with_spaces(name).lower(): index for index, name in enumerate(names)}
+    index_of_name = {_normalise_spaces(name).lower(): index for index, name in enumerate(names)}
     index_by_name = {}
     for label, words in _labels_as_names(labels).items():
-        index = index_of_name.get(_with_spaces(label).lower(), index_of_name.get(words.lower()))
+        index = index_of_name.get(_normalise_spaces(label).lower(), index_of_name.get(words.lower()))
         if index is not None:
             index_by_name[label] = index
     if len(index_by_name) == len(labels):
-        # If the names that are no label all come before the others, they may be a header.
-        extra_names = len(names) - len(labels)
-        may_have_header = extra_names > 0 and min(index_by_name.values(), default=0) == extra_names
+        # If the names that match no label all stand at the top of the list, they may be a header.
+        extra_name_count = len(names) - len(labels)
+        may_have_header = extra_name_count > 0 and min(index_by_name.values(), default=0) == extra_name_count
         require(
             not may_have_header or origin in (NAMES_FILE, IMAGENET),
             f"In {origin}, {names[0]!r} is no label. Delete it if it is a header, or move it down.",
         )
-        return _Matching(names, index_by_name)
+        return _MatchedClasses(names, index_by_name)
 
     require(
         len(labels) == len(names),
@@ -188,7 +194,7 @@ def _match_labels(labels: list[str], names: Names, origin: str) -> _Matching:
             index_by_name.get(label, index) == index,
             f"The class names would pair the label {label} with {names[index]}. List them in the labels' sorted order.",
         )
-    return _Matching(names, index_by_position)
+    return _MatchedClasses(names, index_by_position)
 
 
 @dataclass(frozen=True)
@@ -207,14 +213,14 @@ class ClassFinder:
 
     def find(self) -> Classes:
         """Returns the source's classes. Raises `UserError` if there are fewer than two, or they lack usable names."""
-        distinct_labels = {canonical_label(label) for part in self.parts for label in part.survey_result.labels} - {
-            NO_LABEL
-        }
-        labels = sorted(distinct_labels, key=int if all(label.isdecimal() for label in distinct_labels) else str)
+        distinct_labels = {canonical_label(label) for part in self.parts for label in part.survey_result.labels}
+        distinct_labels.discard(NO_LABEL)
+        are_numbers = all(label.isdecimal() for label in distinct_labels)
+        labels = sorted(distinct_labels, key=int if are_numbers else str)
         given_names, origin = self._given_names(labels)
         names, origin = (given_names, origin) if given_names else self._inferred_names(labels)
-        matching = _match_labels(labels, names, origin)
-        class_names = [" ".join(name.split()) for name in matching.names]
+        matched = _match_labels(labels, names, origin)
+        class_names = [" ".join(name.split()) for name in matched.names]
         if len(class_names) < 2:
             raise NotData(
                 f"The only class would be {''.join(labels)}. Name the folder that holds one folder for each class."
@@ -222,10 +228,10 @@ class ClassFinder:
         has_empty_name = not all(any(map(str.isalnum, name)) for name in class_names)
         require(not has_empty_name, f"{origin or 'The data'} has an empty class name.")
         require(not given_names or len(set(class_names)) > 1, f"{origin} calls every class {class_names[0]}.")
-        come_from_the_data = origin in ("", self.parts[0].name)
+        come_from_the_data = origin in (FROM_LABELS, self.parts[0].name)
         if come_from_the_data and not _are_words(class_names):
             raise self._unnamed_labels_error(labels)
-        return Classes(class_names, matching.index_of, self._templates(), origin, given_names)
+        return Classes(class_names, matched.index_of, self._templates(), origin, given_names)
 
     def _given_names(self, labels: list[str]) -> tuple[Names | None, str]:
         """Returns the names from the class_names flag or classnames.txt, or None, together with their origin."""
@@ -244,7 +250,7 @@ class ClassFinder:
         results are empty.
         """
         if path:
-            content: bytes | None = _read_flag_file(path, f"{self.flag_group}.{flag}")
+            content: bytes | None = _read_text_file(path, f"{self.flag_group}.{flag}")
         else:
             content = self.settings.read_nearby_file(self.parts[0].address, default_file)
         if content is None:
@@ -268,7 +274,7 @@ class ClassFinder:
             return self.training_names, "--data.class_names"
         as_words = _labels_as_names(labels)
         if len(labels) < 2 or _are_words(as_words.values()):
-            return as_words, ""
+            return as_words, FROM_LABELS
         if all(map(_SYNSET.fullmatch, labels)):
             imagenet_names = _imagenet_names(labels)
             if imagenet_names.keys() >= set(labels):
@@ -284,7 +290,7 @@ class ClassFinder:
     def _names_in_nearby_file(self, file: str, labels: list[str]) -> Names | None:
         """Returns the names in a file that the user did not point to, but only if they clearly belong to the labels."""
         with suppress(UserError):
-            lines = _nonblank_lines(_read_flag_file(file, flag=""), file, self.settings.config.encoding)
+            lines = _nonblank_lines(_read_text_file(file, flag=""), file, self.settings.config.encoding)
             names = parse_class_names(lines, labels, file)
             is_class_list = _CLASS_LIST_FILE_NAME.search(os.path.basename(file)) and len(names) == len(labels)
             fits_labels = isinstance(names, dict) or (is_class_list and all(map(str.isdecimal, labels)))
@@ -308,7 +314,6 @@ class ClassFinder:
             return [template("{}") for template in import_module("open_clip").OPENAI_IMAGENET_TEMPLATES]
         templates, _ = self._read_lines(config.templates, "templates", TEMPLATES_FILE)
         for template in templates:
-            require(
-                _PLACEHOLDER.search(template), f'The template "{template}" has no {{}} or {{c}} for the class name.'
-            )
+            has_placeholder = _PLACEHOLDER.search(template)
+            require(has_placeholder, f'The template "{template}" has no {{}} or {{c}} for the class name.')
         return [_PLACEHOLDER.sub("{}", template.strip()) for template in templates] or ["a photo of a {}."]

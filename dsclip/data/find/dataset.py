@@ -1,4 +1,8 @@
-"""`SourceSpec`, which is one resolved source, and `Dataset`, which numbers the samples of several sources."""
+"""`SourceSpec`, which is one resolved source, and `Dataset`, which numbers the samples of several sources.
+
+A `Part` is one shard, table or folder of samples. A stream is one source's parts of one kind, and a window is
+the few parts of a stream whose samples are shuffled together.
+"""
 
 import array
 import bisect
@@ -15,7 +19,7 @@ import numpy as np
 
 from dsclip.data.find.classes import Classes
 from dsclip.data.order import Mix, Stream
-from dsclip.data.part import Leftovers, Options, Part
+from dsclip.data.part import NO_SPLIT, Leftovers, Options, Part
 from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import remote
 from dsclip.data.sample import BadSample, Sample
@@ -64,7 +68,7 @@ class SourceSpec:
 
     def describe(self) -> str:
         """Returns a phrase such as "1,000 samples in a.tar and 9 more"."""
-        return _describe(self.parts)
+        return _describe_parts(self.parts)
 
     def as_flag_value(self) -> str:
         """Returns a value for the flag that reads the source in this same way, such as a.csv::caption=title."""
@@ -87,7 +91,7 @@ class SourceSpec:
 
     def record(self) -> dict[str, Any]:
         """Returns the source's entry in run.json and in the output of `dsclip check`."""
-        named_splits = {split: count for split, count in self.splits.items() if split}
+        named_splits = {split: count for split, count in self.splits.items() if split != NO_SPLIT}
         class_names = self.classes.names if self.classes else []
         return {"reading": self.as_flag_value(), "classes": class_names, "splits": named_splits}
 
@@ -96,21 +100,25 @@ class SourceSpec:
         return _digest_files(self.parts)
 
     def content_digest(self) -> str:
-        """Returns where the parts are, then a digest of their content. Only digests from one place can be compared."""
-        places = sorted({remote.host_of(part.name) for part in self.parts})
-        return f"{' '.join(places)} {derive_seed([part.survey_result.content for part in self.parts]):016x}"
+        """Returns the parts' hosts and a digest of their content. Only digests from the same hosts can be compared."""
+        hosts = sorted({remote.host_of(part.name) for part in self.parts})
+        digest = derive_seed([part.survey_result.content for part in self.parts])
+        return f"{' '.join(hosts)} {digest:016x}"
 
     def differs_from(self, files: str | None, content: str | None) -> bool:
-        """Returns whether the source has changed since this `files_digest` and `content_digest`. None is unknown."""
-        old_place, _, old_digest = (content or "").rpartition(" ")
-        place, _, digest = self.content_digest().rpartition(" ")
-        if place == old_place == "pipe":  # the digest covers all of the output, and the command's tokens may be renewed
+        """Returns whether the source has changed since `files_digest` and `content_digest` gave these results.
+
+        A result that was not recorded is None, and is not compared.
+        """
+        old_hosts, _, old_digest = (content or "").rpartition(" ")
+        hosts, _, digest = self.content_digest().rpartition(" ")
+        if hosts == old_hosts == "pipe":  # the digest covers all of the output, and the command's tokens may be renewed
             return digest != old_digest
         has_other_files = files is not None and files != self.files_digest()
-        return has_other_files or (place == old_place and digest != old_digest)
+        return has_other_files or (hosts == old_hosts and digest != old_digest)
 
 
-def _describe(parts: Sequence[Part]) -> str:
+def _describe_parts(parts: Sequence[Part]) -> str:
     and_more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
     return f"{sum(part.count for part in parts):,} samples in {parts[0].name}{and_more}"
 
@@ -142,29 +150,32 @@ class Dataset:
         self.window, self.cache_bytes = window, cache_bytes
         self.has_images = all(source.has_images for source in self.sources)
         self.parts = [part for source in self.sources for part in source.parts]
-        self.starts = np.cumsum([0, *(part.count for part in self.parts)])
+        self.part_starts = np.cumsum([0, *(part.count for part in self.parts)])
         """The number of each part's first sample, and then the total number of samples."""
-        self._starts_for_lookup = array.array("q", self.starts.tolist())  # numpy is slow at one number at a time
+        self._starts_for_lookup = array.array("q", self.part_starts.tolist())  # numpy is slow at one number at a time
         self.source_starts = np.cumsum([0, *map(len, self.sources)])
         """The number of each source's first sample, and then the total number of samples."""
         self.streams = self._make_streams()
-        self._stream_of_part = [index for index, stream in enumerate(self.streams) for _ in stream.parts]
+        self._stream_of_part = [index for index, stream in enumerate(self.streams) for _ in stream.part_indices]
         self._open_parts: dict[int, OrderedDict[int, Part]] = defaultdict(OrderedDict)
         """For each stream, its open parts by index, least recently used first."""
-        self.open_windows = 1
+        self.max_open_windows = 1
         """How many windows of each stream may be open at once."""
         self.times_closed = 0
         """Counts the calls of `close`. Background work stops when it goes up."""
 
     def __len__(self) -> int:
-        return int(self.starts[-1])
+        return int(self.part_starts[-1])
 
     def fractions(self, use_initial_counts: bool = False) -> list[Fraction]:
-        """Returns each source's share of the samples that training draws: by its weight, or else by its size."""
+        """Returns each source's share of the samples that training draws: by its weight, or else by its size.
+
+        `use_initial_counts` takes the sizes from before any wrong count file was corrected.
+        """
         weights = []
         for source in self.sources:
             size = sum(part.initial_count if use_initial_counts else part.count for part in source.parts)
-            weights.append(Fraction(str(source.weight or size)))
+            weights.append(Fraction(str(source.weight or size)))  # through text, so that 0.1 is exactly a tenth
         total = sum(weights)
         return [weight / total for weight in weights]
 
@@ -173,15 +184,15 @@ class Dataset:
         for index, (source, source_fraction) in enumerate(zip(self.sources, self.fractions(), strict=True)):
             for _, parts_of_one_kind in itertools.groupby(source.parts, lambda part: part.kind):
                 counts = [part.count for part in parts_of_one_kind]
-                parts = range(first_part, first_part + len(counts))
+                part_indices = range(first_part, first_part + len(counts))
                 fraction = source_fraction * Fraction(sum(counts), len(source))
-                streams.append(Stream(source=index, parts=parts, samples=sum(counts), fraction=fraction))
-                first_part = parts.stop
+                streams.append(Stream(index, part_indices, sample_count=sum(counts), fraction=fraction))
+                first_part = part_indices.stop
         return streams
 
     def order(self, seed: int) -> Mix:
         """Returns the order in which training draws the samples."""
-        return Mix(self.starts, self.streams, self.window, seed)
+        return Mix(self.part_starts, self.streams, self.window, seed)
 
     def _locate(self, number: int) -> tuple[Part, int]:
         """Returns a sample's part and its index in that part. If too many parts are then open, it closes one."""
@@ -189,7 +200,7 @@ class Dataset:
         open_parts = self._open_parts[self._stream_of_part[part_index]]
         open_parts[part_index] = self.parts[part_index]
         open_parts.move_to_end(part_index)
-        if len(open_parts) > self.open_windows * self.window:
+        if len(open_parts) > self.max_open_windows * self.window:
             _, least_recent = open_parts.popitem(last=False)
             least_recent.close()
         return self.parts[part_index], number - self._starts_for_lookup[part_index]
@@ -218,7 +229,7 @@ class Dataset:
 
     def describe(self) -> str:
         """Returns a phrase such as "1,000 samples in a.tar and 9 more"."""
-        return _describe(self.parts)
+        return _describe_parts(self.parts)
 
     def pixel_range(self) -> PixelRange | None:
         """Returns the pixel range of the first source that has one, or None."""
@@ -236,8 +247,8 @@ class Dataset:
         return f"{len(self):,} samples in {len(self.parts):,} parts, digest {_digest_files(self.parts)}"
 
     def layout(self) -> str:
-        """Returns a digest, as text, of the parts' sizes. With the seed, window and fractions, they fix the order."""
-        sizes = [[self.parts[index].initial_count for index in stream.parts] for stream in self.streams]
+        """Returns a text with a digest of the parts' sizes, which fix the order, given seed, window and fractions."""
+        sizes = [[self.parts[index].initial_count for index in stream.part_indices] for stream in self.streams]
         return f"{sum(map(sum, sizes)):,} samples in {len(self.parts):,} parts, layout {derive_seed(sizes):016x}"
 
     def content_digests(self) -> list[str]:
@@ -257,7 +268,8 @@ def describe_reading(source: SourceSpec) -> dict[str, str]:
     """Returns lines for the user that say how a source is read, each under its heading."""
     lines = {"read as": shlex.quote(source.as_flag_value())}
     if classes := source.classes:
-        shown = ", ".join(classes.names[:SHOWN_CLASSES]) + (", ..." if classes.names[SHOWN_CLASSES:] else "")
+        ellipsis = ", ..." if len(classes.names) > SHOWN_CLASSES else ""
+        shown = ", ".join(classes.names[:SHOWN_CLASSES]) + ellipsis
         origin = f" (named by {classes.origin})" if classes.origin else ""
         lines["classes"] = f'{len(classes.names):,}{origin}: {shown}; prompts such as "{classes.prompts(0)[0]}"'
     if split_sizes := source.record()["splits"]:

@@ -1,4 +1,8 @@
-"""Keeps the sentences that a run is scored on out of its training data, in every language at once."""
+"""Keeps the sentences that a run is scored on out of its training data, in every language at once.
+
+In a table of sentences, the source sentence takes the place of the image, so `image_digests` hashes that sentence.
+A sample's "number" is its index in the whole data set.
+"""
 
 import numpy as np
 
@@ -19,16 +23,19 @@ def hold_out_by_default(training: Dataset, config: DataConfig, comm: Comm) -> li
     digests = image_digests(training, config, comm)
     chosen_numbers = []
     for start, end in zip(training.source_starts, training.source_starts[1:], strict=False):
-        distinct_digests = np.setdiff1d(digests[start:end], [UNREADABLE])
+        source_digests = digests[start:end]
+        distinct_digests = np.setdiff1d(source_digests, [UNREADABLE])  # sorted
         count = min(MAX_DEFAULT_SENTENCES, int(DEFAULT_FRACTION * len(distinct_digests)))
-        chosen_numbers += (start + np.flatnonzero(np.isin(digests[start:end], distinct_digests[:count]))).tolist()
+        is_chosen = np.isin(source_digests, distinct_digests[:count])
+        chosen_numbers += (start + np.flatnonzero(is_chosen)).tolist()
     return held_out_sources(training, chosen_numbers)
 
 
 def without_scored_sentences(training: Dataset, scored: Dataset, config: DataConfig, comm: Comm) -> Dataset:
     """Returns the training data without the rows whose source sentence is scored. Every rank must call it."""
     scored_digests = np.setdiff1d(image_digests(scored, config, comm), [UNREADABLE])
-    numbers = np.flatnonzero(np.isin(image_digests(training, config, comm), scored_digests)).tolist()
+    is_scored = np.isin(image_digests(training, config, comm), scored_digests)
+    numbers = np.flatnonzero(is_scored).tolist()
     if not numbers:
         return training
     sources = subset(training, numbers, complement=True)

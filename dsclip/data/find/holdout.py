@@ -1,4 +1,8 @@
-"""Selects subsets of a data set, and holds images out for validation by the digests of their bytes."""
+"""Selects subsets of a data set, and holds images out for validation by the digests of their bytes.
+
+A `Part` is one shard, table or folder of samples. A sample's "index" counts within its part, and its "number"
+within the whole data set.
+"""
 
 import dataclasses
 import itertools
@@ -39,7 +43,8 @@ class _PartSubset(PartView):
 
     def _wrapped_index(self, index: int) -> int:
         if self._complement:
-            return index + int(self._others_before.searchsorted(index, side="right"))
+            skipped_count = int(self._others_before.searchsorted(index, side="right"))
+            return index + skipped_count
         return int(self._indices[index])
 
     def version(self) -> tuple[object, ...]:
@@ -56,26 +61,27 @@ def _image_digest(part: Part, index: int) -> int:
 def _cached_digests(part: Part, indices: range, config: DataConfig) -> np.ndarray:
     """Returns the digests of a range of a part's images, which are computed once and then kept in the cache."""
 
-    def make(target: Path) -> None:
+    def write_digests(target: Path) -> None:
         np.array([_image_digest(part, index) for index in indices], np.int64).tofile(target)
 
-    def load(path: Path) -> np.ndarray:
+    def read_digests(path: Path) -> np.ndarray:
         digests = np.fromfile(path, np.int64)
         if len(digests) != len(indices):
             raise Damaged(f"{path} is cut off")
         return digests
 
-    digests = Cache(config).open(("digests", part.version(), indices.start, indices.stop), make, load, evictable=False)
+    key = ("digests", part.version(), indices.start, indices.stop)
+    digests = Cache(config).open(key, write_digests, read_digests, evictable=False)
     part.close()
     return digests
 
 
 def _map_digests(
-    dataset: Dataset, function: Callable[[int, np.ndarray], np.ndarray], config: DataConfig, comm: Comm
+    dataset: Dataset, process_digests: Callable[[int, np.ndarray], np.ndarray], config: DataConfig, comm: Comm
 ) -> list[int]:
-    """Calls `function` on the image digests of each range of samples, and concatenates the results.
+    """Calls `process_digests` on the image digests of each range of samples, and concatenates the results.
 
-    `function` gets the number of the range's first sample, and the digests. The ranks share the work.
+    `process_digests` gets the number of the range's first sample, and the digests. The ranks share the work.
     """
     tasks = [
         (part_index, range(start, min(start + SAMPLES_PER_TASK, part.count)))
@@ -83,13 +89,15 @@ def _map_digests(
         for start in range(0, part.count, SAMPLES_PER_TASK)
     ]
 
-    def run_task(task: int) -> list[int]:
-        part_index, indices = tasks[task]
-        first_number = int(dataset.starts[part_index]) + indices.start
-        return function(first_number, _cached_digests(dataset.parts[part_index], indices, config)).tolist()
+    def run_task(task_index: int) -> list[int]:
+        part_index, indices = tasks[task_index]
+        first_number = int(dataset.part_starts[part_index]) + indices.start
+        digests = _cached_digests(dataset.parts[part_index], indices, config)
+        return process_digests(first_number, digests).tolist()
 
     dataset.close()
-    return list(itertools.chain.from_iterable(map_across_ranks(run_task, len(tasks), "holding out", config, comm)))
+    results_of_tasks = map_across_ranks(run_task, len(tasks), "holding out", config, comm)
+    return list(itertools.chain.from_iterable(results_of_tasks))
 
 
 def image_digests(dataset: Dataset, config: DataConfig, comm: Comm) -> np.ndarray:
@@ -102,11 +110,11 @@ def subset(dataset: Dataset, numbers: Sequence[int], complement: bool = False) -
 
     A source may be left without parts.
     """
-    bounds = np.searchsorted(numbers, dataset.starts)
-    indices_in_part = {
-        part: np.array(numbers[bounds[index] : bounds[index + 1]], np.int64) - dataset.starts[index]
-        for index, part in enumerate(dataset.parts)
-    }
+    first_in_part = np.searchsorted(numbers, dataset.part_starts)
+    indices_in_part = {}
+    for part_index, part in enumerate(dataset.parts):
+        numbers_in_part = numbers[first_in_part[part_index] : first_in_part[part_index + 1]]
+        indices_in_part[part] = np.array(numbers_in_part, np.int64) - dataset.part_starts[part_index]
     sources = []
     for source in dataset.sources:
         parts: list[Part] = [_PartSubset(part, indices_in_part[part], complement) for part in source.parts]
@@ -130,14 +138,15 @@ def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple
     """
 
     def held_out_numbers(first_number: int, digests: np.ndarray) -> np.ndarray:
-        uniform_values = digests.view(np.uint64) / 2.0**64
-        return first_number + np.flatnonzero((digests != UNREADABLE) & (uniform_values < config.val_fraction))
+        uniform_values = digests.view(np.uint64) / 2.0**64  # from 0 to 1
+        is_held_out = (digests != UNREADABLE) & (uniform_values < config.val_fraction)
+        return first_number + np.flatnonzero(is_held_out)
 
     held_out = _map_digests(dataset, held_out_numbers, config, comm)
     training, validation = subset(dataset, held_out, complement=True), held_out_sources(dataset, held_out)
     flag = f"--data.val_fraction {config.val_fraction:g}"
-    samples = pluralize(len(dataset), "image" if dataset.has_images else "sentence")
-    require(validation, f"{flag} holds out none of the {samples}. Raise it.")
+    count_in_words = pluralize(len(dataset), "image" if dataset.has_images else "sentence")
+    require(validation, f"{flag} holds out none of the {count_in_words}. Raise it.")
     for source in training:
         require(source.parts, f"{flag} holds out all of {source.name}. Lower it.")
     return Dataset(training, dataset.window, cache_bytes=dataset.cache_bytes), validation

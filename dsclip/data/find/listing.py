@@ -1,4 +1,8 @@
-"""Lists the files that a value of --data.train names, and sorts them into shards, tables and loose files."""
+"""Lists the files that a value of --data.train names, and sorts them into shards, tables and loose files.
+
+A loose file is one that is not inside a shard. `Leftovers` counts the files that are not used, and its "companions" are
+those that nobody expects to be used, such as hidden files and metadata.
+"""
 
 import fnmatch
 import functools
@@ -15,7 +19,7 @@ from pathlib import Path
 
 from webdataset.shardlists import expand_urls
 
-from dsclip.data.part import Leftovers
+from dsclip.data.part import NO_SPLIT, Leftovers
 from dsclip.data.read import pairing, remote, splits
 from dsclip.data.read.rows import table_ending
 from dsclip.data.read.shards import SHARD_ENDINGS
@@ -33,16 +37,16 @@ _TAR_SIGNATURE, _TAR_SIGNATURE_END = b"ustar", 262
 
 
 @dataclass(frozen=True)
-class Match:
+class ExpandedPath:
     """A file, folder, URL or command that a flag's value expands to."""
 
     name: str
-    base: str | None = None
+    glob_base: str | None = None
     """If a glob matched it, the glob's folders before the first wildcard. None if the user spelt it out."""
 
-    def inside_base(self) -> str:
+    def below_glob_base(self) -> str:
         """Returns the part of the path that the user did not spell out, which may name a split."""
-        return "" if self.base is None else self.name.removeprefix(self.base).lstrip("/")
+        return "" if self.glob_base is None else self.name.removeprefix(self.glob_base).lstrip("/")
 
 
 def _glob_base(pattern: str) -> str:
@@ -51,48 +55,43 @@ def _glob_base(pattern: str) -> str:
     return pattern[: pattern.rfind("/", 0, first_wildcard) + 1]
 
 
-def expand(value: str, timeout: float) -> list[Match]:
+def expand(value: str, timeout: float) -> list[ExpandedPath]:
     """Expands a value's braces, variables and wildcards. Raises `UserError` if a pattern matches nothing."""
     value = value.removeprefix("file://")
-    shown = public_name(value)
-    require(
-        not is_redacted(value),
-        f"{value} is only a public name. Give the source with its hidden part.",
-    )
+    shown_value = public_name(value)
+    require(not is_redacted(value), f"{value} is only a public name. Give the source with its hidden part.")
     ranges = re.findall(r"\{(\d+)\.\.(\d+)(?:\.\.\d+)?\}", value)
     name_count = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges)
     require(
         name_count <= MAX_EXPANDED_NAMES,
-        f"The pattern {shown} names {name_count:,} files, above the limit of {MAX_EXPANDED_NAMES:,}.",
+        f"The pattern {shown_value} names {name_count:,} files, above the limit of {MAX_EXPANDED_NAMES:,}.",
     )
     try:
         patterns = [value] if os.path.exists(value) else expand_urls(value)
     except (ValueError, AssertionError) as error:
         cause = "its braces or variables are wrong" if value.startswith(PIPE) else without_secrets(str(error), [value])
-        raise UserError(f"The pattern {shown} cannot be expanded: {cause}") from None
-    matches = []
+        raise UserError(f"The pattern {shown_value} cannot be expanded: {cause}") from None
+    expanded_paths = []
     for pattern in map(os.path.expanduser, patterns):
         address = pattern.split("?")[0]
         if pattern.startswith(PIPE):
-            pattern_matches = [Match(pattern)]
+            pattern_paths = [ExpandedPath(pattern)]
         elif is_remote(pattern) and ("*" in address or pattern.endswith("/")):
             pattern = f"{pattern}*" if pattern.endswith("/") else pattern
             remote_files = remote.expand_glob(pattern, timeout)
-            pattern_matches = [
-                Match(name, _glob_base(pattern)) for name in remote_files if name.lower().endswith(SHARD_ENDINGS)
-            ]
+            shards = [name for name in remote_files if name.lower().endswith(SHARD_ENDINGS)]
+            pattern_paths = [ExpandedPath(name, _glob_base(pattern)) for name in shards]
         elif not is_remote(pattern) and glob.has_magic(pattern) and not os.path.exists(pattern):  # type: ignore[attr-defined]
-            pattern_matches = [
-                Match(as_path(name), _glob_base(pattern)) for name in sorted(glob.glob(pattern, recursive=True))
-            ]
+            names = sorted(glob.glob(pattern, recursive=True))
+            pattern_paths = [ExpandedPath(_escape_pipe_prefix(name), _glob_base(pattern)) for name in names]
         else:
-            pattern_matches = [Match(pattern)]
-        require(pattern_matches, f"No data matches {public_name(pattern)}.")
-        matches += pattern_matches
-    return matches
+            pattern_paths = [ExpandedPath(pattern)]
+        require(pattern_paths, f"No data matches {public_name(pattern)}.")
+        expanded_paths += pattern_paths
+    return expanded_paths
 
 
-def as_path(name: str) -> str:
+def _escape_pipe_prefix(name: str) -> str:
     """Prefixes ./ to a file name that begins with "pipe:". Only what the user typed may be run as a command."""
     return f"./{name}" if name.startswith(PIPE) else name
 
@@ -116,10 +115,7 @@ def is_table(name: str) -> bool:
         return False
     if is_remote(name):
         address = name.split("?")[0]
-        require(
-            not table_ending(address),
-            f"{public_name(name)} is a table, and only shards can be remote.",
-        )
+        require(not table_ending(address), f"{public_name(name)} is a table, and only shards can be remote.")
         return False
     if fault := pairing.OTHER_FORMATS.get(pairing.extension(name)):
         raise UserError(f"{name} {fault}.")
@@ -132,10 +128,10 @@ def _is_dsclip_output(folder: str, files: list[str], root: str) -> bool:
         sources = json.loads(Path(folder, PACKED_FROM).read_bytes())
         return any(Path(source).is_relative_to(os.path.abspath(root)) for source in sources)
     is_run = run_folder.SUMMARY in files and (run_folder.METRICS in files or ".lock" in files)
-    is_store = (
-        embedding_store.MANIFEST in files and b'"model_key"' in Path(folder, embedding_store.MANIFEST).read_bytes()
-    )
-    return is_run or is_store or "dsclip_probe.json" in files
+    manifest = Path(folder, embedding_store.MANIFEST)
+    is_embedding_store = manifest.name in files and b'"model_key"' in manifest.read_bytes()
+    is_model = "dsclip_probe.json" in files
+    return is_run or is_embedding_store or is_model
 
 
 @dataclass
@@ -150,25 +146,25 @@ class Tree:
 
     def full_path(self, path: str) -> str:
         """Returns the path by which to open one of the `paths`."""
-        return as_path(os.path.join(self.root, path).removeprefix("./"))
+        return _escape_pipe_prefix(os.path.join(self.root, path).removeprefix("./"))
 
     def absolute_prefix(self) -> str:
         """Returns the root's absolute path with a final slash, which makes one of the `paths` absolute."""
         return os.path.join(os.path.abspath(self.root), "")
 
     @functools.cached_property
-    def folder_splits(self) -> dict[str, str]:
+    def split_of_folder(self) -> dict[str, str]:
         """The split of each folder that holds a file."""
         return splits.by_folder({path.rpartition("/")[0] for path in self.paths})
 
     def stated_splits(self) -> set[str]:
         """Returns the splits that the root and its subfolders name."""
-        return {self.split, *self.folder_splits.values()}
+        return {self.split, *self.split_of_folder.values()}
 
     def split_of(self, path: str) -> str:
         """Returns the split of a shard or a table: from its name, else from its folders, else the tree's."""
         folder, _, name = path.rpartition("/")
-        return splits.from_file_name(name) or self.folder_splits[folder] or self.split
+        return splits.from_file_name(name) or self.split_of_folder[folder] or self.split
 
     def neighbouring_files(self) -> list[str]:
         """Returns the files beside the root, and those in a sibling folder such as annotations/.
@@ -178,7 +174,8 @@ class Tree:
         root = Path(os.path.abspath(self.root))
         if not (splits.is_generic_name(root.name) or splits.from_folders(root.name)):
             return []
-        folders = [root.parent, *(path for path in root.parent.glob("*/") if splits.is_annotation_folder(path.name))]
+        annotation_folders = [path for path in root.parent.glob("*/") if splits.is_annotation_folder(path.name)]
+        folders = [root.parent, *annotation_folders]
         return sorted(str(path) for folder in folders for path in folder.glob("[!.]*.*"))
 
 
@@ -187,9 +184,9 @@ class Listing:
     """The files of one source, sorted into shards, tables and trees of loose files."""
 
     shards: dict[str, str] = field(default_factory=dict)
-    """Maps each shard to the split that its path names, or to the empty string."""
+    """Maps each shard to the split that its path names, or to `NO_SPLIT`."""
     tables: dict[str, str] = field(default_factory=dict)
-    """The same for the tables that the user named. Any other table is still among the loose files."""
+    """Maps each table that the user named to its split. Any other table is still among the loose files."""
     trees: list[Tree] = field(default_factory=list)
     explicit_files: set[str] = field(default_factory=set)
     """The files that the user spelt out. It is an error if one of these holds no data."""
@@ -198,28 +195,29 @@ class Listing:
     """The source's option `ignore`: patterns, separated by commas, for files to leave out."""
 
     @classmethod
-    def of(cls, matches: list[Match], ignore: str = "") -> "Listing":
+    def of(cls, expanded_paths: list[ExpandedPath], ignore: str = "") -> "Listing":
         """Lists and sorts the matched files and everything in the matched folders, except what `ignore` names."""
         listing = cls(ignore=ignore)
         tree_of_glob: dict[str, Tree] = {}
-        folders = {match.name.rstrip("/") for match in matches if os.path.isdir(match.name)}
-        for match in matches:
-            relative_path = match.inside_base()
-            if match.base is not None and _lies_in(match.name.rstrip("/"), folders):
+        folders = {expanded.name.rstrip("/") for expanded in expanded_paths if os.path.isdir(expanded.name)}
+        for expanded in expanded_paths:
+            relative_path = expanded.below_glob_base()
+            if expanded.glob_base is not None and _lies_in(expanded.name.rstrip("/"), folders):
                 continue  # ** matches a folder, and also all that it holds
             if pairing.has_hidden_component(relative_path):
                 listing.leftovers.companions += 1
-            elif match.name.rstrip("/") in folders:
-                paths = listing._walk(match.name)
-                listing._add_tree(Tree(match.name, splits.from_folders(relative_path), paths))
-            elif match.base is None:
-                files = listing.tables if is_table(match.name) else listing.shards
-                files[match.name] = ""
-                listing.explicit_files.add(match.name)
-            elif is_remote(match.name) or _is_archive(match.name):
-                listing.shards[match.name] = splits.from_path(relative_path)
+            elif expanded.name.rstrip("/") in folders:
+                paths = listing._walk(expanded.name)
+                listing._add_tree(Tree(expanded.name, splits.from_folders(relative_path), paths))
+            elif expanded.glob_base is None:
+                split_of_file = listing.tables if is_table(expanded.name) else listing.shards
+                split_of_file[expanded.name] = NO_SPLIT
+                listing.explicit_files.add(expanded.name)
+            elif is_remote(expanded.name) or _is_archive(expanded.name):
+                listing.shards[expanded.name] = splits.from_path(relative_path)
             else:
-                tree = tree_of_glob.setdefault(match.base, Tree(match.base or ".", split="", paths=[]))
+                empty_tree = Tree(expanded.glob_base or ".", NO_SPLIT, paths=[])
+                tree = tree_of_glob.setdefault(expanded.glob_base, empty_tree)
                 tree.paths.append(relative_path)
         for tree in tree_of_glob.values():
             listing._add_tree(tree)
@@ -228,11 +226,11 @@ class Listing:
     def _walk(self, root: str) -> list[str]:
         """Returns the sorted relative paths of the files under `root`, without hidden files and dsclip's own output."""
 
-        def fail(error: OSError) -> None:
+        def raise_listing_error(error: OSError) -> None:
             raise UserError(f"{error.filename} cannot be listed: {error.strerror}")
 
         paths, visited = [], set()
-        for folder, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
+        for folder, subfolders, files in os.walk(root, onerror=raise_listing_error, followlinks=True):
             real_path = os.path.realpath(folder)
             if real_path in visited or _is_dsclip_output(folder, files, root):
                 self.leftovers.companions += 1
@@ -242,9 +240,8 @@ class Listing:
             self.leftovers.companions += sum(map(pairing.is_hidden, subfolders + files))
             subfolders[:] = sorted(name for name in subfolders if not pairing.is_hidden(name))
             prefix = os.path.join(os.path.relpath(folder, root), "").removeprefix("./")
-            paths += [
-                prefix + name for name in files if not pairing.is_hidden(name) and name not in _CONTACT_SHEET_FILES
-            ]
+            visible_files = (name for name in files if not pairing.is_hidden(name))
+            paths += [prefix + name for name in visible_files if name not in _CONTACT_SHEET_FILES]
         return sorted(paths)
 
     def _add_tree(self, tree: Tree) -> None:

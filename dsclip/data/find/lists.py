@@ -1,7 +1,8 @@
 """Handles the files that name a source's images without being its table.
 
 Such a file is either a list of a split's images, which is then used, or it stops the command. Whatever its format, it
-holds someone's captions, labels or split, so ignoring it would train on the wrong thing.
+holds someone's captions, labels or split, so ignoring it would train on the wrong thing. A `Mention` is one of its
+rows that names an image.
 """
 
 import os
@@ -32,10 +33,13 @@ _BINARY_ENDINGS = (".mat", ".npy", ".npz", ".pkl", ".pickle", ".h5", ".xls")
 
 def _has_own_labels(mentions: list[Mention]) -> bool:
     """Returns whether a file says different things about images of one folder. Row numbers do not count."""
-    first_words = {mention.other_words[:1] for mention in mentions}
-    has_row_numbers = len(first_words) == len(mentions) and all("".join(word).isdecimal() for word in first_words)
-    start = 1 if has_row_numbers else 0
-    folders_with_words = {(posixpath.dirname(mention.images[0]), mention.other_words[start:]) for mention in mentions}
+    leading_words = {mention.other_words[:1] for mention in mentions}
+    has_row_numbers = len(leading_words) == len(mentions) and all("".join(word).isdecimal() for word in leading_words)
+    first_label_word = 1 if has_row_numbers else 0
+    folders_with_words = set()
+    for mention in mentions:
+        folder = posixpath.dirname(mention.image_paths[0])
+        folders_with_words.add((folder, mention.other_words[first_label_word:]))
     folders = {folder for folder, _ in folders_with_words}
     return len(folders_with_words) > len(folders)
 
@@ -68,35 +72,35 @@ class SplitLists:
 
     @classmethod
     def find(
-        cls, files: list[str], images: Callable[[], ImageLookup], encoding: str, folders_are_labels: bool
+        cls, files: list[str], get_images: Callable[[], ImageLookup], encoding: str, folders_are_labels: bool
     ) -> "SplitLists":
-        """Reads the lists among these files. `images` is a function, so that the lookup is built only if needed."""
+        """Reads the lists among these files. `get_images` is a function, so that the lookup is built only if needed."""
         lists = cls()
-        lists.unused_files = [
-            file for file in files if file.lower().endswith(_BINARY_ENDINGS) and split_in_file_name(file)
-        ]
+        binary_files = [file for file in files if file.lower().endswith(_BINARY_ENDINGS)]
+        lists.unused_files = [file for file in binary_files if split_in_file_name(file)]
         text_files = [file for file in files if file.lower().endswith(_TEXT_ENDINGS)]
-        text_files.sort(key=lambda file: file.count("/"))
+        text_files.sort(key=lambda file: file.count("/"))  # outermost first
         mentions_of_list: dict[str, list[Mention]] = {}
         images_in_unused_files = 0
-        opaque_files = []  # with a row for most images, which they must identify in some other way than by name
+        # Files that have a row for most of the images, but identify them in some other way than by name.
+        opaque_files = []
         for file in text_files[:MAX_FILES]:
             file_split = split_in_file_name(file)
-            mentions = find_mentions(file, images(), encoding, PROBED_BYTES)
-            is_list = mentions and all(mention.split and len(mention.images) == 1 for mention in mentions)
+            mentions = find_mentions(file, get_images(), encoding, PROBED_BYTES)
+            is_list = mentions and all(mention.split and len(mention.image_paths) == 1 for mention in mentions)
             if is_list and not (folders_are_labels and _has_own_labels(mentions)):
                 was_read_whole = os.path.getsize(file) <= PROBED_BYTES
-                mentions_of_list[file] = mentions if was_read_whole else find_mentions(file, images(), encoding)
-            elif file_split in splits.HELD_OUT and any(len(mention.images) > 1 for mention in mentions):
+                mentions_of_list[file] = mentions if was_read_whole else find_mentions(file, get_images(), encoding)
+            elif file_split in splits.HELD_OUT and any(len(mention.image_paths) > 1 for mention in mentions):
                 lists.ambiguous_files.append(file)
             elif len(mentions) > 1:
-                images_in_unused_files += len({mention.images[0] for mention in mentions})
+                images_in_unused_files += len({mention.image_paths[0] for mention in mentions})
                 lists.unused_files.append(file)
             elif file_split:
                 row_count = sum(map(bool, rough_rows(file, encoding, PROBED_BYTES)))
-                if images().is_large_share(row_count, fraction=0.5):
+                if get_images().is_large_share(row_count, fraction=0.5):
                     opaque_files.append(file)
-        if text_files and not images().is_large_share(images_in_unused_files):
+        if text_files and not get_images().is_large_share(images_in_unused_files):
             lists.unused_files = [file for file in lists.unused_files if file not in text_files]
         lists.unused_files += opaque_files + lists.ambiguous_files
         lists._assign_splits(mentions_of_list)
@@ -109,28 +113,30 @@ class SplitLists:
         without_trainval = [file for file in files if "trainval" not in os.path.basename(file).lower()]
         if any(split_in_file_name(file) == "train" for file in without_trainval):
             files = without_trainval
-        assignments = {(mention.images[0], mention.split) for file in files for mention in mentions_of_list[file]}
+        assignments = {(mention.image_paths[0], mention.split) for file in files for mention in mentions_of_list[file]}
         for split in ("test", "val", "train"):  # the last wins, so no image of the training split is held out
             self.split_of_image |= {image: split for image, listed_split in assignments if listed_split == split}
         has_image_in_two_splits = len(assignments) > len(self.split_of_image)
         has_two_lists_of_one_split = len(files) > len(set(map(split_in_file_name, files)))
         if has_image_in_two_splits and has_two_lists_of_one_split:
             message = f"The lists {_pattern_for(files)} put an image in several splits. They may be several folds."
-            raise AmbiguousSource(message, [{"lists": fold} for fold in sorted(set(map(_fold_pattern, files)))])
+            fold_patterns = sorted(set(map(_fold_pattern, files)))
+            raise AmbiguousSource(message, suggestions=[{"lists": pattern} for pattern in fold_patterns])
 
     def require_all_used(self, suggestions: list[Options]) -> None:
         """Raises `AmbiguousSource` if any file is unused. `suggestions` are options that might make one a table."""
         if not self.ambiguous_files and not self.unused_files:
             return
-        ignore_them = {"ignore": _pattern_for(self.unused_files)}
+        ignore_option = {"ignore": _pattern_for(self.unused_files)}
         if self.ambiguous_files:
+            use_no_lists = {"lists": ""}
             raise AmbiguousSource(
                 f"{self.ambiguous_files[0]} lists images by names that fit several files. Give their paths there.",
-                [*suggestions, ignore_them, {"lists": ""}],
+                [*suggestions, ignore_option, use_no_lists],
             )
         first_file, *more_files = self.unused_files
         and_more = f" and {pluralize(len(more_files), 'more file')}" if more_files else ""
         raise AmbiguousSource(
             f"{first_file}{and_more} may hold these images' captions, labels or splits, and would go unread.",
-            [*suggestions, ignore_them, {"label": FOLDER}],
+            [*suggestions, ignore_option, {"label": FOLDER}],
         )

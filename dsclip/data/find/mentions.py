@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dsclip.data.part import NO_SPLIT
 from dsclip.data.read import pairing, splits
 from dsclip.data.read.row import is_image_name
 from dsclip.data.sample import IMAGE_EXTENSIONS, decode_stream
@@ -20,6 +21,7 @@ MIN_IMAGES, ENOUGH_IMAGES, LARGE_SHARE = 3, 1000, 0.1
 """The thresholds of `ImageLookup.is_large_share`."""
 PROBED_BYTES = 2**23
 """How much of a file is read to decide what it is."""
+_WHOLE_FILE = -1
 SPREADSHEET_ENDINGS = (".xlsx", ".ods")
 _MAX_SPREADSHEET_MEMBERS = 20
 _MAX_FIELDS_IN_ROW = 20
@@ -29,10 +31,10 @@ _CELL_SEPARATORS = re.compile(r"""[,;|\t"'\[\]{}<>]+""")
 class Mention(NamedTuple):
     """A row of a file that names one of the source's images."""
 
-    images: list[str]
+    image_paths: list[str]
     """The paths of the images that the name fits. There are several if the name is ambiguous."""
     split: str
-    """The split that the file's name or a word in the row gives, or the empty string."""
+    """The split that the file's name or a word in the row gives, or `NO_SPLIT`."""
     other_words: tuple[str, ...]
     """The row's words, apart from the image's name and the split."""
     written_path: str
@@ -40,7 +42,7 @@ class Mention(NamedTuple):
 
 
 def split_in_file_name(file: str) -> str:
-    """Returns the split that a file's base name gives, such as val for val.txt, or the empty string."""
+    """Returns the split that a file's base name gives, such as val for val.txt, or `NO_SPLIT`."""
     return splits.from_file_name(os.path.basename(file))
 
 
@@ -54,31 +56,32 @@ class ImageLookup:
     """Looks up a source's image files by any name that a list may give them: with or without folders and extension."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._by_stem: defaultdict[str, list[str]] = defaultdict(list)
+        self._paths_by_stem: defaultdict[str, list[str]] = defaultdict(list)
         for path in paths:
-            self._by_stem[posixpath.splitext(posixpath.basename(path))[0]].append(path)
-        self._by_suffix: dict[str, defaultdict[str, list[str]]] = {}
+            stem, _ = posixpath.splitext(posixpath.basename(path))
+            self._paths_by_stem[stem].append(path)
+        self._paths_by_suffix: dict[str, defaultdict[str, list[str]]] = {}
         """For a suffix such as /cat/001, the paths that end in it, by the folder just before it. Filled on demand."""
-        self.count = sum(map(len, self._by_stem.values()))
+        self.count = sum(map(len, self._paths_by_stem.values()))
 
     def matching(self, name: str) -> list[str]:
         """Returns the paths that have this name's stem and, among those, share the most trailing folders with it."""
         *folders, stem = _without_extension(name).split("/")
-        paths, suffix = self._by_stem.get(stem, []), f"/{stem}"
+        paths, suffix = self._paths_by_stem.get(stem, []), f"/{stem}"
         while len(paths) > 1 and folders:
-            if suffix not in self._by_suffix:
-                self._by_suffix[suffix] = defaultdict(list)
+            if suffix not in self._paths_by_suffix:
+                self._paths_by_suffix[suffix] = defaultdict(list)
                 for path in paths:
                     prefix = posixpath.splitext(path)[0].removesuffix(suffix)
-                    self._by_suffix[suffix][posixpath.basename(prefix)].append(path)
+                    self._paths_by_suffix[suffix][posixpath.basename(prefix)].append(path)
             folder = folders.pop()
-            if folder not in self._by_suffix[suffix]:
+            if folder not in self._paths_by_suffix[suffix]:
                 break
-            paths, suffix = self._by_suffix[suffix][folder], f"/{folder}{suffix}"
+            paths, suffix = self._paths_by_suffix[suffix][folder], f"/{folder}{suffix}"
         return paths
 
     def is_large_share(self, count: int, fraction: float = LARGE_SHARE) -> bool:
-        """Returns whether `count` is at least `fraction` of the images or is `ENOUGH_IMAGES`, and is not tiny."""
+        """Returns whether `count` reaches `fraction` of the images, or `ENOUGH_IMAGES`. It must reach `MIN_IMAGES`."""
         threshold = min(ENOUGH_IMAGES, fraction * self.count)
         return count >= max(MIN_IMAGES, threshold)
 
@@ -93,11 +96,16 @@ def _json_rows(value: Any, keys: tuple[str, ...] = ()) -> Iterator[list[str]]:
             yield from _json_rows(item, keys)
     elif not isinstance(value, dict):
         yield [*keys, str(value)]
-    elif any(isinstance(item, dict | list) for item in value.values()) or len(value) > _MAX_FIELDS_IN_ROW or not keys:
+    elif keys and _is_small_and_flat(value):
+        yield [*keys, *map(str, value.values())]
+    else:
         for key, item in value.items():
             yield from _json_rows(item, (*keys, key))
-    else:
-        yield [*keys, *map(str, value.values())]
+
+
+def _is_small_and_flat(fields: dict[str, Any]) -> bool:
+    is_nested = any(isinstance(item, dict | list) for item in fields.values())
+    return len(fields) <= _MAX_FIELDS_IN_ROW and not is_nested
 
 
 def rough_rows(file: str, encoding: str, max_bytes: int) -> Iterable[list[str]]:
@@ -111,23 +119,25 @@ def rough_rows(file: str, encoding: str, max_bytes: int) -> Iterable[list[str]]:
         with open(file, "rb") as opened:
             text = "".join(decode_stream([opened.read(max_bytes)], encoding))
         with suppress(ValueError, RecursionError):
-            return list(_json_rows(json.loads(text), ("",)))
+            return list(_json_rows(json.loads(text), keys=("",)))  # `find_mentions` knows JSON by this empty cell
         has_lines = "\n" in text[:PROBED_BYTES] or "\r" in text
         lines = text.splitlines() if has_lines else text.split("}")  # one long line may be JSON that was cut off
         return ([cell.strip() for cell in _CELL_SEPARATORS.split(line) if cell.strip()] for line in lines)
     return []
 
 
-def find_mentions(file: str, images: ImageLookup, encoding: str, max_bytes: int = -1) -> list[Mention]:
+def find_mentions(file: str, images: ImageLookup, encoding: str, max_bytes: int = _WHOLE_FILE) -> list[Mention]:
     """Returns the rows that name one of the images, in the file's first `max_bytes` or by default in all of it."""
     file_split, mentions = split_in_file_name(file), []
     for row in rough_rows(file, encoding, max_bytes):
-        words = [word for cell in row for word in ([cell] if images.matching(cell) else cell.split())]
+        words = []
+        for cell in row:
+            words += [cell] if images.matching(cell) else cell.split()  # an image's name may hold spaces
         # A bare number is more often a label or a size than an image's name, unless it begins its line.
         # The rows of JSON begin with an empty cell, so they have no such exception.
         possible_names = (word for index, word in enumerate(words) if not word.isdecimal() or (index == 0 and row[0]))
         if name := max(filter(images.matching, possible_names), key=len, default=None):
-            split = file_split or next(filter(None, map(splits.from_word, words)), "")
+            split = file_split or next(filter(None, map(splits.from_word, words)), NO_SPLIT)
             other_words = tuple(word for word in words if word != name and not splits.from_word(word))
             mentions.append(Mention(images.matching(name), split, other_words, _without_extension(name)))
     return _drop_mentions_of_other_files(mentions, file)
@@ -136,7 +146,8 @@ def find_mentions(file: str, images: ImageLookup, encoding: str, max_bytes: int 
 def _drop_mentions_of_other_files(mentions: list[Mention], file: str) -> list[Mention]:
     """Drops the rows that name a file outside the source which only shares its base name with one of the source's.
 
-    A row names a file by its path. Its base name alone counts only where nothing shows it to be another file's.
+    For example, a row with val/001.jpg does not name the source's train/001.jpg. A base name alone is enough only
+    if neither the row's folder nor the files on disk point to another file.
     """
     list_folder = Path(os.path.abspath(file)).parent
     # The folders that the rows' paths may be relative to.
@@ -158,7 +169,7 @@ def _drop_mentions_of_other_files(mentions: list[Mention], file: str) -> list[Me
     def parent_names(mention: Mention) -> tuple[str, str]:
         """Returns the name of the image's folder as the row gives it, if it does, and as it is in the source."""
         written_parent = posixpath.basename(posixpath.dirname(mention.written_path)).strip(".")
-        return written_parent, posixpath.basename(posixpath.dirname(mention.images[0]))
+        return written_parent, posixpath.basename(posixpath.dirname(mention.image_paths[0]))
 
     uses_real_folder_names = any(written == actual for written, actual in map(parent_names, mentions))
 
@@ -166,11 +177,11 @@ def _drop_mentions_of_other_files(mentions: list[Mention], file: str) -> list[Me
         written_parent, actual_parent = parent_names(mention)
         if written_parent == actual_parent:
             return False
-        parent_splits = {splits.from_folders(written_parent), splits.from_folders(actual_parent)} - {""}
+        parent_splits = {splits.from_folders(written_parent), splits.from_folders(actual_parent)} - {NO_SPLIT}
         if written_parent and (uses_real_folder_names or len(parent_splits) == 2):
             return True
         written_folder, stem = posixpath.split(mention.written_path)
         folders_with_file = {folder for folder, stems in image_stems_on_disk(written_folder).items() if stem in stems}
-        return bool(folders_with_file) and folders_with_file.isdisjoint(map(posixpath.dirname, mention.images))
+        return bool(folders_with_file) and folders_with_file.isdisjoint(map(posixpath.dirname, mention.image_paths))
 
     return [mention for mention in mentions if not names_another_file(mention)]

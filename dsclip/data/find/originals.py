@@ -1,6 +1,7 @@
 """Finds, among many images, those of which a given image is a copy. Only the likely candidates are decoded.
 
 Thumbnails select the candidates, and same_picture.py decides. So a verdict depends on nothing but the two files' bytes.
+A "sketch" is a grey 64 x 64 version of an image, which is compared after the thumbnails and before the pixels.
 """
 
 import functools
@@ -49,12 +50,13 @@ class Preview:
         return cls.of(images.decode(images.open_image(encoded), PREVIEW_SIDE))
 
 
-def shared_zeros(rows: int, width: int = 1) -> np.ndarray:
+def shared_zeros(row_count: int, width: int = 1) -> np.ndarray:
     """Returns a uint8 array of zeros that forked workers share. A page takes memory only once it is used."""
-    return np.frombuffer(mmap.mmap(-1, max(1, rows) * width), np.uint8).reshape(-1, width)
+    memory = mmap.mmap(-1, max(1, row_count) * width)  # anonymous, and it cannot be empty
+    return np.frombuffer(memory, np.uint8).reshape(-1, width)
 
 
-def _coarse_thumbnails(thumbnails: np.ndarray) -> np.ndarray:
+def _make_coarse(thumbnails: np.ndarray) -> np.ndarray:
     """Returns the thumbnails averaged down to 4 x 4 pixels and centred on zero, one in each row.
 
     Averaging can only shorten a distance, so comparing these first misses no candidate.
@@ -83,11 +85,11 @@ class CopyFinder:
     ) -> None:
         """The arrays have a row for each image: its sample's number, the digest of its bytes, and its `Preview`."""
         self.dataset, self.numbers = dataset, numbers
-        self._digests, self._sizes, self._thumbnails = digests, sizes, thumbnails
+        self._digests, self._image_sizes, self._thumbnails = digests, sizes, thumbnails
         self._digest_set = set(digests.tolist())
         self._shorter_sides = sizes.min(1)
-        self._coarse = _coarse_thumbnails(thumbnails)
-        self._squared_norms = np.square(self._coarse).sum(1)
+        self._coarse_thumbnails = _make_coarse(thumbnails)
+        self._squared_norms = np.square(self._coarse_thumbnails).sum(1)
         self._coarse_limits = _coarse_limit(self._shorter_sides)
         self._sketches = shared_zeros(len(numbers), SKETCH_SIDE**2)
         self._has_sketch = shared_zeros(len(numbers))[:, 0]
@@ -103,8 +105,9 @@ class CopyFinder:
         if image_digest in self._digest_set:
             yield image_digest
         preview = preview or Preview.of_file(encoded)
-        (coarse,) = _coarse_thumbnails(preview.thumbnail)
-        squared_distances = self._squared_norms - self._coarse @ (2 * coarse) + coarse @ coarse
+        (coarse,) = _make_coarse(preview.thumbnail)
+        # |a - b|^2 = |a|^2 - 2 a.b + |b|^2, which needs only one matrix product.
+        squared_distances = self._squared_norms - self._coarse_thumbnails @ (2 * coarse) + coarse @ coarse
         candidates = self._candidate_rows(preview, squared_distances)
         candidates = candidates[self._digests[candidates] != image_digest]
         if len(candidates):
@@ -116,13 +119,14 @@ class CopyFinder:
         for first_row in range(0, len(self.numbers), ROWS_PER_PRODUCT):
             # The squared distances from each of these rows to every row from `first_row` on.
             rows = slice(first_row, first_row + ROWS_PER_PRODUCT)
-            squared_distances = self._squared_norms[first_row:] - (2 * self._coarse[rows]) @ self._coarse[first_row:].T
+            twice_products = (2 * self._coarse_thumbnails[rows]) @ self._coarse_thumbnails[first_row:].T
+            squared_distances = self._squared_norms[first_row:] - twice_products
             squared_distances += self._squared_norms[rows, None]
             for row, row_distances in enumerate(squared_distances, first_row):
                 if not is_ungrouped[row]:
                     continue
                 is_ungrouped[row] = False
-                preview = Preview(self._thumbnails[row], tuple(self._sizes[row]))
+                preview = Preview(self._thumbnails[row], tuple(self._image_sizes[row]))
                 candidates = self._candidate_rows(preview, row_distances, first_row)
                 candidates = candidates[is_ungrouped[candidates]]
                 if copies := self._copies_among(row, candidates):
@@ -137,7 +141,7 @@ class CopyFinder:
         copy_digests = [self._digests[row]]
         with_other_bytes = candidates[self._digests[candidates] != self._digests[row]]
         if len(with_other_bytes):
-            copy_digests += self._confirm_candidates(self._picture(row), with_other_bytes)
+            copy_digests += self._confirm_candidates(self._read_picture(row), with_other_bytes)
         return candidates[np.isin(self._digests[candidates], copy_digests)].tolist()
 
     def _candidate_rows(self, preview: Preview, squared_distances: np.ndarray, first_row: int = 0) -> np.ndarray:
@@ -151,10 +155,11 @@ class CopyFinder:
         if not len(rows):
             return rows
         rows += first_row
-        is_resized = (self._sizes[rows] != preview.size).any(1)
+        is_resized = (self._image_sizes[rows] != preview.size).any(1)
         shorter_sides = np.minimum(self._shorter_sides[rows], shorter_side)
         limits = same_picture.thumbnail_limit(shorter_sides, is_resized) + PREVIEW_SLACK
-        return rows[same_picture.thumbnail_distances(self._thumbnails[rows], preview.thumbnail) <= limits]
+        distances = same_picture.thumbnail_distances(self._thumbnails[rows], preview.thumbnail)
+        return rows[distances <= limits]
 
     def _confirm_candidates(self, picture: Picture, candidates: np.ndarray) -> Iterator[int]:
         """Yields the digests of the candidate rows that show the same picture.
@@ -163,26 +168,27 @@ class CopyFinder:
         and each sketch is made only once.
         """
         for row in candidates[self._has_sketch[candidates] == 0]:
-            self._sketches[row] = self._picture(row).sketch
+            self._sketches[row] = self._read_picture(row).sketch
             self._has_sketch[row] = 1
         distances = same_picture.sketch_distances(self._sketches[candidates], picture.sketch)
         shorter_sides = np.minimum(self._shorter_sides[candidates], min(picture.image.size))
         is_near = distances <= same_picture.sketch_limit(shorter_sides)
-        nearest_first = candidates[is_near][distances[is_near].argsort(kind="stable")]
+        near_candidates, near_distances = candidates[is_near], distances[is_near]
+        nearest_first = near_candidates[near_distances.argsort(kind="stable")]
 
         rejected_count, compared_digests = 0, set()
         for row in nearest_first:
             if (image_digest := int(self._digests[row])) in compared_digests:
                 continue
             compared_digests.add(image_digest)
-            if same_picture.is_same_picture(picture, self._picture(row)):
+            if same_picture.is_same_picture(picture, self._read_picture(row)):
                 yield image_digest
                 continue
             rejected_count += 1
             if rejected_count == MAX_REJECTED_CANDIDATES:
                 return
 
-    def _picture(self, row: int) -> Picture:
+    def _read_picture(self, row: int) -> Picture:
         """Reads and decodes the image in this row."""
         number = int(self.numbers[row])
         try:

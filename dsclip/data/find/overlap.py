@@ -1,4 +1,8 @@
-"""Finds the images that are both in the training data and in the data to score on."""
+"""Finds the images that are both in the training data and in the data to score on.
+
+"Scored" data is that for validation or zero-shot accuracy. An image's digest is a hash of its bytes, and a sample's
+number is its index in the whole data set. A `Part` is one shard, table or folder of samples.
+"""
 
 import base64
 import math
@@ -35,15 +39,17 @@ Copies = dict[int, set[int]]
 
 def shares_files_with(source: SourceSpec, training: Dataset) -> bool:
     """Returns whether training reads one of this scored source's files, and may read the same split of it."""
-    candidates = (trained for trained in training.sources if not _read_different_splits(source, trained))
-    training_files = {absolute(part.address) for trained in candidates for part in trained.parts}
+    training_files = set()
+    for training_source in training.sources:
+        if not _read_different_splits(source, training_source):
+            training_files |= {absolute(part.address) for part in training_source.parts}
     return any(absolute(part.address) in training_files for part in source.parts)
 
 
-def _read_different_splits(scored: SourceSpec, trained: SourceSpec) -> bool:
-    """Returns whether `scored` reads a held-out split that `trained` does not read."""
-    split = scored.options.get("split")
-    return split in splits.HELD_OUT and trained.options.get("split") not in (splits.ALL, split)
+def _read_different_splits(scored_source: SourceSpec, training_source: SourceSpec) -> bool:
+    """Returns whether `scored_source` reads a held-out split that `training_source` does not read."""
+    split = scored_source.options.get("split")
+    return split in splits.HELD_OUT and training_source.options.get("split") not in (splits.ALL, split)
 
 
 def for_each_sample(
@@ -55,9 +61,9 @@ def for_each_sample(
     share the work. `read_from` has the data sets that the job reads.
     """
 
-    def run_task(task: int) -> list[Any]:
+    def run_task(task_index: int) -> list[Any]:
         results = []
-        for number in numbers[task * SAMPLES_PER_TASK : (task + 1) * SAMPLES_PER_TASK]:
+        for number in numbers[task_index * SAMPLES_PER_TASK : (task_index + 1) * SAMPLES_PER_TASK]:
             with suppress(BadSample):
                 results.append(job(number))
         return [result for result in results if result is not None]
@@ -79,14 +85,16 @@ def spread_sample_numbers(dataset: Dataset, count: int, max_parts: int) -> list[
     total_size = sum(dataset.parts[part_index].count for part_index in part_indices)
     numbers = []
     for part_index in part_indices:
-        size, first_number = dataset.parts[part_index].count, int(dataset.starts[part_index])
-        numbers += [first_number + index for index in evenly_spaced(size, math.ceil(count * size / total_size))]
+        size, first_number = dataset.parts[part_index].count, int(dataset.part_starts[part_index])
+        count_from_part = math.ceil(count * size / total_size)
+        numbers += [first_number + index for index in evenly_spaced(size, count_from_part)]
     return numbers
 
 
 def fingerprint(digests: np.ndarray) -> int:
     """Returns one digest for a set of images, which ignores their order, their repeats and unreadable samples."""
-    return digest(np.setdiff1d(digests, [UNREADABLE]).astype("<i8").tobytes())
+    sorted_distinct_digests = np.setdiff1d(digests, [UNREADABLE])
+    return digest(sorted_distinct_digests.astype("<i8").tobytes())
 
 
 class _ScannedSample(NamedTuple):
@@ -139,13 +147,15 @@ class ScoredImages:
 
     def fingerprints(self) -> list[int]:
         """Returns the `fingerprint` of each source's images."""
-        return list(map(fingerprint, np.split(self.digests, self.dataset.source_starts[1:-1])))
+        digests_of_sources = np.split(self.digests, self.dataset.source_starts[1:-1])
+        return list(map(fingerprint, digests_of_sources))
 
     def bad_counts(self) -> list[int]:
         """Returns, for each source, how many of its samples cannot be read or decoded."""
         source_of_good_sample = self.dataset.sources_of(self.copy_finder.numbers)
         good_counts = np.bincount(source_of_good_sample, minlength=len(self.dataset.sources))
-        return (np.diff(self.dataset.source_starts) - good_counts).tolist()
+        source_sizes = np.diff(self.dataset.source_starts)
+        return (source_sizes - good_counts).tolist()
 
     def copies_in(
         self, training: Dataset, config: DataConfig, comm: Comm, numbers: Sequence[int] | None = None

@@ -1,4 +1,7 @@
-"""Reads a few of a source's samples, to learn where its captions are and which pixel values are black and white."""
+"""Reads a few of a source's samples, to learn where its captions are and which pixel values are black and white.
+
+A `Part` is one shard, table or folder of samples. A "deep" image has more than 8 bits per channel.
+"""
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,17 +25,18 @@ PROBED_SAMPLES, PROBED_FOR_NEGATIVES = 32, 1000
 
 def first_of_each_kind(parts: Sequence[Part]) -> list[Part]:
     """Returns the first shard, the first table and so on among these parts."""
-    return list({part.kind: part for part in reversed(parts)}.values())
+    first_of_kind = {part.kind: part for part in reversed(parts)}  # reversed, so that the first is written last
+    return list(first_of_kind.values())
 
 
-def probe_samples(parts: Sequence[Part], limit: int = PROBED_SAMPLES) -> Iterator[Sample]:
-    """Yields up to `limit` evenly spaced samples from the first part of each kind, skipping bad ones.
+def probe_samples(parts: Sequence[Part], max_samples: int = PROBED_SAMPLES) -> Iterator[Sample]:
+    """Yields up to `max_samples` evenly spaced samples from the first part of each kind, skipping bad ones.
 
     A part that cannot be read at all raises its error here, before any training.
     """
     for part in first_of_each_kind(parts):
         with closing(part):
-            for index in evenly_spaced(part.count, limit):
+            for index in evenly_spaced(part.count, max_samples):
                 with suppress(BadSample):
                     yield part.read(index)
 
@@ -54,9 +58,8 @@ def probe_caption_files(parts: Sequence[Part], encoding: str) -> CaptionFiles:
             with suppress(BadSample):
                 text = decode_text(part.text(index, "txt"), encoding).strip()
                 is_multiline.append(len(text.splitlines()) > 1)
-                captions = caption_files.json_fields(decode_text(part.text(index, "json"), encoding)).get(
-                    caption_files.LIST_FIELD
-                )
+                json_text = decode_text(part.text(index, "json"), encoding)
+                captions = caption_files.json_fields(json_text).get(caption_files.LIST_FIELD)
                 if isinstance(captions, list) and text in (str(caption).strip() for caption in captions):
                     longest_list = max(longest_list, len(captions))
         part.close()
@@ -98,10 +101,10 @@ class EightBitPart(PartView):
         return super().version(), self._pixel_range
 
 
-def require_negatives(parts: Sequence[Part], name: str) -> None:
-    """Raises `UserError` if no probed sample has hard negatives in the field `name`, which is then likely a typo."""
+def require_negatives(parts: Sequence[Part], field_name: str) -> None:
+    """Raises `UserError` if no probed sample has hard negatives in this field, whose name is then likely a typo."""
     require(
         any(sample.negatives for sample in probe_samples(parts, PROBED_FOR_NEGATIVES)),
-        f"No sample that was tried in {parts[0].name} has wrong captions in a column or JSON field {name!r}.\n"
+        f"No sample that was tried in {parts[0].name} has wrong captions in a column or JSON field {field_name!r}.\n"
         f"Correct --data.negatives. {WITHOUT_NEGATIVES}",
     )

@@ -1,4 +1,7 @@
-"""Turns the values of --data.train or --data.val into one `SourceRequest` for each source, with patterns expanded."""
+"""Turns the values of --data.train or --data.val into one `SourceRequest` for each source, with patterns expanded.
+
+A source is one value of such a flag: a file, folder, pattern, URL or command, and perhaps options after `::`.
+"""
 
 import dataclasses
 import os
@@ -8,7 +11,7 @@ from dataclasses import dataclass, field
 
 from dsclip.config.values import OneOrMany, as_list
 from dsclip.data.find import listing
-from dsclip.data.find.listing import Match
+from dsclip.data.find.listing import ExpandedPath
 from dsclip.data.read.python_data import PythonData
 from dsclip.data.read.source_options import parse_source
 from dsclip.errors import require
@@ -29,19 +32,19 @@ class SourceRequest:
     value: str
     """The flag's value, without its options and without credentials."""
     options: dict[str, str]
-    matches: list[Match] = field(repr=False)
-    """What the value expands to. These may hold credentials."""
+    expanded_paths: list[ExpandedPath] = field(repr=False)
+    """The files, folders, URLs or commands that the value expands to. These may hold credentials."""
     weight: float | None
     value_count: int = 1
     """How many of the flag's values were merged into this source."""
-    listings: dict[str, listing.Listing] = field(default_factory=dict)
+    listing_by_ignore: dict[str, listing.Listing] = field(default_factory=dict)
     """Caches `list_files` by the option `ignore`. Copies with other options share it, so no folder is listed again."""
 
     def list_files(self) -> listing.Listing:
         """Returns the source's files, without those that its option `ignore` names."""
-        if (ignore := self.options.get("ignore", "")) not in self.listings:
-            self.listings[ignore] = listing.Listing.of(self.matches, ignore)
-        return self.listings[ignore]
+        if (ignore := self.options.get("ignore", "")) not in self.listing_by_ignore:
+            self.listing_by_ignore[ignore] = listing.Listing.of(self.expanded_paths, ignore)
+        return self.listing_by_ignore[ignore]
 
 
 def absolute(name: str) -> str:
@@ -52,40 +55,41 @@ def absolute(name: str) -> str:
 def requests_for(values: OneOrMany, weights: Sequence[float] | None, timeout: float) -> list[SourceRequest]:
     """Returns a request for each source in a flag's values. A file that is named twice stays only in the first."""
     if isinstance(values, PythonData):
-        return [SourceRequest(values, options={}, matches=[], weight=None)]
+        return [SourceRequest(values, options={}, expanded_paths=[], weight=None)]
     requests = []
     for position, value_with_options in enumerate(as_list(values)):
         value, options = parse_source(value_with_options)
-        matches = listing.expand(value, timeout)
-        requests.append(SourceRequest(public_name(value), options, matches, weights[position] if weights else None))
-    names = [match.name for request in requests for match in request.matches]
+        expanded_paths = listing.expand(value, timeout)
+        weight = weights[position] if weights else None
+        requests.append(SourceRequest(public_name(value), options, expanded_paths, weight))
+    names = [path.name for request in requests for path in request.expanded_paths]
     listing.require_present(names)
     metadata_files = listing.shard_metadata_files(names)
     seen, repeat_count = set(), 0
     for request in requests:
-        new_matches = []
-        for match in request.matches:
-            key = (absolute(match.name), *sorted(request.options.items()))
+        new_paths = []
+        for path in request.expanded_paths:
+            key = (absolute(path.name), *sorted(request.options.items()))
             if key in seen:
                 repeat_count += 1
-            elif match.name not in metadata_files:
-                new_matches.append(match)
+            elif path.name not in metadata_files:
+                new_paths.append(path)
             seen.add(key)
-        require(
-            new_matches or not weights, f"{request.value} has a weight, but no file that another source does not have."
-        )
-        request.matches = new_matches
+        if weights:
+            require(new_paths, f"{request.value} has a weight, but no file that another source does not have.")
+        request.expanded_paths = new_paths
     if repeat_count:
         notice(f"{repeat_count:,} sources are named more than once. Each is used once.")
-    requests = [request for request in requests if request.matches]
+    requests = [request for request in requests if request.expanded_paths]
     return requests if weights else _merge_shell_expansions(requests)
 
 
 def _series_pattern(request: SourceRequest) -> str:
-    """Returns a single file's path with * for its serial numbers. For a folder, pattern or text table, the value."""
-    if len(request.matches) > 1 or os.path.isdir(request.value) or request.value.lower().endswith(_TEXT_TABLE_ENDINGS):
+    """Returns a single file's path with * for its serial numbers. A folder, pattern or text table is left as it is."""
+    is_single_file = len(request.expanded_paths) <= 1 and not os.path.isdir(request.value)
+    if not is_single_file or request.value.lower().endswith(_TEXT_TABLE_ENDINGS):
         return request.value
-    address = request.matches[0].name if request.value.startswith(PIPE) else request.value
+    address = request.expanded_paths[0].name if request.value.startswith(PIPE) else request.value
     folder, _, name = address.split("?")[0].rpartition("/")
     return f"{folder}/{_SERIAL_NUMBER.sub('*', name)}"
 
@@ -95,19 +99,20 @@ def _merge_shell_expansions(requests: list[SourceRequest]) -> list[SourceRequest
 
     If that would leave more than `MAX_SOURCES`, all the values with the same options are merged.
     """
-    merges_all = len(set(map(_series_pattern, requests))) > MAX_SOURCES
+    merge_all = len(set(map(_series_pattern, requests))) > MAX_SOURCES
     merged_requests: dict[object, SourceRequest] = {}
     for request in requests:
-        key = ("" if merges_all else _series_pattern(request), *sorted(request.options.items()))
-        merged = merged_requests.setdefault(key, dataclasses.replace(request, matches=[], value_count=0))
-        merged.matches += request.matches
+        series = None if merge_all else _series_pattern(request)
+        key = (series, *sorted(request.options.items()))
+        merged = merged_requests.setdefault(key, dataclasses.replace(request, expanded_paths=[], value_count=0))
+        merged.expanded_paths += request.expanded_paths
         merged.value_count += 1
     return list(merged_requests.values())
 
 
 def _path_components(request: SourceRequest) -> list[str]:
     """Returns the components of a source's path, without extensions, brace patterns and punctuation."""
-    # A command's public name has a digest, which would rename its metrics when a token is renewed.
+    # A command is shown with a digest of its hidden text, which would rename its metrics when a token is renewed.
     path = (shard_file(request.value) or "pipe") if request.value.startswith(PIPE) else absolute(request.value)
     stems = [component.split(".")[0] for component in path.split("?")[0].split("/")]
     words = [re.sub(r"\{.*|[^\w-]+", "", stem).strip("-_") for stem in stems]
@@ -117,12 +122,13 @@ def _path_components(request: SourceRequest) -> list[str]:
 def short_names(requests: list[SourceRequest], languages: Sequence[str | None] = ()) -> list[str]:
     """Returns a distinct name for each source: its option `name`, or as much of the end of its path as is needed.
 
-    `languages` has each source's caption column in a run on sentences. That then counts as the end of its path.
+    In a run on translated sentences, `languages` has each source's caption column, which is appended to its path.
     """
     paths = list(map(_path_components, requests))
     for path, language in zip(paths, languages, strict=False):
         if language and not language.isdecimal():
-            path.append(re.sub(r"[^\w-]+", "-", language.rpartition(".")[2]))
+            innermost_field = language.rpartition(".")[2]  # de, for translation.de
+            path.append(re.sub(r"[^\w-]+", "-", innermost_field))
 
     def names_at(depth: int) -> list[str]:
         pairs = zip(requests, paths, strict=True)

@@ -2,6 +2,9 @@
 
 The resolver decides how each source is read, and checks the outcome, whatever the layout. If no way of reading a source
 works, or two do, it stops, and suggests only options that it has tried.
+
+A source is one value of such a flag. A `Part` is one shard, table or folder of samples. An `Assembly` builds the
+parts from a source's files, and its "stray" files are those that belong to no sample.
 """
 
 import itertools
@@ -22,8 +25,8 @@ from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.mentions import MIN_IMAGES
 from dsclip.data.find.requests import SourceRequest, absolute, requests_for, short_names
 from dsclip.data.find.source_checks import SHOWN_REASONS
-from dsclip.data.find.suggestions import advice, working_values
-from dsclip.data.part import ALSO_TRAINED_ON, AmbiguousSource, NotData, Options, Part
+from dsclip.data.find.suggestions import advice, describe_working_options
+from dsclip.data.part import ALSO_TRAINED_ON, NO_SPLIT, AmbiguousSource, NotData, Options, Part
 from dsclip.data.pixel_range import PixelRange
 from dsclip.data.read import caption_files, pairing, splits
 from dsclip.data.read.cache import Cache
@@ -39,7 +42,7 @@ from dsclip.utils.redaction import public_name
 from dsclip.utils.units import pluralize
 
 MAX_PARTS_EXCLUDED_AS_NAMES = 24
-"""A source's own tables are not searched for class names. Only this many of its parts are looked at for that."""
+"""A source's own tables are no candidates for its file of class names. Only this many of its parts are ruled out."""
 _CLASS_NAME_FILE_ENDINGS = (".txt", ".json", ".csv", ".tsv", ".names")
 
 
@@ -64,7 +67,7 @@ class Resolver:
     purpose: Purpose = Purpose.TRAINING
     comm: Comm = field(default_factory=Comm)
     scope: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Cached copies of pipe: shards are reused only by resolvers with the same scope."""
+    """An id for the cached copies of pipe: shards. They are reused only by resolvers with the same id."""
     trust_counts: bool = True
     """Whether to rely on count files such as sizes.json. If not, every shard is indexed now."""
     training_class_names: dict[str, str] = field(default_factory=dict)
@@ -79,17 +82,17 @@ class Resolver:
         require(as_list(values), "No data was given.")
         requests = requests_for(values, weights, self.config.timeout)
         sources = []
-        seen_parts: set[str] = set()
+        seen_part_keys: set[str] = set()
         languages = [request.options.get("caption", self.config.caption) for request in requests]
         names = short_names(requests, languages if self.config.has_sentences else ())
         for request, name in zip(requests, names, strict=True):
             try:
                 source = self._resolve(request)
             except AmbiguousSource as error:
-                is_sentences = self.config.has_sentences and self.purpose is Purpose.TRAINING
-                remedy = advice(request, error.suggestions, self._resolve_on_this_rank, is_sentences)
+                expects_sentences = self.config.has_sentences and self.purpose is Purpose.TRAINING
+                remedy = advice(request, error.suggestions, self._resolve_on_this_rank, expects_sentences)
                 raise UserError(f"{error}\n{remedy}") from None
-            parts = _drop_repeated_parts(source, request, seen_parts) if len(requests) > 1 else source.parts
+            parts = _drop_repeated_parts(source, request, seen_part_keys) if len(requests) > 1 else source.parts
             if parts:
                 sources.append(replace(source, name=name, parts=parts))
                 self._print_notices(sources[-1], request)
@@ -136,8 +139,9 @@ class Resolver:
             try:
                 return self._read(request, labelled=True)
             except NotData as no_labels:
-                causes = dict.fromkeys(no_captions.message.splitlines() + no_labels.message.splitlines()[:2])
-                raise AmbiguousSource("\n".join(causes), [*no_captions.suggestions, *no_labels.suggestions]) from None
+                lines = no_captions.message.splitlines() + no_labels.message.splitlines()[:2]
+                message = "\n".join(dict.fromkeys(lines))  # both errors may begin with the same line
+                raise AmbiguousSource(message, [*no_captions.suggestions, *no_labels.suggestions]) from None
         self._require_real_captions(source, request)
         return source
 
@@ -148,21 +152,19 @@ class Resolver:
     def _require_real_captions(self, source: SourceSpec, request: SourceRequest) -> None:
         """Raises `AmbiguousSource` if the captions are mostly numbers, or if the source may be meant as classes."""
         texts = [" ".join(sample.captions) for sample in probing.probe_samples(source.parts)]
-        by_labels = [{"labels": "true"}, {"label": FOLDER}]
-        suggestions = [*by_labels, {"labels": "false"}]
-        if source.parts[0].kind != Shard.kind and source_checks.are_mostly_numbers(
-            texts
-        ):  # a shard's text is meant as a caption
+        label_suggestions = [{"labels": "true"}, {"label": FOLDER}]
+        suggestions = [*label_suggestions, {"labels": "false"}]
+        is_shard = source.parts[0].kind == Shard.kind  # a shard's text is always meant as a caption
+        if not is_shard and source_checks.are_mostly_numbers(texts):
             message = f'The captions of {request.value} would hardly hold words, such as "{texts[0][:40]}".'
             raise AmbiguousSource(message, suggestions)
-        is_doubtful = source_checks.look_like_labels(texts) or source_checks.count_without_text(source.leftovers) > len(
-            source
-        )
-        if is_doubtful and any(working_values(request, by_labels, self._resolve_on_this_rank)):
+        most_lack_captions = source_checks.count_without_text(source.leftovers) > len(source)
+        is_doubtful = source_checks.look_like_labels(texts) or most_lack_captions
+        if is_doubtful and any(describe_working_options(request, label_suggestions, self._resolve_on_this_rank)):
             raise AmbiguousSource(f"{request.value} can be read by its class labels or by its captions.", suggestions)
 
     def _requested_split(self, options: Options) -> str | None:
-        """Returns the split that the source's options name. By default an index reads all, and else it is None."""
+        """Returns the split that the source's options name. If they name none: `ALL` for an index, and else None."""
         return options.get("split", splits.ALL if self.purpose is Purpose.INDEX else None)
 
     def _choose_splits(self, present_splits: set[str], options: Options) -> set[str]:
@@ -194,7 +196,7 @@ class Resolver:
             all_parts[0].survey()
 
         counts = _count_by_split(all_parts)
-        split_sizes: dict[str, int | None] = dict.fromkeys(assembly.unopened_splits)
+        split_sizes: dict[str, int | None] = dict.fromkeys(assembly.unopened_splits)  # their sizes are unknown
         split_sizes |= {split: count for split, count in counts.items() if count > 0}
         split_sizes.pop(ALSO_TRAINED_ON, None)
         chosen_splits = self._choose_splits(set(split_sizes), request.options)
@@ -203,7 +205,7 @@ class Resolver:
             part.select_splits(chosen_splits, assembly.leftovers)
         parts = sorted((part for part in all_parts if part.count), key=lambda part: part.kind)
         if not parts:
-            raise source_checks.no_samples_error(request, assembly, set(split_sizes) - {""})
+            raise source_checks.no_samples_error(request, assembly, set(split_sizes) - {NO_SPLIT})
         source_checks.require_few_undecodable(request, assembly.leftovers, counts.total(), self.config.max_bad_share)
 
         classes = None
@@ -215,7 +217,7 @@ class Resolver:
             if self.purpose is not Purpose.INDEX:
                 chosen_counts = {split: counts[split] for split in chosen_splits}
                 self._require_right_split(request, assembly, parts, set(split_sizes), chosen_counts)
-                assembly.require_lists_used(classes.origin if classes else "")
+                assembly.require_lists_used(class_names_file=classes.origin if classes else None)
 
         options = self._inferred_options(settings, parts, chosen_splits) | request.options
         if assembly.folder_level and all(isinstance(part, Folder) for part in all_parts):
@@ -260,25 +262,23 @@ class Resolver:
         is_training = self.purpose is Purpose.TRAINING
         opposite_splits = set(splits.HELD_OUT) if is_training else {"train"}
         first_split, last_split = min(chosen_counts), max(chosen_counts)
-        if (
-            chosen_counts.keys() <= opposite_splits
-            and source_checks.count_without_text(assembly.leftovers) >= MIN_IMAGES
-        ):
+        reads_only_opposite = chosen_counts.keys() <= opposite_splits
+        if reads_only_opposite and source_checks.count_without_text(assembly.leftovers) >= MIN_IMAGES:
             message = f"In {request.value}, only the {first_split} split has captions or labels that can be read."
             raise NotData(message, [{"split": first_split}])
         if len(present_splits) > 1:
             suggestions = [{"split": first_split or splits.TRAIN_AND_NONE}, {"split": last_split}]
             files = assembly.files_that_name_splits()
             split_checks.require_confirmed_names(request, files, assembly.stated_splits, suggestions)
-        has_lists = bool(assembly.split_lists.split_of_image)
-        split_checks.require_few_unsplit(request, parts, chosen_counts, has_lists)
+        has_split_lists = bool(assembly.split_lists.split_of_image)
+        split_checks.require_few_unsplit(request, parts, chosen_counts, has_split_lists)
         if is_training and not self.allow_held_out:
             split_checks.require_nothing_held_out(request, parts, present_splits, assembly.unsplit_folders)
 
     def _inferred_options(self, settings: ReadSettings, parts: list[Part], chosen_splits: set[str]) -> Options:
         """Returns the source options that state what was chosen, as far as one option holds for all the parts."""
-        named_splits = chosen_splits - {""}
-        has_one_split = len(named_splits) == 1 and not any("" in part.splits() for part in parts)
+        named_splits = chosen_splits - {NO_SPLIT}
+        has_one_split = len(named_splits) == 1 and not any(NO_SPLIT in part.splits() for part in parts)
         options = {"split": min(named_splits)} if has_one_split else {}
         if all(part.survey_result.options == parts[0].survey_result.options for part in parts):
             options |= parts[0].survey_result.options
@@ -296,7 +296,7 @@ class Resolver:
     ) -> Classes:
         """Returns a labelled source's classes. A stray file that gives their names no longer counts as left out."""
         # A source such as flowers/train or labels.csv has its names beside it.
-        path = Path(request.matches[0].name if request.matches else "")
+        path = Path(request.expanded_paths[0].name if request.expanded_paths else "")
         neighbours = sorted(map(str, path.parent.iterdir())) if path.is_file() else assembly.neighbouring_files()
         part_names = {part.name for part in parts[:MAX_PARTS_EXCLUDED_AS_NAMES]}
         nearby_files = [
@@ -312,7 +312,7 @@ class Resolver:
         return classes
 
     def _choose_caption_files(self, request: SourceRequest, settings: ReadSettings, parts: list[Part]) -> int:
-        """Makes the parts read their .json files if those list captions that include the one in the .txt.
+        """Makes the parts take captions from each sample's .json file, if its list of them includes the .txt's caption.
 
         Returns the length of the longest such list, or 0 if the parts stay as they are. Raises `AmbiguousSource` if
         the .txt files have several lines and the user has not said how to read those.
@@ -320,11 +320,8 @@ class Resolver:
         if settings.config.caption:
             return 0
         files = probing.probe_caption_files(parts, settings.config.encoding)
-        if (
-            files.have_several_lines
-            and self.purpose is not Purpose.INDEX
-            and settings.caption_lines(parts[0].address) == "auto"
-        ):
+        needs_line_rule = files.have_several_lines and self.purpose is not Purpose.INDEX
+        if needs_line_rule and settings.caption_lines(parts[0].address) == "auto":
             raise AmbiguousSource(
                 f"The caption files in {request.value} have several lines, which may be one caption or one each.",
                 [{"caption_lines": "separate"}, {"caption_lines": "joined"}],
@@ -378,20 +375,20 @@ def _count_by_split(parts: list[Part]) -> Counter[str]:
     return counts
 
 
-def _drop_repeated_parts(source: SourceSpec, request: SourceRequest, seen_parts: set[str]) -> list[Part]:
-    """Returns the source's parts that no earlier source has, and adds keys for all its parts to `seen_parts`.
+def _drop_repeated_parts(source: SourceSpec, request: SourceRequest, seen_part_keys: set[str]) -> list[Part]:
+    """Returns the source's parts that no earlier source has, and adds keys for all its parts to `seen_part_keys`.
 
     A part is repeated where, for example, both a folder and a file in it are named.
     """
     options = sorted(request.options.items())
     part_of_key = {f"{absolute(part.address)} {part.count} {options}": part for part in source.parts}
-    repeats = {part for key, part in part_of_key.items() if key in seen_parts and part.kind != Folder.kind}
-    seen_parts.update(part_of_key)
-    if repeats:
-        example = min(part.name for part in repeats)
+    repeated_parts = {part for key, part in part_of_key.items() if key in seen_part_keys and part.kind != Folder.kind}
+    seen_part_keys.update(part_of_key)
+    if repeated_parts:
+        example = min(part.name for part in repeated_parts)
         require(not request.weight, f"{example} is in two sources. Each file can have only one weight.")
-        notice(f"Two sources both hold {pluralize(len(repeats), 'file')}, such as {example}. Each is used once.")
-    return [part for part in source.parts if part not in repeats]
+        notice(f"Two sources both hold {pluralize(len(repeated_parts), 'file')}, such as {example}. Each is used once.")
+    return [part for part in source.parts if part not in repeated_parts]
 
 
 def open_dataset(

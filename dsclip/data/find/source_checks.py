@@ -1,6 +1,6 @@
 """Checks on what a source turned out to hold, and the error for one that holds no samples.
 
-The checks on its splits are in split_checks.py.
+The checks on its splits are in split_checks.py. `Leftovers` counts a source's unused files and rows, by reason.
 """
 
 import re
@@ -14,6 +14,9 @@ from dsclip.errors import UserError, require
 from dsclip.utils.units import pluralize
 
 SHOWN_REASONS = 8
+"""How many of the reasons for leaving files or rows out are printed."""
+SHOWN_REFUSALS = 2
+MIN_TEXTS_TO_JUDGE = 8
 MIN_UNDECODABLE_IMAGES = 10
 _NUMBER = re.compile(r"[\W\d_]+(e-?\d+)?")
 
@@ -26,9 +29,10 @@ def are_mostly_numbers(texts: list[str]) -> bool:
 
 
 def look_like_labels(texts: list[str]) -> bool:
-    """Returns whether the texts have at most two words each, and repeat as class names do. Too few show nothing."""
+    """Returns whether there are enough texts to judge, and they are short and repeat as class names do."""
     repeat_often = 2 * len(set(texts)) <= len(texts)
-    return len(texts) >= 8 and repeat_often and all(len(text.split()) <= 2 for text in texts)
+    are_short = all(len(text.split()) <= 2 for text in texts)
+    return len(texts) >= MIN_TEXTS_TO_JUDGE and repeat_often and are_short
 
 
 def count_without_text(leftovers: Leftovers) -> int:
@@ -44,22 +48,25 @@ def require_one_pixel_range(sources: list[SourceSpec]) -> None:
     """
     ranges = [(source.location, source.pixel_range) for source in sources if source.pixel_range]
     are_all_equal = len({str(pixel_range) for _, pixel_range in ranges}) < 2
+    are_all_stated = all(pixel_range.is_window for _, pixel_range in ranges)
     require(
-        are_all_equal or all(pixel_range.is_window for _, pixel_range in ranges),
+        are_all_equal or are_all_stated,
         "These sources' images are deeper than 8 bits, and their values suggest different ranges:\n"
         + "".join(f"  {location}::pixels={pixel_range}\n" for location, pixel_range in ranges)
         + "End each source in ::pixels=BLACK..WHITE, with one range for the images of one device.",
     )
 
 
-def require_few_undecodable(request: SourceRequest, leftovers: Leftovers, sample_count: int, limit: float) -> None:
+def require_few_undecodable(
+    request: SourceRequest, leftovers: Leftovers, sample_count: int, max_bad_share: float
+) -> None:
     """Raises `UserError` if too many images were left out for their format, such as HEIC.
 
-    They are lost just as bad samples are, so the same `limit` applies.
+    They are lost just as bad samples are, so the same `max_bad_share` applies.
     """
     entries = [entry for entry in leftovers.left_out if entry["reason"].endswith(pairing.CANNOT_BE_DECODED)]
     count = sum(entry["count"] for entry in entries)
-    if count >= MIN_UNDECODABLE_IMAGES and count > limit * (sample_count + count):
+    if count >= MIN_UNDECODABLE_IMAGES and count > max_bad_share * (sample_count + count):
         raise UserError(
             f"{request.value} has {count:,} images that cannot be decoded, such as {entries[0]['example']}, "
             f"beside {pluralize(sample_count, 'sample')}.\nSave them as JPEG or PNG. To do without them, raise "
@@ -73,12 +80,12 @@ def no_samples_error(request: SourceRequest, assembly: Assembly, present_splits:
         requested_split = request.options.get("split", "train")
         message = f"{request.value} has no {requested_split} split, only {', '.join(sorted(present_splits))}."
         return AmbiguousSource(message, [{"split": split} for split in sorted(present_splits)])
-    refusals = list(assembly.refusals.values())[:2]
+    refusals = list(assembly.refusals.values())[:SHOWN_REFUSALS]
     reasons = [f"Left out {line}" for line in assembly.leftovers.lines()[:SHOWN_REASONS]]
     message = "\n".join([f"There are no samples in {request.value}.", *map(str, refusals), *reasons])
     suggestions = [options for refusal in refusals for options in refusal.suggestions]
     if assembly.has_unmatched_captions:
-        # Not `NotData`, after which the labels are tried: these captions are a fault to report, and no reason to train
-        # on the folders' names.
+        # After `NotData`, the resolver would try the source's labels. But captions without images are a fault to
+        # report, and no reason to train on the folders' names.
         return AmbiguousSource(message, [*suggestions, {"labels": "true"}])
     return NotData(message, suggestions)

@@ -1,4 +1,7 @@
-"""Tries the options that might resolve an ambiguous source, and describes those that work for the user."""
+"""Tries the options that might resolve an ambiguous source, and describes those that work for the user.
+
+A source is one value of a flag such as --data.train, and its options follow its path, as in a.csv::caption=title.
+"""
 
 import itertools
 import shlex
@@ -29,20 +32,23 @@ Resolve = Callable[[SourceRequest], SourceSpec]
 """Resolves a source on this rank alone, or raises `UserError`."""
 
 
-def advice(request: SourceRequest, suggestions: Sequence[Options], resolve: Resolve, is_sentences: bool = False) -> str:
+def advice(
+    request: SourceRequest, suggestions: Sequence[Options], resolve: Resolve, expects_sentences: bool = False
+) -> str:
     """Returns the text that follows an ambiguous source's error: the values that the user could give in its place."""
     if isinstance(request.value, PythonData):  # which takes no options
         return _PYTHON_DATA_ADVICE
-    lines = list(itertools.islice(working_values(request, suggestions, resolve, include_unnamed=True), MAX_SHOWN))
-    table_advice = _SENTENCES_ADVICE if is_sentences else _TABLE_ADVICE
+    working_options = describe_working_options(request, suggestions, resolve, include_unnamed=True)
+    lines = list(itertools.islice(working_options, MAX_SHOWN))
+    table_advice = _SENTENCES_ADVICE if expects_sentences else _TABLE_ADVICE
     if not lines:
         return table_advice
-    also = ", and end its other values alike" if request.value_count > 1 else ""
-    heading = f"If one of these is what you mean, give it in the source's place{also}:"
+    for_other_values = ", and end its other values alike" if request.value_count > 1 else ""
+    heading = f"If one of these is what you mean, give it in the source's place{for_other_values}:"
     return "\n".join([heading, *lines, table_advice])
 
 
-def working_values(
+def describe_working_options(
     request: SourceRequest, suggestions: Sequence[Options], resolve: Resolve, include_unnamed: bool = False
 ) -> Iterator[str]:
     """Tries the source with each suggestion, and yields a line of text for each that gives different samples.
@@ -51,7 +57,7 @@ def working_values(
     `include_unnamed` also yields the options that fail only for lack of a file of class names.
     """
     stack = [_merge_options(request.options, suggestion) for suggestion in reversed(suggestions)]
-    tried_options, seen_results, lacking_names = [request.options], set(), []
+    tried_options, seen_outcomes, options_lacking_names = [request.options], set(), []
     while stack and len(tried_options) <= MAX_ATTEMPTS:
         if (options := stack.pop()) in tried_options:
             continue
@@ -59,8 +65,9 @@ def working_values(
         try:
             source = resolve(replace(request, options=options))
         except AmbiguousSource as error:
-            if include_unnamed and isinstance(error, UnnamedLabels) and options.get("label") and not error.suggestions:
-                lacking_names.append(options | {"class_names": "FILE"})
+            lacks_only_names = isinstance(error, UnnamedLabels) and options.get("label") and not error.suggestions
+            if include_unnamed and lacks_only_names:
+                options_lacking_names.append(options | {"class_names": "FILE"})
             for suggestion in reversed(error.suggestions):
                 overrides_an_option = not options.keys().isdisjoint(suggestion.keys() - {"ignore"})
                 if not overrides_an_option:
@@ -69,12 +76,13 @@ def working_values(
         except UserError:
             continue
         samples = list(probing.probe_samples(source.parts))
-        result = (len(source), *((sample.checksum(), len(sample.captions)) for sample in samples))
-        if samples and result not in seen_results:
-            seen_results.add(result)
+        # Two sets of options that give the same size and the same few samples count as one.
+        outcome = (len(source), *((sample.checksum(), len(sample.captions)) for sample in samples))
+        if samples and outcome not in seen_outcomes:
+            seen_outcomes.add(outcome)
             value = shlex.quote(replace(source, options=options).as_flag_value())
             yield f"  {value}   ({pluralize(len(source), 'sample')}, {_describe_captions(source, samples[0])})"
-    for options in lacking_names:
+    for options in options_lacking_names:
         value = shlex.quote(SourceSpec(name="", parts=[], location=request.value, options=options).as_flag_value())
         yield f"  {value}   (its labels are no words, so FILE must give their names)"
 
@@ -82,9 +90,9 @@ def working_values(
 def _merge_options(options: Options, suggestion: Options) -> Options:
     """Returns the options with the suggestion applied. The patterns of `ignore` are joined, and not replaced."""
     patterns = []
-    for given in (options, suggestion):
-        if "ignore" in given:
-            patterns += given["ignore"].split(",")
+    for option_set in (options, suggestion):
+        if "ignore" in option_set:
+            patterns += option_set["ignore"].split(",")
     ignore = ",".join(dict.fromkeys(patterns))
     return options | suggestion | ({"ignore": ignore} if ignore else {})
 

@@ -1,4 +1,8 @@
-"""Counts the samples in a data set's parts at the start of a command. The ranks and their workers share the work."""
+"""Counts the samples in a data set's parts at the start of a command. The ranks and their workers share the work.
+
+A `Part` is one shard, table or folder of samples. To "index" a shard is to read it through and count its
+samples. A count file, such as sizes.json, declares the shards' counts so that this can be spared.
+"""
 
 import json
 import math
@@ -25,8 +29,8 @@ MAX_SPOT_CHECKS = 256
 def _exchange_long_list(label: str, results: list[Any], comm: Comm) -> list[list[Any]]:
     """Returns every rank's `results`. They are sent as JSON, in as many messages as their length needs."""
     text = json.dumps(results)
-    longest = max(comm.exchange(label, len(text)))
-    starts = range(0, longest, MESSAGE_CHARACTERS)
+    longest_length = max(comm.exchange(label, len(text)))
+    starts = range(0, longest_length, MESSAGE_CHARACTERS)
     rounds = [comm.exchange(label, text[start : start + MESSAGE_CHARACTERS]) for start in starts]
     return [json.loads("".join(rank_messages)) for rank_messages in zip(*rounds, strict=True)]
 
@@ -46,6 +50,7 @@ def map_across_ranks(job: Callable[[int], Any], count: int, label: str, config: 
             results.append(result)
             bar.update()
     results_by_rank = _exchange_long_list(label, results, comm) if comm.world > 1 else [results]
+    # The tasks were dealt to the ranks in turn, so this puts the results back in order.
     return [results_by_rank[task % comm.world][task // comm.world] for task in range(count)]
 
 
@@ -60,7 +65,8 @@ def survey(parts: Sequence[Part], config: DataConfig, comm: Comm) -> None:
 
     counts = comm.exchange("parts", len(parts))
     require(len(set(counts)) == 1, f"Ranks find different numbers of data files, {counts}. All need the same data.")
-    for part, fields in zip(parts, map_across_ranks(survey_one, len(parts), "indexing", config, comm), strict=True):
+    surveys = map_across_ranks(survey_one, len(parts), "indexing", config, comm)
+    for part, fields in zip(parts, surveys, strict=True):
         part.survey_result = Survey.from_json(fields)
 
 
@@ -69,9 +75,9 @@ def choose_spot_checks(shards: Sequence[Shard]) -> None:
 
     That is because checking a pipe: command means downloading its shard again.
     """
-    spot_checks = set(changes.evenly_spaced(len(shards), MAX_SPOT_CHECKS))
+    checked_indices = set(changes.evenly_spaced(len(shards), MAX_SPOT_CHECKS))
     for index, shard in enumerate(shards):
-        shard.is_spot_checked = (index == 0) if shard.is_remote else (index in spot_checks)
+        shard.is_spot_checked = (index == 0) if shard.is_remote else (index in checked_indices)
 
 
 def check_declared_counts(shards: Sequence[Shard], config: DataConfig, comm: Comm) -> None:
@@ -89,6 +95,7 @@ def check_declared_counts(shards: Sequence[Shard], config: DataConfig, comm: Com
     unchecked = [shard for shard in shards if not shard.survey_result.details["indexed"]]
     if unchecked:
         median = statistics.median(map(_bytes_per_sample, unchecked))
+        # Furthest from the median first. The logarithm makes half the median as far off as twice the median.
         unchecked.sort(key=lambda shard: -abs(math.log(_bytes_per_sample(shard) / median)))
     round_size = FIRST_REMOTE_CHECKS if any(shard.is_remote for shard in unchecked) else config.window
     while unchecked:
@@ -102,10 +109,8 @@ def check_declared_counts(shards: Sequence[Shard], config: DataConfig, comm: Com
         index_shards(unchecked)
     if miscounted := list(filter(_is_miscounted, shards)):
         example = miscounted[0]
-        true_count, declared_count = (
-            sum(example.survey_result.samples.values()),
-            example.survey_result.details["declared"],
-        )
+        true_count = sum(example.survey_result.samples.values())
+        declared_count = example.survey_result.details["declared"]
         notice(
             f"The count files are wrong about {pluralize(len(miscounted), 'shard')}, "
             "and the shards' own counts are used. "

@@ -2,6 +2,9 @@
 
 Training then skips the copies of those images. An image is dropped from the scores in only two cases: training would
 have too little left without it, or it has been trained on already.
+
+An image is known by its digest, a hash of its bytes. `Copies` maps a scored image's digest to the numbers of the
+training samples that show the same picture.
 """
 
 import math
@@ -112,18 +115,19 @@ def find_train_eval_data(
     """
     require(config.train or not config.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
     scope = scope or uuid.uuid4().hex
-    resolver = partial(Resolver, comm=comm, scope=scope, trust_counts=trust_counts, pixel_range=pixel_range)
-    training = resolver(config, Purpose.TRAINING).dataset(config.train, config.weights) if config.train else None
+    make_resolver = partial(Resolver, comm=comm, scope=scope, trust_counts=trust_counts, pixel_range=pixel_range)
+    training = make_resolver(config, Purpose.TRAINING).dataset(config.train, config.weights) if config.train else None
     if training and training.pixel_range():
-        resolver = partial(resolver, pixel_range=training.pixel_range())  # what is scored is scaled as training is
-    validation = resolver(config, Purpose.VALIDATION).dataset(config.val).sources if config.val else []
+        # The scored images are scaled as the training images are.
+        make_resolver = partial(make_resolver, pixel_range=training.pixel_range())
+    validation = make_resolver(config, Purpose.VALIDATION).dataset(config.val).sources if config.val else []
     classification = []
     if scoring.zero_shot:
         names_file = scoring.class_names or (None if training else config.class_names)
         zero_shot_config = replace(config, class_names=names_file, templates=scoring.templates)
         training_class_names = _given_class_names(training) if training else {}
-        zero_shot = resolver(zero_shot_config, Purpose.CLASSIFICATION, training_class_names=training_class_names)
-        classification = zero_shot.dataset(scoring.zero_shot).sources
+        resolver = make_resolver(zero_shot_config, Purpose.CLASSIFICATION, training_class_names=training_class_names)
+        classification = resolver.dataset(scoring.zero_shot).sources
     if training and config.val_fraction:
         training, held_out_sources = hold_out_fraction(training, config, comm)
         validation = [*validation, *held_out_sources]
@@ -171,11 +175,9 @@ def split_shared_images(datasets: TrainEvalData, config: DataConfig, comm: Comm)
     Every rank must call it.
     """
     training = datasets.training
-    given_sources = [
-        source
-        for source in datasets.scored_sources()
-        if not (config.val_fraction and source.name.endswith(HELD_OUT_SUFFIX))
-    ]
+    given_sources = datasets.scored_sources()
+    if config.val_fraction:  # the sources that it took from the training data were not given by the user
+        given_sources = [source for source in given_sources if not source.name.endswith(HELD_OUT_SUFFIX)]
     if not training or not training.has_images:
         return datasets
     if len(training) > MAX_TRAINING_TO_SCORED_RATIO * sum(map(len, given_sources)):
@@ -197,7 +199,7 @@ def split_shared_images(datasets: TrainEvalData, config: DataConfig, comm: Comm)
         if _sample_count(probed_copies) < SUSPICIOUS_FRACTION * len(probed_numbers):
             return datasets
         copies = datasets.scored_images.copies_in(training, config, comm)
-    return _divide(datasets, copies, config, comm) if are_most_of_training(copies) else datasets
+    return _divide_shared_images(datasets, copies, config, comm) if are_most_of_training(copies) else datasets
 
 
 def _sample_count(copies: Copies) -> int:
@@ -205,7 +207,7 @@ def _sample_count(copies: Copies) -> int:
     return len(set().union(*copies.values()))
 
 
-def _divide(datasets: TrainEvalData, copies: Copies, config: DataConfig, comm: Comm) -> TrainEvalData:
+def _divide_shared_images(datasets: TrainEvalData, copies: Copies, config: DataConfig, comm: Comm) -> TrainEvalData:
     """Takes some of the shared images out of training, and the rest of them out of the scores.
 
     A scored source that shares few images with training stays whole.
@@ -215,7 +217,7 @@ def _divide(datasets: TrainEvalData, copies: Copies, config: DataConfig, comm: C
     copies_of_source: dict[int, Copies] = {}
     for source_index, source in enumerate(datasets.scored_sources()):
         digests = overlap.source_digests(source, config, comm).tolist()
-        source_copies = {image: copies[image] for image in digests if image in copies}
+        source_copies = {image_digest: copies[image_digest] for image_digest in digests if image_digest in copies}
         if _sample_count(source_copies) > HELD_OUT_FRACTION * len(training):
             copies_of_source[source_index] = source_copies
 
@@ -223,20 +225,23 @@ def _divide(datasets: TrainEvalData, copies: Copies, config: DataConfig, comm: C
     total_budget = 0 if config.val_fraction else min(MAX_HELD_OUT, math.ceil(HELD_OUT_FRACTION * len(training)))
     held_out_numbers = _choose_held_out_samples(list(copies_of_source.values()), total_budget)
     if held_out_numbers:
-        held_out_digests = np.unique(image_digests(training, config, comm)[sorted(held_out_numbers)])
+        training_digests = image_digests(training, config, comm)
+        held_out_digests = np.unique(training_digests[sorted(held_out_numbers)])
         datasets = _drop_from_training(datasets, held_out_digests.tolist(), config, comm)
         notice(
             f"The same images are given for training and for scores, so {len(held_out_numbers):,} are held out of "
             "training, and the scores leave out the others."
         )
 
+    # An image can be scored only if all its copies have been held out.
     still_trained_on = {
-        source_index: {image for image, numbers in source_copies.items() if not numbers <= held_out_numbers}
+        source_index: {digest for digest, numbers in source_copies.items() if not numbers <= held_out_numbers}
         for source_index, source_copies in copies_of_source.items()
     }
     divided = _drop_from_scores(datasets, still_trained_on, config, comm)
-    if emptied := _emptied_sources(datasets, divided):
-        raise UserError(f"Every image of {emptied[0].location} is in the training data too. Score on other images.")
+    if emptied_sources := _emptied_sources(datasets, divided):
+        location = emptied_sources[0].location
+        raise UserError(f"Every image of {location} is in the training data too. Score on other images.")
     return divided
 
 
@@ -246,11 +251,12 @@ def _choose_held_out_samples(copies_of_sources: list[Copies], total_budget: int)
     Images are taken in the order of their digests, each with all its copies or not at all.
     """
     numbers: set[int] = set()
-    for sources_so_far, copies in enumerate(copies_of_sources, 1):
-        budget = total_budget * sources_so_far // len(copies_of_sources)
-        for image in sorted(copies):
-            if len(numbers) + len(copies[image] - numbers) <= budget:
-                numbers |= copies[image]
+    for source_count_so_far, copies in enumerate(copies_of_sources, 1):
+        # The budget is cumulative, so what one source leaves unused goes to the next.
+        budget = total_budget * source_count_so_far // len(copies_of_sources)
+        for image_digest in sorted(copies):
+            if len(numbers) + len(copies[image_digest] - numbers) <= budget:
+                numbers |= copies[image_digest]
     return numbers
 
 
@@ -259,8 +265,8 @@ def exclude_trained_images(
 ) -> TrainEvalData:
     """Takes the images that a model has been trained on out of the scores. Every rank must call it.
 
-    `history` names some of them. If `datasets` has training data, that is also searched for copies of the images in
-    every scored source whose copies training did not skip.
+    `history` names some of those images. A scored source is "unprotected" if training did not skip its copies. If
+    `datasets` has training data, that is also searched for copies of the unprotected sources' images.
     """
     original_datasets = datasets
     if datasets.training and history.held_out:
@@ -313,19 +319,20 @@ def unprotected_sources(
 
 def _emptied_sources(before: TrainEvalData, after: TrainEvalData) -> list[SourceSpec]:
     """Returns the scored sources of `before` that have no images left in `after`."""
-    emptied = []
+    emptied_sources = []
     for old, new in ((before.validation, after.validation), (before.classification, after.classification)):
         remaining_names = {source.name for source in new.sources} if new else set()
         if old:
-            emptied += [source for source in old.sources if source.name not in remaining_names]
-    return emptied
+            emptied_sources += [source for source in old.sources if source.name not in remaining_names]
+    return emptied_sources
 
 
 def _drop_from_training(datasets: TrainEvalData, digests: list[int], config: DataConfig, comm: Comm) -> TrainEvalData:
-    """Returns the data without the training samples whose images have these digests, which become `held_out`."""
+    """Returns the data without the training samples whose images have these digests, and records the digests."""
     training = datasets.training
     assert training
-    numbers = np.flatnonzero(np.isin(image_digests(training, config, comm), digests)).tolist()
+    is_dropped = np.isin(image_digests(training, config, comm), digests)
+    numbers = np.flatnonzero(is_dropped).tolist()
     sources = subset(training, numbers, complement=True) if numbers else training.sources
     for source in sources:
         require(source.parts, f"{source.location} is given for training and for scores, and is too small to split.")
@@ -342,7 +349,7 @@ def _drop_from_scores(
     sources, left_out = datasets.scored_sources(), list(datasets.left_out)
     for source_index, unwanted_digests in digests_to_drop.items():
         digests = overlap.source_digests(sources[source_index], config, comm).tolist()
-        if numbers := [number for number, image in enumerate(digests) if image in unwanted_digests]:
+        if numbers := [number for number, image_digest in enumerate(digests) if image_digest in unwanted_digests]:
             with closing(Dataset([sources[source_index]])) as dataset:
                 left_out += [{"image": digests[number]} | dataset.source_and_key(number) for number in numbers]
                 (sources[source_index],) = subset(dataset, numbers, complement=True)

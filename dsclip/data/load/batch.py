@@ -1,4 +1,7 @@
-"""`Batch`, which the loader gives to a step, with its images and its hard negatives."""
+"""`Batch`, which the loader gives to a step, with its images and its hard negatives.
+
+A `Piece` is a run of a batch's samples, which one worker has read.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -23,10 +26,10 @@ class Pixels(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
-        """Yields the images in each of these ascending spans of rows, in pinned memory if `pinned`.
+    def chunks(self, row_slices: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
+        """Yields the images in each of these ascending slices of rows, in pinned memory if `pinned`.
 
-        With `is_last_use`, the loader may reuse each span's memory for the next batch once it has been yielded.
+        With `is_last_use`, the loader may reuse each slice's memory for the next batch once it has been yielded.
         """
 
     def whole(self) -> Tensor:
@@ -44,9 +47,9 @@ class TensorPixels(Pixels):
     def __len__(self) -> int:
         return len(self._images)
 
-    def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
-        for span in spans:
-            images = self._images[span]
+    def chunks(self, row_slices: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
+        for rows in row_slices:
+            images = self._images[rows]
             if pinned:  # as the loader does it, so that a timing with these images holds for a run
                 chunk = torch.empty(images.shape, dtype=images.dtype, pin_memory=True)
                 chunk.numpy()[:] = images.numpy()
@@ -59,6 +62,7 @@ class Negatives:
 
     tokens: Tensor
     caption_ids: Tensor
+    """For each negative, a digest of its tokens."""
     owners: Tensor
     """For each negative, the batch row of the pair that it came with."""
 
@@ -88,6 +92,7 @@ class Batch:
     captions: list[str] = field(default_factory=list)
     bad_samples: list[dict[str, str]] = field(default_factory=list)
     truncated: int = 0
+    """The number of captions and hard negatives that were too long for the context."""
     negatives: Negatives | None = None
     skipped_copies: int = 0
     thumbnails: list[np.ndarray] = field(default_factory=list)
@@ -101,27 +106,28 @@ class Batch:
     @property
     def class_or_caption_ids(self) -> Tensor:
         """Each pair's class id or, if it has no class, its caption's id. Equal ids mean equivalent captions."""
-        return self.label_ids.where(self.label_ids != 0, self.caption_ids)
+        has_class = self.label_ids != 0
+        return self.label_ids.where(has_class, self.caption_ids)
 
     @classmethod
     def of(cls, pixels: Pixels, pieces: Sequence[Piece]) -> "Batch":
         """Concatenates the pieces that the workers have read into one batch."""
 
-        def joined(name: str) -> list:
+        def concatenate_field(name: str) -> list:
             return list(itertools.chain.from_iterable(getattr(piece, name) for piece in pieces))
 
         integer_fields = ("sample_ids", "image_ids", "caption_ids", "caption_numbers", "label_ids", "checksums")
         return cls(
             pixels,
             tokens=torch.from_numpy(np.concatenate([piece.tokens for piece in pieces])),
-            captions=joined("captions"),
-            bad_samples=joined("bad_samples"),
+            captions=concatenate_field("captions"),
+            bad_samples=concatenate_field("bad_samples"),
             skipped_copies=sum(piece.skipped_copies for piece in pieces),
-            thumbnails=joined("thumbnails"),
-            index_entries=joined("index_entries"),
+            thumbnails=concatenate_field("thumbnails"),
+            index_entries=concatenate_field("index_entries"),
             truncated=sum(piece.truncated for piece in pieces),
             negatives=Negatives.of(pieces),
-            **{name: torch.tensor(joined(name), dtype=torch.long) for name in integer_fields},
+            **{name: torch.tensor(concatenate_field(name), dtype=torch.long) for name in integer_fields},
         )
 
     @classmethod
@@ -131,7 +137,9 @@ class Batch:
         `extra_captions` is the number of hard negatives per pair.
         """
         ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
-        owners = torch.arange(round(extra_captions * len(tokens))) % len(tokens)
+        negative_count = round(extra_captions * len(tokens))
+        owners = torch.arange(negative_count) % len(tokens)
+        negatives = Negatives(tokens[owners], caption_ids=owners + len(tokens), owners=owners)
         return cls(
             TensorPixels(images),
             tokens,
@@ -141,5 +149,5 @@ class Batch:
             caption_numbers=zeros,
             label_ids=zeros,
             checksums=zeros,
-            negatives=Negatives(tokens[owners], owners + len(tokens), owners) if len(owners) else None,
+            negatives=negatives if negative_count else None,
         )

@@ -1,7 +1,7 @@
 """Sizes the loader's buffer of decoded images. An image that does not fit is decoded again, to the same pixels.
 
 A local batch is cut into pieces, each of which is one task for a worker. The buffer is divided into blocks, each of
-which holds the pixels of one piece.
+which holds the pixels of one piece. A pass is one run of the batch's images through the image encoder.
 """
 
 import math
@@ -32,18 +32,21 @@ class BufferPlan:
     """How many blocks are set aside for the pieces that are not kept, and so are decoded again for each pass."""
 
     @classmethod
-    def for_capacity(cls, images: float, rows: int, workers: int) -> "BufferPlan":
-        """Returns the best plan for a buffer of `images` images, or the smallest workable plan if that is larger."""
+    def for_capacity(cls, image_capacity: float, rows: int, workers: int) -> "BufferPlan":
+        """Returns the best plan for a buffer of this many images, or the smallest workable plan if that is larger."""
         piece_size = min(MAX_PIECE_SIZE, math.ceil(rows / max(1, workers)))
         pieces = math.ceil(rows / piece_size)
         if workers:
-            streamed_pieces = min(pieces, max(2 * workers + 1, MIN_STREAMED_IMAGES // piece_size))
+            blocks_in_flight = 2 * workers + 1  # two for each worker, and the one that is being read
+            streamed_pieces = min(pieces, max(blocks_in_flight, MIN_STREAMED_IMAGES // piece_size))
             min_preloaded = streamed_pieces
             max_preloaded = max(min_preloaded, math.ceil(PRELOADED_FRACTION * pieces))
         else:
             streamed_pieces, min_preloaded, max_preloaded = 1, 0, 0
-        usable_blocks = int(min(images / piece_size, 3 * pieces))  # at most a batch each kept, preloaded and streamed
+        most_useful_blocks = 3 * pieces  # a whole batch each kept, preloaded and streamed
+        usable_blocks = int(min(image_capacity / piece_size, most_useful_blocks))
         spare_blocks = usable_blocks - streamed_pieces
+        # The spare blocks go first to the least preloading, then to keeping pieces, and then to more preloading.
         kept_pieces = max(0, min(pieces, spare_blocks - min_preloaded))
         preloaded_pieces = max(min_preloaded, min(max_preloaded, spare_blocks - kept_pieces))
         return cls(rows, piece_size, kept_pieces, preloaded_pieces, streamed_pieces)
@@ -52,8 +55,9 @@ class BufferPlan:
     def for_whole_batches(cls, rows: int, workers: int) -> "BufferPlan":
         """Returns a plan that holds all of this batch and, with workers, all of the next. It suits small batches."""
         unlimited = cls.for_capacity(math.inf, rows, workers)
-        preloaded_pieces = unlimited.pieces if workers else 0
-        return replace(unlimited, kept_pieces=unlimited.pieces, preloaded_pieces=preloaded_pieces, streamed_pieces=1)
+        whole_batch = unlimited.pieces
+        preloaded_pieces = whole_batch if workers else 0
+        return replace(unlimited, kept_pieces=whole_batch, preloaded_pieces=preloaded_pieces, streamed_pieces=1)
 
     @classmethod
     def without_pixels(cls, rows: int, workers: int) -> "BufferPlan":
@@ -89,4 +93,5 @@ class BufferPlan:
 
     def decodes_per_image(self, passes: int) -> float:
         """Returns how often an image is decoded on average, if it goes through its tower `passes` times in a step."""
+        # A kept image is decoded once. Any other is decoded to see whether it is bad, and then for each pass.
         return self.kept_fraction + (1 - self.kept_fraction) * (SCAN_COST + passes)

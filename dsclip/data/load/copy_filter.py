@@ -12,7 +12,7 @@ class CopyFilter:
 
     def __init__(self, finder: CopyFinder, sample_count: int) -> None:
         self._finder = finder
-        self._bits = shared_zeros(sample_count // 8 + 1, 2)
+        self._verdict_bits = shared_zeros(sample_count // 8 + 1, width=2)
         """Two bits a sample: column 0 has "not a copy" and column 1 "a copy". A bit lost in a race costs a recheck."""
 
     @classmethod
@@ -24,13 +24,15 @@ class CopyFilter:
 
     def cached_verdict(self, number: int) -> bool | None:
         """Returns whether the sample with this number is a copy, or None if it has not been checked yet."""
-        byte, bit = divmod(number, 8)
-        is_not_copy, is_copy = (bits >> bit & 1 for bits in self._bits[byte].tolist())
+        byte_index, bit_index = divmod(number, 8)
+        not_copy_byte, copy_byte = self._verdict_bits[byte_index].tolist()
+        mask = 1 << bit_index
+        is_not_copy, is_copy = not_copy_byte & mask, copy_byte & mask
         return bool(is_copy) if is_not_copy or is_copy else None
 
     def check(self, number: int, encoded: bytes, preview: Preview, image_digest: int) -> bool:
         """Compares a sample's image with the scored images, caches the verdict, and returns whether it is a copy."""
         is_copy = next(self._finder.find_originals(encoded, preview, image_digest), None) is not None
-        byte, bit = divmod(number, 8)
-        self._bits[byte, int(is_copy)] |= 1 << bit
+        byte_index, bit_index = divmod(number, 8)
+        self._verdict_bits[byte_index, int(is_copy)] |= 1 << bit_index
         return is_copy

@@ -19,7 +19,7 @@ from dsclip.utils.seeds import digest
 
 FIRST_SAMPLES = 32
 CONFIRMATIONS = ((256, 8), (10_000, 64))
-"""The later rounds, as (samples, parts). Sound data, such as shards sorted by class, passes an early round."""
+"""The later rounds, as (samples, shards or tables). Sound data that is sorted by class passes an early one."""
 MAX_CAPTIONS_PER_SAMPLE = 2
 UNKNOWN_FRACTION = 1 / 3
 """A caption counts as unreadable if at least this fraction of its tokens is unknown."""
@@ -60,28 +60,30 @@ def _is_file_name(pair: _Pair) -> bool:
     """Returns whether the pair's caption is only the name of an image file."""
     caption = pair.caption.strip()
     name = PurePosixPath(caption.replace("\\", "/")).stem
-    if sum(word.isalpha() for word in name.split()) >= MIN_WORDS_IN_TITLE:
+    word_count = sum(word.isalpha() for word in name.split())
+    if word_count >= MIN_WORDS_IN_TITLE:
         return False
     # A file may be named after its caption. So without an extension, only a name such as IMG_0042 counts.
-    is_own_name = caption == PurePosixPath(pair.key).stem and re.fullmatch(r"\S*\d\d\S*", caption)
-    return bool(is_own_name or _IMAGE_FILE.fullmatch(caption))
+    is_name_of_own_file = caption == PurePosixPath(pair.key).stem and re.fullmatch(r"\S*\d\d\S*", caption)
+    return bool(is_name_of_own_file or _IMAGE_FILE.fullmatch(caption))
 
 
 def _check_for_file_names(pairs: list[_Pair], _tokenizer: Any) -> str:
     """Returns a message if most captions are file names, and otherwise the empty string."""
-    names = [pair.caption for pair in pairs if _is_file_name(pair)]
-    if 2 * len(names) <= len(pairs):
+    file_names = [pair.caption for pair in pairs if _is_file_name(pair)]
+    if 2 * len(file_names) <= len(pairs):
         return ""
     return (
-        f"its captions are files' names, such as {names[0][:80]!r}, and the model would be given those as text.\n"
+        f"its captions are files' names, such as {file_names[0][:80]!r}, and the model would be given those as text.\n"
         "Name the column that describes each image, with --data.caption. dsclip does not train on pairs of images."
     )
 
 
 def _check_for_unknown_tokens(pairs: list[_Pair], tokenizer: Any) -> str:
     """Returns a message if the tokenizer cannot read most captions, and otherwise the empty string."""
-    unknown_token = getattr(getattr(tokenizer, "tokenizer", None), "unk_token_id", None)
-    special_tokens = tokenizer([""]).numpy()
+    wrapped_tokenizer = getattr(tokenizer, "tokenizer", None)  # transformers', if open_clip wraps one
+    unknown_token = getattr(wrapped_tokenizer, "unk_token_id", None)
+    special_tokens = tokenizer([""]).numpy()  # an empty text has only the start, end and padding tokens
     # CLIP's tokenizer reads any bytes, and gives its end token as the unknown one.
     if unknown_token is None or unknown_token in special_tokens:
         return ""
@@ -103,21 +105,21 @@ def _check_for_no_negatives(pairs: list[_Pair], _tokenizer: Any) -> str:
     """Returns a message if all the pairs share one class, caption or image, and otherwise the empty string."""
     if any(pair.has_hard_negative for pair in pairs):
         return ""
-    first, start = pairs[0], "no pair has a negative, since"
+    first, prefix = pairs[0], "no pair has a negative, since"
     if first.label and all(pair.label.casefold() == first.label.casefold() for pair in pairs):
-        return f"{start} all are of one class, {first.label!r}.\nGive it at least two classes."
+        return f"{prefix} all are of one class, {first.label!r}.\nGive it at least two classes."
     if all(pair.caption == first.caption for pair in pairs):
         return (
-            f"{start} all have one caption, {first.caption[:80]!r}.\n"
+            f"{prefix} all have one caption, {first.caption[:80]!r}.\n"
             "Give each image a caption of its own, or name the column that has them with --data.caption."
         )
     if all(np.array_equal(pair.tokens, first.tokens) for pair in pairs):
         return (
-            f"{start} the captions all give the same {len(first.tokens)} tokens, which is all that the model reads. "
+            f"{prefix} the captions all give the same {len(first.tokens)} tokens, which is all that the model reads. "
             f"They begin {first.caption[:60]!r}.\nPut what differs first, or raise --model.context_length."
         )
     if all(pair.image_digest == first.image_digest for pair in pairs):
-        return f"{start} all have one image, {first.key}.\nName the column that has each pair's own with --data.image."
+        return f"{prefix} all have one image, {first.key}.\nName the column that has each pair's own with --data.image."
     return ""
 
 
@@ -128,8 +130,10 @@ def why_nothing_is_learnt(dataset: Dataset, tokenizer: Any, needs_negatives: boo
 
     for sample_count, part_count in ((FIRST_SAMPLES, len(dataset.sources)), *CONFIRMATIONS):
         pairs = _read_pairs(dataset, spread_sample_numbers(dataset, sample_count, part_count), tokenizer)
-        causes = {check: cause for check in checks if pairs and (cause := check(pairs, tokenizer))}
-        if not causes:
+        if not pairs:
             return ""
-        checks = list(causes)  # the next round repeats only the checks that failed
-    return f"The model cannot learn from this data: {causes[checks[0]]}"
+        message_of_check = {check: message for check in checks if (message := check(pairs, tokenizer))}
+        if not message_of_check:
+            return ""
+        checks = list(message_of_check)  # the next round repeats only the checks that failed
+    return f"The model cannot learn from this data: {message_of_check[checks[0]]}"

@@ -1,6 +1,7 @@
 """Loads batches into one shared buffer on the host. As a step frees a batch's blocks, workers refill them.
 
-buffer.py explains pieces and blocks.
+A piece is a run of a batch's samples that one worker reads, and a block is the buffer's room for one piece's pixels.
+A position is a sample's place in the order in which the samples are read.
 """
 
 import math
@@ -43,7 +44,7 @@ class Loader:
         self.seconds_waited = 0.0
         """The time spent waiting for images to be decoded again, since the last batch was asked for."""
         if self.buffer.kept_pieces < self.buffer.pieces:
-            reader.dataset.open_windows = 2  # this batch's window is read again while the next batch's is read
+            reader.dataset.max_open_windows = 2  # this batch's window is read again while the next batch's is read
         reader.dataset.close()  # a database handle must not cross a fork
         self._workers = Workers(self._read_piece, workers)
         self.workers = self._workers.count
@@ -54,25 +55,28 @@ class Loader:
         shape = (self.buffer.piece_size, transform.height, transform.width, 3)
         return self._blocks[index, : math.prod(shape)].reshape(shape)
 
-    def _read_piece(self, positions: range, block: int | None, first_read: FirstRead | None) -> Piece:
+    def _read_piece(self, positions: range, block_index: int | None, first_read: FirstRead | None) -> Piece:
         """Runs in a worker, and does the task that `start_reading` describes."""
-        pixels = None if block is None else self.block(block, positions)[: len(positions)]
+        pixels = None if block_index is None else self.block(block_index, positions)[: len(positions)]
         if first_read is None:
             return self._reader(positions, pixels)
         assert isinstance(self._reader, TrainingReader) and pixels is not None
         self._reader.decode_again(positions, pixels, first_read)
         return Piece()
 
-    def start_reading(self, positions: range, block: int | None, first_read: FirstRead | None = None) -> PendingPiece:
-        """Has a worker read the samples at these positions, and write their pixels to `block` if one is given.
+    def start_reading(
+        self, positions: range, block_index: int | None, first_read: FirstRead | None = None
+    ) -> PendingPiece:
+        """Has a worker read the samples at these positions, and write their pixels to a block if one is given.
 
         With `first_read`, the samples have been read before, and only their images are decoded again.
         """
-        if block in self._last_write_to_block:
-            self._last_write_to_block[block]()  # a pass that broke off may have left a worker writing there
-        pending = self._workers.start(positions, block, first_read)
-        if block is not None and self.workers:
-            self._last_write_to_block[block] = pending
+        if block_index in self._last_write_to_block:
+            wait_for_earlier_write = self._last_write_to_block[block_index]
+            wait_for_earlier_write()  # a pass that broke off may have left a worker writing there
+        pending = self._workers.start(positions, block_index, first_read)
+        if block_index is not None and self.workers:
+            self._last_write_to_block[block_index] = pending
         return pending
 
     def batches(
@@ -84,11 +88,11 @@ class Loader:
         current = next(upcoming, None)
         while current is not None:
             self.seconds_waited = 0.0
-            current.load_up_to(len(current.pieces))
+            current.load_up_to(len(current.piece_positions))
             current.next_batch = next(upcoming, None)
             current.free_up_to(0)  # frees nothing, but starts to preload the next batch
             yield current.wait_for_batch(on_progress)
-            current.free_up_to(len(current.pieces))
+            current.free_up_to(len(current.piece_positions))
             current = current.next_batch
 
     def close(self) -> None:
@@ -103,9 +107,10 @@ class _BufferedPixels(Pixels):
     def __init__(self, loader: Loader, positions: range, free_blocks: deque[int]) -> None:
         self._loader, self._buffer = loader, loader.buffer
         self._positions, self._free_blocks = positions, free_blocks
-        self.size = loader.block(0, positions).shape[1:3]
+        _, height, width, _ = loader.block(0, positions).shape
+        self.size = height, width
         piece_size = self._buffer.piece_size
-        self.pieces = [positions[row : row + piece_size] for row in range(0, len(positions), piece_size)]
+        self.piece_positions = [positions[row : row + piece_size] for row in range(0, len(positions), piece_size)]
         """The positions in each piece."""
         self.next_batch: _BufferedPixels | None = None
         self._block_of_piece: dict[int, int] = {}
@@ -118,12 +123,13 @@ class _BufferedPixels(Pixels):
 
     def load_up_to(self, count: int) -> None:
         """Starts to load the first `count` pieces, as far as there are free blocks for them."""
-        for index in range(self._started_count, min(count, len(self.pieces))):
+        for index in range(self._started_count, min(count, len(self.piece_positions))):
             if self._buffer.keeps(index):
                 if not self._free_blocks:
                     return
                 self._block_of_piece[index] = self._free_blocks.popleft()
-            self._pending_pieces.append(self._loader.start_reading(self.pieces[index], self._block_of_piece.get(index)))
+            block_index = self._block_of_piece.get(index)
+            self._pending_pieces.append(self._loader.start_reading(self.piece_positions[index], block_index))
             self._started_count += 1
 
     def free_up_to(self, count: int) -> None:
@@ -147,23 +153,25 @@ class _BufferedPixels(Pixels):
         self._first_reads = [FirstRead(piece.sample_ids, piece.checksums) for piece in pieces]
         return Batch.of(self, pieces)
 
-    def chunks(self, spans: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
+    def chunks(self, row_slices: Sequence[slice], is_last_use: bool = False, pinned: bool = False) -> Iterator[Tensor]:
         piece_size = self._buffer.piece_size
-        pieces_of_spans = [range(span.start // piece_size, math.ceil(span.stop / piece_size)) for span in spans]
-        blocks = self._blocks_in_order(sorted(set().union(*pieces_of_spans)))
-        index, block = -1, self._loader.block(0, self._positions)  # placeholders, until the first piece arrives
-        for span, needed_pieces in zip(spans, pieces_of_spans, strict=True):
+        pieces_of_slices = [range(rows.start // piece_size, math.ceil(rows.stop / piece_size)) for rows in row_slices]
+        all_needed_pieces = sorted(set().union(*pieces_of_slices))
+        blocks = self._blocks_in_order(all_needed_pieces)
+        piece_index, block = -1, self._loader.block(0, self._positions)  # placeholders, until the first piece arrives
+        for rows, needed_pieces in zip(row_slices, pieces_of_slices, strict=True):
             # torch reuses pinned memory only when the GPU has read it, so the block itself is free at once.
-            chunk = torch.empty(span.stop - span.start, *self.size, 3, dtype=torch.uint8, pin_memory=pinned)
+            chunk = torch.empty(rows.stop - rows.start, *self.size, 3, dtype=torch.uint8, pin_memory=pinned)
             images = chunk.numpy()  # numpy copies on the calling thread, where torch would wake its thread pool
-            for needed in needed_pieces:
-                if needed != index:  # two spans may share a piece
-                    index, block = next(blocks)
-                piece_start = index * piece_size
-                start, stop = max(span.start, piece_start), min(span.stop, piece_start + piece_size)
-                images[start - span.start : stop - span.start] = block[start - piece_start : stop - piece_start]
+            for needed_piece in needed_pieces:
+                if needed_piece != piece_index:  # two slices may share a piece
+                    piece_index, block = next(blocks)
+                piece_start = piece_index * piece_size
+                # The batch's rows that are both in this slice and in this piece.
+                start, stop = max(rows.start, piece_start), min(rows.stop, piece_start + piece_size)
+                images[start - rows.start : stop - rows.start] = block[start - piece_start : stop - piece_start]
             if is_last_use:
-                self.free_up_to(span.stop // piece_size)
+                self.free_up_to(rows.stop // piece_size)
             yield chunk
 
     def _blocks_in_order(self, indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:
@@ -177,15 +185,15 @@ class _BufferedPixels(Pixels):
         decoding: deque[tuple[int, PendingPiece]] = deque()
         for index in indices:
             while to_decode and spare_blocks:
-                upcoming, block = to_decode.popleft(), spare_blocks.popleft()
-                pending = loader.start_reading(self.pieces[upcoming], block, self._first_reads[upcoming])
-                decoding.append((block, pending))
+                upcoming, block_index = to_decode.popleft(), spare_blocks.popleft()
+                pending = loader.start_reading(self.piece_positions[upcoming], block_index, self._first_reads[upcoming])
+                decoding.append((block_index, pending))
             if index in self._block_of_piece:
                 yield index, loader.block(self._block_of_piece[index], self._positions)
                 continue
-            block, wait_for_piece = decoding.popleft()
+            block_index, wait_for_piece = decoding.popleft()
             started = time.perf_counter()
             wait_for_piece()
             loader.seconds_waited += time.perf_counter() - started
-            yield index, loader.block(block, self._positions)
-            spare_blocks.append(block)
+            yield index, loader.block(block_index, self._positions)
+            spare_blocks.append(block_index)

@@ -1,4 +1,7 @@
-"""Downloads, unpacks and indexes the next window's shards while this window trains."""
+"""Downloads, unpacks and indexes the next window's shards while this window trains.
+
+A `Part` is one shard, table or folder, and a window is the few parts whose samples are shuffled together.
+"""
 
 import threading
 from collections.abc import Callable
@@ -37,10 +40,12 @@ class Prefetcher:
         self._thread = threading.Thread(target=self._prepare, args=(parts, is_wanted, self._thread), daemon=True)
         self._thread.start()
 
-    def _prepare(self, parts: list[Part], is_wanted: Callable[[], bool], previous: threading.Thread | None) -> None:
-        """Prepares the parts in order, after the `previous` thread has ended, for as long as `is_wanted()`."""
-        if previous:
-            previous.join()
+    def _prepare(
+        self, parts: list[Part], is_wanted: Callable[[], bool], previous_thread: threading.Thread | None
+    ) -> None:
+        """Prepares the parts in order, after `previous_thread` has ended, for as long as `is_wanted()`."""
+        if previous_thread:
+            previous_thread.join()
         total_bytes = 0
         for part in parts:
             total_bytes += part.survey_result.cached_bytes
@@ -55,6 +60,7 @@ def bytes_needed(dataset: Dataset) -> int:
     """Estimates the bytes that the cache needs for copies of the shards in the current window and the next."""
     total_bytes = 0
     for stream in dataset.streams:
-        sizes = [dataset.parts[index].survey_result.cached_bytes for index in stream.parts]
-        total_bytes += sum(sizes) * min(len(sizes), 2 * dataset.window) // len(sizes)
+        sizes = [dataset.parts[index].survey_result.cached_bytes for index in stream.part_indices]
+        parts_in_two_windows = min(len(sizes), 2 * dataset.window)
+        total_bytes += sum(sizes) * parts_in_two_windows // len(sizes)  # each of the mean size
     return total_bytes

@@ -1,4 +1,7 @@
-"""Applies the planner to a training run: chooses its chunks for "auto" or --memory, and checks the host's memory."""
+"""Plans a training run's memory: chooses its chunks for "auto" or --memory, and checks the host's memory.
+
+A `Chunking` says how many images and tokens go through a tower at once, and what is kept or recomputed.
+"""
 
 import psutil
 import torch
@@ -31,7 +34,8 @@ def _host_limit(config: TrainConfig) -> tuple[int, str]:
     if config.host_memory:
         return parse_size(config.host_memory, "--host_memory"), "--host_memory gives it"
     # The estimate includes what the ranks have already allocated, so add that back to what is free.
-    return free_host_memory() + ranks_on_node() * psutil.Process().memory_info().rss, "the node can give it"
+    allocated_bytes = ranks_on_node() * psutil.Process().memory_info().rss
+    return free_host_memory() + allocated_bytes, "the node can give it"
 
 
 def plan_loading(
@@ -47,26 +51,30 @@ def plan_loading(
     Raises a `UserError` if the run does not fit the host even with the smallest image buffer.
     """
     ranks = ranks_on_node()
-    limit, limit_phrase = _host_limit(config)
+    limit_bytes, limit_phrase = _host_limit(config)
     deepspeed_memory = zero_memory(workload, settings, rule.states_per_weight())
 
-    def plan_with(device_bytes: int) -> HostPlan:
+    def plan_given_device_bytes(device_bytes: int) -> HostPlan:
         # On a CPU, the device's memory is host memory too.
         parts = deepspeed_memory.host | {"weights and their step": device_bytes if device.type == "cpu" else 0}
         workers = worker_count(config.data.workers)
-        return plan_host(config, workload, settings, parts, chunking.image_chunk, workers, limit / ranks)
+        return plan_host(config, workload, settings, parts, chunking.image_chunk, workers, limit_bytes / ranks)
 
-    plan = plan_with(sum(deepspeed_memory.resident.values()) + deepspeed_memory.gradients.sums)
+    bytes_without_activations = sum(deepspeed_memory.resident.values())
+    bytes_without_activations += deepspeed_memory.gradients.accumulated_bytes
+    plan = plan_given_device_bytes(bytes_without_activations)
     bytes_without_pixels = ranks * (plan.total - plan.parts["pixels"])
-    if device.type == "cpu" and ranks * plan.total > limit / 2 and bytes_without_pixels <= limit:
-        # Tracing takes seconds, so the activations are counted only where they can matter.
-        plan = plan_with(_make_estimator(config, workload, rule, device).estimate(settings, chunking).peak)
-    largest_parts = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
-    listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest_parts)
+    # Tracing takes seconds, so activations are counted only if memory is tight and the run may still fit.
+    activations_matter = ranks * plan.total > limit_bytes / 2 and bytes_without_pixels <= limit_bytes
+    if device.type == "cpu" and activations_matter:
+        estimate = _make_estimator(config, workload, rule, device).estimate(settings, chunking)
+        plan = plan_given_device_bytes(estimate.peak)
+    largest_part_names = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
+    listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest_part_names)
     require(
-        ranks * plan.total <= limit,
+        ranks * plan.total <= limit_bytes,
         f"This run needs {format_size(ranks * plan.total)} of host memory ({listing}), "
-        f"and {limit_phrase} {format_size(limit)}.\n"
+        f"and {limit_phrase} {format_size(limit_bytes)}.\n"
         "Use fewer --data.workers, less offload, smaller chunks or more nodes. "
         "If more is free than that, say how much with --host_memory.",
     )
@@ -77,7 +85,8 @@ def free_budget(device: torch.device) -> int:
     """Returns the bytes that one rank on this device can count on now."""
     if device.type == "cuda":
         # An estimate includes the whole CUDA context, about half of which is already allocated, so add that back.
-        return torch.cuda.mem_get_info(device)[0] + CUDA_CONTEXT_BYTES // 2
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        return free_bytes + CUDA_CONTEXT_BYTES // 2
     return free_host_memory() // (2 * ranks_on_node())  # half of this rank's share
 
 
@@ -113,18 +122,19 @@ def plan_training(
         return default_chunking(settings, settings.micro_batch, workload)
     if not settings.micro_batch:
         check_auto_micro_batch(workload)
-    budget, is_users_limit = _device_budget(config, comm)
+    budget_bytes, is_users_limit = _device_budget(config, comm)
     estimator = _make_estimator(config, workload, rule, comm.device)
-    if chunkings := ranked_chunkings(estimator, settings, budget):
+    if chunkings := ranked_chunkings(estimator, settings, budget_bytes):
         chunking = chunkings[0]
     elif comm.device.type == "cuda" and not is_users_limit:
-        # The estimate's margin may be too wide. The rehearsal will show whether this really fits.
+        # The estimate's margin may be too wide. A dry run before the first step will show whether this really fits.
         chunking = leanest_chunking(estimator, settings)
     else:
         raise UserError(
             f"With this DeepSpeed JSON a step needs {format_size(least_memory(estimator, settings))}, "
-            f"and the budget is {format_size(budget)}.\nRaise --memory, or let `dsclip plan` write a JSON that fits."
+            f"and the budget is {format_size(budget_bytes)}.\n"
+            "Raise --memory, or let `dsclip plan` write a JSON that fits."
         )
-    peak = estimator.estimate(settings, chunking).peak
-    say(f"{'plan':10} {chunking.describe()}; about {format_size(peak)} of {format_size(budget)}")
+    peak_bytes = estimator.estimate(settings, chunking).peak
+    say(f"{'plan':10} {chunking.describe()}; about {format_size(peak_bytes)} of {format_size(budget_bytes)}")
     return chunking

@@ -1,4 +1,8 @@
-"""Estimates a step's peak memory on the device, for any DeepSpeed settings and chunking."""
+"""Estimates a step's peak memory on the device, for any DeepSpeed settings and chunking.
+
+A *side* is one tower, "image" or "text". A `Chunking` says how many rows go through a tower at once, and how many of
+those chunks keep their autograd graph until the backward pass. To *trace* is to run the real code on fake tensors.
+"""
 
 import functools
 import math
@@ -40,7 +44,7 @@ BytesByPart = dict[str, int]
 """Bytes by what they hold, such as "gradients". The keys are shown to the user."""
 
 
-def term_update_bytes(settings: Settings, workload: Workload) -> int:
+def metrics_and_queue_bytes(settings: Settings, workload: Workload) -> int:
     """Returns the bytes that the metrics and the queue take in an update: four fp32 copies of a tower's embeddings."""
     return 4 * FP32_BYTES * settings.batch * workload.embed_dim
 
@@ -71,9 +75,10 @@ class Estimate:
 class ChunkBytes:
     """The activation memory of one chunk."""
 
-    graph: int
+    graph_bytes: int
     """What stays alive between the forward and the backward pass."""
-    peak: int
+    peak_bytes: int
+    """The most that is alive at any time in either pass."""
 
 
 class Estimator:
@@ -91,9 +96,9 @@ class Estimator:
         self.mode, self.towers = workload.mode, model.towers()
         if len(self.workload.image_sizes) > 1:
             self.towers.image.allow_other_sizes()
-        self._trace = functools.cache(self._trace_tower)
+        self._cached_footprint = functools.cache(self._trace_tower)
         self._tile_bytes = functools.cache(self._trace_tile)
-        self._own_loss_bytes = functools.cache(self._trace_own_loss)
+        self._custom_loss_bytes = functools.cache(self._trace_custom_loss)
 
     @classmethod
     def of(cls, config: TrainConfig, device: torch.device) -> "Estimator":
@@ -102,7 +107,7 @@ class Estimator:
         return cls(config, model, Workload.of(config, model, epochs=config.epochs or 1), device)
 
     def _trace_tower(
-        self, side: str, checkpointed: bool, dtype: torch.dtype, autocast: torch.dtype | None, size: Size
+        self, side: str, checkpointed: bool, dtype: torch.dtype, autocast_dtype: torch.dtype | None, size: Size
     ) -> Footprint:
         """Returns a tower's footprint. A user's own tower that cannot be traced is measured on real chunks."""
         self.towers.set_checkpointing(checkpointed, checkpointed)
@@ -110,7 +115,7 @@ class Estimator:
 
         def forward(rows: int) -> torch.Tensor:
             inputs = torch.zeros(rows, *shape, dtype=torch.uint8 if side == "image" else torch.long)
-            with torch.autocast("cpu", autocast) if autocast else nullcontext():
+            with torch.autocast("cpu", autocast_dtype) if autocast_dtype else nullcontext():
                 return self.towers(side, inputs)
 
         # A user's code may need a tensor's values, which a fake one lacks, and fails in many ways then.
@@ -120,17 +125,16 @@ class Estimator:
             return trace_chunk(self.towers, functools.partial(forward, TRACED_ROWS))
         return measure_chunk(self.towers, forward)
 
-    def _trace_own_loss(self, batch: int) -> int:
+    def _trace_custom_loss(self, batch: int) -> int:
         """Returns the peak bytes of a user's loss, traced at the real batch since it may be tiled or dense.
 
-        If it cannot be traced this returns 0, and only the rehearsal on the GPU will show its memory.
+        If it cannot be traced this returns 0, and only a real step on the GPU will show its memory.
         """
         assert self.workload.custom_loss
         with suppress(Exception), fake_tensors():
             embeddings, scale = torch.empty(batch, self.workload.embed_dim), torch.empty(())
-            return trace_peak(
-                functools.partial(differentiate, self.workload.custom_loss, embeddings, embeddings, scale)
-            )
+            run_loss = functools.partial(differentiate, self.workload.custom_loss, embeddings, embeddings, scale)
+            return trace_peak(run_loss)
         return 0
 
     def _trace_tile(self, width: int) -> int:
@@ -144,37 +148,48 @@ class Estimator:
     ) -> Footprint:
         """Returns a tower's activations and operations, with none or all of its blocks checkpointed."""
         size = size or self.model.image_size
-        return self._trace(side, checkpointed, settings.weights_dtype, settings.autocast_dtype, size)
+        return self._cached_footprint(side, checkpointed, settings.weights_dtype, settings.autocast_dtype, size)
 
     def checkpointed_fraction(self, side: str, fraction: float) -> float:
-        """Returns `fraction` rounded up to whole blocks. A tower without a `Stack` checkpoints all or nothing."""
-        stack = getattr(getattr(self.towers, side), "stack", None)
-        blocks = len(stack.blocks) if isinstance(stack, Stack) else 1
-        return math.ceil(fraction * blocks - 1e-9) / blocks  # the 1e-9 absorbs rounding in an exact multiple
+        """Returns `fraction` rounded up to whole blocks.
 
-    def chunk_bytes(self, side: str, chunking: Chunking, settings: Settings, captions: int = 0) -> ChunkBytes:
-        """Returns the memory of a chunk of this many `captions`, or of an image chunk at its costliest image size."""
+        Only dsclip's own transformer, `Stack`, can checkpoint some of its blocks. Other towers count as one block.
+        """
+        tower = getattr(self.towers, side)
+        stack = getattr(tower, "stack", None)
+        block_count = len(stack.blocks) if isinstance(stack, Stack) else 1
+        return math.ceil(fraction * block_count - 1e-9) / block_count  # the 1e-9 absorbs rounding in an exact multiple
+
+    def chunk_bytes(self, side: str, chunking: Chunking, settings: Settings, caption_count: int = 0) -> ChunkBytes:
+        """Returns the memory of one chunk.
+
+        A text chunk has `caption_count` captions. An image chunk is taken at the run's costliest image size.
+        """
         if side == "text":
-            return self._chunk_bytes(side, captions, chunking, settings)
+            return self._chunk_bytes(side, caption_count, chunking, settings)
         chunks = []
-        for each in self.workload.image_sizes:
-            rows = min(settings.local_batch, self.workload.images_per_chunk(each.size, chunking))
-            chunks.append(self._chunk_bytes(side, rows, chunking, settings, each.size))
-        return ChunkBytes(max(chunk.graph for chunk in chunks), max(chunk.peak for chunk in chunks))
+        for image_size in self.workload.image_sizes:
+            rows = min(settings.local_batch, self.workload.images_per_chunk(image_size.size, chunking))
+            chunks.append(self._chunk_bytes(side, rows, chunking, settings, image_size.size))
+        return ChunkBytes(max(chunk.graph_bytes for chunk in chunks), max(chunk.peak_bytes for chunk in chunks))
 
     def _chunk_bytes(
         self, side: str, rows: int, chunking: Chunking, settings: Settings, size: Size | None = None
     ) -> ChunkBytes:
-        """Interpolates between no checkpointing and full checkpointing, since a tower's blocks are all alike."""
+        """Returns the memory of a chunk of `rows` rows.
+
+        It interpolates between no checkpointing and full checkpointing, since a tower's blocks are all alike.
+        """
         fraction = self.checkpointed_fraction(side, chunking.checkpointing(side))
         if fraction in (0, 1):
-            footprint = self.footprint(side, settings, bool(fraction), size)
+            footprint = self.footprint(side, settings, checkpointed=fraction == 1, size=size)
             return ChunkBytes(footprint.graph_bytes(rows), footprint.peak_bytes(rows))
         plain = self.footprint(side, settings, checkpointed=False, size=size)
         checkpointed = self.footprint(side, settings, checkpointed=True, size=size)
-        graph = round(plain.graph_bytes(rows) + fraction * (checkpointed.graph_bytes(rows) - plain.graph_bytes(rows)))
+        max_saved_bytes = plain.graph_bytes(rows) - checkpointed.graph_bytes(rows)
+        graph_bytes = round(plain.graph_bytes(rows) - fraction * max_saved_bytes)
         transient_bytes = plain.peak_bytes(rows) - plain.graph_bytes(rows)
-        return ChunkBytes(graph, max(graph + transient_bytes, checkpointed.peak_bytes(rows)))
+        return ChunkBytes(graph_bytes, max(graph_bytes + transient_bytes, checkpointed.peak_bytes(rows)))
 
     def zero_memory(self, settings: Settings) -> ZeroMemory:
         """Returns what DeepSpeed holds with these settings."""
@@ -184,29 +199,29 @@ class Estimator:
         """Returns the run's peak memory on the device, and its parts."""
         deepspeed_memory = self.zero_memory(settings)
         resident = deepspeed_memory.resident | self._batch_and_queue_bytes(settings)
-        phases = {
-            name: resident | parts for name, parts in self._bytes_by_phase(settings, chunking, deepspeed_memory).items()
-        }
-        phases["start-up"] = {"weights and their flattened copy": deepspeed_memory.start_up}
+        transient_by_phase = self._bytes_by_phase(settings, chunking, deepspeed_memory)
+        phases = {name: resident | parts for name, parts in transient_by_phase.items()}
+        phases["start-up"] = {"weights and their flattened copy": deepspeed_memory.start_up_bytes}
         phase = max(phases, key=lambda name: sum(phases[name].values()))
         parts = {name: size for name, size in phases[phase].items() if size}
 
-        tensors = sum(parts.values())
-        margin = round(ALLOCATOR_SLACK * tensors)
+        tensor_bytes = sum(parts.values())
+        margin_bytes = round(ALLOCATOR_SLACK * tensor_bytes)
         if self.device.type == "cuda":
-            workspaces = self._attention_workspaces(settings, chunking)
-            peak_with_workspace = max(
+            # Attention's workspace exists only in a backward pass, so it counts as far as it raises the peak.
+            workspaces = self._attention_workspace_bytes(settings, chunking)
+            bytes_with_workspace = max(
                 sum(phases[f"{side} backward"].values()) + size for side, size in workspaces.items()
             )
-            margin += CUDA_CONTEXT_BYTES + max(0, peak_with_workspace - tensors)
-        return Estimate(phase, parts, margin)
+            margin_bytes += CUDA_CONTEXT_BYTES + max(0, bytes_with_workspace - tensor_bytes)
+        return Estimate(phase, parts, margin_bytes)
 
     def _batch_and_queue_bytes(self, settings: Settings) -> BytesByPart:
         """Returns what the local batch and this rank's part of the queue hold throughout a step."""
         workload = self.workload
         key_count = math.ceil(workload.queue.size / settings.world) * len(workload.queued_sides)
-        batch = {name: settings.local_batch * size for name, size in workload.bytes_per_pair().items()}
-        return batch | {"queue": key_count * FP32_BYTES * workload.embed_dim}
+        batch_bytes = {name: settings.local_batch * size for name, size in workload.bytes_per_pair().items()}
+        return batch_bytes | {"queue": key_count * FP32_BYTES * workload.embed_dim}
 
     def _loss_bytes(self, settings: Settings, query_rows: int) -> int:
         """Returns the bytes of one tile of logits, and of the whole batch's embeddings with their gradients.
@@ -215,18 +230,19 @@ class Estimator:
         """
         queue_size, local_batch = self.workload.queue.size, settings.local_batch
         rows = min(tile_side(self.device), query_rows)
-        extra_captions_per_pair = self.workload.hard_negatives_per_pair
-        most_keys = max(local_batch, extra_captions_per_pair * local_batch, queue_size // settings.world)
-        columns = min(tile_side(self.device), most_keys)
+        negatives_per_pair = self.workload.hard_negatives_per_pair
+        max_candidates = max(local_batch, negatives_per_pair * local_batch, queue_size // settings.world)
+        columns = min(tile_side(self.device), max_candidates)
         width = max(rows, columns)
         tile_bytes = self._tile_bytes(width) * rows * columns // width**2  # a square tile, scaled by area
-        # The embedding-sized vectors that the loss holds: two for each pair of the batch, and some for local pairs.
-        embedding_count = 2 * settings.batch + (4 if queue_size else 1) * local_batch
-        # The sigmoid loss gathers all ranks' extra captions, with their gradient.
-        vectors_per_extra_caption = 3 * settings.batch if self.workload.loss == "sigmoid" else local_batch
-        embedding_count += extra_captions_per_pair * vectors_per_extra_caption
+        # The loss holds two embedding-sized vectors for each pair of the batch, and more for this rank's own pairs.
+        vectors_per_local_pair = 4 if queue_size else 1
+        embedding_count = 2 * settings.batch + vectors_per_local_pair * local_batch
+        # The sigmoid loss gathers all ranks' hard negatives, with their gradient.
+        vectors_per_negative = 3 * settings.batch if self.workload.loss == "sigmoid" else local_batch
+        embedding_count += negatives_per_pair * vectors_per_negative
         if self.workload.custom_loss:
-            tile_bytes = max(tile_bytes, self._own_loss_bytes(settings.batch))
+            tile_bytes = max(tile_bytes, self._custom_loss_bytes(settings.batch))
             embedding_count += 2 * settings.batch
         return tile_bytes + FP32_BYTES * self.model.embed_dim * embedding_count
 
@@ -235,60 +251,76 @@ class Estimator:
     ) -> dict[str, BytesByPart]:
         """Returns what each phase of a step holds, beyond what is resident throughout."""
         text_rows = min(settings.local_batch, max(1, chunking.text_tokens // self.model.context_length))
-        image = self.chunk_bytes("image", chunking, settings)
-        text = self.chunk_bytes("text", chunking, settings, text_rows)
-        image_peak, text_peak = image.peak, text.peak
+        image_chunk = self.chunk_bytes("image", chunking, settings)
+        text_chunk = self.chunk_bytes("text", chunking, settings, text_rows)
+        image_peak_bytes, text_peak_bytes = image_chunk.peak_bytes, text_chunk.peak_bytes
         if self.device.type == "cuda":  # the uint8 pixels of the current chunk, and of the next one being copied in
-            image_peak += 2 * chunking.image_chunk * math.prod(self.model.image_size) * 3
+            bytes_per_image = math.prod(self.model.image_size) * 3
+            image_peak_bytes += 2 * chunking.image_chunk * bytes_per_image
         if self.mode.contrasts_within_chunks:  # both towers' graphs are alive together
-            image_peak = text_peak = max(image_peak + text.graph, text_peak + image.graph)
+            image_peak_bytes += text_chunk.graph_bytes
+            text_peak_bytes += image_chunk.graph_bytes
+            image_peak_bytes = text_peak_bytes = max(image_peak_bytes, text_peak_bytes)
 
-        kept_image_bytes = chunking.kept_image_chunks * image.graph if "image" in self.mode.replayed_sides else 0
+        image_graph_count = chunking.kept_image_chunks
+        kept_image_bytes = image_graph_count * image_chunk.graph_bytes if "image" in self.mode.replayed_sides else 0
         # Short captions may be cut into more chunks than full ones, and never into more tokens.
-        text_graphs = min(chunking.kept_text_chunks, math.ceil(settings.local_batch / text_rows))
-        kept_text_bytes = text_graphs * text.graph if "text" in self.mode.replayed_sides else 0
+        text_graph_count = min(chunking.kept_text_chunks, math.ceil(settings.local_batch / text_rows))
+        kept_text_bytes = text_graph_count * text_chunk.graph_bytes if "text" in self.mode.replayed_sides else 0
         # The graphs that are alive beside the one image chunk that is going backward.
-        other_graph_bytes = max(0, kept_image_bytes - image.graph) + kept_text_bytes
+        other_graph_bytes = max(0, kept_image_bytes - image_chunk.graph_bytes) + kept_text_bytes
 
         if "image" not in self.mode.replayed_sides:  # each chunk is scored while its graph is alive
-            image_peak += self._loss_bytes(settings, chunking.image_chunk)
+            image_peak_bytes += self._loss_bytes(settings, chunking.image_chunk)
 
         gradients = deepspeed_memory.gradients
-        image_phase_gradients = gradients.sums
+        image_gradient_bytes = gradients.accumulated_bytes
         # Images go backward first. From stage 2 on, DeepSpeed holds both towers' gradients all the same.
         if settings.stage < 2 and not (kept_text_bytes or self.mode.contrasts_within_chunks):
             counts = self.workload.parameters
-            image_phase_gradients = gradients.sums * counts.trained_by_side["image"] // counts.trained
-        term_bytes = term_update_bytes(settings, self.workload)
-        any_backward = {"buckets and gathered weights": gradients.buckets, "gradients": gradients.sums}
+            image_parameter_count = counts.trained_by_side["image"]
+            image_gradient_bytes = gradients.accumulated_bytes * image_parameter_count // counts.trained
+        metrics_bytes = metrics_and_queue_bytes(settings, self.workload)
+        update_copy_bytes = max(gradients.update_copy_bytes, metrics_bytes)
+        any_backward = {
+            "buckets and gathered weights": gradients.bucket_bytes,
+            "gradients": gradients.accumulated_bytes,
+        }
         contrast = {
             "kept graphs": kept_image_bytes + kept_text_bytes,
             "loss": self._loss_bytes(settings, settings.batch),
         }
-        image_backward = {"kept graphs": other_graph_bytes, "one chunk": image_peak, "gradients": image_phase_gradients}
-        text_backward = {"kept graphs": max(0, kept_text_bytes - text.graph), "one chunk": text_peak}
-        reduction = {"kept graphs": other_graph_bytes, "reduction's copies": gradients.end_of_backward}
+        image_backward = {
+            "kept graphs": other_graph_bytes,
+            "one chunk": image_peak_bytes,
+            "gradients": image_gradient_bytes,
+        }
+        text_backward = {"kept graphs": max(0, kept_text_bytes - text_chunk.graph_bytes), "one chunk": text_peak_bytes}
+        reduction = {"kept graphs": other_graph_bytes, "reduction's copies": gradients.backward_copy_bytes}
         return {
             "contrast": contrast,
             "image backward": any_backward | image_backward,
             "text backward": any_backward | text_backward,
             "reduction": any_backward | reduction,
-            "update": {"gradients": gradients.sums, "update's copies": max(gradients.update, term_bytes)},
+            "update": {"gradients": gradients.accumulated_bytes, "update's copies": update_copy_bytes},
         }
 
-    def _attention_workspaces(self, settings: Settings, chunking: Chunking) -> BytesByPart:
+    def _attention_workspace_bytes(self, settings: Settings, chunking: Chunking) -> BytesByPart:
         """Returns, for each tower, the most workspace that flash attention's backward pass takes."""
-        context = self.model.context_length
+        context_length = self.model.context_length
         # Attention pads every row to whole tiles, so captions take the most when they are shortest and most numerous.
         if self.mode.contrasts_within_chunks:
-            captions = chunking.image_chunk
+            caption_count = chunking.image_chunk
         else:
-            captions = min(settings.local_batch, captions_per_chunk(chunking.text_tokens, 1, context, self.device))
-        tiles_per_full_caption = math.ceil(context / ATTENTION_TILE)
-        bytes_per_short_caption = self.footprint("text", settings).workspace_per_row // tiles_per_full_caption
-        image_bytes = max(  # for the same reason, small images may take more than those of full size
-            self.workload.images_per_chunk(each.size, chunking)
-            * self.footprint("image", settings, size=each.size).workspace_per_row
-            for each in self.workload.image_sizes
+            shortest_length = 1
+            max_captions = captions_per_chunk(chunking.text_tokens, shortest_length, context_length, self.device)
+            caption_count = min(settings.local_batch, max_captions)
+        tiles_per_full_caption = math.ceil(context_length / ATTENTION_TILE)
+        bytes_per_short_caption = self.footprint("text", settings).workspace_bytes_per_row // tiles_per_full_caption
+        # For the same reason, small images may take more than those of full size.
+        image_bytes = max(
+            self.workload.images_per_chunk(image_size.size, chunking)
+            * self.footprint("image", settings, size=image_size.size).workspace_bytes_per_row
+            for image_size in self.workload.image_sizes
         )
-        return {"image": image_bytes, "text": captions * bytes_per_short_caption}
+        return {"image": image_bytes, "text": caption_count * bytes_per_short_caption}

@@ -15,7 +15,7 @@ from dsclip.errors import UserError
 from dsclip.memory.estimate import BytesByPart, Estimate, Estimator
 from dsclip.memory.host import HostPlan, plan_host
 from dsclip.memory.search import leanest_chunking, least_memory, ranked_chunkings
-from dsclip.memory.speed_model import relative_time
+from dsclip.memory.speed_model import ranking_seconds
 from dsclip.step.passes.chunks import Chunking
 from dsclip.utils.units import format_size
 
@@ -52,66 +52,68 @@ class Plan:
 
 
 def assumed_workers(config: TrainConfig) -> int:
-    """Returns a rank's loader workers: --data.workers, or a typical number, since the plan may be for elsewhere."""
+    """Returns --data.workers, or else a typical number, since the plan may be for another machine."""
     return ASSUMED_WORKERS if config.data.workers is None else config.data.workers
 
 
 def layouts(device: torch.device, batch: int, ranks: int, precision: str) -> Iterator[Settings]:
     """Yields the settings of each layout worth trying, from the most memory to the least."""
-    offload = {"device": "cpu", "pin_memory": True}
-    base: dict[str, Any] = {
+    to_cpu = {"device": "cpu", "pin_memory": True}
+    base_json: dict[str, Any] = {
         BATCH_KEY: batch,
         MICRO_BATCH_KEY: AUTO,
         "gradient_clipping": 1.0,
         "activation_checkpointing": {},
     }
     if precision != "fp32":
-        base |= {precision: {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        base_json |= {precision: {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    # Few weights stay gathered at once, and none is kept for its next use.
     lean_stage_3 = {"stage": 3, "stage3_max_live_parameters": 10**8, "stage3_max_reuse_distance": 0}
     for zero_block in (
         {"stage": 1},
         {"stage": 2},
         lean_stage_3,
-        {"stage": 1, "offload_optimizer": offload},
-        lean_stage_3 | {"offload_optimizer": offload},
-        lean_stage_3 | {"offload_optimizer": offload, "offload_param": offload},
+        {"stage": 1, "offload_optimizer": to_cpu},
+        lean_stage_3 | {"offload_optimizer": to_cpu},
+        lean_stage_3 | {"offload_optimizer": to_cpu, "offload_param": to_cpu},
     ):
-        yield resolve_settings(base | {"zero_optimization": zero_block}, ranks, device)
+        yield resolve_settings(base_json | {"zero_optimization": zero_block}, ranks, device)
 
 
 def ranked_plans(
     estimator: Estimator,
     candidate_settings: list[Settings],
-    device_limit: int,
-    host_limit: int | None = None,
+    device_limit_bytes: int,
+    host_limit_bytes: int | None = None,
     nodes: int = 1,
 ) -> list[Plan]:
     """Returns the plans that fit, the fastest first. If none does, raises a `UserError` that says what would.
 
-    `device_limit` is the bytes of one GPU, and `host_limit` those of one node.
+    `device_limit_bytes` applies to each GPU, and `host_limit_bytes`, if given, to each node.
     """
-    config = estimator.config
+    config, workload = estimator.config, estimator.workload
     workers = assumed_workers(config)
 
     def make_plan(settings: Settings, chunking: Chunking) -> Plan:
         ranks, engine_parts = settings.world // nodes, estimator.zero_memory(settings).host
-        budget = host_limit / ranks if host_limit else math.inf
-        host_plan = plan_host(config, estimator.workload, settings, engine_parts, chunking.image_chunk, workers, budget)
+        budget_bytes = host_limit_bytes / ranks if host_limit_bytes else math.inf
+        host_plan = plan_host(config, workload, settings, engine_parts, chunking.image_chunk, workers, budget_bytes)
         return Plan(settings, chunking, estimator.estimate(settings, chunking), host_plan, ranks)
 
     def ranking_key(plan: Plan) -> tuple[float, float]:
         """Returns the step's time, whether the model or the loader limits it, and the model's time to break ties."""
-        compute_seconds = relative_time(estimator, plan.settings, plan.chunking)
-        decodes = plan.settings.local_batch * plan.host_plan.decodes_per_image
-        loading_seconds = decodes / DECODES_PER_SECOND / max(1, workers)
+        compute_seconds = ranking_seconds(estimator, plan.settings, plan.chunking)
+        decodes_per_step = plan.settings.local_batch * plan.host_plan.decodes_per_image
+        loading_seconds = decodes_per_step / DECODES_PER_SECOND / max(1, workers)
         return max(compute_seconds, loading_seconds), compute_seconds
 
     plans = [
         make_plan(settings, chunking)
         for settings in candidate_settings
-        for chunking in ranked_chunkings(estimator, settings, device_limit)
+        for chunking in ranked_chunkings(estimator, settings, device_limit_bytes)
     ]
-    plans_within_host_limit = [plan for plan in plans if host_limit is None or plan.host_bytes <= host_limit]
+    max_host_bytes = math.inf if host_limit_bytes is None else host_limit_bytes
+    plans_within_host_limit = [plan for plan in plans if plan.host_bytes <= max_host_bytes]
     if plans_within_host_limit:
         return sorted(plans_within_host_limit, key=ranking_key)
     if plans:
@@ -124,7 +126,7 @@ def ranked_plans(
     leanest_plan = make_plan(leanest_settings, leanest_chunking(estimator, leanest_settings))
     device_bytes, host_bytes = leanest_plan.device_memory.peak, leanest_plan.host_bytes
     raise UserError(
-        f"Nothing fits in {format_size(device_limit)}. A GPU of {format_size(device_bytes)} would do, "
+        f"Nothing fits in {format_size(device_limit_bytes)}. A GPU of {format_size(device_bytes)} would do, "
         f"with {leanest_settings.describe()} and {format_size(host_bytes)} on the host.\n"
         "So might more --ranks, or a smaller model, batch or queue."
     )

@@ -1,4 +1,7 @@
-"""Retries with smaller chunks when memory runs out."""
+"""Retries with smaller chunks when memory runs out.
+
+A *leaner* chunking takes less memory for the same gradient. The *rehearsal* is a dry run before the first step.
+"""
 
 import dataclasses
 import gc
@@ -12,7 +15,7 @@ from dsclip.config import TrainConfig
 from dsclip.engine.json.batch_sizes import ACCUMULATION_KEY, MICRO_BATCH_KEY
 from dsclip.errors import UserError
 from dsclip.memory.chunking_file import ChunkingFile
-from dsclip.memory.estimate import term_update_bytes
+from dsclip.memory.estimate import metrics_and_queue_bytes
 from dsclip.memory.rehearsal import Peaks, rehearse
 from dsclip.models.model import Model
 from dsclip.step.out_of_memory import SMALLER_STATE_ADVICE, OutOfMemory, sync_after_forward, sync_out_of_memory
@@ -75,8 +78,9 @@ class OutOfMemoryRetry:
         device = self._step.comm.device
         if device.type == "cuda":
             self._peaks = self._retry_until_it_fits(lambda: rehearse(self._step, self._model), in_rehearsal=True)
-            total = torch.cuda.mem_get_info(device)[1]
-            say(f"{'rehearsal':10} the worst step takes {format_size(self._peaks.step)} of {format_size(total)}")
+            _, total_bytes = torch.cuda.mem_get_info(device)
+            peak_bytes = self._peaks.step_bytes
+            say(f"{'rehearsal':10} the worst step takes {format_size(peak_bytes)} of {format_size(total_bytes)}")
 
     def reserve_for_update(self) -> None:
         """Makes torch's allocator take the update's memory now, while a failure can still be undone.
@@ -85,10 +89,10 @@ class OutOfMemoryRetry:
         """
         if self._peaks:
             step, engine = self._step, self._step.engine
-            optimizer_bytes = self._peaks.later_update if engine.updates else self._peaks.first_update
-            term_bytes = term_update_bytes(engine.settings, step.workload)
+            optimizer_bytes = self._peaks.later_update_bytes if engine.updates else self._peaks.first_update_bytes
+            metrics_bytes = metrics_and_queue_bytes(engine.settings, step.workload)
             with step.phase("update"), sync_out_of_memory(step.comm):
-                torch.empty(max(optimizer_bytes, term_bytes), dtype=torch.uint8, device=step.comm.device)
+                torch.empty(max(optimizer_bytes, metrics_bytes), dtype=torch.uint8, device=step.comm.device)
 
     def step(self, action: Callable[[], Result]) -> Result:
         """Calls `action`, which takes a step, with ever leaner chunks until it fits. Returns its result."""
@@ -100,9 +104,11 @@ class OutOfMemoryRetry:
         """Returns the action's result. Raises a `UserError` if no leaner chunks exist, or a retry is unsafe."""
         update_failures = 0
         while isinstance(outcome := catch_out_of_memory(action), OutOfMemory):
-            update_failures += outcome.phase == "update"
+            failed_in_update = outcome.phase == "update"
+            if failed_in_update:
+                update_failures += 1
             other_ranks_went_on = self._step.comm.world > 1 and not outcome.on_all_ranks
-            if not outcome.changed_nothing or (outcome.phase == "update" and other_ranks_went_on):
+            if not outcome.changed_nothing or (failed_in_update and other_ranks_went_on):
                 raise UserError(f"{outcome}\nThe same command resumes from the last checkpoint, if there is one.")
             if update_failures > MAX_UPDATE_FAILURES:
                 raise outcome
@@ -157,7 +163,8 @@ class OutOfMemoryRetry:
         return None
 
     def _raise_at_leanest_chunking(self, failure: OutOfMemory) -> NoReturn:
-        cause = self._step.workload.chunk_dependence
+        """Raises a `UserError` that says what the user can change, when dsclip may not shrink the chunks further."""
+        cause = self._step.workload.chunk_dependence  # what makes the result depend on the chunk size, if anything
         if not cause or self._step.chunking.image_chunk == 1:
             raise UserError(f"{failure.headline} No chunks are leaner than these.\n{SMALLER_STATE_ADVICE}")
         raise UserError(
@@ -168,8 +175,7 @@ class OutOfMemoryRetry:
     def _micro_batch_advice(self) -> str:
         """Returns the advice to set the micro batch to a divisor of the local batch, at most half the present one."""
         local_batch = self._step.engine.settings.local_batch
-        limit = self._step.chunking.halved().image_chunk
-        micro_batch = next(size for size in range(limit, 0, -1) if local_batch % size == 0)
-        return (
-            f'set "{MICRO_BATCH_KEY}" to {micro_batch} in the DeepSpeed JSON, and any "{ACCUMULATION_KEY}" to "auto".'
-        )
+        max_micro_batch = self._step.chunking.halved().image_chunk
+        micro_batch = next(size for size in range(max_micro_batch, 0, -1) if local_batch % size == 0)
+        advice = f'set "{MICRO_BATCH_KEY}" to {micro_batch} in the DeepSpeed JSON'
+        return f'{advice}, and any "{ACCUMULATION_KEY}" to "auto".'

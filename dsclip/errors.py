@@ -24,15 +24,15 @@ def require(condition: object, message: str) -> None:
 
 def did_you_mean(word: str, known_words: Iterable[str]) -> str:
     """Returns " Did you mean ...?" with the known words nearest to `word`, or the empty string if none is near."""
-    by_lower_case = {name.lower(): name for name in known_words}
+    word_by_lower_case = {name.lower(): name for name in known_words}
     suffix = f".{word.lower().lstrip('-')}"
-    with_group_prefix = [name for name in by_lower_case if name.endswith(suffix)]  # --optim.lr for --lr
+    with_group_prefix = [name for name in word_by_lower_case if name.endswith(suffix)]  # --optim.lr for --lr
     nearest = with_group_prefix[:_MAX_SUGGESTIONS]
     if not nearest:
-        nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=_MAX_SUGGESTIONS)
+        nearest = difflib.get_close_matches(word.lower(), word_by_lower_case, n=_MAX_SUGGESTIONS)
     if not nearest:
         return ""
-    return f" Did you mean {' or '.join(by_lower_case[name] for name in nearest)}?"
+    return f" Did you mean {' or '.join(word_by_lower_case[name] for name in nearest)}?"
 
 
 def first_line(error: BaseException) -> str:
@@ -62,15 +62,14 @@ def as_user_error(message: str) -> Iterator[None]:
         raise UserError(f"{message}: {cause}") from error
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module_name: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or raises a `UserError` that says how to install dsclip's `extra` for it."""
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(module_name)
     except ImportError as error:
         is_checkout = Path(__file__).parents[1].joinpath("recipes").is_dir()
-        advice = (
-            f"In dsclip's folder, run: pip install '.[{extra}]'"
-            if is_checkout
-            else f"Run: pip install 'dsclip[{extra}]'"
-        )
-        raise UserError(f"This needs {module}. {advice}") from error
+        if is_checkout:
+            advice = f"In dsclip's folder, run: pip install '.[{extra}]'"
+        else:
+            advice = f"Run: pip install 'dsclip[{extra}]'"
+        raise UserError(f"This needs {module_name}. {advice}") from error

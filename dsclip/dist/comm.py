@@ -49,9 +49,8 @@ class Comm:
         self.store = store or dist.HashStore()
         self._exchange_counts: Counter[str] = Counter()
         # Allocated now, so that ranks can still agree on a few numbers when the device's memory has run out.
-        self._number_buffer = torch.zeros(
-            NUMBER_BUFFER_SIZE if world > 1 else 0, dtype=torch.float64, device=self.device
-        )
+        buffer_size = NUMBER_BUFFER_SIZE if world > 1 else 0
+        self._number_buffer = torch.zeros(buffer_size, dtype=torch.float64, device=self.device)
 
     def single_rank(self) -> "Comm":
         """Returns a `Comm` on the same device for a world of one rank, which communicates with no other."""
@@ -67,8 +66,8 @@ class Comm:
 
     def local_rows(self, rows: Tensor) -> Tensor:
         """Returns this rank's slice of rows that are laid out as `gather` returns them."""
-        count = len(rows) // self.world
-        return rows[self.rank * count : (self.rank + 1) * count]
+        rows_per_rank = len(rows) // self.world
+        return rows[self.rank * rows_per_rank : (self.rank + 1) * rows_per_rank]
 
     def sum_(self, values: Tensor) -> Tensor:
         """Sums the tensor over all ranks in place (an all-reduce), and returns it."""
@@ -123,7 +122,7 @@ class Comm:
         threads use the same `topic`.
         """
         if self.world == 1:
-            return [json.loads(json.dumps(value))]
+            return [json.loads(json.dumps(value))]  # so that types change as they do with several ranks
         self._exchange_counts[topic] += 1
         exchange_number = self._exchange_counts[topic]
         keys = [f"{topic}/{exchange_number}/{rank}" for rank in range(self.world)]
@@ -132,6 +131,7 @@ class Comm:
         while not self.store.check(keys):
             time.sleep(_STORE_POLL_SECONDS)
         values = [json.loads(self.store.get(key)) for key in keys]
+        # Every rank has joined this exchange, so all have read the previous one.
         self.store.delete_key(f"{topic}/{exchange_number - 1}/{self.rank}")
         return values
 
@@ -145,7 +145,8 @@ class Comm:
             result = action() if self.rank == 0 else None
         except (UserError, OSError) as error:
             error_message = explain_error(error)
-        result, error_message = self.exchange(topic, [result, error_message])[0]
+        outcome_by_rank = self.exchange(topic, [result, error_message])
+        result, error_message = outcome_by_rank[0]
         require(error_message is None, error_message)
         return result
 
@@ -190,7 +191,8 @@ def join_ranks() -> Comm:
         if world > 1:
             store, _, _ = next(dist.rendezvous("env://", rank, world, timeout=RENDEZVOUS_TIMEOUT))
             # After an elastic restart, the keys of the earlier attempt must not be seen.
-            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+            restart_count = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(restart_count, store)
             if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
                 store = _open_store_on_first_rank(store, rank)
         with stdout_silenced():

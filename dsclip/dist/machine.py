@@ -40,24 +40,26 @@ def ranks_on_node() -> int:
 
 def _is_srun_task() -> bool:
     """Returns whether srun started each rank itself, as opposed to a launcher on each node."""
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
-    return tasks != "1" and os.environ.get("WORLD_SIZE", tasks) == tasks
+    task_count = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    has_one_rank_per_task = os.environ.get("WORLD_SIZE", task_count) == task_count
+    return task_count != "1" and has_one_rank_per_task
 
 
 def _cpu_quota() -> float:
     """Returns the CPU time, in cores, that this process's cgroup and its parents allow. Affinity does not show it."""
-    quotas = [math.inf]
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, or 2
-        for level in (Path(group), *Path(group).parents):
-            folder = _CGROUP_ROOT / controllers / level.relative_to("/")
+    core_quotas = [math.inf]
+    cgroup_lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for line in cgroup_lines:
+        _, controllers, cgroup_path = line.split(":", 2)
+        quota_files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, or 2
+        for ancestor in (Path(cgroup_path), *Path(cgroup_path).parents):
+            folder = _CGROUP_ROOT / controllers / ancestor.relative_to("/")
             with suppress(OSError, ValueError):  # without a limit, the quota is "max" or -1
-                text = " ".join((folder / name).read_text() for name in files)
+                text = " ".join((folder / name).read_text() for name in quota_files)
                 quota, period = map(int, text.split())
                 if quota > 0:
-                    quotas.append(quota / period)
-    return min(quotas)
+                    core_quotas.append(quota / period)
+    return min(core_quotas)
 
 
 def cores_per_rank() -> int:
@@ -74,13 +76,13 @@ def cores_per_rank() -> int:
 
 def free_host_memory() -> int:
     """Returns the bytes of host memory that are still available, within the container's limit if there is one."""
-    limits = [psutil.virtual_memory().available]
+    free_bytes_by_limit = [psutil.virtual_memory().available]
     for limit_file, statistics_file, unreclaimable_key in _CGROUP_MEMORY_FILES:
         with suppress(OSError, ValueError, KeyError):
             statistics = dict(line.split() for line in Path(statistics_file).read_text().splitlines())
             used_bytes = int(statistics[unreclaimable_key])
-            limits.append(int(Path(limit_file).read_text()) - used_bytes)
-    return min(limits)
+            free_bytes_by_limit.append(int(Path(limit_file).read_text()) - used_bytes)
+    return min(free_bytes_by_limit)
 
 
 def adopt_slurm_environment() -> None:
@@ -93,26 +95,27 @@ def adopt_slurm_environment() -> None:
     # With --gpus-per-task=1, each task sees only its own GPU, as number 0.
     os.environ["LOCAL_RANK"] = "0" if torch.cuda.device_count() == 1 else os.environ["SLURM_LOCALID"]
     tasks_per_node = os.environ["SLURM_STEP_TASKS_PER_NODE"]  # such as "4(x2),3"
-    os.environ["LOCAL_SIZE"] = tasks_per_node.replace("(", ",").split(",")[0]
+    tasks_on_first_node = tasks_per_node.replace("(", ",").split(",")[0]
+    os.environ["LOCAL_SIZE"] = tasks_on_first_node
     os.environ.setdefault("MASTER_PORT", _DEFAULT_MASTER_PORT)
 
 
 def adopt_mpi_environment() -> None:
     """Under mpirun, sets RANK, WORLD_SIZE and the other variables that a launcher would set."""
-    for rank_name, world_name, local_rank_name, local_size_name in _MPI_VARIABLES:
-        if "RANK" in os.environ or os.environ.get(world_name, "1") == "1":
+    for rank_variable, world_variable, local_rank_variable, local_size_variable in _MPI_VARIABLES:
+        if "RANK" in os.environ or os.environ.get(world_variable, "1") == "1":
             continue
-        is_one_node = os.environ.get(local_size_name) == os.environ[world_name]
+        is_one_node = os.environ.get(local_size_variable) == os.environ[world_variable]
         require(is_one_node or "MASTER_ADDR" in os.environ, "Under mpirun, export MASTER_ADDR as rank 0's address.")
         mpi_names = {
-            "RANK": rank_name,
-            "WORLD_SIZE": world_name,
-            "LOCAL_RANK": local_rank_name,
-            "LOCAL_SIZE": local_size_name,
+            "RANK": rank_variable,
+            "WORLD_SIZE": world_variable,
+            "LOCAL_RANK": local_rank_variable,
+            "LOCAL_SIZE": local_size_variable,
         }
-        os.environ.update(
-            {name: os.environ[mpi_name] for name, mpi_name in mpi_names.items() if mpi_name in os.environ}
-        )
+        for name, mpi_name in mpi_names.items():
+            if mpi_name in os.environ:
+                os.environ[name] = os.environ[mpi_name]
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", _DEFAULT_MASTER_PORT)
 
@@ -127,7 +130,8 @@ def _has_cuda() -> bool:
     with warnings.catch_warnings(record=True) as caught_warnings:
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
-    if not is_available and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    user_hid_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not is_available and user_hid_gpus:
         return False
     reasons = [str(warning.message) for warning in caught_warnings if "CUDA" in str(warning.message)]
     try:
@@ -149,8 +153,9 @@ def _require_kernels(index: int) -> None:
     suffixes = [name[len("sm_") :] for name in torch.cuda.get_arch_list()]  # such as the 86 of sm_86
     built_capabilities = [int(suffix) for suffix in suffixes if suffix.isdecimal()]
     major, minor = torch.cuda.get_device_capability(index)
+    capability = 10 * major + minor
     require(
-        10 * major + minor >= min(built_capabilities, default=0),
+        capability >= min(built_capabilities, default=0),
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}.\n{_TORCH_BUILD_ADVICE}",
     )
 
@@ -183,9 +188,8 @@ def local_device() -> torch.device:
     if not _has_cuda():
         return torch.device("cpu")
     index, gpu_count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    require(
-        index < gpu_count, f"Local rank {index} has no GPU: this node shows {gpu_count}. Start one rank for each GPU."
-    )
+    if index >= gpu_count:
+        raise UserError(f"Local rank {index} has no GPU: this node shows {gpu_count}. Start one rank for each GPU.")
     torch.cuda.set_device(index)
     _require_kernels(index)
     return torch.device("cuda", index)

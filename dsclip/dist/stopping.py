@@ -8,7 +8,7 @@ STOP_SIGNALS = tuple(signal.Signals[name] for name in _SIGNAL_NAMES if hasattr(s
 """The signals that terminals, schedulers and resource limits send to a job that should end."""
 
 POLL_SECONDS = 1.0
-_MAX_COUNTED_GAP = 1.5 * POLL_SECONDS
+_MAX_COUNTED_GAP_SECONDS = 1.5 * POLL_SECONDS
 
 
 class Countdown:
@@ -18,17 +18,17 @@ class Countdown:
     """
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self._full_seconds = seconds
         self.restart()
 
     def restart(self) -> None:
         """Starts the countdown again from its full time."""
-        self._remaining_seconds, self._last_poll_time = self._seconds, time.monotonic()
+        self._remaining_seconds, self._last_poll_time = self._full_seconds, time.monotonic()
 
     def has_expired(self) -> bool:
         """Returns whether the time is used up."""
         now = time.monotonic()
-        gap = now - self._last_poll_time
+        gap_seconds = now - self._last_poll_time
         self._last_poll_time = now
-        self._remaining_seconds -= min(gap, _MAX_COUNTED_GAP)
+        self._remaining_seconds -= min(gap_seconds, _MAX_COUNTED_GAP_SECONDS)
         return self._remaining_seconds < 0

@@ -4,6 +4,8 @@ A step changes nothing until its update, so the last whole step can be saved whi
 ranks only have to agree which step that is. They do so through a step counter in the store, which holds the last
 step whose update has begun on any rank. A rank advances the counter before it updates. A stop closes the counter,
 after which no rank may begin an update.
+
+The *store* is torch.distributed's key-value store, which rank 0 hosts and every rank can read and write.
 """
 
 import itertools
@@ -37,6 +39,9 @@ _STOP_EXIT_SECONDS = 5
 """During a stop, how long a rank that has lost contact waits for its own orderly exit."""
 _SIGNAL_STATUS_BASE = 128
 """By the shell's convention, a process that a signal ended exits with this plus the signal's number."""
+_FAILURE_STATUS = 1
+_KEY_IS_UNSET = ""
+"""As the expected value of the store's `compare_set`, this sets a key only if no rank has set it yet."""
 _LAUNCHER_NAMES = ("deepspeed", "torchrun", "torch.distributed.run")
 _run_numbers = itertools.count()
 
@@ -66,9 +71,9 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _request_stop(store: dist.Store, reason: str, status: int) -> None:
+def _request_stop(store: dist.Store, reason: str, exit_status: int) -> None:
     """Asks every rank to save and exit with this status. Only the first request counts."""
-    store.compare_set("stop", "", f"{status} {reason}")
+    store.compare_set("stop", _KEY_IS_UNSET, f"{exit_status} {reason}")
 
 
 class Supervisor:
@@ -78,22 +83,27 @@ class Supervisor:
     """
 
     def __init__(self, comm: Comm, timeout: float) -> None:
-        self._comm, self._timeout = comm, timeout
+        self._comm, self._timeout_seconds = comm, timeout
         self._store = comm.store.clone() if comm.world > 1 else comm.store
         self._step_counter_key = f"gate/{next(_run_numbers)}"  # a process may train several runs, all with one store
         self._state_lock = threading.Lock()
         """Held while the run's state is being updated or saved."""
-        self._step = 0
-        self._save: Callable[[], str] | None = None
-        """Saves the last whole step. It is None whenever the state must not be saved."""
-        self._neighbour_heartbeats = 0
-        self._has_agreed_to_stop = False
-        self._finished, self._stopping = threading.Event(), threading.Event()
+        self._last_whole_step = 0
+        self._save_callback: Callable[[], str] | None = None
+        """The callback that saves the last whole step and returns a message. It is None while saving is unsafe."""
+        self._neighbour_heartbeat_count = 0
+        self._all_ranks_know_of_interrupt = False
+        """Whether the ranks learnt of an interrupt after the same update, so that they can save it together."""
+        self._finished_event, self._stopping_event = threading.Event(), threading.Event()
         self._exit_lock = threading.Lock()
-        self._listener: threading.Thread | None = None
-        self._handles_interrupts = False
+        self._listener_thread: threading.Thread | None = None
+        self._polls_ranks_for_interrupt = False
         """Whether each update ends by asking all ranks if one of them was interrupted."""
         self._is_interrupted = False
+
+    @property
+    def _is_updating_or_saving(self) -> bool:
+        return self._state_lock.locked()
 
     def watch(self) -> None:
         """Takes over the stop signals, and starts the threads that end this process when the run cannot go on."""
@@ -101,12 +111,12 @@ class Supervisor:
         self._signal_reader, self._signal_writer = socket.socketpair()
         self._signal_writer.setblocking(False)
         signal.set_wakeup_fd(self._signal_writer.fileno())
-        for number in STOP_SIGNALS:
+        for signal_number in STOP_SIGNALS:
             # A signal that is ignored, as SIGHUP is under nohup, or that has a handler, would not have ended us.
-            if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, _wake_the_listener)
-        self._listener = threading.Thread(target=self._listen, args=(_launcher_processes(),), daemon=True)
-        self._listener.start()
+            if signal_number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(signal_number) == signal.SIG_DFL:
+                signal.signal(signal_number, _wake_the_listener)
+        self._listener_thread = threading.Thread(target=self._listen, args=(_launcher_processes(),), daemon=True)
+        self._listener_thread.start()
         if self._comm.world > 1:
             threading.Thread(target=self._watch_heartbeats, daemon=True).start()
 
@@ -118,26 +128,30 @@ class Supervisor:
         """
 
         def on_ctrl_c(*_: object) -> None:
-            # An update must not be broken off, and several ranks must stop at the same one.
-            must_defer = self._state_lock.locked() or (self._save and self._comm.world > 1)
+            # An update must not be broken off, and several ranks must stop at the same one to save it.
+            saves_with_other_ranks = self._save_callback is not None and self._comm.world > 1
+            must_defer = self._is_updating_or_saving or saves_with_other_ranks
             if self._is_interrupted or not must_defer:  # a second Ctrl-C is never deferred
                 raise KeyboardInterrupt
             self._is_interrupted = True
 
         is_main_thread = threading.current_thread() is threading.main_thread()
-        replaces_handler = is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        self._handles_interrupts, self._is_interrupted = True, False
-        if replaces_handler:
+        # Only the main thread can set a handler, and one that the user's program has set stays.
+        installs_sigint_handler = is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        self._polls_ranks_for_interrupt, self._is_interrupted = True, False
+        if installs_sigint_handler:
             signal.signal(signal.SIGINT, on_ctrl_c)
         try:
             yield
         except KeyboardInterrupt:
-            if self._save and (self._comm.world == 1 or self._has_agreed_to_stop):
-                notice(self._save())
+            all_ranks_stop_here = self._comm.world == 1 or self._all_ranks_know_of_interrupt
+            if self._save_callback is not None and all_ranks_stop_here:
+                save_message = self._save_callback()
+                notice(save_message)
                 self.finish()
             raise
         finally:
-            if replaces_handler:
+            if installs_sigint_handler:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     @contextmanager
@@ -150,43 +164,44 @@ class Supervisor:
         if self._comm.world == 1:
             yield
             return
-        exception_key, left_block = f"{self._step_counter_key}/exception", threading.Event()
+        exception_key, left_block_event = f"{self._step_counter_key}/exception", threading.Event()
 
-        def listen() -> None:
+        def exit_if_another_rank_fails() -> None:
+            """Waits for any rank's exception, and ends this process unless it then leaves the block in time."""
             try:
                 while not self._store.check([exception_key]):
-                    if left_block.wait(HEARTBEAT_SECONDS):
+                    if left_block_event.wait(HEARTBEAT_SECONDS):
                         return
                 cause = self._store.get(exception_key).decode()
             except RuntimeError:
                 cause = "Contact with rank 0 was lost."
-            if not left_block.wait(GRACE_SECONDS):
-                self._exit(f"error: {cause}", 1)
+            if not left_block_event.wait(GRACE_SECONDS):
+                self._exit(f"error: {cause}", _FAILURE_STATUS)
 
-        listener = threading.Thread(target=listen, daemon=True)
-        listener.start()
+        listener_thread = threading.Thread(target=exit_if_another_rank_fails, daemon=True)
+        listener_thread.start()
         try:
             yield
         except Exception as error:
             with suppress(RuntimeError):
                 cause = f"Rank {self._comm.rank} failed with {type(error).__name__}: {first_line(error)}"
-                self._comm.store.compare_set(exception_key, "", cause)
+                self._comm.store.compare_set(exception_key, _KEY_IS_UNSET, cause)
                 # Let the other ranks read the cause. The store is gone once rank 0 exits.
                 time.sleep(2 * HEARTBEAT_SECONDS)
             raise
         finally:
-            left_block.set()
-            listener.join(HEARTBEAT_SECONDS)
+            left_block_event.set()
+            listener_thread.join(HEARTBEAT_SECONDS)
 
     def interrupt(self) -> None:
         """Within `saving_on_interrupt`, makes every rank stop after the current or next update, as Ctrl-C does."""
-        self._handles_interrupts = self._is_interrupted = True
+        self._polls_ranks_for_interrupt = self._is_interrupted = True
 
     def enable_save_on_stop(self, step: int, save: Callable[[], str]) -> None:
         """Makes a stop call `save` from now on. `step` is the last whole step, and `save` returns a message."""
         with self._state_lock:
-            self._comm.store.compare_set(self._step_counter_key, "", str(step))
-            self._step, self._save = step, save
+            self._comm.store.compare_set(self._step_counter_key, _KEY_IS_UNSET, str(step))
+            self._last_whole_step, self._save_callback = step, save
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -199,43 +214,46 @@ class Supervisor:
         several ranks, the others may be halfway through theirs.
         """
         with self._state_lock:
-            may_update = self._set_step_counter(self._comm.store, str(self._step + 1))
+            may_update = self._set_step_counter(self._comm.store, str(self._last_whole_step + 1))
             if may_update:
-                save, self._save = self._save, None  # a half-updated state must not be saved
+                save, self._save_callback = self._save_callback, None  # a half-updated state must not be saved
                 try:
                     yield
                 except Exception as error:
-                    if getattr(error, "changed_nothing", False) and self._comm.world == 1:
-                        self._comm.store.set(self._step_counter_key, str(self._step))
-                        self._save = save
+                    state_is_intact = getattr(error, "changed_nothing", False)
+                    if state_is_intact and self._comm.world == 1:
+                        self._comm.store.set(self._step_counter_key, str(self._last_whole_step))
+                        self._save_callback = save
                     raise
-                self._step, self._save = self._step + 1, save
+                self._last_whole_step += 1
+                self._save_callback = save
         if not may_update:
             threading.Event().wait()  # the stopping thread saves and exits
-        if self._handles_interrupts:
+        if self._polls_ranks_for_interrupt:
             (is_any_rank_interrupted,) = self._comm.max_numbers([self._is_interrupted])
             if is_any_rank_interrupted:
-                self._has_agreed_to_stop = True
+                self._all_ranks_know_of_interrupt = True
                 raise KeyboardInterrupt
 
     def finish(self) -> None:
         """Waits for all ranks and ends the listener thread. Rank 0 returns last, because it hosts the store."""
         self._comm.exchange("finish")
-        self._finished.set()
-        if self._listener:  # a thread that is inside torch when Python ends aborts the process
-            self._listener.join(20 * HEARTBEAT_SECONDS)
+        self._finished_event.set()
+        if self._listener_thread:  # a thread that is inside torch when Python ends aborts the process
+            self._listener_thread.join(20 * HEARTBEAT_SECONDS)
         if self._comm.world > 1:
             with suppress(RuntimeError):
-                self._comm.store.set(f"{self._step_counter_key}/left/{self._comm.rank}", "")
+                departure_keys = [f"{self._step_counter_key}/left/{rank}" for rank in range(self._comm.world)]
+                self._comm.store.set(departure_keys[self._comm.rank], "")  # only the key's presence matters
                 if self._comm.rank == 0:
-                    self._comm.store.wait([f"{self._step_counter_key}/left/{rank}" for rank in range(self._comm.world)])
+                    self._comm.store.wait(departure_keys)
 
     def give_up(self, message: str) -> NoReturn:
         """Ends every rank with this error message, after saving the last whole step if there is one."""
-        if self._save is None:
+        if self._save_callback is None:
             self.fail(message)
         with suppress(RuntimeError):
-            _request_stop(self._comm.store, f"error: {message}", 1)
+            _request_stop(self._comm.store, f"error: {message}", _FAILURE_STATUS)
         while True:
             time.sleep(60)  # the stopping thread exits
 
@@ -247,22 +265,22 @@ class Supervisor:
         """
         if self._comm.world > 1:
             # The store hangs if the network link is cut, so a timer exits in any case.
-            threading.Timer(_STORE_TIMEOUT_SECONDS, self._exit, (f"error: {message}", 1)).start()
+            threading.Timer(_STORE_TIMEOUT_SECONDS, self._exit, (f"error: {message}", _FAILURE_STATUS)).start()
             with suppress(RuntimeError):
-                message = self._comm.store.compare_set("failure", "", message).decode()
+                message = self._comm.store.compare_set("failure", _KEY_IS_UNSET, message).decode()
                 time.sleep(4 * HEARTBEAT_SECONDS)  # let the other ranks read the message
-        self._exit(f"error: {message}", 1)
+        self._exit(f"error: {message}", _FAILURE_STATUS)
 
     def lost_contact(self, cause: str) -> NoReturn:
         """Ends the run because another rank cannot be reached."""
-        if self._stopping.is_set():
+        if self._stopping_event.is_set():
             time.sleep(_STOP_EXIT_SECONDS)  # the other ranks may just have saved and left
         self.fail(
             f"Contact with another rank was lost: {cause}\n"
             "A rank died or its link is down. The same command resumes from the last checkpoint."
         )
 
-    def _exit(self, message: str, status: int) -> NoReturn:
+    def _exit(self, message: str, exit_status: int) -> NoReturn:
         """Prints the message and ends the process at once, from any thread."""
         self._exit_lock.acquire()  # never released, so only one thread prints its message
         rank_prefix = f"[rank {self._comm.rank}] " if self._comm.world > 1 else ""
@@ -271,26 +289,27 @@ class Supervisor:
             sys.stdout.flush()
         with suppress(OSError):
             print(f"\n{rank_prefix}{message}", file=sys.stderr, flush=True)
-        os._exit(status)
+        os._exit(exit_status)
 
     @property
-    def _neighbour(self) -> int:
+    def _neighbour_rank(self) -> int:
         """The rank whose heartbeat this one watches."""
         return (self._comm.rank + 1) % self._comm.world
 
     def _listen(self, launchers: list[psutil.Process]) -> None:
         """Runs in a thread: turns a signal or a dead launcher into a stop request, and sends heartbeats."""
         try:
-            while not self._finished.is_set():
+            while not self._finished_event.is_set():
                 if stop_signal := self._wait_for_signal():
                     _request_stop(self._store, f"Stopped by {stop_signal.name}.", _SIGNAL_STATUS_BASE + stop_signal)
                 elif not all(map(_is_alive, launchers)):
-                    _request_stop(self._store, "Stopped, because the launcher is gone.", 1)
+                    _request_stop(self._store, "Stopped, because the launcher is gone.", _FAILURE_STATUS)
                 self._store.add(f"beat/{self._comm.rank}", 1)
-                self._neighbour_heartbeats = self._store.add(f"beat/{self._neighbour}", 0)  # adding 0 reads it
+                neighbour_key = f"beat/{self._neighbour_rank}"
+                self._neighbour_heartbeat_count = self._store.add(neighbour_key, 0)  # adding 0 reads it
                 self._handle_requests()
         except RuntimeError as error:
-            if not self._finished.is_set():
+            if not self._finished_event.is_set():
                 self.lost_contact(f"rank 0 does not answer ({first_line(error)}).")
 
     def _wait_for_signal(self) -> signal.Signals | None:
@@ -301,43 +320,44 @@ class Supervisor:
         readable, _, _ = select.select([self._signal_reader], [], [], HEARTBEAT_SECONDS)
         if not readable:
             return None
-        number = self._signal_reader.recv(1)[0]
-        return signal.Signals(number) if signal.getsignal(number) is _wake_the_listener else None
+        signal_number = self._signal_reader.recv(1)[0]  # Python writes each signal's number as one byte
+        return signal.Signals(signal_number) if signal.getsignal(signal_number) is _wake_the_listener else None
 
     def _handle_requests(self) -> None:
         """Acts on a failure or a stop request that any rank has put in the store."""
         if self._store.check(["failure"]):
             self.fail(self._store.get("failure").decode())
-        if not self._stopping.is_set() and self._store.check(["stop"]):
-            self._stopping.set()
-            status, reason = self._store.get("stop").decode().split(" ", 1)
-            threading.Thread(target=self._save_and_exit, args=(reason, int(status)), daemon=True).start()
+        if not self._stopping_event.is_set() and self._store.check(["stop"]):
+            self._stopping_event.set()
+            exit_status, reason = self._store.get("stop").decode().split(" ", 1)
+            threading.Thread(target=self._save_and_exit, args=(reason, int(exit_status)), daemon=True).start()
 
     def _watch_heartbeats(self) -> None:
         """Ends the run if the neighbour's heartbeats cease.
 
         This has a thread of its own, because `_listen` hangs when the link to the store is cut.
         """
-        silence, heartbeats = Countdown(self._timeout), 0
-        while not self._finished.wait(HEARTBEAT_SECONDS):
-            if heartbeats != self._neighbour_heartbeats:
-                heartbeats = self._neighbour_heartbeats
-                silence.restart()
-            elif silence.has_expired():
-                self.lost_contact(f"no sign of rank {self._neighbour} for {self._timeout:g} s (--timeout).")
+        silence_countdown, last_heartbeat_count = Countdown(self._timeout_seconds), 0
+        while not self._finished_event.wait(HEARTBEAT_SECONDS):
+            if last_heartbeat_count != self._neighbour_heartbeat_count:
+                last_heartbeat_count = self._neighbour_heartbeat_count
+                silence_countdown.restart()
+            elif silence_countdown.has_expired():
+                cause = f"no sign of rank {self._neighbour_rank} for {self._timeout_seconds:g} s (--timeout)."
+                self.lost_contact(cause)
 
-    def _save_and_exit(self, reason: str, status: int) -> None:
+    def _save_and_exit(self, reason: str, exit_status: int) -> None:
         """Runs in a thread: closes the step counter at a step that all ranks share, saves that step, and exits."""
-        deadline = Countdown(self._timeout)
+        deadline = Countdown(self._timeout_seconds)
         try:
             while not deadline.has_expired():
                 with self._state_lock:
-                    if self._save is None:
-                        self._exit(reason, status)
-                    if self._set_step_counter(self._store, f"closed after {self._step}"):
-                        save_message = self._save()
+                    if self._save_callback is None:
+                        self._exit(reason, exit_status)
+                    if self._set_step_counter(self._store, f"closed after {self._last_whole_step}"):
+                        save_message = self._save_callback()
                         self.finish()
-                        self._exit(f"{reason}\n{save_message}".rstrip(), status)
+                        self._exit(f"{reason}\n{save_message}".rstrip(), exit_status)
                 time.sleep(0.01)  # another rank has begun the next update, which this one must join
             self.fail(f"{reason}\nThe ranks did not reach a common step to save.")
         except Exception as error:  # whatever it is, the main thread is waiting for this one to end the process
@@ -348,7 +368,7 @@ class Supervisor:
 
         Returns whether the counter now holds `value`, whichever rank set it.
         """
-        return store.compare_set(self._step_counter_key, str(self._step), value) == value.encode()
+        return store.compare_set(self._step_counter_key, str(self._last_whole_step), value) == value.encode()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Writes the TensorBoard, CSV, W&B and Comet logs that the DeepSpeed JSON asks for.
 
-DeepSpeed's engine is not given these blocks, because it would log the surrogate of `Engine.backward` as the loss.
+DeepSpeed's engine is not given these blocks, because it never sees the real loss: it would log the stand-in scalar
+that `Engine.backward` gives it.
 """
 
 import os

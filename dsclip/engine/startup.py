@@ -35,7 +35,7 @@ def make_process_group() -> None:
 
 def use_deterministic_kernels() -> None:
     """Applies the JSON's "deterministic_mode". DeepSpeed itself would refuse that key on a CPU."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with a fixed workspace
     torch.use_deterministic_algorithms(True)
     allow_tf32(False)
     torch.backends.cudnn.benchmark = False

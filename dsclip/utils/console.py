@@ -11,6 +11,8 @@ from tqdm import tqdm
 
 from dsclip.errors import UserError
 
+_STDOUT_DESCRIPTOR, _STDERR_DESCRIPTOR = 1, 2
+
 unrecorded_notices: deque[str] = deque(maxlen=1000)
 """The notices that have been printed but not yet saved. A run takes them from here and writes them to its folder."""
 
@@ -38,7 +40,7 @@ class _TolerantStream:
 
     def fileno(self) -> int:
         """Returns standard error's descriptor, from which tqdm reads the terminal's width."""
-        return 2
+        return _STDERR_DESCRIPTOR
 
     def __eq__(self, other: object) -> bool:
         """Treats all wrappers as equal, since tqdm clears only the bars of an equal stream before it prints."""
@@ -46,7 +48,7 @@ class _TolerantStream:
 
 
 def _write_and_flush(stream: TextIO, text: str) -> str | None:
-    """Returns None, or the cause if the write failed. After a failure, the stream goes to the null device."""
+    """Writes the text. Returns None on success, and otherwise the cause, after pointing the stream at /dev/null."""
     try:
         stream.write(text)
         stream.flush()
@@ -73,7 +75,9 @@ def print_above_bars(line: str, stream: TextIO | None) -> None:
 
 def print_result(result: str) -> None:
     """Prints a result that a program is waiting to read. Unlike `say`, it raises a `UserError` if that fails."""
-    if _is_first_rank() and (cause := _write_and_flush(sys.stdout, f"{result}\n")):
+    if not _is_first_rank():
+        return
+    if cause := _write_and_flush(sys.stdout, f"{result}\n"):
         raise UserError(f"The result could not be written to standard output: {cause}.")
 
 
@@ -113,11 +117,11 @@ def progress_bar(total: float | None, label: str, **options: Any) -> tqdm:
 
 def fill_closed_streams() -> None:
     """Opens the null device for a closed stdout or stderr. Otherwise the next file opened would get its descriptor."""
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+    for name, descriptor in (("stdout", _STDOUT_DESCRIPTOR), ("stderr", _STDERR_DESCRIPTOR)):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
             try:
-                os.fstat(descriptor)
+                os.fstat(descriptor)  # raises if the descriptor is still closed
             except OSError:
                 _redirect_to_null(descriptor)
 
@@ -127,13 +131,13 @@ def stdout_redirected(descriptor: int) -> Iterator[None]:
     """Redirects standard output to this file descriptor during the block, including the output of C libraries."""
     fill_closed_streams()
     _TolerantStream(sys.stdout).flush()
-    original_stdout = os.dup(1)
-    os.dup2(descriptor, 1)
+    original_stdout = os.dup(_STDOUT_DESCRIPTOR)
+    os.dup2(descriptor, _STDOUT_DESCRIPTOR)
     try:
         yield
     finally:
         _TolerantStream(sys.stdout).flush()
-        os.dup2(original_stdout, 1)
+        os.dup2(original_stdout, _STDOUT_DESCRIPTOR)
         os.close(original_stdout)
 
 

@@ -25,8 +25,9 @@ _LOCK_POLL_SECONDS = 0.05
 _HEADER_BYTES = 4096
 _UNSUPPORTED_ERRNOS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 """The error numbers with which FUSE, SMB, Lustre and the like answer a call that they do not support."""
-WITHOUT_LOCKS = "DSCLIP_WITHOUT_LOCKS"
+WITHOUT_LOCKS_VARIABLE = "DSCLIP_WITHOUT_LOCKS"
 """The environment variable by which a user promises to run one command at a time in a folder that has no locks."""
+_UNSUPPORTED_ADVICE = "The file system lacks this operation. Name a folder on another one."
 _ADVICE_BY_ERRNO = {
     errno.EROFS: "It is on a read-only file system. Name a folder that can be written to, or copy this one there.",
     errno.EACCES: "You have no right to it. Change its permissions, or name another place.",
@@ -34,7 +35,9 @@ _ADVICE_BY_ERRNO = {
     errno.EDQUOT: "Your disk quota is used up. Make room, and give the command again.",
     errno.EFBIG: "The file system takes no file this large. Name a folder on another one.",
     errno.ESTALE: "The file server has replaced or lost it. Give the command again.",
-} | dict.fromkeys((errno.ENOSYS, errno.ENOTSUP), "The file system lacks this operation. Name a folder on another one.")
+    errno.ENOSYS: _UNSUPPORTED_ADVICE,
+    errno.ENOTSUP: _UNSUPPORTED_ADVICE,
+}
 
 
 class LockHeld(UserError):
@@ -46,20 +49,23 @@ def explain_error(error: Exception) -> str:
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     path_prefix = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
-    return f"{path_prefix}{error.strerror}. {_ADVICE_BY_ERRNO.get(error.errno or 0, '')}".rstrip()
+    advice = _ADVICE_BY_ERRNO.get(error.errno, "") if error.errno else ""
+    return f"{path_prefix}{error.strerror}. {advice}".rstrip()
 
 
-def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], folder_flag: str | None = None) -> bool:
+def try_lock(
+    descriptor: int, folder: Path, lock_call: Callable[[int, int], object], folder_flag: str | None = None
+) -> bool:
     """Locks an open file in `folder` without waiting. Returns False if another live process holds the lock.
 
-    `lock` is `fcntl.flock` or `fcntl.lockf`. On a file system without locks, two writers would spoil each other's
-    files, so this raises a `UserError` unless the user has set DSCLIP_WITHOUT_LOCKS.
+    `lock_call` is `fcntl.flock` or `fcntl.lockf`. On a file system without locks, two writers would spoil each
+    other's files, so this raises a `UserError` unless the user has set DSCLIP_WITHOUT_LOCKS.
 
     That variable cannot help where one command's own processes share the folder. For such a folder, pass
     `folder_flag`, the flag that moves it. The variable is then ignored, and the error names the flag.
     """
     try:
-        lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock_call(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:
@@ -68,11 +74,11 @@ def try_lock(descriptor: int, folder: Path, lock: Callable[[int, int], object], 
         if folder_flag:
             alternative = f"a folder on a local disk with {folder_flag}."
         else:
-            alternative = (
-                f"another folder. Or set {WITHOUT_LOCKS}=1, and see to it that only one command at a time writes there."
-            )
+            promise = f"set {WITHOUT_LOCKS_VARIABLE}=1, and see to it that only one command at a time writes there."
+            alternative = f"another folder. Or {promise}"
+        may_skip_lock = os.environ.get(WITHOUT_LOCKS_VARIABLE) == "1" and not folder_flag
         require(
-            os.environ.get(WITHOUT_LOCKS) == "1" and not folder_flag,
+            may_skip_lock,
             f"{folder} is on a file system without locks, so two processes could write over each other's files.\n"
             f"Mount it with locks (on Lustre, -o flock), or choose {alternative}",
         )
@@ -147,9 +153,11 @@ def _swap_folders(draft: Path, target: Path) -> None:
 
     NFS has none, and needs two renames. A kill between them leaves no `target`, until `remove_drafts` restores it.
     """
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    if renameat2 and renameat2(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE) == 0:
-        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "renameat2"):
+        status = libc.renameat2(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE)
+        if status == 0:
+            return
     old_folder = target.with_name(f".{target.name}{_REPLACED_SUFFIX}")
     remove(old_folder)
     target.rename(old_folder)
@@ -166,7 +174,7 @@ def publish_draft(draft: Path, target: Path) -> None:
     else:
         draft.replace(target)
     flush_to_disk(target.parent)
-    remove(draft)
+    remove(draft)  # after an exchange, the old folder lies at the draft's path
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -218,7 +226,8 @@ def remove_drafts(folder: Path) -> None:
     The caller must be the folder's only writer.
     """
     for old_folder in folder.glob(f".*{_REPLACED_SUFFIX}"):
-        target = old_folder.with_name(old_folder.name[1:].removesuffix(_REPLACED_SUFFIX))
+        target_name = old_folder.name.removeprefix(".").removesuffix(_REPLACED_SUFFIX)
+        target = old_folder.with_name(target_name)
         if not target.exists():
             old_folder.rename(target)
         remove(old_folder)

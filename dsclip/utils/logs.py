@@ -54,7 +54,8 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
-            _show_warning(record.name.partition(".")[0], record.getMessage())
+            library, _, _ = record.name.partition(".")
+            _show_warning(library, record.getMessage())
         else:
             print_above_bars(without_secrets(self.format(record)), sys.stderr)
 
@@ -89,7 +90,7 @@ def quieten_libraries() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # torch's C++ log warns with a page of stack for each poll of a lost rank, which dsclip names in one line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # silences torch's profiler
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 _backends: Any = torch.backends
-_OPERATIONS = (
+_OPERATION_SWITCHES = (
     _backends.cuda.matmul,
     _backends.cudnn.conv,
     _backends.cudnn.rnn,
@@ -34,7 +34,7 @@ def precision_restored() -> Iterator[None]:
     """Restores all of these switches after the block."""
     global_precision = _backends.fp32_precision
     _backends.fp32_precision = "none"  # so that each operation shows its own value, and not one that it inherits
-    operation_precisions = [operation.fp32_precision for operation in _OPERATIONS]
+    operation_precisions = [switch.fp32_precision for switch in _OPERATION_SWITCHES]
     # torch refuses to read an older switch that a newer one contradicts. Then it is taken to be at its default.
     matmul_precision, cudnn_allows_tf32 = "highest", True
     with suppress(RuntimeError):
@@ -47,5 +47,5 @@ def precision_restored() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(matmul_precision)
         _backends.cudnn.allow_tf32 = cudnn_allows_tf32
-        for operation, value in zip(_OPERATIONS, operation_precisions, strict=True):
-            operation.fp32_precision = value
+        for switch, value in zip(_OPERATION_SWITCHES, operation_precisions, strict=True):
+            switch.fp32_precision = value

@@ -1,7 +1,7 @@
 """Hides the credentials in a data source. What remains is its *public name*, which is all that is printed or stored.
 
-A URL's user, password and query may be credentials, and so may any word of a pipe: command. Only the code that
-fetches a source sees those.
+A *source* says where data lies: a path, a URL, or "pipe:" and a shell command that prints the data. A URL's user,
+password and query may be credentials, and so may any word of a command. Only the code that fetches a source sees those.
 """
 
 import hashlib
@@ -21,7 +21,9 @@ _OPTIONS_START = re.compile(r"::\w+=")
 # A password may hold an unescaped / or @. A port's number is no password, and a path may hold an @.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/:@\[\s]*:(?!\d+[/?])[^@\n]*@(?:[^/?\s]*@)?|[^/?\s]*@)")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
+# In free text, a query ends at white space, without any closing punctuation. One that is already hidden is skipped.
 _QUERY_IN_TEXT = re.compile(rf"(://[^\n?]*\?)(?!{HIDDEN}(?:$|[\s'\".,:)]))\S*[^\s'\".,:)]")
+# A command's first word, without its folder.
 _PROGRAM = re.compile(r"\s*(?:\S*/)?([\w.+-]+)\s")
 _SHARD_FILE = re.compile(r"(?<=[/\s])[\w.{},-]+\.(?:tar\.gz|tar|tgz)(?![\w.])(?: -$)?")
 _REDACTED_COMMAND = re.compile(r"pipe:(?:[\w.+-]+ )?<hidden [0-9a-f]{12}>")
@@ -47,16 +49,18 @@ def public_name(source: str) -> str:
     if address.startswith(PIPE):
         return _redacted_command(address.removeprefix(PIPE)) + options
     if is_remote(address):
-        address = _QUERY.sub(f"?{HIDDEN}", _USER_AND_PASSWORD.sub(f"{HIDDEN}@", address))
+        address = _USER_AND_PASSWORD.sub(f"{HIDDEN}@", address)
+        address = _QUERY.sub(f"?{HIDDEN}", address)
     return address + options
 
 
 def _redacted_command(command: str) -> str:
     """Returns a pipe: source that shows only the command's program, a digest of it, and its shard's name."""
-    program = _PROGRAM.match(command)
+    program_match = _PROGRAM.match(command)
+    program = program_match[1] if program_match else ""
     checksum = hashlib.blake2b(command.encode(errors="surrogatepass"), digest_size=6).hexdigest()
-    words = [program and program[1], f"<hidden {checksum}>", shard_file(command)]
-    return PIPE + " ".join(filter(None, words))
+    words = [program, f"<hidden {checksum}>", shard_file(command)]
+    return PIPE + " ".join(word for word in words if word)
 
 
 def shard_file(command: str) -> str:
@@ -68,7 +72,8 @@ def shard_file(command: str) -> str:
 def missing_data_message(missing: Sequence[str], values: Sequence[str]) -> str:
     """Returns the error message for `missing` local files. `values` are all the values of the flag that named them."""
     # The shell splits an unquoted pipe: command, whose later words then look like files and may be credentials.
-    if any(value.startswith(PIPE) and len(value.split()) == 1 for value in values):
+    has_split_command = any(value.startswith(PIPE) and len(value.split()) == 1 for value in values)
+    if has_split_command:
         return "Data is missing. If it is a part of a pipe: command, put the whole command in quotation marks."
     shown, omitted = missing[:_MAX_MISSING_SHOWN], missing[_MAX_MISSING_SHOWN:]
     more = f" and {len(omitted):,} more" if omitted else ""
@@ -83,15 +88,17 @@ def is_redacted(source: str) -> bool:
 def public_flags(flags: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns a copy of the flags in which each data source is replaced by its public name.
 
-    The flags may be nested dicts, or have dotted names such as --data.train.
+    The flags may be nested dicts, or have dotted names such as --data.train. `prefix` is the dotted path of a
+    nested dict.
     """
-    public = dict(flags)
+    redacted_flags = dict(flags)
     for name, value in flags.items():
+        dotted_name = f"{prefix}{name}"
         if isinstance(value, Mapping):
-            public[name] = public_flags(value, f"{prefix}{name}.")
-        elif value and f"{prefix}{name}".removeprefix("--") in _SOURCE_FLAGS:
-            public[name] = public_name(value) if isinstance(value, str) else list(map(public_name, value))
-    return public
+            redacted_flags[name] = public_flags(value, f"{dotted_name}.")
+        elif value and dotted_name.removeprefix("--") in _SOURCE_FLAGS:
+            redacted_flags[name] = public_name(value) if isinstance(value, str) else list(map(public_name, value))
+    return redacted_flags
 
 
 def with_public_names(text: str, sources: Sequence[str]) -> str:
@@ -117,18 +124,21 @@ def without_secrets(text: str, sources: Sequence[str] = ()) -> str:
 
 
 def redacted_text(text: str) -> str:
-    """Hides the credentials in text that may quote an unknown source.
+    """Returns free text, such as a command line, with the credentials of any URL or pipe: command in it hidden.
 
+    Unlike `without_secrets`, it finds a command without being given it in a list of sources.
     Nothing marks the end of a pipe: command, so all the text after "pipe:" is treated as the command.
     """
-    before, pipe, command = text.partition(PIPE)
-    return without_secrets(before) + public_name(pipe + command)
+    text_before, pipe_prefix, command = text.partition(PIPE)
+    redacted_command = public_name(pipe_prefix + command)  # empty if the text has no command
+    return without_secrets(text_before) + redacted_command
 
 
 def _secrets_in_url(url: str) -> set[str]:
     """Returns a URL's user, its password and the values in its query, both as written and percent-decoded."""
     address = _OPTIONS_START.split(url, maxsplit=1)[0]
-    secrets = [secret for user in _USER_AND_PASSWORD.findall(address) for secret in re.split("[:/@]", user)]
+    secrets = [secret for login in _USER_AND_PASSWORD.findall(address) for secret in re.split("[:/@]", login)]
     for query in _QUERY.findall(_USER_AND_PASSWORD.sub("", address)):
-        secrets += [field.split("=", 1)[-1] for field in query[1:].split("&")]
+        fields = query[1:].split("&")  # without the leading ? or #
+        secrets += [field.split("=", 1)[-1] for field in fields]  # a field without a name counts whole
     return {form for secret in secrets for form in (secret, unquote(secret)) if len(form) >= MIN_SECRET_LENGTH}

@@ -41,7 +41,7 @@ def seeded_host_generators(seed: int) -> Iterator[None]:
     """Seeds Python's, numpy's and torch's host generators for the block, since a user's code may draw from any."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(seed % 2**32)  # numpy takes only 32 bits
     try:
         with seeded(seed, torch.device("cpu")):
             yield

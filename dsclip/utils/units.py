@@ -38,7 +38,8 @@ def parse_size(text: str, flag: str) -> int:
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*([kmgt])(i?)(b?)\s*", text.lower())
     if not match:
         raise UserError(f"{flag} {text} is not a size. Write it with a unit, such as 20GiB or 500MB.")
-    number, prefix, has_i, has_b = match.groups()
-    base = 1000 if has_b and not has_i else 1024  # GB is decimal; G and GiB are binary
+    number, prefix, letter_i, letter_b = match.groups()
+    is_decimal = letter_b and not letter_i  # GB is decimal; G and GiB are binary
+    base = 1000 if is_decimal else 1024
     power = 1 + "kmgt".index(prefix)
     return int(float(number) * base**power)

@@ -1,4 +1,7 @@
-"""What `dsclip verify` compares with: the same steps in plain PyTorch, in fp32, with dense losses and plain SGD."""
+"""What `dsclip verify` compares with: the same steps in plain PyTorch, in fp32, with dense losses and plain SGD.
+
+The *queue* holds *keys*, embeddings of earlier batches, as further negatives. A *side* is "image" or "text".
+"""
 
 import copy
 from dataclasses import dataclass
@@ -29,7 +32,7 @@ class Gradient:
 
 def first_ema_rate(momentum: float) -> float:
     """Returns how far the EMA moves towards the weights in the first update, when it is still a running mean."""
-    return max(1 - momentum, 0.5)
+    return max(1 - momentum, 0.5)  # the mean of the starting and the updated weights
 
 
 def orthogonalised_by_svd(matrices: Tensor) -> Tensor:
@@ -58,7 +61,8 @@ class StockCopy:
 
     def embed(self, pixels: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the unit-length embeddings of uint8 images (height x width x RGB), and those of the captions."""
-        images = ((pixels.to(self._device) / 255 - self._mean) / self._std).permute(0, 3, 1, 2).contiguous()
+        normalized = (pixels.to(self._device) / 255 - self._mean) / self._std
+        images = normalized.permute(0, 3, 1, 2).contiguous()  # channels first
         return self._clip.encode_image(images, normalize=True), self.embed_texts(tokens)
 
     def embed_texts(self, tokens: Tensor) -> Tensor:
@@ -72,8 +76,10 @@ class PlainTwin:
     def __init__(self, config: TrainConfig, model: Model, micro_batch: int, device: torch.device) -> None:
         allow_tf32(False)
         needed_bytes = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters().values())
-        if device.type == "cuda" and needed_bytes > torch.cuda.mem_get_info(device)[0]:
-            device = torch.device("cpu")  # the model would crowd the GPU
+        if device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(device)
+            if needed_bytes > free_bytes:
+                device = torch.device("cpu")  # the model would crowd the GPU
         self._config, self._micro_batch, self._device = config, micro_batch, device
         self._model = StockCopy(model, device)
         self._ema = StockCopy(model, device) if config.queue.size and config.queue.momentum else None
@@ -83,20 +89,23 @@ class PlainTwin:
         self._log_scale = self._model.parameters["logit_scale"]
         self._max_log_scale = model.max_log_scale
         self._queue: dict[str, Tensor] = {}
+        """The queue's columns: each side's keys, and the ids of their "sample" and "caption"."""
         self._batch_keys: dict[str, Tensor] = {}
+        """The same columns for the latest batch, which joins the queue in the update."""
 
     def gradient(self, batch: Batch) -> Gradient:
         """Returns the loss of a batch at the present weights, and its gradient."""
         images, texts = self._model.embed(batch.pixels.whole(), batch.tokens)
-        terms = []
-        if self._config.step.cache or "image" not in self._queued_sides:
-            terms.append(self._in_batch_loss(images, texts, batch))
+        loss_terms = []
+        has_in_batch_term = self._config.step.cache or "image" not in self._queued_sides
+        if has_in_batch_term:
+            loss_terms.append(self._in_batch_loss(images, texts, batch))
         if self._config.queue.size:
-            terms.append(self._queue_loss(images, texts, batch))
-        loss = torch.stack(terms).mean()
+            loss_terms.append(self._queue_loss(images, texts, batch))
+        loss = torch.stack(loss_terms).mean()
         loss.backward()
-        trained = {name: p.grad for name, p in self._model.parameters.items() if p.grad is not None}
-        return Gradient(loss.item(), {name: gradient.cpu() for name, gradient in trained.items()})
+        gradients = {name: p.grad for name, p in self._model.parameters.items() if p.grad is not None}
+        return Gradient(loss.item(), {name: gradient.cpu() for name, gradient in gradients.items()})
 
     def _positive_groups(self, batch: Batch) -> Tensor:
         """Returns, for each pair, the index of the first pair linked to it by equal images, classes or captions."""
@@ -106,49 +115,52 @@ class PlainTwin:
         linked = same_image | same_text
         for _ in range(len(linked).bit_length()):  # the transitive closure, by repeated squaring
             linked = linked.float() @ linked.float() > 0
-        return linked.int().argmax(1)
+        return linked.int().argmax(1)  # the first True of each row
 
     def _in_batch_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
         """Returns the contrastive loss within the batch, or within each micro batch if the gradient cache is off."""
         contrast_size = len(images) if self._config.step.cache else self._micro_batch
-        groups = self._positive_groups(batch).to(self._device)
-        negatives = texts[:0]
+        group_ids = self._positive_groups(batch).to(self._device)
+        negatives = texts[:0]  # empty, with the embeddings' width
         if batch.negatives:
-            is_new = ~torch.isin(batch.negatives.caption_ids, batch.caption_ids)
-            if is_new.any():
-                negatives = self._model.embed_texts(batch.negatives.tokens[is_new])
+            is_not_in_batch = ~torch.isin(batch.negatives.caption_ids, batch.caption_ids)
+            if is_not_in_batch.any():
+                negatives = self._model.embed_texts(batch.negatives.tokens[is_not_in_batch])
         losses = []
-        parts = zip(images.split(contrast_size), texts.split(contrast_size), groups.split(contrast_size), strict=True)
-        for image_part, text_part, part_groups in parts:
-            logits = self._log_scale.exp() * image_part @ text_part.T
-            is_positive = (part_groups[:, None] == part_groups).float()
-            hard_logits = self._log_scale.exp() * image_part @ negatives.T
-            all_logits = torch.cat([logits, hard_logits], dim=1)
+        blocks = (tensor.split(contrast_size) for tensor in (images, texts, group_ids))
+        for block_images, block_texts, block_group_ids in zip(*blocks, strict=True):
+            logits = self._log_scale.exp() * block_images @ block_texts.T
+            is_positive = (block_group_ids[:, None] == block_group_ids).float()
+            hard_negative_logits = self._log_scale.exp() * block_images @ negatives.T
+            all_logits = torch.cat([logits, hard_negative_logits], dim=1)
+            negative_columns = (0, len(negatives))  # as padding, adds a column of zeros for each hard negative
             if self._is_sigmoid:
-                signs = 2 * F.pad(is_positive, (0, len(negatives))) - 1
+                signs = 2 * F.pad(is_positive, negative_columns) - 1  # 1 for a positive, and -1 otherwise
                 biased_logits = all_logits + self._model.parameters["logit_bias"]
                 losses.append(-F.logsigmoid(signs * biased_logits).sum() / contrast_size)
             else:
                 targets = is_positive / is_positive.sum(1, keepdim=True)
-                image_to_text = F.cross_entropy(all_logits, F.pad(targets, (0, len(negatives))))
+                image_to_text = F.cross_entropy(all_logits, F.pad(targets, negative_columns))
                 text_to_image = F.cross_entropy(logits.T, targets)
                 losses.append((image_to_text + text_to_image) / 2)
         return torch.stack(losses).mean()
 
     def _queue_loss(self, images: Tensor, texts: Tensor, batch: Batch) -> Tensor:
         """Returns the loss of each pair against the batch's keys and the queue, without false negatives."""
-        with torch.no_grad():
-            image_keys, text_keys = (
-                self._ema.embed(batch.pixels.whole(), batch.tokens) if self._ema else (images, texts)
-            )
+        image_keys, text_keys = images, texts
+        if self._ema:
+            with torch.no_grad():
+                image_keys, text_keys = self._ema.embed(batch.pixels.whole(), batch.tokens)
         keys = {"image": image_keys.detach(), "text": text_keys.detach()}
         keys |= {"sample": batch.image_ids.to(self._device), "caption": batch.class_or_caption_ids.to(self._device)}
         self._batch_keys = keys
-        candidates = {name: torch.cat([new, self._queue.get(name, new[:0])]) for name, new in keys.items()}
+        candidates = keys
+        if self._queue:
+            candidates = {name: torch.cat([column, self._queue[name]]) for name, column in keys.items()}
 
         same_sample = keys["sample"][:, None] == candidates["sample"]
         same_caption = keys["caption"][:, None] == candidates["caption"]
-        false_negatives = (same_sample | same_caption).fill_diagonal_(False)
+        false_negatives = (same_sample | same_caption).fill_diagonal_(False)  # a pair's own key is its target
         targets = torch.arange(len(images), device=self._device)
         losses = []
         for side in self._queued_sides:

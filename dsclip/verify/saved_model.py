@@ -1,4 +1,7 @@
-"""Checks that other libraries get the trainer's embeddings from a model's folder."""
+"""Checks that other libraries get the trainer's embeddings from a model's folder.
+
+The *probe* is a few fixed images and captions, whose embeddings the trainer records beside the weights.
+"""
 
 import json
 from pathlib import Path
@@ -20,10 +23,11 @@ _ROUNDING_VS_BF16 = {"fp32": 0.0, "tf32": 1 / 8, "fp16": 1 / 8, "bf16": 1.0}
 
 
 class _ReloadedTowers:
-    """A user's own towers, loaded from a folder as `dsclip.load` would. It has the methods of `StockModel`."""
+    """A user's own towers, loaded from a folder as `dsclip.load` would. It mirrors `open_clip_folder.StockModel`."""
 
     def __init__(self, folder: Path, towers: PythonTowers) -> None:
-        self._model = build_custom_model(ModelConfig(PythonTowers.from_function(towers.build, folder=str(folder))))
+        saved_towers = PythonTowers.from_function(towers.build, folder=str(folder))
+        self._model = build_custom_model(ModelConfig(saved_towers))
 
     def embeddings(self) -> torch.Tensor:
         return probe.embeddings(self._model, self._model.towers().eval())
@@ -42,9 +46,9 @@ def check_folder(folder: Path, flags: ModelConfig | None = None) -> float:
     path = folder / open_clip_folder.PROBE_FILE
     with as_user_error(f"{path} is damaged"):
         record = json.loads(path.read_bytes())
-        expected, precision = torch.tensor(record["embeddings"]), record["precision"]
-    require(expected.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")
-    towers = flags and flags.name
+        recorded_embeddings, precision = torch.tensor(record["embeddings"]), record["precision"]
+    require(recorded_embeddings.isfinite().all(), f"The model in {folder} is unusable: its embeddings are not finite.")
+    towers = flags.name if flags else None  # a model's name, or a user's own towers
     reloaded: _ReloadedTowers | open_clip_folder.StockModel
     if isinstance(towers, PythonTowers):
         reloaded = _ReloadedTowers(folder, towers)
@@ -52,19 +56,21 @@ def check_folder(folder: Path, flags: ModelConfig | None = None) -> float:
         reloaded = open_clip_folder.StockModel(folder)
     embeddings = reloaded.embeddings()
     if not isinstance(towers, PythonTowers) and (folder / transformers_folder.WEIGHTS_FILE).is_file():
-        library_distance = probe.distance(transformers_folder.embeddings(folder, probe.images()), embeddings)
+        transformers_embeddings = transformers_folder.embeddings(folder, probe.images())
+        library_distance = probe.distance(transformers_embeddings, embeddings)
         require(
             library_distance <= FP32_BOUND,
             f"In {folder}, transformers' embeddings lie {library_distance:.1e} from open_clip's.",
         )
-    distance, bound = probe.distance(embeddings, expected), FP32_BOUND
-    if distance > bound and _ROUNDING_VS_BF16[precision]:
+    distance, max_distance = probe.distance(embeddings, recorded_embeddings), FP32_BOUND
+    if distance > max_distance and _ROUNDING_VS_BF16[precision]:
         # Models differ a hundredfold in how far rounding moves them, so measure it for this one.
         reloaded.round_weights(torch.bfloat16)
-        bound += ROUNDING_MARGIN * _ROUNDING_VS_BF16[precision] * probe.distance(reloaded.embeddings(), embeddings)
+        bf16_distance = probe.distance(reloaded.embeddings(), embeddings)
+        max_distance += ROUNDING_MARGIN * _ROUNDING_VS_BF16[precision] * bf16_distance
     require(
-        distance <= bound,
+        distance <= max_distance,
         f"The model in {folder} is not the one that was trained. Loaded again, its embeddings lie "
-        f"{distance:.1e} from the trainer's, and {precision} explains at most {bound:.1e}.",
+        f"{distance:.1e} from the trainer's, and {precision} explains at most {max_distance:.1e}.",
     )
     return distance

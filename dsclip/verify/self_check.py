@@ -3,6 +3,8 @@
 Checkpoints, model/ and the EMA all find the weights through one map of ZeRO's partitions, `MasterWeights`. If that
 map were wrong, training would look fine while everything saved was scrambled. So the weights assembled through the
 map must equal, bit for bit, those that the towers compute with.
+
+A *vector* is this rank's flat partition of a parameter group, and a *piece* is one parameter's slice of a vector.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +22,7 @@ from dsclip.step.terms.queue import QueueTerm
 from dsclip.utils.units import pluralize
 
 _DISTINCT_FILL_VALUES = 250  # bf16 holds whole numbers exactly up to 256
+_MAX_NAMES_SHOWN = 4
 
 
 class SelfCheck:
@@ -30,33 +33,35 @@ class SelfCheck:
 
     def __init__(self, step: Step) -> None:
         self._engine, self._masters = step.engine, step.engine.masters
-        self._comm, self._phase = step.comm, step.phase
+        self._comm, self._in_phase = step.comm, step.phase
         self.emas = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
-        self._first_update = step.engine.updates + 1
+        self._first_update_number = step.engine.updates + 1
         self._has_checked_an_update = False
-        self._without_gradient = dict(step.engine.trained_parameters)
-        self._hooks = [
-            p.register_hook(partial(self._note_gradient, name)) for name, p in self._without_gradient.items()
+        self._parameters_without_gradient = dict(step.engine.trained_parameters)
+        self._hook_handles = [
+            parameter.register_hook(partial(self._note_gradient, name))
+            for name, parameter in self._parameters_without_gradient.items()
         ]
 
     def _note_gradient(self, name: str, _: Tensor) -> None:
-        self._without_gradient.pop(name, None)
+        self._parameters_without_gradient.pop(name, None)
 
     def after_gradient(self) -> None:
         """Raises a `UserError` if this process's first gradient missed a trained parameter on every rank.
 
         Call it on every rank before each update.
         """
-        if not self._hooks:
+        if not self._hook_handles:  # the first gradient has been checked
             return
-        while self._hooks:
-            self._hooks.pop().remove()
-        local_names = list(self._without_gradient)
+        while self._hook_handles:
+            self._hook_handles.pop().remove()
+        local_names = list(self._parameters_without_gradient)
         names_by_rank = self._comm.exchange("unreached", local_names)
-        if unreached := sorted(set(local_names).intersection(*names_by_rank)):
+        if unreached_names := sorted(set(local_names).intersection(*names_by_rank)):
+            ellipsis = ", ..." if len(unreached_names) > _MAX_NAMES_SHOWN else ""
             raise UserError(
-                f"No gradient reaches {pluralize(len(unreached), 'parameter')} that should train: "
-                f"{', '.join(unreached[:4])}{', ...' if unreached[4:] else ''}\n"
+                f"No gradient reaches {pluralize(len(unreached_names), 'parameter')} that should train: "
+                f"{', '.join(unreached_names[:_MAX_NAMES_SHOWN])}{ellipsis}\n"
                 "The model's code passes them by. Lock their tower, or train without --lora.rank if they are adapters. "
                 "In towers of your own, remove them or call requires_grad_(False) on them."
             )
@@ -64,7 +69,7 @@ class SelfCheck:
     def at_start(self) -> None:
         """Checks the map before the first step. Call it on every rank, once the state is loaded."""
         masters = self._masters
-        with self._phase("start-up"):
+        with self._in_phase("start-up"):
             self._compare(masters.weights, "the weights")
             # That comparison could pass even with a wrong map: a 16-bit run has just filled its master weights
             # through the same map, and the EMA still equals the weights. So compare again with altered values.
@@ -83,13 +88,14 @@ class SelfCheck:
         Call it on every rank after each update. It also checks after this process's first update, so that a signal
         never saves through a map that updates break.
         """
-        has_updated = self._engine.updates >= self._first_update
+        has_updated = self._engine.updates >= self._first_update_number
         if writes_weights or (has_updated and not self._has_checked_an_update):
-            with self._phase("saving"):
+            with self._in_phase("saving"):
                 self._check_state()
             self._has_checked_an_update = has_updated
 
     def _check_state(self) -> None:
+        """Checks the map on the weights, the optimizer's state and each EMA."""
         self._compare(self._masters.weights, "the weights")
         has_unmapped_state = torch.tensor(int(self._masters.has_unmapped_state()))
         if self._comm.max(has_unmapped_state):  # on any rank
@@ -100,10 +106,10 @@ class SelfCheck:
 
     def _compare(self, vectors: Sequence[Tensor], description: str) -> None:
         """Raises a `UserError` unless `vectors`, assembled through the map, equal the towers' weights."""
-        if mismatched := self._masters.mismatches(vectors):
+        if mismatched_names := self._masters.mismatches(vectors):
             _fail(
                 f"does not rebuild {description} that the towers compute with, "
-                f"in {len(mismatched)} of {len(self._masters.shapes)} parameters, such as {mismatched[0]}"
+                f"in {len(mismatched_names)} of {len(self._masters.shapes)} parameters, such as {mismatched_names[0]}"
             )
 
 
@@ -122,9 +128,9 @@ def _temporarily_altered(masters: MasterWeights, vectors: Sequence[Tensor]) -> I
     # unseen. Each constant piece is therefore filled with a value of its own, from 2 up.
     fill_values = {name: 2 + index % _DISTINCT_FILL_VALUES for index, name in enumerate(masters.shapes)}
     pieces = masters.pieces(vectors)
-    constants = {piece_key: float(piece[0]) for piece_key, piece in pieces.items() if piece.min() == piece.max()}
+    constant_values = {piece_key: float(piece[0]) for piece_key, piece in pieces.items() if piece.min() == piece.max()}
     for (name, start), piece in pieces.items():
-        if (name, start) in constants:
+        if (name, start) in constant_values:
             piece.fill_(fill_values[name])
         else:
             piece.neg_()
@@ -132,7 +138,7 @@ def _temporarily_altered(masters: MasterWeights, vectors: Sequence[Tensor]) -> I
         yield
     finally:
         for piece_key, piece in pieces.items():
-            if piece_key in constants:
-                piece.fill_(constants[piece_key])
+            if piece_key in constant_values:
+                piece.fill_(constant_values[piece_key])
             else:
                 piece.neg_()

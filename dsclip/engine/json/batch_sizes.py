@@ -32,7 +32,7 @@ def _stated_batch(user_json: dict[str, Any], world: int) -> int | None:
 
 def leaves_batch_open(user_json: dict[str, Any]) -> bool:
     """Returns whether the JSON gives neither a global batch nor a micro batch, so that dsclip may choose the batch."""
-    return _stated_batch(user_json, 1) is None and _read_size(user_json, MICRO_BATCH_KEY) is None
+    return _stated_batch(user_json, world=1) is None and _read_size(user_json, MICRO_BATCH_KEY) is None
 
 
 def with_batch(user_json: dict[str, Any], world: int, batch: int) -> dict[str, Any]:
@@ -70,8 +70,9 @@ def with_batch(user_json: dict[str, Any], world: int, batch: int) -> dict[str, A
 def batch_sizes(
     user_json: dict[str, Any], world: int, device: torch.device, requested_batch: int | None
 ) -> tuple[int, int | None]:
-    """Returns the global batch, and the micro batch or None if the JSON leaves that to the planner.
+    """Returns the global batch and the micro batch.
 
+    The micro batch is None if the JSON leaves it open. dsclip then chooses one that fits in memory.
     `requested_batch` is used if the JSON does not determine the batch. Raises a `UserError` if the sizes disagree.
     """
     micro_batch, accumulation = _read_size(user_json, MICRO_BATCH_KEY), _read_size(user_json, ACCUMULATION_KEY)
@@ -79,17 +80,20 @@ def batch_sizes(
     if batch is None and micro_batch:
         batch = micro_batch * world
     if batch is None:
-        batch = DEFAULT_BATCH[device.type] // world * world
+        batch = DEFAULT_BATCH[device.type] // world * world  # rounded down to divide among the ranks
         notice(f'The JSON leaves the batch open, so it is {batch:,}. Set "{BATCH_KEY}" or --step.batch.')
 
     known_product = (micro_batch or 1) * (accumulation or 1) * world
-    missing_factor = 1 if micro_batch and accumulation else max(1, round(batch / known_product))
-    if batch != missing_factor * known_product:
+    if micro_batch and accumulation:
+        nearest_valid_batch = known_product
+    else:  # the size that is left open can be any whole number, so any multiple is valid
+        nearest_valid_batch = known_product * max(1, round(batch / known_product))
+    if batch != nearest_valid_batch:
         raise UserError(
             f'The batch sizes do not multiply out: "{BATCH_KEY}" is {batch}, and must equal\n'
             f'"{MICRO_BATCH_KEY}" ({micro_batch or AUTO}) x "{ACCUMULATION_KEY}" ({accumulation or AUTO}) '
             f"x ranks ({world}).\n"
-            f'Set "{BATCH_KEY}" to {missing_factor * known_product}, or change one of the others.'
+            f'Set "{BATCH_KEY}" to {nearest_valid_batch}, or change one of the others.'
         )
     if accumulation and not micro_batch:
         micro_batch = batch // known_product

@@ -17,15 +17,16 @@ def shipped_configs() -> dict[str, Path]:
 
 def read_ds_config(name: str | None) -> dict[str, Any]:
     """Returns the content of the file or shipped config that --ds_config names, with every "auto" in lower case."""
-    shipped = shipped_configs()
-    choices = f"a DeepSpeed JSON file, or one of {', '.join(sorted(shipped))}"
+    shipped_paths = shipped_configs()
+    choices_text = f"a DeepSpeed JSON file, or one of {', '.join(sorted(shipped_paths))}"
     if name is None:
-        raise UserError(f"--ds_config is missing. Give {choices}.")
-    path = Path(name) if Path(name).is_file() else shipped.get(name.lower().removesuffix(".json"))
+        raise UserError(f"--ds_config is missing. Give {choices_text}.")
+    path = Path(name) if Path(name).is_file() else shipped_paths.get(name.lower().removesuffix(".json"))
     if path is None:
-        raise UserError(f"--ds_config {name} was not found. Give {choices}.{did_you_mean(name, shipped)}")
+        raise UserError(f"--ds_config {name} was not found. Give {choices_text}.{did_you_mean(name, shipped_paths)}")
 
     def parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Builds one JSON object. It refuses a repeated key, of which `json` would silently keep the last."""
         keys = [key for key, _ in pairs]
         for key in keys:
             require(keys.count(key) == 1, f'{path} sets "{key}" twice. Remove one.')

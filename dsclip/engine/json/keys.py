@@ -48,7 +48,7 @@ class Refused:
 
     reason: str
     harmless: Any = False
-    """The value that asks for what dsclip does anyway."""
+    """The value that asks for what dsclip does anyway, or None if every value is refused."""
 
 
 Verdict = Block | Applied | PassedOn | Ignored | Refused
@@ -94,9 +94,8 @@ _TOP_LEVEL: dict[str, Verdict] = {
     **_for_keys(Ignored(_OWN_LOGGING), "timers flops_profiler comms_logger"),
     **_for_keys(Ignored(_OWN_CHECKPOINTS), "checkpoint datastates_ckpt nebula"),
     **_for_keys(Ignored(_OWN_LOADER), "dataloader_drop_last data_efficiency"),
-    **_for_keys(
-        Ignored(_OTHER_MODELS), "pipeline hybrid_engine weight_quantization use_data_before_expert_parallelism"
-    ),
+    **_for_keys(Ignored(_OTHER_MODELS), "pipeline hybrid_engine weight_quantization"),
+    "use_data_before_expert_parallelism": Ignored(_OTHER_MODELS),
     **_for_keys(Ignored(_UNREAD), "disable_allgather vocabulary_size fp32_allreduce graph_harvesting"),
     **_for_keys(Ignored(_UNREAD), "comms_config monitor_config"),
     "amp": Refused('it needs Apex; use the "fp16" or "bf16" block'),
@@ -114,9 +113,8 @@ _TOP_LEVEL: dict[str, Verdict] = {
 _ZERO: dict[str, Verdict] = {
     **_for_keys(Applied(), "stage cpu_offload cpu_offload_param"),
     **_for_keys(PassedOn(bool), "overlap_comm contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce"),
-    **_for_keys(
-        PassedOn(bool), "memory_efficient_linear stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential"
-    ),
+    **_for_keys(PassedOn(bool), "memory_efficient_linear stage3_use_all_reduce_for_fetch_params"),
+    "stage3_allgather_sequential": PassedOn(bool),
     **_for_keys(PassedOn(int, minimum=1), "reduce_bucket_size allgather_bucket_size"),
     **_for_keys(PassedOn(int), "sub_group_size stage3_prefetch_bucket_size"),
     **_for_keys(PassedOn(int), "stage3_param_persistence_threshold stage3_model_persistence_threshold"),
@@ -132,16 +130,14 @@ _ZERO: dict[str, Verdict] = {
     **_for_keys(Ignored("leaf modules break the backward pass"), "leaf_module stage3_module_granularity_threshold"),
     "save_muon_momentum_buffer_in_memory": Ignored(_OTHER_MODELS),
     "load_from_fp32_weights": Ignored(_OWN_CHECKPOINTS, harmless=True),
-    **_for_keys(
-        Ignored(_OWN_CHECKPOINTS), "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save"
-    ),
+    "stage3_gather_16bit_weights_on_model_save": Ignored(_OWN_CHECKPOINTS),
+    "stage3_gather_fp16_weights_on_model_save": Ignored(_OWN_CHECKPOINTS),
     **_for_keys(Ignored(_OWN_CHECKPOINTS), "elastic_checkpoint pipeline_loading_checkpoint"),
     **_for_keys(Ignored(_OWN_LOGGING), "log_trace_cache_warnings enable_sanity_checks"),
     **_for_keys(Ignored(_UNREAD), "legacy_stage1 cpu_offload_use_pin_memory"),
     **_for_keys(Ignored(_REMOVED), "mics_shard_size mics_hierarchical_params_gather"),
-    **_for_keys(
-        Refused(_INEXACT), "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients"
-    ),
+    **_for_keys(Refused(_INEXACT), "zero_quantized_weights zero_quantized_nontrainable_weights"),
+    "zero_quantized_gradients": Refused(_INEXACT),
     **_for_keys(Refused(_INEXACT), "zenflow zeropp_loco_param"),
     "reflow": Refused("it cannot take a gradient cache"),
 }
@@ -208,5 +204,6 @@ VERDICTS: dict[str, Verdict] = {
 }
 """Each key's verdict, by dotted path. Any verdict other than `Block` also covers the keys nested under its key."""
 
-ALIASES = {"bfloat16": "bf16"} | {path.replace(".stage3_", "."): path for path in VERDICTS if ".stage3_" in path}
+_WITHOUT_STAGE_3_PREFIX = {path.replace(".stage3_", "."): path for path in VERDICTS if ".stage3_" in path}
+ALIASES = {"bfloat16": "bf16"} | _WITHOUT_STAGE_3_PREFIX
 """Maps each other name that DeepSpeed accepts for a key to the key's path in `VERDICTS`."""

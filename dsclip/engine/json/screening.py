@@ -1,4 +1,4 @@
-"""Applies the verdicts in keys.py to one DeepSpeed JSON."""
+"""Checks each key of one DeepSpeed JSON by its *verdict* in keys.py: apply it, pass it on, ignore it or refuse it."""
 
 import difflib
 import json
@@ -48,14 +48,16 @@ def _entries(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
     """Yields the dotted path and the value of each key that needs a verdict. Null and "auto" need none."""
     for key, value in block.items():
         path = ALIASES.get(prefix + key, prefix + key)
+        is_path_written_as_key = "." in key and path in VERDICTS
         require(
-            "." not in key or path not in VERDICTS,
+            not is_path_written_as_key,
             f'DeepSpeed would ignore "{key}" in its JSON. Write each part of it as a {{block}} inside the last.',
         )
         if value is None:
             continue
         if isinstance(VERDICTS.get(path), Block):
-            is_auto = value == AUTO and prefix  # only a nested block may be "auto"
+            is_nested = bool(prefix)
+            is_auto = is_nested and value == AUTO  # only a nested block may be "auto"
             require(is_auto or isinstance(value, dict), f'"{path}" in the DeepSpeed JSON must be a {{block}}.')
             if not is_auto:
                 yield from _entries(value, f"{path}.")
@@ -70,12 +72,13 @@ def _has_effect(value: Any, harmless: Any) -> bool:
     """
     if isinstance(value, dict):
         if "enabled" in value:
-            return _has_effect(value["enabled"], False)
-        return any(_has_effect(inner, False) for inner in value.values())
+            return _has_effect(value["enabled"], harmless=False)
+        return any(_has_effect(inner, harmless=False) for inner in value.values())
     if value in (None, AUTO, harmless):
         return False
     # False or 0 switches a feature off. That matters only if dsclip has the feature on, or no value is harmless.
-    return bool(value) or harmless is True or harmless is None
+    switching_off_matters = harmless is True or harmless is None
+    return bool(value) or switching_off_matters
 
 
 def _convert(path: str, value: Any, expected: PassedOn) -> Any:
@@ -88,8 +91,8 @@ def _convert(path: str, value: Any, expected: PassedOn) -> Any:
         number = as_number(value)
         if type(number) in (int, float) and expected.minimum <= number < math.inf:
             return expected.kind(number)
-    bound = f", {expected.minimum} or more" if expected.kind in (int, float) else ""
-    raise UserError(f'"{path}" is {json.dumps(value)}, and must be {_TYPE_DESCRIPTIONS[expected.kind]}{bound}.')
+    bound_text = f", {expected.minimum} or more" if expected.kind in (int, float) else ""
+    raise UserError(f'"{path}" is {json.dumps(value)}, and must be {_TYPE_DESCRIPTIONS[expected.kind]}{bound_text}.')
 
 
 def as_number(value: Any) -> Any:
@@ -115,7 +118,7 @@ def read_params(block_name: str, block: dict[str, Any], auto_values: dict[str, A
 
 def _convert_parameter(path: str, value: Any) -> Any:
     """Checks and converts a common parameter, since torch's and DeepSpeed's errors often do not say which is wrong."""
-    key = path.rpartition(".")[2]
+    _, _, key = path.rpartition(".")
     if key in _BOOLEAN_PARAMETERS:
         return _convert(path, value, PassedOn(bool))
     if key == "betas":
@@ -132,17 +135,18 @@ def _convert_parameter(path: str, value: Any) -> Any:
 
 def _explain_unknown(path: str) -> str:
     """Returns why an unknown key has no effect. Raises a `UserError` if it looks like a typo of a key that matters."""
-    block, _, key = path.rpartition(".")
-    siblings = {}
+    block_path, _, key = path.rpartition(".")
+    sibling_paths = {}
     for known_path in VERDICTS:
-        parent_block, _, name = known_path.rpartition(".")
-        if parent_block == block:
-            siblings[name] = known_path
-    for intended_key in difflib.get_close_matches(key.lower(), siblings, n=1, cutoff=0.8):
-        if not isinstance(VERDICTS[siblings[intended_key]], Ignored):
+        parent_path, _, name = known_path.rpartition(".")
+        if parent_path == block_path:
+            sibling_paths[name] = known_path
+    if close_keys := difflib.get_close_matches(key.lower(), sibling_paths, n=1, cutoff=0.8):
+        intended_key = close_keys[0]
+        if not isinstance(VERDICTS[sibling_paths[intended_key]], Ignored):
             raise UserError(f'DeepSpeed would ignore "{path}" in its JSON. Did you mean "{intended_key}"?')
     for known_path, verdict in VERDICTS.items():
-        parent_block, _, name = known_path.rpartition(".")
+        parent_path, _, name = known_path.rpartition(".")
         if name == key and isinstance(verdict, Applied | PassedOn | Block):
-            return f'it belongs in "{parent_block}"' if parent_block else "it belongs at the top level"
+            return f'it belongs in "{parent_path}"' if parent_path else "it belongs at the top level"
     return "DeepSpeed has no such key"

@@ -24,10 +24,11 @@ class Settings:
     user_json: dict[str, Any]
     """The user's JSON, with what --step.batch changed. DeepSpeed never sees it."""
     world: int
+    """The number of ranks."""
     batch: int
     """The global batch."""
     micro_batch: int | None
-    """The micro batch, or None if the planner chooses it."""
+    """The micro batch, or None if dsclip is to choose one that fits in memory."""
     weights_dtype: torch.dtype
     autocast_dtype: torch.dtype | None
     stage: int
@@ -112,13 +113,14 @@ class Settings:
         for key in ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"):
             values[f"zero_optimization.{key}"] = self.bucket_elements(key, parameter_count)
         # DeepSpeed refuses an odd size, which a small model's count of parameters may be.
-        values["zero_optimization.allgather_bucket_size"] += values["zero_optimization.allgather_bucket_size"] % 2
+        if values["zero_optimization.allgather_bucket_size"] % 2:
+            values["zero_optimization.allgather_bucket_size"] += 1
         if self.stage < 2:
             values["zero_optimization.overlap_comm"] = False  # there is one reduction a step, with nothing to overlap
 
         config = _unflatten(values)
         offloads = {"offload_optimizer": self.offload_optimizer, "offload_param": self.offload_weights}
-        for key, offloaded in offloads.items():
+        for key, offloaded in offloads.items():  # an offload block is passed on only if it is in use
             options = config["zero_optimization"].pop(key, {})
             if offloaded:
                 config["zero_optimization"][key] = options | {"device": "cpu"}
@@ -143,9 +145,9 @@ def _with_current_names(user_json: dict[str, Any]) -> dict[str, Any]:
     if "bfloat16" in user_json:
         user_json["bf16"] = user_json.pop("bfloat16")
     zero_block = user_json.get("zero_optimization")
-    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-        if isinstance(zero_block, dict) and zero_block.pop(old, False):
-            zero_block[new] = zero_block.get(new) or {"device": "cpu"}
+    for old_key, new_key in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+        if isinstance(zero_block, dict) and zero_block.pop(old_key, False):
+            zero_block[new_key] = zero_block.get(new_key) or {"device": "cpu"}
     return user_json
 
 

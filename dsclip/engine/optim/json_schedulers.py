@@ -31,7 +31,8 @@ def overriding_peak(block: dict[str, Any], schedule: Schedule) -> float | None:
     parameters = _parameters(block, schedule)
     for key in _PEAK_KEYS:
         if key in parameters:
-            return None if block["params"][key] == AUTO else parameters[key]
+            follows_optimizer = block["params"][key] == AUTO
+            return None if follows_optimizer else parameters[key]
     return _DEFAULT_PEAKS.get(str(block.get("type")))
 
 
@@ -44,8 +45,8 @@ def warmup_steps(block: dict[str, Any], schedule: Schedule) -> int:
     """Returns the warm-up steps to compare with --optim.warmup. Only DeepSpeed's Warmup schedulers have any."""
     if (block.get("params") or {}).get("warmup_num_steps") == AUTO:
         return schedule.warmup
-    default = _DEFAULT_WARMUP_STEPS if str(block.get("type")).startswith("Warmup") else 0
-    return _parameters(block, schedule).get("warmup_num_steps", default)
+    default_steps = _DEFAULT_WARMUP_STEPS if str(block.get("type")).startswith("Warmup") else 0
+    return _parameters(block, schedule).get("warmup_num_steps", default_steps)
 
 
 def _parameters(block: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
@@ -103,7 +104,8 @@ def dry_run(block: dict[str, Any], schedule: Schedule, optimizer: Optimizer) -> 
                 ) from error
 
     parameters = _parameters(block, schedule)
-    min_length = schedule.steps - max(1, _MAX_IDLE_FRACTION * schedule.steps)
+    max_idle_steps = max(1, _MAX_IDLE_FRACTION * schedule.steps)
+    min_length = schedule.steps - max_idle_steps
     too_short_keys = [key for key in _LENGTH_KEYS if parameters.get(key) and parameters[key] < min_length]
     if too_short_keys:
         advice = f'Write "{AUTO}" for "{too_short_keys[0]}"'

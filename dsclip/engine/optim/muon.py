@@ -1,4 +1,7 @@
-"""Muon on ZeRO's flat fp32 vectors: each matrix's update is orthogonalised, and AdamW takes the other parameters."""
+"""Muon on ZeRO's flat fp32 vectors: each matrix's update is orthogonalised, and AdamW takes the other parameters.
+
+A *vector* is this rank's partition of one parameter group, which ZeRO has flattened into one tensor.
+"""
 
 import math
 from collections import defaultdict
@@ -27,20 +30,25 @@ MatrixShape = tuple[int, int, int]
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Returns Muon's update for a stack of momentum matrices: orthogonalised by Newton-Schulz, and scaled."""
     is_tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices.mT if is_tall else matrices
+    x = matrices.mT if is_tall else matrices  # wide, so that the Gram matrix is the smaller one
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
     linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return (x.mT if is_tall else x).contiguous().mul_(ADAMW_RMS * math.sqrt(x.shape[-1]))
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)  # cubic * gram + quintic * gram @ gram
+        x = torch.baddbmm(x, polynomial, x, beta=linear)  # linear * x + polynomial @ x
+        del polynomial  # the memory estimate does not allow for it in the next iteration
+    scale = ADAMW_RMS * math.sqrt(x.shape[-1])  # an orthogonal matrix's RMS is 1 / sqrt(its longer side)
+    return (x.mT if is_tall else x).contiguous().mul_(scale)
 
 
 def orthogonalisation_flops(shape: MatrixShape) -> int:
     """Returns the floating-point operations in the matrix products of `orthogonalised`."""
-    count = shape[0]
-    short, long = sorted(shape[1:])
-    return count * NEWTON_SCHULZ_STEPS * (4 * short**2 * long + 2 * short**3)
+    matrix_count, rows, columns = shape
+    short, long = sorted((rows, columns))
+    rectangular_flops = 2 * short**2 * long  # for the Gram matrix, and again for the product with x
+    square_flops = 2 * short**3  # for the Gram matrix's square
+    return matrix_count * NEWTON_SCHULZ_STEPS * (2 * rectangular_flops + square_flops)
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,10 @@ class MatrixSlice:
         """Returns this slice of the flat vector, or of a tensor laid out like it."""
         return vector.view(-1).narrow(0, self.offset, self.size)
 
+    def view_in_whole(self, parameter: Tensor) -> Tensor:
+        """Returns this slice of a tensor that has the whole parameter's shape."""
+        return parameter.view(-1).narrow(0, self.start, self.size)
+
 
 class Muon(torch.optim.Optimizer):
     """Muon for the flat vectors that hold matrices, and AdamW for the others. Every rank must step it together.
@@ -77,7 +89,7 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "fused": True})
-        self._matrices: dict[Tensor, list[MatrixSlice]] = {}
+        self._slices_by_vector: dict[Tensor, list[MatrixSlice]] = {}
         self._comm = Comm()
 
     def bind(self, matrices: dict[Tensor, list[MatrixSlice]], comm: Comm) -> None:
@@ -86,11 +98,11 @@ class Muon(torch.optim.Optimizer):
         A vector's list has every matrix of its parameter group, also those on other ranks, in the same order on
         every rank.
         """
-        self._matrices, self._comm = matrices, comm
+        self._slices_by_vector, self._comm = matrices, comm
 
     def has_state(self, kind: str, vector: Tensor) -> bool:
         """Returns whether this kind of state exists for this vector: Muon's momentum for matrices, else AdamW's."""
-        if vector in self._matrices:
+        if vector in self._slices_by_vector:
             return kind == MOMENTUM_KEY
         return kind != MOMENTUM_KEY
 
@@ -98,12 +110,13 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             vectors = [vector for vector in group["params"] if vector.grad is not None]
-            self._adamw_step([vector for vector in vectors if vector not in self._matrices], group)
+            self._adamw_step([vector for vector in vectors if vector not in self._slices_by_vector], group)
             for vector in vectors:
-                if vector in self._matrices:
+                if vector in self._slices_by_vector:
                     self._muon_step(vector, group)
 
     def _adamw_step(self, vectors: list[Tensor], group: dict[str, Any]) -> None:
+        """Updates these vectors with torch's fused AdamW, and creates their state on first use."""
         tensors_by_kind = defaultdict(list)
         for vector in vectors:
             if not (state := self.state[vector]):
@@ -112,18 +125,20 @@ class Muon(torch.optim.Optimizer):
             for kind, value in (state | {"grad": vector.grad}).items():
                 tensors_by_kind[kind].append(value)
         options = {name: group[name] for name in ("lr", "eps", "weight_decay", "fused")}
-        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        beta1, beta2 = group["betas"]
+        options |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
         adamw(
             vectors,
             tensors_by_kind["grad"],
             tensors_by_kind["exp_avg"],
             tensors_by_kind["exp_avg_sq"],
-            [],
+            [],  # the maxima that only AMSGrad keeps
             tensors_by_kind["step"],
             **options,
         )
 
     def _muon_step(self, vector: Tensor, group: dict[str, Any]) -> None:
+        """Updates every matrix of this vector's parameter group. Every rank must call it."""
         gradient, state, comm = vector.grad, self.state[vector], self._comm
         assert gradient is not None
         if MOMENTUM_KEY not in state:
@@ -132,33 +147,33 @@ class Muon(torch.optim.Optimizer):
         torch.add(gradient, momentum, alpha=MOMENTUM, out=momentum)
         vector.mul_(1 - group["lr"] * group["weight_decay"])
 
-        def nesterov_momentum(matrix: MatrixSlice) -> Tensor:
-            return matrix.view_in(gradient).add(matrix.view_in(momentum), alpha=MOMENTUM).to(comm.device)
+        def nesterov_momentum(matrix_slice: MatrixSlice) -> Tensor:
+            return matrix_slice.view_in(gradient).add(matrix_slice.view_in(momentum), alpha=MOMENTUM).to(comm.device)
 
-        def apply(matrix: MatrixSlice, update: Tensor) -> None:
-            local_update = update.view(-1).narrow(0, matrix.start, matrix.size)
-            matrix.view_in(vector).sub_(local_update.to(vector.device), alpha=group["lr"])
+        def apply_update(matrix_slice: MatrixSlice, update: Tensor) -> None:
+            local_update = matrix_slice.view_in_whole(update)
+            matrix_slice.view_in(vector).sub_(local_update.to(vector.device), alpha=group["lr"])
 
-        for matrix in self._matrices[vector]:
-            if matrix.size and not matrix.spans_ranks:
-                apply(matrix, orthogonalised(nesterov_momentum(matrix).view(matrix.shape)))
+        for matrix_slice in self._slices_by_vector[vector]:
+            if matrix_slice.size and not matrix_slice.spans_ranks:
+                apply_update(matrix_slice, orthogonalised(nesterov_momentum(matrix_slice).view(matrix_slice.shape)))
 
         # A matrix that spans ranks is assembled on one of them, its owner, which computes the update and broadcasts
         # it. In each round every rank owns one matrix, so that they work in parallel.
-        split_matrices = [matrix for matrix in self._matrices[vector] if matrix.spans_ranks]
-        for first in range(0, len(split_matrices), comm.world):
-            round_matrices = split_matrices[first : first + comm.world]
+        split_slices = [matrix_slice for matrix_slice in self._slices_by_vector[vector] if matrix_slice.spans_ranks]
+        for first in range(0, len(split_slices), comm.world):
+            round_slices = split_slices[first : first + comm.world]
             owned_momentum = None
-            for owner, matrix in enumerate(round_matrices):
-                whole = torch.zeros(matrix.shape, device=comm.device)
-                whole.view(-1).narrow(0, matrix.start, matrix.size).copy_(nesterov_momentum(matrix))
-                comm.reduce_to_(owner, whole)
-                if owner == comm.rank:
-                    owned_momentum = whole
+            for owner_rank, matrix_slice in enumerate(round_slices):
+                whole_matrix = torch.zeros(matrix_slice.shape, device=comm.device)
+                matrix_slice.view_in_whole(whole_matrix).copy_(nesterov_momentum(matrix_slice))
+                comm.reduce_to_(owner_rank, whole_matrix)
+                if owner_rank == comm.rank:
+                    owned_momentum = whole_matrix
             owned_update = None if owned_momentum is None else orthogonalised(owned_momentum)
-            for owner, matrix in enumerate(round_matrices):
-                if owned_update is not None and owner == comm.rank:
-                    whole = owned_update
+            for owner_rank, matrix_slice in enumerate(round_slices):
+                if owned_update is not None and owner_rank == comm.rank:
+                    whole_matrix = owned_update
                 else:
-                    whole = torch.empty(matrix.shape, device=comm.device)
-                apply(matrix, comm.broadcast_from_(owner, whole))
+                    whole_matrix = torch.empty(matrix_slice.shape, device=comm.device)
+                apply_update(matrix_slice, comm.broadcast_from_(owner_rank, whole_matrix))

@@ -24,9 +24,8 @@ CLIP_BETAS, CLIP_EPS = (0.9, 0.98), 1e-6
 
 # ZeRO flattens all layers into one vector, so only element-wise optimizers stay correct.
 _TORCH_OPTIMIZER_NAMES = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "RAdam")
-_OPTIMIZER_CLASSES: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in _TORCH_OPTIMIZER_NAMES} | {
-    "lion": Lion
-}
+_OPTIMIZER_CLASSES: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in _TORCH_OPTIMIZER_NAMES}
+_OPTIMIZER_CLASSES["lion"] = Lion
 
 
 def _class_and_options(settings: Settings, schedule: Schedule, flags: OptimConfig) -> tuple[Any, dict[str, Any]]:
@@ -45,9 +44,8 @@ def _class_and_options(settings: Settings, schedule: Schedule, flags: OptimConfi
         options.setdefault("weight_decay", flags.weight_decay or 0.0)
     require(options.pop("bias_correction", True), 'Remove "optimizer.params.bias_correction".')
     if flags.kind == "muon":
-        require(
-            name == "adamw", 'Muon shares its settings with AdamW. Make that the JSON\'s "optimizer", or remove it.'
-        )
+        if name != "adamw":
+            raise UserError('Muon shares its settings with AdamW. Make that the JSON\'s "optimizer", or remove it.')
         return Muon, {key: value for key, value in options.items() if key not in ("fused", "foreach")}
     if settings.autocast_dtype == torch.float16:
         options.pop("fused", None)  # a fused step unscales inside its kernel, after dsclip has clipped
@@ -68,7 +66,10 @@ class UpdateRule:
     scheduler_block: dict[str, Any] | None
     """The JSON's "scheduler", which replaces the curve of `schedule` if it is given."""
     only_tower_lrs: bool = False
-    """Whether the run's learning rate is 0 and a tower has its own. The schedule then peaks at the towers' highest."""
+    """Whether the run's learning rate is 0, so that only towers with a rate of their own train.
+
+    The schedule then peaks at the highest of those rates.
+    """
 
     @classmethod
     def read(
@@ -81,7 +82,7 @@ class UpdateRule:
         """Combines the JSON's optimizer and scheduler blocks with the --optim flags and their defaults.
 
         A wrong block raises a `UserError` here, before training starts. For a resumed run, `recorded_settings`
-        holds the adjustable settings that it was saved with. A problem that the run already had then gives only a
+        holds the settings that it was saved with, by flag. A problem that the run already had then gives only a
         notice.
         """
         recorded_settings = recorded_settings or {}
@@ -91,22 +92,23 @@ class UpdateRule:
             not scheduler_block or flags.schedule == "cosine",
             'For --optim.schedule wsd, remove the JSON\'s "scheduler" block.',
         )
-        scheduler_peak = json_schedulers.overriding_peak(scheduler_block, schedule) if scheduler_block else None
-        peak = options["lr"] if scheduler_peak is None else scheduler_peak
+        scheduler_peak_lr = json_schedulers.overriding_peak(scheduler_block, schedule) if scheduler_block else None
+        peak = options["lr"] if scheduler_peak_lr is None else scheduler_peak_lr
         if scheduler_block and peak != options["lr"]:
             _report_scheduler_peak(scheduler_block, peak, options["lr"], is_resumed=bool(recorded_settings))
 
         highest_tower_lr = max(flags.image_lr or 0, flags.text_lr or 0)
         only_tower_lrs = peak == 0 and highest_tower_lr > 0
         if only_tower_lrs:
-            require(scheduler_peak is None, "The JSON's scheduler has a peak learning rate of 0, so nothing trains.")
+            require(scheduler_peak_lr is None, "The JSON's scheduler has a peak learning rate of 0, so nothing trains.")
             peak = options["lr"] = highest_tower_lr
 
         rule = cls(optimizer_class, options, dataclasses.replace(schedule, peak=peak), scheduler_block, only_tower_lrs)
         throwaway_optimizer = rule.optimizer([torch.zeros(1)])
         if scheduler_block:
             problem = json_schedulers.dry_run(scheduler_block, rule.schedule, throwaway_optimizer)
-            _refuse_or_notice(problem, run_began_with_it=recorded_settings.get("schedule.steps") == schedule.steps)
+            has_same_length = recorded_settings.get("schedule.steps") == schedule.steps
+            _refuse_or_notice(problem, run_began_with_it=has_same_length)
         warmup = json_schedulers.warmup_steps(scheduler_block, schedule) if scheduler_block else schedule.warmup
         effective_values = {
             "lr": 0 if only_tower_lrs else peak,
@@ -129,11 +131,11 @@ class UpdateRule:
 
     def describe(self) -> str:
         """Returns the optimizer and its schedule in one line, for the run's summary."""
-        curve = f"{pluralize(self.schedule.warmup, 'step')} of warm-up, {self.schedule.describe_decay()}"
+        curve_text = f"{pluralize(self.schedule.warmup, 'step')} of warm-up, {self.schedule.describe_decay()}"
         if self.scheduler_block:
-            curve = self.scheduler_block["type"]
-        scope = " (0 outside the towers that have their own)" if self.only_tower_lrs else ""
-        return f"{self.optimizer_class.__name__}, learning rate {self.schedule.peak:.3g}{scope}, {curve}"
+            curve_text = self.scheduler_block["type"]
+        scope_text = " (0 outside the towers that have their own)" if self.only_tower_lrs else ""
+        return f"{self.optimizer_class.__name__}, learning rate {self.schedule.peak:.3g}{scope_text}, {curve_text}"
 
     def states_per_weight(self) -> int:
         """Returns how many state values the optimizer keeps for each weight, such as 2 for Adam's two moments."""
@@ -142,6 +144,7 @@ class UpdateRule:
         optimizer = self.optimizer([probe])
         optimizer.step()
         state = optimizer.state[probe]
+        # A state for each weight has the parameter's shape, unlike the count of steps.
         return sum(torch.is_tensor(value) and value.shape == probe.shape for value in state.values())
 
     def optimizer(self, groups: Iterable[Any]) -> Optimizer:
@@ -188,4 +191,5 @@ def _report_scheduler_peak(block: dict[str, Any], peak: float, optimizer_lr: flo
         notice(f"{statement}.")
     else:
         advice = f'Add "warmup_max_lr": "{AUTO}" to its "params", or the rate that you mean.'
-        _refuse_or_notice(f"{statement} by a default of its own, in place of {optimizer_lr:g}. {advice}", is_resumed)
+        problem = f"{statement} by a default of its own, in place of {optimizer_lr:g}. {advice}"
+        _refuse_or_notice(problem, run_began_with_it=is_resumed)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 MAX_DEFAULT_WARMUP = 5000
 WSD_DECAY_FRACTION = 0.2
+NO_SECOND_WARMUP = 0
+_MIN_SECOND_WARMUP_STEPS = 2
 
 
 def default_warmup(steps: int) -> int:
@@ -24,8 +26,9 @@ class Schedule:
     """The run's length."""
     weight_decay: float
     shape: str = "cosine"
-    rewarms_after: int = 0
-    """If the run was extended after its learning rate had fallen, the update at which it warms up again. Else 0."""
+    """The curve after the warm-up: cosine or wsd."""
+    rewarms_after: int = NO_SECOND_WARMUP
+    """The number of updates after which a second warm-up starts, in a run extended after its rate had fallen."""
     rewarms_from: float = 1.0
     """The fraction of the peak from which that second warm-up starts."""
 
@@ -39,18 +42,22 @@ class Schedule:
 
     def fraction_of_peak(self, updates: int) -> float:
         """Returns the learning rate after this many updates, as a fraction of its peak."""
-        curve = self._curve(updates)
-        if not self.rewarms_after or updates < self.rewarms_after:
-            return curve
-        rewarm_steps = 2 + default_warmup(self.steps - self.rewarms_after)
-        progress = min(1, (updates - self.rewarms_after + 1) / rewarm_steps)
-        return min(curve, self.rewarms_from + progress * (curve - self.rewarms_from))
+        target_fraction = self._fraction_without_second_warmup(updates)
+        start_update, start_fraction = self.rewarms_after, self.rewarms_from
+        if start_update == NO_SECOND_WARMUP or updates < start_update:
+            return target_fraction
+        second_warmup_steps = _MIN_SECOND_WARMUP_STEPS + default_warmup(self.steps - start_update)
+        progress = min(1, (updates - start_update + 1) / second_warmup_steps)
+        return min(target_fraction, start_fraction + progress * (target_fraction - start_fraction))
 
-    def _curve(self, updates: int) -> float:
-        """Returns the fraction of the peak without any second warm-up."""
+    def _with_second_warmup(self, start_update: int, start_fraction: float) -> "Schedule":
+        """Returns a copy that warms up again after `start_update` updates, from this fraction of the peak."""
+        return replace(self, rewarms_after=start_update, rewarms_from=start_fraction)
+
+    def _fraction_without_second_warmup(self, updates: int) -> float:
         if updates < self.warmup:
             return (updates + 1) / self.warmup
-        if self.last_stable_step is not None:
+        if self.last_stable_step is not None:  # wsd: constant, and then a linear decay
             remaining_steps = max(0, self.steps - updates)
             decay_steps = self.steps - self.last_stable_step + 1
             return min(1, remaining_steps / decay_steps)
@@ -63,7 +70,8 @@ class Schedule:
         If the learning rate would jump up at that point, the result warms up again from the rate last used.
         """
         if (earlier.steps, earlier.shape) == (self.steps, self.shape):
-            return replace(self, rewarms_after=earlier.rewarms_after, rewarms_from=earlier.rewarms_from)
+            # The curve is unchanged, so any second warm-up of the earlier run goes on.
+            return self._with_second_warmup(start_update=earlier.rewarms_after, start_fraction=earlier.rewarms_from)
         last_fraction = earlier.fraction_of_peak(max(0, updates - 1))
-        would_jump = updates > self.warmup and self._curve(updates) > last_fraction
-        return replace(self, rewarms_after=updates, rewarms_from=last_fraction) if would_jump else self
+        would_jump = updates > self.warmup and self._fraction_without_second_warmup(updates) > last_fraction
+        return self._with_second_warmup(start_update=updates, start_fraction=last_fraction) if would_jump else self

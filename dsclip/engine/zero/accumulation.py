@@ -15,8 +15,9 @@ _CPU_SLICE_ELEMENTS = 2**17
 @torch.no_grad()
 def _add_into(total: Tensor, gradient: Tensor) -> None:
     slice_size = _CPU_SLICE_ELEMENTS if total.is_cpu else total.numel()
-    for sums, values in zip(total.view(-1).split(slice_size), gradient.reshape(-1).split(slice_size), strict=True):
-        sums.add_(values)
+    total_slices, gradient_slices = total.view(-1).split(slice_size), gradient.reshape(-1).split(slice_size)
+    for total_slice, gradient_slice in zip(total_slices, gradient_slices, strict=True):
+        total_slice.add_(gradient_slice)
 
 
 def _accumulate_in_zero_1(parameter: Any) -> None:
@@ -30,14 +31,14 @@ def _accumulate_in_zero_1(parameter: Any) -> None:
     parameter.grad = None
 
 
-def _accumulate_in_bf16_optimizer(optimizer: Any, parameter: Any, group: int, index: int) -> None:
+def _accumulate_in_bf16_optimizer(optimizer: Any, parameter: Any, group_index: int, parameter_index: int) -> None:
     """Moves a parameter's new gradient into the fp32 sum that DeepSpeed's BF16_Optimizer keeps for it."""
     if parameter.grad is None:
         return
     # `_hp_grad` is DeepSpeed's name for a parameter's fp32 ("high precision") gradient.
-    parameter._hp_grad = optimizer.fp32_groups_gradients[group][index]
+    parameter._hp_grad = optimizer.fp32_groups_gradients[group_index][parameter_index]
     _add_into(parameter._hp_grad, parameter.grad)
-    optimizer.fp32_groups_has_gradients[group][index] = True
+    optimizer.fp32_groups_has_gradients[group_index][parameter_index] = True
     parameter.grad = None
 
 

@@ -1,4 +1,7 @@
-"""Abandons a step, or rehearses one, inside DeepSpeed. It has no API for either, so this uses private attributes."""
+"""Abandons a step, or rehearses one, inside DeepSpeed. It has no API for either, so this uses private attributes.
+
+To *rehearse* is to run an update that makes all its allocations and changes no weight.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +44,7 @@ class AccumulatedGradients:
     def drop(self) -> None:
         """Discards the gradient so far, wherever a forward pass, a backward pass or a reduction broke off."""
         deepspeed = self._engine.deepspeed
-        self._engine.masters.recover()
+        self._engine.masters.recover()  # the towers may still hold the EMA's weights
         deepspeed._running_engine_step = False
         deepspeed.zero_grad()
         self._engine.scalar_optimizer.zero_grad()
@@ -83,22 +86,22 @@ class AccumulatedGradients:
         self._engine.deepspeed.step()
 
 
-def _empty_buckets(zero: Any) -> None:
-    """Clears what the ZeRO 1 or 2 optimizer `zero` keeps between a backward pass and the update."""
-    for bucket in zero.ipg_buckets.values():  # "ipg" buckets hold the gradients that await reduction
+def _empty_buckets(zero_optimizer: Any) -> None:
+    """Clears what the ZeRO 1 or 2 optimizer `zero_optimizer` keeps between a backward pass and the update."""
+    for bucket in zero_optimizer.ipg_buckets.values():  # "ipg" buckets hold the gradients that await reduction
         bucket.clear()
-    zero._release_ipg_buffers()
-    zero._clear_previous_reduced_grads()
-    zero.extra_large_param_to_reduce.clear()
-    zero.params_already_reduced = [False] * len(zero.params_already_reduced)
-    zero._release_preflattened_grad_buffers()
-    for group in range(len(zero.bit16_groups)):
-        zero.averaged_gradients[group] = zero.all_grad_tensors[group] = None
-    if zero.cpu_offload:
-        zero.reset_cpu_buffers()
-        zero._offload_accumulated_param_ids.clear()
-        zero._offload_partition_only_param_ids.clear()
-        zero._offload_unpublished_param_ids.clear()
+    zero_optimizer._release_ipg_buffers()
+    zero_optimizer._clear_previous_reduced_grads()
+    zero_optimizer.extra_large_param_to_reduce.clear()
+    zero_optimizer.params_already_reduced = [False] * len(zero_optimizer.params_already_reduced)
+    zero_optimizer._release_preflattened_grad_buffers()
+    for group_index in range(len(zero_optimizer.bit16_groups)):
+        zero_optimizer.averaged_gradients[group_index] = zero_optimizer.all_grad_tensors[group_index] = None
+    if zero_optimizer.cpu_offload:
+        zero_optimizer.reset_cpu_buffers()
+        zero_optimizer._offload_accumulated_param_ids.clear()
+        zero_optimizer._offload_partition_only_param_ids.clear()
+        zero_optimizer._offload_unpublished_param_ids.clear()
     else:
-        for partition in zero.single_partition_of_fp32_groups:
+        for partition in zero_optimizer.single_partition_of_fp32_groups:
             partition.grad = None

@@ -32,6 +32,7 @@ class Fragment:
     start: int
     """The fragment's first element, as an index into the flattened parameter."""
     size: int
+    """The number of elements."""
     vector_index: int
     """The index of the vector that holds the fragment."""
     offset: int
@@ -42,7 +43,7 @@ class MasterWeights:
     """The map from each trained parameter to the optimizer's flat fp32 vectors on this rank."""
 
     def __init__(self, zero: Any, stage: int, parameters: dict[str, nn.Parameter], comm: Comm) -> None:
-        """`zero` is the optimizer of DeepSpeed's engine."""
+        """`zero` is the optimizer of DeepSpeed's engine. From stage 1 on, it wraps torch's."""
         self._zero, self._stage, self._parameters, self._comm = zero, stage, parameters, comm
         self.optimizer: torch.optim.Optimizer = zero.optimizer if stage else zero
         # ZeRO 3 empties a parameter, and keeps its real shape in `ds_shape`.
@@ -91,17 +92,19 @@ class MasterWeights:
     def matrices(self, shapes: dict[str, MatrixShape]) -> dict[Tensor, list[MatrixSlice]]:
         """Returns, for `Muon.bind`, this rank's slices of these parameters by vector. Every rank must call it."""
         local_fragments = {fragment.name: fragment for fragment in self.fragments if fragment.name in shapes}
-        local_places = {name: [fragment.vector_index, fragment.size] for name, fragment in local_fragments.items()}
+        local_index_and_size = {
+            name: [fragment.vector_index, fragment.size] for name, fragment in local_fragments.items()
+        }
         # Any one rank's fragment tells a matrix's vector, and by its size whether the matrix is split.
-        places: dict[str, list[int]] = {}
-        for rank_places in self._comm.exchange("matrices", local_places):
-            places |= rank_places
+        index_and_size_by_name: dict[str, list[int]] = {}
+        for rank_index_and_size in self._comm.exchange("matrices", local_index_and_size):
+            index_and_size_by_name |= rank_index_and_size
 
         slices = defaultdict(list)
         for name, shape in shapes.items():
-            vector_index, size_on_one_rank = places[name]
-            empty = Fragment(name, start=0, size=0, vector_index=vector_index, offset=0)
-            fragment = local_fragments.get(name, empty)
+            vector_index, size_on_one_rank = index_and_size_by_name[name]
+            empty_fragment = Fragment(name, start=0, size=0, vector_index=vector_index, offset=0)
+            fragment = local_fragments.get(name, empty_fragment)
             spans_ranks = size_on_one_rank < math.prod(shape)
             matrix = MatrixSlice(shape, fragment.start, fragment.size, fragment.offset, spans_ranks)
             slices[self._vectors[vector_index]].append(matrix)
@@ -109,7 +112,7 @@ class MasterWeights:
 
     def pieces(self, vectors: Sequence[Tensor | None]) -> Pieces:
         """Returns this rank's slices of `vectors` to save, by parameter name and start. No element is on two ranks."""
-        if self._stage == 0 and self._comm.rank > 0:
+        if self._stage == 0 and self._comm.rank > 0:  # rank 0 has the same values
             return {}
         return {(fragment.name, fragment.start): view for fragment, view in self._views(vectors)}
 
@@ -130,9 +133,9 @@ class MasterWeights:
 
     def gather(self, vectors: Sequence[Tensor | None]) -> dict[str, Tensor]:
         """Returns the whole parameters on rank 0's host, and an empty dict elsewhere. Every rank must call it."""
-        return {
-            name: whole.cpu() for name, whole in self._whole_parameters(vectors, torch.float32) if self._comm.rank == 0
-        }
+        whole_parameters = self._whole_parameters(vectors, torch.float32)
+        # Every rank goes through all of them, since each is assembled by a collective.
+        return {name: whole.cpu() for name, whole in whole_parameters if self._comm.rank == 0}
 
     @torch.no_grad()
     def mismatches(self, vectors: Sequence[Tensor]) -> list[str]:
@@ -143,15 +146,16 @@ class MasterWeights:
         if self._stage == 3:
             self._zero._partition_all_parameters()
         dtype = next(iter(self._parameters.values())).dtype
-        differs = []
+        differs_on_this_rank = []
         for name, rebuilt in self._whole_parameters(vectors, dtype):
             parameter = self._parameters[name]
-            with deepspeed().zero.GatheredParameters(parameter) if self._stage == 3 else nullcontext():
-                differs.append(not _identical(rebuilt, parameter.detach()))
+            gathered = deepspeed().zero.GatheredParameters(parameter) if self._stage == 3 else nullcontext()
+            with gathered:
+                differs_on_this_rank.append(not _identical(rebuilt, parameter.detach()))
         if self._stage == 0 and self._comm.rank > 0:
             # Each rank updates a copy of its own, which another kind of GPU may round differently.
-            differs = [False] * len(differs)
-        differs_on_any_rank = self._comm.max(torch.tensor(differs, dtype=torch.int32)).tolist()
+            differs_on_this_rank = [False] * len(differs_on_this_rank)
+        differs_on_any_rank = self._comm.max(torch.tensor(differs_on_this_rank, dtype=torch.int32)).tolist()
         return [name for name, is_different in zip(self.shapes, differs_on_any_rank, strict=True) if is_different]
 
     def optimizer_state(self) -> dict[str, list[Tensor | None]]:
@@ -171,6 +175,7 @@ class MasterWeights:
         return any(state and id(tensor) not in mapped_ids for tensor, state in self.optimizer.state.items())
 
     def _has_state(self, kind: str, vector: Tensor) -> bool:
+        """Returns whether this vector has this kind of state. Only under Muon do the vectors differ in that."""
         return not isinstance(self.optimizer, Muon) or self.optimizer.has_state(kind, vector)
 
     def load_optimizer_state(self, readers: dict[str, SliceReader], update_count: float | None) -> None:
@@ -184,10 +189,11 @@ class MasterWeights:
                 if state_vector is not None:
                     self.optimizer.state[vector][kind] = state_vector
         if update_count is not None:
-            fused = self.optimizer.defaults.get("fused")
-            for vector in (vector for vector in self._vectors if self._has_state("step", vector)):
-                device = vector.device if fused else "cpu"
-                self.optimizer.state[vector]["step"] = torch.tensor(update_count, device=device)
+            is_fused = self.optimizer.defaults.get("fused")
+            for vector in self._vectors:
+                if self._has_state("step", vector):
+                    device = vector.device if is_fused else "cpu"
+                    self.optimizer.state[vector]["step"] = torch.tensor(update_count, device=device)
 
     @contextmanager
     def swapped_into_towers(self, vectors: Sequence[Tensor]) -> Iterator[None]:
@@ -245,4 +251,6 @@ def _identical(first: Tensor, second: Tensor) -> bool:
     """Returns whether all elements are equal. NaN equals NaN here, since divergence is not a fault of the map."""
     if torch.equal(first, second):
         return True
-    return bool(first.eq(second).logical_or_(first.isnan() & second.isnan()).all())
+    is_equal = first.eq(second)
+    is_equal |= first.isnan() & second.isnan()
+    return bool(is_equal.all())

@@ -8,7 +8,7 @@ from dsclip.utils.state import StateDict, StoredCheckpoint
 
 
 class OptimizerState:
-    """The engine's part of a checkpoint. `scalars` are the parameters that it trains beside DeepSpeed."""
+    """The engine's part of a checkpoint. `scalars`, such as the temperature, train outside DeepSpeed."""
 
     def __init__(self, engine: Engine, scalars: dict[str, nn.Parameter]) -> None:
         self._engine, self._scalars = engine, scalars
@@ -16,24 +16,25 @@ class OptimizerState:
     def state_dict(self) -> StateDict:
         """Returns this rank's slices of the optimizer's state, and the values that all ranks share."""
         engine = self._engine
-        state, count = engine.masters.optimizer_state(), engine.masters.update_count()
+        state, update_count = engine.masters.optimizer_state(), engine.masters.update_count()
         tensors = {f"optimizer-{kind}": engine.masters.pieces(vectors) for kind, vectors in state.items()}
         values = {
             "updates": engine.updates,
-            "optimizer": {"kinds": list(state), "count": count},
+            "optimizer": {"kinds": list(state), "count": update_count},
             "scalar_optimizer": {name: self._scalar_state(scalar) for name, scalar in self._scalars.items()},
             "loss_scaler": engine.scaler_state(),
         }
         return StateDict(tensors, values)
 
     def _scalar_state(self, scalar: nn.Parameter) -> dict[str, float]:
+        """Returns the optimizer's state for one scalar, as JSON numbers."""
         state = self._engine.scalar_optimizer.state.get(scalar, {})
         return {key: float(value) for key, value in state.items() if value is not None}
 
-    def load_state_dict(self, stored: StoredCheckpoint) -> None:
+    def load_state_dict(self, checkpoint: StoredCheckpoint) -> None:
         """Loads this rank's part from a checkpoint of any ZeRO stage and number of ranks."""
-        engine, manifest = self._engine, stored.manifest
-        readers = {kind: stored.reader(f"optimizer-{kind}") for kind in manifest["optimizer"]["kinds"]}
+        engine, manifest = self._engine, checkpoint.manifest
+        readers = {kind: checkpoint.reader(f"optimizer-{kind}") for kind in manifest["optimizer"]["kinds"]}
         engine.masters.load_optimizer_state(readers, manifest["optimizer"]["count"])
         engine.advance_schedule(manifest["updates"])
         engine.load_scaler_state(manifest["loss_scaler"])

@@ -75,6 +75,7 @@ class Engine:
         self.updates = 0
         """The number of updates applied so far, without skipped steps."""
         self._gradient_norm = math.inf
+        """The global norm in the current step. It is infinite until it has been measured."""
         self._trains_scalars = not rule.only_tower_lrs
         self.scalar_optimizer = rule.optimizer([{"params": scalars, "weight_decay": 0.0}])
         self._scheduler = rule.scheduler(self.scalar_optimizer)
@@ -94,28 +95,32 @@ class Engine:
         self.masters = MasterWeights(self.deepspeed.optimizer, settings.stage, parameters, comm)
         if settings.weights_dtype != torch.float32:
             # DeepSpeed makes its fp32 master weights from the rounded 16-bit ones, so restore the originals.
-            self.masters.fill(
-                self.masters.weights, lambda name, start, size: fp32_weights[name].view(-1)[start : start + size]
-            )
+            def read_original(name: str, start: int, size: int) -> Tensor:
+                return fp32_weights[name].view(-1)[start : start + size]
+
+            self.masters.fill(self.masters.weights, read_original)
         if isinstance(optimizer, Muon):
             shapes = {name: shape for group in groups for name, shape in group.matrices.items()}
             optimizer.bind(self.masters.matrices(shapes), comm)
         self.masters.optimizer.register_step_pre_hook(self._clip_before_update)
-        self._scaler = getattr(self.deepspeed.optimizer, "loss_scaler", None)
-        if self._scaler is not None:
-            self._scaler.raise_error_at_min_scale = False  # dsclip's health check stops the run instead, with advice
+        self._loss_scaler = getattr(self.deepspeed.optimizer, "loss_scaler", None)
+        if self._loss_scaler is not None:
+            # dsclip's health check stops the run instead, with advice.
+            self._loss_scaler.raise_error_at_min_scale = False
 
     def _initialize(self, towers: nn.Module, optimizer: torch.optim.Optimizer, micro_batch: int) -> Any:
         """Returns DeepSpeed's engine. Raises a `UserError` if DeepSpeed rejects the config."""
         if self.settings.weights_dtype == torch.float16 and not deepspeed().get_accelerator().is_fp16_supported():
             raise UserError('This device has no fp16. Use --ds_config cpu, or set "fp16.enabled" to false.')
-        config = self.settings.for_engine(micro_batch, sum(p.numel() for p in towers.parameters()))
+        parameter_count = sum(p.numel() for p in towers.parameters())
+        config = self.settings.for_engine(micro_batch, parameter_count)
         if self.settings.deterministic:
             use_deterministic_kernels()
         try:
             with stdout_silenced():
                 make_process_group()
-                return deepspeed().initialize(model=towers, optimizer=optimizer, config=config)[0]
+                engine, *_ = deepspeed().initialize(model=towers, optimizer=optimizer, config=config)
+                return engine
         except (AssertionError, ValueError) as error:
             without_link = str(error).split("For further information")[0]  # pydantic appends a link to its docs
             reason = " ".join(without_link.split())
@@ -142,6 +147,7 @@ class Engine:
         learning_rate = float(scheduled_group["lr"])
         for group in self.masters.optimizer.param_groups:
             group["lr"] = learning_rate * group["lr_factor"]
+            # Some schedulers, such as OneCycle, also vary the momentum.
             group.update({key: scheduled_group[key] for key in ("betas", "momentum") if key in scheduled_group})
         self._gradient_norm = math.inf  # stays so if DeepSpeed finds an overflow, and never calls the optimizer
         self.deepspeed.step()
@@ -179,7 +185,8 @@ class Engine:
         max_norm = self.settings.clipping
         gradients = [p.grad for p in parameters if p.grad is not None]
         norm = self._gradient_norm + _NORM_EPSILON
-        if gradients and 0 < max_norm < norm:
+        is_clipping_on = max_norm > 0
+        if gradients and is_clipping_on and norm > max_norm:
             torch._foreach_mul_(gradients, max_norm / norm)
 
     def advance_schedule(self, updates: int) -> None:
@@ -194,14 +201,14 @@ class Engine:
         """The factor by which fp16 multiplies the loss. It is 1 in other precisions."""
         if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             return autocast_scaler.get_scale()
-        return float(getattr(self._scaler, "cur_scale", 1.0))
+        return float(getattr(self._loss_scaler, "cur_scale", 1.0))
 
     def scaler_state(self) -> dict[str, Any]:
         """Returns the state of a dynamic loss scale, or an empty dict if the scale is fixed."""
         if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             return autocast_scaler.state_dict()
-        is_dynamic = getattr(self._scaler, "dynamic", False)
-        return {key: getattr(self._scaler, key) for key in _LOSS_SCALER_FIELDS} if is_dynamic else {}
+        is_dynamic = getattr(self._loss_scaler, "dynamic", False)
+        return {key: getattr(self._loss_scaler, key) for key in _LOSS_SCALER_FIELDS} if is_dynamic else {}
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         """Restores what `scaler_state` returned."""
@@ -210,4 +217,4 @@ class Engine:
         if autocast_scaler := self.deepspeed.torch_autocast_z0_gradscaler:
             autocast_scaler.load_state_dict(state)
         elif state:
-            vars(self._scaler).update(state)
+            vars(self._loss_scaler).update(state)

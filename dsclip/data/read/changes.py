@@ -1,4 +1,7 @@
-"""Detects data that has changed: between two starts by digests of its content, and in mid-run by files' times."""
+"""Detects data that has changed: between two starts by digests of its content, and in mid-run by files' times.
+
+A `Part` is a shard, a table or a folder of samples. Its `Survey` holds what was counted in it at the start.
+"""
 
 import hashlib
 import os
@@ -17,8 +20,10 @@ from dsclip.utils.seeds import derive_seed, digest
 
 WHOLE_FILE_BYTES = 2**20
 """`sampled_digest` reads all of a file up to this size."""
-BLOCKS, BLOCK_BYTES = 16, 4096
-END_BYTES = 2**14  # a tar archive may end in 10 KiB of zeros
+SAMPLED_BLOCKS, BLOCK_BYTES = 16, 4096
+"""Of a larger file, `sampled_digest` reads this many blocks of this size."""
+END_BYTES = 2**14
+"""How much of each end `digest_of_ends` reads. It exceeds the 10 KiB of zeros in which a tar archive may end."""
 SPOT_CHECKS = 64
 """How many samples have their files' digests recorded at the start."""
 READS_PER_SPOT_CHECK = 128
@@ -47,14 +52,17 @@ def sampled_digest(file: BinaryIO) -> int:
     size = os.fstat(file.fileno()).st_size
     if size <= WHOLE_FILE_BYTES:
         return digest(os.pread(file.fileno(), size, 0))
-    offsets = evenly_spaced(size - BLOCK_BYTES + 1, BLOCKS)
+    last_offset = size - BLOCK_BYTES
+    offsets = evenly_spaced(last_offset + 1, SAMPLED_BLOCKS)
     return digest(b"".join(os.pread(file.fileno(), BLOCK_BYTES, offset) for offset in offsets))
 
 
 def digest_of_ends(file: BinaryIO) -> int:
     """Returns a digest of a file's start and end. A shard is checked there anyway, so this costs no further seek."""
     size = os.fstat(file.fileno()).st_size
-    return digest(b"".join(os.pread(file.fileno(), END_BYTES, offset) for offset in (0, max(0, size - END_BYTES))))
+    head = os.pread(file.fileno(), END_BYTES, 0)
+    tail = os.pread(file.fileno(), END_BYTES, max(0, size - END_BYTES))
+    return digest(head + tail)
 
 
 def whole_digest(file: BinaryIO) -> int:
@@ -92,7 +100,7 @@ class LooseFiles(Part):
 
     def __init__(self, name: str, settings: ReadSettings) -> None:
         self.name, self.settings = name, settings
-        self._started = time.time()
+        self._start_time = time.time()
         self._read_count = 0
 
     def version(self) -> tuple[object, ...]:
@@ -117,21 +125,23 @@ class LooseFiles(Part):
             for path in filter(os.path.isfile, files):
                 with open(path, "rb") as file:
                     digests.append(sampled_digest(file))
-        return derive_seed(digests) if len(digests) == len(files) else None
+        if len(digests) < len(files):
+            return None
+        return derive_seed(digests)  # a hash of them all
 
     def _add_files_to_survey(self, survey: Survey, row_count: int) -> None:
         """Adds the sizes and times of the samples' files, and the spot checks' digests, to a survey."""
-        sizes, newest_change = [], 0.0
+        sizes, newest_ctime = [], 0.0
         for row in evenly_spaced(row_count, MAX_STAT_SAMPLES):
             for path in self._files(row):
                 with suppress(OSError):
                     status = os.stat(path)
                     sizes.append(status.st_size)
                     survey.modified = max(survey.modified, status.st_mtime)
-                    newest_change = max(newest_change, status.st_ctime)
+                    newest_ctime = max(newest_ctime, status.st_ctime)
         spot_checks = [(row, self._digest_of_files(row)) for row in evenly_spaced(row_count, SPOT_CHECKS)]
-        survey.content = derive_seed(survey.content, sizes, spot_checks)
-        survey.details |= {"spot_checks": spot_checks, "newest_change": newest_change}
+        survey.content = derive_seed(survey.content, sizes, spot_checks)  # one hash of all three
+        survey.details |= {"spot_checks": spot_checks, "newest_change": newest_ctime}
 
     def _read_checking_for_changes(self, row: int) -> Sample:
         """Reads a sample. Raises `UserError` if its files, or those of a spot check, have changed since the start."""
@@ -152,10 +162,10 @@ class LooseFiles(Part):
     def _require_unmodified(self, row: int) -> None:
         """Raises `UserError` if one of a row's files was written after the run started."""
         # The file server's clock may be ahead of ours.
-        start = max(self._started, self.survey_result.details["newest_change"])
+        start_time = max(self._start_time, self.survey_result.details["newest_change"])
         for path in self._files(row):
             with suppress(OSError):
                 status = os.stat(path)
                 # Both times must be new: a camera may set mtime in the future, and chmod updates ctime.
-                if min(status.st_mtime, status.st_ctime) > start:
+                if min(status.st_mtime, status.st_ctime) > start_time:
                     raise changed_error(path)

@@ -14,6 +14,7 @@ from dsclip.data.read.settings import ReadSettings
 SEPARATORS = "\t,;|"
 USUAL_ROW_FRACTION = 0.9
 """What holds for this fraction of a table's first rows is taken to hold for the table."""
+# A short word such as en_text, or an empty cell.
 _COLUMN_NAME = re.compile(r"[A-Za-z0-9_.-]{0,30}[A-Za-z0-9]|")
 
 
@@ -25,11 +26,14 @@ class Layout(NamedTuple):
     header: list[str] | None
 
 
+_EMPTY_FILE_LAYOUT = Layout(lines_before_rows=0, separator=",", header=[])
+
+
 class _HeaderScore(NamedTuple):
     """How much a line looks like the header. Higher is better."""
 
     recognised_columns: int
-    """How many of the image's and the caption's column it names."""
+    """How many of the two needed columns, the image and the caption, it names."""
     has_several_cells: bool
 
 
@@ -45,15 +49,16 @@ def find_image_layout(lines: list[str], settings: ReadSettings) -> Layout:
 
     def score(layout: Layout) -> _HeaderScore:
         header = layout.header or []
-        return _HeaderScore(columns.count_recognised(header, settings), sum(map(bool, header)) > 1)
+        filled_count = sum(map(bool, header))
+        return _HeaderScore(columns.count_recognised(header, settings), has_several_cells=filled_count > 1)
 
     layouts = [
         Layout(line_number, separator, split_cells(line, separator))
         for line_number, line in enumerate(lines, 1)
         for separator in SEPARATORS
     ]
-    best = max(layouts, key=score, default=Layout(0, ",", []))
-    if score(best).recognised_columns == 2:
+    best = max(layouts, key=score, default=_EMPTY_FILE_LAYOUT)
+    if score(best).recognised_columns == 2:  # both the image and the caption
         return best
     comma_last = sorted(SEPARATORS, key=lambda separator: separator == ",")  # captions are full of commas
     for lines_above, line in enumerate(lines):
@@ -81,7 +86,7 @@ def filled_width(cells: list[str]) -> int:
     return max((position + 1 for position, cell in enumerate(cells) if cell), default=0)
 
 
-def find_sentence_layout(lines: list[str], table: str, settings: ReadSettings) -> Layout:
+def find_sentence_layout(lines: list[str], table_name: str, settings: ReadSettings) -> Layout:
     """Returns the layout of a table of sentences. Its header is the first line that names both of the columns.
 
     If there is none, and the columns are given by their numbers, the table has no header.
@@ -89,6 +94,7 @@ def find_sentence_layout(lines: list[str], table: str, settings: ReadSettings) -
     wanted_names = [name for name in (settings.config.source_text, settings.config.caption) if name]
 
     def count_named(header: list[str]) -> int:
+        """Returns how many of the wanted columns a header names. translation.en may be in the column translation."""
         return sum(any(columns_named(header, form) for form in (name, name.split(".")[0])) for name in wanted_names)
 
     layouts = [
@@ -98,17 +104,21 @@ def find_sentence_layout(lines: list[str], table: str, settings: ReadSettings) -
         if line.strip()
     ]
     are_numbers = bool(wanted_names) and all(name.isdecimal() for name in wanted_names)
-    if are_numbers and not any(count_named(layout.header or []) == len(wanted_names) for layout in layouts[:4]):
-        return _layout_without_header([line for line in lines if line.strip()], list(map(int, wanted_names)), table)
+    first_line_layouts = layouts[: len(SEPARATORS)]
+    first_line_names_all = any(count_named(layout.header or []) == len(wanted_names) for layout in first_line_layouts)
+    if are_numbers and not first_line_names_all:
+        filled_lines = [line for line in lines if line.strip()]
+        return _layout_without_header(filled_lines, list(map(int, wanted_names)), table_name)
 
     def score(layout: Layout) -> tuple[int, int, int]:
+        """Prefers the header that names the most wanted columns, then the earliest, then the widest."""
         header = layout.header or []
         return count_named(header), -layout.lines_before_rows, len(header)
 
-    return max(layouts, key=score, default=Layout(0, ",", []))
+    return max(layouts, key=score, default=_EMPTY_FILE_LAYOUT)
 
 
-def _layout_without_header(lines: list[str], column_numbers: list[int], table: str) -> Layout:
+def _layout_without_header(lines: list[str], column_numbers: list[int], table_name: str) -> Layout:
     """Returns the layout with the one separator that gives the rows equally many cells. A tab always separates."""
 
     def is_usual(row_count: int) -> bool:
@@ -118,17 +128,22 @@ def _layout_without_header(lines: list[str], column_numbers: list[int], table: s
         widths = Counter(len(split_cells(line, separator)) for line in lines)
         return any(width > 1 and is_usual(row_count) for width, row_count in widths.items())
 
-    has_tabs = 2 * sum("\t" in line for line in lines) > len(lines)
-    is_one_column = max(column_numbers) == 1
+    most_lines_have_tabs = 2 * sum("\t" in line for line in lines) > len(lines)
+    reads_only_first_column = max(column_numbers) == 1
     separators = list(filter(gives_equal_rows, SEPARATORS))
-    if has_tabs or (is_one_column and (".txt" in table.lower()[-7:] or not separators)):
+    is_text_file = ".txt" in table_name.lower()[-len(".txt.gz") :]
+    has_one_sentence_per_line = reads_only_first_column and (is_text_file or not separators)
+    if most_lines_have_tabs or has_one_sentence_per_line:
         separators = ["\t"]  # without tabs, each whole line is then one sentence
     if len(separators) != 1:
-        raise NotData.about(table, "has no header row, and its separator is not clear. Add a header row")
+        raise NotData.about(table_name, "has no header row, and its separator is not clear. Add a header row")
 
     rows = [split_cells(line, separators[0]) for line in lines]
     has_only_names = [all(map(_COLUMN_NAME.fullmatch, cells)) for cells in rows]
-    if len(rows) > 1 and has_only_names[0] and is_usual(has_only_names.count(False) + 1):
+    # A header is a first row of bare names above rows of sentences.
+    rows_that_fit_a_header = 1 + has_only_names.count(False)
+    if len(rows) > 1 and has_only_names[0] and is_usual(rows_that_fit_a_header):
         listed_names = ", ".join(map(repr, rows[0]))
-        raise NotData.about(table, f"seems to have a header, {listed_names}. Give its columns by name, not by number")
-    return Layout(0, separators[0], header=None)
+        fault = f"seems to have a header, {listed_names}. Give its columns by name, not by number"
+        raise NotData.about(table_name, fault)
+    return Layout(lines_before_rows=0, separator=separators[0], header=None)

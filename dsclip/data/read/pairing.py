@@ -1,4 +1,8 @@
-"""Pairs images with their caption files by name. Folders and tar archives follow the same rules."""
+"""Pairs images with their caption files by name. Folders and tar archives follow the same rules.
+
+A file ends up in a sample, or as a stray, which is left out and reported, or as a companion, such as a README, which
+is only counted. Files are given by their positions in the list of paths.
+"""
 
 import posixpath
 import re
@@ -57,12 +61,12 @@ def extension(path: str) -> str:
 
 @dataclass
 class Pairing:
-    """How a list of files divides into samples, strays and companions. A file is given by its position in the list."""
+    """How a list of files divides into samples, strays and companions."""
 
     samples: list[dict[str, int]] = field(default_factory=list)
-    """For each sample, its files by their roles."""
+    """For each sample, the positions of its files, by their roles."""
     strays: dict[int, str] = field(default_factory=dict)
-    """The files that are left out, each with the reason."""
+    """Why each file is left out, by its position."""
     companions: int = 0
     """The number of files that are harmless to skip, such as a README or an image's mask."""
 
@@ -75,61 +79,66 @@ class Pairing:
 
 
 def _group_by_stem(paths: Sequence[str]) -> dict[tuple[str, int], dict[str, int]]:
-    """Groups the files by their paths without extension, and returns each group's files by their extensions.
+    """Groups the files that differ only in their extensions. A group gives each file's position by its extension.
 
-    A group's key is its stem and its occurrence: a name that comes again, as in joined archives, begins another group.
+    Joined archives may hold one name several times. The second a.jpg then goes with the second a.txt, so a group's key
+    is (the path without its extension, how many times that name has come before).
     """
     groups: dict[tuple[str, int], dict[str, int]] = defaultdict(dict)
-    occurrences: Counter[tuple[str, str]] = Counter()
+    times_seen: Counter[tuple[str, str]] = Counter()
     for position, path in enumerate(paths):
         stem, suffix = posixpath.splitext(path)[0], extension(path)
-        groups[stem, occurrences[stem, suffix]][suffix] = position
-        occurrences[stem, suffix] += 1
+        repeat_number = times_seen[stem, suffix]
+        times_seen[stem, suffix] += 1
+        group = groups[stem, repeat_number]
+        group[suffix] = position
     return groups
 
 
 def _caption_files(group: dict[str, int], settings: ReadSettings) -> dict[str, int]:
-    """Returns the group's files that hold captions or labels under these settings, by their roles."""
+    """Returns the positions of the group's files that hold captions or labels under these settings, by their roles."""
     if settings.labelled:
         role = "json" if settings.label_field else "cls"
         return {role: group[role]} if role in group and not settings.folder_level else {}
     text_extensions = [suffix for suffix in TEXT_EXTENSIONS if suffix in group]
     if settings.config.caption in text_extensions:
         text_extensions = [str(settings.config.caption)]
-    roles = {"txt": group[text_extensions[0]]} if text_extensions else {}
+    position_by_role = {"txt": group[text_extensions[0]]} if text_extensions else {}
     if "json" in group:
-        roles["json"] = group["json"]
-    return roles
+        position_by_role["json"] = group["json"]
+    return position_by_role
 
 
 def pair_files(paths: Sequence[str], settings: ReadSettings) -> Pairing:
     """Pairs each image a.jpg with a.txt, a.caption or a.json; failing that with A.TXT; failing that with a.jpg.txt."""
     groups, pairing = _group_by_stem(paths), Pairing()
     groups_without_image = {
-        (stem.lower(), occurrence): group
-        for (stem, occurrence), group in groups.items()
+        (stem.lower(), repeat_number): group
+        for (stem, repeat_number), group in groups.items()
         if group.keys().isdisjoint(IMAGE_EXTENSIONS)
     }
-    reasons: dict[int, str] = {}
-    used_files: set[int] = set()
-    for (stem, occurrence), group in groups.items():
-        other_case_group = groups_without_image.get((stem.lower(), occurrence), {})
-        for image_number, suffix in enumerate(suffix for suffix in IMAGE_EXTENSIONS if suffix in group):
-            full_name_group = groups_without_image.get((f"{stem}.{suffix}".lower(), occurrence), {})
+    reason_by_position: dict[int, str] = {}
+    used_positions: set[int] = set()
+    for (stem, repeat_number), group in groups.items():
+        other_case_group = groups_without_image.get((stem.lower(), repeat_number), {})
+        image_suffixes = [suffix for suffix in IMAGE_EXTENSIONS if suffix in group]
+        for suffix in image_suffixes:
+            full_name_group = groups_without_image.get((f"{stem}.{suffix}".lower(), repeat_number), {})
             candidates = (_caption_files(files, settings) for files in (group, other_case_group, full_name_group))
-            # The first caption files that no other image has taken.
-            roles = next((files for files in candidates if files and used_files.isdisjoint(files.values())), None)
-            if roles or settings.captions_optional:
-                pairing.samples.append({"image": group[suffix]} | (roles or {}))
-                used_files.update(pairing.samples[-1].values())
-            elif image_number and not used_files.isdisjoint(group.values()):
-                reasons[group[suffix]] = "another image has the same name, and takes the caption"
+            unused_candidates = (files for files in candidates if files and used_positions.isdisjoint(files.values()))
+            caption_files: dict[str, int] = next(unused_candidates, {})
+            if caption_files or settings.captions_optional:
+                sample_files = {"image": group[suffix]} | caption_files
+                pairing.samples.append(sample_files)
+                used_positions.update(sample_files.values())
+            elif suffix != image_suffixes[0] and not used_positions.isdisjoint(group.values()):
+                reason_by_position[group[suffix]] = "another image has the same name, and takes the caption"
     for group in groups.values():
-        has_sample = not used_files.isdisjoint(group.values())
+        has_sample = not used_positions.isdisjoint(group.values())
         for suffix, position in group.items():
-            if position in used_files:
+            if position in used_positions:
                 continue
-            reason = reasons.get(position) or _why_stray(suffix, group, has_sample, settings)
+            reason = reason_by_position.get(position) or _why_stray(suffix, group, has_sample, settings)
             if reason and not is_companion(paths[position]):
                 pairing.strays[position] = reason
             else:
@@ -142,10 +151,9 @@ def _why_stray(suffix: str, group: dict[str, int], has_sample: bool, settings: R
     if suffix in IMAGE_EXTENSIONS:
         return NO_LABEL if settings.labelled else NO_CAPTION
     if has_sample:
-        is_second_caption = suffix in TEXT_EXTENSIONS and not settings.labelled
-        return (
-            f"the image has another caption file; --data.caption {suffix} reads this one" if is_second_caption else None
-        )
+        if suffix in TEXT_EXTENSIONS and not settings.labelled:
+            return f"the image has another caption file; --data.caption {suffix} reads this one"
+        return None
     caption_extensions = (*TEXT_EXTENSIONS, "json", "cls")
     if suffix in caption_extensions:
         return "it is no table, and no image that dsclip can decode has its name"

@@ -35,12 +35,16 @@ class Parquet:
         whole_rows = self._read_cells(range(len(self._column_names)), batch_rows=8)
         examples = [list(cells.values()) for cells in itertools.islice(whole_rows, EXAMPLE_ROWS)]
         self._columns = columns.choose(self._column_names, examples, name, settings)
-        images = [cells[self._columns.image] for cells in examples]
-        only_paths = any(isinstance(image, dict) and image.get("path") and not image.get("bytes") for image in images)
-        has_bytes = "binary" in str(self._file.schema_arrow.field(self._columns.image).type)
-        self.holds_images = has_bytes and not only_paths
+        images = [cells[self._columns.image_column] for cells in examples]
+        # The datasets library stores an image as {bytes, path}, and may leave the bytes empty.
+        has_bare_paths = any(
+            image.get("path") and not image.get("bytes") for image in images if isinstance(image, dict)
+        )
+        has_binary_type = "binary" in str(self._file.schema_arrow.field(self._columns.image_column).type)
+        self.holds_images = has_binary_type and not has_bare_paths
         """Whether the images are in the file, and not beside it."""
         self.options = self._columns.options or {}
+        """The options, such as ::caption=title, that name the columns which are read."""
         self._first_images = [image.get("bytes") if isinstance(image, dict) else image for image in images]
         self._labelled = settings.labelled
 
@@ -52,19 +56,19 @@ class Parquet:
         names = {position: self._column_names[position] for position in positions}
         try:
             for batch in self._file.iter_batches(batch_rows, columns=list(names.values()), use_threads=False):
-                cells = [_as_python(batch[name]) for name in names.values()]
-                for row in zip(*cells, strict=True):
-                    yield dict(zip(names, row, strict=True))
+                batch_columns = [_as_python(batch[name]) for name in names.values()]
+                for cells in zip(*batch_columns, strict=True):
+                    yield dict(zip(names.keys(), cells, strict=True))
         except (ValueError, OverflowError, OSError) as error:
             raise self._damaged_error(error) from error
 
     def repeats_images(self) -> bool:
         """Returns whether an image may fill several rows, going by the first images' bytes and by all images' paths."""
-        column = self._column_names[self._columns.image]
+        column_name = self._column_names[self._columns.image_column]
         images_and_paths = list(filter(None, self._first_images))
-        if "path" in str(self._file.schema_arrow.field(column).type):
-            paths = self._file.read([f"{column}.path"]).column(0).to_pylist()
-            images_and_paths += filter(None, (cell and cell["path"] for cell in paths))
+        if "path" in str(self._file.schema_arrow.field(column_name).type):
+            path_cells = self._file.read([f"{column_name}.path"]).column(0).to_pylist()
+            images_and_paths += [cell["path"] for cell in path_cells if cell and cell["path"]]
         return len(set(images_and_paths)) < len(images_and_paths)
 
     def class_names(self) -> list[str]:
@@ -77,16 +81,16 @@ class Parquet:
     def rows(self) -> Iterator[Row]:
         """Yields every row, whole."""
         for number, cells in enumerate(self._read_cells(self._columns.used_positions(), batch_rows=64), 1):
-            yield self._columns.row(f"row {number}", cells)
+            yield self._columns.parse_row(f"row {number}", cells)
 
     def rows_without_images(self) -> Iterator[Row]:
         """Returns every row's split and label, and whether it is left out, without reading gigabytes of images."""
         table_columns = self._columns
-        label_positions = table_columns.captions if self._labelled else []
+        label_positions = table_columns.caption_columns if self._labelled else []
         positions = sorted({*table_columns.selection_positions(), *label_positions})
         if not positions:
-            return itertools.repeat(Row(""), self._file.metadata.num_rows)
-        make_row = table_columns.row if label_positions else table_columns.selection_row
+            return itertools.repeat(Row(location=""), self._file.metadata.num_rows)
+        make_row = table_columns.parse_row if label_positions else table_columns.parse_selection
         empty_cells = dict.fromkeys(table_columns.used_positions())
         numbered_cells = enumerate(self._read_cells(positions, batch_rows=4096), 1)
         return (make_row(f"row {number}", empty_cells | cells) for number, cells in numbered_cells)

@@ -1,4 +1,7 @@
-"""Samples that a program hands to `dsclip.fit`: a sequence of pairs or of rows, or a data set of `datasets`."""
+"""Samples that a program hands to `dsclip.fit`: a sequence of pairs or of rows, or a data set of `datasets`.
+
+A `datasets.Dataset` is recognised by its attribute `features`, so that the library need not be installed.
+"""
 
 import io
 import numbers
@@ -11,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from dsclip.data import arrays, images
-from dsclip.data.part import Part, Survey
+from dsclip.data.part import NO_SPLIT, Part, Survey
 from dsclip.data.read import changes, columns, splits
 from dsclip.data.read.settings import ReadSettings
 from dsclip.data.read.split_columns import SplitCheck
@@ -56,12 +59,12 @@ class PythonData(str):
         dsclip reads each sample under a fixed seed, so a random transform would make each epoch repeat the first.
         """
         for row in changes.evenly_spaced(len(self.rows), RANDOMNESS_PROBE_SAMPLES):
-            versions = []
+            readings = []
             for seed in (row, row + 1):
                 with seeded_host_generators(seed):
-                    versions.append(_comparable(self.rows[row]))
+                    readings.append(_comparable(self.rows[row]))
             require(
-                versions[0] == versions[1],
+                readings[0] == readings[1],
                 f"Sample {row} of train= changes from one reading to the next, as under a random transform. dsclip "
                 "reads each sample under one seed, so every epoch would repeat the first.\n"
                 "Return the plain image, and give the transform to dsclip.fit as augment=. For a random caption, "
@@ -92,18 +95,19 @@ def _has_transform(rows: Any) -> bool:
 def _split_key(split: str, keys: list[Any]) -> Any:
     """Returns the one key of a `DatasetDict` that names the split for train= or val=. Raises `UserError` otherwise."""
     names = {key: str(key) for key in keys}
-    ambiguous = splits.ambiguous_files(names.values(), set()) if len(keys) > 1 else []
+    ambiguous_names = splits.ambiguous_files(names.values(), stated_splits=set()) if len(keys) > 1 else []
     preferred_splits = splits.HELD_OUT if split == "val" else ["train"]
-    for wanted in preferred_splits:
-        exact = [key for key, name in names.items() if splits.from_word(name) == wanted]
-        matches = exact or [key for key, name in names.items() if splits.from_file_name(name) == wanted]
-        if len(matches) == 1 and names[matches[0]] not in ambiguous:
+    for wanted_split in preferred_splits:
+        exact_matches = [key for key, name in names.items() if splits.from_word(name) == wanted_split]
+        matches = exact_matches or [key for key, name in names.items() if splits.from_file_name(name) == wanted_split]
+        if len(matches) == 1 and names[matches[0]] not in ambiguous_names:
             return matches[0]
         if matches:
             break
-    is_only_key = len(keys) == 1 and (split == "val" or not splits.suggests_held_out(names[keys[0]]))
+    # A lone key of any name serves, except that held-out data is not trained on.
+    only_key_serves = len(keys) == 1 and (split == "val" or not splits.suggests_held_out(names[keys[0]]))
     require(
-        is_only_key,
+        only_key_serves,
         f"The data for {split}= has the keys {', '.join(list(names.values())[:10])}, and no one split for it among "
         f"them. Give the split that you mean, as in {split}=data[KEY].",
     )
@@ -111,14 +115,12 @@ def _split_key(split: str, keys: list[Any]) -> Any:
 
 
 def _without_image_decoding(rows: Any) -> Any:
-    """Returns a `datasets.Dataset` that gives rows whose images are still encoded, so that only the loader decodes
-    them.
-    """
+    """Returns a `datasets.Dataset` whose rows hold their images still encoded, so that only dsclip decodes them."""
     if rows.format["type"] not in (None, "numpy", "torch"):  # the others give tables
         rows = rows.with_format(None, columns=rows.format["columns"])
     for name, feature in rows.features.items():
         if type(feature).__name__ == "Image":
-            path_column = rows.data.column(name).flatten()[1]  # an image is stored as (bytes, path)
+            _bytes_column, path_column = rows.data.column(name).flatten()[:2]
             paths = path_column.drop_null()[:PROBED_PATHS].to_pylist()
             if not any("://" in path for path in paths):  # only the library can open zip://a.jpg::photos.zip
                 rows = rows.cast_column(name, type(feature)(decode=False))
@@ -171,18 +173,18 @@ def _as_example(cell: Any) -> Any:
 
 
 class PythonRows(Part):
-    """The part that reads a program's samples as the rows of a table."""
+    """Reads a program's samples as the rows of a table. Like a shard or a folder, it is one `Part` of a data set."""
 
     kind = "python"
 
     def __init__(self, data: PythonData, settings: ReadSettings) -> None:
         self.name, self.settings, self._rows = str(data), settings, data.rows
-        first_row = self._row(0)
+        first_row = self._fetch_row(0)
         is_pair = isinstance(first_row, tuple | list) and len(first_row) == 2
         require(is_pair or isinstance(first_row, Mapping), f"A sample of {data} must be (image, caption), or a dict.")
         if not is_pair:
             self._column_names = list(first_row)
-        elif settings.labelled or isinstance(_to_python(first_row[1]), numbers.Integral):
+        elif settings.labelled or isinstance(_to_python(first_row[1]), numbers.Integral):  # (image, class number)
             self._column_names = ["image", settings.label_field or "label"]
         else:
             self._column_names = ["image", "caption"]
@@ -190,16 +192,18 @@ class PythonRows(Part):
         examples = [list(map(_as_example, self._cells(row))) for row in range(min(len(self._rows), EXAMPLE_ROWS))]
         self._columns = columns.choose(self._column_names, examples, self.name, settings)
 
-    def _row(self, row: int) -> Any:
+    def _fetch_row(self, row: int) -> Any:
         with seeded_host_generators(row):  # so that a random transform gives the same sample each time
             return self._rows[row]
 
     def _cells(self, row: int) -> list[Any]:
         """Returns a row's cells in the order of the columns."""
-        cells = self._row(row)
-        return list(map(_to_python, map(cells.get, self._column_names) if isinstance(cells, Mapping) else cells))
+        cells = self._fetch_row(row)
+        if isinstance(cells, Mapping):
+            cells = map(cells.get, self._column_names)
+        return list(map(_to_python, cells))
 
-    def _column(self, position: int) -> Iterable[Any]:
+    def _column_cells(self, position: int) -> Iterable[Any]:
         """Returns one column's cells, without reading whole rows where the data set allows that."""
         if hasattr(self._rows, "features") and not _has_transform(self._rows):
             return map(_to_python, self._rows[self._column_names[position]])
@@ -207,36 +211,37 @@ class PythonRows(Part):
 
     def survey(self) -> Survey:
         count, table_columns = len(self._rows), self._columns
-        self.survey_result = survey = Survey({"": count}, options=table_columns.options or {})
+        self.survey_result = survey = Survey({NO_SPLIT: count}, options=table_columns.options or {})
         checksums = [self._checksum(row) for row in changes.evenly_spaced(count, changes.SPOT_CHECKS)]
-        survey.content = derive_seed(checksums)
-        check = SplitCheck(self.name)
-        for name, position in table_columns.split.candidates.items():
-            for cell in self._column(position):
-                check.add({name: cell})
-        check.finish()
-        if (split_position := table_columns.split.position) is not None:
-            self.resplit(
-                [table_columns.split.split_of({split_position: cell}) for cell in self._column(split_position)]
-            )
+        survey.content = derive_seed(checksums)  # a hash of them all
+        split_column, split_check = table_columns.split_column, SplitCheck(self.name)
+        for name, position in split_column.candidates.items():
+            for cell in self._column_cells(position):
+                split_check.add({name: cell})
+        split_check.finish()
+        if split_column.position is not None:
+            split_cells = self._column_cells(split_column.position)
+            self.resplit([split_column.split_of({split_column.position: cell}) for cell in split_cells])
         if self.settings.labelled:
-            survey.labels = sorted(
-                {str(label).strip() for label in self._column(table_columns.captions[0])} - {"None", ""}
-            )
-            feature = getattr(self._rows, "features", {}).get(self._column_names[table_columns.captions[0]])
+            label_column = table_columns.caption_columns[0]
+            labels = {str(label).strip() for label in self._column_cells(label_column)}
+            survey.labels = sorted(labels - {"None", ""})  # those two come from empty cells
+            # The datasets library has the classes' names in the column's feature, and torchvision in `classes`.
+            feature = getattr(self._rows, "features", {}).get(self._column_names[label_column])
             survey.details["class_names"] = list(getattr(feature, "names", None) or getattr(self._rows, "classes", []))
         return survey
 
     def _checksum(self, row: int) -> int | None:
+        """Returns the checksum of a row's sample, or None if it is a bad sample."""
         with suppress(BadSample):
             return self._sample(row).checksum()
         return None
 
     def _sample(self, row: int) -> Sample:
-        parsed = self._columns.row("", self._cells(row))
-        if parsed.fault or (parsed.left_out and not parsed.captions):
-            raise BadSample(parsed.fault or parsed.left_out)
-        return Sample(_image_bytes(parsed.image), list(parsed.captions), negatives=parsed.negatives)
+        parsed_row = self._columns.parse_row(location="", cells=self._cells(row))
+        if parsed_row.fault or (parsed_row.left_out and not parsed_row.captions):
+            raise BadSample(parsed_row.fault or parsed_row.left_out)
+        return Sample(_image_bytes(parsed_row.image), list(parsed_row.captions), negatives=parsed_row.negatives)
 
     def key(self, index: int) -> str:
         return f"sample {self._row_of(index)}"

@@ -1,4 +1,7 @@
-"""Fetches what is not on a local disk: URLs through fsspec, and the output of pipe: commands."""
+"""Fetches what is not on a local disk: URLs through fsspec, and the output of pipe: commands.
+
+A URL or a command may hold a credential, so messages show only its `public_name`, in which that is hidden.
+"""
 
 import email.utils
 import errno
@@ -21,7 +24,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from dsclip.data.read.cache import DISK_FULL
+from dsclip.data.read.cache import DISK_FULL_ERRNOS
 from dsclip.errors import UserError, first_line, import_extra
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE, public_name, without_secrets
@@ -46,9 +49,10 @@ def host_of(source: str) -> str:
     """Returns where a source is: "local", "pipe", or its URL's scheme and host without any credential."""
     if source.startswith(PIPE):
         return "pipe"
-    scheme, is_url, rest = source.partition("://")
-    host = rest.split("/")[0].rpartition("@")[2]
-    return f"{scheme}://{host}" if is_url else "local"
+    scheme, separator, rest = source.partition("://")
+    user_and_host = rest.split("/")[0]
+    host = user_and_host.rpartition("@")[2]
+    return f"{scheme}://{host}" if separator else "local"
 
 
 def _is_http(url: str) -> bool:
@@ -82,10 +86,11 @@ def _public_cause(error: BaseException, source: str) -> str:
 
     It is redacted before it is shortened, since half of a secret would not be recognised.
     """
-    return first_line(Exception(without_secrets(str(error) or type(error).__name__, [source])))
+    message = str(error) or type(error).__name__
+    return first_line(Exception(without_secrets(message, [source])))
 
 
-def _requested_pause(error: BaseException) -> float:
+def _requested_pause_seconds(error: BaseException) -> float:
     """Returns the seconds that a server's Retry-After header asks for, which it gives as a number or as a date."""
     header = (getattr(error, "headers", None) or {}).get("Retry-After", "").strip()
     if header.isdecimal():
@@ -95,7 +100,7 @@ def _requested_pause(error: BaseException) -> float:
 
 
 def _http_status(error: BaseException) -> int:
-    """Returns the HTTP status behind an error of aiohttp or s3fs, or 0."""
+    """Returns the HTTP status behind an error of aiohttp or s3fs, or 0 if it has none."""
     response = getattr(error.__cause__ or error, "response", None)
     s3_status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if isinstance(response, dict) else 0
     return getattr(error, "status", s3_status)
@@ -111,16 +116,16 @@ def _with_retries(source: str, action: Callable[[], Result], waiting_since: floa
     No library's error is chained to ours, since a traceback would show the URL in it.
     """
     name = public_name(source)
-    started = time.monotonic() if waiting_since is None else waiting_since
+    start_time = time.monotonic() if waiting_since is None else waiting_since
     is_outage = waiting_since is not None
-    pause = FIRST_PAUSE
+    pause_seconds = FIRST_PAUSE
     for attempt in itertools.count(1):
         try:
             return action()
         except UserError:
             raise
         except Exception as error:  # each file system has failures of its own kinds
-            if getattr(error, "errno", None) in DISK_FULL:
+            if getattr(error, "errno", None) in DISK_FULL_ERRNOS:
                 raise
             # fsspec reports any failed HTTP request as a missing file, with the real cause behind it.
             cause = error.__cause__ if _is_http(source) and error.__cause__ else error
@@ -128,16 +133,19 @@ def _with_retries(source: str, action: Callable[[], Result], waiting_since: floa
             if isinstance(cause, FileNotFoundError | PermissionError) or status in _DENIED_STATUSES:
                 raise NotFound(f"{name} is missing, or access to it is denied.") from None
             is_outage |= status in _OVERLOADED_STATUSES
-            waited = time.monotonic() - started
-            if attempt >= ATTEMPTS and not (is_outage and waited < MAX_OUTAGE_SECONDS):
-                failure = f"{name} could not be read in {attempt} attempts over {waited:.0f} s"
+            waited_seconds = time.monotonic() - start_time
+            seconds_left = MAX_OUTAGE_SECONDS - waited_seconds
+            waits_out_outage = is_outage and seconds_left > 0
+            if attempt >= ATTEMPTS and not waits_out_outage:
+                failure = f"{name} could not be read in {attempt} attempts over {waited_seconds:.0f} s"
                 raise UserError(f"{failure}: {_public_cause(cause, source)}") from None
             if attempt == ATTEMPTS:
-                notice(
-                    f"Waiting up to {MAX_OUTAGE_SECONDS / 60:.0f} minutes for {name}: {_public_cause(cause, source)}"
-                )
-            time.sleep(max(pause, min(_requested_pause(cause), MAX_OUTAGE_SECONDS - waited)))
-            pause = min(2 * pause, LONGEST_PAUSE)
+                max_minutes = MAX_OUTAGE_SECONDS / 60
+                notice(f"Waiting up to {max_minutes:.0f} minutes for {name}: {_public_cause(cause, source)}")
+            # The server may ask for a longer pause, which is granted as far as the time left allows.
+            granted_seconds = min(_requested_pause_seconds(cause), seconds_left)
+            time.sleep(max(pause_seconds, granted_seconds))
+            pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE)
     raise AssertionError("The loop ends by a return or an error.")
 
 
@@ -161,29 +169,28 @@ def expand_glob(pattern: str, timeout: float) -> list[str]:
     """Returns the URLs that a glob matches. fsspec's own glob would silently skip a folder that it fails to list."""
     filesystem = _filesystem(pattern, timeout)
     components = filesystem._strip_protocol(_quote_url(pattern)).split("/")
-    first_wildcard = next(depth for depth, component in enumerate(components) if glob.has_magic(component))  # type: ignore[attr-defined]
+    has_wildcard = glob.has_magic  # type: ignore[attr-defined]
+    fixed_depth = next(depth for depth, component in enumerate(components) if has_wildcard(component))
 
     def walk(folder: str) -> Iterator[str]:
-        entries = _with_retries(
-            filesystem.unstrip_protocol(folder), partial(filesystem.ls, folder, detail=True, refresh=True)
-        )
-        for entry in entries:
+        """Yields the files in a folder, and in those of its subfolders that may hold a match."""
+        list_folder = partial(filesystem.ls, folder, detail=True, refresh=True)
+        for entry in _with_retries(filesystem.unstrip_protocol(folder), list_folder):
             name = entry["name"].rstrip("/")
             depth = name.count("/") + 1
             pattern_prefix = "/".join(components[:depth])
             if entry["type"] != "directory":
                 yield name
             elif name.startswith(f"{folder}/"):
-                may_hold_matches = "**" in pattern_prefix or (
-                    depth < len(components) and is_match(pattern_prefix, name)
-                )
-                if may_hold_matches:
+                matches_any_depth = "**" in pattern_prefix
+                pattern_goes_deeper = depth < len(components)
+                if matches_any_depth or (pattern_goes_deeper and is_match(pattern_prefix, name)):
                     yield from walk(name)
 
     def is_match(glob_pattern: str, name: str) -> bool:
         return bool(re.match(fsspec.utils.glob_translate(glob_pattern), name))
 
-    names = walk("/".join(components[:first_wildcard]))
+    names = walk("/".join(components[:fixed_depth]))
     return sorted({filesystem.unstrip_protocol(name) for name in names if is_match("/".join(components), name)})
 
 
@@ -200,10 +207,7 @@ def download(source: str, target: Path, timeout: float, waiting_since: float | N
 
 
 def _run_command(command: str, target: Path, timeout: float) -> None:
-    """Runs a shell command with its output going to `target`.
-
-    Raises if it fails, or is silent for `timeout` seconds.
-    """
+    """Writes a shell command's output to `target`. Raises if the command fails, or is silent for `timeout` seconds."""
     with (
         tempfile.TemporaryFile() as stderr,
         target.open("wb") as output,
@@ -217,16 +221,16 @@ def _run_command(command: str, target: Path, timeout: float) -> None:
         try:
             while selector.select(timeout) and (block := os.read(process.stdout.fileno(), _PIPE_BLOCK_BYTES)):
                 output.write(block)
-            status = process.wait(min(timeout, _EXIT_WAIT_SECONDS))
+            exit_status = process.wait(min(timeout, _EXIT_WAIT_SECONDS))
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"it sent nothing for {timeout:g} s") from None
         finally:
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
-        if status:
+        if exit_status:
             stderr.seek(0)
             cause = _known_cause(stderr.read(_STDERR_BYTES).decode(errors="replace"))
-            raise OSError(f"it exited with {status}{cause}. Run it yourself to see all that it says.")
+            raise OSError(f"it exited with {exit_status}{cause}. Run it yourself to see all that it says.")
 
 
 def _known_cause(stderr: str) -> str:

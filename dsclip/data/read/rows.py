@@ -1,4 +1,7 @@
-"""Reads the rows of a table that is text: CSV and its like, JSON or JSON Lines."""
+"""Reads the rows of a table that is text: CSV and its like, JSON or JSON Lines.
+
+A row's location, such as "line 12", tells the user where to find it.
+"""
 
 import gzip
 import itertools
@@ -13,9 +16,9 @@ from typing import Any, BinaryIO, TextIO
 
 from dsclip.data.part import NotData
 from dsclip.data.read import columns, delimited
-from dsclip.data.read.cells import plain_name
+from dsclip.data.read.cells import normalised_name
 from dsclip.data.read.row import Columns, Row, is_image_name
-from dsclip.data.read.settings import ReadSettings
+from dsclip.data.read.settings import NO_SPLIT_COLUMN, ReadSettings
 from dsclip.data.sample import decode_stream, undecodable_reason
 from dsclip.errors import UserError
 
@@ -27,75 +30,88 @@ MAX_FIELDS = 1000
 _SNIFFED_CHARACTERS = 100
 
 
-def table_ending(name: str) -> str:
+def table_ending(table_name: str) -> str:
     """Returns which of `TABLE_ENDINGS` a file has, before any .gz, or the empty string."""
-    ending = posixpath.splitext(name.lower().removesuffix(".gz"))[1]
+    ending = posixpath.splitext(table_name.lower().removesuffix(".gz"))[1]
     return ending if ending in TABLE_ENDINGS else ""
 
 
-def open_file(name: str) -> BinaryIO:
+def open_file(table_name: str) -> BinaryIO:
     """Opens a table for reading bytes. Raises a short `UserError` if that fails."""
     try:
-        return open(name, "rb")
+        return open(table_name, "rb")
     except OSError as error:
-        raise UserError(f"{name} cannot be read: {error.strerror}") from error
+        raise UserError(f"{table_name} cannot be read: {error.strerror}") from error
 
 
-def text_rows(name: str, settings: ReadSettings, scratch: Path | None = None) -> Iterator[Row]:
-    """Yields the rows of any table but Parquet. The text is first decoded into a temporary file in `scratch`."""
-    encoding, extension = settings.config.encoding, table_ending(name)
-    not_text_error = NotData(f"In {name}, {undecodable_reason(encoding)}.", reason=undecodable_reason(encoding))
+def text_rows(table_name: str, settings: ReadSettings, scratch_folder: Path | None = None) -> Iterator[Row]:
+    """Yields the rows of any table but Parquet.
+
+    The text is first decoded into a temporary file in `scratch_folder`, or by default in the system's folder for those.
+    """
+    encoding, extension = settings.config.encoding, table_ending(table_name)
+    not_text_error = NotData(f"In {table_name}, {undecodable_reason(encoding)}.", reason=undecodable_reason(encoding))
     with (
-        open_file(name) as raw,
-        tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="", dir=scratch) as text,
+        open_file(table_name) as raw,
+        tempfile.TemporaryFile(
+            "w+", encoding="utf-8", errors="surrogateescape", newline="", dir=scratch_folder
+        ) as text,
     ):
-        file = gzip.GzipFile(fileobj=raw) if name.lower().endswith(".gz") else raw
+        file = gzip.GzipFile(fileobj=raw) if table_name.lower().endswith(".gz") else raw
         try:
-            text.writelines(decode_stream(iter(lambda: file.read(_BLOCK_BYTES), b""), encoding))
+            blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
+            text.writelines(decode_stream(blocks, encoding))
         except UnicodeError:
             raise not_text_error from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"{name} is cut off, or is not a gzip file: {error}") from None
+            raise UserError(f"{table_name} is cut off, or is not a gzip file: {error}") from None
         text.seek(0)
-        start = text.read(_SNIFFED_CHARACTERS)
-        if not start:
-            raise NotData.about(name, "is empty")
-        if start.count("\0") > len(start) / 10:  # UTF-16 without a byte-order mark is full of zeros
+        first_characters = text.read(_SNIFFED_CHARACTERS)
+        if not first_characters:
+            raise NotData.about(table_name, "is empty")
+        # UTF-16 without a byte-order mark is full of zeros.
+        if first_characters.count("\0") > len(first_characters) / 10:
             raise not_text_error
         text.seek(0)
-        if extension == ".json" or (extension in _JSON_LINES_ENDINGS and start.lstrip().startswith("[")):
-            yield from _object_rows(_json_objects(text, name), name, settings)
+        is_misnamed_json = extension in _JSON_LINES_ENDINGS and first_characters.lstrip().startswith("[")
+        if extension == ".json" or is_misnamed_json:
+            yield from _object_rows(_json_objects(text, table_name), table_name, settings)
         elif extension in _JSON_LINES_ENDINGS:
-            yield from _object_rows(_json_lines(text), name, settings)
+            yield from _object_rows(_json_lines(text), table_name, settings)
         else:
-            yield from delimited.read_rows(text, name, settings)
+            yield from delimited.read_rows(text, table_name, settings)
 
 
-def _object_rows(objects: Iterable[tuple[str, Any]], name: str, settings: ReadSettings) -> Iterator[Row]:
+def _object_rows(objects: Iterable[tuple[str, Any]], table_name: str, settings: ReadSettings) -> Iterator[Row]:
     """Yields a row for each pair of a location and a JSON object. The objects' fields are the columns."""
     objects = iter(objects)
     first_objects = list(itertools.islice(objects, columns.EXAMPLE_ROWS))
     examples = [fields for _, fields in first_objects if isinstance(fields, dict)]
     names = dict.fromkeys(key for fields in examples for key in fields)
     if examples and isinstance(examples[0], _AssembledRow):
-        # dsclip chose these rows' field names, so the user's column flags do not apply.
+        # dsclip chose these rows' field names, so the user's column flags are unset by empty values.
         settings = settings.with_options({"image": "", "caption": "", "label": "caption" if settings.labelled else ""})
 
     def choose_columns(has_ended: bool = False) -> Columns:
         # The split field that the user names may first appear in a late row, so it is required only at the end.
-        split_field_unseen = settings.split_column and plain_name(settings.split_column) not in map(plain_name, names)
-        current = replace(settings, split_column="") if split_field_unseen and not has_ended else settings
-        return columns.choose(list(names), [list(map(fields.get, names)) for fields in examples], name, current)
+        split_field = settings.split_column_name
+        is_split_field_unseen = split_field and normalised_name(split_field) not in map(normalised_name, names)
+        current_settings = settings
+        if is_split_field_unseen and not has_ended:
+            current_settings = replace(settings, split_column_name=NO_SPLIT_COLUMN)
+        example_rows = [list(map(fields.get, names)) for fields in examples]
+        return columns.choose(list(names), example_rows, table_name, current_settings)
 
     table_columns = choose_columns()
     for location, fields in itertools.chain(first_objects, objects):
         if not isinstance(fields, dict):
             yield Row(location, fault="it is not a JSON object")
             continue
-        if not fields.keys() <= names.keys() and len(names) < MAX_FIELDS:  # such as a split that only some rows name
+        has_new_fields = not fields.keys() <= names.keys()  # such as a split that only some rows name
+        if has_new_fields and len(names) < MAX_FIELDS:
             names |= dict.fromkeys(fields)
             table_columns = choose_columns()
-        row = table_columns.row(location, list(map(fields.get, names)))
+        row = table_columns.parse_row(location, list(map(fields.get, names)))
         yield row._replace(options=None) if isinstance(fields, _AssembledRow) else row
     choose_columns(has_ended=True)  # raises if the split field never appeared
 
@@ -114,17 +130,17 @@ def _json_lines(text: TextIO) -> Iterator[tuple[str, Any]]:
                 yield f"line {line_number}", None
 
 
-def _json_objects(text: TextIO, name: str) -> Iterable[tuple[str, Any]]:
+def _json_objects(text: TextIO, table_name: str) -> Iterable[tuple[str, Any]]:
     """Returns each row's location and fields, from a list of rows, COCO's two lists, or an object of rows."""
     try:
         content = json.load(text)
     except (ValueError, RecursionError) as error:
         if "Extra data" not in str(error):
-            raise NotData.about(name, f"is not valid JSON: {error}") from None
+            raise NotData.about(table_name, f"is not valid JSON: {error}") from None
         text.seek(0)
         return _json_lines(text)  # JSON Lines under the extension .json
-    # An object whose keys are images' names.
-    if isinstance(content, dict) and any(map(is_image_name, itertools.islice(content, 1))):
+    is_keyed_by_image = isinstance(content, dict) and is_image_name(next(iter(content), None))
+    if is_keyed_by_image:  # each value is a row's other fields, or its caption
         return [
             (key, {"image": key} | value if isinstance(value, dict) else _AssembledRow(image=key, caption=value))
             for key, value in content.items()
@@ -132,9 +148,8 @@ def _json_objects(text: TextIO, name: str) -> Iterable[tuple[str, Any]]:
     if isinstance(content, dict) and content and all(isinstance(value, dict) for value in content.values()):
         return [(f"entry {key}", value) for key, value in content.items()]  # as SugarCrepe numbers its rows
     if isinstance(content, dict):
-        row_lists = [
-            value for value in content.values() if value and isinstance(value, list) and isinstance(value[0], dict)
-        ]
+        filled_lists = [value for value in content.values() if value and isinstance(value, list)]
+        row_lists = [entries for entries in filled_lists if isinstance(entries[0], dict)]
         is_coco = "images" in content and "annotations" in content
         if len(row_lists) == 1 and not is_coco:  # Karpathy's files wrap their rows like this
             content = row_lists[0]
@@ -143,9 +158,8 @@ def _json_objects(text: TextIO, name: str) -> Iterable[tuple[str, Any]]:
     try:
         return _coco_objects(content)
     except (KeyError, TypeError, AttributeError) as error:
-        raise NotData.about(
-            name, f"is neither a list of rows nor COCO's captions file: {error} is missing or wrong"
-        ) from None
+        fault = f"is neither a list of rows nor COCO's captions file: {error} is missing or wrong"
+        raise NotData.about(table_name, fault) from None
 
 
 def _coco_objects(content: Any) -> list[tuple[str, Any]]:
@@ -154,8 +168,9 @@ def _coco_objects(content: Any) -> list[tuple[str, Any]]:
     captions: dict[Any, list[Any]] = {image_id: [] for image_id in file_names}
     for annotation in content["annotations"]:
         captions.setdefault(annotation["image_id"], []).append(annotation["caption"])
+    no_captions: list[str] = []
     return [
         (f"image {image_id}", _AssembledRow(image=file_names.get(image_id), caption=caption))
         for image_id, texts in captions.items()
-        for caption in texts or [[]]
+        for caption in texts or [no_captions]
     ]

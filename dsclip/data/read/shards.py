@@ -1,4 +1,8 @@
-"""A WebDataset shard, local or remote, plain or gzipped."""
+"""A WebDataset shard, local or remote, plain or gzipped.
+
+A shard is one `Part` of a data set, and its `Survey` holds what was counted in it at the start. Its index gives the
+offset of each sample's members. A count file, such as sizes.json, states how many samples it has.
+"""
 
 import os
 import time
@@ -9,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dsclip.data.part import Part, Survey
+from dsclip.data.part import NO_SPLIT, Part, Survey
 from dsclip.data.read import caption_files, changes, pairing, remote, splits, tarindex
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.settings import ReadSettings
@@ -28,14 +32,17 @@ class Shard(Part):
 
     kind = "shard"
 
-    def __init__(self, address: str, settings: ReadSettings, split: str = "") -> None:
-        self.name, self._address = public_name(address), address
+    def __init__(self, address: str, settings: ReadSettings, split: str = NO_SPLIT) -> None:
+        self._address = address
+        self.name = public_name(address)  # with any credential hidden
         self.settings, self.split = settings, split
         self.is_remote = is_remote(address)
         self._stamp = None if self.is_remote else changes.file_stamp(address)
-        self._caption_lines = settings.caption_lines(address)
+        """A local shard's size and modification time at the start."""
+        self._caption_lines_mode = settings.caption_lines(address)
         self._file: BinaryIO | None = None
-        self._rows: np.ndarray | None = None
+        self._index_rows: np.ndarray | None = None
+        """While the shard is open, the index's rows for the splits that are read."""
         # Every attribute is set here, so that Python shares one table of attribute names among a million shards.
         self.trusts_count_file = True
         """Whether to take the count in a count file on trust, and index the shard only when it is first read."""
@@ -57,20 +64,22 @@ class Shard(Part):
 
     def survey(self) -> Survey:
         self.survey_result = survey = self._survey_file()
-        declared = self.declared_count()
+        declared_count = self.declared_count()
         # A count of 0 is never trusted: the shard would not be opened, so a wrong count would go unnoticed.
-        needs_index = not declared or not self.trusts_count_file or self.was_miscounted
-        survey.details["declared"] = declared
+        needs_index = not declared_count or not self.trusts_count_file or self.was_miscounted
+        survey.details["declared"] = declared_count
         survey.details["indexed"] = needs_index
         if not needs_index:
-            survey.samples = {"": int(declared or 0)}
+            survey.samples = {NO_SPLIT: int(declared_count or 0)}
             return survey
-        index = self._index(with_rows=False)
+        index = self._load_index(with_rows=False)
         survey.leftovers, survey.refusal, survey.labels = index.leftovers, index.refusal, index.labels
         if self.was_miscounted:
-            survey.details["first_count"] = declared
-        survey.samples = index.samples if self.has_split_folders else {"": sum(index.samples.values())}
-        if not self.has_split_folders and not self.split and index.samples.keys() & splits.HELD_OUT:
+            survey.details["first_count"] = declared_count
+        survey.samples = index.samples if self.has_split_folders else {NO_SPLIT: sum(index.samples.values())}
+        is_unsplit = not self.has_split_folders and self.split == NO_SPLIT
+        has_held_out_folders = not index.samples.keys().isdisjoint(splits.HELD_OUT)
+        if is_unsplit and has_held_out_folders:
             survey.details["held_out_folders"] = True
         if self.name.startswith(PIPE):
             survey.content, survey.cached_bytes = index.content, index.size
@@ -85,9 +94,8 @@ class Shard(Part):
             return Survey(details={"copied": True})
         if self.is_remote:
             size, tag = remote.size_and_tag(self.address, self.settings.config.timeout)
-            return Survey(
-                size=size, content=derive_seed(tag), cached_bytes=size or 0, details={"copied": True, "tag": tag}
-            )
+            tag_digest = derive_seed(tag)
+            return Survey(size=size, content=tag_digest, cached_bytes=size or 0, details={"copied": True, "tag": tag})
         stamp = changes.file_stamp(self.name)
         with self._open_source() as file:
             is_gzipped = tarindex.is_gzipped(file)
@@ -101,8 +109,11 @@ class Shard(Part):
 
     def version(self) -> tuple[object, ...]:
         version = (super().version(), self.settings.choices())
+        if self.name == self.address:
+            return version
         # URLs that differ only in their queries have one public name, and may be different files.
-        return version if self.name == self.address else (*version, stored_key(self.address))
+        address_hash = stored_key(self.address)
+        return *version, address_hash
 
     def miscount_key(self) -> tuple[object, ...]:
         """Returns the key that is marked in the cache once this shard's declared count has turned out too low."""
@@ -122,7 +133,7 @@ class Shard(Part):
         """Returns the cache key of the shard's index, which also depends on the settings that pair its members."""
         settings = self.settings
         caption_extension = settings.config.caption if settings.config.caption in pairing.TEXT_EXTENSIONS else None
-        label_settings = settings.labelled and (settings.config.label, settings.config.encoding)
+        label_settings = (settings.config.label, settings.config.encoding) if settings.labelled else False
         return "index", self._copy_key(), label_settings, settings.captions_optional, caption_extension
 
     def _open_source(self) -> BinaryIO:
@@ -137,11 +148,10 @@ class Shard(Part):
             return self._open_source()
         # A shard that has been counted was there at the start, so a failure to fetch it now is an outage.
         waiting_since = time.monotonic() if self.count else None
-        return self.settings.cache.open(
-            self._copy_key(), lambda target: self._copy(target, waiting_since), _open_copy, evictable=True, wait=wait
-        )
+        write_copy = partial(self._write_copy, waiting_since=waiting_since)
+        return self.settings.cache.open(self._copy_key(), write_copy, _open_copy, evictable=True, wait=wait)
 
-    def _copy(self, target: Path, waiting_since: float | None) -> None:
+    def _write_copy(self, target: Path, waiting_since: float | None) -> None:
         """Writes the shard to `target` as a plain tar, downloading and unpacking it as needed."""
         if self.is_remote:
             remote.download(self.address, target, self.settings.config.timeout, waiting_since)
@@ -172,37 +182,37 @@ class Shard(Part):
             same_size = stamp.size == self._stamp.size
             raise changes.changed_error(f"The shard {self.name}", can_accept=same_size)
 
-    def _index(self, wait: bool = True, with_rows: bool = True) -> tarindex.Index:
+    def _load_index(self, wait: bool = True, with_rows: bool = True) -> tarindex.Index:
         """Returns the shard's index from the cache, building it first if necessary."""
 
-        def make(target: Path) -> None:
+        def write_index(target: Path) -> None:
             with self._open_archive(wait) as archive:
                 index = tarindex.index_archive(archive, self.name, self.settings)
             self._require_same_local_file()
             index.save(target)
 
         load = partial(tarindex.Index.load, with_rows=with_rows)
-        return self.settings.cache.open(self._index_key(), make, load, evictable=False, wait=wait)
+        return self.settings.cache.open(self._index_key(), write_index, load, evictable=False, wait=wait)
 
     def prepare(self) -> None:
         if self.survey_result.details["copied"]:
             self._open_archive(wait=False).close()
         if not self.settings.cache.path(self._index_key(), evictable=False).exists():
-            self._index(wait=False, with_rows=False)
+            self._load_index(wait=False, with_rows=False)
 
     def _open(self) -> np.ndarray:
         """Opens the shard for reading, and returns the index's rows for the splits that are read."""
         self._require_same_local_file()
         if self._stamp and self._stamp.size != self.survey_result.size:
             raise UserError(f"The shard {self.name} differs between the nodes. All need the same data.")
-        with ExitStack() as on_failure:
-            archive = on_failure.enter_context(self._open_archive())
-            index = self._index()
+        with ExitStack() as close_on_failure:
+            archive = close_on_failure.enter_context(self._open_archive())
+            index = self._load_index()
             if self.is_remote and changes.sampled_digest(archive) != index.content:
                 # It was fetched again after an eviction. The next start must index what there is now.
                 self.settings.cache.forget(self._index_key(), evictable=False)
                 raise changes.changed_error(f"The shard {self.name}")
-            on_failure.pop_all()
+            close_on_failure.pop_all()
         rows = index.rows
         if self._selected_splits is not None:
             rows = rows[np.isin(rows["split"].astype(str), list(self._selected_splits))]
@@ -213,18 +223,18 @@ class Shard(Part):
                 f"The shard {self.name} holds {len(rows):,} samples, but its count file says {self.count:,}.\n"
                 "The same command goes on with the true count, in another order from here on."
             )
-        self._file, self._rows = archive, rows
+        self._file, self._index_rows = archive, rows
         return rows
 
-    def _row(self, index: int) -> Any:
+    def _index_row(self, index: int) -> Any:
         """Returns a sample's row of the index, opening the shard if necessary."""
-        rows = self._open() if self._rows is None else self._rows
+        rows = self._open() if self._index_rows is None else self._index_rows
         if index >= len(rows):
             raise BadSample("the shard has fewer samples than its count file says", f"{len(rows):,} of {self.count:,}")
         return rows[index]
 
     def _read_member(self, row: Any, role: str) -> bytes:
-        """Returns the bytes of a sample's member in this role. Raises `BadSample` if it is missing or too large."""
+        """Returns the bytes of a sample's image, txt, json or cls. Raises `BadSample` if it is missing or too large."""
         offset, size = row[role].tolist()
         if offset == tarindex.ABSENT:
             raise BadSample("it has no image member" if role == "image" else f"it has no .{role} member")
@@ -237,27 +247,29 @@ class Shard(Part):
 
     def key(self, index: int) -> str:
         try:
-            return self._row(index)["key"].decode(errors="replace")
+            return self._index_row(index)["key"].decode(errors="replace")
         except BadSample:
             return f"sample {index + 1}"
 
     def read(self, index: int) -> Sample:
-        row = self._row(index)
-        read = partial(self._read_member, row)
+        row = self._index_row(index)
+        read_role = partial(self._read_member, row)
+        # The index holds (offset, size) for each role.
         roles = [role for role in ("txt", "json") if row[role].item(0) != tarindex.ABSENT]
         try:
-            return caption_files.read_sample(read("image"), roles, read, self._caption_lines, self.settings)
+            image = read_role("image")
+            return caption_files.read_sample(image, roles, read_role, self._caption_lines_mode, self.settings)
         finally:
             # Checked after the read, so that bytes read from a new file at the old offsets are never used.
             self._require_same_local_file()
 
     def text(self, index: int, role: str) -> bytes:
-        return self._read_member(self._row(index), role)
+        return self._read_member(self._index_row(index), role)
 
     def close(self) -> None:
         if self._file:
             self._file.close()
-        self._file = self._rows = None
+        self._file = self._index_rows = None
 
 
 def _open_copy(path: Path) -> BinaryIO:

@@ -13,6 +13,7 @@ _OPTION_CHOICES = {
     "labels": ("true", "false"),
     "split": ("train", "val", "test", splits.OTHER, splits.ALL, splits.TRAIN_AND_NONE),
 }
+# The options that override the --data flag of the same name, for one source.
 _FLAG_OPTIONS = (
     "caption",
     "label",
@@ -30,12 +31,13 @@ OPTIONS = (*_FLAG_OPTIONS, *_OPTION_CHOICES, "split_column", "held_out", "lists"
 def parse_source(value: str) -> tuple[str, dict[str, str]]:
     """Separates `a.csv::caption=title::split=val` into its path and its options. Refuses an unknown option."""
     options = {}
+    # Options are taken off from the end, until what is left is an existing path or has none.
     while not os.path.exists(value) and (match := re.fullmatch(r"(.+)::(\w+)=(.*)", value, re.DOTALL)):
         value, name, option_value = match.groups()
-        public_path = public_name(value)
+        redacted_path = public_name(value)
         require(
             name in OPTIONS,
-            f"{public_path} has the unknown option {name}.{did_you_mean(name, OPTIONS)} "
+            f"{redacted_path} has the unknown option {name}.{did_you_mean(name, OPTIONS)} "
             f"A source takes {', '.join(OPTIONS)}.",
         )
         if name == "labels":
@@ -45,7 +47,7 @@ def parse_source(value: str) -> tuple[str, dict[str, str]]:
         choices = _OPTION_CHOICES.get(name)
         require(
             not choices or option_value in choices,
-            f"In {public_path}, {name} must be one of {', '.join(choices or ())}.",
+            f"In {redacted_path}, {name} must be one of {', '.join(choices or ())}.",
         )
         options[name] = option_value
     return value, options

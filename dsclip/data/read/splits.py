@@ -1,6 +1,6 @@
 """Tells from names which split a file, a folder or a row belongs to, and chooses the splits to read.
 
-A split is "train", "val", "test" or `OTHER`. The empty string stands for no split.
+A split is "train", "val", "test" or `OTHER`. `NO_SPLIT` stands for none, and is false in a condition.
 """
 
 import functools
@@ -11,7 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from dsclip.data.part import NO_SPLIT
+
 ALL, OTHER, TRAIN_AND_NONE = "all", "other", "train+none"
+"""Values of ::split=: every split; the splits with an unknown name; and training samples with those of no split."""
 _SPLIT_OF_WORD = (
     # Karpathy's restval is the part of COCO's validation images that is trained on.
     dict.fromkeys(("train", "training", "trainval", "restval"), "train")
@@ -21,6 +24,8 @@ _SPLIT_OF_WORD = (
 # Words that say nothing about which data a name stands for.
 _GENERIC_WORDS = {"image", "images", "img", "imgs", "data", "set", "split", "shards", "seg"}
 HELD_OUT = ("val", "test")
+MAX_NAME_LENGTH = len("train")
+"""The length of the longest split's name, for arrays of fixed-width strings."""
 _DIGITS, _HASH = re.compile(r"\d+"), re.compile(r"[0-9a-f]{16,}")
 _TABLE_FOLDER_WORD = re.compile("(annotation|caption|text|label|split|list)s?|meta(data)?")
 
@@ -41,8 +46,8 @@ def is_annotation_folder(name: str) -> bool:
 
 
 def from_word(word: str) -> str:
-    """Returns train, val or test for a word that means one of them, and otherwise the empty string."""
-    return _SPLIT_OF_WORD.get(word.strip().lower(), "")
+    """Returns train, val or test for a word that means one of them, and otherwise `NO_SPLIT`."""
+    return _SPLIT_OF_WORD.get(word.strip().lower(), NO_SPLIT)
 
 
 def from_cell(value: Any) -> str:
@@ -51,7 +56,7 @@ def from_cell(value: Any) -> str:
     An unknown name gives `OTHER`, which is not trained on if the table also has known splits.
     """
     if not isinstance(value, str) or not value.strip():
-        return ""
+        return NO_SPLIT
     return from_file_name(unicodedata.normalize("NFKC", value)) or OTHER
 
 
@@ -62,8 +67,9 @@ def from_file_name(name: str) -> str:
 
 @functools.lru_cache(1024)
 def _split_in_any_word(name: str) -> str:
+    """Returns the split that any word of a name means. Among several, train wins, and then test."""
     named_splits = {_SPLIT_OF_WORD.get(word) for word in words(name)}
-    return next((split for split in ("train", "test", "val") if split in named_splits), "")
+    return next((split for split in ("train", "test", "val") if split in named_splits), NO_SPLIT)
 
 
 def _other_words(file: str) -> frozenset[str]:
@@ -73,22 +79,24 @@ def _other_words(file: str) -> frozenset[str]:
     return frozenset(word for word in words(stem) if word not in ignored and not is_annotation_folder(word))
 
 
-def ambiguous_files(files: Iterable[str], stated: set[str]) -> list[str]:
+def ambiguous_files(files: Iterable[str], stated_splits: set[str]) -> list[str]:
     """Returns the files whose names hold a split's word that may mean something else.
 
     That is so if the name has other words too, and nothing beside the file names another split. test_tubes.csv is
-    such a file, unless it lies beside train.csv or train_tubes.csv. `stated` are the splits that folders and columns
-    name. Of a numbered series, one file is returned.
+    such a file, unless it lies beside train.csv or train_tubes.csv. `stated_splits` are those that folders and
+    columns name. Of a numbered series, one file is returned.
     """
     one_per_series = {_DIGITS.sub("0", file): file for file in files}.values()
-    parsed = {file: (split, _other_words(file)) for file in one_per_series if (split := from_file_name(file))}
-    certain_splits = stated | {split for split, other_words in parsed.values() if not other_words}
+    split_by_file = {file: split for file in one_per_series if (split := from_file_name(file))}
+    other_words_by_file = {file: _other_words(file) for file in split_by_file}
+    certain_splits = stated_splits | {split for file, split in split_by_file.items() if not other_words_by_file[file]}
     splits_by_word: defaultdict[str, set[str]] = defaultdict(set)
-    for split, other_words in parsed.values():
-        for word in other_words:
+    for file, split in split_by_file.items():
+        for word in other_words_by_file[file]:
             splits_by_word[word].add(split)
     ambiguous = []
-    for file, (split, other_words) in parsed.items():
+    for file, split in split_by_file.items():
+        other_words = other_words_by_file[file]
         neighbouring_splits = certain_splits.union(*(splits_by_word[word] for word in other_words))
         if other_words and neighbouring_splits <= {split}:
             ambiguous.append(file)
@@ -102,7 +110,7 @@ def from_folders(path: str) -> str:
         specific_words = [word for word in words(folder) if word not in _GENERIC_WORDS]
         if len(specific_words) == 1 and specific_words[0] in _SPLIT_OF_WORD:
             return _SPLIT_OF_WORD[specific_words[0]]
-    return ""
+    return NO_SPLIT
 
 
 @functools.lru_cache(1024)
@@ -121,14 +129,15 @@ def by_sibling_name(names: Iterable[str]) -> dict[str, str]:
         by_other_words[tuple(word for word in words(name) if word not in _SPLIT_OF_WORD)].append(name)
     split_by_name: dict[str, str] = {}
     for group in by_other_words.values():
-        are_splits = len(set(map(from_file_name, group)) - {""}) > 1
+        are_splits = len(set(map(from_file_name, group)) - {NO_SPLIT}) > 1
         split_by_name |= {name: from_file_name(name) if are_splits else from_folders(name) for name in group}
     return split_by_name
 
 
 def by_folder(folders: Iterable[str]) -> dict[str, str]:
     """Returns the split of each of these relative paths and of their parents. The outermost split on a path wins."""
-    split_by_path = {"": ""}
+    top_folder = ""
+    split_by_path = {top_folder: NO_SPLIT}
     for parent, names in sorted(subfolders(folders).items()):
         for name, split in by_sibling_name(names).items():
             split_by_path[posixpath.join(parent, name)] = split_by_path[parent] or split
@@ -151,15 +160,22 @@ def from_path(path: str) -> str:
     return from_file_name(name) or from_folders(folders)
 
 
-def select(present: set[str], validation: bool, requested: str | None) -> set[str]:
-    """Returns which of a source's `present` splits to read, for validation or for training.
+def select(present_splits: set[str], validation: bool, requested_split: str | None) -> set[str]:
+    """Returns which of a source's splits to read, for validation or for training.
 
-    `requested` is the value of the source's ::split= option, if it has one.
+    `requested_split` is the value of the source's ::split= option, if it has one.
     """
-    if requested:
-        return {ALL: present, TRAIN_AND_NONE: {"train", ""}}.get(requested, {requested})
-    if len(present) == 1:
-        return present
+    if requested_split == ALL:
+        return present_splits
+    if requested_split == TRAIN_AND_NONE:
+        return {"train", NO_SPLIT}
+    if requested_split:
+        return {requested_split}
+    if len(present_splits) == 1:
+        return present_splits
     if not validation:
-        return {"train", ""}
-    return next(({split} for split in HELD_OUT if split in present), present)
+        return {"train", NO_SPLIT}
+    for split in HELD_OUT:  # val is preferred to test
+        if split in present_splits:
+            return {split}
+    return present_splits

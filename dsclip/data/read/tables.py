@@ -1,6 +1,7 @@
 """A table of images and captions, or of sentences and their translations.
 
 It is read once, into an SQLite file in the cache, which gives any row by number in little memory.
+A table is one `Part` of a data set, and its `Survey` holds what was counted in it at the start.
 """
 
 import errno
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsclip.data.part import Leftovers, NotData, Survey
+from dsclip.data.part import NO_SPLIT, Leftovers, NotData, Survey
 from dsclip.data.read import changes, pairing, roots, rows, splits
 from dsclip.data.read.cache import Damaged
 from dsclip.data.read.columns import URL_ADVICE
@@ -68,7 +69,7 @@ class _Record(NamedTuple):
     image: Any = None
     """An embedded image's bytes; or the image's path, in a bad row or one that must stay apart."""
     negatives: str | None = None
-    other_columns: str | None = None
+    other_cells: str | None = None
     """This and `negatives` are stored as `captions` is."""
 
 
@@ -110,7 +111,7 @@ def _to_record(row: Row, holds_images: bool, merges_images: bool) -> _Record:
         captions=_join_items(row.captions),
         image=image,
         negatives=_join_items(row.negatives),
-        other_columns=json.dumps(row.other_columns) if row.other_columns else "",
+        other_cells=json.dumps(row.other_cells) if row.other_cells else "",
     )
 
 
@@ -129,9 +130,10 @@ def _open_database(path: Path) -> sqlite3.Connection:
     # Without loader workers, samples are also read from the thread that copies images to the GPU.
     database = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
     try:
-        pages, page_bytes = (database.execute(f"PRAGMA page_{name}").fetchone()[0] for name in ("count", "size"))
-        database.execute("SELECT json FROM survey").fetchone()
-        if pages * page_bytes != path.stat().st_size:
+        (page_count,) = database.execute("PRAGMA page_count").fetchone()
+        (page_bytes,) = database.execute("PRAGMA page_size").fetchone()
+        database.execute("SELECT json FROM survey").fetchone()  # raises if the table is missing or corrupt
+        if page_count * page_bytes != path.stat().st_size:
             raise sqlite3.DatabaseError("it is cut off")
     except sqlite3.DatabaseError as error:
         database.close()
@@ -142,10 +144,11 @@ def _open_database(path: Path) -> sqlite3.Connection:
 class Table(changes.LooseFiles):
     """A part whose images are files that its rows name or, in Parquet, may be embedded in the rows."""
 
-    def __init__(self, name: str, settings: ReadSettings, split: str = "") -> None:
+    def __init__(self, name: str, settings: ReadSettings, split: str = NO_SPLIT) -> None:
         super().__init__(name, settings)
         self.split = split
         self._stamp = changes.file_stamp(name)
+        """The file's size and modification time at the start."""
         self._is_parquet = name.lower().endswith(".parquet")
         self._database: sqlite3.Connection | None = None
         self._last_read: tuple[int, _Record] | None = None
@@ -169,9 +172,10 @@ class Table(changes.LooseFiles):
 
     @property
     def has_split_folders(self) -> bool:
-        """Whether only the folders of its images may tell its splits apart. Known after the survey."""
+        """Whether its rows name no split, but its images lie in folders such as val/. Known after the survey."""
         roots_name_splits = len(self.roots) > 1 and any(map(splits.suggests_held_out, self.roots))
-        return self.splits() == {""} and (roots_name_splits or "held_out_folders" in self.survey_result.details)
+        paths_name_splits = "held_out_folders" in self.survey_result.details
+        return self.splits() == {NO_SPLIT} and (roots_name_splits or paths_name_splits)
 
     def survey(self) -> Survey:
         try:
@@ -193,19 +197,19 @@ class Table(changes.LooseFiles):
         details = survey.details
         if parquet:
             details["class_names"] = parquet.class_names()
+        # "joins" says whether rows with equal images, or equal source sentences, are merged into one sample.
         if self.settings.reads_sentences:
             details["holds_images"] = details["joins"] = True
         elif parquet and parquet.holds_images:
             details["holds_images"] = True
-            details["joins"] = parquet.repeats_images()  # whether rows with equal images are merged
+            details["joins"] = parquet.repeats_images()
         self.survey_result = survey
         if parquet and self.holds_images and not details["joins"]:
-            survey.samples = dict(
-                Counter(row.split for row in self._sample_rows(parquet.rows_without_images(), survey))
-            )
+            sample_rows = self._filter_and_survey_rows(parquet.rows_without_images(), survey)
+            survey.samples = dict(Counter(row.split for row in sample_rows))
             survey.options = parquet.options
         else:
-            (survey_json,) = self._open().execute("SELECT json FROM survey").fetchone()
+            (survey_json,) = self._shared_connection().execute("SELECT json FROM survey").fetchone()
             survey = Survey.from_json(json.loads(survey_json))
             survey.details.update(details)
         if self.kind == "parquet":
@@ -213,7 +217,7 @@ class Table(changes.LooseFiles):
                 survey.cached_bytes, survey.content = self._stamp.size, changes.sampled_digest(file)
         return survey
 
-    def _sample_rows(self, all_rows: Iterable[Row], survey: Survey) -> Iterator[Row]:
+    def _filter_and_survey_rows(self, all_rows: Iterable[Row], survey: Survey) -> Iterator[Row]:
         """Yields the rows that are samples, and notes in `survey` their labels, their columns and the rows left out."""
         labels: set[str] = set()
         split_check = SplitCheck(self.name)
@@ -239,19 +243,19 @@ class Table(changes.LooseFiles):
             root = os.path.expanduser(image_root)
             require(os.path.isdir(root), f"--data.image_root {image_root} is not a folder.")
             return [root]
-        records = map(self._record, changes.evenly_spaced(count, PROBED_PATHS))
+        records = map(self._read_record, changes.evenly_spaced(count, PROBED_PATHS))
         paths = (record.path or record.image for record in records)  # a bad row has its path in `image`
         return roots.find(self.name, [os.fsdecode(path) for path in paths if path])
 
-    def _fill(self, database: sqlite3.Connection, scratch: Path) -> Survey:
-        """Reads the table into an empty database, and returns its survey. Temporary files go into `scratch`."""
+    def _fill_database(self, database: sqlite3.Connection, scratch_folder: Path) -> Survey:
+        """Reads the table into an empty database, and returns its survey. Temporary files go into `scratch_folder`."""
         survey = Survey()
         merges_images = self.survey_result.details.get("joins", False)
         if self._is_parquet:
             all_rows = Parquet(self.name, self.settings).rows()
         else:
-            all_rows = rows.text_rows(self.name, self.settings, scratch)
-        sample_rows = self._sample_rows(all_rows, survey)
+            all_rows = rows.text_rows(self.name, self.settings, scratch_folder)
+        sample_rows = self._filter_and_survey_rows(all_rows, survey)
         try:
             database.executemany(_INSERT, (_to_record(row, self.holds_images, merges_images) for row in sample_rows))
         except NotData as refusal:  # stored too, so that a large file of another kind is read only once
@@ -278,7 +282,7 @@ class Table(changes.LooseFiles):
         try:
             with closing(sqlite3.connect(target)) as database, database:
                 database.executescript(_SCHEMA)
-                survey = self._fill(database, target.parent)
+                survey = self._fill_database(database, target.parent)
                 database.execute("INSERT INTO survey VALUES (?)", [json.dumps(survey.as_json())])
         except sqlite3.OperationalError as error:
             is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
@@ -295,15 +299,14 @@ class Table(changes.LooseFiles):
             settings.negatives,
             settings.keeps_columns,
         )
-        return settings.cache.open(
-            cache_key, self._make_database, _open_database, evictable=self.kind == "parquet", wait=wait
-        )
+        is_large = self.kind == "parquet"  # the database then holds the images
+        return settings.cache.open(cache_key, self._make_database, _open_database, evictable=is_large, wait=wait)
 
     def prepare(self) -> None:
         if self.kind == "parquet":
             self._connect(wait=False).close()
 
-    def _open(self) -> sqlite3.Connection:
+    def _shared_connection(self) -> sqlite3.Connection:
         """Returns the connection that reads share, until `close`."""
         if self._database is None:
             self._database = self._connect()
@@ -317,47 +320,51 @@ class Table(changes.LooseFiles):
         if self._row_splits is not None:
             return self._row_splits
         # Without the order, SQLite would answer from its index, which is sorted by the splits.
-        in_order = self._open().execute("SELECT split FROM samples ORDER BY rowid")
-        return np.fromiter((split for (split,) in in_order), "U5")
+        splits_in_order = self._shared_connection().execute("SELECT split FROM samples ORDER BY rowid")
+        return np.fromiter((split for (split,) in splits_in_order), f"U{splits.MAX_NAME_LENGTH}")
 
-    def _record(self, row: int) -> _Record:
+    def _read_record(self, row: int) -> _Record:
         """Returns a row's record. The last one is remembered, since reading a sample asks for it several times."""
-        if self._last_read is None or self._last_read[0] != row:
-            try:
-                values = self._open().execute("SELECT * FROM samples WHERE rowid = ?", (row + 1,)).fetchone()
-            except sqlite3.DatabaseError as error:
-                raise UserError(
-                    f"The cache's copy of {self.name} is damaged ({error}). Empty {self.settings.cache.folder}."
-                ) from None
-            require(values, f"{self.name} has fewer samples than when it was counted.")
-            self._last_read = (row, _Record._make(values))
-        return self._last_read[1]
+        if self._last_read is not None:
+            last_row, last_record = self._last_read
+            if last_row == row:
+                return last_record
+        rowid = row + 1  # SQLite counts from 1
+        try:
+            values = self._shared_connection().execute("SELECT * FROM samples WHERE rowid = ?", (rowid,)).fetchone()
+        except sqlite3.DatabaseError as error:
+            message = f"The cache's copy of {self.name} is damaged ({error}). Empty {self.settings.cache.folder}."
+            raise UserError(message) from None
+        require(values, f"{self.name} has fewer samples than when it was counted.")
+        record = _Record._make(values)
+        self._last_read = (row, record)
+        return record
 
     def _image_file(self, path: bytes | str) -> str:
         """Returns the file that a row's path names: the first that exists under a root, or else the first guess."""
         image_roots = self.roots or [os.path.dirname(self.name)]
         candidates = [roots.resolve_path(root, os.fsdecode(path)) for root in image_roots]
         if len(candidates) == 1 and pairing.extension(candidates[0]) in IMAGE_EXTENSIONS:
-            return candidates[0]
+            return candidates[0]  # there is no choice to make, so the disk is not asked
         return next(filter(None, map(roots.existing_image, candidates)), candidates[0])
 
     def _files(self, row: int) -> list[str]:
-        path = self._record(row).path
+        path = self._read_record(row).path
         return [self._image_file(path)] if path else []
 
     def image_files(self) -> Iterator[tuple[str, str]]:
-        """Yields, for each row of any split, the absolute path of its image file or the empty string, and its split."""
+        """Yields (the image's absolute path, the split) for every row. The path is empty if the row names no image."""
         if not self.holds_images:
             with closing(self._connect()) as database:
                 for path, split in database.execute("SELECT coalesce(path, image), split FROM samples ORDER BY rowid"):
                     yield os.path.abspath(self._image_file(path)) if path else "", split
 
     def key(self, index: int) -> str:
-        record = self._record(self._row_of(index))
+        record = self._read_record(self._row_of(index))
         return record.path.decode(errors="replace") if record.path and not self.holds_images else record.location
 
     def _read_row(self, row: int) -> Sample:
-        record = self._record(row)
+        record = self._read_record(row)
         if record.fault:
             raise BadSample(record.fault)
         image = record.image
@@ -367,7 +374,7 @@ class Table(changes.LooseFiles):
             image,
             _parse_items(record.captions),
             negatives=_parse_items(record.negatives) or (),
-            columns=_parse_items(record.other_columns) or (),
+            columns=_parse_items(record.other_cells) or (),
         )
 
     def read(self, index: int) -> Sample:

@@ -1,4 +1,7 @@
-"""Indexes a tar archive: finds its samples by grouping members by name, wherever they lie in it."""
+"""Indexes a tar archive: finds its samples by grouping members by name, wherever they lie in it.
+
+A member's role is what it is to its sample: "image", "txt", "json" or "cls". `name` is the shard's name, for messages.
+"""
 
 import gzip
 import json
@@ -27,8 +30,9 @@ from dsclip.errors import UserError, require
 ABSENT = -1
 """The offset of a member that is missing, or is not a regular file."""
 MAX_KEY_BYTES = 255
+"""A sample's key is its image's path without the extension. Of a longer one, only the end is kept."""
 _GZIP_MAGIC = b"\x1f\x8b"
-MAX_UNPACKED_MEMBER = 2**30
+MAX_UNPACKED_MEMBER_BYTES = 2**30
 _BLOCK_BYTES = tarfile.BLOCKSIZE
 
 
@@ -55,11 +59,10 @@ def is_gzipped(file: BinaryIO) -> bool:
 def is_complete(file: BinaryIO) -> bool:
     """Returns whether a plain archive ends as it must, in a block of zeros."""
     size = os.fstat(file.fileno()).st_size
-    return (
-        size >= _BLOCK_BYTES
-        and size % _BLOCK_BYTES == 0
-        and not any(os.pread(file.fileno(), _BLOCK_BYTES, size - _BLOCK_BYTES))
-    )
+    if size < _BLOCK_BYTES or size % _BLOCK_BYTES != 0:
+        return False
+    last_block = os.pread(file.fileno(), _BLOCK_BYTES, size - _BLOCK_BYTES)
+    return not any(last_block)
 
 
 def require_complete(file: BinaryIO, name: str) -> None:
@@ -80,8 +83,8 @@ class _CheckedHeader(tarfile.TarInfo):
     """A tar header that refuses absurd sizes. tarfile would read a long name or an extended header of any size."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        extended = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
-        if self.size < 0 or (self.type in extended and self.size > MAX_TEXT_BYTES):
+        extended_header_types = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
+        if self.size < 0 or (self.type in extended_header_types and self.size > MAX_TEXT_BYTES):
             raise tarfile.ReadError(f"a header claims {self.size:,} bytes")
         return super()._proc_member(archive)  # type: ignore[misc]
 
@@ -105,13 +108,13 @@ def gunzip(compressed: BinaryIO, copy: BinaryIO, name: str) -> None:
         with tarfile.open(fileobj=tee, mode="r|", tarinfo=_CheckedHeader, bufsize=2**16) as archive:
             for member in archive:
                 require(
-                    member.size <= MAX_UNPACKED_MEMBER,
+                    member.size <= MAX_UNPACKED_MEMBER_BYTES,
                     f"{member.name} in {name} unpacks to {member.size:,} bytes, "
-                    f"above the limit of {MAX_UNPACKED_MEMBER:,}.",
+                    f"above the limit of {MAX_UNPACKED_MEMBER_BYTES:,}.",
                 )
-        rest = stream.read(MAX_TEXT_BYTES)
-        require(len(rest) < MAX_TEXT_BYTES, f"The shard {name} goes on long after its last member.")
-        copy.write(rest)
+        trailing_bytes = stream.read(MAX_TEXT_BYTES)
+        require(len(trailing_bytes) < MAX_TEXT_BYTES, f"The shard {name} goes on long after its last member.")
+        copy.write(trailing_bytes)
 
 
 def _members(file: BinaryIO, name: str) -> Iterator[_Member]:
@@ -127,10 +130,10 @@ def _members(file: BinaryIO, name: str) -> Iterator[_Member]:
             elif member.isdir():
                 continue
             yield _Member(member.name.removeprefix("./"), spans.get(member.name, _NO_CONTENT))
-        # tarfile takes a damaged header for the end.
+        # tarfile mistakes a damaged header for the end, so check that only zeros follow.
         file.seek(archive.offset)
-        rest = file.read(MAX_TEXT_BYTES)
-        if not rest or rest.strip(b"\0"):
+        trailing_bytes = file.read(MAX_TEXT_BYTES)
+        if not trailing_bytes or trailing_bytes.strip(b"\0"):
             raise tarfile.ReadError(f"no member and no end at byte {archive.offset:,}")
 
 
@@ -143,6 +146,7 @@ class Index:
     samples: dict[str, int]
     """The number of rows in each split."""
     leftovers: Leftovers
+    """The counts of the members that are in no sample."""
     content: int
     """A digest of the archive that the offsets belong to."""
     size: int
@@ -157,57 +161,64 @@ class Index:
         metadata = vars(self) | {"leftovers": asdict(self.leftovers)}
         del metadata["rows"]
         with path.open("wb") as file:
-            np.savez(file, rows=self.rows, facts=np.frombuffer(json.dumps(metadata).encode(), np.uint8))
+            metadata_bytes = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
+            np.savez(file, rows=self.rows, facts=metadata_bytes)
 
     @classmethod
     def load(cls, path: Path, with_rows: bool = True) -> "Index":
         """Reads what `save` wrote, or raises `Damaged`.
 
-        The rows are nearly all of the file, and counting needs none.
+        Without `with_rows`, the rows are left empty. They are nearly all of the file, and counting needs none.
         """
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 metadata = json.loads(stored["facts"].tobytes())
                 rows = stored["rows"] if with_rows else np.empty(0)
-                return cls(rows, **metadata | {"leftovers": Leftovers(**metadata["leftovers"])})
+                metadata["leftovers"] = Leftovers(**metadata["leftovers"])
+                return cls(rows, **metadata)
         except (zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
             raise Damaged(error) from None
 
 
 def _visible_members(members: list[_Member]) -> list[_Member]:
     """Returns the members that are not hidden. The folder that holds them all may be hidden, as .cache/data/ is."""
-    folders_by_member = []
+    members_with_folders = []
     for member in members:
         folder, _, name = member.path.rpartition("/")
         if not pairing.is_hidden(name):
-            folders_by_member.append((member, folder))
-    folders = {folder for _, folder in folders_by_member}
+            members_with_folders.append((member, folder))
+    folders = {folder for _, folder in members_with_folders}
     common_depth = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
-    hidden = {folder for folder in folders if any(map(pairing.has_hidden_component, folder.split("/")[common_depth:]))}
-    return [member for member, folder in folders_by_member if folder not in hidden]
+    hidden_folders = set()
+    for folder in folders:
+        own_components = folder.split("/")[common_depth:]
+        if any(map(pairing.has_hidden_component, own_components)):
+            hidden_folders.add(folder)
+    return [member for member, folder in members_with_folders if folder not in hidden_folders]
 
 
 def index_archive(file: BinaryIO, name: str, settings: ReadSettings) -> Index:
     """Finds the samples in a plain archive, and accounts for its other members."""
     members = list(_members(file, name))
-    visible = _visible_members(members)
-    paths = [member.path for member in visible]
+    visible_members = _visible_members(members)
+    paths = [member.path for member in visible_members]
     paired = pairing.pair_files(paths, settings)
     leftovers = paired.leftovers(paths, lambda path: f"{path} in {name}")
-    leftovers.companions += len(members) - len(visible)
+    leftovers.companions += len(members) - len(visible_members)  # hidden files are skipped without a warning
 
     rows: list[tuple[Any, ...]] = []
     labels: set[str] = set()
     for sample_files in paired.samples:
         image_path = paths[sample_files["image"]]
         key = os.fsencode(posixpath.splitext(image_path)[0])[-MAX_KEY_BYTES:]
-        spans = {role: visible[position].span for role, position in sample_files.items()}
+        spans = {role: visible_members[position].span for role, position in sample_files.items()}
         if settings.labelled:
             labels.update(_read_labels(file, spans, settings))
         split = splits.from_folders(posixpath.dirname(image_path))
         rows.append((key, split, *(spans.get(role, _NO_CONTENT) for role in pairing.ROLES)))
     longest_key = max((len(key) for key, *_ in rows), default=1)
-    row_dtype = [("key", f"S{longest_key}"), ("split", "S5"), *((role, "<i8", (2,)) for role in pairing.ROLES)]
+    span_fields = [(role, "<i8", (2,)) for role in pairing.ROLES]  # each is (offset, size)
+    row_dtype = [("key", f"S{longest_key}"), ("split", f"S{splits.MAX_NAME_LENGTH}"), *span_fields]
     return Index(
         rows=np.array(rows, dtype=row_dtype),
         samples=dict(Counter(split for _, split, *_ in rows)),
@@ -222,23 +233,24 @@ def index_archive(file: BinaryIO, name: str, settings: ReadSettings) -> Index:
 def _read_labels(file: BinaryIO, spans: dict[str, _Span], settings: ReadSettings) -> list[str]:
     """Returns the label of the sample whose members lie at these spans, or an empty list if it cannot be read."""
 
-    def read(role: str) -> bytes:
+    def read_role(role: str) -> bytes:
         offset, size = spans[role]
-        return os.pread(file.fileno(), min(size, MAX_TEXT_BYTES), max(0, offset))
+        return os.pread(file.fileno(), min(size, MAX_TEXT_BYTES), max(0, offset))  # an `ABSENT` one has size 0
 
     with suppress(BadSample):
-        return caption_files.read_sample(b"", spans, read, "joined", settings).captions
+        no_image = b""
+        return caption_files.read_sample(no_image, spans, read_role, caption_lines="joined", settings=settings).captions
     return []
 
 
 def _no_samples_error(paths: list[str], name: str, settings: ReadSettings) -> NotData:
     """Returns the error for an archive that has members but no sample."""
     extensions = {posixpath.basename(path).partition(".")[2].lower() or "none" for path in paths}
-    missing, wanted = ("label", "cls") if settings.labelled else ("caption", "txt, caption or json")
+    missing_kind, wanted_extensions = ("label", "cls") if settings.labelled else ("caption", "txt, caption or json")
     return NotData.about(
         name,
-        f"holds no image with a {missing}",
+        f"holds no image with a {missing_kind}",
         f"Found extensions: {', '.join(sorted(extensions)[:12])}.\n"
-        f"Wanted, under one name: one of {', '.join(IMAGE_EXTENSIONS)}, and {wanted}.\n"
+        f"Wanted, under one name: one of {', '.join(IMAGE_EXTENSIONS)}, and {wanted_extensions}.\n"
         "Unpack an archive of any other layout.",
     )

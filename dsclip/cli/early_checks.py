@@ -42,8 +42,7 @@ def check_before_imports(command: str, config: Any) -> None:
         if command != "evaluate":
             _require_paths_exist(as_list(config.data.train))
         _require_paths_exist(as_list(config.data.val))
-    for run in as_list(getattr(config, "runs", None) or getattr(config, "run", None)):
-        require(
-            os.path.exists(run) or (command == "export" and run.startswith("hf-hub:")),
-            f"{run} is not a run's folder: it does not exist.",
-        )
+    run_folders = getattr(config, "runs", None) or getattr(config, "run", None)  # of `report`, or of `export`
+    for run in as_list(run_folders):
+        is_hub_model = command == "export" and run.startswith("hf-hub:")
+        require(os.path.exists(run) or is_hub_model, f"{run} is not a run's folder: it does not exist.")

@@ -22,9 +22,10 @@ def run(config: EvaluateConfig) -> dict[str, Any]:
     """Prints the model's scores, and returns them."""
     with supervised() as (comm, _):
         model = load_trained_model(config.model)
-        sides = unseen_evaluation_data(model, str(config.model.name), config.data, config.eval, comm)
-        require(sides.scored_sources(), f"{model.name} was trained on every one of these images. Score it on others.")
-        evaluator = Evaluator(model, sides, config.data, config.eval, comm)
+        datasets = unseen_evaluation_data(model, str(config.model.name), config.data, config.eval, comm)
+        unseen_sources = datasets.scored_sources()
+        require(unseen_sources, f"{model.name} was trained on every one of these images. Score it on others.")
+        evaluator = Evaluator(model, datasets, config.data, config.eval, comm)
         embedder = Embedder.for_model(model, config.chunk, comm, autocast_dtype(config.precision, comm.device))
         with closing(evaluator), Phases(comm.device)("scoring"), embedder.on_device():
             model.max_log_scale = math.inf  # score at the model's own temperature, however low

@@ -37,6 +37,7 @@ class _Export:
     """The folder or the name that it was loaded from."""
     model: Model
     step: int | None = None
+    """The number of the checkpoint's training step, or None for a model's folder."""
     adapters: Weights = field(default_factory=dict)
     """The LoRA adapters, which are already merged into the model's weights."""
     lora_settings: dict[str, Any] = field(default_factory=dict)
@@ -49,13 +50,15 @@ def _is_model_folder(folder: Path) -> bool:
 def _find_weights(run: Path, needs_checkpoint: bool) -> Checkpoint | Path:
     """Returns the checkpoint or the model's folder that `run` names.
 
-    For a run's folder, that is its newest healthy one.
+    For a run's folder, it returns the newest weights that are finite and from before any divergence. With
+    `needs_checkpoint`, a checkpoint is preferred even to a later model's folder.
     """
     repair_before_reading(run)
     if _is_model_folder(run):
         return run
     if not (run / MANIFEST).is_file():
-        newest = newest_healthy(run.parent if run.name == "checkpoints" else run, needs_checkpoint)
+        run_folder = run.parent if run.name == "checkpoints" else run
+        newest = newest_healthy(run_folder, needs_checkpoint)
         if newest is None:
             raise UserError(f"{run} holds no checkpoint. Name a run's folder, its best/, or one in its checkpoints/.")
         return newest
@@ -78,16 +81,17 @@ def _load_weights(
         require(not config.momentum, f"Only a checkpoint has EMA encoders, and {source} is a model.")
         weights = read_weights(source / open_clip_folder.WEIGHTS_FILE)
         adapters = load_file(source / open_clip_folder.LORA_FILE) if lora_settings else {}
-        checkpoints = source.absolute().parent / "checkpoints"
+        checkpoints_folder = source.absolute().parent / "checkpoints"
     else:
-        require(
-            not config.momentum or source.has("momentum"), "This run has no EMA encoders: no trained tower fed a queue."
-        )
-        weights, checkpoints = source.tensors("momentum" if config.momentum else "weights"), source.folder.parent
-        weights, adapters = lora.merge_adapters(weights, lora_settings), lora.adapters_in(weights)
+        if config.momentum:
+            require(source.has("momentum"), "This run has no EMA encoders: no trained tower fed a queue.")
+        stored_weights = source.tensors("momentum" if config.momentum else "weights")
+        weights = lora.merge_adapters(stored_weights, lora_settings)
+        adapters = lora.adapters_in(stored_weights)
+        checkpoints_folder = source.folder.parent
     if config.blend == 1:
         return weights, adapters
-    start_file = checkpoints / START_WEIGHTS
+    start_file = checkpoints_folder / START_WEIGHTS
     require(start_file.is_file(), f"--blend needs {start_file}, which only a run from pretrained weights has.")
     start_weights = read_weights(start_file)
     weights = {
@@ -99,13 +103,13 @@ def _load_weights(
     return weights, adapters
 
 
-def _build_model(source: Path, weights: dict[str, Tensor], scratch: Path) -> Model:
+def _build_model(source: Path, weights: dict[str, Tensor], scratch_folder: Path) -> Model:
     """Returns the model that the config and tokenizer in the folder `source` describe, with these weights."""
     for path in source.iterdir():
         if path.is_file() and path.name != MANIFEST and path.suffix != ".safetensors":
-            shutil.copy(path, scratch)
-    open_clip_folder.write_tensors(scratch / open_clip_folder.WEIGHTS_FILE, weights)
-    model = load_model(ModelConfig(name=f"local-dir:{scratch}"))
+            shutil.copy(path, scratch_folder)
+    open_clip_folder.write_tensors(scratch_folder / open_clip_folder.WEIGHTS_FILE, weights)
+    model = load_model(ModelConfig(name=f"local-dir:{scratch_folder}"))
     model.load_state_dict(weights)  # so that the comparison does not rest on a written file
     return model
 
@@ -123,6 +127,7 @@ def _write_and_compare(folder: Path, export: _Export, library: str) -> float:
     model = export.model
     if library == "onnx":
         return onnx_folder.write(folder, model)
+    # Both models embed the same few fixed images and captions.
     expected = probe.embeddings(model, model.towers().eval())
     if library == "peft":
         actual = peft_folder.write(folder, model, export.adapters, export.lora_settings)
@@ -137,16 +142,17 @@ def _write_and_compare(folder: Path, export: _Export, library: str) -> float:
     return float((actual - expected).abs().max())
 
 
-def _load_from_run(config: ExportConfig, scratch: Path) -> _Export:
-    """Loads the model of a dsclip run, a checkpoint or a saved model. Temporary files go into `scratch`."""
-    source = _find_weights(Path(str(config.run)), config.momentum)
-    origin, step = (source, None) if isinstance(source, Path) else (source.folder, source.manifest["step"])
-    lora_settings = json.loads((origin / CONFIG_FILE).read_bytes()).get(open_clip_folder.LORA_KEY, {})
+def _load_from_run(config: ExportConfig, scratch_folder: Path) -> _Export:
+    """Loads the model of a dsclip run, a checkpoint or a saved model. Temporary files go into `scratch_folder`."""
+    source = _find_weights(Path(str(config.run)), needs_checkpoint=config.momentum)
+    source_folder = source if isinstance(source, Path) else source.folder
+    step = None if isinstance(source, Path) else source.manifest["step"]
+    lora_settings = json.loads((source_folder / CONFIG_FILE).read_bytes()).get(open_clip_folder.LORA_KEY, {})
     weights, adapters = _load_weights(source, config, lora_settings)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        model = _build_model(origin, weights, Path(folder))
+    with tempfile.TemporaryDirectory(dir=scratch_folder) as folder:
+        model = _build_model(source_folder, weights, Path(folder))
     model.loss = _recorded_loss(source)
-    return _Export(str(origin), model, step, adapters, lora_settings)
+    return _Export(str(source_folder), model, step, adapters, lora_settings)
 
 
 def _load_from_other_library(config: ExportConfig) -> _Export:
@@ -162,14 +168,17 @@ def run(config: ExportConfig) -> dict[str, Any]:
     require(not out.is_file() and not any(out.glob("*")), f"{out} is not empty. Choose another --out.")
     if config.format == "onnx":
         onnx_folder.require_libraries()
-    with atomic_write(out.absolute()) as draft:
+    with atomic_write(out.absolute()) as temporary_folder:
         is_from_other_library = name.startswith("hf-hub:") or is_for_transformers(name)
-        export = _load_from_other_library(config) if is_from_other_library else _load_from_run(config, draft.parent)
+        if is_from_other_library:
+            export = _load_from_other_library(config)
+        else:
+            export = _load_from_run(config, scratch_folder=temporary_folder.parent)
         model = export.model
         can_use_original_format = model.library == "open_clip" or not transformers_folder.unsupported_reason(model)
         library = config.format or (model.library if can_use_original_format else "open_clip")
-        error = _write_and_compare(draft, export, library)
+        max_error = _write_and_compare(temporary_folder, export, library)
         tolerance = onnx_folder.TOLERANCE if library == "onnx" else TOLERANCE
-        require(error <= tolerance, f"The export's embeddings are off by {error:.1e}, so it was not kept.")
-    say(f"Wrote {export.origin} to {out} for {library}. Loaded again, its embeddings differ by {error:.1e}.")
-    return {"out": out, "step": export.step, "embedding_error": error}
+        require(max_error <= tolerance, f"The export's embeddings are off by {max_error:.1e}, so it was not kept.")
+    say(f"Wrote {export.origin} to {out} for {library}. Loaded again, its embeddings differ by {max_error:.1e}.")
+    return {"out": out, "step": export.step, "embedding_error": max_error}

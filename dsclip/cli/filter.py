@@ -41,12 +41,10 @@ def _score_pairs(
             if batch.captions:
                 scores.append(similarities)
                 sample_ids.append(batch.sample_ids.numpy())
-                for sample_id, caption, score in zip(
-                    sample_ids[-1], batch.captions, similarities.tolist(), strict=True
-                ):
-                    scores_file.write(
-                        json.dumps(dataset.source_and_key(int(sample_id)) | {"caption": caption, "score": score}) + "\n"
-                    )
+                pairs = zip(batch.sample_ids.tolist(), batch.captions, similarities.tolist(), strict=True)
+                for sample_id, caption, score in pairs:
+                    row = dataset.source_and_key(sample_id) | {"caption": caption, "score": score}
+                    scores_file.write(json.dumps(row) + "\n")
     if bad_samples:
         example = describe_fault(bad_samples[0])
         require(scores, f"No sample can be read. {example}")
@@ -58,34 +56,39 @@ def _score_pairs(
 
 def run(config: FilterDataConfig) -> dict[str, Any]:
     """Scores the pairs, prints their histogram, and writes those that pass --threshold or --top."""
-    blueprint = describe_model(config.model)
-    dataset = Resolver(config.data, allow_held_out=True, pixel_range=blueprint.pixel_range).dataset(config.data.train)
-    model = load_trained_model(config.model, blueprint)
+    model_description = describe_model(config.model)
+    resolver = Resolver(config.data, allow_held_out=True, pixel_range=model_description.pixel_range)
+    dataset = resolver.dataset(config.data.train)
+    model = load_trained_model(config.model, model_description)
+    # An interrupted job resumes only with the same flags, the same model and the same hash of the data.
     job = {name: getattr(config, name) for name in ("threshold", "top", "shard_samples")}
     job |= {"model": fingerprints(model), "source": stored_key(dataset.version())}
     folder = ShardFolder(str(config.out), job)
     sample_ids, scores, bad_count = _score_pairs(config, model, dataset, folder.staging)
-    counts, edges = np.histogram(scores, HISTOGRAM_BINS)
-    for count, edge in zip(counts, edges, strict=False):
+    counts, bin_edges = np.histogram(scores, HISTOGRAM_BINS)
+    for count, lower_edge in zip(counts, bin_edges, strict=False):
         bar = "#" * math.ceil(BAR_WIDTH * count / counts.max())
-        say(f"{edge:7.3f} {bar:{BAR_WIDTH}} {count:,}")
+        say(f"{lower_edge:7.3f} {bar:{BAR_WIDTH}} {count:,}")
 
-    accepted = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
+    is_pair_accepted = np.zeros(len(scores), bool) if config.threshold is None else scores >= config.threshold
     if config.top:
         best_first = np.argsort(-scores, kind="stable")
         top_count = max(1, round(config.top * len(scores)))
-        accepted[best_first[:top_count]] = True
-    require(accepted.any(), f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
-    lowest_score = float(scores[accepted].min())
-    (folder.staging / "histogram.svg").write_text(histogram("Pairs by cosine similarity", counts, edges, lowest_score))
+        is_pair_accepted[best_first[:top_count]] = True
+    accepted_count = int(is_pair_accepted.sum())
+    require(accepted_count, f"No pair reaches --threshold {config.threshold}. The best scores {scores.max():.3f}.")
+    lowest_score = float(scores[is_pair_accepted].min())
+    chart = histogram("Pairs by cosine similarity", counts, bin_edges, lowest_score)
+    (folder.staging / "histogram.svg").write_text(chart)
 
     def drop_rejected_captions(sample_id: int, sample: Sample) -> Sample:
         first_pair = sample_ids.searchsorted(sample_id)  # a sample's pairs are consecutive
-        verdicts = accepted[first_pair : first_pair + len(sample.captions)]
-        captions = [caption for caption, is_accepted in zip(sample.captions, verdicts, strict=True) if is_accepted]
+        is_caption_accepted = is_pair_accepted[first_pair : first_pair + len(sample.captions)]
+        verdicts = zip(sample.captions, is_caption_accepted, strict=True)
+        captions = [caption for caption, is_accepted in verdicts if is_accepted]
         return dataclasses.replace(sample, captions=captions)
 
-    accepted_ids = np.unique(sample_ids[accepted])
+    accepted_ids = np.unique(sample_ids[is_pair_accepted])
     result = folder.write(
         dataset,
         count=len(accepted_ids),
@@ -96,13 +99,13 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
         max_bad_share=config.data.max_bad_share,
     )
     say(
-        f"Kept {accepted.sum():,} of {pluralize(len(scores), 'pair')}, "
+        f"Kept {accepted_count:,} of {pluralize(len(scores), 'pair')}, "
         f"scoring {lowest_score:.3f} or more, in {result['out']}."
     )
     return result | {
         "bad_samples": bad_count + result["bad_samples"],
         "pairs": len(scores),
-        "kept_pairs": int(accepted.sum()),
+        "kept_pairs": accepted_count,
         "lowest_kept_score": lowest_score,
-        "histogram": {"counts": counts.tolist(), "edges": edges.tolist()},
+        "histogram": {"counts": counts.tolist(), "edges": bin_edges.tolist()},
     }

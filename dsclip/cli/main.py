@@ -33,12 +33,18 @@ def _import_command(command: str) -> ModuleType:
         gc.enable()
 
 
+def _overview() -> str:
+    """Returns the text of `dsclip --help`, with a line for each command."""
+    lines = ["usage: dsclip COMMAND [FLAGS]", ""]
+    for command, (config_class, _) in COMMANDS.items():
+        summary = (config_class.__doc__ or "").splitlines()[0]
+        lines.append(f"  {command:9} {summary}")
+    return "\n".join([*lines, "", "`dsclip COMMAND --help` describes each flag."])
+
+
 def run(args: Sequence[str]) -> None:
     """Runs the command that these command-line arguments name."""
-    command_lines = [f"  {name:9} {(config.__doc__ or '').splitlines()[0]}" for name, (config, _) in COMMANDS.items()]
-    overview = "\n".join(
-        ["usage: dsclip COMMAND [FLAGS]", "", *command_lines, "", "`dsclip COMMAND --help` describes each flag."]
-    )
+    overview = _overview()
     if not args or args[0] in ("-h", "--help", "--version"):
         print(f"dsclip {__version__}" if "--version" in args else overview)
         return
@@ -54,7 +60,7 @@ def run(args: Sequence[str]) -> None:
     quieten_libraries()
     with stdout_redirected(sys.stderr.fileno()) if as_json else nullcontext():
         module = _import_command(command)
-        quieten_libraries()
+        quieten_libraries()  # again, for those that the command has just imported
         result = module.run(config)
     if as_json:
         print_result(json.dumps(result, default=lambda value: str(value) if isinstance(value, Path) else float(value)))
@@ -64,7 +70,7 @@ def run(args: Sequence[str]) -> None:
 def main(args: Sequence[str] | None = None) -> None:
     """Runs the command line. A user's mistake ends it with one message and a non-zero exit status."""
     args = sys.argv[1:] if args is None else args
-    # Any value may be a source with a credential, which must not appear in an error message.
+    # Any value may be a URL or a command with a credential, which must not appear in an error message.
     values = [arg.partition("=")[2] if arg.startswith("--") else arg for arg in args]
     sys.argv = list(map(redacted_text, sys.argv))  # W&B and Comet upload sys.argv
     try:
@@ -72,6 +78,6 @@ def main(args: Sequence[str] | None = None) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"error: {with_public_names(explain_error(error), values)}")
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(128 + signal.SIGINT)  # the status that a shell gives a process which the signal ended
     finally:
         flush_output()

@@ -229,9 +229,11 @@ class SearchConfig:
     """What the towers multiply in. auto is fp16 on a GPU, and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
-        has_text = any(word.strip() for word in as_list(self.query)[1:])
+        words_after_folder = as_list(self.query)[1:]
+        has_text = any(word.strip() for word in words_after_folder)
+        query_count = sum(map(bool, (has_text, self.image, self.queries)))
         require(
-            self.query and sum(map(bool, (has_text, self.image, self.queries))) == 1,
+            self.query and query_count == 1,
             "Give the folder and one query, or --queries with a file of them: dsclip search FOLDER TEXT",
         )
         require(self.top > 0, "--top must be 1 or more.")

@@ -6,6 +6,7 @@ _BATCH_ADVICE = (
     "Use --step.batch for the global batch, in which every pair meets every other. How many images are on the GPU "
     'at a time is "train_micro_batch_size_per_gpu" in the DeepSpeed JSON, and changes only memory and speed.'
 )
+_ACCUMULATION_ADVICE = "Use --step.batch for the global batch. The accumulation steps follow from it."
 _PRECISION_ADVICE = "The DeepSpeed JSON sets the precision: try --ds_config 24gb-bf16 or 24gb-fp16."
 
 # Each dsclip flag, and the names that other trainers give it.
@@ -49,9 +50,7 @@ _EQUIVALENT_FLAGS = {
 # Each piece of advice, and the other trainers' flags that get it, which have no equivalent flag in dsclip.
 _ADVICE_FOR_FLAGS = {
     _BATCH_ADVICE: "batch batch_size train_batch_size global_batch_size micro_batch_size per_device_train_batch_size",
-    "Use --step.batch for the global batch. The accumulation steps follow from it.": (
-        "accum_freq gradient_accumulation_steps"
-    ),
+    _ACCUMULATION_ADVICE: "accum_freq gradient_accumulation_steps",
     _PRECISION_ADVICE: "precision fp16 bf16 amp",
     'Add an "activation_checkpointing" block to the DeepSpeed JSON.': "grad_checkpointing gradient_checkpointing",
     'Set "gradient_clipping" in the DeepSpeed JSON.': "grad_clip_norm max_grad_norm",
@@ -76,7 +75,7 @@ def advice_for_flag(flag: str, known_flags: Collection[str]) -> str:
     if flag == "batch_size" and "chunk" in known_flags:
         return " Did you mean --chunk?"
     if "step.batch" in known_flags:  # the command takes training flags
-        return next(
-            (f" {advice}" for advice, foreign_flags in _ADVICE_FOR_FLAGS.items() if flag in foreign_flags.split()), ""
-        )
+        for advice, foreign_flags in _ADVICE_FOR_FLAGS.items():
+            if flag in foreign_flags.split():
+                return f" {advice}"
     return ""

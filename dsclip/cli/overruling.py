@@ -1,4 +1,4 @@
-"""How flags on the command line override a recipe.
+"""How flags on the command line override a recipe, which is a YAML file of flags.
 
 A flag replaces the recipe's value for it, and also unsets the recipe's flags that belong to the same choice. For
 example, --model.name unsets the recipe's --model.pretrained, which names weights for another model.
@@ -60,7 +60,7 @@ def _has_weights(name: str) -> bool:
         return name.startswith("local-dir:")  # the loader will report what is wrong with it
     if kind == "folder":
         return any(path.suffix in (".safetensors", ".bin", ".pth") for path in Path(location).iterdir())
-    return kind not in ("registry", "file")
+    return kind not in ("registry", "file")  # open_clip's own names, and JSON files, give only an architecture
 
 
 def require_still_pretrained(
@@ -69,14 +69,15 @@ def require_still_pretrained(
     """Refuses a command line that would turn the recipe's fine-tune into training from random weights."""
     if not _is_fine_tune(recipe) or "model.pretrained" in command_line or _is_fine_tune(merged_flags):
         return
-    if "model.image_tower" in command_line or ("model.text_tower" in command_line and "model.name" not in command_line):
-        raise UserError(
-            f"The recipe fine-tunes, and one tower would have random weights. Give --{' and --'.join(_TOWER_FLAGS)}."
-        )
+    gives_text_tower_without_model = "model.text_tower" in command_line and "model.name" not in command_line
+    if "model.image_tower" in command_line or gives_text_tower_without_model:
+        both_flags = " and ".join(f"--{flag}" for flag in _TOWER_FLAGS)
+        raise UserError(f"The recipe fine-tunes, and one tower would have random weights. Give {both_flags}.")
     name = merged_flags["model.name"] or DEFAULT_MODEL
     _, architecture = locate(ModelConfig(name), shipped_names())
     tags = ", ".join(import_module("open_clip").list_pretrained_tags_by_model(architecture))
+    tags_advice = f" or one of its tags: {tags}" if tags else ""
     raise UserError(
         f"The recipe fine-tunes, and {name} alone has random weights.\n"
-        f"Add --model.pretrained with a weights file{f' or one of its tags: {tags}' if tags else ''}."
+        f"Add --model.pretrained with a weights file{tags_advice}."
     )

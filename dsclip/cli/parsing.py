@@ -1,4 +1,7 @@
-"""Turns command-line arguments into a command's config, and writes its --help. Both follow the config classes."""
+"""Turns command-line arguments into a command's config, and writes its --help. Both follow the config classes.
+
+A recipe is a YAML file of flags, which --config names.
+"""
 
 import argparse
 import dataclasses
@@ -42,6 +45,7 @@ COMMANDS: dict[str, tuple[type, str | None]] = {
     "report": (options.ReportConfig, "runs"),
 }
 _LIST_TYPES = (OneOrMany, list[float] | None)
+_SHOWN_ERROR_LINES, _SHOWN_ERROR_CHARACTERS = 3, 400
 # The help of the flags that every command takes, and that are in no config class.
 _COMMON_FLAG_HELP = {
     "config": "A recipe: a YAML file of these flags, or a shipped one such as finetune. Typed flags overrule it.",
@@ -50,24 +54,30 @@ _COMMON_FLAG_HELP = {
 }
 
 
+def _config_class(command: str) -> type:
+    config_class, _ = COMMANDS[command]
+    return config_class
+
+
 def flag_types(command: str) -> dict[str, Any]:
     """Returns the type of each of a command's flags, by its dotted name."""
-    return {name: flag.type for name, flag in flag_fields(COMMANDS[command][0])}
+    return {name: flag.type for name, flag in flag_fields(_config_class(command))}
 
 
 def _group_by_flag(args: Sequence[str], positional_flag: str | None) -> list[tuple[str, list[str]]]:
     """Returns each flag's name with the values that follow it. Values before the first flag go to `positional_flag`."""
     positional: list[str] = []
     groups: list[tuple[str, list[str]]] = []
+    current_values = positional
     for arg in args:
         if arg.startswith("--"):
-            flag, equals, value = arg[2:].partition("=")
-            groups.append((flag.replace("-", "_"), [value] if equals else []))
+            flag, equals, value = arg.removeprefix("--").partition("=")
+            current_values = [value] if equals else []
+            groups.append((flag.replace("-", "_"), current_values))
         else:
-            (groups[-1][1] if groups else positional).append(arg)
-    require(
-        positional_flag or not positional, f"{redacted_text(' '.join(positional))} is not a flag. Flags start with --."
-    )
+            current_values.append(arg)
+    positional_text = redacted_text(" ".join(positional))
+    require(positional_flag or not positional, f"{positional_text} is not a flag. Flags start with --.")
     return [(str(positional_flag), positional), *groups] if positional else groups
 
 
@@ -110,9 +120,8 @@ def _normalise_flags(args: Sequence[str], types: dict[str, Any], positional_flag
         elif name in ("config", "local_rank"):  # the launcher adds its rank, which is also in the environment
             require(values, f"--{name} needs a value.")
         elif name not in types:
-            advice = advice_for_flag(name, types) or did_you_mean(
-                f"--{name}", (f"--{known_flag}" for known_flag in types)
-            )
+            known_flags = (f"--{known_name}" for known_name in types)
+            advice = advice_for_flag(name, types) or did_you_mean(f"--{name}", known_flags)
             raise UserError(f"There is no flag --{name}.{advice}")
         elif types[name] in _LIST_TYPES and values:
             list_values.setdefault(name, []).extend(values)
@@ -137,7 +146,7 @@ def _new_parser(command: str) -> ArgumentParser:
     parser = ArgumentParser(prog=f"dsclip {command}", usage=argparse.SUPPRESS, add_help=False, exit_on_error=False)
     parser.add_argument("--config", action="config", metavar="FILE")
     parser.add_argument("--json", action="store_true")
-    parser.add_class_arguments(COMMANDS[command][0])
+    parser.add_class_arguments(_config_class(command))
     return parser
 
 
@@ -152,7 +161,7 @@ def parse(command: str, args: Sequence[str]) -> tuple[Any, bool]:
     prints_config = "--print_config" in flags
     flags = [flag for flag in flags if flag != "--print_config"]
     recipes = [flag.removeprefix("--config=") for flag in flags if flag.startswith("--config=")]
-    other_flags = flags[len(recipes) :]
+    other_flags = flags[len(recipes) :]  # the recipes come first
     name_value_pairs = (flag.removeprefix("--").partition("=") for flag in other_flags)
     command_line = {name: value for name, _, value in name_value_pairs}
 
@@ -164,7 +173,8 @@ def parse(command: str, args: Sequence[str]) -> tuple[Any, bool]:
     values = _parse_flags(command, unset_flags + other_flags, recipe_namespace)
     overruling.require_still_pretrained(recipe_values, dict(values.items()), command_line)
     if prints_config:
-        _parse_flags(command, ["--print_config"], Namespace(public_flags(dict(values.items()))))  # this exits
+        redacted_values = Namespace(public_flags(dict(values.items())))
+        _parse_flags(command, ["--print_config"], redacted_values)  # this prints them, and exits
     return _instantiate(config_class, values.as_dict()), values["json"]
 
 
@@ -175,7 +185,7 @@ def _parse_flags(command: str, flags: list[str], base: Namespace | None = None) 
     except argparse.ArgumentError as error:
         # The error quotes a value or a recipe's line, which may be a source with a credential.
         lines = [redacted_text(line.strip()) for line in str(error).splitlines() if line.strip()]
-        cause = " ".join(lines[:3])[:400]
+        cause = " ".join(lines[:_SHOWN_ERROR_LINES])[:_SHOWN_ERROR_CHARACTERS]
         raise UserError(f"{cause}\n`dsclip {command} --help` lists the flags.") from None
 
 
@@ -198,10 +208,11 @@ def command_help(command: str) -> str:
     """Returns a command's --help: what it does, an example, and every flag."""
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser, types = _new_parser(command), flag_types(command)
-    parser.description = inspect.cleandoc(COMMANDS[command][0].__doc__ or "")
+    parser.description = inspect.cleandoc(_config_class(command).__doc__ or "")
     parser.formatter_class = _HelpFormatter
-    parser._action_groups[2].title = f"Flags of {parser.prog}"  # the default title repeats the description
-    inherited_help = _inherited_help(COMMANDS[command][0])
+    config_group = parser._action_groups[2]  # after argparse's two groups, of positional arguments and of options
+    config_group.title = f"Flags of {parser.prog}"  # the default title repeats the description
+    inherited_help = _inherited_help(_config_class(command))
     for action in parser._actions:
         if action.dest not in types:  # jsonargparse adds a flag for each group, which dsclip does not take
             action.help = _COMMON_FLAG_HELP.get(action.dest, argparse.SUPPRESS)
@@ -218,7 +229,7 @@ def _placeholder(flag_type: Any) -> str:
     """Returns what --help shows after a flag of this type, such as N or adamw|muon."""
     if flag_type in _LIST_TYPES:
         return "VALUE..."
-    members = (flag_type, *typing.get_args(flag_type))
+    members = (flag_type, *typing.get_args(flag_type))  # the type itself and, of a union, its members
     choices = [typing.get_args(member) for member in members if typing.get_origin(member) is Literal]
     placeholders = {bool: "[true|false]", int: "N", float: "X"}
     if choices:

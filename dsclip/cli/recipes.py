@@ -1,4 +1,4 @@
-"""Lets a command that does not train take a training recipe, for its model and its data."""
+"""Lets a command that does not train take a training recipe, a YAML file of flags, for its model and its data."""
 
 import json
 from collections.abc import Collection
@@ -29,7 +29,9 @@ def without_training_flags(recipe: str, command: str, command_flags: Collection[
         text = recipe if recipe.startswith("{") else file.read_bytes()
         flags = flatten_dict(yaml.safe_load(text))
         if not training_only.isdisjoint(flags):
-            dropped = training_only | _RUN_FOLDER_FLAGS | (set() if command in _COMMANDS_WITH_MIXING else _MIXING_FLAGS)
-            return json.dumps({name: value for name, value in flags.items() if name not in dropped})
+            dropped_flags = training_only | _RUN_FOLDER_FLAGS
+            if command not in _COMMANDS_WITH_MIXING:
+                dropped_flags |= _MIXING_FLAGS
+            return json.dumps({name: value for name, value in flags.items() if name not in dropped_flags})
         return recipe if file.is_file() else json.dumps(flags)  # a pipe cannot be read again
     return recipe

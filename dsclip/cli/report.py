@@ -17,7 +17,7 @@ def run(config: ReportConfig) -> dict[str, Any]:
     out = Path(config.out).expanduser() if config.out else folders[0] / "report.html"
     out = out / "report.html" if out.is_dir() else out
     require_replaceable(out, TITLE, "a report")
-    with atomic_write(out) as draft:
-        draft.write_text(content, encoding="utf-8", errors="replace")
+    with atomic_write(out) as temporary_path:
+        temporary_path.write_text(content, encoding="utf-8", errors="replace")
     say(f"Wrote {out}")
     return {"out": out}

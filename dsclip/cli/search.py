@@ -1,4 +1,8 @@
-"""`dsclip search`: ranks an index's images by texts or images."""
+"""`dsclip search`: ranks an index's images by texts or images.
+
+The index is the folder that `dsclip embed` wrote, and the collection is the data that it was made from. A hit is a
+dictionary about one image that was found: its score, its captions and, if it came from a table, its other columns.
+"""
 
 import contextlib
 import dataclasses
@@ -34,7 +38,7 @@ def _parse_query(text: str, base_folder: Path = Path()) -> str | Path:
     A relative path may start from the working folder or from `base_folder`. Raises `UserError` for an image's name that
     leads to no file.
     """
-    paths = [Path(os.path.expanduser(text)), base_folder / text] if "." in text else []
+    paths = [Path(os.path.expanduser(text)), base_folder / text] if "." in text else []  # a file's name has a dot
     if existing := next(filter(os.path.isfile, paths), None):
         return existing
     looks_like_image = paths and text.lower().rpartition(".")[2] in _IMAGE_ENDINGS
@@ -48,7 +52,8 @@ def _read_queries(config: SearchConfig) -> list[str | Path]:
         require(os.path.isfile(config.image), f"{config.image}: there is no such image file.")
         return [Path(config.image)]
     if not config.queries:
-        return [_parse_query(" ".join(as_list(config.query)[1:]))]
+        _index_path, *words = as_list(config.query)
+        return [_parse_query(" ".join(words))]
     file = Path(config.queries).expanduser()
     try:
         lines = [line.strip() for line in decode_text(file.read_bytes(), "utf-8").splitlines() if line.strip()]
@@ -61,14 +66,20 @@ def _read_queries(config: SearchConfig) -> list[str | Path]:
 
 
 def _table_rows(hit: Hit) -> list[dict[str, Any]]:
-    """Returns the stored cells of each table row that names the hit's image."""
-    return [hit.get("columns", {}), *hit.get("other_rows", ())]
+    """Returns the rows that the hit's image has in the collection's table, each as its cells by column name.
+
+    A table may list one image in several rows, such as one for each caption.
+    """
+    first_row, later_rows = hit.get("columns", {}), hit.get("other_rows", ())
+    return [first_row, *later_rows]
 
 
 def _resolve_columns(index_folder: IndexFolder, requested: list[str]) -> list[str]:
     """Returns the requested columns' names as the index spells them. Raises `UserError` for one that it lacks."""
-    available: dict[str, None] = {}
-    for row in index_folder.rows() if requested else ():
+    if not requested:
+        return []
+    available: dict[str, None] = {}  # a set that keeps its order
+    for row in index_folder.rows():
         available |= dict.fromkeys(name for cells in _table_rows(row) for name in cells)
         if available.keys() >= set(requested):
             break
@@ -84,8 +95,9 @@ def _describe_columns(hit: Hit, columns: list[str]) -> list[str]:
     """Returns "name: values" for each of these columns that has a value in any of the hit's rows."""
     lines = []
     for name in columns:
-        if values := dict.fromkeys(str(cells[name]) for cells in _table_rows(hit) if cells.get(name) not in (None, "")):
-            lines.append(f"{name}: {', '.join(values)}")
+        values = [str(cells[name]) for cells in _table_rows(hit) if cells.get(name) not in (None, "")]
+        if distinct_values := dict.fromkeys(values):
+            lines.append(f"{name}: {', '.join(distinct_values)}")
     return lines
 
 
@@ -96,12 +108,15 @@ def _printable(text: str) -> str:
 
 def _format_hit(hit: Hit, columns: list[str]) -> str:
     """Returns a hit's line: its score, its name, its first caption, and `columns` or else its first few columns."""
-    default_columns = [name for name, cell in hit["columns"].items() if cell not in hit["captions"]][:SHOWN_COLUMNS]
-    requested_cells = [hit["columns"].get(name) for name in columns]
+    first_row = hit["columns"]
+    # A text that is both a caption and a column's cell is shown only once.
+    default_columns = [name for name, cell in first_row.items() if cell not in hit["captions"]][:SHOWN_COLUMNS]
+    requested_cells = [first_row.get(name) for name in columns]
     captions = [caption for caption in hit["captions"][:1] if caption not in requested_cells]
     texts = [*captions, *_describe_columns(hit, columns or default_columns)]
-    parts = [_printable(f"{hit['key']} in {hit['source']}"), *(_printable(text)[:SHOWN_CHARACTERS] for text in texts)]
-    return f"{hit['score']:7.3f}  {'  '.join(parts)}"
+    image_name = _printable(f"{hit['key']} in {hit['source']}")
+    short_texts = [_printable(text)[:SHOWN_CHARACTERS] for text in texts]
+    return "  ".join([f"{hit['score']:7.3f}", image_name, *short_texts])
 
 
 def _read_hit(hit: Hit, dataset: Dataset, index_folder: IndexFolder) -> Sample:
@@ -119,22 +134,22 @@ def _collection_config(index_folder: IndexFolder, sources: list[str]) -> DataCon
 
     `sources` are the values of --source. An index stores no credential, so a source that has one must be given there.
     """
-    data = DataConfig(**upgraded_manifest(index_folder.manifest)["data"])
+    data_config = DataConfig(**upgraded_manifest(index_folder.manifest)["data"])
     if sources:
-        return dataclasses.replace(data, train=sources)
+        return dataclasses.replace(data_config, train=sources)
     require(
-        not any(map(is_redacted, as_list(data.train))),
+        not any(map(is_redacted, as_list(data_config.train))),
         f"To draw the hits, give the collection again with --source. The index knows it only as "
-        f"{shlex.join(as_list(data.train)[:3])}.",
+        f"{shlex.join(as_list(data_config.train)[:3])}.",
     )
-    return data
+    return data_config
 
 
 def _sheet_sections(
-    index: Index, data: DataConfig, results: list[tuple[str | Path, list[Hit]]], columns: list[str]
+    index: Index, data_config: DataConfig, results: list[tuple[str | Path, list[Hit]]], columns: list[str]
 ) -> sheet.Sections:
     """Returns the contact sheet's sections: one for each query, with the image and the description of each hit."""
-    dataset = open_dataset(data.train, data, Purpose.INDEX, index.model_range)
+    dataset = open_dataset(data_config.train, data_config, Purpose.INDEX, index.model_range)
     caption_columns = {source.options.get("caption") for source in dataset.sources}
     sections = []
     for query, hits in results:
@@ -152,9 +167,11 @@ def _sheet_sections(
 
 def run(config: SearchConfig) -> dict[str, Any]:
     """Prints the best hits for each query, draws them if --sheet is given, and returns them."""
-    folder, sheet_path = Path(as_list(config.query)[0]).expanduser(), Path(config.sheet or "").expanduser()
+    folder = Path(as_list(config.query)[0]).expanduser()  # the query's own words follow the index's folder
+    sheet_path = Path(config.sheet or "").expanduser()
     index_folder = IndexFolder(folder)
-    columns, queries = _resolve_columns(index_folder, column_names(config.columns)), _read_queries(config)
+    columns = _resolve_columns(index_folder, column_names(config.columns))
+    queries = _read_queries(config)
     if config.sheet:
         _collection_config(index_folder, as_list(config.source))  # fail before the model is loaded
         require_replaceable(sheet_path, sheet.TITLE, "a contact sheet")
@@ -166,12 +183,15 @@ def run(config: SearchConfig) -> dict[str, Any]:
         heading = [_printable(str(query))] if config.queries else []
         say("\n".join([*heading, *(_format_hit(hit, columns) for hit in hits)]))
     if config.sheet:
-        data = _collection_config(index.stored, as_list(config.source))
-        with contextlib.chdir(os.getcwd() if config.source else provenance.working_folder(index.stored)):
-            sections = _sheet_sections(index, data, results, columns)
-        with atomic_write(sheet_path) as draft:
-            draft.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
+        data_config = _collection_config(index.stored, as_list(config.source))
+        # The index's relative paths start from the folder in which `dsclip embed` ran.
+        working_folder = os.getcwd() if config.source else provenance.working_folder(index.stored)
+        with contextlib.chdir(working_folder):
+            sections = _sheet_sections(index, data_config, results, columns)
+        with atomic_write(sheet_path) as temporary_path:
+            temporary_path.write_text(sheet.as_page(sections), encoding="utf-8", errors="replace")
         say(f"Drew them in {config.sheet}")
     if config.queries:
         return {"queries": [{"query": query, "results": hits} for query, hits in results]}
-    return {"results": results[0][1]}
+    (hits,) = hits_by_query
+    return {"results": hits}

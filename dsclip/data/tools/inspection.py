@@ -40,15 +40,14 @@ class Findings:
     def lookalike_groups(self, dataset: Dataset) -> list[np.ndarray]:
         """Returns the groups of rows of `images` that show the same picture, the largest group first."""
         compared = self.images[: len(self.thumbnails)]
-        groups = CopyFinder(
-            dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails
-        ).duplicate_groups()
+        finder = CopyFinder(dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails)
+        groups = finder.duplicate_groups()
         return [self.images[group] for group in sorted(groups, key=len, reverse=True)]
 
 
 def _inspect_samples(dataset: Dataset, sample_ids: range, tokenizer: Any, min_side: int) -> Findings:
     """Reads and decodes these samples, in a worker."""
-    images, captions, bad, previews = [], [], {}, []
+    image_rows, captions, bad_samples, previews = [], [], {}, []
     for sample_id in sample_ids:
         try:
             sample = dataset.read(sample_id)
@@ -56,9 +55,9 @@ def _inspect_samples(dataset: Dataset, sample_ids: range, tokenizer: Any, min_si
             shorter_side = min(image.size)
             decoded = decode(image, max(min_side, PREVIEW_SIDE))
         except BadSample as cause:
-            bad[sample_id] = dataset.fault(sample_id, cause)
+            bad_samples[sample_id] = dataset.fault(sample_id, cause)
             continue
-        images.append((sample_id, digest(sample.image), shorter_side, len(sample.negatives)))
+        image_rows.append((sample_id, digest(sample.image), shorter_side, len(sample.negatives)))
         captions += sample.captions
         if sample_id < MAX_COMPARED_SAMPLES:
             previews.append(Preview.of(decoded))
@@ -66,11 +65,12 @@ def _inspect_samples(dataset: Dataset, sample_ids: range, tokenizer: Any, min_si
     caption_rows = list(zip(digests, token_counts(tokenizer, captions), strict=True))
     thumbnails = np.array([preview.thumbnail for preview in previews], np.uint8).reshape(-1, THUMBNAIL_BYTES)
     sizes = np.array([preview.size for preview in previews], np.int64).reshape(-1, 2)
-    return Findings(np.array(images, _IMAGE_DTYPE), np.array(caption_rows, _CAPTION_DTYPE), bad, thumbnails, sizes)
+    images = np.array(image_rows, _IMAGE_DTYPE)
+    return Findings(images, np.array(caption_rows, _CAPTION_DTYPE), bad_samples, thumbnails, sizes)
 
 
 def inspect(dataset: Dataset, tokenizer: Any, min_side: int, workers: int) -> Findings:
-    """Reads every sample, decoding its image at no less than `side` pixels, and returns what it found."""
+    """Reads every sample, decoding its image at no less than `min_side` pixels, and returns what it found."""
     all_ids = range(len(dataset))
     tasks = (all_ids[start : start + SAMPLES_PER_TASK] for start in range(0, len(dataset), SAMPLES_PER_TASK))
     results = []

@@ -17,7 +17,10 @@ def _centred(embeddings: TensorsBySide) -> Tensor:
 
 @dataclass(frozen=True)
 class Alignment:
-    """One matrix serves both towers, so that the targets match each other as the teacher's embeddings do."""
+    """A matrix and a shift for each tower: a target is the teacher's embedding @ matrix + shift, normalised.
+
+    One matrix serves both towers, so that the targets match each other as the teacher's embeddings do.
+    """
 
     matrix: Tensor
     """Its shape is the teacher's width x the student's."""
@@ -26,8 +29,9 @@ class Alignment:
 
     def targets(self, side: str, teacher: Tensor) -> Tensor:
         """Returns the unit-length targets for these embeddings of the teacher."""
+        shift = getattr(self, f"{side}_shift")
         with strict_fp32(teacher.device):
-            return F.normalize(torch.addmm(getattr(self, f"{side}_shift"), teacher, self.matrix), dim=-1)
+            return F.normalize(torch.addmm(shift, teacher, self.matrix), dim=-1)
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> "Alignment":
         """Returns an alignment with the function applied to each of its three tensors."""
@@ -45,8 +49,9 @@ class Alignment:
         Each tower's mean is removed: it says nothing about a sample, yet makes up most of an embedding's length.
         """
         centred = _centred(teacher)
-        directions = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :width].float()
-        matrix = F.pad(directions, (0, width - directions.shape[1]))
+        eigenvectors = torch.linalg.eigh(centred.T @ centred).eigenvectors  # columns, by rising variance
+        directions = eigenvectors.flip(1)[:, :width].float()
+        matrix = F.pad(directions, (0, width - directions.shape[1]))  # A wider student gets columns of zeros.
         return cls(matrix, -teacher["image"].mean(0) @ matrix, -teacher["text"].mean(0) @ matrix)
 
     @classmethod
@@ -55,9 +60,10 @@ class Alignment:
 
         The targets keep the student's means and spread, so that its temperature still suits them.
         """
-        source, goal = _centred(teacher), _centred(student)
-        left, _, right = torch.linalg.svd(source.T @ goal, full_matrices=False)
+        centred_teacher, centred_student = _centred(teacher), _centred(student)
+        left, _, right = torch.linalg.svd(centred_teacher.T @ centred_student, full_matrices=False)
         rotation = left @ right
-        matrix = (rotation * goal.norm() / (source @ rotation).norm().clamp(min=1e-12)).float()
+        rotated_norm = (centred_teacher @ rotation).norm().clamp(min=1e-12)
+        matrix = (rotation * centred_student.norm() / rotated_norm).float()
         image_shift, text_shift = (student[side].mean(0) - teacher[side].mean(0) @ matrix for side in ("image", "text"))
         return cls(matrix, image_shift, text_shift)

@@ -24,9 +24,8 @@ def differentiate(loss: CustomLoss, images: Tensor, texts: Tensor, scale: Tensor
         value = loss(*(tensor.clone() for tensor in inputs))  # The loss may change its inputs in place.
         is_scalar = isinstance(value, Tensor) and value.numel() == 1
         result_description = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        require(
-            is_scalar, f"loss= must return one number as a tensor, and returned {result_description}. Take the mean."
-        )
+        message = f"loss= must return one number as a tensor, and returned {result_description}. Take the mean."
+        require(is_scalar, message)
         require(value.requires_grad, "loss= returns a value that has no gradient. Do not detach the embeddings.")
         require(
             all(any(leaf is tensor for tensor in inputs) for leaf in _leaves(value)),
@@ -57,10 +56,10 @@ def signature(loss: CustomLoss, batch: int, width: int, device: torch.device) ->
     """Returns the loss's value and the sizes of its gradients on fixed embeddings. These change when its code does."""
     noise = np.random.RandomState(0).standard_normal((2, min(batch, PROBED_PAIRS), width)).astype(np.float32)
     images, text_noise = torch.from_numpy(noise).to(device)
+    # Each text is a noisy copy of its image, so that the pairs match loosely, as real ones do.
     images, texts = F.normalize(images, dim=1), F.normalize(images + 4 * text_noise, dim=1)
     result = differentiate(loss, images, texts, torch.tensor(PROBED_SCALE, device=device))
-    values = torch.stack(
-        [result.loss, result.log_scale_gradient, *(gradient.norm() for gradient in result.gradients.values())]
-    )
+    gradient_norms = [gradient.norm() for gradient in result.gradients.values()]
+    values = torch.stack([result.loss, result.log_scale_gradient, *gradient_norms])
     require(values.isfinite().all(), "On random embeddings, loss= or its gradient is not finite.")
     return values.tolist()

@@ -18,16 +18,21 @@ def positive_groups(id_columns: Sequence[Tensor], comm: Comm) -> Tensor | None:
     global_ids = local_ids if comm.world == 1 else comm.gather(local_ids.to(comm.device)).cpu()
     rows = torch.arange(len(global_ids))
     # Each 0 becomes an id that no other pair has, and each column's ids are then numbered from 0.
-    dense_columns = [column.where(column != 0, -1 - rows).unique(return_inverse=True)[1] for column in global_ids.T]
+    dense_columns = []
+    for column in global_ids.T:
+        _, dense_ids = column.where(column != 0, -1 - rows).unique(return_inverse=True)
+        dense_columns.append(dense_ids)
     # Each pair takes the lowest row of any pair with which it shares an id, until nothing changes.
-    lowest_row, previous = rows, None
-    while previous is None or not torch.equal(lowest_row, previous):
-        previous = lowest_row
+    lowest_row, previous_lowest_row = rows, None
+    while previous_lowest_row is None or not torch.equal(lowest_row, previous_lowest_row):
+        previous_lowest_row = lowest_row
         for ids in dense_columns:
-            lowest_row = rows.scatter_reduce(0, ids, lowest_row, "amin", include_self=False)[ids]
+            lowest_row_by_id = rows.scatter_reduce(0, ids, lowest_row, "amin", include_self=False)
+            lowest_row = lowest_row_by_id[ids]
     if torch.equal(lowest_row, rows):
         return None
-    is_alone = lowest_row.bincount()[lowest_row] == 1
+    group_sizes = lowest_row.bincount()
+    is_alone = group_sizes[lowest_row] == 1
     # The losses give a pair that is alone its row number as its group, so the real groups are numbered above those.
     group_numbers = lowest_row + len(rows)
     return comm.local_rows(group_numbers.masked_fill(is_alone, 0))

@@ -41,12 +41,12 @@ def infonce(
     """
     tile = tile or tile_side(images.device)
     with strict_fp32(images.device):
-        queries = comm.gather(images) * scale
-        offset = comm.rank * len(texts)  # the row of this rank's first pair
+        queries = comm.gather(images) * scale  # all ranks' images, whose products with the texts are the logits
+        first_local_row = comm.rank * len(texts)
         all_relevant = None if relevant is None else comm.gather(relevant)
-        row_spans, column_spans = spans(len(queries), tile), spans(len(texts), tile)
+        row_slices, column_slices = spans(len(queries), tile), spans(len(texts), tile)
 
-        def logits(rows: slice, columns: slice) -> Tensor:
+        def logits_of_tile(rows: slice, columns: slice) -> Tensor:
             tile_logits = queries[rows] @ texts[columns].T
             if relevant is not None and all_relevant is not None:
                 tile_logits.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), MASKED_LOGIT)
@@ -59,40 +59,42 @@ def infonce(
             local_group_index = comm.local_rows(group_index)
             target_weight = is_counted / group_sizes[local_group_index]
 
-        def targets(rows: slice, columns: slice) -> Tensor:
+        def targets_of_tile(rows: slice, columns: slice) -> Tensor:
+            """Returns the tile's target probabilities, which are spread evenly over each group."""
             return (group_index[rows, None] == local_group_index[columns]) * target_weight[columns]
 
         # First sweep: the loss.
         positive_logits = (comm.local_rows(queries) * texts).sum(1) if groups is None else torch.zeros_like(is_counted)
         row_lse = queries.new_full((len(queries),), MASKED_LOGIT)
         column_lse = texts.new_full((len(texts),), MASKED_LOGIT)
-        for rows, columns in product(row_spans, column_spans):
-            tile_logits = logits(rows, columns)
+        for rows, columns in product(row_slices, column_slices):
+            tile_logits = logits_of_tile(rows, columns)
             row_lse[rows] = torch.logaddexp(row_lse[rows], tile_logits.logsumexp(1))
             column_lse[columns] = torch.logaddexp(column_lse[columns], tile_logits.logsumexp(0))
             if groups is not None:
-                positive_logits[columns] += tile_logits.mul_(targets(rows, columns)).sum(0)
+                positive_logits[columns] += tile_logits.mul_(targets_of_tile(rows, columns)).sum(0)
         if negatives:
             for rows, _, tile_logits in _hard_negative_tiles(queries, negatives, all_relevant, tile):
                 row_lse[rows] = torch.logaddexp(row_lse[rows], tile_logits.logsumexp(1))
         row_lse = comm.logsumexp(row_lse)
-        losses = comm.local_rows(row_lse) + column_lse - 2 * positive_logits
+        # A pair has two cross-entropies, of its row and of its column. Each is an lse minus the positive logit.
+        pair_losses = comm.local_rows(row_lse) + column_lse - 2 * positive_logits
         if relevant is not None and all_relevant is not None:  # so that a dropped pair's probabilities are 0
             row_lse.masked_fill_(~all_relevant, 0)
             column_lse.masked_fill_(~relevant, 0)
 
         # Second sweep: a logit's gradient is its probability in its row and in its column, less twice its target.
         query_gradient, text_gradient = torch.zeros_like(queries), torch.zeros_like(texts)
-        for rows, columns in product(row_spans, column_spans):
-            tile_logits = logits(rows, columns)
+        for rows, columns in product(row_slices, column_slices):
+            tile_logits = logits_of_tile(rows, columns)
             grad_logits = (tile_logits - row_lse[rows, None]).exp_()
             grad_logits.add_(tile_logits.sub_(column_lse[columns]).exp_())
             if groups is None:
-                positive_entries = positive_diagonal(grad_logits, rows, columns, offset)
-                first_column = max(columns.start, rows.start - offset)
+                positive_entries = positive_diagonal(grad_logits, rows, columns, first_local_row)
+                first_column = max(columns.start, rows.start - first_local_row)
                 positive_entries -= 2 * is_counted[first_column : first_column + len(positive_entries)]
             else:
-                grad_logits.sub_(targets(rows, columns), alpha=2)
+                grad_logits.sub_(targets_of_tile(rows, columns), alpha=2)
             query_gradient[rows].addmm_(grad_logits, texts[columns])
             text_gradient[columns].addmm_(grad_logits.T, queries[rows])
 
@@ -107,13 +109,13 @@ def infonce(
                 gradients["negatives"][columns].addmm_(grad_logits.T, queries[rows])
             local_scale_gradient += (gradients["negatives"] * negatives.embeddings).sum()
 
-        sums = [(losses * is_counted).sum(), local_scale_gradient, is_counted.sum()]
+        sums = [(pair_losses * is_counted).sum(), local_scale_gradient, is_counted.sum()]
         loss, log_scale_gradient, pair_count = comm.sum_(torch.stack(sums))
-        normaliser = weight / (2 * pair_count.clamp(min=1))
+        normaliser = weight / (2 * pair_count.clamp(min=1))  # the mean over the pairs and the two directions
         image_gradient = comm.local_rows(comm.sum_(query_gradient)) * (scale * normaliser)
-        gradients = {"image": image_gradient} | {
-            name: gradient.mul_(normaliser) for name, gradient in gradients.items()
-        }
+        for gradient in gradients.values():
+            gradient.mul_(normaliser)
+        gradients = {"image": image_gradient} | gradients
         return LossAndGradients(loss * normaliser, gradients, log_scale_gradient * normaliser)
 
 
@@ -121,8 +123,9 @@ def _hard_negative_tiles(
     queries: Tensor, negatives: HardNegatives, relevant: Tensor | None, tile: int
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yields the rows, the columns and the logits of each tile of all ranks' images x this rank's hard negatives."""
-    for rows, columns in product(spans(len(queries), tile), spans(len(negatives.counted), tile)):
-        is_counted = negatives.counted[columns]
+    for rows, columns in product(spans(len(queries), tile), spans(len(negatives.is_counted), tile)):
+        is_counted = negatives.is_counted[columns]
         if relevant is not None:
             is_counted = is_counted & relevant[rows, None]
-        yield rows, columns, (queries[rows] @ negatives.embeddings[columns].T).masked_fill_(~is_counted, MASKED_LOGIT)
+        tile_logits = queries[rows] @ negatives.embeddings[columns].T
+        yield rows, columns, tile_logits.masked_fill_(~is_counted, MASKED_LOGIT)

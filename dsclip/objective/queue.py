@@ -31,20 +31,21 @@ class Queue:
 
     def __init__(self, size: int, width: int, sides: Sequence[str], comm: Comm) -> None:
         self.size, self.sides, self._comm = size, sides, comm
-        self.pushed = 0
+        self.pushed_count = 0
         """How many entries have ever been added."""
-        slots, device = len(range(comm.rank, size, comm.world)), comm.device
-        self.columns = {side: torch.zeros(slots, width, device=device) for side in sides}
+        local_slot_count, device = len(range(comm.rank, size, comm.world)), comm.device
+        self.columns = {side: torch.zeros(local_slot_count, width, device=device) for side in sides}
+        """This rank's entries as a table: each column is a tensor with one row for each local slot."""
         # Checkpoints store these names: an entry's image id, its caption id, and the step that added it.
         for name in ("sample", "caption", "step"):
-            self.columns[name] = torch.zeros(slots, dtype=torch.long, device=device)
+            self.columns[name] = torch.zeros(local_slot_count, dtype=torch.long, device=device)
 
     @property
     def filled(self) -> int:
         """How many slots hold an entry, over all ranks."""
-        return min(self.pushed, self.size)
+        return min(self.pushed_count, self.size)
 
-    def _filled_locally(self) -> int:
+    def _local_entry_count(self) -> int:
         return len(range(self._comm.rank, self.filled, self._comm.world))
 
     def _local_slots(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,32 +55,32 @@ class Queue:
 
     def push(self, keys: Keys, relevant: Tensor | None, step: int) -> None:
         """Adds all ranks' keys in the batch's order, without those that `relevant` marks false."""
-        batch = len(keys) * self._comm.world
-        rows = torch.arange(batch, device=self._comm.device)
+        global_batch = len(keys) * self._comm.world
+        rows = torch.arange(global_batch, device=self._comm.device)
         rows = rows if relevant is None else rows[self._comm.gather(relevant)]
-        self.pushed += len(rows)
-        rows = rows[-self.size :]
-        slots = torch.arange(self.pushed - len(rows), self.pushed, device=rows.device) % self.size
+        self.pushed_count += len(rows)
+        rows = rows[-self.size :]  # Of a batch that is larger than the queue, only the end stays.
+        slots = torch.arange(self.pushed_count - len(rows), self.pushed_count, device=rows.device) % self.size
         is_local, local_indices = self._local_slots(slots)
-        for name, values in (keys.embeddings | {"sample": keys.image_ids, "caption": keys.caption_ids}).items():
+        new_columns = keys.embeddings | {"sample": keys.image_ids, "caption": keys.caption_ids}
+        for name, values in new_columns.items():
             self.columns[name][local_indices] = self._comm.gather(values)[rows[is_local]]
         self.columns["step"][local_indices] = step
 
     def negatives(self, sample_size: int | None = None, seed: int = 0) -> Keys:
         """Returns the keys that this rank holds, or its part of a random sample of the whole queue."""
-        local_keys = Keys(
-            {side: self.columns[side] for side in self.sides}, self.columns["sample"], self.columns["caption"]
-        )
+        embeddings = {side: self.columns[side] for side in self.sides}
+        local_keys = Keys(embeddings, image_ids=self.columns["sample"], caption_ids=self.columns["caption"])
         if sample_size is None or sample_size >= self.filled:
-            return local_keys[: self._filled_locally()]
+            return local_keys[: self._local_entry_count()]
         slots = torch.randperm(self.filled, generator=torch.Generator().manual_seed(seed))[:sample_size]
         _, local_indices = self._local_slots(slots)
         return local_keys[local_indices.to(self._comm.device)]
 
     def mean_age(self, step: int) -> float:
         """Returns the mean age of the entries, in steps. Every rank must call it."""
-        ages = (step - self.columns["step"][: self._filled_locally()]).sum()
-        return int(self._comm.sum_(ages)) / max(1, self.filled)
+        age_sum = (step - self.columns["step"][: self._local_entry_count()]).sum()
+        return int(self._comm.sum_(age_sum)) / max(1, self.filled)
 
     def drift(self, images: Tensor, texts: Tensor) -> float:
         """Returns how much more similar these images are to their batch's other captions than to the queued ones.
@@ -90,16 +91,18 @@ class Queue:
         image_sum, text_sum, queue_sum = self._comm.sum_(torch.stack(sums))
         pair_count = len(images) * self._comm.world
         positives_sum = self._comm.sum_((images * texts).sum())
+        if not self.filled:
+            return 0.0
+        # Each of these two is a sum over the images, of an image's mean cosine with those captions.
         batch_similarity = (image_sum @ text_sum - positives_sum) / max(1, pair_count - 1)
-        return float(batch_similarity - image_sum @ queue_sum / self.filled) / pair_count if self.filled else 0.0
+        queue_similarity = image_sum @ queue_sum / self.filled
+        return float(batch_similarity - queue_similarity) / pair_count
 
-    def load(self, pushed: int, world: int, slices: Iterable[dict[str, Tensor]]) -> None:
-        """Restores this rank's slots from a queue that was saved by `world` ranks.
-
-        `slices` has each rank's `columns`.
-        """
-        self.pushed = pushed
-        for rank, columns in enumerate(slices):
-            is_local, local_indices = self._local_slots(rank + world * torch.arange(len(columns["step"])))
+    def load(self, pushed_count: int, world: int, columns_by_rank: Iterable[dict[str, Tensor]]) -> None:
+        """Restores this rank's slots from a queue that was saved by `world` ranks."""
+        self.pushed_count = pushed_count
+        for rank, columns in enumerate(columns_by_rank):
+            saved_slots = rank + world * torch.arange(len(columns["step"]))
+            is_local, local_indices = self._local_slots(saved_slots)
             for name, values in columns.items():
                 self.columns[name][local_indices] = values[is_local].to(self._comm.device)

@@ -1,4 +1,8 @@
-"""InfoNCE against momentum keys: the batch's keys, which include the positive, and the queue's."""
+"""InfoNCE against momentum keys: the batch's keys, which include the positive, and the queue's.
+
+A query is an embedding that takes a gradient, and a key is one of the other tower's that takes none. "lse" stands for
+log-sum-exp, and a query's expected key is the mean of the negative keys, weighted by their softmax probabilities.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +13,7 @@ from dsclip.dist.comm import Comm
 from dsclip.objective.queue import Keys
 from dsclip.objective.tiles import MASKED_LOGIT, LossAndGradients, spans, strict_fp32, tile_side
 
-OPPOSITE = {"image": "text", "text": "image"}
+OPPOSITE_SIDE = {"image": "text", "text": "image"}
 
 
 @dataclass
@@ -23,10 +27,11 @@ class QueueLoss:
     relevant: Tensor | None = None
     """A mask of the batch's keys that serve as negatives. By default all do."""
     tile: int | None = None
+    """The side of the blocks in which the logits are computed. By default it suits the device."""
 
     def __post_init__(self) -> None:
         batch_negatives = self.batch_keys if self.relevant is None else self.batch_keys[self.relevant]
-        self._negative_keys = [batch_negatives, self.queue_keys]
+        self._negative_key_sets = [batch_negatives, self.queue_keys]
 
     def __call__(
         self, side: str, queries: Tensor, weights: Tensor, rows: Tensor | slice = slice(None)
@@ -35,22 +40,25 @@ class QueueLoss:
 
         Every rank must call it. The scalars that it returns are this rank's part, and still have to be summed.
         """
-        opposite, positive_keys = OPPOSITE[side], self.batch_keys[rows]
+        key_side, positive_keys = OPPOSITE_SIDE[side], self.batch_keys[rows]
         with strict_fp32(queries.device):
             ids = torch.stack([positive_keys.image_ids, positive_keys.caption_ids], dim=1)
             # A dropped pair gets an id that matches no key, so that it adds nothing to the count of masked keys.
             ids = self.comm.gather(ids.masked_fill_(weights[:, None] == 0, -1))
-            local_lse, expected_key, masked_count = self._sweep(self.comm.gather(queries) * self.scale, ids, opposite)
+            local_lse, expected_key, masked_count = self._sweep(self.comm.gather(queries) * self.scale, ids, key_side)
             negative_lse = self.comm.logsumexp(local_lse)
             local_probability = (local_lse - negative_lse).exp()  # the share of this rank's keys in the softmax
             expected_key = self.comm.local_rows(self.comm.sum_(expected_key.mul_(local_probability[:, None])))
 
             # The sweep masked each pair's own key along with its other copies. It is added back here, as the positive.
-            positive = positive_keys.embeddings[opposite]
-            log_odds_of_error = self.comm.local_rows(negative_lse) - self.scale * (queries * positive).sum(1)
-            gradient = (expected_key - positive).mul_((self.scale * weights * log_odds_of_error.sigmoid())[:, None])
+            positive_embeddings = positive_keys.embeddings[key_side]
+            positive_logits = self.scale * (queries * positive_embeddings).sum(1)
+            log_odds_of_error = self.comm.local_rows(negative_lse) - positive_logits
+            # The loss is the softplus of those log-odds, so its derivative is their sigmoid.
+            gradient_factors = self.scale * weights * log_odds_of_error.sigmoid()
+            gradient = (expected_key - positive_embeddings).mul_(gradient_factors[:, None])
             losses = torch.logaddexp(log_odds_of_error, torch.zeros_like(log_odds_of_error))
-            # Every direction masks the same entries; count them once.
+            # The pairs' own keys are no false negatives. Every direction masks the same entries, so count them once.
             masked_count = (masked_count - weights.count_nonzero()).float() / len(positive_keys.embeddings)
             return LossAndGradients(
                 loss=(weights * losses).sum(),
@@ -65,12 +73,15 @@ class QueueLoss:
         Returns each query's log-sum-exp, its softmax-weighted mean of the keys, and the number of masked logits.
         """
         tile = self.tile or tile_side(queries.device)
+        # The maximum starts far above a masked logit, so that a masked logit's exponential is always 0.
         max_logit, exp_sum = queries.new_full((len(queries),), MASKED_LOGIT / 2), queries.new_zeros(len(queries))
         expected_key, masked_count = torch.zeros_like(queries), ids.new_zeros(())
-        for keys in (key_set[columns] for key_set in self._negative_keys for columns in spans(len(key_set), tile)):
+        image_ids, caption_ids = ids[:, :1], ids[:, 1:]
+        key_tiles = (key_set[columns] for key_set in self._negative_key_sets for columns in spans(len(key_set), tile))
+        for keys in key_tiles:
             for rows in spans(len(queries), tile):
-                is_false_negative = ids[rows, :1] == keys.image_ids
-                is_false_negative.logical_or_(ids[rows, 1:] == keys.caption_ids)
+                is_false_negative = image_ids[rows] == keys.image_ids
+                is_false_negative.logical_or_(caption_ids[rows] == keys.caption_ids)
                 masked_count += is_false_negative.count_nonzero()
                 logits = (queries[rows] @ keys.embeddings[side].T).masked_fill_(is_false_negative, MASKED_LOGIT)
                 # A running softmax: what was summed so far shrinks when a larger logit turns up.

@@ -14,7 +14,8 @@ def filter_by_similarity(local_similarity: Tensor, config: FilterConfig, comm: C
     of the batch, even where that is less than one pair in each.
     """
     similarity = comm.gather(local_similarity)
-    drop_count = int(config.share * (first_row + len(similarity))) - int(config.share * first_row)
+    dropped_before = int(config.share * first_row)
+    drop_count = int(config.share * (first_row + len(similarity))) - dropped_before
     relevant = torch.ones_like(similarity, dtype=torch.bool)
     relevant[similarity.argsort(stable=True)[:drop_count]] = False
     if config.threshold is not None:

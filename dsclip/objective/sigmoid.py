@@ -17,13 +17,14 @@ from dsclip.objective.tiles import (
 )
 
 START_SCALE, START_BIAS = 10.0, -10.0
+"""The logit scale and the bias with which SigLIP begins."""
 
 
 class SigmoidLoss:
     """`weight` times the sigmoid loss of all ranks' pairs, without those that `relevant` marks false.
 
     No logit depends on another. So a rank can `score` its images against all ranks' captions in any chunks, and gets
-    each chunk's gradient at once. `finish` then returns the rest.
+    each chunk's gradient at once. `finish` then returns the loss and the other gradients.
     """
 
     def __init__(
@@ -38,10 +39,13 @@ class SigmoidLoss:
         groups: Tensor | None = None,
         negatives: HardNegatives | None = None,
     ) -> None:
-        """Pairs with the same number in `groups` are positives for each other."""
+        """Pairs with the same number in `groups` are positives for each other.
+
+        The logits are computed in square tiles of side `tile`, whose rows are images and whose columns are captions.
+        """
         self._groups = None if groups is None else all_groups(groups, relevant, comm)
         self._scale, self._bias, self._comm = scale, bias.detach(), comm
-        self._tile = tile or tile_side(texts.device)
+        self._tile_side = tile or tile_side(texts.device)
         self._first_local_row = comm.rank * len(texts)
         self._texts = comm.gather(texts.detach())
         self._relevant = None if relevant is None else comm.gather(relevant)
@@ -55,12 +59,12 @@ class SigmoidLoss:
 
     def _append_hard_negatives(self, negatives: HardNegatives) -> None:
         """Adds the hard negatives as further columns, which are no row's positive."""
-        is_counted = self._comm.gather(negatives.counted)
+        is_counted = self._comm.gather(negatives.is_counted)
         relevant = is_counted.new_ones(self._caption_count) if self._relevant is None else self._relevant
         self._relevant = torch.cat([relevant, is_counted])
         self._texts = torch.cat([self._texts, self._comm.gather(negatives.embeddings)])
         if self._groups is not None:
-            self._groups = F.pad(self._groups, (0, len(is_counted)), value=-1)
+            self._groups = F.pad(self._groups, (0, len(is_counted)), value=-1)  # No pair is in group -1.
 
     def score(self, images: Tensor, first_row: int = 0) -> LossAndGradients:
         """Returns the gradient of these images, which begin at `first_row` of the local batch.
@@ -69,21 +73,21 @@ class SigmoidLoss:
         """
         first_global_row = self._first_local_row + first_row
         with strict_fp32(images.device):
-            queries, gradient = images * self._scale, torch.zeros_like(images)
-            for rows in spans(len(queries), self._tile):
+            scaled_images, gradient = images * self._scale, torch.zeros_like(images)
+            for rows in spans(len(scaled_images), self._tile_side):
                 global_rows = slice(first_global_row + rows.start, first_global_row + rows.stop)
-                for columns in spans(len(self._texts), self._tile):
-                    grad_logits = self._score_tile(queries[rows], global_rows, columns)
+                for columns in spans(len(self._texts), self._tile_side):
+                    grad_logits = self._score_tile(scaled_images[rows], global_rows, columns)
                     gradient[rows].addmm_(grad_logits, self._texts[columns])
-                    self._text_gradient[columns].addmm_(grad_logits.T, queries[rows])
+                    self._text_gradient[columns].addmm_(grad_logits.T, scaled_images[rows])
             zero = gradient.new_zeros(())
             gradient.mul_(self._scale * self._normaliser)
             return LossAndGradients(loss=zero, gradients={"image": gradient}, log_scale_gradient=zero)
 
-    def _score_tile(self, queries: Tensor, rows: slice, columns: slice) -> Tensor:
+    def _score_tile(self, scaled_images: Tensor, rows: slice, columns: slice) -> Tensor:
         """Adds the tile to the loss, and returns the gradient of its logits."""
         # With the positives' logits negated, the loss is the softplus of every entry.
-        signed_logits = (queries @ self._texts[columns].T).add_(self._bias)
+        signed_logits = (scaled_images @ self._texts[columns].T).add_(self._bias)
         self._negate_positives(signed_logits, rows, columns)
         if self._relevant is not None:
             signed_logits.masked_fill_(~(self._relevant[rows, None] & self._relevant[columns]), MASKED_LOGIT)

@@ -42,7 +42,7 @@ class Temperature:
         """Returns the scale's logarithm and any bias, under open_clip's names."""
         return {"logit_scale": self.log_scale} | ({} if self.bias is None else {"logit_bias": self.bias})
 
-    def take_gradient(self, result: LossAndGradients) -> None:
+    def set_gradients(self, result: LossAndGradients) -> None:
         """Gives the learned scalars their gradients from this step's loss."""
         if self.mode == "learned":
             self.log_scale.grad = result.log_scale_gradient.clone()
@@ -53,13 +53,17 @@ class Temperature:
     def after_update(self, negative_deviation: float | None, candidates: int) -> None:
         """Moves an adaptive scale towards its target, and clamps the scale in every mode.
 
+        `negative_deviation` is the spread of the negatives' similarities, or None if it was not measured.
+        `candidates` is N, the number of captions that an image chooses among.
+
         The largest of N normal logits lies about sqrt(2 ln N) deviations above their mean. When the
         logits' own deviation is that same number, the softmax passes from weighing many negatives to
         weighing only the hardest few. The adaptive scale drifts towards that point.
         """
         if self.mode == "adaptive" and negative_deviation is not None:
-            target = math.sqrt(2 * math.log(max(2, candidates))) / max(negative_deviation, 1e-6)
-            self.log_scale.add_(ADAPTIVE_RATE * (math.log(min(target, MAX_SCALE)) - self.log_scale))
+            target_logit_deviation = math.sqrt(2 * math.log(max(2, candidates)))
+            target_scale = min(target_logit_deviation / max(negative_deviation, 1e-6), MAX_SCALE)
+            self.log_scale.add_(ADAPTIVE_RATE * (math.log(target_scale) - self.log_scale))
         self._clamp()
 
     def _clamp(self) -> None:

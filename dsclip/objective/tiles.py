@@ -23,8 +23,8 @@ MASKED_LOGIT = -1e30
 def tile_side(device: torch.device) -> int:
     """Returns the side length of a tile on this device.
 
-    A CPU is fastest while a tile stays in its cache, and a GPU when there are few kernel launches. The memory planner's
-    fake tensors count as being on a GPU.
+    A CPU is fastest while a tile stays in its cache, and a GPU when there are few kernel launches. Fake tensors, with
+    which a step's memory is estimated, count as being on a GPU.
     """
     return 4096 if device.type == "cuda" or active_fake_mode() else 1024
 
@@ -40,7 +40,10 @@ def positive_diagonal(tile: Tensor, rows: slice, columns: slice, offset: int = 0
 
 
 def all_groups(groups: Tensor, relevant: Tensor | None, comm: Comm) -> Tensor:
-    """Returns all ranks' group numbers. A pair in group 0, or one that is filtered out, gets a group of its own."""
+    """Returns the group number of each pair of all ranks. The pairs of one group are positives for each other.
+
+    In `groups`, 0 marks a pair that is alone. Such a pair, or one that is filtered out, gets its row as its number.
+    """
     global_groups = comm.gather(groups if relevant is None else groups * relevant)
     return global_groups.where(global_groups != 0, torch.arange(len(global_groups), device=global_groups.device))
 
@@ -50,7 +53,7 @@ class HardNegatives:
     """The embeddings of wrong captions, which every image is contrasted with. Each rank has equally many."""
 
     embeddings: Tensor
-    counted: Tensor
+    is_counted: Tensor
     """A mask that is false for the negatives that the loss must ignore."""
 
 

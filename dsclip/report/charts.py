@@ -14,6 +14,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#4
 GREY = "#999"
 """The colour of a baseline, such as chance."""
 DASHES = ("", "6 3", "2 3")
+"""The SVG dash patterns of a solid, a dashed and a dotted line."""
 MAX_POINTS, MAX_MARKED_POINTS = 400, 30
 """A longer curve is thinned to MAX_POINTS. One with up to MAX_MARKED_POINTS gets a dot at each point."""
 
@@ -38,17 +39,18 @@ class _Axis:
 
     def __init__(self, values: np.ndarray, start: int, end: int, min_tick_step: float = 0) -> None:
         low, high = float(values.min()), float(values.max())
-        span = max(high - low, abs(high) * 1e-3) or 1
+        span = max(high - low, abs(high) * 1e-3) or 1  # Even a constant curve needs some extent.
+        # The ticks lie 1, 2, 5 or 10 times a power of ten apart, so that at most five steps cover the span.
         unit = 10 ** math.floor(math.log10(span / 4))
         round_step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 5)
         tick_step = max(min_tick_step, round_step)
         first_tick = math.floor(low / tick_step)
         last_tick = max(first_tick + 1, math.ceil(high / tick_step))
         self.ticks = [tick_step * index for index in range(first_tick, last_tick + 1)]
-        self._pixels = (start, end)
+        self._pixel_range = (start, end)
 
     def __call__(self, value: float) -> float:
-        return round(float(np.interp(value, (self.ticks[0], self.ticks[-1]), self._pixels)), 1)
+        return round(float(np.interp(value, (self.ticks[0], self.ticks[-1]), self._pixel_range)), 1)
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = "") -> str:
@@ -79,8 +81,12 @@ def thinned(points: np.ndarray) -> np.ndarray:
     """
     if len(points) <= MAX_POINTS:
         return points
-    segments = np.array_split(points, MAX_POINTS // 2)
-    return np.concatenate([part[sorted({part[:, -1].argmin(), part[:, -1].argmax()})] for part in segments])
+    extreme_points = []
+    for segment in np.array_split(points, MAX_POINTS // 2):
+        y_values = segment[:, -1]
+        extreme_rows = sorted({y_values.argmin(), y_values.argmax()})
+        extreme_points.append(segment[extreme_rows])
+    return np.concatenate(extreme_points)
 
 
 def _legend(lines: Sequence[Line]) -> list[str]:
@@ -92,30 +98,28 @@ def _legend(lines: Sequence[Line]) -> list[str]:
         colour = line.colour if has_one_run or line.colour == GREY else "#222"
         parts.append(f'<path d="M{left} 29h20" {line.stroke(colour)}/>')
         parts.append(_text(left + 24, 33, label, "start"))
-        left += 36 + 6 * len(label)
+        left += 36 + 6 * len(label)  # the sample line and its gaps, then about 6 pixels for each character
     return parts
 
 
-def line_chart(title: str, x_label: str, lines: Sequence[Line], marks_at: Sequence[float] = ()) -> str:
-    """Returns a chart of these curves on shared axes, with a vertical line at each x in `marks_at`."""
+def line_chart(title: str, x_label: str, lines: Sequence[Line], vertical_lines_at: Sequence[float] = ()) -> str:
+    """Returns a chart of these curves on shared axes, with a vertical line at each x in `vertical_lines_at`."""
     curves = [thinned(line.points) for line in lines]
     all_points = np.concatenate(curves)
     x_axis = _Axis(all_points[:, 0], LEFT, WIDTH - RIGHT, min_tick_step=1)
     y_axis = _Axis(all_points[:, 1], HEIGHT - BOTTOM, TOP)
-    shapes = [f'<path d="M{x_axis(mark)} {TOP}V{HEIGHT - BOTTOM}" stroke="#999"/>' for mark in marks_at]
+    shapes = [f'<path d="M{x_axis(mark)} {TOP}V{HEIGHT - BOTTOM}" stroke="#999"/>' for mark in vertical_lines_at]
     for line, points in zip(lines, curves, strict=True):
-        pixels = [(x_axis(point_x), y_axis(point_y)) for point_x, point_y in points]
-        path = " ".join(f"{point_x},{point_y}" for point_x, point_y in pixels)
+        pixels = [(x_axis(x), y_axis(y)) for x, y in points]
+        path = " ".join(f"{x},{y}" for x, y in pixels)
         shapes.append(f'<polyline points="{path}" {line.stroke(line.colour)}/>')
         if len(pixels) <= MAX_MARKED_POINTS and line.colour != GREY:
-            shapes += [
-                f'<circle cx="{point_x}" cy="{point_y}" r="2.5" fill="{line.colour}"/>' for point_x, point_y in pixels
-            ]
+            shapes += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{line.colour}"/>' for x, y in pixels]
     return _chart(title, x_label, x_axis, y_axis, shapes + _legend(lines))
 
 
-def histogram(title: str, counts: np.ndarray, edges: np.ndarray, cut: float) -> str:
-    """Returns a histogram, with a vertical line at `cut`, the lowest value that a filter keeps."""
+def histogram(title: str, counts: np.ndarray, edges: np.ndarray, threshold: float) -> str:
+    """Returns a histogram, with a vertical line at `threshold`, the lowest value that a filter keeps."""
     x_axis = _Axis(edges, LEFT, WIDTH - RIGHT)
     y_axis = _Axis(np.append(counts, 0), HEIGHT - BOTTOM, TOP, min_tick_step=1)
     shapes = [
@@ -123,5 +127,5 @@ def histogram(title: str, counts: np.ndarray, edges: np.ndarray, cut: float) -> 
         f'fill="{COLOURS[0]}" stroke="white"/>'
         for count, low, high in zip(counts, edges, edges[1:], strict=False)
     ]
-    shapes.append(f'<path d="M{x_axis(cut)} {TOP}V{y_axis(0)}" stroke="{COLOURS[1]}" stroke-width="2"/>')
-    return _chart(title, f"kept from {cut:.3f} up", x_axis, y_axis, shapes)
+    shapes.append(f'<path d="M{x_axis(threshold)} {TOP}V{y_axis(0)}" stroke="{COLOURS[1]}" stroke-width="2"/>')
+    return _chart(title, f"kept from {threshold:.3f} up", x_axis, y_axis, shapes)

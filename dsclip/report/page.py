@@ -45,7 +45,7 @@ _CHARTS = [
     _Chart("Copies of scored images, skipped in each step", {"skipped_copies": ""}),
 ]
 # The metrics that are summed over a run, each with the noun for what it counts.
-_TOTALS = {
+_SUMMED_METRICS = {
     "skipped": "skipped step",
     "bad_samples": "bad sample",
     "truncated_captions": "truncated caption",
@@ -94,24 +94,25 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
     and the number of images that it was measured on.
     """
     first_row, best_row, last_row = run.evaluations[0], run.best_scores(), run.evaluations[-1]
-    is_comparable = first_row["step"] == 0 and first_row.get("scored_on") == last_row.get("scored_on")
+    has_same_data = first_row.get("scored_on") == last_row.get("scored_on")  # a fingerprint of the evaluation data
     evaluations = {"Original model": run.original_scores} if run.original_scores else {}
-    evaluations |= {"Before": first_row} if is_comparable else {}
+    evaluations |= {"Before": first_row} if first_row["step"] == 0 and has_same_data else {}
     evaluations[f"Best, step {best_row['step']:,}"] = best_row
     evaluations[f"{'End' if run.is_finished else 'Latest'}, step {last_row['step']:,}"] = last_row
     columns: dict[str, dict[str, str]] = {heading: {} for heading in (*evaluations, "Chance", "Images")}
     for name in last_row:
-        source, _, score = name.rpartition("/")
-        if score not in _SCORE_LABELS:
+        source, _, score_name = name.rpartition("/")  # A score on one of several sources is named SOURCE/SCORE.
+        if score_name not in _SCORE_LABELS:
             continue
-        label = f"{source}: {_SCORE_LABELS[score]}" if source else _SCORE_LABELS[score]
+        label = f"{source}: {_SCORE_LABELS[score_name]}" if source else _SCORE_LABELS[score_name]
         for heading, row in evaluations.items():
             if row.get(name) is not None:
-                columns[heading][label] = f"{row[name]:.3f}" if score.endswith("_loss") else f"{row[name]:.1%}"
+                columns[heading][label] = f"{row[name]:.3f}" if score_name.endswith("_loss") else f"{row[name]:.1%}"
         if name + CHANCE_SUFFIX in last_row:
             columns["Chance"][label] = f"{last_row[name + CHANCE_SUFFIX]:.1%}"
-        count_metric = name.removesuffix(score) + ("zero_shot_images" if "zero_shot" in score else "val_pictures")
-        if count_metric in last_row and not score.startswith("translation"):
+        count_name = "zero_shot_images" if "zero_shot" in score_name else "val_pictures"
+        count_metric = name.removesuffix(score_name) + count_name
+        if count_metric in last_row and not score_name.startswith("translation"):
             columns["Images"][label] = str(last_row[count_metric])
     return {heading: cells for heading, cells in columns.items() if cells}
 
@@ -119,27 +120,26 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
 def _scores_section(runs: Sequence[RunRecord]) -> Iterable[str]:
     """Yields one table of all runs' scores.
 
-    A column that is equal for all, as chance may be, appears once at the end.
+    The columns "Chance" and "Images" appear only once, at the end, if they are equal for all runs.
     """
     columns_by_run = [(run, _score_columns(run)) for run in runs if run.evaluations]
     if not columns_by_run:
         return
-    first_columns = columns_by_run[0][1]
-    shared_columns = {
-        heading: first_columns[heading]
-        for heading in ("Chance", "Images")
-        if heading in first_columns
-        and all(run_columns.get(heading) == first_columns[heading] for _, run_columns in columns_by_run)
-    }
+    _, first_columns = columns_by_run[0]
+    shared_columns = {}
+    for heading in ("Chance", "Images"):
+        first_cells = first_columns.get(heading)
+        if first_cells and all(run_columns.get(heading) == first_cells for _, run_columns in columns_by_run):
+            shared_columns[heading] = first_cells
     columns = [
         (f"{run.name}: {heading}" if len(runs) > 1 else heading, cells)
         for run, run_columns in columns_by_run
         for heading, cells in run_columns.items()
         if heading not in shared_columns
     ]
-    best_columns = [
-        column for column, (heading, _) in enumerate(columns, 1) if heading.rpartition(": ")[2].startswith("Best")
-    ]
+    headings_without_run = [heading.rpartition(": ")[-1] for heading, _ in columns]
+    # Column 0 holds the scores' labels.
+    best_columns = [index for index, heading in enumerate(headings_without_run, 1) if heading.startswith("Best")]
     columns += shared_columns.items()
     labels = dict.fromkeys(label for _, cells in columns for label in cells)
     rows = ([label, *(cells.get(label, "") for _, cells in columns)] for label in labels)
@@ -175,63 +175,61 @@ def _settings_section(runs: Sequence[RunRecord]) -> Iterable[str]:
 def _charts(runs: Sequence[tuple[RunRecord, str]]) -> Iterable[str]:
     """Yields each chart for which any run has data. `runs` pairs each run with its colour."""
     # Runs may differ in batch, so several are compared by the samples that they have seen.
-    x_axis = "step" if len(runs) == 1 else "samples"
+    axis_name = "step" if len(runs) == 1 else "samples"
     for title, labels, factor in _CHARTS:
+        xy_factors = (1, factor)
         lines = [
-            Line(run.curve(name, x_axis) * (1, factor), colour, dash, label)
+            Line(run.curve(name, axis_name) * xy_factors, colour, dash, label)
             for run, colour in runs
             for (name, label), dash in zip(labels.items(), DASHES, strict=False)
             if name in run.curves
         ]
+        # Of the lines for chance, only the solid one gets an entry in the legend.
         lines += [
-            Line(run.curve(name + CHANCE_SUFFIX, x_axis) * (1, factor), GREY, dash, "" if dash else "chance")
+            Line(run.curve(name + CHANCE_SUFFIX, axis_name) * xy_factors, GREY, dash, "" if dash else "chance")
             for run, _ in runs
             for name, dash in zip(labels, DASHES, strict=False)
             if name + CHANCE_SUFFIX in run.curves
         ]
         if lines:
-            best_positions = (run.position(run.best_scores()["step"], x_axis) for run, _ in runs if run.evaluations)
+            best_positions = (run.position(run.best_scores()["step"], axis_name) for run, _ in runs if run.evaluations)
             shows_scores = labels.keys() <= _SCORE_LABELS.keys()
-            yield line_chart(title, x_axis, lines, marks_at=list(best_positions) if shows_scores else [])
+            yield line_chart(title, axis_name, lines, vertical_lines_at=list(best_positions) if shows_scores else [])
 
 
 def _run_section(run: RunRecord, colour: str) -> Iterable[str]:
     """Yields one run's summary, its bad samples, its least accurate classes and its retrieval examples."""
     yield tag("h2", run.name, style=f"color: {colour}")
-    totals = (pluralize(run.totals[name], noun) for name, noun in _TOTALS.items())
+    totals = (pluralize(run.totals[name], noun) for name, noun in _SUMMED_METRICS.items())
     yield _table([*run.summary.items(), ("reached", f"step {run.last_step:,}"), ("lost", ", ".join(totals))])
     if run.bad_sample_causes:
         yield tag("h3", "Bad samples, by cause")
         yield _table((f"{count:,}", cause, example) for count, cause, example in run.bad_sample_causes)
-    if classes := run.examples.get("classes"):
+    if accuracy_by_class := run.examples.get("classes"):
         yield tag("h3", f"The least accurate classes at step {run.examples['step']:,}, and the commonest confusions")
-        worst = sorted(classes.items(), key=lambda item: item[1])[:SHOWN_CLASSES]
-        yield _table((name, f"{accuracy:.1%}") for name, accuracy in worst)
-        confusions = (
-            (confusion["true"], confusion["predicted"], confusion["count"]) for confusion in run.examples["confusions"]
-        )
-        yield _table(confusions, ["Class", "Taken for", "Images"])
+        worst_classes = sorted(accuracy_by_class.items(), key=lambda item: item[1])[:SHOWN_CLASSES]
+        yield _table((name, f"{accuracy:.1%}") for name, accuracy in worst_classes)
+        confusions = run.examples["confusions"]
+        confusion_rows = ((confusion["true"], confusion["predicted"], confusion["count"]) for confusion in confusions)
+        yield _table(confusion_rows, ["Class", "Taken for", "Images"])
     if run.examples.get("examples"):
         yield tag("h3", f"What captions retrieve at step {run.examples['step']:,}, the right image in green")
         for example in run.examples["examples"]:
-            images = [
-                jpeg_tag(image["jpeg"], class_="right" if image["right"] else "") for image in example["pictures"]
-            ]
+            retrieved_images = example["pictures"]
+            images = [jpeg_tag(image["jpeg"], class_="right" if image["right"] else "") for image in retrieved_images]
             captions = [tag("figcaption", example["caption"], dir="auto")]
             if missed_image := example.get("missed"):
                 images.append(jpeg_tag(missed_image["jpeg"], class_="missed"))
-                captions.append(
-                    tag("small", f"Missed: the right image, dashed, came at place {missed_image['place']:,}.")
-                )
+                missed_note = f"Missed: the right image, dashed, came at place {missed_image['place']:,}."
+                captions.append(tag("small", missed_note))
             yield f"<figure>{''.join(images + captions)}</figure>"
 
 
 def page(folders: Sequence[Path]) -> str:
     """Returns the HTML of the report on the runs in these folders."""
-    charted_metrics = [name for chart in _CHARTS for name in chart.labels] + [
-        name + CHANCE_SUFFIX for name in _SCORE_LABELS
-    ]
-    records = [RunRecord(folder, charted_metrics, list(_TOTALS)) for folder in folders]
+    charted_metrics = [name for chart in _CHARTS for name in chart.labels]
+    charted_metrics += [name + CHANCE_SUFFIX for name in _SCORE_LABELS]
+    records = [RunRecord(folder, charted_metrics, summed_metrics=list(_SUMMED_METRICS)) for folder in folders]
     runs = list(zip(records, itertools.cycle(COLOURS), strict=False))
     legend = " · ".join(tag("b", run.name, style=f"color: {colour}") for run, colour in runs)
     parts = [head(TITLE), _STYLE, "<h1>dsclip report</h1>"]
@@ -239,4 +237,6 @@ def page(folders: Sequence[Path]) -> str:
     parts += [*_settings_section(records), "<h2>Curves</h2>", f"<p>{legend}</p>"]
     parts += ["<p>A vertical line marks the best step.</p>"]
     parts += ['<div class="charts">', *_charts(runs), "</div>"]
-    return "\n".join(parts + [part for run, colour in runs for part in _run_section(run, colour)]) + "\n</html>\n"
+    for run, colour in runs:
+        parts += _run_section(run, colour)
+    return "\n".join(parts) + "\n</html>\n"

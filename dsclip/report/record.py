@@ -28,6 +28,7 @@ class RunRecord:
     def __init__(self, folder: Path, charted_metrics: Sequence[str], summed_metrics: Sequence[str]) -> None:
         self.name = str(folder)
         self.curves: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        """For each metric, one array for each block of rows. Its columns are the step, the samples and the value."""
         self.totals: Counter[str] = Counter()
         self.evaluations: list[dict[str, Any]] = []
         self.last_step: int | None = None
@@ -36,14 +37,15 @@ class RunRecord:
         while block := list(islice(rows, BLOCK_ROWS)):
             self._extend_curves(block, charted_metrics)
             self.totals.update({name: sum(row.get(name) or 0 for row in block) for name in summed_metrics})
-            self.evaluations += [row for row in block if "loss" not in row]
+            self.evaluations += [row for row in block if "loss" not in row]  # Only a training step has a loss.
             self.last_step = block[-1]["step"]
         require(
             self.last_step is not None,
             f"{folder} has no {run_folder.METRICS} with rows in it. Name a run's --out folder.",
         )
         faults = run_folder.stream_rows(folder / run_folder.BAD_SAMPLES)
-        self.bad_sample_causes = list(commonest_causes(map(redacted, map(upgraded_fault, faults)), MAX_CAUSES))
+        faults_without_secrets = (redacted(upgraded_fault(fault)) for fault in faults)
+        self.bad_sample_causes = list(commonest_causes(faults_without_secrets, MAX_CAUSES))
         record = redacted(run_folder.read_json(folder / run_folder.SUMMARY))
         self.summary: dict[str, str] = record.get("summary", {})
         self.original_scores: dict[str, Any] = record.get(run_folder.ORIGINAL_SCORES, {})
@@ -51,7 +53,9 @@ class RunRecord:
         self.is_finished = bool(record.get("finished"))
         identity = record.get("identity", {})
         self.planned_steps: int | None = identity.get("adjustable", {}).get("schedule.steps")
-        first_scale = self.curve("logit_scale", "step")[0, 1] if "logit_scale" in self.curves else None
+        first_scale = None
+        if "logit_scale" in self.curves:
+            _, first_scale = self.curve("logit_scale", "step")[0]
         self.settings = effective_settings(identity, first_logit_scale=first_scale)
         self.examples = run_folder.read_json(folder / run_folder.EXAMPLES)
         self._scores_in_best = run_folder.read_json(folder / run_folder.BEST / run_folder.PROBE_FILE).get("scores")
@@ -66,8 +70,8 @@ class RunRecord:
 
     def position(self, step: int, axis: str) -> int:
         """Returns where a step lies on the axis "step" or "samples"."""
-        last = self.evaluations[-1]
-        return step * last[axis] // max(1, last["step"])
+        last_row = self.evaluations[-1]  # Both axes grow in proportion, so any row gives their ratio.
+        return step * last_row[axis] // max(1, last_row["step"])
 
     def describe_progress(self) -> str:
         """Returns how far the run has come, in words."""
@@ -85,4 +89,5 @@ class RunRecord:
 
     def curve(self, name: str, axis: str) -> np.ndarray:
         """Returns a metric's points, as rows of x and y. `axis` is "step" or "samples"."""
-        return np.concatenate(self.curves[name])[:, [_AXES.index(axis), -1]]
+        x_column, y_column = _AXES.index(axis), -1
+        return np.concatenate(self.curves[name])[:, [x_column, y_column]]

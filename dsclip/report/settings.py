@@ -35,7 +35,7 @@ def _normalised(value: Any) -> Any:
 
 
 def effective_settings(identity: dict[str, Any], first_logit_scale: float | None) -> dict[str, Any]:
-    """Returns a run's settings by name, from the identity in its run.json. A flag that was left unset is None."""
+    """Returns a run's settings by name, from the "identity" entry of its run.json. An unset flag is None."""
     recorded_settings = identity.get("adjustable", {})
     settings = {label: recorded_settings[name] for name, label in _RESOLVED_LABELS.items() if name in recorded_settings}
     if batch := identity.get("essential", {}).get("batch"):
@@ -53,9 +53,8 @@ def differing_settings(settings_by_run: list[dict[str, Any]]) -> list[str]:
     """Returns the names of the settings in which the runs differ. A flag that a run did not record is no difference."""
     differing_names = []
     for name in dict.fromkeys(name for settings in settings_by_run for name in settings):
-        values = [
-            settings.get(name) for settings in settings_by_run if name in settings or name.startswith("ds_config.")
-        ]
+        is_json_key = name.startswith("ds_config.")  # For those, a missing key does count as a value.
+        values = [settings.get(name) for settings in settings_by_run if name in settings or is_json_key]
         if any(value != values[0] for value in values):
             differing_names.append(name)
     return differing_names

@@ -14,7 +14,7 @@ from dsclip.report.markup import head, jpeg_tag, tag
 COLUMNS = 6
 CELL, GAP, CAPTION_HEIGHT, HEADING_HEIGHT = 224, 8, 56, 32
 """In pixels. CELL is the side of each image."""
-CAPTION_COLUMNS = 38
+CAPTION_LINE_LENGTH = 38
 """The characters in one line of a caption."""
 TITLE = "<title>dsclip contact sheet</title>"
 _STYLE = f"""<style>
@@ -44,15 +44,15 @@ def as_page(sections: Sections) -> str:
     for heading, cells in sections:
         parts.append(tag("h2", heading, dir="auto"))
         for image, caption in cells:
-            jpeg = io.BytesIO()
-            _resized_to_cell(image).save(jpeg, "JPEG", quality=90)
-            picture = jpeg_tag(base64.b64encode(jpeg.getvalue()).decode())
-            parts.append(f"<figure>{picture}{tag('figcaption', caption, dir='auto')}</figure>")
+            jpeg_buffer = io.BytesIO()
+            _resized_to_cell(image).save(jpeg_buffer, "JPEG", quality=90)
+            image_tag = jpeg_tag(base64.b64encode(jpeg_buffer.getvalue()).decode())
+            parts.append(f"<figure>{image_tag}{tag('figcaption', caption, dir='auto')}</figure>")
     return "\n".join([*parts, "</html>\n"])
 
 
 def _in_ascii(text: str) -> str:
-    """Returns the text with other characters than ASCII written as their codes, since Pillow's font lacks them."""
+    """Returns the text with non-ASCII characters written as escape codes, since Pillow's font lacks them."""
     return text.encode("ascii", "backslashreplace").decode()
 
 
@@ -61,13 +61,14 @@ def as_image(sections: Sections) -> Image.Image:
     heights = [HEADING_HEIGHT + math.ceil(len(cells) / COLUMNS) * (CELL + CAPTION_HEIGHT) for _, cells in sections]
     sheet = Image.new("RGB", (COLUMNS * (CELL + GAP), sum(heights)), "white")
     canvas = ImageDraw.Draw(sheet)
-    for number, (heading, cells) in enumerate(sections):
-        section_top = sum(heights[:number])
+    for section_index, (heading, cells) in enumerate(sections):
+        section_top = sum(heights[:section_index])
         canvas.text((GAP // 2, section_top + GAP), _in_ascii(heading), "black", font_size=17)
         for index, (image, caption) in enumerate(cells):
             row, column = divmod(index, COLUMNS)
-            left, top = GAP // 2 + column * (CELL + GAP), section_top + HEADING_HEIGHT + row * (CELL + CAPTION_HEIGHT)
+            left = GAP // 2 + column * (CELL + GAP)
+            top = section_top + HEADING_HEIGHT + row * (CELL + CAPTION_HEIGHT)
             sheet.paste(_resized_to_cell(image), (left, top))
-            text = textwrap.fill(_in_ascii(caption), CAPTION_COLUMNS, max_lines=3)
+            text = textwrap.fill(_in_ascii(caption), CAPTION_LINE_LENGTH, max_lines=3)
             canvas.text((left, top + CELL + 2), text, "black", font_size=11)
     return sheet

@@ -1,4 +1,7 @@
-"""Creates a run's components from its spec. The order matters, both for peak memory and for forking the workers."""
+"""Creates a run's components from its `RunSpec`, which holds the resolved flags, the model and the data.
+
+The order matters, both for peak memory and for forking the loader's workers.
+"""
 
 import dataclasses
 from contextlib import ExitStack
@@ -58,11 +61,11 @@ def build(
     precomputed = precompute(spec, folder.path, checkpoint, chunking.image_chunk, comm)
 
     # The workers are forked before the engine is built, so that they do not inherit its memory.
-    workers = worker_count(config.data.workers)
+    loader_workers = worker_count(config.data.workers)
     if spec.parts.augment and comm.device.type == "cuda":
         # Without a worker, a thread of this process would reseed the generators while the towers use them.
-        workers = max(1, workers)
-    loader = Loader(_training_reader(spec, precomputed), settings.local_batch, workers, loading_plan.buffer)
+        loader_workers = max(1, loader_workers)
+    loader = Loader(_training_reader(spec, precomputed), settings.local_batch, loader_workers, loading_plan.buffer)
     resources.callback(loader.close)
     evaluator = Evaluator(
         model,
@@ -77,7 +80,7 @@ def build(
     resources.callback(evaluator.close)
 
     if not checkpoint:
-        set_earlier_models_aside(folder, comm, resumption.is_unchanged)
+        set_earlier_models_aside(folder, comm, is_same_run=resumption.is_unchanged)
         save_start(spec, folder, comm)
     step, snapshot = assemble(
         config, model, workload, settings, chunking, rule=spec.rule, comm=comm, precomputed=precomputed
@@ -85,8 +88,8 @@ def build(
     memory_retry = OutOfMemoryRetry(step, config, model, folder)
 
     summary = step_summary(spec, step) | data_summary(spec) | precomputed.summary
-    loader_facts = [f"{pluralize(loader.workers, 'worker')} a rank", loading_plan.describe_loading()]
-    summary["loader"] = "; ".join(filter(None, loader_facts))
+    loader_descriptions = [f"{pluralize(loader.workers, 'worker')} a rank", loading_plan.describe_loading()]
+    summary["loader"] = "; ".join(filter(None, loader_descriptions))
     summary["out"] = f"{folder.path}, resuming after step {steps_done:,}" if steps_done else str(folder.path)
     say("\n".join(f"{name:10} {text}" for name, text in summary.items()))
     record = _run_record(spec, summary)
@@ -95,7 +98,8 @@ def build(
     folder.write(run_folder.SUMMARY, record)
     comm.on_first_rank("overlap", lambda: spec.overlap.write(folder.path, spec.datasets, steps_done))
 
-    memory_retry.rehearse()  # The rehearsal resets the optimizer, so the saved state is loaded afterwards.
+    # A dry run checks that a step fits in memory. It resets the optimizer, so the saved state is loaded afterwards.
+    memory_retry.rehearse()
     if checkpoint:
         with step.phase("start-up"):
             snapshot.load_state_dict(checkpoint)
@@ -139,10 +143,15 @@ def _run_record(spec: RunSpec, summary: dict[str, str]) -> dict[str, Any]:
 def _training_reader(spec: RunSpec, precomputed: Precomputed) -> TrainingReader:
     """Returns the reader of training samples, with the run's augmentation, copy filter, stores and image sizes."""
     reader = TrainingReader.of(spec.config, spec.training, spec.model.preprocess, spec.model.tokenizer)
+
+    def image_size_at(sample_position: int) -> Any:
+        step_number = 1 + sample_position // spec.settings.batch
+        return spec.workload.image_size_at(step_number)
+
     return dataclasses.replace(
         reader,
         transform=dataclasses.replace(reader.transform, augment=spec.parts.augment),
         copies=CopyFilter.of(spec.datasets),
         stores=list(precomputed.stores.values()),
-        size_at=lambda position: spec.workload.image_size_at(1 + position // spec.settings.batch),
+        size_at=image_size_at,
     )

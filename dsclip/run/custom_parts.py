@@ -28,18 +28,19 @@ from dsclip.objective import custom_loss
 from dsclip.objective.custom_loss import CustomLoss
 
 CUSTOM_TOWERS, CUSTOM_LOSS = "own towers", "own loss"
-"""The keys of the signatures in `Identity.pinned_settings`."""
+"""The keys of the signatures in `Identity.pinned_settings`, the record that a resumed run inherits."""
 AUGMENTATION_TRIALS = 8
-_BUILD_IT_IN = "Build that into the towers"
+"""The number of seeds with which a custom augmentation is checked for being repeatable."""
+_ADVICE_TO_BUILD_IN = "Build that into the towers"
 _ADVICE_FOR_UNSUPPORTED_FLAGS = {
     "model.pretrained": "Load the weights inside the function",
-    "model.image_tower": _BUILD_IT_IN,
-    "model.text_tower": _BUILD_IT_IN,
+    "model.image_tower": _ADVICE_TO_BUILD_IN,
+    "model.text_tower": _ADVICE_TO_BUILD_IN,
     "model.image_size": "Give DualEncoder the image_size",
     "model.context_length": "The tokenizer decides that",
-    "model.patch_dropout": _BUILD_IT_IN,
-    "model.head": _BUILD_IT_IN,
-    "model.head_dropout": _BUILD_IT_IN,
+    "model.patch_dropout": _ADVICE_TO_BUILD_IN,
+    "model.head": _ADVICE_TO_BUILD_IN,
+    "model.head_dropout": _ADVICE_TO_BUILD_IN,
     "model.unlocked_image_layers": "Freeze layers with requires_grad_(False)",
     "model.unlocked_text_layers": "Freeze layers with requires_grad_(False)",
     "lora.rank": "Add the adapters inside the function, as with peft",
@@ -95,7 +96,7 @@ class CustomParts:
         if self.loss:
             signatures[CUSTOM_LOSS] = custom_loss.signature(self.loss, settings.batch, model.embed_dim, comm.device)
         if self.augment:
-            _require_seeded(dataclasses.replace(Transform.of(model.preprocess), augment=self.augment))
+            _require_repeatable_augmentation(dataclasses.replace(Transform.of(model.preprocess), augment=self.augment))
         return signatures
 
 
@@ -117,7 +118,7 @@ def with_custom_towers(config: TrainConfig, towers: Any) -> TrainConfig:
 
 
 def require_same_parts(pinned_settings: dict[str, Any], config: TrainConfig, parts: CustomParts, out: object) -> None:
-    """Raises unless a resumed run is given custom towers, or a custom loss, exactly if it began with them."""
+    """Raises if a resumed run lacks the custom towers or loss that it began with, or is given new ones."""
     is_given = {CUSTOM_TOWERS: isinstance(config.model.name, PythonTowers), CUSTOM_LOSS: bool(parts.loss)}
     for key, argument in ((CUSTOM_TOWERS, "towers="), (CUSTOM_LOSS, "loss=")):
         require(
@@ -137,10 +138,10 @@ def require_same_signatures(
     changed_parts = []
     if isinstance(model, CustomModel):
         changed_parts += [f"the {side} tower" for side in model.changed_towers(pinned_settings[CUSTOM_TOWERS])]
-    if CUSTOM_LOSS in signatures and not np.allclose(
-        signatures[CUSTOM_LOSS], pinned_settings[CUSTOM_LOSS], rtol=1e-4, atol=1e-6
-    ):
-        changed_parts.append("the loss")
+    if CUSTOM_LOSS in signatures:
+        is_same_loss = np.allclose(signatures[CUSTOM_LOSS], pinned_settings[CUSTOM_LOSS], rtol=1e-4, atol=1e-6)
+        if not is_same_loss:
+            changed_parts.append("the loss")
     require(
         not changed_parts,
         f"{out} holds a run in which {' and '.join(changed_parts)} computed otherwise than now.\n"
@@ -148,16 +149,15 @@ def require_same_signatures(
     )
 
 
-def _require_seeded(transform: Transform) -> None:
+def _require_repeatable_augmentation(transform: Transform) -> None:
     """Raises unless the augmentation gives the same pixels for the same seed.
 
-    An image that is decoded again for the replay must get the pixels that its cached gradient belongs to.
+    The gradient cache may decode an image again for its second pass, which must see the same pixels as the first.
     """
     image: Image.Image = probe.images()[0]
     for seed in range(AUGMENTATION_TRIALS):
-        first_pixels, second_pixels = (
-            transform.apply_with_user_augmentation(image.copy(), random.Random(seed)) for _ in range(2)
-        )
+        first_pixels = transform.apply_with_user_augmentation(image.copy(), random.Random(seed))
+        second_pixels = transform.apply_with_user_augmentation(image.copy(), random.Random(seed))
         require(
             np.array_equal(first_pixels, second_pixels),
             "augment= gives another image when it is called again under the same seed, so a run could not repeat it.\n"

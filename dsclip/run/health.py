@@ -1,4 +1,8 @@
-"""Warns the user when a run goes wrong, and ends a run that cannot succeed."""
+"""Warns the user when a run goes wrong, and ends a run that cannot succeed.
+
+health_state.py keeps the statistics by which it judges. Chief among them is the margin: how far the logit of a matching
+pair lies above the mean logit of the others, which is 0 at chance.
+"""
 
 import math
 from collections import Counter, deque
@@ -28,6 +32,8 @@ STEPS_TO_LEARN = 100
 """A run of this length fails unless it beats chance. A shorter one may be a trial of speed or memory."""
 FINAL_COLLAPSED_STEPS = 20
 """A run fails if its embeddings were collapsed in this many of its last steps."""
+MIN_EMBEDDING_LENGTH = 0.5
+"""Embeddings are normalised to length 1, so a shorter one has been zeroed by an overflow."""
 
 # A warning is given once MANY_SKIPS of the last RECENT_STEPS updates were skipped.
 MANY_SKIPS, RECENT_STEPS = 8, 50
@@ -52,7 +58,7 @@ def can_embed(step: Step, model: Model) -> bool:
     """
     with step.phase("evaluation"), step.towers.evaluating():
         lengths = probe.embeddings(model, step.engine.encode, step.comm.device).norm(dim=1)
-    return all(step.comm.exchange("can embed", bool((lengths > 0.5).all())))
+    return all(step.comm.exchange("can embed", bool((lengths > MIN_EMBEDDING_LENGTH).all())))
 
 
 def _learning_rate_advice(settings: Settings) -> str:
@@ -73,7 +79,8 @@ class HealthMonitor:
     def __init__(self, spec: RunSpec, state: HealthState, saver: Saver) -> None:
         self._config, self._settings, self._state, self._saver = spec.config, spec.settings, state, saver
         self._streaks: Counter[str] = Counter()
-        self._recent_skips: deque[bool] = deque(maxlen=RECENT_STEPS)
+        """For each named condition, the number of steps in a row in which it has held."""
+        self._recent_skip_flags: deque[bool] = deque(maxlen=RECENT_STEPS)
         self._reported_topics: set[str] = set()
         self._last_row: dict[str, Any] = {}
 
@@ -84,7 +91,7 @@ class HealthMonitor:
         """
         state = self._state
         state.observe(row)
-        overfiltered_steps = self._update_streak("overfiltered", self._is_overfiltered(row))
+        overfiltered_steps = self._update_streak("overfiltered", self._drops_almost_all_pairs(row))
         # A step's metrics describe the weights after the step before it. The first overfiltered step still began
         # with weights that the filter had not harmed.
         is_healthy = not state.unhealthy_steps and overfiltered_steps <= 1
@@ -95,10 +102,10 @@ class HealthMonitor:
         is_beyond_recovery = is_back_at_chance and state.unhealthy_steps >= MAX_STEPS_BACK_AT_CHANCE
         if is_beyond_recovery or state.not_finite_steps >= MAX_NOT_FINITE_STEPS:
             self._roll_back_and_fail(self._diagnosis(), self._remedy())
-        self._notice_divergence()
-        self._notice_skips(row)
+        self._warn_of_divergence()
+        self._warn_of_skipped_updates(row)
         self._notice_stale_queue(row)
-        self._notice_starvation(row)
+        self._warn_of_slow_loader(row)
         self._last_row = row
 
     def check_end(self, can_embed: bool) -> None:
@@ -113,10 +120,9 @@ class HealthMonitor:
             self._roll_back_and_fail("The run diverged: its last weights give no finite embeddings.", self._remedy())
         if state.steps and state.skipped_steps == state.steps:
             remedy = self._loss_scale_advice() if self._is_fp16 else self._remedy()
-            self._roll_back_and_fail(
-                "The run learnt nothing: the gradient of every step was not finite.", remedy, to_start=True
-            )
-        if self._streaks["overfiltered"] >= min(MIN_STEPS, state.steps) > 0:
+            diagnosis = "The run learnt nothing: the gradient of every step was not finite."
+            self._roll_back_and_fail(diagnosis, remedy, to_start=True)
+        if state.steps and self._streaks["overfiltered"] >= min(MIN_STEPS, state.steps):
             self._roll_back_and_fail(self._filter_diagnosis(self._last_row), FILTER_ADVICE)
         if state.divergence or state.collapsed_steps >= FINAL_COLLAPSED_STEPS:
             raise UserError(
@@ -160,7 +166,7 @@ class HealthMonitor:
             symptom = f"its loss has risen from {state.best_loss:.3g}, and it has lost most of what it had learnt"
         return f"The run diverged at step {state.first_unhealthy_step:,}: {symptom}."
 
-    def _is_overfiltered(self, row: dict[str, Any]) -> bool:
+    def _drops_almost_all_pairs(self, row: dict[str, Any]) -> bool:
         """Returns whether --filter.threshold has dropped almost every pair of this step."""
         unfiltered_fraction = 1 - row["filtered_pairs"] / self._settings.batch
         return self._config.filter.threshold is not None and unfiltered_fraction < MIN_UNFILTERED_FRACTION
@@ -193,51 +199,53 @@ class HealthMonitor:
         self._streaks[name] = self._streaks[name] + 1 if holds else 0
         return self._streaks[name]
 
-    def _notice_once(self, topic: str, message: str) -> None:
+    def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._reported_topics:
             self._reported_topics.add(topic)
             notice(message)
 
-    def _notice_divergence(self) -> None:
+    def _warn_of_divergence(self) -> None:
         """Warns of a divergence whose loss is still finite, and reports a recovery from one.
 
         Such a loss may come down again, so the run goes on and the user decides.
         """
-        if (
-            self._state.divergence in (Divergence.COLLAPSED, Divergence.FORGETTING)
-            and "trouble" not in self._reported_topics
-        ):
+        may_recover = self._state.divergence in (Divergence.COLLAPSED, Divergence.FORGETTING)
+        has_warned = "divergence" in self._reported_topics
+        if may_recover and not has_warned:
             advice = f"{self._remedy()} {self._saver.describe_resumption()}"
-            self._notice_once("trouble", f"{self._diagnosis()}\nIt goes on, and may recover. If not, stop it. {advice}")
-        elif "trouble" in self._reported_topics and not self._state.unhealthy_steps:
-            self._reported_topics.remove("trouble")
+            message = f"{self._diagnosis()}\nIt goes on, and may recover. If not, stop it. {advice}"
+            self._warn_once("divergence", message)
+        elif has_warned and not self._state.unhealthy_steps:
+            self._reported_topics.remove("divergence")
             notice(f"The run has recovered at step {self._state.last_step:,}.")
 
-    def _notice_skips(self, row: dict[str, Any]) -> None:
+    def _warn_of_skipped_updates(self, row: dict[str, Any]) -> None:
         """Warns if many recent updates were skipped.
 
         The warning waits for an update that is applied, so that it can name a loss scale that works.
         """
-        self._recent_skips.append(row["skipped"])
-        skip_count = sum(self._recent_skips)
+        self._recent_skip_flags.append(row["skipped"])
+        skip_count = sum(self._recent_skip_flags)
         if skip_count < MANY_SKIPS or row["skipped"]:
             return
-        symptom = f"{skip_count} of the last {len(self._recent_skips)} steps were skipped"
+        symptom = f"{skip_count} of the last {len(self._recent_skip_flags)} steps were skipped"
         if not self._is_fp16:
             message = f"{symptom}, because their gradient was not finite. {_learning_rate_advice(self._settings)}"
         elif self._state.steps <= RECENT_STEPS:
             message = f"{symptom}, because their gradient overflowed. {self._loss_scale_advice()}"
         else:
             message = f"{symptom}, because their gradient overflowed fp16. Use bf16 if the GPU has it."
-        self._notice_once("skips", message)
+        self._warn_once("skips", message)
 
     def _notice_stale_queue(self, row: dict[str, Any]) -> None:
         """Warns if the queue's keys drift while the model stays at chance.
 
-        Drift alone is harmless: a healthy run has it too, while the queue holds keys from its first steps.
+        Drift is how much less similar the images are to queued captions than to their batch's other captions.
+        That alone is harmless: a healthy run has it too, while the queue holds keys from its first steps.
         """
         momentum = self._config.queue.momentum
-        oldest_key_step = row["step"] - 2 * row.get("queue_age", 0)
+        oldest_key_age = 2 * row.get("queue_age", 0)  # The metric is the mean age, and the ages are spread evenly.
+        oldest_key_step = row["step"] - oldest_key_age
         has_settled = oldest_key_step > 1 / (1 - momentum)  # until then, the EMA is a plain mean of all steps
         is_stale = has_settled and row.get("queue_drift", 0) > STALE_DRIFT and self._state.margin < CHANCE_MARGIN
         if self._update_streak("stale", is_stale) == STALE_STEPS:
@@ -247,10 +255,10 @@ class HealthMonitor:
                 f"their age, not their content. {advice}"
             )
 
-    def _notice_starvation(self, row: dict[str, Any]) -> None:
+    def _warn_of_slow_loader(self, row: dict[str, Any]) -> None:
         """Warns if the device keeps waiting for the loader."""
         if self._update_streak("starved", row["wait_share"] > STARVED_FRACTION) == STARVED_STEPS:
-            self._notice_once(
+            self._warn_once(
                 "starved",
                 f"The device waits for the loader {row['wait_share']:.0%} of the time. "
                 "Raise --data.workers, or store smaller images with `dsclip pack`.",

@@ -26,6 +26,8 @@ MIN_STEPS = 3
 # A model that has learnt nothing yet often collapses for some steps, and recovers. So a collapse that begins before
 # any learning, or in the first EARLY_STEPS steps, counts only after EARLY_COLLAPSE_STEPS.
 EARLY_STEPS, EARLY_COLLAPSE_STEPS = 10, 50
+LOSS_TOLERANCE = 1
+"""A loss is in excess once it lies this far above both the best loss and the loss at chance."""
 MAX_SHORTFALL = 30
 """The `shortfall` at which a run counts as forgetting. A large setback reaches it soon, and a small one late."""
 
@@ -62,14 +64,16 @@ class HealthState:
     best_margin: float = 0.0
     best_loss: float = math.inf
     loss_scale: float = math.inf
+    """fp16's loss scale at the last step, or 1 in other precisions. It is infinite before the first step."""
     image_size: int | None = None
+    """The side of the last step's images. It is None unless the run trains on several sizes."""
 
     @classmethod
     def replay(cls, rows: Iterable[dict[str, Any]], candidates: float, sums_positives: bool = False) -> "HealthState":
         """Returns the state after these rows of metrics.jsonl. An image chooses among at most `candidates` captions."""
-        state = cls(math.log(candidates), sums_positives)
+        state = cls(chance_loss=math.log(candidates), sums_positives=sums_positives)
         for row in rows:
-            if "loss" in row:
+            if "loss" in row:  # The other rows are evaluations.
                 state.observe(row)
         return state
 
@@ -80,7 +84,7 @@ class HealthState:
         self.last_step = row["step"]
         if row.get("image_size") != self.image_size:  # a new size raises the loss, but is no divergence
             self.image_size, self.loss, self.best_loss = row.get("image_size"), None, math.inf
-        if self._is_finite(row):
+        if self._track_finiteness(row):
             self.not_finite_steps = 0
             is_healthy = self._track_learning(row)
         else:
@@ -88,39 +92,42 @@ class HealthState:
             is_healthy = False
         self.unhealthy_steps = 0 if is_healthy else self.unhealthy_steps + 1
 
-    def _is_finite(self, row: dict[str, Any]) -> bool:
-        """Returns whether the step's loss and gradient count as finite, and notes its loss scale."""
+    def _track_finiteness(self, row: dict[str, Any]) -> bool:
+        """Notes the step's loss scale, and returns whether its loss and gradient count as finite."""
         scale, previous_scale = row.get("loss_scale", 1.0), self.loss_scale
         self.loss_scale = scale
         values = (row[name] for name in ("loss", "logit_scale", "positive_similarity"))
         if not all(value is not None and math.isfinite(value) for value in values):
             return False
         # A skipped update is normal while fp16's loss scale is still falling towards a value that works.
-        return not row["skipped"] or 1 <= scale < previous_scale
+        is_scale_falling = 1 <= scale < previous_scale
+        return not row["skipped"] or is_scale_falling
 
     def _track_learning(self, row: dict[str, Any]) -> bool:
         """Updates the moving averages, and returns whether the model matches pairs about as well as it once did."""
-        positive, negative, loss = row["positive_similarity"], row["negative_similarity"], row["loss"]
-        positives = row.get("positives_per_pair", 1)
+        positive_cosine, negative_cosine = row["positive_similarity"], row["negative_similarity"]
+        positives_per_pair = row.get("positives_per_pair", 1)
         batch_size = row["samples"] / row["step"]
-        if positives >= batch_size > 1:  # All pairs are positives for each other, so there is no margin to judge by.
+        if positives_per_pair >= batch_size > 1:
+            # All pairs are positives for each other, so there is no margin to judge by, and the last verdict stands.
             return not self.unhealthy_steps
-        loss /= positives if self.sums_positives else 1
-        margin = row["logit_scale"] * (positive - negative)
+        loss = row["loss"] / positives_per_pair if self.sums_positives else row["loss"]
+        margin = row["logit_scale"] * (positive_cosine - negative_cosine)
         self.margin += SMOOTHING * (margin - self.margin)
         self.loss = loss if self.loss is None else self.loss + SMOOTHING * (loss - self.loss)
 
         # An embedding whose length overflows is normalised to zero.
-        is_collapsed = row["embedding_spread"] < COLLAPSED_SPREAD or positive == negative == 0
+        is_collapsed = row["embedding_spread"] < COLLAPSED_SPREAD or positive_cosine == negative_cosine == 0
         # An overconfident model lowers its loss by giving margin up, so both must have worsened. A margin near
         # chance is mostly noise, so losing it cannot begin an unhealthy stretch, but it has to be regained to end one.
         has_worsened = margin < self.best_margin / 2 and loss > self.best_loss
         is_forgetting = has_worsened and (self.has_learnt or self.unhealthy_steps > 0)
-        excess_loss = loss - max(self.best_loss, self.chance_loss) - 1
-        shortfall = max(self.best_margin - margin if is_forgetting else 0, excess_loss)
-        self.shortfall = self.shortfall + shortfall if shortfall else 0.0
+        excess_loss = loss - max(self.best_loss, self.chance_loss) - LOSS_TOLERANCE
+        lost_margin = self.best_margin - margin if is_forgetting else 0
+        step_shortfall = max(lost_margin, excess_loss)
+        self.shortfall = self.shortfall + step_shortfall if step_shortfall else 0.0
         self.collapsed_steps = self.collapsed_steps + 1 if is_collapsed else 0
-        if is_collapsed or shortfall:
+        if is_collapsed or step_shortfall:
             return False
         if self.margin > self.best_margin or self.loss < self.best_loss:
             self.best_margin, self.best_loss = self.margin, self.loss

@@ -44,6 +44,7 @@ def _source_records(dataset: Dataset) -> dict[str, str]:
     for number, source in enumerate(dataset.sources, 1):
         record |= {f"source {number} files": source.files_digest(), f"source {number} content": source.content_digest()}
         record[f"source {number} reading"] = source.read_options()
+        # A source's parts are its files or shards. Those without a modification time give 0.
         if modified_time := max(part.survey_result.modified for part in source.parts):
             record[f"source {number} modified"] = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(modified_time))
     return record
@@ -90,7 +91,7 @@ class Identity:
             **{f"{name} version": version(name).split("+")[0] for name in _LIBRARIES},
             "dsclip version": __version__,
         }
-        return cls(flatten_dict(essential), flatten_dict(adjustable) | flags)
+        return cls(essential=flatten_dict(essential), adjustable=flatten_dict(adjustable) | flags)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Identity":
@@ -128,7 +129,8 @@ class Identity:
         """Raises if the run saved in `out` differs in an essential setting or in its data. Reports any other change."""
         keys = saved.essential.keys() | {key for key in self.essential if key.startswith("model.")}
         if conflicts := describe_differences(saved.essential, self.essential, keys):
-            if saved.essential.get("data") not in (None, self.essential["data"]):
+            saved_data_layout = saved.essential.get("data")
+            if saved_data_layout is not None and saved_data_layout != self.essential["data"]:
                 conflicts += [f"the data is now read as {source.as_flag_value()}" for source in dataset.sources[:2]]
             raise UserError(
                 f"{out} holds a different run, which cannot be resumed with these changes:\n  "
@@ -136,18 +138,20 @@ class Identity:
                 + "\nUndo them, or choose another --out. `dsclip export` gives the old run's weights to start from."
             )
         check_old_reading(saved.adjustable, self.adjustable, dataset)
+        accepts_changes = self.adjustable["--data.accept_changes"]
         for number, source in enumerate(dataset.sources, 1):
-            files, content = (saved.adjustable.get(f"source {number} {name}") for name in ("files", "content"))
+            files_digest = saved.adjustable.get(f"source {number} files")
+            content_digest = saved.adjustable.get(f"source {number} content")
             require(
-                self.adjustable["--data.accept_changes"] or not source.differs_from(files, content),
+                accepts_changes or not source.differs_from(files_digest, content_digest),
                 f"The data has changed since this run was saved: {source.describe()}.\n"
                 "Restore it, or choose another --out. To go on with the new data, add --data.accept_changes.",
             )
-            saved_reading = saved.adjustable.get(f"source {number} reading", source.read_options())
+            saved_read_options = saved.adjustable.get(f"source {number} reading", source.read_options())
             require(
-                self.adjustable["--data.accept_changes"] or saved_reading == source.read_options(),
+                accepts_changes or saved_read_options == source.read_options(),
                 f"{source.location} would be read otherwise than when this run was saved.\n"
-                f"  then: {saved_reading}\n  now:  {source.read_options()}\n"
+                f"  then: {saved_read_options}\n  now:  {source.read_options()}\n"
                 "Undo the change, or choose another --out. To go on with the new reading, add --data.accept_changes.",
             )
         if changes := describe_differences(saved.adjustable, self.adjustable, self.adjusted_since(saved)):
@@ -159,5 +163,6 @@ class Identity:
         A flag that `saved` did not record counts as unchanged.
         """
         keys = saved.adjustable.keys() | {key for key in self.adjustable if key.startswith("ds_config.")}
-        keys -= {"schedule.rewarms_after", "schedule.rewarms_from"}  # These follow from the other settings.
+        # These two describe the warm-up after a resume, which follows from the other settings.
+        keys -= {"schedule.rewarms_after", "schedule.rewarms_from"}
         return [key for key in keys if saved.adjustable.get(key) != self.adjustable.get(key)]

@@ -1,4 +1,8 @@
-"""Prepares a run on sentences, which teaches a CLIP's new text tower to give the original text tower's embeddings."""
+"""Prepares a run on sentences, which teaches a CLIP's new text tower to give the original text tower's embeddings.
+
+Each sample is a source sentence, in the CLIP's own language, with its translations. The target of a translation is the
+original text tower's embedding of the source sentence.
+"""
 
 import gc
 import math
@@ -41,20 +45,21 @@ def prepare_language_run(
 
     `out` is the run's folder. Every rank must call it.
     """
-    data, held_out = spec.config.data, spec.datasets.sentences
-    original = load_trained_model(original_clip, is_recorded=is_resumed)
-    sentences = SourceSentences([spec.training, held_out] if held_out else [spec.training], data, comm)
+    data, held_out_dataset = spec.config.data, spec.datasets.sentences
+    original_model = load_trained_model(original_clip, is_recorded=is_resumed)
+    sentence_datasets = [spec.training, held_out_dataset] if held_out_dataset else [spec.training]
+    sentences = SourceSentences(sentence_datasets, data, comm)
     if not is_resumed:
-        comm.on_first_rank("learnable", partial(_require_readable, sentences, original))
-    store = opener.open(original, ["text"], "original text tower", Dataset([sentences]))
+        comm.on_first_rank("learnable", partial(_require_usable_sentences, sentences, original_model))
+    store = opener.open(original_model, ["text"], "original text tower", Dataset([sentences]))
     targets = sentences.targets_of(spec.training, store)
-    held_out_targets = sentences.targets_of(held_out, store) if held_out else None
+    held_out_targets = sentences.targets_of(held_out_dataset, store) if held_out_dataset else None
     evaluation_stores = opener.open_for_evaluation()
 
     earlier_record = comm.on_first_rank("original scores", lambda: run_folder.read_json(out / run_folder.SUMMARY))
     original_scores = earlier_record.get(run_folder.ORIGINAL_SCORES, {}) if is_resumed else {}
     evaluator = Evaluator(
-        original,
+        original_model,
         spec.datasets,
         data,
         spec.config.eval,
@@ -65,14 +70,14 @@ def prepare_language_run(
     )
     with closing(evaluator):
         if evaluator.has_data and original_scores.get("scored_on") != evaluator.fingerprint:
-            original_scores = _score_original(original, evaluator, opener, comm)
-    del original, evaluator
+            original_scores = _score_original(original_model, evaluator, opener, comm)
+    del original_model, evaluator
     gc.collect()  # Free the original model now, or the loader's workers would inherit its weights.
 
     if not is_resumed:
         if comm.rank == 0:
             _fit_projection(spec, targets, opener, comm.single_rank())
-        comm.exchange("fitted")  # which waits for any time, unlike a collective
+        comm.exchange("fitted")  # The ranks wait here, because a collective would time out during a long fit.
         if comm.world > 1:
             weight = language.last_projection_weight(spec.model).data
             weight.copy_(comm.broadcast_from_(0, weight.to(comm.device)))
@@ -85,32 +90,38 @@ def prepare_language_run(
     )
 
 
-def _require_readable(sentences: SourceSentences, original: Model) -> None:
-    """Raises if the CLIP cannot read the source sentences, as when the two columns are swapped."""
-    cause = why_nothing_is_learnt(Dataset([sentences]), original.tokenizer, needs_negatives=False)
-    finding = cause.partition("\n")[0]
-    require(not cause, f"{finding}\n--data.source_text must name sentences in the language of {original.name}.")
+def _require_usable_sentences(sentences: SourceSentences, original_model: Model) -> None:
+    """Raises if the source sentences look like file names, or are mostly unknown to the CLIP's tokenizer.
+
+    That happens when the columns of the source and the translation are swapped.
+    """
+    message = why_nothing_is_learnt(Dataset([sentences]), original_model.tokenizer, needs_negatives=False)
+    diagnosis, _, _general_advice = message.partition("\n")
+    advice = f"--data.source_text must name sentences in the language of {original_model.name}."
+    require(not message, f"{diagnosis}\n{advice}")
 
 
-def _score_original(original: Model, evaluator: Evaluator, opener: StoreOpener, comm: Comm) -> Scores:
+def _score_original(original_model: Model, evaluator: Evaluator, opener: StoreOpener, comm: Comm) -> Scores:
     """Prints and returns the original model's scores on the run's evaluation data."""
-    original.max_log_scale = math.inf  # score at the model's own temperature, however low
-    with opener.embedder(original, comm).on_device(["text"]) as embedder:
-        scores, _ = evaluator(embedder, starting_temperature("fixed", original, comm.device))
+    original_model.max_log_scale = math.inf  # score at the model's own temperature, however low
+    with opener.embedder(original_model, comm).on_device(["text"]) as embedder:
+        scores, _ = evaluator(embedder, starting_temperature("fixed", original_model, comm.device))
     say(f"the original model: {describe_scores(scores)}")
     return {"scored_on": evaluator.fingerprint} | scores
 
 
 def _fit_projection(spec: RunSpec, targets: SentenceTargets, opener: StoreOpener, comm: Comm) -> None:
-    """Fits the text projection to random training sentences by least squares, which is most of the way to the goal."""
+    """Fits the text projection to random training sentences by least squares, as a head start for training."""
     rng = np.random.default_rng(derive_seed(spec.config.seed, "projection"))
-    numbers = np.sort(rng.choice(len(spec.training), min(len(spec.training), FITTED_SENTENCES), replace=False))
-    translations = {}
+    sample_count = min(len(spec.training), FITTED_SENTENCES)
+    sample_ids = np.sort(rng.choice(len(spec.training), sample_count, replace=False))
+    translation_by_sample = {}
     with closing(spec.training):
-        for number in numbers.tolist():
+        for sample_id in sample_ids.tolist():
             with suppress(BadSample):
-                translations[number] = spec.training.read(number).captions[0]
-    require(translations, "Hardly any sample can be read. `dsclip check` gives the causes.")
+                translation_by_sample[sample_id] = spec.training.read(sample_id).captions[0]
+    require(translation_by_sample, "Hardly any sample can be read. `dsclip check` gives the causes.")
     with opener.embedder(spec.model.without_head("text"), comm).on_device(["text"]) as embedder:
-        features = embedder.embed_captions(spec.model.tokenizer(list(translations.values()))).cpu()
-    language.fit_text_projection(spec.model, features, torch.from_numpy(targets[np.array(list(translations))]))
+        features = embedder.embed_captions(spec.model.tokenizer(list(translation_by_sample.values()))).cpu()
+    target_embeddings = torch.from_numpy(targets[np.array(list(translation_by_sample))])
+    language.fit_text_projection(spec.model, features, target_embeddings)

@@ -52,7 +52,7 @@ class Run:
 
     def loop(self) -> None:
         """Takes the remaining steps, unless --eval.patience stops the run early."""
-        config, phase = self.spec.config, self.step.phase
+        config, phase_seconds = self.spec.config, self.step.phase.seconds
         step_numbers = range(self.steps_done + 1, self.spec.steps + 1)
         self.supervisor.enable_save_on_stop(self.steps_done, self._save_on_stop)
         is_profiled = config.profile and step_numbers and self.step.comm.rank == 0
@@ -65,9 +65,9 @@ class Run:
                 if self.scoring.has_stalled():
                     say(f"Stopping early: {config.eval.patience} evaluations in a row brought no new best/.")
                     break
-                phase.seconds.clear()
+                phase_seconds.clear()
                 progress.begin_step()
-                with profile.step(step_number, phase.seconds) if profile else nullcontext():
+                with profile.step(step_number, phase_seconds) if profile else nullcontext():
                     row = self._take_step(batches, step_number)
                 progress.end_step(step_number, row["loss"], row["pairs_per_second"])
                 self.scoring.score_if_due(step_number)
@@ -96,12 +96,12 @@ class Run:
 
         If memory runs out before the update, it is called again with smaller chunks.
         """
-        pending = self.step.gradient(batch, step_number)
+        pending_update = self.step.gradient(batch, step_number)
         self.self_check.after_gradient()
         self.memory_retry.reserve_for_update()
-        with self.supervisor.updating():
-            metrics = self.step.update(pending)
-            speed_metrics, is_save_overdue = self._measure(start_time)
+        with self.supervisor.updating():  # A stop signal waits until this block has ended.
+            metrics = self.step.update(pending_update)
+            speed_metrics, is_save_overdue = self._measure_speed_and_memory(start_time)
             row = self.metrics_log.add_step(step_number, metrics | speed_metrics | data_metrics)
             self.steps_done = step_number
             self.health.check_step(row)
@@ -113,10 +113,10 @@ class Run:
                     self.saver.save(step_number)
         return row
 
-    def _measure(self, start_time: float) -> tuple[dict[str, float], bool]:
+    def _measure_speed_and_memory(self, start_time: float) -> tuple[dict[str, float], bool]:
         """Returns the step's speed and memory metrics, and whether any rank finds a checkpoint overdue."""
-        local_wait = self.step.phase.seconds["wait"] + self.loader.seconds_waited
-        local_values = [self.saver.is_overdue(), peak_memory(self.step.comm.device), local_wait]
+        local_wait_seconds = self.step.phase.seconds["wait"] + self.loader.seconds_waited
+        local_values = [self.saver.is_overdue(), peak_memory(self.step.comm.device), local_wait_seconds]
         is_save_overdue, peak_bytes, wait_seconds = self.step.comm.max_numbers(local_values)
         if self.step.comm.device.type == "cuda":
             torch.cuda.synchronize()  # A stop signal may save the state from another stream.
@@ -130,9 +130,9 @@ class Run:
 
     def _save_on_stop(self) -> str:
         """Saves the last whole step after a stop signal, and returns a message for the user."""
-        outcome = self.saver.save_on_stop(self.steps_done)
+        message = self.saver.save_on_stop(self.steps_done)
         self.metrics_log.close()
-        return outcome
+        return message
 
     def finish(self) -> None:
         """Writes model/, checks it, and marks the run as finished.
@@ -151,13 +151,15 @@ class Run:
             self.health.check_end(is_usable)
         with self.step.phase("saving"):
             self.model_writer.check()
-        finish_entries = {"finished": self.steps_done} | ({"stopped_early": True} if stopped_early else {})
+        finish_entries = {"finished": self.steps_done}
+        if stopped_early:
+            finish_entries["stopped_early"] = True
         self.folder.write(run_folder.SUMMARY, self.record | finish_entries)
         self.metrics_log.close(has_finished=True)
         say(f"Finished. {self.model_writer.how_to_load()}")
-        if best := self.scoring.best_scores():
+        if best_scores := self.scoring.best_scores():
             untuned_note = "step 0, the untuned model: no later step scored better"
-            best_step = f"step {best['step']:,}" if best["step"] else untuned_note
-            say(f"{self.folder.path / run_folder.BEST} holds {best_step}.")
+            best_step_description = f"step {best_scores['step']:,}" if best_scores["step"] else untuned_note
+            say(f"{self.folder.path / run_folder.BEST} holds {best_step_description}.")
             if original_scores := self.record.get(run_folder.ORIGINAL_SCORES):
-                say(f"From the original model to best/:\n{describe_gains(original_scores, best)}")
+                say(f"From the original model to best/:\n{describe_gains(original_scores, best_scores)}")

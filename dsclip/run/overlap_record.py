@@ -13,7 +13,7 @@ from dsclip.dist.comm import Comm
 from dsclip.migrate.image_ids import as_signed_digests, overlap_rows, protected_sources_of_old_run
 from dsclip.storage.run_folder import OVERLAP, OVERLAP_FORMAT, write_rows
 
-# Keys in `Identity.pinned_settings`.
+# Keys in `Identity.pinned_settings`, the record that a resumed run inherits from its earlier starts.
 HELD_OUT = "held out"
 """The digests of the images that were taken out of training, to be scored on."""
 PROTECTED = "protected"
@@ -32,26 +32,29 @@ class OverlapRecord:
 
     @classmethod
     def read(
-        cls, run: Path, pinned_settings: dict[str, Any], datasets: TrainEvalData, config: DataConfig, comm: Comm
+        cls, run_path: Path, pinned_settings: dict[str, Any], datasets: TrainEvalData, config: DataConfig, comm: Comm
     ) -> "OverlapRecord":
-        """Reads the record of the run in folder `run`, for the data that is given now. Every rank must call it."""
-        rows = overlap_rows(run, datasets.scored_dataset(), config, comm)
+        """Reads the record of the run in folder `run_path`, for the data that is given now. Every rank must call it."""
+        rows = overlap_rows(run_path, datasets.scored_dataset(), config, comm)
         trained_on = {row["image"] for row in rows}
         protected_sources = pinned_settings.get(PROTECTED)
-        if protected_sources is None:
+        if protected_sources is None:  # An older release began the run.
             protected_sources = protected_sources_of_old_run(pinned_settings, datasets, trained_on, config, comm)
-        return cls(
-            TrainingHistory(as_signed_digests(pinned_settings.get(HELD_OUT, [])), trained_on, protected_sources), rows
-        )
+        held_out_digests = as_signed_digests(pinned_settings.get(HELD_OUT, []))
+        return cls(TrainingHistory(held_out_digests, trained_on, protected_sources), rows)
 
-    def write(self, run: Path, datasets: TrainEvalData, step: int) -> None:
-        """Writes overlap.jsonl, adding the images that this start, after `step`, leaves out of the scores."""
+    def write(self, run_path: Path, datasets: TrainEvalData, step: int) -> None:
+        """Writes overlap.jsonl, adding the images that are now left out of the scores.
+
+        `step` is the number of steps that were done before this process started.
+        """
         rows_by_image = {row["image"]: {"step": step} | row | {"format": OVERLAP_FORMAT} for row in datasets.left_out}
-        rows = self.rows + [row for image, row in rows_by_image.items() if image not in self.history.trained_on]
+        new_rows = [row for digest, row in rows_by_image.items() if digest not in self.history.trained_on]
+        rows = self.rows + new_rows
         if rows:
-            write_rows(run / OVERLAP, rows)
+            write_rows(run_path / OVERLAP, rows)
         else:
-            (run / OVERLAP).unlink(missing_ok=True)
+            (run_path / OVERLAP).unlink(missing_ok=True)
 
 
 def with_overlap_settings(pinned_settings: dict[str, Any], datasets: TrainEvalData) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Computes the embeddings that stay the same for a whole run: those of a locked tower, and those of a teacher."""
+"""Computes the embeddings that stay the same for a whole run: those of a locked tower, and those of a teacher.
+
+A locked tower is one whose weights do not train. Each set of embeddings is kept in a store, which is a folder on disk.
+"""
 
 import gc
 from pathlib import Path
@@ -24,8 +27,9 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
     config = spec.config
     choose_tf32(config, spec.settings)
     opener = StoreOpener(spec, out, chunk_size, comm)
-    if spec.workload.original_clip:
-        return prepare_language_run(spec, spec.workload.original_clip, opener, out, bool(checkpoint), comm)
+    is_resumed = bool(checkpoint)
+    if spec.workload.original_clip:  # The run trains on sentences and their translations.
+        return prepare_language_run(spec, spec.workload.original_clip, opener, out, is_resumed, comm)
 
     stores = {side: opener.open_for_locked_tower(side, spec.training) for side in spec.workload.precomputed_sides}
     evaluation_stores = opener.open_for_evaluation()
@@ -34,7 +38,7 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
         summary = {"stored": "; ".join(store_descriptions)} if store_descriptions else {}
         return Precomputed(stores, summary=summary, evaluation_stores=evaluation_stores)
 
-    teacher_model = load_trained_model(spec.workload.teacher, is_recorded=bool(checkpoint))
+    teacher_model = load_trained_model(spec.workload.teacher, is_recorded=is_resumed)
     teacher_store = opener.open(teacher_model, SIDES, "teacher", spec.training)
     if checkpoint:
         upgrade_teacher(checkpoint.manifest, teacher_model, teacher_store.manifest["model_key"])
@@ -43,15 +47,16 @@ def precompute(spec: RunSpec, out: Path, checkpoint: Checkpoint | None, chunk_si
     alignment = AlignmentFit(spec, teacher_store, chunk_size, comm).alignment(checkpoint)
     distill = config.distill
     filter_store = teacher_store if config.filter.teacher else None
-    term = DistillTerm(teacher_store, alignment, spec.workload.trained_sides, distill.weight, comm)
+    distill_term = DistillTerm(teacher_store, alignment, spec.workload.trained_sides, distill.weight, comm)
     teacher_name = " ".join(filter(None, [distill.teacher, distill.pretrained]))
+    filter_note = "; it judges for the filter" if filter_store else ""
     summary = {
-        "teacher": f"{teacher_name}, weight {distill.weight:g}{'; it judges for the filter' if filter_store else ''}",
+        "teacher": f"{teacher_name}, weight {distill.weight:g}{filter_note}",
         "stored": "; ".join([*store_descriptions, f"the teacher's embeddings, in {teacher_store.folder}"]),
     }
     return Precomputed(
         stores=stores | {"teacher": teacher_store},
-        terms=[term] if distill.weight else [],
+        terms=[distill_term] if distill.weight else [],
         filter_store=filter_store,
         summary=summary,
         evaluation_stores=evaluation_stores,

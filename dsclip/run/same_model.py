@@ -1,4 +1,8 @@
-"""Checks that a run resumes with the model that it began from."""
+"""Checks that a run resumes with the model that it began from.
+
+An `Identity` records that model by fingerprints, which are hashes of its weights. Older releases recorded only the
+model's config.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -17,26 +21,27 @@ _MODEL_NAME_FLAGS = {"--model.name", "--model.image_tower", "--model.text_tower"
 def require_same_model(saved: Identity, current: Identity, model: Model, out: Path) -> Identity:
     """Raises if the model has the saved run's architecture, but not the weights that the run began from.
 
-    Returns `saved` in a form that `Identity.compare_with_saved` can compare, which reports any other difference.
+    Returns `saved`, with an older release's record of the model replaced by the current one. The caller passes that
+    to `Identity.compare_with_saved`, which reports any other difference.
     """
-    start_weights = out / "checkpoints" / START_WEIGHTS
-    saved_model, current_model = _model_settings(saved), _model_settings(current)
-    if old_records.lacks_fingerprints(saved_model):
-        _require_same_config(saved_model, old_records.config_in_old_format(saved_model, model), out)
+    start_weights_file = out / "checkpoints" / START_WEIGHTS
+    saved_settings, current_settings = _model_settings(saved), _model_settings(current)
+    if old_records.lacks_fingerprints(saved_settings):
+        _require_same_config(saved_settings, old_records.config_in_old_format(saved_settings, model), out)
         has_same_name = _MODEL_NAME_FLAGS.isdisjoint(current.adjusted_since(saved))
-        has_same_weights = old_records.began_from(model, start_weights, has_same_name)
-        other_settings = {key: value for key, value in saved.essential.items() if key not in saved_model}
-        saved = dataclasses.replace(saved, essential=other_settings | current_model)
+        has_same_weights = old_records.began_from(model, start_weights_file, has_same_name)
+        other_settings = {key: value for key, value in saved.essential.items() if key not in saved_settings}
+        saved = dataclasses.replace(saved, essential=other_settings | current_settings)
         only_weights_differ = not has_same_weights
     else:
-        changed_keys = {key for key, value in current_model.items() if saved_model.get(key) != value}
+        changed_keys = {key for key, value in current_settings.items() if saved_settings.get(key) != value}
         only_weights_differ = bool(changed_keys) and changed_keys.issubset(_WEIGHT_KEYS)
-    has_copy = start_weights.is_file() and model.origin != "towers"
+    has_copy = start_weights_file.is_file() and model.origin != "towers"
+    copy_note = f" {start_weights_file.parent} is a copy of that model." if has_copy else ""
     require(
         not only_weights_differ,
         f"{out} holds a run that began from other weights than {model.name} has.\n"
-        "Name the model that it began from, or choose another --out."
-        + (f" {start_weights.parent} is a copy of that model." if has_copy else ""),
+        f"Name the model that it began from, or choose another --out.{copy_note}",
     )
     return saved
 

@@ -1,4 +1,7 @@
-"""Decides when a run evaluates, and which of its models it keeps as best/."""
+"""Decides when a run evaluates, and which of its models it keeps as best/.
+
+An evaluation's "scored_on" is a fingerprint of its data. Scores can be compared only if their fingerprints are equal.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +39,8 @@ class Scoring:
             return False
         if step == 0:
             return self.spec.model.is_pretrained or not config.data.train
-        return step >= self.spec.steps or bool(config.eval.every and step % config.eval.every == 0)
+        is_periodic = bool(config.eval.every and step % config.eval.every == 0)
+        return is_periodic or step >= self.spec.steps
 
     def has_stalled(self) -> bool:
         """Returns whether --eval.patience evaluations have passed since the best one.
@@ -46,7 +50,10 @@ class Scoring:
         patience, small_image_steps = self.spec.config.eval.patience, self.spec.workload.small_image_steps
         rows = [row for row in self.metrics_log.evaluations if not small_image_steps or row["step"] > small_image_steps]
         is_comparable = rows and rows[-1].get("scored_on") == self.evaluator.fingerprint
-        return bool(patience and is_comparable and len(rows) - 1 - best_evaluation_index(rows) >= patience)
+        if not patience or not is_comparable:
+            return False
+        evaluations_since_best = len(rows) - 1 - best_evaluation_index(rows)
+        return evaluations_since_best >= patience
 
     def score_if_due(self, step: int) -> None:
         """Evaluates if that is due, shows and logs the scores, and writes best/ if they are the best so far."""
@@ -60,29 +67,30 @@ class Scoring:
         scores, details = self.memory_retry.evaluation(score)
         say(f"step {step:,}: {describe_scores(scores)}")
         row = {"scored_on": self.evaluator.fingerprint} | scores
-        best = self.best_scores()
-        if best and best.get("scored_on") != row["scored_on"]:
-            self._set_best_aside(best)
-            best = None
+        best_row = self.best_scores()
+        if best_row and best_row.get("scored_on") != row["scored_on"]:
+            self._set_best_aside(best_row)
+            best_row = None
         # A resumed run may repeat the very step that best/ holds, and then writes it again.
-        repeats_best = best and (best["step"], ranking_key(best)) == (step, ranking_key(row))
-        if not best or ranking_key(row) > ranking_key(best) or repeats_best:
+        repeats_best = best_row and (best_row["step"], ranking_key(best_row)) == (step, ranking_key(row))
+        if not best_row or ranking_key(row) > ranking_key(best_row) or repeats_best:
             with self.train_step.phase("saving"):
-                self._back_up_best_before_decay(best, step)
+                self._back_up_best_before_decay(best_row, step)
                 self.model_writer.write(run_folder.BEST, {"step": step} | row)
             self.metrics_log.folder.write(run_folder.EXAMPLES, {"step": step} | details)
         self.metrics_log.add_evaluation(step, row)
 
-    def _set_best_aside(self, best: dict[str, Any]) -> None:
+    def _set_best_aside(self, best_row: dict[str, Any]) -> None:
         """Renames a best/ that was scored on other data, whose scores cannot be compared with the new ones."""
-        last_step = max(row["step"] for row in [best, *self.metrics_log.evaluations])
+        last_step = max(row["step"] for row in [best_row, *self.metrics_log.evaluations])
         new_path = self.metrics_log.folder.set_aside(run_folder.BEST, f"until-step-{last_step}")
         notice(f"The evaluation data has changed, so best/ starts again. The best on the old data is in {new_path}.")
 
-    def _back_up_best_before_decay(self, best: dict[str, Any] | None, step: int) -> None:
-        """Backs up best/ if it is from before the learning rate's decay, and `step`, which replaces it, is not."""
+    def _back_up_best_before_decay(self, best_row: dict[str, Any] | None, step: int) -> None:
+        """Backs up a best/ from before the learning rate's decay, if a model from the decay is to replace it."""
         last_before_decay = self.spec.rule.schedule.last_stable_step
-        if best and last_before_decay and best["step"] <= last_before_decay < step and self.spec.config.save.keep:
+        crosses_into_decay = best_row and last_before_decay and best_row["step"] <= last_before_decay < step
+        if crosses_into_decay and self.spec.config.save.keep:
             self.train_step.comm.on_first_rank("best", partial(back_up_best, self.metrics_log.folder.path))
 
     def best_scores(self) -> dict[str, Any] | None:
@@ -93,4 +101,6 @@ class Scoring:
         rows, path = self.metrics_log.evaluations, self.metrics_log.folder.path / run_folder.BEST
         if not self.train_step.comm.on_first_rank("best", path.is_dir):
             return None
-        return self.model_writer.scores_of(run_folder.BEST) or (rows[best_evaluation_index(rows)] if rows else None)
+        if saved_scores := self.model_writer.saved_scores(run_folder.BEST):
+            return saved_scores
+        return rows[best_evaluation_index(rows)] if rows else None

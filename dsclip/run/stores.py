@@ -1,4 +1,7 @@
-"""Opens the embedding stores that a run reads, and fills those that no earlier process has."""
+"""Opens the embedding stores that a run reads, and fills those that no earlier process has filled.
+
+A store is a folder of embeddings that do not change during the run, such as those of a locked (frozen) tower.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,21 +28,23 @@ class StoreOpener:
 
     def __init__(self, spec: RunSpec, out: Path, chunk_size: int, comm: Comm) -> None:
         """`out` is the run's folder, and `chunk_size` the number of images that go through a tower at once."""
-        self._spec, self._out, self._chunk_size, self._comm = spec, out, chunk_size, comm
+        self._spec, self._run_path, self._chunk_size, self._comm = spec, out, chunk_size, comm
         data = spec.config.data
         is_single_node = ranks_on_node() == comm.world
+        # Several nodes are known to share only the run's folder.
         default_folder = (Cache(data).folder if is_single_node else out) / "embeddings"
-        self._store_cache = StoreCache(Path(data.embeddings_dir or default_folder).expanduser(), Cache(data).limit)
-        precision = spec.settings.autocast_dtype or spec.settings.weights_dtype
-        self._autocast_dtype = None if precision == torch.float32 else precision
+        stores_folder = Path(data.embeddings_dir or default_folder).expanduser()
+        self._store_cache = StoreCache(stores_folder, limit_bytes=Cache(data).limit)
+        compute_dtype = spec.settings.autocast_dtype or spec.settings.weights_dtype
+        self._autocast_dtype = None if compute_dtype == torch.float32 else compute_dtype
 
     def embedder(self, model: Model, comm: Comm) -> Embedder:
-        """Returns an embedder that computes as the stores were computed."""
+        """Returns an embedder for this model, with the chunk size and the precision that the stores are made with."""
         return Embedder.for_model(model, self._chunk_size, comm, self._autocast_dtype)
 
     def open(self, model: Model, sides: Sequence[str], model_label: str, dataset: Dataset) -> EmbeddingStore:
         """Returns the store of this model's embeddings of the data set. `model_label` is for the progress bar."""
-        is_scored = dataset in (self._spec.datasets.validation, self._spec.datasets.classification)
+        is_evaluation_data = dataset in (self._spec.datasets.validation, self._spec.datasets.classification)
         job = EmbeddingJob(
             model,
             dataset,
@@ -48,12 +53,14 @@ class StoreOpener:
             workers=self._spec.config.data.workers,
             comm=self._comm,
             autocast=self._autocast_dtype,
-            merges_images=is_scored and len(dataset.sources) > 1,  # as with the same images in several languages
+            # Several sources may share their images, as when each has captions in another language.
+            merges_images=is_evaluation_data and len(dataset.sources) > 1,
         )
         # Training checks each sample against the store as it reads it. Evaluation does not, and data from Python has
         # no modification time, so for these two the samples are compared with the store now.
-        compares_samples = is_scored or dataset.parts[0].kind == PythonRows.kind
-        return job.open_store(self._store_cache, self._out, f"running the {model_label}", compares_samples)
+        is_from_python = dataset.parts[0].kind == PythonRows.kind
+        compares_samples = is_evaluation_data or is_from_python
+        return job.open_store(self._store_cache, self._run_path, f"running the {model_label}", compares_samples)
 
     def open_for_locked_tower(self, side: str, dataset: Dataset) -> EmbeddingStore:
         """Returns the store of a locked tower's embeddings or, if a head trains on top of it, of the head's inputs."""

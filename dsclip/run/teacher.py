@@ -1,4 +1,7 @@
-"""Fits the map from a teacher's embeddings to the student's targets, before the first step."""
+"""Fits the map from a teacher's embeddings to the student's targets, before the first step.
+
+That linear map is the alignment. The teacher's embeddings are read from a store on disk.
+"""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -22,7 +25,7 @@ from dsclip.storage.embedding_store import UNREADABLE, EmbeddingStore
 from dsclip.utils.console import notice
 from dsclip.utils.state import StoredCheckpoint
 
-PRINCIPAL_PAIRS = 16_384
+PAIRS_FOR_PCA = 16_384
 """How many pairs the principal directions are estimated from."""
 PAIRS_PER_DIMENSION = 4
 """A rotation is fitted on this many pairs for each dimension of the student's embeddings."""
@@ -46,45 +49,45 @@ class AlignmentFit:
 
         If there is a checkpoint, the student must have its weights already.
         """
-        comm, width = self.comm, self.spec.model.embed_dim
-        if checkpoint and (saved_alignment := stored_alignment(checkpoint, self.store, width)):
+        comm, student_width = self.comm, self.spec.model.embed_dim
+        if checkpoint and (saved_alignment := stored_alignment(checkpoint, self.store, student_width)):
             return saved_alignment
         if checkpoint:
             notice("The checkpoint was not trained with this teacher, which is now aligned to its weights.")
         if comm.rank == 0:
-            alignment = self._fit(is_trained=bool(checkpoint) or self.spec.model.origin == "pretrained")
+            is_trained = bool(checkpoint) or self.spec.model.origin == "pretrained"
+            alignment = self._fit(is_trained)
         else:
-            alignment = Alignment(
-                torch.zeros(self.store.manifest["width"], width), torch.zeros(width), torch.zeros(width)
-            )
+            zero_matrix = torch.zeros(self.store.manifest["width"], student_width)
+            alignment = Alignment(zero_matrix, torch.zeros(student_width), torch.zeros(student_width))
         comm.exchange("aligned")  # The ranks wait here, because a collective would time out during a long fit.
         # The other ranks hold zeros, so the sum broadcasts the first rank's alignment.
         return alignment.map_tensors(lambda tensor: comm.sum_(tensor.contiguous().to(comm.device)).cpu())
 
     def _fit(self, is_trained: bool) -> Alignment:
         """Returns the alignment that suits the student. `is_trained` says whether it has an embedding space already."""
-        width = self.spec.model.embed_dim
+        student_width = self.spec.model.embed_dim
         if not is_trained:
-            return Alignment.principal(self._sampled_teacher_embeddings(), width)
-        if self.store.manifest["width"] == width:
+            return Alignment.principal(self._sampled_teacher_embeddings(), student_width)
+        if self.store.manifest["width"] == student_width:
             teacher_embeddings, student_embeddings = self._teacher_and_student_embeddings(PROBED_PAIRS)
             mean_cosines = [(teacher_embeddings[side] * student_embeddings[side]).sum(1).mean() for side in SIDES]
             if all(cosine > SAME_SPACE_COSINE for cosine in mean_cosines):
-                return Alignment.identity(width)
-        return Alignment.nearest(*self._teacher_and_student_embeddings(PAIRS_PER_DIMENSION * width))
+                return Alignment.identity(student_width)
+        return Alignment.nearest(*self._teacher_and_student_embeddings(PAIRS_PER_DIMENSION * student_width))
 
-    def _teacher_embeddings(self, samples: np.ndarray, caption_numbers: np.ndarray) -> TensorsBySide:
-        return {side: torch.from_numpy(self.store.look_up(side, samples, caption_numbers)) for side in SIDES}
+    def _teacher_embeddings(self, sample_ids: np.ndarray, caption_numbers: np.ndarray) -> TensorsBySide:
+        return {side: torch.from_numpy(self.store.look_up(side, sample_ids, caption_numbers)) for side in SIDES}
 
     def _sampled_teacher_embeddings(self) -> TensorsBySide:
         """Returns the teacher's embeddings of random pairs from all over the data."""
-        readable = np.flatnonzero(self.store.checksums != UNREADABLE)
-        require(len(readable), "No sample can be read. `dsclip check` gives the causes.")
+        readable_ids = np.flatnonzero(self.store.checksums != UNREADABLE)
+        require(len(readable_ids), "No sample can be read. `dsclip check` gives the causes.")
         rng = np.random.default_rng(0)
-        samples = np.sort(rng.choice(readable, min(len(readable), PRINCIPAL_PAIRS), replace=False))
+        sample_ids = np.sort(rng.choice(readable_ids, min(len(readable_ids), PAIRS_FOR_PCA), replace=False))
         caption_starts = self.store.caption_starts
-        caption_counts = caption_starts[samples + 1] - caption_starts[samples]
-        return self._teacher_embeddings(samples, rng.integers(caption_counts))
+        caption_counts = caption_starts[sample_ids + 1] - caption_starts[sample_ids]
+        return self._teacher_embeddings(sample_ids, caption_numbers=rng.integers(caption_counts))
 
     def _teacher_and_student_embeddings(self, pair_count: int) -> tuple[TensorsBySide, TensorsBySide]:
         """Returns the teacher's and the student's embeddings of the run's first pairs, without augmentation."""
@@ -101,14 +104,12 @@ class AlignmentFit:
             Embedder.for_model(student, self.chunk_size, self.comm.single_rank()).on_device() as embedder,
         ):
             for batch in loader.batches(position_batches):
-                teacher_embeddings.append(
-                    self._teacher_embeddings(batch.sample_ids.numpy(), batch.caption_numbers.numpy())
-                )
-                student_embeddings.append(
-                    {side: torch.from_numpy(rows) for side, rows in embedder.embed_batch(batch).items()}
-                )
+                sample_ids, caption_numbers = batch.sample_ids.numpy(), batch.caption_numbers.numpy()
+                teacher_embeddings.append(self._teacher_embeddings(sample_ids, caption_numbers))
+                student_arrays = embedder.embed_batch(batch)
+                student_embeddings.append({side: torch.from_numpy(array) for side, array in student_arrays.items()})
         return _concatenated(teacher_embeddings), _concatenated(student_embeddings)
 
 
-def _concatenated(parts: list[TensorsBySide]) -> TensorsBySide:
-    return {side: torch.cat([part[side] for part in parts]) for side in SIDES}
+def _concatenated(embedding_batches: list[TensorsBySide]) -> TensorsBySide:
+    return {side: torch.cat([embeddings[side] for embeddings in embedding_batches]) for side in SIDES}

@@ -1,4 +1,4 @@
-"""Carries out a run, from its flags to its end: decide, build, loop."""
+"""Carries out a run: resolves its flags, finds where it resumes, builds its components and trains."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,17 +29,18 @@ def train(
     folder = RunFolder(config.out, comm)
     is_new = not folder.holds_a_run()
     if not is_new:
-        folder.claim()
+        folder.claim()  # This locks the folder against other processes.
         comm.on_first_rank("repair", lambda: repair_for_resuming(folder.path))
-    earlier = Identity.from_record(comm.on_first_rank("identity", lambda: earlier_identity(folder)))
-    spec = RunSpec.of(config, folder.path, earlier, parts or CustomParts(), comm)
+    identity_record = comm.on_first_rank("identity", lambda: earlier_identity(folder))
+    saved_identity = Identity.from_record(identity_record)  # It is empty for a new run.
+    spec = RunSpec.of(config, folder.path, saved_identity, parts or CustomParts(), comm)
     if is_new:
         folder.claim()  # only now, so that a mistake in the flags leaves no folder behind
 
     resumption = find_resumption(spec, folder, comm)
     if resumption.is_finished:
-        steps = resumption.steps_done
-        say(f"The run in {folder.path} is finished: it has done {steps:,} steps. Its model is in model/.")
+        steps_done = resumption.steps_done
+        say(f"The run in {folder.path} is finished: it has done {steps_done:,} steps. Its model is in model/.")
     else:
         comm.on_first_rank("upgrade", lambda: upgrade_checkpoints(folder.path))
         comm.on_first_rank("upgrade", lambda: upgrade_bad_samples(folder.path))

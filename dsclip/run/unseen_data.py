@@ -34,20 +34,23 @@ _PATH_FLAGS = ("image_root", "class_names")
 def unseen_evaluation_data(
     model: Model, model_name: str, data: DataConfig, eval_config: EvalConfig, comm: Comm
 ) -> TrainEvalData:
-    """Returns the evaluation data, without the images in --data.train or else in the training data of the model's run.
+    """Returns the evaluation data without the images that the model has been trained on.
 
+    Those are the images of --data.train or, without that flag, of the run in whose folder the model lies.
     `model_name` is the value of --model.name. Every rank must call it.
     """
     datasets = find_train_eval_data(data, eval_config, comm, pixel_range=model.pixel_range)
     model_folder = Path(model_name.removeprefix("local-dir:")).expanduser().resolve()
     record = read_json(model_folder.parent / SUMMARY) if (model_folder.parent / METRICS).exists() else {}
-    if "identity" not in record:
-        return exclude_trained_images(datasets, OverlapRecord().history, data, comm)
+    empty_history = OverlapRecord().history
+    if "identity" not in record:  # The model does not lie in a run's folder.
+        return exclude_trained_images(datasets, empty_history, data, comm)
 
     identity = Identity.from_record(upgraded_identity(record["identity"], model_folder))
-    training_flags = DataConfig(identity.adjustable.get("--data.train"))
-    if identity.adjustable.get("--data.source_text") or training_flags.has_sentences:  # it has seen no image
-        return exclude_trained_images(datasets, OverlapRecord().history, data, comm)
+    training_config = DataConfig(identity.adjustable.get("--data.train"))
+    trained_on_sentences = identity.adjustable.get("--data.source_text") or training_config.has_sentences
+    if trained_on_sentences:  # The run has seen no image.
+        return exclude_trained_images(datasets, empty_history, data, comm)
     history = OverlapRecord.read(model_folder.parent, identity.pinned_settings, datasets, data, comm).history
     if datasets.training or not identity.adjustable.get("--data.train"):
         return exclude_trained_images(datasets, history, data, comm)
@@ -74,10 +77,10 @@ def unseen_evaluation_data(
 
 def _require_not_trained_on(scored_sources: list[SourceSpec], training_values: list[str]) -> None:
     """Raises if a source to score on is one that the run trained on, unless its val or test split is chosen."""
-    locations = {parse_source(value)[0] for value in training_values}
+    training_locations = {location for location, _ in map(parse_source, training_values)}
     for source in scored_sources:
         require(
-            source.location not in locations or source.options.get("split") in ("val", "test"),
+            source.location not in training_locations or source.options.get("split") in ("val", "test"),
             f"The run was trained on {source.location}.\n"
             "Give its --data.train and any --data.val_fraction too, so that only its other images are scored.",
         )
@@ -89,7 +92,7 @@ def _recorded_data_config(flags: dict[str, Any], working_folder: str, data: Data
     Raises if that data is remote: the run's folder may come from a stranger, so nothing that it names is fetched.
     """
 
-    def resolved(path: str) -> str:
+    def in_working_folder(path: str) -> str:
         return os.path.join(working_folder, os.path.expanduser(path))
 
     sources = as_list(flags["--data.train"])
@@ -97,5 +100,5 @@ def _recorded_data_config(flags: dict[str, Any], working_folder: str, data: Data
     options = {name: flags[f"--data.{name}"] for name in _READING_FLAGS if f"--data.{name}" in flags}
     for name in _PATH_FLAGS:
         value = flags.get(f"--data.{name}")
-        options[name] = resolved(value) if value and os.path.exists(resolved(value)) else value
-    return DataConfig(list(map(resolved, sources)), workers=data.workers, cache_dir=data.cache_dir, **options)
+        options[name] = in_working_folder(value) if value and os.path.exists(in_working_folder(value)) else value
+    return DataConfig(list(map(in_working_folder, sources)), workers=data.workers, cache_dir=data.cache_dir, **options)

@@ -1,4 +1,8 @@
-"""Builds the training step from a model and the flags. Training and `dsclip verify` share it."""
+"""Builds the training step from a model and the flags. Training and `dsclip verify` share it.
+
+A side is "image" or "text". A `Workload` says what the step computes: which towers train, and with which loss. Its mode
+is the way in which the gradient is computed, such as the gradient cache. A term is one summand of the loss.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -38,7 +42,7 @@ from dsclip.utils.precision import allow_tf32
 PRETRAINED_TOWER_LR_FACTOR = 0.1
 """A pretrained tower's learning rate, as a fraction of that of the new projections."""
 CLIP_IMAGE_TOWER_LR_FACTOR = 0.01
-"""The same for a CLIP's own image tower beside a new text tower. By default that gives it a fine-tune's rate."""
+"""That fraction for a CLIP's own image tower beside a new text tower. By default it gives a fine-tuning rate."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,12 @@ class Precomputed:
         return {"image": self.sentence_targets} if self.sentence_targets else dict(self.stores)
 
 
-def _lr_factor(config: TrainConfig, model: Model, side: str, rule: UpdateRule) -> float:
+def _tower_lr_factor(config: TrainConfig, model: Model, side: str, rule: UpdateRule) -> float:
     """Returns a tower's learning rate, as a fraction of the run's."""
     tower_lr = getattr(config.optim, f"{side}_lr")
     if side == "image" and model.keeps_clip_image_tower:
         return rule.lr_factor(tower_lr, CLIP_IMAGE_TOWER_LR_FACTOR)
-    is_pretrained = getattr(config.model, f"{side}_tower")
+    is_pretrained = bool(getattr(config.model, f"{side}_tower"))  # The flag names the pretrained tower to load.
     return rule.lr_factor(tower_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
 
 
@@ -87,21 +91,26 @@ def _depth_from_top(model: Model) -> dict[str, int]:
 
 def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: UpdateRule) -> list[ParameterGroup]:
     """Returns the trained parameters, grouped by tower, learning rate, weight decay and whether Muon updates them."""
-    tower_parameters, without_decay = set(towers.parameters()), model.no_weight_decay_names()
+    tower_parameters, no_decay_names = set(towers.parameters()), model.no_weight_decay_names()
     depths = _depth_from_top(model) if config.optim.layer_decay < 1 else {}
-    matrices = model.matrices() if rule.optimizer_class is Muon else {}
-    groups: defaultdict[tuple[str, float, bool, bool], dict[str, nn.Parameter]] = defaultdict(dict)
+    muon_matrices = model.matrices() if rule.optimizer_class is Muon else {}
+    parameters_by_key: defaultdict[tuple[str, float, bool, bool], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.trained_parameters().items():
         if parameter in tower_parameters:
             side = str(model.side_of(name))
-            factor = rule.lr_factor(None) if model.is_new_projection(name) else _lr_factor(config, model, side, rule)
-            factor *= config.optim.layer_decay ** depths.get(name, 0)
-            decays, uses_muon = name not in without_decay, name in matrices
-            groups[side, factor, decays, uses_muon][name] = parameter
-    return [
-        ParameterGroup(parameters, factor, decays, {name: matrices[name] for name in parameters if name in matrices})
-        for (_, factor, decays, _), parameters in groups.items()
-    ]
+            if model.is_new_projection(name):
+                lr_factor = rule.lr_factor(tower_lr=None)
+            else:
+                lr_factor = _tower_lr_factor(config, model, side, rule)
+            lr_factor *= config.optim.layer_decay ** depths.get(name, 0)
+            decays, uses_muon = name not in no_decay_names, name in muon_matrices
+            group_key = (side, lr_factor, decays, uses_muon)
+            parameters_by_key[group_key][name] = parameter
+    groups = []
+    for (_, lr_factor, decays, _), parameters in parameters_by_key.items():
+        group_matrices = {name: muon_matrices[name] for name in parameters if name in muon_matrices}
+        groups.append(ParameterGroup(parameters, lr_factor, decays, group_matrices))
+    return groups
 
 
 def _loss_terms(
@@ -114,15 +123,15 @@ def _loss_terms(
     comm: Comm,
 ) -> list[Term]:
     """Returns the terms that make up `loss`. If there are both an in-batch and a queue term, they are averaged."""
-    if workload.original_clip:
+    if workload.original_clip:  # The run trains on sentences and their translations.
         return [RegressionTerm()]
     terms: list[Term] = []
     weight = 0.5 if workload.mode.has_in_batch_term and workload.queued_sides else 1.0
     if workload.custom_loss:
         terms.append(CustomLossTerm(workload.custom_loss, temperature, weight, config.seed, comm))
     elif workload.mode.has_in_batch_term:
-        in_batch_term = SigmoidTerm if workload.loss == "sigmoid" else SoftmaxTerm
-        terms.append(in_batch_term(temperature, weight, comm))
+        term_class = SigmoidTerm if workload.loss == "sigmoid" else SoftmaxTerm
+        terms.append(term_class(temperature, weight, comm))
     if workload.queued_sides:
         queue = Queue(config.queue.size, model.embed_dim, workload.queued_sides, comm)
         ema_names = {name for side in workload.ema_sides for name in model.parameters(side)}
@@ -185,6 +194,7 @@ def assemble(
 ) -> tuple[Step, Snapshot]:
     """Moves the model to the device under DeepSpeed. Returns its step, and the object that saves the step's state."""
     precomputed = precomputed or Precomputed()
+    # With dropout, equal captions get different embeddings, so they cannot be encoded just once.
     merges_captions = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
     towers = _prepared_towers(config, model, workload, settings, chunking)
     packs_captions = config.step.shortcuts and towers.text.takes_ragged
@@ -202,9 +212,9 @@ def assemble(
     phases = Phases(comm.device, synchronize=config.profile)
     with phases("start-up"):
         temperature = starting_temperature(config.temperature.mode, model, comm.device)
-        scalars = list(temperature.parameters().values())
+        loss_scalars = list(temperature.parameters().values())
         micro_batch = settings.micro_batch or chunking.image_chunk
-        engine = Engine(towers, groups, scalars, settings, micro_batch, rule, comm)
+        engine = Engine(towers, groups, loss_scalars, settings, micro_batch, rule, comm)
         if settings.weights_dtype != torch.float32:
             towers.run_batch_norms_in_fp32()
         terms = _loss_terms(config, model, workload, towers, engine, temperature, comm) + precomputed.terms

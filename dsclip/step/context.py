@@ -1,4 +1,8 @@
-"""The operations from which a mode builds a step. A mode sees nothing else: no flags, chunk sizes or update."""
+"""The operations from which a mode builds a step.
+
+A mode is one way to compute a step's gradient (see modes.py). It sees nothing else: no flags, chunk sizes or update.
+A term is one summand of the loss, and the relevance filter drops the pairs whose image and caption match least.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -36,10 +40,9 @@ class StepContext:
     """The teacher's embeddings, if the relevance filter judges pairs by them and not by the model's own."""
 
     def prepare(self, work: StepWork) -> None:
-        """Embeds the sides that take no gradient, and prepares each term. This must come before the first graph."""
-        work.frozen_embeddings = {
-            side: tower_pass.embed() for side, tower_pass in work.passes.items() if not tower_pass.trains
-        }
+        """Embeds the sides that take no gradient, and prepares each term. Call it before any graph is built."""
+        frozen_passes = {side: tower_pass for side, tower_pass in work.passes.items() if not tower_pass.trains}
+        work.frozen_embeddings = {side: tower_pass.embed() for side, tower_pass in frozen_passes.items()}
         for term in self.terms:
             term.prepare(work)
 
@@ -51,8 +54,9 @@ class StepContext:
     def relevance_mask(self, work: StepWork, pairs: LossInputs) -> Tensor | None:
         """Returns a mask of the pairs that pass the relevance filter, or None while the filter is off."""
         if self.filter_store:
-            samples, captions = work.batch.sample_ids[pairs.rows], work.batch.caption_numbers[pairs.rows]
-            teacher_embeddings = (self.filter_store.look_up(side, samples.numpy(), captions.numpy()) for side in SIDES)
+            sample_ids = work.batch.sample_ids[pairs.rows].numpy()
+            caption_numbers = work.batch.caption_numbers[pairs.rows].numpy()
+            teacher_embeddings = (self.filter_store.look_up(side, sample_ids, caption_numbers) for side in SIDES)
             cosines = np.einsum("ij,ij->i", *teacher_embeddings)  # of each image with its caption
             similarity = torch.from_numpy(cosines).to(pairs.comm.device)
         elif self.filter_config.is_on and work.step_number > self.filter_config.after:
@@ -60,8 +64,8 @@ class StepContext:
         else:
             return None
         work.filter_similarities.append(similarity)
-        first_row = pairs.rows.start if isinstance(pairs.rows, slice) else None
-        return filter_by_similarity(similarity, self.filter_config, pairs.comm, first_row=first_row or 0)
+        first_row = (pairs.rows.start or 0) if isinstance(pairs.rows, slice) else 0
+        return filter_by_similarity(similarity, self.filter_config, pairs.comm, first_row)
 
     def loss_parts(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the parts of these pairs' loss, each with its gradients, term after term."""

@@ -1,4 +1,7 @@
-"""Cuts a local batch into chunks for each tower, leaving out the work that its embeddings do not need."""
+"""Cuts a local batch into chunks for each tower, leaving out the work that its embeddings do not need.
+
+The result for one tower is a `TowerPass`: its inputs in chunks, with the function that encodes them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -51,9 +54,8 @@ class Cutter:
             if side in self.stores:
                 tower_pass = self._stored_pass(side, batch, chunking)
             else:
-                tower_pass = (
-                    self._image_pass(batch, chunking) if side == "image" else self._caption_pass(batch, chunking)
-                )
+                make_pass = self._image_pass if side == "image" else self._caption_pass
+                tower_pass = make_pass(batch, chunking)
                 tower_pass.on_chunk = partial(on_chunk, side)
             tower_pass.trains = side in self.workload.trained_sides
             tower_pass.graphs_to_keep = chunking.kept_chunks(side)
@@ -64,13 +66,13 @@ class Cutter:
             work.passes[NEGATIVES].trains = work.passes["text"].trains
         for side, tower_pass in work.passes.items():
             tower_pass.seed = derive_seed(self.seed, "dropout", step_number, self.comm.rank, side)
-            tower_pass.around_embed = partial(sync_after_forward, self.engine, self.comm)
+            tower_pass.make_embed_context = partial(sync_after_forward, self.engine, self.comm)
         return work
 
     def _stored_pass(self, side: str, batch: Batch, chunking: Chunking) -> TowerPass:
         """Returns a pass over a locked tower's stored outputs, which go through its head if that trains."""
-        stored_rows = self.stores[side].look_up(side, batch.sample_ids.numpy(), batch.caption_numbers.numpy())
-        embeddings = torch.from_numpy(stored_rows).to(self.comm.device)
+        stored_embeddings = self.stores[side].look_up(side, batch.sample_ids.numpy(), batch.caption_numbers.numpy())
+        embeddings = torch.from_numpy(stored_embeddings).to(self.comm.device)
         if side in self.workload.trained_sides:
             return TowerPass(partial(self.engine.encode, side), StoredFeatureChunks(embeddings, chunking.image_chunk))
         return TowerPass(lambda rows: rows, ReadyChunks(embeddings, chunking.image_chunk))
@@ -80,9 +82,9 @@ class Cutter:
         return TowerPass(partial(self.engine.encode, "image"), PixelChunks(batch.pixels, chunk_size, self.comm.device))
 
     def _caption_pass(self, batch: Batch, chunking: Chunking) -> TowerPass:
-        """Returns the pass over the batch's own captions, with equal ones merged where the mode allows it."""
-        merges = self.merges_captions and "text" in self.workload.mode.replayed_sides
-        tokens, input_of_pair = _distinct_captions(batch, self.comm) if merges else (batch.tokens, None)
+        """Returns the pass over the batch's own captions, with equal ones merged if the gradient cache is used."""
+        should_merge = self.merges_captions and "text" in self.workload.mode.replayed_sides
+        tokens, input_of_pair = _distinct_captions(batch, self.comm) if should_merge else (batch.tokens, None)
         return replace(self._text_pass(tokens, chunking), input_of_pair=input_of_pair)
 
     def _text_pass(self, tokens: Tensor, chunking: Chunking) -> TowerPass:
@@ -96,13 +98,14 @@ def _distinct_captions(batch: Batch, comm: Comm) -> tuple[Tensor, Tensor | None]
 
     If merging would save nothing, it returns the batch's tokens and None.
     """
-    distinct, input_of_pair = batch.caption_ids.unique(return_inverse=True)
+    distinct_ids, input_of_pair = batch.caption_ids.unique(return_inverse=True)
     # ZeRO 2 and 3 need the same number of chunks on every rank, so a rank with fewer captions adds spare rows.
     # No pair refers to those, so they get no gradient.
-    count = int(comm.max_numbers([len(distinct)])[0])
-    if count == len(input_of_pair):
+    max_count = int(comm.max_numbers([len(distinct_ids)])[0])
+    if max_count == len(input_of_pair):
         return batch.tokens, None
-    pair_for_caption = input_of_pair.new_zeros(count).scatter_(0, input_of_pair, torch.arange(len(input_of_pair)))
+    # For each distinct caption, one pair that has it. The spare rows get the first pair.
+    pair_for_caption = input_of_pair.new_zeros(max_count).scatter_(0, input_of_pair, torch.arange(len(input_of_pair)))
     return batch.tokens[pair_for_caption], input_of_pair.to(comm.device)
 
 
@@ -112,9 +115,12 @@ def _padded_negatives(batch: Batch, comm: Comm) -> Negatives | None:
     The padding repeats the first pair's caption. That is harmless, since a caption of the batch never counts as a hard
     negative.
     """
-    local = batch.negatives or Negatives(batch.tokens[:0], batch.caption_ids[:0], batch.caption_ids[:0])
-    count = int(comm.max_numbers([len(local.tokens)])[0])
-    first_pair_rows = torch.zeros(count - len(local.tokens), dtype=torch.long)
-    tokens = torch.cat([local.tokens, batch.tokens[first_pair_rows]])
-    ids = torch.cat([local.caption_ids, batch.caption_ids[first_pair_rows]])
-    return Negatives(tokens, ids, torch.cat([local.owners, first_pair_rows])) if count else None
+    no_negatives = Negatives(batch.tokens[:0], batch.caption_ids[:0], owners=batch.caption_ids[:0])
+    local_negatives = batch.negatives or no_negatives
+    max_count = int(comm.max_numbers([len(local_negatives.tokens)])[0])
+    # Each padding row refers to row 0 of the batch.
+    padding_rows = torch.zeros(max_count - len(local_negatives.tokens), dtype=torch.long)
+    tokens = torch.cat([local_negatives.tokens, batch.tokens[padding_rows]])
+    caption_ids = torch.cat([local_negatives.caption_ids, batch.caption_ids[padding_rows]])
+    owners = torch.cat([local_negatives.owners, padding_rows])
+    return Negatives(tokens, caption_ids, owners) if max_count else None

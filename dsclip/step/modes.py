@@ -1,4 +1,8 @@
-"""The ways to compute a step's gradient. workload.py chooses among them."""
+"""The ways to compute a step's gradient. workload.py chooses among them.
+
+To replay a chunk is to run it through its tower again, now with a graph, and to take its cached gradient backward.
+Keys are embeddings that take no gradient. `relevant` is the mask of the pairs that pass the relevance filter.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -74,23 +78,26 @@ class OnePass(Mode):
     replayed_sides = ("text",)
 
     def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
-        image_pass = work.trained["image"]
-        text_passes = {side: tower_pass for side, tower_pass in work.trained.items() if tower_pass is not image_pass}
+        text_passes = dict(work.trained)
+        image_pass = text_passes.pop("image")
         with context.phase("embed"):
             context.prepare(work)
             work.keys |= work.frozen_embeddings
             for side, tower_pass in reversed(text_passes.items()):
                 work.keys[side] = tower_pass.embed(tower_pass.graphs_to_keep)
+            # The images' embeddings are filled in below, chunk by chunk.
             embeddings = {"image": torch.zeros_like(work.keys["text"])} | work.keys
             context.set_text_embeddings(work)
         with context.phase("replay"), context.sync_after_backward():
             loss_parts = []
-            for index, chunk in image_pass.run():
-                rows = image_pass.chunks.rows[index]
-                embeddings["image"][rows] = chunk.detach()
-                loss_parts.append(context.score_and_backward(LossInputs({"image": chunk}, context.comm, rows=rows)))
+            for chunk_index, chunk_embeddings in image_pass.run():
+                rows = image_pass.chunks.rows[chunk_index]
+                embeddings["image"][rows] = chunk_embeddings.detach()
+                pairs = LossInputs({"image": chunk_embeddings}, context.comm, rows=rows)
+                loss_parts.append(context.score_and_backward(pairs))
         with context.phase("contrast"):
-            result = sum_losses([*loss_parts, *context.loss_parts(LossInputs(work.keys, context.comm))])
+            loss_parts += context.loss_parts(LossInputs(work.keys, context.comm))  # the captions' part
+            result = sum_losses(loss_parts)
         with context.phase("replay"):
             context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in text_passes.items()])
         return PendingUpdate(work.step_number, result, embeddings, relevant=None)
@@ -115,8 +122,8 @@ class AgainstKeys(Mode):
         with context.phase("replay"):
             for side, tower_pass in work.trained.items():
                 embeddings[side] = torch.empty_like(work.keys[side])
-                for index, queries in tower_pass.run():
-                    rows = tower_pass.chunks.rows[index]
+                for chunk_index, queries in tower_pass.run():
+                    rows = tower_pass.chunks.rows[chunk_index]
                     embeddings[side][rows] = queries.detach()
                     pairs = LossInputs({side: queries}, context.comm, relevant=relevant, rows=rows)
                     loss_parts.append(context.score_and_backward(pairs))
@@ -133,8 +140,9 @@ class PlainAccumulation(Mode):
     contrasts_within_chunks = True
 
     def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
-        micro_batches, single_rank = work.passes["image"].chunks.rows, context.comm.single_rank()
-        weight = 1 / (len(micro_batches) * context.comm.world)
+        micro_batch_rows = work.passes["image"].chunks.rows
+        single_rank = context.comm.single_rank()  # No other rank's pairs serve as negatives.
+        weight = 1 / (len(micro_batch_rows) * context.comm.world)
         loss_parts, masks = [], []
         embedded_chunks: dict[str, list[Tensor]] = {side: [] for side in work.trained}
         with context.phase("embed"):
@@ -142,20 +150,20 @@ class PlainAccumulation(Mode):
         with context.phase("replay"):
             # The towers run in lockstep, and each yields the index and the embeddings of the same micro batch.
             for tower_outputs in zip(*(tower_pass.run() for tower_pass in work.trained.values()), strict=True):
-                index, _ = tower_outputs[0]
-                rows = micro_batches[index]
-                chunk = {side: embeddings[rows] for side, embeddings in work.frozen_embeddings.items()}
+                chunk_index, _ = tower_outputs[0]
+                rows = micro_batch_rows[chunk_index]
+                micro_batch = {side: embeddings[rows] for side, embeddings in work.frozen_embeddings.items()}
                 for side, (_, embeddings) in zip(work.trained, tower_outputs, strict=True):
-                    chunk[side] = embeddings
+                    micro_batch[side] = embeddings
                     embedded_chunks[side].append(embeddings.detach())
-                relevant = context.relevance_mask(work, LossInputs(chunk, single_rank, rows=rows))
-                pairs = LossInputs(chunk, single_rank, relevant=relevant, rows=rows, weight=weight, is_micro_batch=True)
+                relevant = context.relevance_mask(work, LossInputs(micro_batch, single_rank, rows=rows))
+                pairs = LossInputs(micro_batch, single_rank, relevant, rows, weight=weight, is_micro_batch=True)
                 loss_parts.append(context.score_and_backward(pairs))
                 if relevant is not None:
                     masks.append(relevant)
         whole_batch = work.frozen_embeddings | {side: torch.cat(chunks) for side, chunks in embedded_chunks.items()}
         result = sum_losses(loss_parts).summed_over(context.comm)
-        return PendingUpdate(work.step_number, result, whole_batch, torch.cat(masks) if masks else None)
+        return PendingUpdate(work.step_number, result, whole_batch, relevant=torch.cat(masks) if masks else None)
 
     def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
         return TokenChunks.in_order(tokens, lengths, chunking.image_chunk, comm)
@@ -176,14 +184,16 @@ class Regression(Mode):
     def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
         with context.phase("embed"):
             context.prepare(work)
-        text_pass, targets = work.trained["text"], work.frozen_embeddings["image"]
-        texts, global_batch, loss_parts = torch.zeros_like(targets), len(targets) * context.comm.world, []
+        text_pass = work.trained["text"]
+        targets = work.frozen_embeddings["image"]  # The targets take the place of the images.
+        texts, loss_parts = torch.zeros_like(targets), []
+        global_batch = len(targets) * context.comm.world
         with context.phase("replay"), context.sync_after_backward():
-            for index, chunk in text_pass.run():
-                rows = text_pass.chunks.rows[index]
-                texts[rows] = chunk.detach()
-                embeddings = {"image": targets[rows], "text": chunk}
-                pairs = LossInputs(embeddings, context.comm, rows=rows, weight=len(chunk) / global_batch)
+            for chunk_index, chunk_embeddings in text_pass.run():
+                rows = text_pass.chunks.rows[chunk_index]
+                texts[rows] = chunk_embeddings.detach()
+                embeddings = {"image": targets[rows], "text": chunk_embeddings}
+                pairs = LossInputs(embeddings, context.comm, rows=rows, weight=len(chunk_embeddings) / global_batch)
                 loss_parts.append(context.score_and_backward(pairs))
         result = sum_losses(loss_parts).summed_over(context.comm)
         return PendingUpdate(work.step_number, result, {"image": targets, "text": texts}, relevant=None)

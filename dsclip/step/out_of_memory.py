@@ -78,7 +78,8 @@ def sync_out_of_memory(comm: Comm) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         has_failed = True
-    if comm.sum_counts([has_failed])[0]:
+    (failed_rank_count,) = comm.sum_counts([has_failed])
+    if failed_rank_count:
         raise SomeRankRanOut
 
 

@@ -22,7 +22,7 @@ class Phases:
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         """Times a block under this name. Raises `OutOfMemory` if memory runs out in it."""
-        start = time.perf_counter()
+        start_time = time.perf_counter()
         try:
             with torch.profiler.record_function(name):
                 yield
@@ -30,9 +30,8 @@ class Phases:
             if not is_out_of_memory(error):
                 raise
             library_message = "" if isinstance(error, torch.OutOfMemoryError) else first_line(error)
-            raise OutOfMemory(
-                name, on_all_ranks=isinstance(error, SomeRankRanOut), library_message=library_message
-            ) from None
+            on_all_ranks = isinstance(error, SomeRankRanOut)
+            raise OutOfMemory(name, on_all_ranks, library_message) from None
         if self._synchronizes:
             torch.cuda.synchronize()
-        self.seconds[name] += time.perf_counter() - start
+        self.seconds[name] += time.perf_counter() - start_time

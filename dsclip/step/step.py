@@ -1,4 +1,8 @@
-"""One training step: `gradient` computes the gradient of the loss, and `update` applies it."""
+"""One training step: `gradient` computes the gradient of the loss, and `update` applies it.
+
+The cutter cuts the batch into chunks, and the workload's mode, such as the gradient cache, computes their gradient.
+A term is one summand of the loss.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -64,35 +68,36 @@ class Step:
         """Steps the optimizer, commits or rolls back the rest of the state, and returns the step's metrics."""
         metrics = {"loss": float(pending.result.loss), "logit_scale": float(self.temperature.scale)}
         images, texts = pending.embeddings["image"], pending.embeddings["text"]
-        cosines = similarity.measure(images, texts, self.comm, pending.groups)
+        cosine_statistics = similarity.measure(images, texts, self.comm, pending.groups)
         is_adaptive = self.temperature.mode == "adaptive"
-        deviation = similarity.negative_deviation(images, texts, self.comm) if is_adaptive else None
+        negative_deviation = similarity.negative_deviation(images, texts, self.comm) if is_adaptive else None
 
-        self.temperature.take_gradient(pending.result)
+        self.temperature.set_gradients(pending.result)
         update = self.engine.step()
         if update.applied:
-            self.temperature.after_update(deviation, self._candidates())
+            self.temperature.after_update(negative_deviation, self._candidate_count())
             for term in self.terms:
                 term.commit(pending, self.engine.updates)
             self.statistics.commit()
         else:
             self.statistics.roll_back()
 
+        filtered_count = 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum()))
         metrics |= {
             "lr": update.learning_rate,
             "grad_norm": update.gradient_norm,
             "skipped": not update.applied,
-            "positive_similarity": cosines.positive,
-            "negative_similarity": cosines.negative,
-            "embedding_spread": cosines.spread,
-            "filtered_pairs": 0 if pending.relevant is None else int(self.comm.sum_((~pending.relevant).sum())),
+            "positive_similarity": cosine_statistics.positive,
+            "negative_similarity": cosine_statistics.negative,
+            "embedding_spread": cosine_statistics.spread,
+            "filtered_pairs": filtered_count,
         }
         if pending.filter_similarities:
             filter_similarities = self.comm.gather(torch.cat(pending.filter_similarities))
             metrics["filter_median_similarity"] = float(filter_similarities.median())
             metrics["filter_highest_similarity"] = float(filter_similarities.max())
         if pending.groups is not None:
-            metrics["positives_per_pair"] = cosines.positives_per_pair
+            metrics["positives_per_pair"] = cosine_statistics.positives_per_pair
         for term in self.terms:
             metrics |= term.metrics(pending)
         if self.engine.settings.precision == "fp16":
@@ -117,7 +122,7 @@ class Step:
             yield
         self.statistics.roll_back()
 
-    def _candidates(self) -> int:
+    def _candidate_count(self) -> int:
         """Returns how many captions an image chooses among, in the batch and in the queue."""
-        in_batch = self.workload.mode.candidates(self.engine.settings.batch, self.chunking)
-        return in_batch + sum(term.extra_candidates() for term in self.terms)
+        in_batch_count = self.workload.mode.candidates(self.engine.settings.batch, self.chunking)
+        return in_batch_count + sum(term.extra_candidates() for term in self.terms)

@@ -25,6 +25,7 @@ from dsclip.utils.files import atomic_write, flush_to_disk, umask_permissions
 from dsclip.utils.state import Pieces, SliceReader
 
 FORMAT = 5
+_CHECKSUM_BLOCK_BYTES = 2**22
 MANIFEST = "manifest.json"
 START = "start"
 """The folder, beside the checkpoints, that holds the pretrained model from which the run began."""
@@ -39,7 +40,7 @@ def checksum(path: Path) -> int:
     """Returns the CRC-32 of a file."""
     value = 0
     with path.open("rb") as file:
-        while block := file.read(2**22):
+        while block := file.read(_CHECKSUM_BLOCK_BYTES):
             value = zlib.crc32(block, value)
     return value
 
@@ -48,7 +49,8 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str
     """Writes one rank's pieces of one kind, and returns {the file's name: its checksum}."""
     path = folder / f"{kind}.{rank}.safetensors"
     with umask_permissions(path):
-        save_file({f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}, path)
+        tensors = {f"{name}@{start}": piece.to("cpu", copy=True) for (name, start), piece in pieces.items()}
+        save_file(tensors, path)
     flush_to_disk(path)
     return {path.name: checksum(path)}
 
@@ -56,8 +58,8 @@ def write_pieces(folder: Path, kind: str, rank: int, pieces: Pieces) -> dict[str
 def write_manifest(folder: Path, content: dict[str, Any], version: int = FORMAT) -> None:
     """Writes the manifest, together with the format's version and a checksum of the content."""
     envelope = {"format": version, "checksum": zlib.crc32(json.dumps(content).encode()), "content": content}
-    with atomic_write(folder / MANIFEST) as draft:
-        draft.write_text(json.dumps(envelope, indent=1))
+    with atomic_write(folder / MANIFEST) as temporary_file:
+        temporary_file.write_text(json.dumps(envelope, indent=1))
 
 
 class Checkpoint:
@@ -87,9 +89,9 @@ class Checkpoint:
             if not (self.folder / name).is_file() or checksum(self.folder / name) != expected_checksum:
                 raise DamagedCheckpoint(f"{name} is missing or damaged")
         if "start_checksum" in self.manifest and rank == 0:
-            start = self.folder.absolute().parent / START_WEIGHTS
-            if not start.is_file() or checksum(start) != self.manifest["start_checksum"]:
-                raise DamagedCheckpoint(f"its frozen weights, {start}, are missing or damaged")
+            start_file = self.folder.absolute().parent / START_WEIGHTS
+            if not start_file.is_file() or checksum(start_file) != self.manifest["start_checksum"]:
+                raise DamagedCheckpoint(f"its frozen weights, {start_file}, are missing or damaged")
 
     def _files(self, kind: str) -> list[Path]:
         return [self.folder / name for name in self.manifest["files"] if name.startswith(f"{kind}.")]
@@ -97,10 +99,11 @@ class Checkpoint:
     def pieces(self, kind: str) -> Iterator[tuple[str, int, int, Any]]:
         """Yields each stored piece's tensor name, start and rank, and a safetensors slice that reads it on demand."""
         for path in self._files(kind):
-            file, rank = safe_open(path, "pt"), int(path.name.split(".")[-2])
+            *_, rank, _extension = path.name.split(".")
+            file = safe_open(path, "pt")
             for key in file.keys():  # noqa: SIM118
                 name, _, start = key.rpartition("@")
-                yield name, int(start), rank, file.get_slice(key)
+                yield name, int(start), int(rank), file.get_slice(key)
 
     def has(self, kind: str) -> bool:
         """Returns whether the checkpoint holds tensors of this kind, such as "momentum" or "queue"."""
@@ -118,6 +121,7 @@ class Checkpoint:
         def read(name: str, start: int, size: int) -> Tensor:
             parts = []
             for piece_start, piece in sorted(pieces_by_name[name], key=lambda entry: entry[0]):
+                # The wanted elements that this piece holds, counted from its own start.
                 low, high = max(start - piece_start, 0), min(start + size - piece_start, piece.get_shape()[0])
                 if low < high:
                     parts.append(piece[low:high])
@@ -126,7 +130,10 @@ class Checkpoint:
         return read
 
     def tensors(self, kind: str) -> dict[str, Tensor]:
-        """Returns the model's whole state dict. A tensor that `kind` lacks is taken from the weights."""
+        """Returns the model's whole state dict from the tensors of one kind, such as "weights" or "momentum".
+
+        A tensor that this kind lacks is taken from the weights.
+        """
         read_kind, read_weights = self.reader(kind), self.reader("weights")
         names_of_kind = {name for name, *_ in self.pieces(kind)}
         frozen_names = set(self.manifest.get("frozen", ()))

@@ -1,4 +1,7 @@
-"""A run's checkpoints/ folder. A checkpoint gets its final name only once every rank's part is on disk."""
+"""A run's checkpoints/ folder.
+
+A checkpoint is written as a draft, under a hidden name, and gets its final name once every rank's part is on disk.
+"""
 
 import sys
 from collections.abc import Callable
@@ -8,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from dsclip.dist.comm import Comm
-from dsclip.errors import UserError, first_line, require
+from dsclip.errors import UserError, first_line
 from dsclip.storage.checkpoint import Checkpoint, DamagedCheckpoint, checksum, write_manifest, write_pieces
 from dsclip.utils.console import notice
 from dsclip.utils.files import DRAFT_SUFFIX, publish_draft, remove
@@ -47,7 +50,7 @@ class CheckpointFolder:
 
         Damaged ones are reported, and with `set_aside` renamed. Raises if all are damaged.
         """
-        steps = self._comm.exchange("resume", self.steps())[0]
+        steps = self._comm.exchange("resume", self.steps())[0]  # All ranks go by the first rank's list.
         names = [self._folder(step).name for step in steps if step <= at_most]
         damaged_folders: list[Path] = []
         for name in reversed(names):
@@ -57,7 +60,8 @@ class CheckpointFolder:
                 checkpoint.verify(self._comm.rank, self._comm.world)
             except DamagedCheckpoint as error:
                 cause = str(error)
-            cause = next(filter(None, self._comm.exchange("resume", cause)), None)
+            causes_by_rank = self._comm.exchange("resume", cause)
+            cause = next(filter(None, causes_by_rank), None)
             if cause is None:
                 if set_aside and self._comm.rank == 0:
                     for folder in damaged_folders:
@@ -65,17 +69,20 @@ class CheckpointFolder:
                 return checkpoint
             notice(f"The checkpoint {self.path / name} cannot be used: {cause}.")
             damaged_folders.append(self.path / name)
-        require(
-            not damaged_folders, f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again."
-        )
+        if damaged_folders:
+            raise UserError(f"No checkpoint in {self.path} is whole. Restore one, or remove them to start again.")
         return None
 
     def prune(self, keep: int, healthy_step: int, protected_step: int | None = None) -> None:
-        """Removes all but the newest `keep` checkpoints, the newest up to `healthy_step`, and `protected_step`'s."""
+        """Removes old checkpoints.
+
+        The newest `keep` stay, and so do the newest one up to `healthy_step` and the one of `protected_step`.
+        """
         if self._comm.rank == 0 and keep:
             steps = self.steps()
             healthy_steps = [step for step in steps if step <= healthy_step]
-            for step in set(steps[:-keep]) - {*healthy_steps[-1:], protected_step}:
+            spared_steps = {max(healthy_steps, default=None), protected_step}
+            for step in set(steps[:-keep]) - spared_steps:
                 _discard(self._folder(step))
 
     def set_aside_after(self, step: int, prefix: str = DIVERGED) -> None:
@@ -98,22 +105,23 @@ class CheckpointFolder:
         target = self._folder(step)
         draft, is_first_rank = self.path / f".{target.name}{DRAFT_SUFFIX}", self._comm.rank == 0
 
-        def write() -> dict[str, int]:
+        def write_local_pieces() -> dict[str, int]:
             """Writes this rank's pieces, and returns the checksum of each file by its name."""
             draft.mkdir(parents=True, exist_ok=True)
-            files: dict[str, int] = {}
+            checksums: dict[str, int] = {}
             for kind, pieces in tensors.items():
-                files |= write_pieces(draft, kind, self._comm.rank, pieces)
-            return files
+                checksums |= write_pieces(draft, kind, self._comm.rank, pieces)
+            return checksums
 
         def commit() -> None:
             """Adds the model's files and the manifest, and gives the draft its final name."""
             write_model_files(draft)
-            files.update({path.name: checksum(path) for path in draft.iterdir() if path.name not in files})
-            write_manifest(draft, manifest | {"step": step, "world": self._comm.world, "files": files})
+            checksums.update({path.name: checksum(path) for path in draft.iterdir() if path.name not in checksums})
+            write_manifest(draft, manifest | {"step": step, "world": self._comm.world, "files": checksums})
             publish_draft(draft, target)
 
-        files = {name: value for rank_files in self._on_all_ranks(write, draft) for name, value in rank_files.items()}
+        checksums_by_rank = self._on_all_ranks(write_local_pieces, draft)
+        checksums = {name: value for rank_checksums in checksums_by_rank for name, value in rank_checksums.items()}
         self._on_all_ranks(commit if is_first_rank else lambda: None, draft)
 
     def _on_all_ranks(self, action: Callable[[], Any], draft: Path) -> list[Any]:
@@ -123,10 +131,10 @@ class CheckpointFolder:
         except (OSError, SafetensorError) as error:
             outcome = {"failure": first_line(error)}
         outcomes = self._comm.exchange("save", outcome)
-        for failure in (outcome["failure"] for outcome in outcomes if "failure" in outcome):
+        if failures := [outcome["failure"] for outcome in outcomes if "failure" in outcome]:
             remove(draft)
             raise UserError(
-                f"A checkpoint could not be written to {self.path}: {failure}\n"
+                f"A checkpoint could not be written to {self.path}: {failures[0]}\n"
                 "Earlier checkpoints are whole. Free some space, and the same command resumes."
             )
         return [outcome["result"] for outcome in outcomes]

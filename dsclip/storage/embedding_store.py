@@ -23,6 +23,8 @@ PIECE = 512
 """The number of samples in a piece."""
 UNREADABLE = -1
 """Stands in for the checksum of a sample that could not be read."""
+FLOAT32, UINT8 = "<f4", "|u1"
+"""These dtypes, as the header of a .npy file names them."""
 _ARRAY_NAMES = {"image": "images", "text": "texts", "thumbnail": "thumbnails"}
 
 
@@ -40,14 +42,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    with atomic_write(folder / MANIFEST) as draft:
-        draft.write_text(json.dumps(content | {"format": FORMAT}, indent=1))
+    with atomic_write(folder / MANIFEST) as temporary_file:
+        temporary_file.write_text(json.dumps(content | {"format": FORMAT}, indent=1))
 
 
 class StoredRows(Protocol):
     """Anything from which a step can read embeddings that were computed before."""
 
-    def look_up(self, side: str, samples: np.ndarray, caption_numbers: np.ndarray, /) -> np.ndarray:
+    def look_up(self, side: str, sample_ids: np.ndarray, caption_numbers: np.ndarray, /) -> np.ndarray:
         """Returns one embedding for each of these samples."""
 
 
@@ -58,22 +60,24 @@ class EmbeddingStore:
         self.folder, self.manifest = folder, read_manifest(folder)
         require(self.manifest.get("finished"), f"{folder} is not finished. Give the command that began it again.")
         self.checksums, self.caption_starts = self._open("checksums"), self._open("caption_starts")
+        """Sample i's captions are those from `caption_starts[i]` up to `caption_starts[i + 1]`."""
         self.vectors = {side: self._open(_ARRAY_NAMES[side]) for side in self.manifest["sides"]}
         self.thumbnails = self._open("thumbnails") if self.manifest.get("thumbnail_bytes") else None
         self._text_rows = self._open("text_rows") if self.manifest.get("merges_captions") else None
+        """If equal captions are stored only once: for each caption, its row of the text embeddings."""
 
     def _open(self, name: str) -> np.ndarray:
         with as_user_error(f"The embeddings in {self.folder} are damaged, so delete that folder"):
             return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
 
-    def has_image(self, sample: int) -> bool:
+    def has_image(self, sample_id: int) -> bool:
         """Returns whether this sample's image was decoded and embedded."""
-        return "image" in self.vectors and self.checksums[sample] != UNREADABLE
+        return "image" in self.vectors and self.checksums[sample_id] != UNREADABLE
 
-    def look_up(self, side: str, samples: np.ndarray, caption_numbers: np.ndarray) -> np.ndarray:
+    def look_up(self, side: str, sample_ids: np.ndarray, caption_numbers: np.ndarray) -> np.ndarray:
         """Returns the embeddings of these samples' images, or of each sample's caption with the given number."""
         # Indices are clipped, because a dry run makes up sample numbers, which may lie beyond the end.
-        rows = samples if side == "image" else self.caption_starts.take(samples, mode="clip") + caption_numbers
+        rows = sample_ids if side == "image" else self.caption_starts.take(sample_ids, mode="clip") + caption_numbers
         if side == "text" and self._text_rows is not None:
             rows = self._text_rows.take(rows, mode="clip")
         return self.vectors[side].take(rows, axis=0, mode="clip")
@@ -87,19 +91,19 @@ class SentenceTargets:
     sentence_of_sample: np.ndarray
     """For each sample, the number of its source sentence in the store. That of a bad sample means nothing."""
 
-    def __getitem__(self, samples: np.ndarray) -> np.ndarray:
-        # The memory rehearsal invents its samples, whose numbers may lie beyond the end.
-        sentences = self.sentence_of_sample.take(samples, mode="clip")
-        return self.store.look_up("text", sentences, np.zeros_like(sentences))
+    def __getitem__(self, sample_ids: np.ndarray) -> np.ndarray:
+        # Indices are clipped, because a dry run makes up sample numbers, which may lie beyond the end.
+        sentence_numbers = self.sentence_of_sample.take(sample_ids, mode="clip")
+        return self.store.look_up("text", sentence_numbers, caption_numbers=np.zeros_like(sentence_numbers))
 
-    def look_up(self, side: str, samples: np.ndarray, caption_numbers: np.ndarray) -> np.ndarray:
+    def look_up(self, side: str, sample_ids: np.ndarray, caption_numbers: np.ndarray) -> np.ndarray:
         """Returns the samples' targets, which are the same for all their translations."""
-        return self[samples]
+        return self[sample_ids]
 
 
 def write_rows(path: Path, parts: Iterable[np.ndarray], dtype: str, shape: tuple[int, int]) -> None:
     """Writes a .npy file that is too large to hold in memory, from consecutive blocks of its rows."""
-    with atomic_write(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as temporary_file, temporary_file.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
         file.writelines(part.astype(dtype).tobytes() for part in parts)
 
@@ -110,7 +114,8 @@ class StoreWriter:
     def __init__(self, folder: Path, description: dict[str, Any]) -> None:
         """`description` becomes the manifest.
 
-        It needs the `key` of the model and data, `sides`, `samples` and `width`.
+        It needs "key", a hash of the model and the data, "sides", the towers that are run, "samples", the number of
+        samples, and "width", that of an embedding.
         """
         self.folder, self._description = folder, description
         self._merges_captions = description.get("merges_captions")
@@ -122,7 +127,8 @@ class StoreWriter:
         """Claims the folder, and returns the indices of the pieces that are still missing."""
         manifest = read_manifest(self.folder)
         if not manifest:
-            require(not any(self.folder.glob("[!.]*")), f"{self.folder} is not empty. Choose another folder.")
+            has_visible_files = any(self.folder.glob("[!.]*"))
+            require(not has_visible_files, f"{self.folder} is not empty. Choose another folder.")
             write_manifest(self.folder, self._description | {"finished": False})
         require(
             not manifest or manifest["key"] == self._description["key"],
@@ -152,7 +158,7 @@ class StoreWriter:
             arrays |= {"texts": arrays["texts"][first_indices], "caption_ids": caption_ids}
         if truncated_captions:
             arrays["truncated"] = truncated_captions
-        with atomic_write(self._piece_paths[index]) as draft, draft.open("wb") as file:
+        with atomic_write(self._piece_paths[index]) as temporary_file, temporary_file.open("wb") as file:
             np.savez(file, checksums=checksums, caption_counts=caption_counts, **arrays)
 
     def finish(self) -> None:
@@ -176,15 +182,17 @@ class StoreWriter:
         distinct_ids, first_indices = np.unique(ids, return_index=True)
         is_first = np.zeros(len(ids), bool)
         is_first[first_indices] = True
+        # Only a caption's first occurrence is stored, so its row is the number of first occurrences before it.
         row_of_distinct = (is_first.cumsum() - 1)[first_indices]
-        rows = np.concatenate(
-            [row_of_distinct[distinct_ids.searchsorted(part)] for part in self._from_each_piece("caption_ids")]
-        )
-        masks = np.split(is_first, np.cumsum(list(map(len, ids_by_piece)))[:-1])
-        return rows, (part[mask] for part, mask in zip(self._from_each_piece("texts"), masks, strict=True))
+        caption_ids_by_piece = self._from_each_piece("caption_ids")
+        rows_by_piece = [row_of_distinct[distinct_ids.searchsorted(piece_ids)] for piece_ids in caption_ids_by_piece]
+        piece_ends = np.cumsum([len(piece_ids) for piece_ids in ids_by_piece])
+        is_first_by_piece = np.split(is_first, piece_ends[:-1])
+        texts_and_masks = zip(self._from_each_piece("texts"), is_first_by_piece, strict=True)
+        return np.concatenate(rows_by_piece), (texts[mask] for texts, mask in texts_and_masks)
 
     def _count_truncated_captions(self) -> int:
-        """Returns the sum of the pieces' counts. A piece has one only if it cut a caption."""
+        """Returns how many captions were cut to the context length. A piece has a count only if it cut any."""
         total = 0
         for path in self._piece_paths:
             with np.load(path) as piece:
@@ -196,42 +204,40 @@ class StoreWriter:
         checksums = np.concatenate(list(self._from_each_piece("checksums")))
         caption_starts = np.cumsum(np.concatenate([[0], *self._from_each_piece("caption_counts")]))
         row_counts = {"image": len(checksums), "text": int(caption_starts[-1])}
-        tables = {"checksums": checksums, "caption_starts": caption_starts}
+        lookup_arrays = {"checksums": checksums, "caption_starts": caption_starts}
         vectors = {side: self._from_each_piece(_ARRAY_NAMES[side]) for side in self._description["sides"]}
         if self._merges_captions:
-            tables["text_rows"], vectors["text"] = self._distinct_texts()
-            row_counts["text"] = int(tables["text_rows"].max(initial=-1)) + 1
-        for name, values in tables.items():
-            with atomic_write(self.folder / f"{name}.npy") as draft, draft.open("wb") as file:
+            lookup_arrays["text_rows"], vectors["text"] = self._distinct_texts()
+            row_counts["text"] = int(lookup_arrays["text_rows"].max(initial=-1)) + 1
+        for name, values in lookup_arrays.items():
+            with atomic_write(self.folder / f"{name}.npy") as temporary_file, temporary_file.open("wb") as file:
                 np.save(file, values)
         for side, parts in vectors.items():
-            write_rows(
-                self.folder / f"{_ARRAY_NAMES[side]}.npy", parts, "<f4", (row_counts[side], self._description["width"])
-            )
-        if width := self._description.get("thumbnail_bytes"):
-            write_rows(
-                self.folder / "thumbnails.npy", self._from_each_piece("thumbnails"), "|u1", (row_counts["image"], width)
-            )
+            shape = (row_counts[side], self._description["width"])
+            write_rows(self.folder / f"{_ARRAY_NAMES[side]}.npy", parts, FLOAT32, shape)
+        if thumbnail_bytes := self._description.get("thumbnail_bytes"):
+            shape = (row_counts["image"], thumbnail_bytes)
+            write_rows(self.folder / "thumbnails.npy", self._from_each_piece("thumbnails"), UINT8, shape)
         counts = {"captions": int(caption_starts[-1]), "bad_samples": int((checksums == UNREADABLE).sum())}
         if "text" in self._description["sides"]:
             counts["truncated_captions"] = self._count_truncated_captions()
         write_manifest(self.folder, self._description | {"finished": True} | counts)
 
-    def require_disk_space(self, pieces: int) -> None:
+    def require_disk_space(self, missing_piece_count: int) -> None:
         """Raises if the disk cannot hold this many more pieces, so that the job fails now and not hours from now.
 
-        Joining takes the room of all pieces once more.
+        Joining copies all pieces, which takes as much room again.
         """
         vector_bytes = np.dtype(np.float32).itemsize * self._description["width"]
         piece_bytes = vector_bytes * len(self._description["sides"]) * PIECE
-        require_disk_space(self.folder, (pieces + len(self._piece_paths)) * piece_bytes)
+        require_disk_space(self.folder, (missing_piece_count + len(self._piece_paths)) * piece_bytes)
 
 
-def require_disk_space(folder: Path, needed: int) -> None:
-    """Raises unless the folder's disk has `needed` bytes free."""
-    free = shutil.disk_usage(folder).free
+def require_disk_space(folder: Path, needed_bytes: int) -> None:
+    """Raises unless the folder's disk has this many bytes free."""
+    free_bytes = shutil.disk_usage(folder).free
     require(
-        needed <= free,
-        f"The embeddings need at least {format_size(needed)} in {folder}, which has {format_size(free)}. "
+        needed_bytes <= free_bytes,
+        f"The embeddings need at least {format_size(needed_bytes)} in {folder}, which has {format_size(free_bytes)}. "
         "Make room, or choose another folder: in training, with --data.embeddings_dir.",
     )

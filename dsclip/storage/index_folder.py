@@ -1,8 +1,8 @@
-"""Reads an index's folder, which docs/reference.md describes, and replaces its state with a new one.
+"""Reads a search index's folder, which docs/reference.md describes, and replaces its state with a new one.
 
-A new state becomes the valid one once it is complete in `.next/`. Its files then move up into the folder one by one,
-and a reader looks in both places. So this needs nothing but renaming from the file system, and a kill at any point
-leaves either the old state or the new one.
+A state is one version of the index's files. A new state becomes the valid one once it is complete in `.next/`. Its
+files then move up into the folder one by one, and a reader looks in both places. So this needs nothing but renaming
+from the file system, and a kill at any point leaves either the old state or the new one.
 """
 
 import json
@@ -22,14 +22,14 @@ from dsclip.storage.embedding_store import MANIFEST
 from dsclip.utils.files import atomic_write, flush_to_disk
 
 SAMPLES, IMAGE_IDS = "samples.jsonl", "image_ids.npy"
-_NEXT = ".next"
-_SCANNED_AT_ONCE = 2**20
+_NEXT_FOLDER = ".next"
+_SCAN_BLOCK_BYTES = 2**20
 Opened = TypeVar("Opened")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Returns the manifest of the index's valid state, or {} if the folder holds no index."""
-    return embedding_store.read_manifest(folder / _NEXT) or embedding_store.read_manifest(folder)
+    return embedding_store.read_manifest(folder / _NEXT_FOLDER) or embedding_store.read_manifest(folder)
 
 
 def _memory_map(path: Path) -> mmap.mmap:
@@ -49,7 +49,7 @@ class IndexFolder:
             require(self.manifest["finished"], f"{folder} is not finished. Give the command that began it again.")
             try:
                 self.images, self.texts, self.checksums = map(self.array, ("images.npy", "texts.npy", "checksums.npy"))
-                self._lines = self._open(SAMPLES, _memory_map)
+                self._samples_file = self._open(SAMPLES, _memory_map)
             except UserError:
                 if self.is_current():
                     raise
@@ -72,19 +72,20 @@ class IndexFolder:
         """Opens a file from `.next/` if it is still there, and otherwise from the folder itself."""
         with as_user_error(f"The embeddings in {self.folder} are damaged, so delete that folder"):
             try:
-                return opener(self.folder / _NEXT / name)
+                return opener(self.folder / _NEXT_FOLDER / name)
             except FileNotFoundError:
                 return opener(self.folder / name)
 
     @cached_property
     def _line_starts(self) -> np.ndarray:
         """The offset of each line of samples.jsonl, followed by the offset of its end."""
-        text = np.frombuffer(self._lines, np.uint8)
-        block_starts = range(0, len(text), _SCANNED_AT_ONCE)
-        line_ends = [
-            start + np.flatnonzero(text[start : start + _SCANNED_AT_ONCE] == ord("\n")) for start in block_starts
-        ]
-        starts = np.concatenate([[-1], *line_ends]) + 1
+        file_bytes = np.frombuffer(self._samples_file, np.uint8)
+        starts_by_block = []
+        for block_start in range(0, len(file_bytes), _SCAN_BLOCK_BYTES):
+            block = file_bytes[block_start : block_start + _SCAN_BLOCK_BYTES]
+            newline_offsets = block_start + np.flatnonzero(block == ord("\n"))
+            starts_by_block.append(newline_offsets + 1)
+        starts = np.concatenate([[0], *starts_by_block])
         require(len(starts) > len(self), f"{self.folder / SAMPLES} is cut off. Delete the folder, and embed again.")
         return starts
 
@@ -95,7 +96,7 @@ class IndexFolder:
 
     def row(self, sample: int) -> dict[str, Any]:
         """Returns a sample's line of samples.jsonl."""
-        return json.loads(self._lines[self._line_starts[sample] : self._line_starts[sample + 1]])
+        return json.loads(self._samples_file[self._line_starts[sample] : self._line_starts[sample + 1]])
 
     def rows(self) -> Iterator[dict[str, Any]]:
         return map(self.row, range(len(self)))
@@ -104,16 +105,16 @@ class IndexFolder:
 @contextmanager
 def next_state(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
     """Yields a folder in which to write all files but the manifest. They become the index if the block succeeds."""
-    with atomic_write(folder / _NEXT) as draft:
-        draft.mkdir()
-        yield draft
-        embedding_store.write_manifest(draft, manifest | {"finished": True, "state": uuid.uuid4().hex})
+    with atomic_write(folder / _NEXT_FOLDER) as temporary_folder:
+        temporary_folder.mkdir()
+        yield temporary_folder
+        embedding_store.write_manifest(temporary_folder, manifest | {"finished": True, "state": uuid.uuid4().hex})
     install_next_state(folder)
 
 
 def install_next_state(folder: Path) -> None:
     """Moves the files of a new state that are still in `.next/` up into the folder. Only the one writer may call it."""
-    next_folder = folder / _NEXT
+    next_folder = folder / _NEXT_FOLDER
     if not next_folder.is_dir():
         return
     # The old samples.jsonl is removed first, and the new one arrives after the arrays. So no program can pair it with

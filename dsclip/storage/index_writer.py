@@ -1,4 +1,7 @@
-"""Writes an index's next state, from a listing of the collection's samples and from embeddings looked up by id."""
+"""Writes the next state, or version, of a search index.
+
+Its inputs are a listing of the collection's samples, and embeddings that are looked up by the ids in that listing.
+"""
 
 import json
 import uuid
@@ -10,7 +13,7 @@ import numpy as np
 
 from dsclip.errors import as_user_error
 from dsclip.storage import index_folder
-from dsclip.storage.embedding_store import UNREADABLE, write_rows
+from dsclip.storage.embedding_store import FLOAT32, UNREADABLE, write_rows
 from dsclip.storage.index_folder import IMAGE_IDS, SAMPLES
 from dsclip.utils.files import atomic_write, remove, remove_drafts
 
@@ -35,10 +38,10 @@ class KnownEmbeddings:
         """Each of the `arrays` is a pair: some ids, and their embeddings."""
         zero_for_bad_samples = (np.array([NO_IMAGE]), np.zeros((1, width), np.float32))
         self._width, self._tables = width, [zero_for_bad_samples, *arrays, *files]
-        ids_by_table = [np.array(self._open(index)[0]) for index in range(len(self._tables))]
+        ids_by_table = [np.array(ids) for ids, _ in map(self._open, range(len(self._tables)))]
         self._table_starts = np.cumsum([0, *map(len, ids_by_table)])
         # The sorted ids, and for each its row among the rows of all tables.
-        self._ids, self._rows = np.unique(np.concatenate(ids_by_table), return_index=True)
+        self._sorted_ids, self._row_of_id = np.unique(np.concatenate(ids_by_table), return_index=True)
 
     def _open(self, table_index: int) -> Any:
         """Returns a table's ids and its embeddings."""
@@ -50,14 +53,14 @@ class KnownEmbeddings:
         return records["id"], records["embedding"]
 
     def __contains__(self, wanted_id: int) -> bool:
-        return self._ids.take(self._ids.searchsorted(wanted_id), mode="clip") == wanted_id
+        return self._sorted_ids.take(self._sorted_ids.searchsorted(wanted_id), mode="clip") == wanted_id
 
     def look_up(self, ids: np.ndarray) -> np.ndarray:
         """Returns the embedding of each id. Raises if one is missing."""
-        positions = self._ids.searchsorted(ids).clip(max=len(self._ids) - 1)
-        if (self._ids[positions] != ids).any():
+        positions = self._sorted_ids.searchsorted(ids).clip(max=len(self._sorted_ids) - 1)
+        if (self._sorted_ids[positions] != ids).any():
             raise OSError("Some embeddings that were just written cannot be found. Do all ranks share the folder?")
-        rows = self._rows[positions]
+        rows = self._row_of_id[positions]
         table_indices = self._table_starts.searchsorted(rows, side="right") - 1
         embeddings = np.empty((len(ids), self._width), np.float32)
         for table_index in np.unique(table_indices):
@@ -74,14 +77,19 @@ class IndexWriter:
     """
 
     def __init__(
-        self, folder: Path, model_key: str, width: int, pieces: int, stored: Sequence[tuple[np.ndarray, np.ndarray]]
+        self,
+        folder: Path,
+        model_key: str,
+        width: int,
+        piece_count: int,
+        stored_embeddings: Sequence[tuple[np.ndarray, np.ndarray]],
     ) -> None:
-        """`pieces` is the number of parts of the listing. `stored` has the current state's ids and embeddings."""
-        self._folder, self._width, self._existing = folder, width, stored
-        # The work files carry the model's key, because another model's hidden files survive an `rm index/*`.
+        """`stored_embeddings` has the current state's embeddings, as pairs of some ids and their embeddings."""
+        self._folder, self._width, self._stored_embeddings = folder, width, stored_embeddings
+        # The work files' names hold the model's hash, because another model's hidden files survive an `rm index/*`.
         self._model_key = model_key
         self._work_folder = folder / ".work"
-        self._listing_paths = [self._work_folder / "listing" / f"{index}.npz" for index in range(pieces)]
+        self._listing_paths = [self._work_folder / "listing" / f"{index}.npz" for index in range(piece_count)]
 
     def begin(self) -> None:
         """Removes the listing and the half-written files that a killed process left."""
@@ -92,16 +100,15 @@ class IndexWriter:
 
     def known(self) -> KnownEmbeddings:
         """Returns the embeddings that exist so far: those of the current state, and those that have been added."""
-        return KnownEmbeddings(self._width, self._existing, sorted(self._work_folder.glob(f"{self._model_key}-*.npy")))
+        work_files = sorted(self._work_folder.glob(f"{self._model_key}-*.npy"))
+        return KnownEmbeddings(self._width, self._stored_embeddings, work_files)
 
     def add_embeddings(self, ids: Sequence[int], embeddings: np.ndarray) -> None:
         """Writes newly computed embeddings to a work file."""
         table = np.empty(len(ids), [("id", "<i8"), ("embedding", "<f4", (self._width,))])
         table["id"], table["embedding"] = ids, embeddings
-        with (
-            atomic_write(self._work_folder / f"{self._model_key}-{uuid.uuid4().hex}.npy") as draft,
-            draft.open("wb") as file,
-        ):
+        path = self._work_folder / f"{self._model_key}-{uuid.uuid4().hex}.npy"
+        with atomic_write(path) as temporary_file, temporary_file.open("wb") as file:
             np.save(file, table)
 
     def add_listing(self, index: int, entries: Sequence[IndexEntry]) -> None:
@@ -133,7 +140,8 @@ class IndexWriter:
         """Returns the line of the first listed sample that could not be read, or None if there is none."""
         for ids, lines in zip(self._from_each_listing("image_ids"), self._from_each_listing("lines"), strict=True):
             if NO_IMAGE in ids:
-                return json.loads(lines.tobytes().splitlines()[ids.tolist().index(NO_IMAGE)])
+                line_number = ids.tolist().index(NO_IMAGE)
+                return json.loads(lines.tobytes().splitlines()[line_number])
         return None
 
     def finish(self, manifest: dict[str, Any]) -> None:
@@ -141,14 +149,14 @@ class IndexWriter:
         ids, known = self.image_ids(), self.known()
         caption_starts = np.cumsum(np.concatenate([[0], *self._from_each_listing("caption_counts")]))
         counts = {"samples": len(ids), "captions": int(caption_starts[-1]), "bad_samples": int((ids == NO_IMAGE).sum())}
-        with index_folder.next_state(self._folder, manifest | counts) as draft:
-            np.save(draft / IMAGE_IDS, ids)
-            np.save(draft / "caption_starts.npy", caption_starts)
-            np.save(draft / "checksums.npy", np.concatenate(list(self._from_each_listing("checksums"))))
-            for name, key, rows in (("images", "image_ids", len(ids)), ("texts", "caption_ids", counts["captions"])):
-                write_rows(
-                    draft / f"{name}.npy", map(known.look_up, self._from_each_listing(key)), "<f4", (rows, self._width)
-                )
-            with (draft / SAMPLES).open("wb") as file:
+        with index_folder.next_state(self._folder, manifest | counts) as state_folder:
+            np.save(state_folder / IMAGE_IDS, ids)
+            np.save(state_folder / "caption_starts.npy", caption_starts)
+            np.save(state_folder / "checksums.npy", np.concatenate(list(self._from_each_listing("checksums"))))
+            image_blocks = map(known.look_up, self._from_each_listing("image_ids"))
+            write_rows(state_folder / "images.npy", image_blocks, FLOAT32, (counts["samples"], self._width))
+            text_blocks = map(known.look_up, self._from_each_listing("caption_ids"))
+            write_rows(state_folder / "texts.npy", text_blocks, FLOAT32, (counts["captions"], self._width))
+            with (state_folder / SAMPLES).open("wb") as file:
                 file.writelines(part.tobytes() for part in self._from_each_listing("lines"))
         remove(self._work_folder)

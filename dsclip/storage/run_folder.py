@@ -7,7 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,8 @@ PROBE_FILE = "dsclip_probe.json"
 CHUNKING, HEALTH, WANDB = "chunking.json", "health.json", "wandb.json"
 FORMATS = {SUMMARY: 3}
 """The format version of each JSON record, where that is not 1."""
-SHARED_WITHIN_SECONDS = 10  # NFS shows another node's new file late
+SHARED_WITHIN_SECONDS = 10
+"""How long a rank waits to see a file that the first rank has made. NFS shows another node's new file late."""
 
 
 def _rows_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
@@ -39,15 +40,15 @@ def _rows_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     if not path.is_file():
         return
     with path.open("rb") as file:
-        end = 0
+        end_offset = 0
         for line in file:
-            end += len(line)
+            end_offset += len(line)
             try:
                 row = json.loads(line)
             except ValueError:
                 continue
             if isinstance(row, dict):
-                yield row, end
+                yield row, end_offset
 
 
 def stream_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -60,19 +61,21 @@ def _truncate_after_step(path: Path, step: int) -> list[dict[str, Any]]:
 
     Rows that are removed from metrics.jsonl are appended to discarded_metrics.jsonl.
     """
-    evaluations, length = [], 0
-    for row, end in takewhile(lambda row_and_end: row_and_end[0]["step"] <= step, _rows_and_ends(path)):
-        length = end
-        if path.name == METRICS and "loss" not in row:
+    evaluations, kept_bytes = [], 0
+    for row, end_offset in _rows_and_ends(path):
+        if row["step"] > step:
+            break
+        kept_bytes = end_offset
+        if path.name == METRICS and "loss" not in row:  # Only a training step's row has a loss.
             evaluations.append(row)
     with path.open("r+b") as file:
-        file.seek(length)
+        file.seek(kept_bytes)
         if path.name == METRICS and file.peek(1).strip():
-            with path.with_name(DISCARDED_METRICS).open("ab") as discarded:
-                discarded.writelines(line.rstrip(b"\n") + b"\n" for line in file)
+            with path.with_name(DISCARDED_METRICS).open("ab") as discarded_file:
+                discarded_file.writelines(line.rstrip(b"\n") + b"\n" for line in file)
             flush_to_disk(path.with_name(DISCARDED_METRICS))
-        file.truncate(length)
-        file.seek(max(0, length - 1))
+        file.truncate(kept_bytes)
+        file.seek(max(0, kept_bytes - 1))
         if file.read() not in (b"", b"\n"):  # a kill came between a row and its line's end
             file.write(b"\n")
     return evaluations
@@ -85,14 +88,14 @@ def as_written(row: dict[str, Any]) -> dict[str, Any]:
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Writes a whole JSONL file."""
-    with atomic_write(path) as draft, draft.open("w") as file:
+    with atomic_write(path) as temporary_file, temporary_file.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Writes a JSON record, together with its format version."""
-    with atomic_write(path) as draft:
-        draft.write_text(json.dumps({"format": FORMATS.get(path.name, 1)} | content, indent=1))
+    with atomic_write(path) as temporary_file:
+        temporary_file.write_text(json.dumps({"format": FORMATS.get(path.name, 1)} | content, indent=1))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -110,14 +113,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    """The folder of one run. Every rank has this object, but only the first rank writes through it."""
+    """The folder of one run. Every rank has this object, but only the first rank writes through it.
+
+    The ranks also go by what the first one sees in it: `comm.exchange(...)[0]` is that rank's value.
+    """
 
     def __init__(self, out: str | None, comm: "Comm") -> None:
         default_out = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self.path = Path(out or comm.exchange("out", default_out)[0]).expanduser()
         self._comm, self._is_writer = comm, comm.rank == 0
-        self._lock: int | None = None
-        self.same_command = "the same command" if out else f"the same command with --out {self.path}"
+        self._lock_descriptor: int | None = None
+        self.resume_command_phrase = "the same command" if out else f"the same command with --out {self.path}"
         """How messages refer to the command that resumes this run."""
 
     def holds_a_run(self) -> bool:
@@ -127,30 +133,29 @@ class RunFolder:
 
     def claim(self) -> None:
         """Creates and locks the folder. Raises if another live run holds it, or if the ranks do not share it."""
-        token = uuid.uuid4().hex
+        marker_name = uuid.uuid4().hex
         if self._is_writer:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+                self._lock_descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
             except OSError as error:
                 raise UserError(f"The run's folder cannot be written to. {explain_error(error)}") from None
-            require(
-                try_lock(self._lock, self.path, fcntl.lockf),  # forked workers do not inherit this kind of lock
-                f"Another live run is using {self.path}. Stop it, or use another folder.",
-            )
+            # Forked workers do not inherit this kind of lock.
+            has_lock = try_lock(self._lock_descriptor, self.path, fcntl.lockf)
+            require(has_lock, f"Another live run is using {self.path}. Stop it, or use another folder.")
             for folder in (self.path, self.path / "checkpoints"):
-                remove_drafts(folder)
-            (self.path / f".{token}").touch()
-        token = self._comm.exchange("claim", token)[0]
+                remove_drafts(folder)  # the temporary files of a killed process
+            (self.path / f".{marker_name}").touch()
+        marker_name = self._comm.exchange("claim", marker_name)[0]
         deadline = time.monotonic() + SHARED_WITHIN_SECONDS
         # The first rank has left a file with a random name. A rank that finds it shares the folder.
-        while not (is_visible := any(self.path.glob(f".{token[:-1]}?"))) and time.monotonic() < deadline:
+        # The wildcard makes `glob` list the folder, where a plain name would only be looked up.
+        while not (is_visible := any(self.path.glob(f".{marker_name[:-1]}?"))) and time.monotonic() < deadline:
             time.sleep(0.2)
-        ranks_without_access = [
-            rank for rank, can_see in enumerate(self._comm.exchange("claim", is_visible)) if not can_see
-        ]
+        is_visible_by_rank = self._comm.exchange("claim", is_visible)
+        ranks_without_access = [rank for rank, can_see in enumerate(is_visible_by_rank) if not can_see]
         if self._is_writer:
-            (self.path / f".{token}").unlink()
+            (self.path / f".{marker_name}").unlink()
         require(
             not ranks_without_access,
             f"Ranks {ranks_without_access} do not see rank 0's {self.path}. Put --out on a file system that all share.",
@@ -169,7 +174,7 @@ class RunFolder:
     def set_aside(self, name: str, suffix: str) -> Path:
         """Renames a model's folder, if it exists, to NAME-SUFFIX, and returns the new path.
 
-        A number keeps that unique.
+        If that name is taken, a number is appended.
         """
         names = (f"{name}-{suffix}-{attempt}" if attempt > 1 else f"{name}-{suffix}" for attempt in count(1))
         new_path = next(path for path in map(self.path.joinpath, names) if not path.exists())
@@ -179,9 +184,9 @@ class RunFolder:
 
     def release(self) -> None:
         """Unlocks the folder, so that another process can claim it."""
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        if self._lock_descriptor is not None:
+            os.close(self._lock_descriptor)
+            self._lock_descriptor = None
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Removes the rows after this step from the run's logs. Returns the evaluation rows that remain."""

@@ -22,33 +22,35 @@ class StoreCache:
     """A folder of embedding stores, from which the least recently used are evicted."""
 
     folder: Path
-    limit: int
+    limit_bytes: int
     """The size in bytes above which stores are evicted."""
 
-    def record_use(self, store: Path, run: Path) -> None:
+    def record_use(self, store_folder: Path, run_path: Path) -> None:
         """Records that a run needs this store. Then evicts the least recently used stores that exceed the limit.
 
         A store stays as long as any run that has used it is unfinished.
         """
-        if not os.access(store, os.W_OK):
+        if not os.access(store_folder, os.W_OK):
             return  # A finished store can be used from a read-only folder, where nothing can be removed either.
-        (store / RUNS_FOLDER).mkdir(exist_ok=True)
-        (store / RUNS_FOLDER / stored_key(str(run.absolute()))).write_bytes(bytes(run.absolute()))
-        (store / RUNS_FOLDER).touch()
+        (store_folder / RUNS_FOLDER).mkdir(exist_ok=True)
+        path_hash = stored_key(str(run_path.absolute()))
+        (store_folder / RUNS_FOLDER / path_hash).write_bytes(bytes(run_path.absolute()))
+        (store_folder / RUNS_FOLDER).touch()  # Its modification time says when the store was last used.
         total_bytes = 0
         with suppress(FileNotFoundError):  # another run is removing stores too
-            for runs_folder in sorted(self.folder.glob(f"*/{RUNS_FOLDER}"), key=lambda path: -path.stat().st_mtime):
+            newest_first = sorted(self.folder.glob(f"*/{RUNS_FOLDER}"), key=lambda path: -path.stat().st_mtime)
+            for runs_folder in newest_first:
                 total_bytes += sum(path.stat().st_size for path in runs_folder.parent.iterdir())
-                if total_bytes > self.limit and not any(map(_is_unfinished, runs_folder.iterdir())):
+                if total_bytes > self.limit_bytes and not any(map(_is_unfinished, runs_folder.iterdir())):
                     remove(runs_folder.parent)
 
 
 def _is_unfinished(run_entry: Path) -> bool:
     """Returns whether the run that this file names may still need its store.
 
-    A run that cannot be read counts as such.
+    A run whose folder cannot be read counts as unfinished.
     """
-    run = Path(os.fsdecode(run_entry.read_bytes()))
+    run_path = Path(os.fsdecode(run_entry.read_bytes()))
     with suppress(UserError, PermissionError):
-        return run.is_dir() and not run_folder.read_json(run / run_folder.SUMMARY).get("finished")
+        return run_path.is_dir() and not run_folder.read_json(run_path / run_folder.SUMMARY).get("finished")
     return True

@@ -1,4 +1,7 @@
-"""Cuts a rank's local batch into chunks for one tower, and brings each to the device."""
+"""Cuts a rank's local batch into chunks for one tower, and brings each to the device.
+
+Chunks of captions may be packed: the tower then drops their padding. Wrapping a chunk in `Ragged` asks for that.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -105,7 +108,7 @@ class ReadyChunks:
 
     def __init__(self, values: Tensor, chunk_size: int) -> None:
         self._values = values
-        self.rows = spans(len(values), chunk_size)  # one slice for each chunk
+        self.rows = spans(len(values), chunk_size)
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         return (self._values[self.rows[index]] for index in indices)
@@ -116,7 +119,7 @@ class StoredFeatureChunks:
 
     def __init__(self, features: Tensor, chunk_size: int) -> None:
         self._features = features
-        self.rows = spans(len(features), chunk_size)  # one slice for each chunk
+        self.rows = spans(len(features), chunk_size)
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[StoredFeatures]:
         return (StoredFeatures(self._features[self.rows[index]]) for index in indices)
@@ -127,9 +130,10 @@ class PixelChunks:
 
     def __init__(self, pixels: "Pixels", chunk_size: int, device: torch.device) -> None:
         self._pixels, self._device = pixels, device
-        self.rows = spans(len(pixels), chunk_size)  # one slice for each chunk
+        self.rows = spans(len(pixels), chunk_size)
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
+        """Yields these chunks on the device. With `is_last_use`, the loader may then reuse their room on the host."""
         is_gpu = self._device.type == "cuda"
         chunks = self._pixels.chunks([self.rows[index] for index in indices], is_last_use, pinned=is_gpu)
         return staged(chunks, self._device) if is_gpu else chunks
@@ -144,7 +148,7 @@ class TokenChunks:
     lengths: Sequence[Tensor]
     """For each chunk, the lengths of its captions, on the host."""
     packs: bool = False
-    """Whether the tower takes `Ragged` chunks, in which it skips the padding."""
+    """Whether the tower can pack a chunk."""
 
     @classmethod
     def in_order(cls, tokens: Tensor, lengths: Tensor, chunk_size: int, comm: Comm) -> "TokenChunks":
@@ -155,26 +159,24 @@ class TokenChunks:
     def by_length(cls, tokens: Tensor, lengths: Tensor, budget: int, comm: Comm) -> "TokenChunks":
         """Sorts the captions, longest first, and cuts them into chunks of at most `budget` tokens, padding included."""
         lengths, order = lengths.sort(descending=True, stable=True)
-        # ZeRO 2 and 3 need the same number of chunks on every rank.
-        longest = comm.max(lengths)
-        cuts, start = [], 0
-        while start < len(longest):
-            max_count = captions_per_chunk(budget, int(longest[start]), tokens.shape[1], comm.device)
-            count = _chunk_size_to_save_padding(longest[start : start + max_count], budget)
-            cuts.append(slice(start, start + count))
+        # ZeRO 2 and 3 need the same number of chunks on every rank, so all cut by the ranks' elementwise maximum.
+        longest_lengths = comm.max(lengths)
+        chunk_slices, start = [], 0
+        while start < len(longest_lengths):
+            max_count = captions_per_chunk(budget, int(longest_lengths[start]), tokens.shape[1], comm.device)
+            count = _chunk_size_to_save_padding(longest_lengths[start : start + max_count], budget)
+            chunk_slices.append(slice(start, start + count))
             start += count
         order = order.to(comm.device)
-        return cls(tokens.to(comm.device), [order[cut] for cut in cuts], [lengths[cut] for cut in cuts])
+        chunk_rows = [order[chunk_slice] for chunk_slice in chunk_slices]
+        return cls(tokens.to(comm.device), chunk_rows, [lengths[chunk_slice] for chunk_slice in chunk_slices])
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
         for index in indices:
-            width, real_tokens = int(self.lengths[index].max()), int(self.lengths[index].sum())
+            width, real_token_count = int(self.lengths[index].max()), int(self.lengths[index].sum())
             tokens = self.tokens[self.rows[index], :width].contiguous()
-            yield (
-                Ragged(tokens, real_tokens)
-                if self.packs and real_tokens <= MAX_PACKED_FILL * tokens.numel()
-                else tokens
-            )
+            should_pack = self.packs and real_token_count <= MAX_PACKED_FILL * tokens.numel()
+            yield Ragged(tokens, real_token_count) if should_pack else tokens
 
 
 def captions_per_chunk(budget: int, length: int, context_length: int, device: torch.device) -> int:
@@ -191,5 +193,6 @@ def _chunk_size_to_save_padding(lengths: Tensor, budget: int) -> int:
     That is all of them, unless starting a second chunk would save over a quarter of the budget in padding.
     """
     captions_from_here = torch.arange(len(lengths), 0, -1)
+    # A chunk that starts at caption i is narrower by the difference in length, for each caption from i on.
     padding_saved = (lengths[0] - lengths) * captions_from_here
     return int(padding_saved.argmax()) if padding_saved.max() > budget / 4 else len(lengths)

@@ -8,25 +8,30 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+SLOT_COUNT = 2
+"""The buffers on the GPU: one is computed on while the other is being filled."""
 COPIES_IN_FLIGHT = 2
 STAGED_CHUNKS = COPIES_IN_FLIGHT + 2
 """The most chunks in pinned memory: those being copied, the next one, and the one being gathered."""
 
-_gatherers: dict[torch.device, ThreadPoolExecutor] = {}
+_gathering_threads: dict[torch.device, ThreadPoolExecutor] = {}
 
 
-def _gatherer(device: torch.device) -> ThreadPoolExecutor:
+def _gathering_thread(device: torch.device) -> ThreadPoolExecutor:
     """Returns the thread that gathers pixels into pinned memory for this GPU."""
-    if device not in _gatherers:
+    if device not in _gathering_threads:
         # A thread starts on GPU 0, and pinning would open a context there.
-        _gatherers[device] = ThreadPoolExecutor(1, "dsclip-staging", torch.cuda.set_device, (device,))
-    return _gatherers[device]
+        _gathering_threads[device] = ThreadPoolExecutor(
+            max_workers=1, thread_name_prefix="dsclip-staging", initializer=torch.cuda.set_device, initargs=(device,)
+        )
+    return _gathering_threads[device]
 
 
 def finish_gathering() -> None:
     """Waits for any chunk that is still being gathered after a pass broke off, so that the loader is free again."""
-    while _gatherers:
-        _gatherers.popitem()[1].shutdown()
+    while _gathering_threads:
+        _, executor = _gathering_threads.popitem()
+        executor.shutdown()
 
 
 @functools.cache
@@ -35,16 +40,19 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def staged(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
-    """Yields these chunks on the GPU. The first must be the largest, and each is valid until the next is asked for."""
+    """Yields these chunks on the GPU, copying each while the one before it is in use.
+
+    The first must be the largest, and each is valid until the next is asked for.
+    """
     return _copied_ahead(_gathered_ahead(chunks, device), device)
 
 
 def _gathered_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
     """Gathers each chunk in a thread while the previous one is used, so that the main thread only launches kernels."""
     take_next = functools.partial(next, chunks, None)
-    upcoming = _gatherer(device).submit(take_next)
-    while (chunk := upcoming.result()) is not None:
-        upcoming = _gatherer(device).submit(take_next)
+    next_chunk_future = _gathering_thread(device).submit(take_next)
+    while (chunk := next_chunk_future.result()) is not None:
+        next_chunk_future = _gathering_thread(device).submit(take_next)
         yield chunk
 
 
@@ -56,12 +64,12 @@ def _copied_ahead(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Te
     ready_chunk: Tensor | None = None
     try:
         for index, chunk in enumerate(chunks):
-            if index < 2:
+            if index < SLOT_COUNT:
                 slots.append(torch.empty(chunk.shape, dtype=chunk.dtype, device=device))
             # The host waits only when it is so far ahead that the GPU has work. That bounds the pinned memory.
             if len(copy_events) == copy_events.maxlen and not copy_events[0].query():
                 copy_events[0].synchronize()
-            slot = slots[index % 2][: len(chunk)]
+            slot = slots[index % SLOT_COUNT][: len(chunk)]
             copy_stream.wait_stream(compute_stream)  # until the slot's last reader is done
             with torch.cuda.stream(copy_stream):
                 slot.copy_(chunk, non_blocking=True)

@@ -1,4 +1,7 @@
-"""The data that a step's mode and its loss terms pass to each other."""
+"""The data that a step's mode and its loss terms pass to each other.
+
+A mode is one way to compute the gradient, such as the gradient cache, and a term is one summand of the loss.
+"""
 
 from dataclasses import dataclass, field
 
@@ -34,7 +37,7 @@ class StepWork:
     @property
     def trained(self) -> dict[str, TowerPass]:
         """The passes that take a gradient."""
-        return {side: tower for side, tower in self.passes.items() if tower.trains}
+        return {side: tower_pass for side, tower_pass in self.passes.items() if tower_pass.trains}
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class CustomLossTerm(Term):
     seed: int
     comm: Comm
     _is_dry_run: bool = False
+    """Whether the step is only being run to measure its memory or its speed."""
 
     def prepare(self, work: StepWork) -> None:
         self._step_seed = derive_seed(self.seed, "loss", work.step_number)
@@ -34,13 +35,13 @@ class CustomLossTerm(Term):
     def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the user's loss on the global batch, with the gradients of this rank's rows and of the log scale."""
         comm, scale = self.comm, self.temperature.scale
-        global_batch = {side: comm.gather(pairs.embeddings[side].detach()) for side in SIDES}
+        all_embeddings = {side: comm.gather(pairs.embeddings[side].detach()) for side in SIDES}
         if self._is_dry_run:
             # A dry run's embeddings are zeros, which a custom loss may not cope with, as when it takes a logarithm.
-            global_batch = {side: F.normalize(torch.randn_like(global_batch[side]), dim=1) for side in SIDES}
+            all_embeddings = {side: F.normalize(torch.randn_like(all_embeddings[side]), dim=1) for side in SIDES}
         relevant_rows = slice(None) if pairs.relevant is None else comm.gather(pairs.relevant)
-        images, texts = global_batch["image"][relevant_rows], global_batch["text"][relevant_rows]
-        gradients = {side: torch.zeros_like(embeddings) for side, embeddings in global_batch.items()}
+        images, texts = all_embeddings["image"][relevant_rows], all_embeddings["text"][relevant_rows]
+        gradients = {side: torch.zeros_like(embeddings) for side, embeddings in all_embeddings.items()}
         loss, log_scale_gradient = torch.zeros_like(scale), torch.zeros_like(scale)
         if len(images):  # The filter may have dropped every pair.
             result = differentiate(self.loss, images, texts, scale, self._step_seed)

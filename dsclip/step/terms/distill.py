@@ -1,4 +1,7 @@
-"""Distillation: pulls each embedding towards the teacher's embedding of the same image or caption."""
+"""Distillation: pulls each embedding towards the teacher's embedding of the same image or caption.
+
+The alignment is the fixed linear map that takes the teacher's embeddings into the student's space.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,9 +25,9 @@ def stored_alignment(checkpoint: StoredCheckpoint, store: EmbeddingStore, width:
     """Returns the alignment in a checkpoint, or None unless the checkpoint was trained with this store's teacher."""
     if checkpoint.manifest.get("teacher") != store.manifest["model_key"]:
         return None
-    read, teacher_width = checkpoint.reader(CHECKPOINT_KIND), store.manifest["width"]
-    matrix = read("matrix", 0, teacher_width * width).view(teacher_width, width)
-    return Alignment(matrix, read("image_shift", 0, width), read("text_shift", 0, width))
+    read_slice, teacher_width = checkpoint.reader(CHECKPOINT_KIND), store.manifest["width"]
+    matrix = read_slice("matrix", 0, teacher_width * width).view(teacher_width, width)
+    return Alignment(matrix, read_slice("image_shift", 0, width), read_slice("text_shift", 0, width))
 
 
 @dataclass
@@ -48,32 +51,33 @@ class DistillTerm(Term):
     def prepare(self, work: StepWork) -> None:
         self._targets = {side: self._compute_targets(side, work) for side in self.sides}
         self._weight_per_pair = self.weight / (len(work.batch.tokens) * self.comm.world)
-        self._squared_distance = torch.zeros((), device=self.comm.device)
+        self._squared_distance_sum = torch.zeros((), device=self.comm.device)
 
     def _compute_targets(self, side: str, work: StepWork) -> Tensor:
         """Returns the teacher's embeddings of the local batch, mapped into the student's space."""
-        samples, captions, device = work.batch.sample_ids.numpy(), work.batch.caption_numbers.numpy(), self.comm.device
-        targets = torch.empty(len(samples), self._device_alignment.matrix.shape[1], device=device)
-        for rows in spans(len(samples), tile_side(device)):
-            teacher_embeddings = torch.from_numpy(self.store.look_up(side, samples[rows], captions[rows]))
+        sample_ids, caption_numbers = work.batch.sample_ids.numpy(), work.batch.caption_numbers.numpy()
+        device, student_width = self.comm.device, self._device_alignment.matrix.shape[1]
+        targets = torch.empty(len(sample_ids), student_width, device=device)
+        for rows in spans(len(sample_ids), tile_side(device)):
+            teacher_embeddings = torch.from_numpy(self.store.look_up(side, sample_ids[rows], caption_numbers[rows]))
             targets[rows] = self._device_alignment.targets(side, teacher_embeddings.to(device))
         return targets
 
     def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields each side's gradient. The squared distances are added up for `metrics`, and the loss is left at 0."""
-        zero = torch.zeros_like(self._squared_distance)
+        zero = torch.zeros_like(self._squared_distance_sum)
         for side in self.sides:
             if side in pairs.embeddings:
                 difference = pairs.embeddings[side].detach() - self._targets[side][pairs.rows]
-                self._squared_distance += difference.norm().square()
+                self._squared_distance_sum += difference.norm().square()
                 gradient = difference.mul_(2 * self._weight_per_pair)
                 yield LossAndGradients(loss=zero, gradients={side: gradient}, log_scale_gradient=zero)
 
     def metrics(self, pending: PendingUpdate) -> dict[str, float]:
-        return {"distill_loss": self._weight_per_pair * float(self.comm.sum_(self._squared_distance.clone()))}
+        return {"distill_loss": self._weight_per_pair * float(self.comm.sum_(self._squared_distance_sum.clone()))}
 
     def state_dict(self) -> StateDict:
+        # The first rank saves each tensor whole, as one piece at offset 0.
         pieces = {(name, 0): tensor.flatten() for name, tensor in vars(self.alignment).items()}
-        return StateDict(
-            {CHECKPOINT_KIND: {} if self.comm.rank else pieces}, {"teacher": self.store.manifest["model_key"]}
-        )
+        local_pieces = pieces if self.comm.rank == 0 else {}
+        return StateDict(tensors={CHECKPOINT_KIND: local_pieces}, values={"teacher": self.store.manifest["model_key"]})

@@ -1,7 +1,8 @@
 """The EMA (momentum) encoders: an exponential moving average of the trained weights, in fp32.
 
 The average is partitioned like the optimizer's state, and is kept on the same device. There is no second model: the
-average is swapped into the towers while they make keys. Only a trained tower whose side is queued has one.
+average is swapped into the towers while they make keys. A key is an embedding for the queue of negatives, so only a
+trained tower whose embeddings are queued has an average.
 """
 
 from collections.abc import Collection
@@ -24,11 +25,12 @@ class EmaEncoders:
         """`names` are the parameters to average. They must share no optimizer group with the others."""
         self._masters, self._momentum, self.names = masters, config.momentum, names
         device = "cpu" if config.momentum_on_host else None
-        averaged_buffers = {fragment.vector_index for fragment in masters.fragments if fragment.name in names}
+        averaged_buffer_indices = {fragment.vector_index for fragment in masters.fragments if fragment.name in names}
         self._averages = [
-            weights.to(device or weights.device, copy=True) if index in averaged_buffers else None
+            weights.to(device or weights.device, copy=True) if index in averaged_buffer_indices else None
             for index, weights in enumerate(masters.weights)
         ]
+        """For each of the engine's flat buffers, its average, or None if it is not averaged."""
         self.weights = [
             weights if average is None else average
             for weights, average in zip(masters.weights, self._averages, strict=True)
@@ -40,10 +42,10 @@ class EmaEncoders:
         return self._masters.swapped_into_towers(self.weights)
 
     @torch.no_grad()
-    def update(self, updates: int) -> None:
-        """Moves the average towards the trained weights. `updates` is the number of optimizer updates so far."""
+    def update(self, update_count: int) -> None:
+        """Moves the average towards the trained weights. `update_count` is the number of optimizer updates so far."""
         # It is a plain running mean at first, so that the untrained weights fade quickly.
-        update_weight = max(1 - self._momentum, 1 / (updates + 1))
+        update_weight = max(1 - self._momentum, 1 / (update_count + 1))
         for average, weights in zip(self._averages, self._masters.weights, strict=True):
             if average is not None:
                 average_pieces = average.view(-1).split(_ELEMENTS_PER_COPY)

@@ -1,4 +1,7 @@
-"""The terms in which the other pairs of the batch are the negatives."""
+"""The terms in which the other pairs of the batch are the negatives.
+
+Pairs in one group share an image, a class or a caption, and are positives for each other.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,17 +37,15 @@ class InBatchTerm(Term):
             # A hard negative that equals some pair's caption is a candidate already, and must stay its positive.
             batch_caption_ids = self.comm.gather(work.batch.caption_ids.to(device))
             self._is_outside_batch = ~torch.isin(work.negatives.caption_ids.to(device), batch_caption_ids)
-            self._negative_owners = work.negatives.owners.to(device)
+            self._pair_of_negative = work.negatives.owners.to(device)
 
     def _hard_negatives(self, pairs: LossInputs) -> HardNegatives | None:
         """Returns the hard negatives, if there are any. Those of a pair that the filter has dropped do not count."""
         if NEGATIVES not in pairs.embeddings:
             return None
-        is_counted = (
-            self._is_outside_batch
-            if pairs.relevant is None
-            else self._is_outside_batch & pairs.relevant[self._negative_owners]
-        )
+        is_counted = self._is_outside_batch
+        if pairs.relevant is not None:
+            is_counted = is_counted & pairs.relevant[self._pair_of_negative]
         return HardNegatives(pairs.embeddings[NEGATIVES], is_counted)
 
     def _loss_options(self, pairs: LossInputs) -> dict[str, Any]:
@@ -71,19 +72,19 @@ class SigmoidTerm(InBatchTerm):
 
     def _new_loss(self, pairs: LossInputs) -> SigmoidLoss:
         assert self.temperature.bias is not None
-        return SigmoidLoss(
-            pairs.embeddings["text"], self.temperature.scale, self.temperature.bias, **self._loss_options(pairs)
-        )
+        texts = pairs.embeddings["text"]
+        return SigmoidLoss(texts, self.temperature.scale, self.temperature.bias, **self._loss_options(pairs))
 
     def prepare(self, work: StepWork) -> None:
         super().prepare(work)
         self._one_pass_loss: SigmoidLoss | None = None
+        """If the images come chunk by chunk, after all captions: the loss that the chunks share. Otherwise None."""
 
     def set_text_embeddings(self, work: StepWork) -> None:
         self._one_pass_loss = self._new_loss(LossInputs(work.keys, self.comm))
 
     def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
-        """Yields the images' gradient if `pairs` has images, and then everything else if it has texts."""
+        """Yields the images' gradient if `pairs` has images. If it has texts, the loss and other gradients follow."""
         loss = self._one_pass_loss or self._new_loss(pairs)
         if "image" in pairs.embeddings:
             first_row = cast(slice, pairs.rows).start if self._one_pass_loss else 0

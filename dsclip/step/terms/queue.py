@@ -10,7 +10,7 @@ from dsclip.config import QueueConfig
 from dsclip.dist.comm import Comm
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.queue import Keys, Queue
-from dsclip.objective.queue_loss import OPPOSITE, QueueLoss
+from dsclip.objective.queue_loss import OPPOSITE_SIDE, QueueLoss
 from dsclip.objective.temperature import Temperature
 from dsclip.objective.tiles import LossAndGradients
 from dsclip.step.passes.work import LossInputs, PendingUpdate, StepWork
@@ -40,7 +40,7 @@ class QueueTerm(Term):
 
     def prepare(self, work: StepWork) -> None:
         """Makes the step's keys, and leaves them in `work.keys`."""
-        self._loss: QueueLoss | None = None
+        self._step_loss: QueueLoss | None = None  # The step's first `compute_loss` creates it.
         work.keys = dict(work.frozen_embeddings)
         if self.key_encoder_sides:
             # Without dropout and batch statistics, a key does not depend on its chunk or its rank.
@@ -51,18 +51,18 @@ class QueueTerm(Term):
 
     def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         """Yields the loss of each side of `pairs` against the keys of the opposite side, if that side is queued."""
-        if self._loss is None:
-            self._loss = self._new_loss(pairs)
+        if self._step_loss is None:
+            self._step_loss = self._new_loss(pairs)
             if not pairs.is_micro_batch:
-                self._batch_weights = self._query_weights(pairs, len(self._batch.tokens))
+                self._batch_query_weights = self._query_weights(pairs, len(self._batch.tokens))
         for side in SIDES:
-            if side in pairs.embeddings and OPPOSITE[side] in self.queue.sides:
+            if side in pairs.embeddings and OPPOSITE_SIDE[side] in self.queue.sides:
                 queries = pairs.embeddings[side]
                 if pairs.is_micro_batch:
                     weights = self._query_weights(pairs, len(queries))
                 else:
-                    weights = self._batch_weights[pairs.rows]
-                yield self._loss(side, queries, weights, pairs.rows).summed_over(pairs.comm)
+                    weights = self._batch_query_weights[pairs.rows]
+                yield self._step_loss(side, queries, weights, pairs.rows).summed_over(pairs.comm)
 
     def _new_loss(self, pairs: LossInputs) -> QueueLoss:
         """Returns the loss against this step's keys, which every chunk of the step shares."""
@@ -75,21 +75,25 @@ class QueueTerm(Term):
         return QueueLoss(keys, negatives, self.temperature.scale, self.comm, relevant)
 
     def _query_weights(self, pairs: LossInputs, query_count: int) -> Tensor:
-        """Returns each query's weight in a mean over the directions and over the pairs that pass the filter."""
+        """Returns each query's weight in the mean over the pairs that pass the filter and over the loss's directions.
+
+        The directions are image to text and text to image, and there is one for each queued side.
+        """
         is_counted = self.temperature.scale.new_ones(query_count) if pairs.relevant is None else pairs.relevant.float()
-        count = pairs.comm.sum_(is_counted.sum()).clamp(min=1)
-        return is_counted * (self.weight * pairs.weight) / (len(self.queue.sides) * count)
+        pair_count = pairs.comm.sum_(is_counted.sum()).clamp(min=1)
+        direction_count = len(self.queue.sides)
+        return is_counted * (self.weight * pairs.weight) / (direction_count * pair_count)
 
     def commit(self, pending: PendingUpdate, updates: int) -> None:
         """Measures the queue's drift, updates the EMA encoders, and adds the step's keys to the queue."""
-        assert self._loss
-        keys = self._loss.batch_keys
+        assert self._step_loss
+        keys = self._step_loss.batch_keys
         embeddings = pending.embeddings | keys.embeddings
         self._drift = self.queue.drift(embeddings["image"], embeddings["text"])
         if self.ema:
             self.ema.update(updates)
         self.queue.push(keys, pending.relevant, pending.step_number)
-        self._loss, self._key_embeddings = None, {}
+        self._step_loss, self._key_embeddings = None, {}
 
     def metrics(self, pending: PendingUpdate) -> dict[str, float]:
         return {
@@ -105,20 +109,21 @@ class QueueTerm(Term):
     @contextmanager
     def at_peak_memory(self) -> Iterator[None]:
         """Makes the queue count as full within the block."""
-        real_count, self.queue.pushed = self.queue.pushed, self.queue.size
+        real_pushed_count, self.queue.pushed_count = self.queue.pushed_count, self.queue.size
         try:
             yield
         finally:
-            self.queue.pushed = real_count
-            self._loss, self._key_embeddings = None, {}
+            self.queue.pushed_count = real_pushed_count
+            self._step_loss, self._key_embeddings = None, {}
 
     def state_dict(self) -> StateDict:
-        columns = {(name, 0): values for name, values in self.queue.columns.items()}
-        state = StateDict({"queue": columns}, {"queue_pushed": self.queue.pushed})
+        pieces = {(name, 0): values for name, values in self.queue.columns.items()}  # each whole, at offset 0
+        state = StateDict(tensors={"queue": pieces}, values={"queue_pushed": self.queue.pushed_count})
         return self.ema.state_dict() | state if self.ema else state
 
     def load_state_dict(self, stored: StoredCheckpoint) -> None:
         if self.ema:
             self.ema.load_state_dict(stored)
-        world = stored.manifest["world"]
-        self.queue.load(stored.manifest["queue_pushed"], world, map(stored.queue_slice, range(world)))
+        saved_rank_count = stored.manifest["world"]
+        columns_by_rank = map(stored.queue_slice, range(saved_rank_count))
+        self.queue.load(stored.manifest["queue_pushed"], saved_rank_count, columns_by_rank)

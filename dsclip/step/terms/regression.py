@@ -10,10 +10,11 @@ from dsclip.step.terms.term import Term
 
 
 class RegressionTerm(Term):
-    """The mean squared distance from the text embeddings to their targets, which stand on the image side."""
+    """The mean squared distance from the text embeddings to their targets, which take the place of images."""
 
     def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         differences = pairs.embeddings["text"].detach() - pairs.embeddings["image"]
         weight_per_pair = pairs.weight / len(differences)
         loss = weight_per_pair * differences.square().sum()
-        yield LossAndGradients(loss, {"text": 2 * weight_per_pair * differences}, torch.zeros_like(loss))
+        text_gradient = 2 * weight_per_pair * differences
+        yield LossAndGradients(loss, {"text": text_gradient}, log_scale_gradient=torch.zeros_like(loss))

@@ -16,7 +16,7 @@ class Term(ABC):
         """Begins a step. No graph is alive yet, and `work.batch` has the samples' ids."""
 
     def set_text_embeddings(self, work: StepWork) -> None:  # noqa: B027
-        """Takes the captions' embeddings from `work.keys`. Only the one-pass mode calls it.
+        """Takes the captions' embeddings from `work.keys`. Only a step that runs the images once calls it.
 
         `compute_loss` then gets each chunk of images, for which it must use no collective, and at last all the
         captions.

@@ -135,7 +135,8 @@ def ranked_chunkings(estimator: Estimator, settings: Settings, budget_bytes: int
 
 def leanest_chunking(estimator: Estimator, settings: Settings) -> Chunking:
     """Returns the chunking with the lowest peak memory that these settings allow."""
-    return min(_base_chunkings(estimator, settings), key=lambda chunking: estimator.estimate(settings, chunking).peak)
+    candidates = _base_chunkings(estimator, settings)
+    return min(candidates, key=lambda chunking: estimator.estimate(settings, chunking).peak)
 
 
 def least_memory(estimator: Estimator, settings: Settings) -> int:

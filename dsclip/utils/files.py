@@ -151,7 +151,8 @@ def remove(path: Path) -> None:
 def _swap_folders(draft: Path, target: Path) -> None:
     """Replaces the folder `target` with `draft`, in one atomic exchange where the file system has one.
 
-    NFS has none, and needs two renames. A kill between them leaves no `target`, until `remove_drafts` restores it.
+    NFS has none, and needs two renames. A kill between them leaves no `target`, until a later call of
+    `remove_drafts` restores it.
     """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "renameat2"):

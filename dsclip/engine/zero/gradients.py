@@ -87,7 +87,7 @@ class AccumulatedGradients:
 
 
 def _empty_buckets(zero_optimizer: Any) -> None:
-    """Clears what the ZeRO 1 or 2 optimizer `zero_optimizer` keeps between a backward pass and the update."""
+    """Clears what the optimizer of ZeRO 1 or 2 keeps between a backward pass and the update."""
     for bucket in zero_optimizer.ipg_buckets.values():  # "ipg" buckets hold the gradients that await reduction
         bucket.clear()
     zero_optimizer._release_ipg_buffers()

@@ -197,7 +197,7 @@ class _GivenChunks:
     def __init__(self, chunks: Sequence[Tensor], device: torch.device) -> None:
         self._chunks, self._device = chunks, device
         boundaries = accumulate(map(len, chunks), initial=0)
-        self.rows = [slice(start, stop) for start, stop in pairwise(boundaries)]
+        self.rows_by_chunk = [slice(start, stop) for start, stop in pairwise(boundaries)]
         """For each chunk, its slice of the batch."""
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from dsclip.config.values import with_flags
 from dsclip.data.find.dataset import Dataset, describe_reading
 from dsclip.data.find.train_eval import count_copies, open_train_eval_data
 from dsclip.data.load.bad_samples import find_bad_cluster, too_many_bad
-from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.sample import BadSample, commonest_causes
 from dsclip.data.tools.inspection import Findings, inspect
 from dsclip.data.transform import Transform
@@ -125,7 +125,7 @@ def _report_statistics(findings: Findings, model: Model) -> dict[str, Any]:
 
 def _bad_sample_warning(dataset: Dataset, findings: Findings, max_bad_share: float, is_training: bool) -> str:
     """Returns a sentence that says why the bad samples would stop a run, or the empty string if they would not."""
-    readable_sources = set(dataset.sources_of(findings.images["number"]).tolist())
+    readable_sources = set(dataset.sources_of(findings.images["sample_id"]).tolist())
     if not is_training and len(readable_sources) < len(dataset.sources):
         return "Evaluation would stop, because a validation source has no sample that can be read."
     if not len(findings.images) or too_many_bad(len(findings.bad), len(dataset), max_bad_share):
@@ -156,7 +156,7 @@ def _write_contact_sheet(
         result["worst_pairs"] = suspect_lists[-1].rows
 
     transform = Transform.of(model.preprocess).with_augmentation(config.data, config.model)
-    previews = _preview_cells(dataset, findings.images["number"], transform, config.data.augment and is_training)
+    previews = _preview_cells(dataset, findings.images["sample_id"], transform, config.data.augment and is_training)
     sections = [("As the model will see them", previews)]
     for suspect_list in suspect_lists:
         cells = [
@@ -182,7 +182,7 @@ def _check_sentences(dataset: Dataset, model: Model, max_bad_share: float, out: 
             sample = dataset.read(number)
             first_pairs.setdefault(dataset.sources[source_index].name, (sample.image.decode(), sample.captions[0]))
         except BadSample as cause:
-            faults[number] = dataset.fault(number, cause)
+            faults[number] = dataset.fault_record(number, cause)
     result = _report_counts(dataset, faults, prefix="")
     for name, (source_sentence, translation) in first_pairs.items():
         say(f"In {name}, {translation!r} will be embedded as the CLIP embeds {source_sentence!r}.")
@@ -190,7 +190,7 @@ def _check_sentences(dataset: Dataset, model: Model, max_bad_share: float, out: 
     would_stop = len(faults) == len(dataset) or too_many_bad(len(faults), len(dataset), max_bad_share)
     if faults:
         say(f"{out / run_folder.BAD_SAMPLES} lists the bad samples.{' Training would stop on so many.' * would_stop}")
-    if why_unlearnable := why_nothing_is_learnt(dataset, model.tokenizer):
+    if why_unlearnable := describe_unlearnable_data(dataset, model.tokenizer):
         say(why_unlearnable)
     return {"passed": not (would_stop or why_unlearnable)} | result
 
@@ -224,7 +224,7 @@ def run(config: CheckConfig) -> dict[str, Any]:
         counts = _report_counts(dataset, findings.bad, prefix="" if dataset is training else "Validation: ")
         results.append(counts | _report_statistics(findings, model))
         warnings.append(_bad_sample_warning(dataset, findings, data.max_bad_share, dataset is training))
-    if why_unlearnable := training and why_nothing_is_learnt(training, model.tokenizer):
+    if why_unlearnable := training and describe_unlearnable_data(training, model.tokenizer):
         say(why_unlearnable)
     result: dict[str, Any] = {"passed": not (why_unlearnable or any(warnings))} | results[0]
     if len(inspected) == 2:

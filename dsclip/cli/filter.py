@@ -21,7 +21,7 @@ from dsclip.models.model import Model
 from dsclip.report.charts import histogram
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.units import pluralize
 
 HISTOGRAM_BINS, BAR_WIDTH = 20, 40
@@ -62,7 +62,7 @@ def run(config: FilterDataConfig) -> dict[str, Any]:
     model = load_trained_model(config.model, model_description)
     # An interrupted job resumes only with the same flags, the same model and the same hash of the data.
     job = {name: getattr(config, name) for name in ("threshold", "top", "shard_samples")}
-    job |= {"model": fingerprints(model), "source": stored_key(dataset.version())}
+    job |= {"model": fingerprints(model), "source": stable_hash(dataset.version())}
     folder = ShardFolder(str(config.out), job)
     sample_ids, scores, bad_count = _score_pairs(config, model, dataset, folder.staging)
     counts, bin_edges = np.histogram(scores, HISTOGRAM_BINS)

@@ -18,7 +18,7 @@ from dsclip.config.values import flatten_dict, with_flags
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.train_eval import open_for_training
 from dsclip.data.load.caption_sample import sample_captions
-from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.truncation import Truncation, tokenize
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
@@ -27,7 +27,7 @@ from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError, require
-from dsclip.memory.budget import check_auto_micro_batch, free_budget
+from dsclip.memory.budget import check_auto_micro_batch, free_bytes_per_rank
 from dsclip.memory.cost import run_cost, show_costs
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.forecast import estimated_forecast, measured_forecast
@@ -68,7 +68,7 @@ def _memory_flag(config: PlanConfig, this_device: torch.device) -> str:
     """Returns the GPU memory to plan for, written as a value of --memory, such as "23.5GiB"."""
     if this_device.type != "cuda" and not config.measure:
         return DEFAULT_MEMORY if config.memory in (None, "auto") else str(config.memory)
-    free_bytes = free_budget(this_device)
+    free_bytes = free_bytes_per_rank(this_device)
     all_free = f"{math.floor(100 * free_bytes / GIB) / 100:g}GiB"
     if config.memory in (None, "auto"):
         return all_free
@@ -127,7 +127,7 @@ def _open_training_data(config: PlanConfig, blueprint: Blueprint) -> Dataset | N
 
 def _report_data_problems(config: PlanConfig, model: Model, training: Dataset) -> None:
     """Says if training would stop because nothing can be learnt, or would cut captions."""
-    if cause := why_nothing_is_learnt(training, model.tokenizer, needs_negatives=not config.distill.teacher):
+    if cause := describe_unlearnable_data(training, model.tokenizer, needs_negatives=not config.distill.teacher):
         notice(f"Training would stop. {cause}")
     captions = sample_captions(training)
     _, cut_count = tokenize(model.tokenizer, captions)
@@ -167,10 +167,10 @@ def _print_plan(plan: Plan, memory_bytes: int) -> None:
     """Prints the plan's settings, and what takes up memory on the GPU and on the host."""
     say(f"{plan.settings.describe()}; {plan.chunking.describe()}\n")
     say(
-        f"Device: {format_size(plan.device_memory.peak)} of {format_size(memory_bytes)}, "
+        f"Device: {format_size(plan.device_memory.peak_bytes)} of {format_size(memory_bytes)}, "
         f"in the {plan.device_memory.phase} phase (traced)"
     )
-    for name, size in (plan.device_memory.parts | {"margin": plan.device_memory.margin}).items():
+    for name, size in (plan.device_memory.parts | {"margin": plan.device_memory.margin_bytes}).items():
         say(f"  {name:32}{format_size(size):>12}")
     say(f"Host: {format_size(plan.host_bytes)} a node")
     for name, size in plan.host_parts.items():
@@ -263,9 +263,9 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if any(map(is_redacted, command_args)):
         say("Where a source shows <hidden>, give it in full.")
     return {
-        "peak_memory_bytes": plan.device_memory.peak,
-        "tensor_bytes": plan.device_memory.tensors,
-        "margin_bytes": plan.device_memory.margin,
+        "peak_memory_bytes": plan.device_memory.peak_bytes,
+        "tensor_bytes": plan.device_memory.tensor_bytes,
+        "margin_bytes": plan.device_memory.margin_bytes,
         "device_parts": plan.device_memory.parts,
         "host_memory_bytes": plan.host_bytes,
         "host_parts": plan.host_parts,

@@ -149,7 +149,7 @@ def _sheet_sections(
     index: Index, data_config: DataConfig, results: list[tuple[str | Path, list[Hit]]], columns: list[str]
 ) -> sheet.Sections:
     """Returns the contact sheet's sections: one for each query, with the image and the description of each hit."""
-    dataset = open_dataset(data_config.train, data_config, Purpose.INDEX, index.model_range)
+    dataset = open_dataset(data_config.train, data_config, Purpose.INDEX, index.model_pixel_range)
     caption_columns = {source.options.get("caption") for source in dataset.sources}
     sections = []
     for query, hits in results:

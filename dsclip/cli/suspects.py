@@ -45,7 +45,7 @@ def near_duplicates(dataset: Dataset, findings: Findings) -> tuple[int, Suspects
     groups = findings.lookalike_groups(dataset)
     # Each distinct file of a group but the first is a near-duplicate.
     count = sum(len(np.unique(group["digest"])) - 1 for group in groups)
-    sample_ids_by_group = [group["number"].tolist() for group in groups]
+    sample_ids_by_group = [group["sample_id"].tolist() for group in groups]
     rows = [{"samples": list(map(dataset.source_and_key, sample_ids))} for sample_ids in sample_ids_by_group]
     limit_note = f", among the first {MAX_COMPARED_SAMPLES:,} samples" if len(dataset) > MAX_COMPARED_SAMPLES else ""
     say(
@@ -64,7 +64,7 @@ def _distinct_files_first(group: np.ndarray) -> list[int]:
     """Returns the group's sample ids: first one for each distinct file, and then the byte-for-byte copies."""
     _, first_occurrences = np.unique(group["digest"], return_index=True)
     order = [*sorted(first_occurrences), *range(len(group))]
-    sample_ids = group["number"][order].tolist()
+    sample_ids = group["sample_id"][order].tolist()
     return list(dict.fromkeys(sample_ids))  # each id keeps its first place
 
 

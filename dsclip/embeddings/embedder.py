@@ -53,13 +53,14 @@ class DatasetPass:
         features: dict[str, EmbeddingStore] | None = None,
     ) -> None:
         """`features` holds, by side, the stored outputs of a frozen tower, of which at most the head is to be run."""
-        self.dataset, self.features = dataset, features or {}
+        self.dataset, self.feature_stores = dataset, features or {}
         samples_per_rank = math.ceil(len(dataset) / comm.world)
         self.positions = range(comm.rank * samples_per_rank, (comm.rank + 1) * samples_per_rank)
         """The numbers of this rank's samples. All ranks have equally many, so the last may lie beyond the data."""
-        reader = EvaluationReader(dataset, Transform.of(model.preprocess), model.tokenizer, self.features.get("image"))
+        image_store = self.feature_stores.get("image")
+        reader = EvaluationReader(dataset, Transform.of(model.preprocess), model.tokenizer, image_store)
         batch_size = min(samples_per_rank, LOADER_BATCH_SIZE)
-        needs_pixels = "image" not in self.features
+        needs_pixels = "image" not in self.feature_stores
         buffer_plan = None if needs_pixels else BufferPlan.without_pixels(batch_size, worker_count(workers))
         self.loader = Loader(reader, batch_size, workers, buffer_plan)
 
@@ -86,7 +87,7 @@ class EmbeddedDataset:
     """For each caption, a digest that ignores letter case and spacing."""
     local_captions: list[str]
     """This rank's captions as text. On rank 0, their indices are also those of the tensors above."""
-    truncated: int
+    truncated_count: int
     """The number of captions that were too long for the context."""
 
 
@@ -206,7 +207,7 @@ class Embedder:
 
     def embed_dataset_captions(self, dataset_pass: DatasetPass, embedded: EmbeddedDataset) -> Tensor:
         """Returns the embeddings of all the captions that `embed_dataset` collected from the same pass."""
-        if not (store := dataset_pass.features.get("text")):
+        if not (store := dataset_pass.feature_stores.get("text")):
             return self.embed_captions(embedded.tokens)
         sample_ids = embedded.sample_ids.numpy()
         # The captions are in their samples' order, so this finds the first caption of each caption's sample.
@@ -229,7 +230,7 @@ class Embedder:
         local_truncated_count = 0
         with progress_bar(len(dataset_pass.positions), "evaluating", leave=False, delay=2) as bar:
             for positions, batch in dataset_pass:
-                if store := dataset_pass.features.get("image"):
+                if store := dataset_pass.feature_stores.get("image"):
                     # A position beyond the data gets the last sample's features.
                     features = torch.from_numpy(store.vectors["image"].take(positions, axis=0, mode="clip"))
                     images.append(self._apply_head("image", features))
@@ -251,7 +252,7 @@ class Embedder:
             tokens=self._gather_uneven(torch.cat(tokens)),
             caption_digests=self._gather_uneven(caption_digests),
             local_captions=captions,
-            truncated=self.comm.sum_counts([local_truncated_count])[0],
+            truncated_count=self.comm.sum_counts([local_truncated_count])[0],
         )
 
     def _gather_uneven(self, rows: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ class Index:
         self.stored = IndexFolder(folder.expanduser().absolute())
         """The index's files."""
         self._model = _load_query_model(self.stored, model)
-        self.model_range = self._model.pixel_range
+        self.model_pixel_range = self._model.pixel_range
         """The model's own black and white for images deeper than 8 bits, with which `dsclip embed` opened the data."""
         # A query image deeper than 8 bits must be scaled as the collection's images were.
         query_model = dataclasses.replace(self._model)  # a shallow copy

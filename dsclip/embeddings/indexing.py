@@ -94,7 +94,7 @@ class _IndexingReader(EvaluationReader):
                     piece.image_ids.append(image_id)
                     piece.checksums.append(sample.checksum())
             except BadSample as cause:
-                piece.index_entries.append(IndexEntry(self.dataset.fault(sample_id, cause)))
+                piece.index_entries.append(IndexEntry(self.dataset.fault_record(sample_id, cause)))
                 continue
             caption_ids = list(map(_caption_id, sample.captions))
             line = _sample_line(self.dataset.source_and_key(sample_id), sample, self.columns)
@@ -114,7 +114,7 @@ def _with_only_new_images(batch: Batch, sample_range: range) -> Batch:
         return batch
     row_slices = [slice(row, row + 1) for row in new_rows]
     images = list(batch.pixels.chunks(row_slices))
-    no_images = torch.empty(0, *batch.pixels.size, 3, dtype=torch.uint8)  # torch.cat refuses an empty list
+    no_images = torch.empty(0, *batch.pixels.image_size, 3, dtype=torch.uint8)  # torch.cat refuses an empty list
     return dataclasses.replace(batch, pixels=TensorPixels(torch.cat([no_images, *images])))
 
 

@@ -36,7 +36,7 @@ from dsclip.storage.embedding_store import PIECE, UNREADABLE, EmbeddingStore, St
 from dsclip.storage.store_cache import StoreCache
 from dsclip.utils.console import progress_bar
 from dsclip.utils.files import remove
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 
 
 @dataclass
@@ -71,7 +71,7 @@ class EmbeddingJob:
 
     def _key_from_rank_0(self, data_identity: Any) -> str:
         """Returns rank 0's hash of the model and of `data_identity`, so that all ranks use the same one."""
-        return self.comm.exchange("store", stored_key(self._model_identity, data_identity))[0]
+        return self.comm.exchange("store", stable_hash(self._model_identity, data_identity))[0]
 
     def open_store(
         self, store_cache: StoreCache, run_folder: Path, progress_label: str, compares_samples: bool = False

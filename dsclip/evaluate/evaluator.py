@@ -78,7 +78,7 @@ class Evaluator:
         settings: list[Any] = [contents, config.equal_captions, data.caption, data.caption_lines]
         for dataset_pass in self._dataset_passes:
             for source in dataset_pass.dataset.sources:
-                if source.listed_captions > 1 or "pixels" in source.options:
+                if source.max_listed_captions > 1 or "pixels" in source.options:
                     settings.append(source.read_options())
         if data.has_sentences:  # the sources may differ in nothing but their language
             datasets = [dataset_pass.dataset for dataset_pass in self._dataset_passes]

@@ -153,7 +153,7 @@ class Retrieval:
                 _report_duplicates(source, pool)
         if not self._has_reported:
             caption_count, context_length = embedded.tokens.shape
-            Truncation(embedded.truncated, caption_count, "validation captions", context_length).notify()
+            Truncation(embedded.truncated_count, caption_count, "validation captions", context_length).notify()
         self._has_reported = True
         examples = self._examples(embedded, texts, pools) if embedder.comm.rank == 0 else []
         return combine_sources(scores_by_source), examples

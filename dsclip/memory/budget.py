@@ -16,7 +16,7 @@ from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.errors import UserError, require
 from dsclip.memory.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.host import HostPlan, plan_host
-from dsclip.memory.search import default_chunking, leanest_chunking, least_memory, ranked_chunkings
+from dsclip.memory.search import default_chunking, leanest_chunking, min_budget_bytes, ranked_chunkings
 from dsclip.memory.zero import zero_memory
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.step.passes.chunks import Chunking
@@ -56,24 +56,24 @@ def plan_loading(
 
     def plan_given_device_bytes(device_bytes: int) -> HostPlan:
         # On a CPU, the device's memory is host memory too.
-        parts = deepspeed_memory.host | {"weights and their step": device_bytes if device.type == "cpu" else 0}
+        parts = deepspeed_memory.host_bytes | {"weights and their step": device_bytes if device.type == "cpu" else 0}
         workers = worker_count(config.data.workers)
         return plan_host(config, workload, settings, parts, chunking.image_chunk, workers, limit_bytes / ranks)
 
-    bytes_without_activations = sum(deepspeed_memory.resident.values())
+    bytes_without_activations = sum(deepspeed_memory.resident_bytes.values())
     bytes_without_activations += deepspeed_memory.gradients.accumulated_bytes
     plan = plan_given_device_bytes(bytes_without_activations)
-    bytes_without_pixels = ranks * (plan.total - plan.parts["pixels"])
+    bytes_without_pixels = ranks * (plan.total_bytes - plan.parts["pixels"])
     # Tracing takes seconds, so activations are counted only if memory is tight and the run may still fit.
-    activations_matter = ranks * plan.total > limit_bytes / 2 and bytes_without_pixels <= limit_bytes
+    activations_matter = ranks * plan.total_bytes > limit_bytes / 2 and bytes_without_pixels <= limit_bytes
     if device.type == "cpu" and activations_matter:
         estimate = _make_estimator(config, workload, rule, device).estimate(settings, chunking)
-        plan = plan_given_device_bytes(estimate.peak)
+        plan = plan_given_device_bytes(estimate.peak_bytes)
     largest_part_names = sorted(plan.parts, key=plan.parts.__getitem__, reverse=True)[:3]
     listing = ", ".join(f"{name} {format_size(ranks * plan.parts[name])}" for name in largest_part_names)
     require(
-        ranks * plan.total <= limit_bytes,
-        f"This run needs {format_size(ranks * plan.total)} of host memory ({listing}), "
+        ranks * plan.total_bytes <= limit_bytes,
+        f"This run needs {format_size(ranks * plan.total_bytes)} of host memory ({listing}), "
         f"and {limit_phrase} {format_size(limit_bytes)}.\n"
         "Use fewer --data.workers, less offload, smaller chunks or more nodes. "
         "If more is free than that, say how much with --host_memory.",
@@ -81,7 +81,7 @@ def plan_loading(
     return plan
 
 
-def free_budget(device: torch.device) -> int:
+def free_bytes_per_rank(device: torch.device) -> int:
     """Returns the bytes that one rank on this device can count on now."""
     if device.type == "cuda":
         # An estimate includes the whole CUDA context, about half of which is already allocated, so add that back.
@@ -101,7 +101,7 @@ def check_auto_micro_batch(workload: Workload) -> None:
 
 def _device_budget(config: TrainConfig, comm: Comm) -> tuple[int, bool]:
     """Returns each rank's budget in bytes, and True if --memory set it or False if it is just what is free."""
-    free_bytes = min(comm.exchange("budget", free_budget(comm.device)))
+    free_bytes = min(comm.exchange("budget", free_bytes_per_rank(comm.device)))
     if config.memory in (None, "auto"):
         return free_bytes, False
     requested_bytes = parse_size(str(config.memory), "--memory")
@@ -131,10 +131,10 @@ def plan_training(
         chunking = leanest_chunking(estimator, settings)
     else:
         raise UserError(
-            f"With this DeepSpeed JSON a step needs {format_size(least_memory(estimator, settings))}, "
+            f"With this DeepSpeed JSON a step needs {format_size(min_budget_bytes(estimator, settings))}, "
             f"and the budget is {format_size(budget_bytes)}.\n"
             "Raise --memory, or let `dsclip plan` write a JSON that fits."
         )
-    peak_bytes = estimator.estimate(settings, chunking).peak
+    peak_bytes = estimator.estimate(settings, chunking).peak_bytes
     say(f"{'plan':10} {chunking.describe()}; about {format_size(peak_bytes)} of {format_size(budget_bytes)}")
     return chunking

@@ -32,9 +32,9 @@ MAIN_RECIPE = TrainConfig(
 class Cost:
     """A run's compute, in floating-point operations."""
 
-    per_pair: float
+    flops_per_pair: float
     """Training on one pair once, averaged over the run's image sizes."""
-    teacher_per_sample: float
+    teacher_flops_per_sample: float
     """The teacher's single pass over one image and one caption."""
     precompute_flops_per_sample: float
     """The single pass of the locked towers whose embeddings are precomputed, over one image and one caption."""
@@ -42,19 +42,19 @@ class Cost:
     @property
     def start_up_flops_per_sample(self) -> float:
         """The operations for one sample in the passes before the first step."""
-        return self.teacher_per_sample + self.precompute_flops_per_sample
+        return self.teacher_flops_per_sample + self.precompute_flops_per_sample
 
     def total_flops_per_sample(self, epochs: float) -> float:
         """Returns the whole run's operations, divided by the samples in its data."""
-        return epochs * self.per_pair + self.start_up_flops_per_sample
+        return epochs * self.flops_per_pair + self.start_up_flops_per_sample
 
     def describe(self, epochs: float | None) -> str:
         """Returns the cost in one line."""
-        text = f"{self.per_pair / 1e9:,.3g} GFLOP a pair"
+        text = f"{self.flops_per_pair / 1e9:,.3g} GFLOP a pair"
         if epochs:
             text += f" for {format_epochs(epochs)}"
-        if self.teacher_per_sample:
-            text += f", and {self.teacher_per_sample / 1e9:,.3g} for the teacher's one pass"
+        if self.teacher_flops_per_sample:
+            text += f", and {self.teacher_flops_per_sample / 1e9:,.3g} for the teacher's one pass"
         if self.precompute_flops_per_sample:
             text += f", and {self.precompute_flops_per_sample / 1e9:,.3g} for the locked towers' one pass"
         if epochs:
@@ -139,10 +139,10 @@ def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Co
         teacher_estimator = Estimator.of(TrainConfig(model=workload.teacher), estimator.device)
         teacher_flops = sum(_forward_flops(teacher_estimator, side, settings) for side in SIDES)
     muon_flops = sum(map(muon.orthogonalisation_flops, workload.parameters.matrices)) / settings.batch
-    per_pair = tower_flops + _head_flops(workload) + _loss_flops(workload, settings, chunking) + muon_flops
+    flops_per_pair = tower_flops + _head_flops(workload) + _loss_flops(workload, settings, chunking) + muon_flops
     return Cost(
-        per_pair=per_pair,
-        teacher_per_sample=teacher_flops,
+        flops_per_pair=flops_per_pair,
+        teacher_flops_per_sample=teacher_flops,
         precompute_flops_per_sample=precompute_flops(estimator, settings),
     )
 
@@ -153,10 +153,10 @@ def show_costs(estimator: Estimator, cost: Cost, epochs: float | None) -> dict[s
     A run that is meant to be cheaper, with a teacher or small images, is also compared with the main recipe.
     """
     say(f"Cost: {cost.describe(epochs)} (traced)")
-    figures = {"flops_per_pair": cost.per_pair, "teacher_flops_per_sample": cost.teacher_per_sample}
+    figures = {"flops_per_pair": cost.flops_per_pair, "teacher_flops_per_sample": cost.teacher_flops_per_sample}
     figures["stored_flops_per_sample"] = cost.precompute_flops_per_sample
     has_small_images = len(estimator.workload.image_sizes) > 1
-    if cost.teacher_per_sample or has_small_images:
+    if cost.teacher_flops_per_sample or has_small_images:
         main_estimator = Estimator.of(MAIN_RECIPE, torch.device("cuda"))
         settings = resolve_settings(read_ds_config(MAIN_RECIPE.ds_config), world=1, device=main_estimator.device)
         assert settings.micro_batch and MAIN_RECIPE.epochs

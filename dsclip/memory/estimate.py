@@ -28,7 +28,7 @@ from dsclip.memory.zero import ZeroMemory, zero_memory
 from dsclip.models.custom.model import CustomModel
 from dsclip.models.loading.starting_model import starting_model
 from dsclip.models.model import Model
-from dsclip.models.towers.blocks import Stack
+from dsclip.models.towers.blocks import BlockStack
 from dsclip.models.towers.positions import Size
 from dsclip.objective.custom_loss import differentiate
 from dsclip.objective.infonce import infonce
@@ -57,18 +57,18 @@ class Estimate:
     """The phase of the step in which the peak falls."""
     parts: BytesByPart
     """The tensors alive at the peak."""
-    margin: int
+    margin_bytes: int
     """Bytes for what no trace shows: the allocator's waste, the CUDA context and attention's workspace."""
 
     @property
-    def tensors(self) -> int:
+    def tensor_bytes(self) -> int:
         """The bytes of all tensors at the peak."""
         return sum(self.parts.values())
 
     @property
-    def peak(self) -> int:
+    def peak_bytes(self) -> int:
         """The bytes to allow for: the tensors and the margin."""
-        return self.tensors + self.margin
+        return self.tensor_bytes + self.margin_bytes
 
 
 @dataclass(frozen=True)
@@ -153,11 +153,11 @@ class Estimator:
     def checkpointed_fraction(self, side: str, fraction: float) -> float:
         """Returns `fraction` rounded up to whole blocks.
 
-        Only dsclip's own transformer, `Stack`, can checkpoint some of its blocks. Other towers count as one block.
+        Only dsclip's own transformer, `BlockStack`, can checkpoint some of its blocks. Other towers count as one block.
         """
         tower = getattr(self.towers, side)
         stack = getattr(tower, "stack", None)
-        block_count = len(stack.blocks) if isinstance(stack, Stack) else 1
+        block_count = len(stack.blocks) if isinstance(stack, BlockStack) else 1
         return math.ceil(fraction * block_count - 1e-9) / block_count  # the 1e-9 absorbs rounding in an exact multiple
 
     def chunk_bytes(self, side: str, chunking: Chunking, settings: Settings, caption_count: int = 0) -> ChunkBytes:
@@ -198,7 +198,7 @@ class Estimator:
     def estimate(self, settings: Settings, chunking: Chunking) -> Estimate:
         """Returns the run's peak memory on the device, and its parts."""
         deepspeed_memory = self.zero_memory(settings)
-        resident = deepspeed_memory.resident | self._batch_and_queue_bytes(settings)
+        resident = deepspeed_memory.resident_bytes | self._batch_and_queue_bytes(settings)
         transient_by_phase = self._bytes_by_phase(settings, chunking, deepspeed_memory)
         phases = {name: resident | parts for name, parts in transient_by_phase.items()}
         phases["start-up"] = {"weights and their flattened copy": deepspeed_memory.start_up_bytes}

@@ -17,7 +17,7 @@ from dsclip.errors import require
 from dsclip.memory.cost import Cost, locked_tower_flops, precompute_flops
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.layouts import DECODES_PER_SECOND, Plan, assumed_workers
-from dsclip.memory.speed_model import FLOPS, overhead_seconds, ranking_seconds, seconds_per_operation
+from dsclip.memory.speed_model import FLOPS_PER_SECOND, overhead_seconds, ranking_seconds, seconds_per_operation
 from dsclip.memory.timing import LoaderTiming, StepTiming, TimingJob, time_loader, time_steps
 from dsclip.utils.console import notice, say
 from dsclip.utils.units import format_speed, pluralize
@@ -91,7 +91,7 @@ class Forecast:
             f"  to keep up, a rank needs {pluralize(self.cores_needed, 'core')}",
         ]
         if not self.is_measured:
-            tflops = FLOPS / 1e12
+            tflops = FLOPS_PER_SECOND / 1e12
             lines.append(f"  this assumes a GPU of {tflops:g} TFLOP/s and images of 256 px; --measure times yours")
         elif loader_speed < model_speed:
             lines.append("  `dsclip pack` shrinks large images once, which makes them faster to load")
@@ -112,7 +112,7 @@ def estimated_forecast(estimator: Estimator, plan: Plan, cost: Cost) -> Forecast
     settings, workers = plan.settings, assumed_workers(estimator.config)
     operation_seconds = seconds_per_operation(settings)
     decode_seconds = 1 / DECODES_PER_SECOND / max(1, workers)
-    matmul_seconds = settings.local_batch * cost.per_pair * operation_seconds
+    matmul_seconds = settings.local_batch * cost.flops_per_pair * operation_seconds
     precompute_seconds = 0.0
     if cost.start_up_flops_per_sample:  # the GPU and the loader work at once, so the slower sets the pace
         precompute_seconds = max(cost.start_up_flops_per_sample * operation_seconds, decode_seconds)

@@ -37,7 +37,7 @@ class HostPlan:
     """How often a step decodes an image, on average. It is above 1 if not all of them fit in the buffer."""
 
     @property
-    def total(self) -> int:
+    def total_bytes(self) -> int:
         return sum(self.parts.values())
 
     def describe_loading(self) -> str:
@@ -94,4 +94,4 @@ def plan_host(
     else:  # the image embeddings are precomputed
         buffer = BufferPlan.without_pixels(local_batch, workers)
         decodes_per_image = 0.0
-    return HostPlan({"pixels": buffer.images * image_bytes} | parts, buffer, decodes_per_image)
+    return HostPlan({"pixels": buffer.image_count * image_bytes} | parts, buffer, decodes_per_image)

@@ -14,7 +14,7 @@ from dsclip.engine.json.settings import Settings, resolve_settings
 from dsclip.errors import UserError
 from dsclip.memory.estimate import BytesByPart, Estimate, Estimator
 from dsclip.memory.host import HostPlan, plan_host
-from dsclip.memory.search import leanest_chunking, least_memory, ranked_chunkings
+from dsclip.memory.search import leanest_chunking, min_budget_bytes, ranked_chunkings
 from dsclip.memory.speed_model import ranking_seconds
 from dsclip.step.passes.chunks import Chunking
 from dsclip.utils.units import format_size
@@ -95,7 +95,7 @@ def ranked_plans(
     workers = assumed_workers(config)
 
     def make_plan(settings: Settings, chunking: Chunking) -> Plan:
-        ranks, engine_parts = settings.world // nodes, estimator.zero_memory(settings).host
+        ranks, engine_parts = settings.world // nodes, estimator.zero_memory(settings).host_bytes
         budget_bytes = host_limit_bytes / ranks if host_limit_bytes else math.inf
         host_plan = plan_host(config, workload, settings, engine_parts, chunking.image_chunk, workers, budget_bytes)
         return Plan(settings, chunking, estimator.estimate(settings, chunking), host_plan, ranks)
@@ -122,9 +122,9 @@ def ranked_plans(
             f"What fits the GPU needs {format_size(least_host_bytes)} of host memory, above --host_memory.\n"
             "That much would do, as might more nodes or fewer --data.workers."
         )
-    leanest_settings = min(candidate_settings, key=lambda settings: least_memory(estimator, settings))
+    leanest_settings = min(candidate_settings, key=lambda settings: min_budget_bytes(estimator, settings))
     leanest_plan = make_plan(leanest_settings, leanest_chunking(estimator, leanest_settings))
-    device_bytes, host_bytes = leanest_plan.device_memory.peak, leanest_plan.host_bytes
+    device_bytes, host_bytes = leanest_plan.device_memory.peak_bytes, leanest_plan.host_bytes
     raise UserError(
         f"Nothing fits in {format_size(device_limit_bytes)}. A GPU of {format_size(device_bytes)} would do, "
         f"with {leanest_settings.describe()} and {format_size(host_bytes)} on the host.\n"

@@ -50,7 +50,7 @@ def _rehearse_gradient(step: Step, batch: Batch) -> PendingUpdate:
     with step.phase("embed"):
         late_step_number = sys.maxsize  # so that the relevance filter, which is off in the first steps, runs too
         work = step.cutter.cut(batch, late_step_number, step.chunking)
-    max_chunks = max(tower_pass.graphs_to_keep for tower_pass in work.trained.values()) + 2
+    max_chunks = max(tower_pass.graphs_to_keep for tower_pass in work.trained_passes.values()) + 2
     for tower_pass in work.passes.values():
         tower_pass.encode, tower_pass.max_chunks = _with_zero_output(tower_pass.encode), max_chunks
     return step.workload.mode.gradient(step.context, work)

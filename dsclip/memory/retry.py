@@ -24,7 +24,7 @@ from dsclip.step.passes.staging import finish_gathering
 from dsclip.step.step import Step
 from dsclip.storage import run_folder
 from dsclip.utils.console import notice, say
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.units import format_size
 
 Result = TypeVar("Result")
@@ -64,7 +64,7 @@ class OutOfMemoryRetry:
         settings = step.engine.settings
         # A change to any of these makes the recorded chunks obsolete.
         flags = [config.memory, dataclasses.asdict(config.step)]
-        settings_key = stored_key(settings.user_json, settings.world, model.architecture, flags, step.comm.device.type)
+        settings_key = stable_hash(settings.user_json, settings.world, model.architecture, flags, step.comm.device.type)
         self._chunking_file = ChunkingFile(folder.path / run_folder.CHUNKING, settings_key, step.comm)
         if self._chunking_file.chunking:
             step.set_chunking(self._chunking_file.chunking)

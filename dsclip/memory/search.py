@@ -80,7 +80,7 @@ def _grow_to_budget(estimator: Estimator, settings: Settings, chunking: Chunking
     local_batch, context_length = settings.local_batch, estimator.model.context_length
 
     def fits(candidate: Chunking) -> bool:
-        return estimator.estimate(settings, candidate).peak <= budget_bytes
+        return estimator.estimate(settings, candidate).peak_bytes <= budget_bytes
 
     def maximise_field(base: Chunking, field_name: str, limit: int, unit: int = 1) -> Chunking | None:
         """Returns `base` with `field_name` set to the largest multiple of `unit` that fits, up to `limit` times `unit`.
@@ -136,9 +136,9 @@ def ranked_chunkings(estimator: Estimator, settings: Settings, budget_bytes: int
 def leanest_chunking(estimator: Estimator, settings: Settings) -> Chunking:
     """Returns the chunking with the lowest peak memory that these settings allow."""
     candidates = _base_chunkings(estimator, settings)
-    return min(candidates, key=lambda chunking: estimator.estimate(settings, chunking).peak)
+    return min(candidates, key=lambda chunking: estimator.estimate(settings, chunking).peak_bytes)
 
 
-def least_memory(estimator: Estimator, settings: Settings) -> int:
+def min_budget_bytes(estimator: Estimator, settings: Settings) -> int:
     """Returns the smallest budget, in bytes, that these settings fit in."""
-    return estimator.estimate(settings, leanest_chunking(estimator, settings)).peak
+    return estimator.estimate(settings, leanest_chunking(estimator, settings)).peak_bytes

@@ -11,7 +11,7 @@ from dsclip.memory.estimate import Estimator
 from dsclip.step.modes import BACKWARD_COST
 from dsclip.step.passes.chunks import Chunking
 
-FLOPS = 60e12
+FLOPS_PER_SECOND = 60e12
 """Floating-point operations a second."""
 FP32_SLOWDOWN = 3
 CHUNK_SECONDS = 0.008
@@ -51,7 +51,7 @@ def _seconds_per_parameter(settings: Settings) -> float:
 
 def seconds_per_operation(settings: Settings) -> float:
     """Returns the time of one floating-point operation in the settings' precision."""
-    return (FP32_SLOWDOWN if settings.precision == "fp32" else 1) / FLOPS
+    return (FP32_SLOWDOWN if settings.precision == "fp32" else 1) / FLOPS_PER_SECOND
 
 
 def chunk_counts(estimator: Estimator, settings: Settings, chunking: Chunking) -> dict[str, int]:
@@ -87,5 +87,5 @@ def ranking_seconds(estimator: Estimator, settings: Settings, chunking: Chunking
         forward_passes = 1 + BACKWARD_COST + replayed_fraction + recomputed_fraction
         flops_per_row = estimator.footprint(side, settings).flops_per_row
         forward_flops = length_fraction[side] * settings.local_batch * flops_per_row
-        seconds += forward_passes * forward_flops / FLOPS
+        seconds += forward_passes * forward_flops / FLOPS_PER_SECOND
     return seconds * (OFFLOAD_PENALTY if settings.offload_optimizer else 1)

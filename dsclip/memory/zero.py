@@ -37,12 +37,12 @@ class GradientMemory:
 class ZeroMemory:
     """The bytes of weights, gradients and optimizer state that DeepSpeed holds on one rank."""
 
-    resident: dict[str, int]
+    resident_bytes: dict[str, int]
     """On the device all the time, by name."""
     gradients: GradientMemory
     start_up_bytes: int
     """On the device while DeepSpeed flattens the weights."""
-    host: dict[str, int]
+    host_bytes: dict[str, int]
     """On the host all the time, by name."""
 
 
@@ -235,8 +235,8 @@ def zero_memory(workload: Workload, settings: Settings, states_per_weight: int) 
         on_host["gradients"] = fp32_bytes + _pinned_bytes(counts, settings, formulas.bytes_per_weight)
 
     return ZeroMemory(
-        resident=on_device | gradients.resident_bytes,
+        resident_bytes=on_device | gradients.resident_bytes,
         gradients=gradients,
         start_up_bytes=formulas.start_up_bytes(),
-        host=on_host,
+        host_bytes=on_host,
     )

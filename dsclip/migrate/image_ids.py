@@ -80,7 +80,7 @@ def protected_sources_of_old_run(
 
     Such a run did not skip the copies of its evaluation images, but listed each one that it met in training.
     `trained_on` holds the digests of those. The result is empty unless the run's recorded `pinned_settings` show that
-    it looked for copies of this same evaluation data. It is the value for `TrainingHistory.protected`.
+    it looked for copies of this same evaluation data. It is the value for `TrainingHistory.protected_fingerprints`.
     """
     scored = datasets.scored_dataset()
     if not scored or pinned_settings.get("watched") != scored.fingerprint():

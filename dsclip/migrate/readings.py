@@ -16,7 +16,7 @@ _OLD_RANGES = ("0..255", "0..65535", "0..1")
 def reading_differences(source: SourceSpec) -> list[str]:
     """Returns a sentence for each way in which dsclip 0.2 ("it" in the sentences) read this source differently."""
     differences = []
-    if source.listed_captions > 1:
+    if source.max_listed_captions > 1:
         differences.append(
             f"In {source.location}, it took one caption of several. To keep to that, end it in ::caption=txt"
         )

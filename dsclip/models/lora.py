@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from dsclip.config import LoraConfig, ModelConfig
 from dsclip.errors import require
 from dsclip.models.model import Model, Weights
-from dsclip.models.towers.blocks import Stack
+from dsclip.models.towers.blocks import BlockStack
 
 _NAME_IN_BLOCK = re.compile(r"(^|\.)(resblocks|blocks?|layers?)\.\d+\.")
 """Matches the name of a module inside a numbered transformer block."""
@@ -52,7 +52,12 @@ def add_adapters(model: Model, flags: ModelConfig, config: LoraConfig) -> None:
     require(model.origin != "scratch", "--lora.rank needs pretrained weights, which it leaves as they are.")
     is_as_published = not (flags.image_size or flags.context_length or flags.pretrained or flags.fit)
     base = model.published_as if is_as_published else None  # with None, a PEFT export brings a copy of the model
-    model.lora = {"rank": config.rank, "alpha": config.alpha or config.rank, "dropout": config.dropout, "base": base}
+    model.lora_settings = {
+        "rank": config.rank,
+        "alpha": config.alpha or config.rank,
+        "dropout": config.dropout,
+        "base": base,
+    }
     towers = model.towers()
     for side in ("image", "text"):
         is_pretrained = model.origin == "pretrained" or model.keeps_clip_image_tower or getattr(flags, f"{side}_tower")
@@ -61,7 +66,7 @@ def add_adapters(model: Model, flags: ModelConfig, config: LoraConfig) -> None:
         if not (is_pretrained and to_freeze):
             continue
         tower = getattr(towers, side)
-        has_dsclip_blocks = isinstance(getattr(tower, "stack", None), Stack)
+        has_dsclip_blocks = isinstance(getattr(tower, "stack", None), BlockStack)
         adapted_count = _adapt_tower(model, side, has_dsclip_blocks)
         require(
             adapted_count,
@@ -84,12 +89,12 @@ def _adapt_tower(model: Model, side: str, has_dsclip_blocks: bool) -> int:
             # Otherwise timm's EVA and BEiT use the qkv weight directly, and never call its module or its hook.
             module.qkv_bias_separate = True
         if isinstance(module, nn.Linear) and module.weight.requires_grad:
-            module.lora = Adapter(module.weight, parts=3 if name.endswith(".qkv") else 1, settings=model.lora)
+            module.lora = Adapter(module.weight, parts=3 if name.endswith(".qkv") else 1, settings=model.lora_settings)
             module.register_forward_hook(_add_adapter_output)
             adapted_count += 1
         elif has_dsclip_blocks and hasattr(module, "in_proj_weight") and module.in_proj_weight.requires_grad:
             # open_clip's attention has no module to hook for its fused weight, so only dsclip's `Block` applies this.
-            module.in_proj_lora = Adapter(module.in_proj_weight, parts=3, settings=model.lora)
+            module.in_proj_lora = Adapter(module.in_proj_weight, parts=3, settings=model.lora_settings)
     return adapted_count
 
 

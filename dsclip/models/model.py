@@ -60,7 +60,7 @@ class Model:
     """The loss that the weights were trained with, or are being trained with."""
     max_log_scale: float = MAX_LOG_SCALE
     """The upper limit of `logit_scale`."""
-    lora: dict[str, Any] = field(default_factory=dict)
+    lora_settings: dict[str, Any] = field(default_factory=dict)
     """LoRA's settings, or an empty dict without LoRA.
 
     They are the adapters' "rank", "alpha" and "dropout", and the "base" model that the adapters belong on. That is
@@ -84,7 +84,7 @@ class Model:
     @property
     def is_mostly_frozen(self) -> bool:
         """Whether so few weights train that checkpoints leave out the frozen ones."""
-        return bool(self.lora)
+        return bool(self.lora_settings)
 
     @property
     def library(self) -> str:
@@ -158,7 +158,7 @@ class Model:
         """Returns the buffers by name: masks, constant tables and BatchNorm's statistics."""
         return dict(self.clip.named_buffers())
 
-    def layers(self, side: str) -> dict[str, list[str]]:
+    def names_by_layer(self, side: str) -> dict[str, list[str]]:
         """Returns the names of a tower's parameters by layer, in order from the input to the projection."""
         if side == "image":
             groups = self.clip.visual.layer_groups()
@@ -206,7 +206,7 @@ class Model:
         vectors = {name for name, parameter in self.parameters().items() if parameter.ndim < 2}
         return vectors | set(self.clip.no_weight_decay())
 
-    def matrices(self) -> dict[str, tuple[int, int, int]]:
+    def matrix_shapes(self) -> dict[str, tuple[int, int, int]]:
         """Returns the shape of each trainable weight matrix, as (matrices in the parameter, rows, columns).
 
         Embedding tables do not count, since they multiply no activations. A convolution's kernel is flattened, and

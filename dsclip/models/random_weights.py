@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _RANDOM_FILLS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default)
 
 
-class WithoutRandomWeights(TorchDispatchMode):
+class CheapInitialisation(TorchDispatchMode):
     """Within this context, random initialisation draws one number and fills the whole tensor with it.
 
     That saves ViT-B/32 a second. A constant would not do, since `trunc_normal_` draws until its values are in range.

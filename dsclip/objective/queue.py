@@ -41,12 +41,12 @@ class Queue:
             self.columns[name] = torch.zeros(local_slot_count, dtype=torch.long, device=device)
 
     @property
-    def filled(self) -> int:
+    def entry_count(self) -> int:
         """How many slots hold an entry, over all ranks."""
         return min(self.pushed_count, self.size)
 
     def _local_entry_count(self) -> int:
-        return len(range(self._comm.rank, self.filled, self._comm.world))
+        return len(range(self._comm.rank, self.entry_count, self._comm.world))
 
     def _local_slots(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a mask of the `slots` that this rank holds, and their indices in this rank's columns."""
@@ -71,16 +71,16 @@ class Queue:
         """Returns the keys that this rank holds, or its part of a random sample of the whole queue."""
         embeddings = {side: self.columns[side] for side in self.sides}
         local_keys = Keys(embeddings, image_ids=self.columns["sample"], caption_ids=self.columns["caption"])
-        if sample_size is None or sample_size >= self.filled:
+        if sample_size is None or sample_size >= self.entry_count:
             return local_keys[: self._local_entry_count()]
-        slots = torch.randperm(self.filled, generator=torch.Generator().manual_seed(seed))[:sample_size]
+        slots = torch.randperm(self.entry_count, generator=torch.Generator().manual_seed(seed))[:sample_size]
         _, local_indices = self._local_slots(slots)
         return local_keys[local_indices.to(self._comm.device)]
 
     def mean_age(self, step: int) -> float:
         """Returns the mean age of the entries, in steps. Every rank must call it."""
         age_sum = (step - self.columns["step"][: self._local_entry_count()]).sum()
-        return int(self._comm.sum_(age_sum)) / max(1, self.filled)
+        return int(self._comm.sum_(age_sum)) / max(1, self.entry_count)
 
     def drift(self, images: Tensor, texts: Tensor) -> float:
         """Returns how much more similar these images are to their batch's other captions than to the queued ones.
@@ -91,11 +91,11 @@ class Queue:
         image_sum, text_sum, queue_sum = self._comm.sum_(torch.stack(sums))
         pair_count = len(images) * self._comm.world
         positives_sum = self._comm.sum_((images * texts).sum())
-        if not self.filled:
+        if not self.entry_count:
             return 0.0
         # Each of these two is a sum over the images, of an image's mean cosine with those captions.
         batch_similarity = (image_sum @ text_sum - positives_sum) / max(1, pair_count - 1)
-        queue_similarity = image_sum @ queue_sum / self.filled
+        queue_similarity = image_sum @ queue_sum / self.entry_count
         return float(batch_similarity - queue_similarity) / pair_count
 
     def load(self, pushed_count: int, world: int, columns_by_rank: Iterable[dict[str, Tensor]]) -> None:

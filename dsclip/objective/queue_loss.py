@@ -64,7 +64,7 @@ class QueueLoss:
                 loss=(weights * losses).sum(),
                 gradients={side: gradient},
                 log_scale_gradient=(gradient * queries).sum(),
-                masked=masked_count,
+                masked_count=masked_count,
             )
 
     def _sweep(self, queries: Tensor, ids: Tensor, side: str) -> tuple[Tensor, Tensor, Tensor]:

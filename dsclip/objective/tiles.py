@@ -73,7 +73,7 @@ class LossAndGradients:
     gradients: TensorsBySide
     log_scale_gradient: Tensor
     bias_gradient: Tensor | float = 0.0
-    masked: Tensor | float = 0.0
+    masked_count: Tensor | float = 0.0
     """How many logits the queue's loss has masked as false negatives."""
 
     def __add__(self, other: "LossAndGradients") -> "LossAndGradients":
@@ -85,7 +85,7 @@ class LossAndGradients:
             gradients,
             self.log_scale_gradient + other.log_scale_gradient,
             self.bias_gradient + other.bias_gradient,
-            self.masked + other.masked,
+            self.masked_count + other.masked_count,
         )
 
     def summed_over(self, comm: Comm) -> "LossAndGradients":

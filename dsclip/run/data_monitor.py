@@ -41,7 +41,7 @@ class DataMonitor:
     def warn_if_cache_is_too_small(self) -> None:
         """Warns if the cache cannot hold the remote shards that are read together."""
         dataset = self._dataset
-        if (needed_bytes := prefetch.bytes_needed(dataset)) > dataset.cache_bytes:
+        if (needed_bytes := prefetch.cache_bytes_needed(dataset)) > dataset.cache_bytes:
             notice(
                 f"Two windows of shards take about {format_size(needed_bytes)}, which the cache cannot keep, so "
                 "training will wait for shards. Raise --data.cache_size, or lower --data.window."

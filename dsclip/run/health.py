@@ -104,7 +104,7 @@ class HealthMonitor:
             self._roll_back_and_fail(self._diagnosis(), self._remedy())
         self._warn_of_divergence()
         self._warn_of_skipped_updates(row)
-        self._notice_stale_queue(row)
+        self._warn_of_stale_queue(row)
         self._warn_of_slow_loader(row)
         self._last_row = row
 
@@ -237,7 +237,7 @@ class HealthMonitor:
             message = f"{symptom}, because their gradient overflowed fp16. Use bf16 if the GPU has it."
         self._warn_once("skips", message)
 
-    def _notice_stale_queue(self, row: dict[str, Any]) -> None:
+    def _warn_of_stale_queue(self, row: dict[str, Any]) -> None:
         """Warns if the queue's keys drift while the model stays at chance.
 
         Drift is how much less similar the images are to queued captions than to their batch's other captions.

@@ -15,7 +15,7 @@ import torch
 
 from dsclip.config import ModelConfig
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.sample import BadSample
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.source_sentences import SourceSentences
@@ -95,7 +95,7 @@ def _require_usable_sentences(sentences: SourceSentences, original_model: Model)
 
     That happens when the columns of the source and the translation are swapped.
     """
-    message = why_nothing_is_learnt(Dataset([sentences]), original_model.tokenizer, needs_negatives=False)
+    message = describe_unlearnable_data(Dataset([sentences]), original_model.tokenizer, needs_negatives=False)
     diagnosis, _, _general_advice = message.partition("\n")
     advice = f"--data.source_text must name sentences in the language of {original_model.name}."
     require(not message, f"{diagnosis}\n{advice}")

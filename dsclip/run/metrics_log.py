@@ -11,7 +11,7 @@ from dsclip.dist.comm import Comm
 from dsclip.engine.json.settings import Settings
 from dsclip.engine.monitor import Monitors, enabled_monitors
 from dsclip.errors import first_line
-from dsclip.storage.run_folder import METRICS, NOTICES, WANDB, RunFolder, as_written, read_json
+from dsclip.storage.run_folder import METRICS, NOTICES, WANDB, RunFolder, read_json, with_json_safe_numbers
 from dsclip.utils.console import notice, unrecorded_notices
 
 MetricsCallback = Callable[[dict[str, Any]], None]
@@ -61,7 +61,7 @@ class MetricsLog:
         row = {"step": step_number, "samples": samples_seen} | metrics
         self.folder.append(METRICS, [row])
         if self._on_metrics:
-            self._on_metrics(as_written(row))
+            self._on_metrics(with_json_safe_numbers(row))
         if monitors := self._monitors:
             # "scored_on" is a fingerprint of the evaluation data, and no measurement.
             scalars = {f"{section}/{name}": float(value) for name, value in metrics.items() if name != "scored_on"}

@@ -60,7 +60,7 @@ class OverlapRecord:
 def with_overlap_settings(pinned_settings: dict[str, Any], datasets: TrainEvalData) -> dict[str, Any]:
     """Returns the pinned settings, updated with what this data holds out of training and scores on."""
     protected_sources = datasets.scored_images.fingerprints() if datasets.scored_images else []
-    new_settings = pinned_settings | {HELD_OUT: datasets.held_out, PROTECTED: protected_sources}
+    new_settings = pinned_settings | {HELD_OUT: datasets.held_out_digests, PROTECTED: protected_sources}
     if datasets.scored_images:
         new_settings.setdefault(FIRST_CHECKSUM, datasets.scored_images.checksum)
     return new_settings

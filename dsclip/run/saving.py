@@ -4,7 +4,6 @@ A checkpoint counts as healthy once the step after it has been healthy. health.j
 is kept whatever --save.keep says, because a diverged run goes back to it.
 """
 
-import dataclasses
 import time
 from functools import partial
 
@@ -74,7 +73,7 @@ class Saver:
             state = self._snapshot.state_dict()
             manifest = state.values | self._start_checksum_entry
             manifest["samples"] = step_number * self._spec.settings.batch
-            manifest["identity"] = dataclasses.asdict(self._spec.identity)
+            manifest["identity"] = self._spec.identity.as_record()
             folder_format = custom_folder if isinstance(self._spec.model, CustomModel) else open_clip_folder
             write_model_files = partial(folder_format.write_description, model=self._spec.model)
             self._checkpoints.save(step_number, state.tensors, manifest, write_model_files)

@@ -17,7 +17,7 @@ from dsclip.data.find.train_eval import (
 )
 from dsclip.data.load.bad_samples import require_scorable
 from dsclip.data.load.caption_sample import sample_captions
-from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.read.python_data import PythonData
 from dsclip.data.short_captions import split_sentences
 from dsclip.dist.comm import Comm
@@ -194,7 +194,7 @@ def _require_learnable(config: TrainConfig, settings: Settings, model: Model, tr
         f"The model cannot learn: no pair has a negative in a {'batch' if config.step.cache else 'micro batch'} of 1.\n"
         "Make that larger, or add a --queue.size.",
     )
-    cause = why_nothing_is_learnt(training, model.tokenizer, needs_negatives)
+    cause = describe_unlearnable_data(training, model.tokenizer, needs_negatives)
     require(not cause, cause)
 
 

@@ -34,7 +34,7 @@ class StoreOpener:
         # Several nodes are known to share only the run's folder.
         default_folder = (Cache(data).folder if is_single_node else out) / "embeddings"
         stores_folder = Path(data.embeddings_dir or default_folder).expanduser()
-        self._store_cache = StoreCache(stores_folder, limit_bytes=Cache(data).limit)
+        self._store_cache = StoreCache(stores_folder, limit_bytes=Cache(data).limit_bytes)
         compute_dtype = spec.settings.autocast_dtype or spec.settings.weights_dtype
         self._autocast_dtype = None if compute_dtype == torch.float32 else compute_dtype
 

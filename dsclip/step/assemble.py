@@ -84,7 +84,7 @@ def _depth_from_top(model: Model) -> dict[str, int]:
     """Returns, for each parameter, how many layers of its tower lie above it. That is 0 for the projection."""
     depths: dict[str, int] = {}
     for side in SIDES:
-        for depth, names in enumerate(reversed(model.layers(side).values())):
+        for depth, names in enumerate(reversed(model.names_by_layer(side).values())):
             depths |= dict.fromkeys(names, depth)
     return depths
 
@@ -93,7 +93,7 @@ def parameter_groups(config: TrainConfig, model: Model, towers: Towers, rule: Up
     """Returns the trained parameters, grouped by tower, learning rate, weight decay and whether Muon updates them."""
     tower_parameters, no_decay_names = set(towers.parameters()), model.no_weight_decay_names()
     depths = _depth_from_top(model) if config.optim.layer_decay < 1 else {}
-    muon_matrices = model.matrices() if rule.optimizer_class is Muon else {}
+    muon_matrices = model.matrix_shapes() if rule.optimizer_class is Muon else {}
     parameters_by_key: defaultdict[tuple[str, float, bool, bool], dict[str, nn.Parameter]] = defaultdict(dict)
     for name, parameter in model.trained_parameters().items():
         if parameter in tower_parameters:
@@ -197,7 +197,7 @@ def assemble(
     # With dropout, equal captions get different embeddings, so they cannot be encoded just once.
     merges_captions = config.step.shortcuts and not model.towers().has_dropout("text", model.tokenizer(["a"]))
     towers = _prepared_towers(config, model, workload, settings, chunking)
-    packs_captions = config.step.shortcuts and towers.text.takes_ragged
+    packs_captions = config.step.shortcuts and towers.text.can_pack
     if config.queue.size and not config.queue.momentum:
         notice(
             "With --queue.momentum 0 the queue holds the towers' own stale embeddings, which is known to "

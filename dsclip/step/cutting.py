@@ -78,7 +78,7 @@ class Cutter:
         return TowerPass(lambda rows: rows, ReadyChunks(embeddings, chunking.image_chunk))
 
     def _image_pass(self, batch: Batch, chunking: Chunking) -> TowerPass:
-        chunk_size = self.workload.images_per_chunk(batch.pixels.size, chunking)
+        chunk_size = self.workload.images_per_chunk(batch.pixels.image_size, chunking)
         return TowerPass(partial(self.engine.encode, "image"), PixelChunks(batch.pixels, chunk_size, self.comm.device))
 
     def _caption_pass(self, batch: Batch, chunking: Chunking) -> TowerPass:
@@ -90,7 +90,7 @@ class Cutter:
     def _text_pass(self, tokens: Tensor, chunking: Chunking) -> TowerPass:
         """Returns a pass of the text tower over these tokens."""
         chunks = self.workload.mode.text_chunks(tokens, self.towers.text.lengths(tokens), chunking, self.comm)
-        return TowerPass(partial(self.engine.encode, "text"), replace(chunks, packs=self.packs_captions))
+        return TowerPass(partial(self.engine.encode, "text"), replace(chunks, can_pack=self.packs_captions))
 
 
 def _distinct_captions(batch: Batch, comm: Comm) -> tuple[Tensor, Tensor | None]:
@@ -115,12 +115,12 @@ def _padded_negatives(batch: Batch, comm: Comm) -> Negatives | None:
     The padding repeats the first pair's caption. That is harmless, since a caption of the batch never counts as a hard
     negative.
     """
-    no_negatives = Negatives(batch.tokens[:0], batch.caption_ids[:0], owners=batch.caption_ids[:0])
+    no_negatives = Negatives(batch.tokens[:0], batch.caption_ids[:0], pair_rows=batch.caption_ids[:0])
     local_negatives = batch.negatives or no_negatives
     max_count = int(comm.max_numbers([len(local_negatives.tokens)])[0])
     # Each padding row refers to row 0 of the batch.
     padding_rows = torch.zeros(max_count - len(local_negatives.tokens), dtype=torch.long)
     tokens = torch.cat([local_negatives.tokens, batch.tokens[padding_rows]])
     caption_ids = torch.cat([local_negatives.caption_ids, batch.caption_ids[padding_rows]])
-    owners = torch.cat([local_negatives.owners, padding_rows])
+    owners = torch.cat([local_negatives.pair_rows, padding_rows])
     return Negatives(tokens, caption_ids, owners) if max_count else None

@@ -58,13 +58,13 @@ class GradientCache(Mode):
             context.prepare(work)
             embeddings = dict(work.frozen_embeddings)
             # Images come last, so that their graphs, which are the larger, are alive for the least time.
-            for side, tower_pass in reversed(work.trained.items()):
+            for side, tower_pass in reversed(work.trained_passes.items()):
                 embeddings[side] = tower_pass.embed(tower_pass.graphs_to_keep)
         with context.phase("contrast"):
             relevant = context.relevance_mask(work, LossInputs(embeddings, context.comm))
             result = sum_losses(context.loss_parts(LossInputs(embeddings, context.comm, relevant)))
         with context.phase("replay"):
-            context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in work.trained.items()])
+            context.replay([(tower_pass, result.gradients[side]) for side, tower_pass in work.trained_passes.items()])
         return PendingUpdate(work.step_number, result, embeddings, relevant)
 
 
@@ -78,7 +78,7 @@ class OnePass(Mode):
     replayed_sides = ("text",)
 
     def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
-        text_passes = dict(work.trained)
+        text_passes = dict(work.trained_passes)
         image_pass = text_passes.pop("image")
         with context.phase("embed"):
             context.prepare(work)
@@ -91,7 +91,7 @@ class OnePass(Mode):
         with context.phase("replay"), context.sync_after_backward():
             loss_parts = []
             for chunk_index, chunk_embeddings in image_pass.run():
-                rows = image_pass.chunks.rows[chunk_index]
+                rows = image_pass.chunks.rows_by_chunk[chunk_index]
                 embeddings["image"][rows] = chunk_embeddings.detach()
                 pairs = LossInputs({"image": chunk_embeddings}, context.comm, rows=rows)
                 loss_parts.append(context.score_and_backward(pairs))
@@ -120,10 +120,10 @@ class AgainstKeys(Mode):
             relevant = context.relevance_mask(work, LossInputs(work.keys, context.comm))
             loss_parts = list(context.loss_parts(LossInputs(embeddings, context.comm, relevant)))
         with context.phase("replay"):
-            for side, tower_pass in work.trained.items():
+            for side, tower_pass in work.trained_passes.items():
                 embeddings[side] = torch.empty_like(work.keys[side])
                 for chunk_index, queries in tower_pass.run():
-                    rows = tower_pass.chunks.rows[chunk_index]
+                    rows = tower_pass.chunks.rows_by_chunk[chunk_index]
                     embeddings[side][rows] = queries.detach()
                     pairs = LossInputs({side: queries}, context.comm, relevant=relevant, rows=rows)
                     loss_parts.append(context.score_and_backward(pairs))
@@ -140,20 +140,20 @@ class PlainAccumulation(Mode):
     contrasts_within_chunks = True
 
     def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
-        micro_batch_rows = work.passes["image"].chunks.rows
+        micro_batch_rows = work.passes["image"].chunks.rows_by_chunk
         single_rank = context.comm.single_rank()  # No other rank's pairs serve as negatives.
         weight = 1 / (len(micro_batch_rows) * context.comm.world)
         loss_parts, masks = [], []
-        embedded_chunks: dict[str, list[Tensor]] = {side: [] for side in work.trained}
+        embedded_chunks: dict[str, list[Tensor]] = {side: [] for side in work.trained_passes}
         with context.phase("embed"):
             context.prepare(work)
         with context.phase("replay"):
             # The towers run in lockstep, and each yields the index and the embeddings of the same micro batch.
-            for tower_outputs in zip(*(tower_pass.run() for tower_pass in work.trained.values()), strict=True):
+            for tower_outputs in zip(*(tower_pass.run() for tower_pass in work.trained_passes.values()), strict=True):
                 chunk_index, _ = tower_outputs[0]
                 rows = micro_batch_rows[chunk_index]
                 micro_batch = {side: embeddings[rows] for side, embeddings in work.frozen_embeddings.items()}
-                for side, (_, embeddings) in zip(work.trained, tower_outputs, strict=True):
+                for side, (_, embeddings) in zip(work.trained_passes, tower_outputs, strict=True):
                     micro_batch[side] = embeddings
                     embedded_chunks[side].append(embeddings.detach())
                 relevant = context.relevance_mask(work, LossInputs(micro_batch, single_rank, rows=rows))
@@ -184,13 +184,13 @@ class Regression(Mode):
     def gradient(self, context: StepContext, work: StepWork) -> PendingUpdate:
         with context.phase("embed"):
             context.prepare(work)
-        text_pass = work.trained["text"]
+        text_pass = work.trained_passes["text"]
         targets = work.frozen_embeddings["image"]  # The targets take the place of the images.
         texts, loss_parts = torch.zeros_like(targets), []
         global_batch = len(targets) * context.comm.world
         with context.phase("replay"), context.sync_after_backward():
             for chunk_index, chunk_embeddings in text_pass.run():
-                rows = text_pass.chunks.rows[chunk_index]
+                rows = text_pass.chunks.rows_by_chunk[chunk_index]
                 texts[rows] = chunk_embeddings.detach()
                 embeddings = {"image": targets[rows], "text": chunk_embeddings}
                 pairs = LossInputs(embeddings, context.comm, rows=rows, weight=len(chunk_embeddings) / global_batch)

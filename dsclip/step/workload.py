@@ -38,7 +38,7 @@ class ParameterCounts:
             total=sum(tensor.numel() for tensor in model.parameters().values()),
             trained_by_side={side: sum(side_sizes) for side, side_sizes in sizes.items()},
             largest=max(sizes["image"] + sizes["text"], default=0),
-            matrices=tuple(model.matrices().values()) if uses_muon else (),
+            matrices=tuple(model.matrix_shapes().values()) if uses_muon else (),
         )
 
     @property
@@ -173,7 +173,7 @@ class Workload:
 
     def metrics(self, batch: Batch, comm: Comm) -> dict[str, int]:
         """Returns the step's image size and its number of hard negatives, where these vary. Every rank must call it."""
-        metrics = {"image_size": batch.pixels.size[0]} if len(self.image_sizes) > 1 else {}
+        metrics = {"image_size": batch.pixels.image_size[0]} if len(self.image_sizes) > 1 else {}
         if self.hard_negatives_per_pair:
             (metrics["hard_negatives"],) = comm.sum_counts([batch.caption_count - len(batch.tokens)])
         return metrics
@@ -243,11 +243,11 @@ def _small_image_sizes(config: SmallImagesConfig, model: Model, mode: Mode) -> l
     if not config.size:
         return []
     grid = model.towers().image.patch_grid
-    if not grid or grid.grid[0] != grid.grid[1] or grid.patch[0] != grid.patch[1]:
+    if not grid or grid.full_grid[0] != grid.full_grid[1] or grid.patch_size[0] != grid.patch_size[1]:
         raise UserError("--small_images.size needs a plain ViT for square images. This image tower is none.")
     is_locked = not model.trained_parameters("image") or model.trains_only_its_head("image")
     require(not is_locked, "A locked image tower cannot learn small images. Unlock it.")
-    allowed_sizes = [patches * grid.patch[0] for patches in range(1, grid.grid[0])]
+    allowed_sizes = [patches * grid.patch_size[0] for patches in range(1, grid.full_grid[0])]
     require(
         config.size in allowed_sizes,
         f"--small_images.size must be a whole number of patches, below the model's own size: one of {allowed_sizes}.",

@@ -15,7 +15,7 @@ from dsclip.errors import as_user_error
 from dsclip.storage import index_folder
 from dsclip.storage.embedding_store import FLOAT32, UNREADABLE, write_rows
 from dsclip.storage.index_folder import IMAGE_IDS, SAMPLES
-from dsclip.utils.files import atomic_write, remove, remove_drafts
+from dsclip.utils.files import atomic_write, remove, remove_unfinished_writes
 
 NO_IMAGE = 0
 """Stands in for the image id of a sample that could not be read."""
@@ -95,7 +95,7 @@ class IndexWriter:
         """Removes the listing and the half-written files that a killed process left."""
         remove(self._work_folder / "listing")
         for folder in (self._folder, self._work_folder):
-            remove_drafts(folder)
+            remove_unfinished_writes(folder)
         (self._work_folder / "listing").mkdir(parents=True)
 
     def known(self) -> KnownEmbeddings:

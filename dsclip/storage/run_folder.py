@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsclip.errors import UserError, require
-from dsclip.utils.files import atomic_write, explain_error, flush_to_disk, remove_drafts, try_lock
+from dsclip.utils.files import atomic_write, explain_error, flush_to_disk, remove_unfinished_writes, try_lock
 
 if TYPE_CHECKING:  # reading records needs no torch
     from dsclip.dist.comm import Comm
@@ -81,7 +81,7 @@ def _truncate_after_step(path: Path, step: int) -> list[dict[str, Any]]:
     return evaluations
 
 
-def as_written(row: dict[str, Any]) -> dict[str, Any]:
+def with_json_safe_numbers(row: dict[str, Any]) -> dict[str, Any]:
     """Returns the row with None in place of each number that is not finite, since JSON has no NaN."""
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
@@ -144,7 +144,7 @@ class RunFolder:
             has_lock = try_lock(self._lock_descriptor, self.path, fcntl.lockf)
             require(has_lock, f"Another live run is using {self.path}. Stop it, or use another folder.")
             for folder in (self.path, self.path / "checkpoints"):
-                remove_drafts(folder)  # the temporary files of a killed process
+                remove_unfinished_writes(folder)  # the temporary files of a killed process
             (self.path / f".{marker_name}").touch()
         marker_name = self._comm.exchange("claim", marker_name)[0]
         deadline = time.monotonic() + SHARED_WITHIN_SECONDS
@@ -201,7 +201,7 @@ class RunFolder:
         """Adds rows to one of the run's JSONL files."""
         if self._is_writer and rows:
             with (self.path / name).open("a") as file:
-                file.writelines(json.dumps(as_written(row)) + "\n" for row in rows)
+                file.writelines(json.dumps(with_json_safe_numbers(row)) + "\n" for row in rows)
 
     def flush(self) -> None:
         """Flushes the logs to disk, so that no checkpoint can survive a crash without the rows of its steps."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from dsclip.errors import UserError
 from dsclip.storage import run_folder
 from dsclip.utils.files import remove
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 
 RUNS_FOLDER = ".runs"
 """A folder in each store, with a file for each run that has used it. The file holds the run's path.
@@ -33,7 +33,7 @@ class StoreCache:
         if not os.access(store_folder, os.W_OK):
             return  # A finished store can be used from a read-only folder, where nothing can be removed either.
         (store_folder / RUNS_FOLDER).mkdir(exist_ok=True)
-        path_hash = stored_key(str(run_path.absolute()))
+        path_hash = stable_hash(str(run_path.absolute()))
         (store_folder / RUNS_FOLDER / path_hash).write_bytes(bytes(run_path.absolute()))
         (store_folder / RUNS_FOLDER).touch()  # Its modification time says when the store was last used.
         total_bytes = 0

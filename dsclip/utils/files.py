@@ -152,7 +152,7 @@ def _swap_folders(draft: Path, target: Path) -> None:
     """Replaces the folder `target` with `draft`, in one atomic exchange where the file system has one.
 
     NFS has none, and needs two renames. A kill between them leaves no `target`, until a later call of
-    `remove_drafts` restores it.
+    `remove_unfinished_writes` restores it.
     """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "renameat2"):
@@ -221,7 +221,7 @@ def require_replaceable(path: Path, marker: str, kind: str) -> None:
         require(not header or marker.encode() in header, f"{path} exists and is not {kind}. Choose another --out.")
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_unfinished_writes(folder: Path) -> None:
     """Deletes the drafts that a killed process left behind, and restores any folder that it was replacing.
 
     The caller must be the folder's only writer.

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 
-def stored_key(*parts: object) -> str:
+def stable_hash(*parts: object) -> str:
     """Returns a hash of these values as 16 hexadecimal digits. The order of a dict's entries does not matter.
 
     The values must be JSON types. Any other raises `TypeError`, so that no class's name or `repr` becomes part of a

@@ -90,7 +90,7 @@ def _plain_steps(twin: PlainTwin, load_batch: Callable[[int], Batch]) -> tuple[l
     # To first order, an SGD step lowers the loss by the learning rate times the squared norm of the gradient.
     squared_norm = _total_norm(first.values.values()) ** 2
     learning_rate = min(1.0, LOSS_DROP * first.loss / max(squared_norm, _TINY))
-    twin.first_update(learning_rate)
+    twin.apply_first_update(learning_rate)
     return [first, twin.gradient(load_batch(2))], learning_rate
 
 
@@ -255,7 +255,7 @@ def _compare(
 def _muon_errors(config: TrainConfig, settings: Settings, loader: Loader, comm: Comm) -> dict[str, float]:
     """Takes one step with Muon. On rank 0, returns the relative errors of its momentum and of its update."""
     model, micro_batch = starting_model(config), settings.local_batch // CHUNKS_PER_RANK
-    shapes = model.matrices()
+    shapes = model.matrix_shapes()
     initial_weights = {name: p.detach().clone() for name, p in model.trained_parameters().items() if comm.rank == 0}
     if comm.rank == 0:
         twin = PlainTwin(config, model, micro_batch, comm.device)

@@ -170,7 +170,7 @@ class PlainTwin:
         return torch.stack(losses).mean()
 
     @torch.no_grad()
-    def first_update(self, learning_rate: float) -> None:
+    def apply_first_update(self, learning_rate: float) -> None:
         """Applies the gradient of the first batch, moves the EMA, and puts that batch's keys in the queue."""
         for name, parameter in self._model.parameters.items():
             if parameter.grad is not None:

@@ -70,16 +70,16 @@ class SelfCheck:
         """Checks the map before the first step. Call it on every rank, once the state is loaded."""
         masters = self._masters
         with self._in_phase("start-up"):
-            self._compare(masters.weights, "the weights")
+            self._require_equal_to_towers(masters.weights, "the weights")
             # That comparison could pass even with a wrong map: a 16-bit run has just filled its master weights
             # through the same map, and the EMA still equals the weights. So compare again with altered values.
             for ema in self.emas:
                 with _temporarily_altered(masters, ema.weights), ema.swapped_into_towers():
-                    self._compare(ema.weights, "the EMA")
+                    self._require_equal_to_towers(ema.weights, "the EMA")
             if not self.emas:
                 with _temporarily_altered(masters, masters.weights):
                     masters.copy_to_towers(masters.weights)
-                    self._compare(masters.weights, "the weights")
+                    self._require_equal_to_towers(masters.weights, "the weights")
             masters.copy_to_towers(masters.weights)  # the towers get the unaltered weights back
 
     def after_step(self, writes_weights: bool) -> None:
@@ -96,15 +96,15 @@ class SelfCheck:
 
     def _check_state(self) -> None:
         """Checks the map on the weights, the optimizer's state and each EMA."""
-        self._compare(self._masters.weights, "the weights")
+        self._require_equal_to_towers(self._masters.weights, "the weights")
         has_unmapped_state = torch.tensor(int(self._masters.has_unmapped_state()))
         if self._comm.max(has_unmapped_state):  # on any rank
             _fail("misses some of the optimizer's state")
         for ema in self.emas:
             with ema.swapped_into_towers():
-                self._compare(ema.weights, "the EMA")
+                self._require_equal_to_towers(ema.weights, "the EMA")
 
-    def _compare(self, vectors: Sequence[Tensor], description: str) -> None:
+    def _require_equal_to_towers(self, vectors: Sequence[Tensor], description: str) -> None:
         """Raises a `UserError` unless `vectors`, assembled through the map, equal the towers' weights."""
         if mismatched_names := self._masters.mismatches(vectors):
             _fail(

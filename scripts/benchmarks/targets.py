@@ -49,7 +49,7 @@ def traced_memory(model: str) -> tuple[Column, str]:
     )
     recipe_peak = estimator.estimate(
         settings, default_chunking(settings, settings.micro_batch, estimator.workload)
-    ).tensors
+    ).tensor_bytes
     peaks = {
         PLAIN: plain_step.traced_peak(model, plain_step.Techniques(mixed_precision=True), BATCH),
         DYNAMIC: recipe_peak,

@@ -191,6 +191,6 @@ def test_a_drifting_queue_is_an_alarm_only_if_nothing_is_learnt(capsys, momentum
     spec = SimpleNamespace(config=TrainConfig(queue=QueueConfig(4096, momentum)), settings=None)
     health = HealthMonitor(spec, HealthState(1.0, margin=margin), saver=None)
     for step in range(150, 400):
-        health._notice_stale_queue({"step": step, "queue_drift": 0.4, "queue_age": age or step / 2})
+        health._warn_of_stale_queue({"step": step, "queue_drift": 0.4, "queue_age": age or step / 2})
     said = capsys.readouterr().err
     assert advice in said if advice else not said

@@ -26,12 +26,12 @@ def shards(tmp_path):
 
 
 def _impatient():
-    remote.FIRST_PAUSE = 0.01
+    remote.FIRST_PAUSE_SECONDS = 0.01
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(remote, "MAX_OUTAGE_SECONDS", 0.1)
 
 
@@ -186,7 +186,7 @@ def test_a_folder_that_s3_fails_to_list_is_tried_again_or_is_an_error(status, fa
 
 def _matching(pattern, keys):
     os.environ.update(keys)
-    remote.FIRST_PAUSE = remote.LONGEST_PAUSE = 0.01
+    remote.FIRST_PAUSE_SECONDS = remote.LONGEST_PAUSE_SECONDS = 0.01
     try:
         return remote.expand_glob(pattern, 5)
     except UserError as error:

@@ -170,7 +170,7 @@ def _train_as_the_first_release(runs):
 
     keys.VERDICTS["zero_optimization.round_robin_gradients"] = keys.PassedOn(bool)
     checkpoint.write_manifest.__defaults__, run_folder.FORMATS, live = (1,), {}, []
-    SelfCheck._compare = lambda *_: None
+    SelfCheck._require_equal_to_towers = lambda *_: None
     Scoring.is_due = lambda self, step: step == 0  # so that best/ is the starting model
     Run.finish = lambda run: live.append({n: p.data.clone() for n, p in run.step.engine.masters._parameters.items()})
     many_runs.fit_all(runs)

@@ -64,10 +64,10 @@ def test_any_buffer_gives_the_same_pixels_also_after_a_pass_breaks_off(size, pie
 @given(st.integers(0, 10**5), st.integers(1, 10**5), st.integers(0, 32))
 def test_a_buffer_keeps_to_its_budget_and_never_holds_two_large_batches(images, size, workers):
     least, found = BufferPlan.for_capacity(0, size, workers), BufferPlan.for_capacity(images, size, workers)
-    assert found.images <= max(images, least.images) and least.images <= max(1100, 65 * 64)
-    assert found.kept_pieces == sum(map(found.keeps, range(found.pieces)))
-    assert BufferPlan.for_capacity(math.inf, size, workers).images <= 1.41 * (size + least.piece_size) + 2 * max(
-        least.images, 64
+    assert found.image_count <= max(images, least.image_count) and least.image_count <= max(1100, 65 * 64)
+    assert found.kept_pieces == sum(map(found.keeps, range(found.piece_count)))
+    assert BufferPlan.for_capacity(math.inf, size, workers).image_count <= 1.41 * (size + least.piece_size) + 2 * max(
+        least.image_count, 64
     )
 
 

@@ -35,8 +35,8 @@ def _start_from_nonzero_adapters():
     """Or the down factors would get no gradient in a first step."""
     build = lora.Adapter.__init__
 
-    def building(adapter, *given):
-        build(adapter, *given)
+    def building(adapter, *given, **named):
+        build(adapter, *given, **named)
         adapter.up.data.normal_(0, 0.05)
 
     lora.Adapter.__init__ = building
@@ -67,7 +67,7 @@ def test_a_step_equals_pefts(job, nonzero_adapters, kind, world, stages):
 
     model = starting_model(TrainConfig(model=ModelConfig(name=str(folder)), lora=LoraConfig(2, 6)))
     (first := job.folder / "first").mkdir()
-    peft_folder.write_adapters(first, lora.adapters_in(model.state_dict()), model.lora, {})
+    peft_folder.write_adapters(first, lora.adapters_in(model.state_dict()), model.lora_settings, {})
     stock = peft.PeftModel.from_pretrained(transformers.AutoModel.from_pretrained(folder), first, is_trainable=True)
     assert sum(p.requires_grad for p in stock.parameters()) == 2 * 6 * 4  # two factors, six layers, four blocks
     before = copy.deepcopy(stock).merge_and_unload().state_dict()

@@ -53,7 +53,7 @@ def test_every_registered_tag_gets_its_activation_and_preprocessing(monkeypatch)
     # Tokenizers and Hugging Face towers' configs would be downloaded, and no tag decides them.
     tokenizer, small = open_clip.SimpleTokenizer(), {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
     monkeypatch.setattr(open_clip, "get_tokenizer", lambda *_, **__: tokenizer)
-    monkeypatch.setattr(load.vocabulary, "require_fit", lambda _: None)
+    monkeypatch.setattr(load.vocabulary, "require_tokens_in_table", lambda _: None)
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda _: transformers.BertConfig(**small))
     for fill in ("normal_", "uniform_", "erfinv_", "clamp_", "mul_", "add_", "div_"):  # slow on the meta device
         monkeypatch.setattr(torch.Tensor, fill, lambda tensor, *_, **__: tensor)
@@ -218,7 +218,7 @@ def test_a_weights_file_takes_its_ways_from_the_config_beside_it_or_names_the_do
         load.load_trained_model(ModelConfig("ViT-B-16-SigLIP", flags.pretrained))
     offered = str(refused.value).splitlines()[-1].split()[0]
     stated = load.describe_model(ModelConfig(offered, flags.pretrained))
-    assert not stated.ambiguity and stated.architecture == open_clip.get_model_config("ViT-B-16-SigLIP")
+    assert not stated.ambiguity_error and stated.architecture == open_clip.get_model_config("ViT-B-16-SigLIP")
     made = {"model_cfg": open_clip.get_model_config("ViT-B-32-quickgelu"), "preprocess_cfg": {"mean": [0.5] * 3}}
     (tmp_path / CONFIG_FILE).write_text(json.dumps(made), encoding="utf-8-sig")
     found = load.describe_model(flags)

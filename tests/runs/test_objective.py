@@ -50,7 +50,7 @@ def _losses_on_this_rank():
             drawn = torch.randperm(len(slots), generator=torch.Generator().manual_seed(step))[:draw].tolist()
             dense, masked = keyed_loss(images[rows], texts[rows], log_scale.exp(), entries, [slots[s] for s in drawn])
             assert_equals_dense(contrast, dense, leaves, comm)
-            assert float(contrast.masked) == masked
+            assert float(contrast.masked_count) == masked
             masks += masked
             queue.push(keys, kept, step)
             for entry in entries:

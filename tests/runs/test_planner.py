@@ -35,7 +35,7 @@ from dsclip.memory import forecast
 from dsclip.memory.estimate import CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.host import plan_host
 from dsclip.memory.layouts import DECODES_PER_SECOND, ranked_plans
-from dsclip.memory.speed_model import FLOPS
+from dsclip.memory.speed_model import FLOPS_PER_SECOND
 from dsclip.memory.timing import LoaderTiming, StepTiming
 from dsclip.memory.trace import TRACED_ROWS, LiveBytes, fake_tensors
 from dsclip.models.loading.starting_model import starting_model
@@ -146,7 +146,7 @@ def test_the_plan_says_of_the_schedule_what_training_would(job, capsys):
 def test_without_a_gpu_the_hours_and_the_cores_are_estimated(tmp_path, capsys):
     found = planned(tmp_path, "--config", "dynamic", "--steps", 10_000)
     assert found["ds_config"]["train_batch_size"] == 2048 and found["ds_config"]["fp16"]["enabled"]
-    by_operations = 10_000 * 2048 * found["flops_per_pair"] / FLOPS / 3600
+    by_operations = 10_000 * 2048 * found["flops_per_pair"] / FLOPS_PER_SECOND / 3600
     assert by_operations < found["hours"] < 1.2 * by_operations and not found["times_are_measured"]
     assert found["cores_needed"] == math.ceil(found["model_pairs_per_second"] / DECODES_PER_SECOND) + 1
     assert re.search(r"Time: [\d.]+ hours.*\(estimated\)", capsys.readouterr().out)
@@ -258,7 +258,7 @@ def test_the_state_that_two_ranks_hold_is_as_planned(job):
     estimator = Estimator.of(TrainConfig(model=ModelConfig(name=str(job.model))), torch.device("cuda"))
     planned = [estimator.zero_memory(resolve_settings(config, 2, estimator.device)) for config in configs]
     held = on_ranks(2, _bytes_between_steps, [words(job.flags(config, save__keep=0)) for config in configs])[0]
-    assert held == pytest.approx([sum(each.resident.values()) for each in planned], rel=0.1)
+    assert held == pytest.approx([sum(each.resident_bytes.values()) for each in planned], rel=0.1)
 
 
 def _graphs_under_autocast():
@@ -290,10 +290,11 @@ def test_short_captions_and_pinned_blocks_are_counted():
     estimate = estimator.estimate(resolve_settings(config, 1, estimator.device), Chunking(8, 1024 * 77))
     # Flash attention's backward pass allocates this for a chunk's 4,096 short captions, and no trace shows it.
     workspace = torch.empty(4096, 128, 8, 64, dtype=torch.float32, device="meta").nbytes
-    assert workspace < estimate.margin - CUDA_CONTEXT_BYTES < workspace + estimate.tensors / 8
+    assert workspace < estimate.margin_bytes - CUDA_CONTEXT_BYTES < workspace + estimate.tensor_bytes / 8
     # The towers' 351 MB and 254 MB of master weights take blocks of 512 and 256 MiB.
     assert (
-        estimator.zero_memory(resolve_settings(config, 1, estimator.device)).host["fp32 master weights"] == 768 * 2**20
+        estimator.zero_memory(resolve_settings(config, 1, estimator.device)).host_bytes["fp32 master weights"]
+        == 768 * 2**20
     )
 
 
@@ -341,7 +342,7 @@ def test_a_real_loader_holds_and_decodes_what_the_plan_says(job, monkeypatch):
     config = TrainConfig(model=ModelConfig(str(job.model)), data=DataConfig(str(job.shard), workers=0))
     model, settings = starting_model(config), resolve_settings(ds_config(1024, 64), 1, torch.device("cpu"))
     planning = partial(plan_host, config, Workload.of(config, model), settings, {}, 64, 0)
-    least = planning(0).total
+    least = planning(0).total_bytes
     plan = planning((least + 400 * 16 * 16 * 3) / 0.9)
     work, decode, apply = [], Transform.decode, Transform.apply
     monkeypatch.setattr(Transform, "decode", lambda *given: work.append(SCAN_COST) or decode(*given))

@@ -51,7 +51,7 @@ def test_the_planner_covers_both_sizes():
         for size in (None, 112)
     )
     assert small.workload.images_per_chunk((112, 112), chunking) == 256 * 3  # of 50 tokens, where a full one has 197
-    assert small.estimate(settings, chunking).tensors == full.estimate(settings, chunking).tensors
+    assert small.estimate(settings, chunking).tensor_bytes == full.estimate(settings, chunking).tensor_bytes
     at_full, at_small = (small.footprint("image", settings, size=(px, px)).flops_per_row for px in (224, 112))
-    saved = run_cost(full, settings, chunking).per_pair - run_cost(small, settings, chunking).per_pair
+    saved = run_cost(full, settings, chunking).flops_per_pair - run_cost(small, settings, chunking).flops_per_pair
     assert 0.2 < at_small / at_full < 0.26 and saved == pytest.approx(0.75 * 4 * (at_full - at_small), rel=0.01)

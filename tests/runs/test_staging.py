@@ -13,7 +13,7 @@ from support.samples import ds_config
 def _staged_chunks():
     """The threads that gathered, and the chunks that arrived. Each chunk is used only once a later one is gathered."""
     simulate_gpu()
-    from dsclip.step.passes.staging import staged
+    from dsclip.step.passes.staging import prefetch_to_gpu
 
     threads, gathered = set(), [threading.Event() for _ in range(6)]
 
@@ -24,7 +24,7 @@ def _staged_chunks():
             yield torch.full((2, 3), number, dtype=torch.uint8)
 
     arrived = []
-    for number, chunk in enumerate(staged(chunks(), torch.device("cuda", 0))):
+    for number, chunk in enumerate(prefetch_to_gpu(chunks(), torch.device("cuda", 0))):
         # Nothing asks for a chunk here, so only another thread can gather the one after the next.
         assert gathered[min(number + 2, 5)].wait(PATIENCE / 2)
         assert not any(event.is_set() for event in gathered[number + 3 :]) and chunk.is_cuda
@@ -41,7 +41,7 @@ def _break_off_and_fail():
     simulate_gpu()
     from dsclip.errors import UserError
     from dsclip.memory.retry import release_memory
-    from dsclip.step.passes.staging import staged
+    from dsclip.step.passes.staging import prefetch_to_gpu
 
     device, may_finish, finished = torch.device("cuda", 0), threading.Event(), []
 
@@ -50,7 +50,7 @@ def _break_off_and_fail():
         finished.append(may_finish.wait(PATIENCE))
         yield torch.zeros(1, 3)
 
-    next(staged(slow_chunks(), device))
+    next(prefetch_to_gpu(slow_chunks(), device))
     threading.Timer(0.5, may_finish.set).start()
     release_memory()
     assert finished == [True]
@@ -60,7 +60,7 @@ def _break_off_and_fail():
         raise UserError("the sample has changed")
 
     with pytest.raises(UserError, match="has changed"):
-        list(staged(failing_chunks(), device))
+        list(prefetch_to_gpu(failing_chunks(), device))
 
 
 def test_a_retry_waits_for_the_thread_and_the_loaders_errors_reach_the_step():

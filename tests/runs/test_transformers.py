@@ -14,7 +14,7 @@ from support.samples import ds_config, encoded, image, steps
 from dsclip import ModelConfig, load
 from dsclip.data.truncation import tokenize
 from dsclip.models.loading.load import load_model
-from dsclip.models.towers.blocks import Stack
+from dsclip.models.towers.blocks import BlockStack
 
 # Odd margins, since transformers crops and rounds otherwise than open_clip. It also leaves an entity as it is.
 RAW = [(encoded(image(n, size)), text) for n, (size, text) in enumerate(
@@ -40,7 +40,8 @@ def test_a_model_embeds_steps_and_exports_as_in_transformers(job, kind):
     folder = published.write_model(job.folder / kind, kind)
     assert_embeds_as_transformers(folder, folder, RAW)
     model = load_model(ModelConfig(name=str(folder)))
-    assert isinstance(model.towers().text.stack, Stack) and tokenize(model.tokenizer, [text for _, text in RAW])[1] == 1
+    assert isinstance(model.towers().text.stack, BlockStack)
+    assert tokenize(model.tokenizer, [text for _, text in RAW])[1] == 1
 
     out = job.train(ds_config(16, 4, stage=2, lr=0.05), world=2, model__name=folder)
     stock = transformers.AutoModel.from_pretrained(folder)

@@ -20,7 +20,7 @@ from dsclip.models.formats import open_clip_folder
 from dsclip.models.formats.fingerprint import fingerprints, starting_fingerprints
 from dsclip.models.loading.load import load_model
 from dsclip.models.loading.starting_model import starting_model
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 
 
 def of(folder, **flags):
@@ -45,12 +45,14 @@ def edited(model, folder, tensor=None, preprocess=None, **architecture):
 
 def test_a_stored_key_is_fixed_ignores_a_dicts_order_and_refuses_other_types():
     assert (
-        stored_key({"a": 1, "b": [None, 0.5]}, "x") == stored_key({"b": (None, 0.5), "a": 1}, "x") == "ea67febcc017cf3c"
+        stable_hash({"a": 1, "b": [None, 0.5]}, "x")
+        == stable_hash({"b": (None, 0.5), "a": 1}, "x")
+        == "ea67febcc017cf3c"
     )
-    assert stored_key(["a", "b"]) != stored_key(["b", "a"])
+    assert stable_hash(["a", "b"]) != stable_hash(["b", "a"])
     for other in (Path("a"), torch.float16, range(3), {1}, b"a", ModelConfig()):
         with pytest.raises(TypeError):
-            stored_key([other])
+            stable_hash([other])
 
 
 def test_the_fingerprints_of_a_stored_model_never_change(monkeypatch):

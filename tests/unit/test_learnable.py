@@ -8,7 +8,7 @@ from support.sources import delimited, lay_out
 
 from dsclip.config import DataConfig
 from dsclip.data.find.resolver import open_dataset
-from dsclip.data.load.learnable import why_nothing_is_learnt
+from dsclip.data.load.learnable import describe_unlearnable_data
 
 CLIP = open_clip.SimpleTokenizer()
 IMAGES = [png for png, _ in pairs(200)]
@@ -24,7 +24,9 @@ def english(tmp_path_factory):
 
 
 def verdict(source, tokenizer=CLIP, window=32, **options):
-    return why_nothing_is_learnt(open_dataset(str(source), DataConfig(workers=0, window=window)), tokenizer, **options)
+    return describe_unlearnable_data(
+        open_dataset(str(source), DataConfig(workers=0, window=window)), tokenizer, **options
+    )
 
 
 def captioned(folder, caption_of, count=16):

@@ -120,7 +120,8 @@ def test_the_planner_counts_a_loss_at_the_real_batch():
         model = starting_model(config, with_weights=False)
         estimator = Estimator(config, model, Workload.of(config, model, custom_loss=loss), gpu)
         return (
-            estimator.estimate(resolve_settings({"train_batch_size": 32768}, 1, gpu), Chunking(8, 77)).tensors / 2**30
+            estimator.estimate(resolve_settings({"train_batch_size": 32768}, 1, gpu), Chunking(8, 77)).tensor_bytes
+            / 2**30
         )
 
     assert peak_gib(own.matryoshka) < 1 and peak_gib(own.dense_clip_loss) > 12

@@ -71,7 +71,7 @@ def test_sources_that_differ_only_in_what_is_hidden_share_no_name_and_no_copy(tm
     ],
 )
 def test_no_error_holds_a_secret(tmp_path, monkeypatch, capsys, source, phrase):
-    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(remote, "MAX_OUTAGE_SECONDS", 0.1)
     (tmp_path / "cut.tar").write_bytes(write_shard(tmp_path / "a.tar", pairs(4)).read_bytes()[:2000])
     with serving(tmp_path, lambda name, _: "busy" if name == "busy.tar" else None) as (url, _):

@@ -17,7 +17,7 @@ from dsclip.config import ModelConfig, TrainConfig
 from dsclip.data.load.batch import TensorPixels
 from dsclip.dist.comm import Comm
 from dsclip.models.loading.starting_model import starting_model
-from dsclip.models.towers.packing import Ragged
+from dsclip.models.towers.packing import ChunkToPack
 from dsclip.step.passes.chunks import PixelChunks, TokenChunks, captions_per_chunk
 from dsclip.step.passes.gradcache import TowerPass, replay
 
@@ -85,9 +85,9 @@ def test_shortcuts_equal_open_clips_forward(tmp_path, kind):
             "image": PixelChunks(TensorPixels(pixels), 5, CPU),
             "text": TokenChunks.by_length(tokens, lengths, 40, Comm()),
         }
-        if towers.text.takes_ragged and keep:
-            chunks["text"] = replace(TokenChunks.in_order(tokens, lengths, 6, Comm()), packs=True)
-            assert any(isinstance(chunk, Ragged) for chunk in chunks["text"].inputs(range(2)))
+        if towers.text.can_pack and keep:
+            chunks["text"] = replace(TokenChunks.in_order(tokens, lengths, 6, Comm()), can_pack=True)
+            assert any(isinstance(chunk, ChunkToPack) for chunk in chunks["text"].inputs(range(2)))
         passes = [TowerPass(partial(towers, side), chunks[side]) for side in chunks]
         torch.testing.assert_close([tower.embed(keep) for tower in passes], plain, atol=1e-5, rtol=0)
         replay(list(zip(passes, upstream, strict=True)), backward)
@@ -163,11 +163,11 @@ def test_a_replay_sees_the_masks_of_the_first_pass(tmp_path, side, changes, chec
         chunks = TokenChunks.by_length(tokens, towers.text.lengths(tokens), 40, Comm(device=device))
     tower = TowerPass(partial(towers, side), chunks, seed=7)
     uncached, upstream = torch.zeros(12, 16, device=device), torch.randn(12, 16, device=device)
-    for rows, (_, embeddings) in zip(chunks.rows, tower.run(), strict=True):
+    for rows, (_, embeddings) in zip(chunks.rows_by_chunk, tower.run(), strict=True):
         uncached[rows] = embeddings
     uncached.backward(upstream)
     expected = gradients(model.clip)
-    torch.testing.assert_close(tower.embed(keep=1), uncached.detach())
+    torch.testing.assert_close(tower.embed(kept_graph_count=1), uncached.detach())
     replay([(tower, upstream)], backward)
     torch.testing.assert_close(gradients(model.clip), expected, atol=1e-4, rtol=1e-3)
     tower.seed = 8
@@ -199,7 +199,7 @@ def test_packed_captions_cost_only_their_own_tokens_and_compile_once(tmp_path):
 
     def packed(rows):
         lengths = towers.text.lengths(tokens[rows])
-        return Ragged(tokens[rows, : lengths.max()].contiguous(), int(lengths.sum()))
+        return ChunkToPack(tokens[rows, : lengths.max()].contiguous(), int(lengths.sum()))
 
     def operations(chunks):
         with FlopCounterMode(display=False) as counter:
@@ -251,7 +251,7 @@ def test_the_blocks_of_a_tower_with_stages_are_found(tmp_path):
 def test_a_models_layers_hold_each_parameter_once(tmp_path, kind):
     model = build(tmp_path, KINDS[kind][0])[0]
     for side in ("image", "text"):
-        layers = list(model.layers(side).values())
+        layers = list(model.names_by_layer(side).values())
         assert sorted(name for layer in layers for name in layer) == sorted(model.parameters(side))
         assert len(layers) > 3 and any("proj" in name for name in layers[-1])
 
@@ -266,8 +266,8 @@ def test_a_tower_that_cannot_be_compiled_is_named(tmp_path, capsys):
 def test_text_chunks_hold_every_caption_whole_within_the_budget(lengths, budget):
     lengths = torch.tensor(lengths)
     chunks = TokenChunks.by_length(torch.zeros(len(lengths), 77), lengths, budget, Comm())
-    assert sorted(torch.cat(chunks.rows).tolist()) == list(range(len(lengths)))
-    for rows, tokens in zip(chunks.rows, chunks.inputs(range(len(chunks.rows))), strict=True):
+    assert sorted(torch.cat(chunks.rows_by_chunk).tolist()) == list(range(len(lengths)))
+    for rows, tokens in zip(chunks.rows_by_chunk, chunks.inputs(range(len(chunks.rows_by_chunk))), strict=True):
         assert tokens.shape[1] == lengths[rows].max() and (tokens.numel() <= budget or len(rows) == 1)
 
 

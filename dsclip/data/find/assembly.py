@@ -25,13 +25,13 @@ from dsclip.data.part import ALSO_TRAINED_ON, NO_SPLIT, AmbiguousSource, NotData
 from dsclip.data.read import folders, pairing, rows, splits
 from dsclip.data.read.changes import evenly_spaced
 from dsclip.data.read.folders import Folder
-from dsclip.data.read.settings import FOLDER, ReadSettings
+from dsclip.data.read.settings import LABEL_FROM_FOLDER, ReadSettings
 from dsclip.data.read.shards import Shard
 from dsclip.data.read.tables import Table
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.dist.comm import Comm
 from dsclip.utils.console import notice
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.redaction import public_name
 
 MAX_CAPTION_FILE_BYTES = 2**14
@@ -196,7 +196,7 @@ class Assembly:
         for shard in shards:
             shard.has_split_folders = folders_are_splits and not shard.split
             shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
-            shard.was_miscounted = bool(miscounted_keys) and stored_key(shard.miscount_key()) in miscounted_keys
+            shard.was_miscounted = bool(miscounted_keys) and stable_hash(shard.miscount_key()) in miscounted_keys
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")
         choose_spot_checks(shards)
@@ -471,7 +471,10 @@ class Assembly:
         deepest_folder = max(folder_roles, key=lambda folder: len(folder_roles[folder].class_names))
         depth = len(folder_roles[deepest_folder].class_names)
         if depth > 1 and not self._settings.folder_level:
-            suggestions = [{"label": f"{FOLDER}:{level}" if level > 1 else FOLDER} for level in range(1, depth + 1)]
+            suggestions = [
+                {"label": f"{LABEL_FROM_FOLDER}:{level}" if level > 1 else LABEL_FROM_FOLDER}
+                for level in range(1, depth + 1)
+            ]
             deepest_roles = [role for role in folder_roles.values() if len(role.class_names) == depth]
             innermost_names = sorted({role.class_names[-1] for role in deepest_roles})
             if any(map(splits.is_generic_name, innermost_names)):  # as with masks/ beside images/

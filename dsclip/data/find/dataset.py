@@ -56,7 +56,7 @@ class SourceSpec:
     splits: dict[str, int | None] = field(default_factory=dict)
     """The number of samples in each split, whether it is read or not. None where its shards were not opened."""
     classes: Classes | None = None
-    listed_captions: int = 0
+    max_listed_captions: int = 0
     """The most captions seen in one sample's JSON, if those are read in place of its .txt, and otherwise 0."""
     pixel_range: PixelRange | None = None
     """The range by which its images with more than 8 bits per channel are scaled, if it has any."""
@@ -215,7 +215,7 @@ class Dataset:
         part, index = self._locate(number)
         return {"source": part.name, "key": part.key(index)}
 
-    def fault(self, number: int, cause: BadSample) -> dict[str, str]:
+    def fault_record(self, number: int, cause: BadSample) -> dict[str, str]:
         """Returns a bad sample's row for bad_samples.jsonl."""
         return self.source_and_key(number) | cause.fields()
 

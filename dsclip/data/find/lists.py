@@ -22,7 +22,7 @@ from dsclip.data.find.mentions import (
 )
 from dsclip.data.part import AmbiguousSource, Options
 from dsclip.data.read import rows, splits
-from dsclip.data.read.settings import FOLDER
+from dsclip.data.read.settings import LABEL_FROM_FOLDER
 from dsclip.utils.units import pluralize
 
 MAX_FILES = 500
@@ -138,5 +138,5 @@ class SplitLists:
         and_more = f" and {pluralize(len(more_files), 'more file')}" if more_files else ""
         raise AmbiguousSource(
             f"{first_file}{and_more} may hold these images' captions, labels or splits, and would go unread.",
-            [*suggestions, ignore_option, {"label": FOLDER}],
+            [*suggestions, ignore_option, {"label": LABEL_FROM_FOLDER}],
         )

@@ -194,5 +194,5 @@ class CopyFinder:
         try:
             return Picture.of(self.dataset.read(number).image)
         except BadSample as cause:
-            fault = describe_fault(self.dataset.fault(number, cause))
+            fault = describe_fault(self.dataset.fault_record(number, cause))
             raise UserError(f"An image that could be read at the start cannot be read any more. {fault}") from None

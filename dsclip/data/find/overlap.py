@@ -18,7 +18,7 @@ from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.holdout import UNREADABLE, image_digests
 from dsclip.data.find.originals import CopyFinder, Preview
-from dsclip.data.find.requests import absolute
+from dsclip.data.find.requests import absolute_if_local
 from dsclip.data.find.survey import map_across_ranks
 from dsclip.data.read import splits
 from dsclip.data.read.changes import evenly_spaced
@@ -42,8 +42,8 @@ def shares_files_with(source: SourceSpec, training: Dataset) -> bool:
     training_files = set()
     for training_source in training.sources:
         if not _read_different_splits(source, training_source):
-            training_files |= {absolute(part.address) for part in training_source.parts}
-    return any(absolute(part.address) in training_files for part in source.parts)
+            training_files |= {absolute_if_local(part.address) for part in training_source.parts}
+    return any(absolute_if_local(part.address) in training_files for part in source.parts)
 
 
 def _read_different_splits(scored_source: SourceSpec, training_source: SourceSpec) -> bool:

@@ -47,7 +47,7 @@ class SourceRequest:
         return self.listing_by_ignore[ignore]
 
 
-def absolute(name: str) -> str:
+def absolute_if_local(name: str) -> str:
     """Returns a local path as an absolute one, and a URL or a command unchanged."""
     return name if is_remote(name) else os.path.abspath(name)
 
@@ -69,7 +69,7 @@ def requests_for(values: OneOrMany, weights: Sequence[float] | None, timeout: fl
     for request in requests:
         new_paths = []
         for path in request.expanded_paths:
-            key = (absolute(path.name), *sorted(request.options.items()))
+            key = (absolute_if_local(path.name), *sorted(request.options.items()))
             if key in seen:
                 repeat_count += 1
             elif path.name not in metadata_files:
@@ -113,7 +113,7 @@ def _merge_shell_expansions(requests: list[SourceRequest]) -> list[SourceRequest
 def _path_components(request: SourceRequest) -> list[str]:
     """Returns the components of a source's path, without extensions, brace patterns and punctuation."""
     # A command is shown with a digest of its hidden text, which would rename its metrics when a token is renewed.
-    path = (shard_file(request.value) or "pipe") if request.value.startswith(PIPE) else absolute(request.value)
+    path = (shard_file(request.value) or "pipe") if request.value.startswith(PIPE) else absolute_if_local(request.value)
     stems = [component.split(".")[0] for component in path.split("?")[0].split("/")]
     words = [re.sub(r"\{.*|[^\w-]+", "", stem).strip("-_") for stem in stems]
     return [word for word in words if word] or ["data"]

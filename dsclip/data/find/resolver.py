@@ -23,7 +23,7 @@ from dsclip.data.find.assembly import Assembly
 from dsclip.data.find.classes import Classes, ClassFinder, LabelledPart
 from dsclip.data.find.dataset import Dataset, SourceSpec
 from dsclip.data.find.mentions import MIN_IMAGES
-from dsclip.data.find.requests import SourceRequest, absolute, requests_for, short_names
+from dsclip.data.find.requests import SourceRequest, absolute_if_local, requests_for, short_names
 from dsclip.data.find.source_checks import SHOWN_REASONS
 from dsclip.data.find.suggestions import advice, describe_working_options
 from dsclip.data.part import ALSO_TRAINED_ON, NO_SPLIT, AmbiguousSource, NotData, Options, Part
@@ -32,7 +32,7 @@ from dsclip.data.read import caption_files, pairing, splits
 from dsclip.data.read.cache import Cache
 from dsclip.data.read.folders import Folder
 from dsclip.data.read.python_data import PythonData, PythonRows
-from dsclip.data.read.settings import FOLDER, ReadSettings
+from dsclip.data.read.settings import LABEL_FROM_FOLDER, ReadSettings
 from dsclip.data.read.shards import Shard
 from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.dist.comm import Comm
@@ -152,7 +152,7 @@ class Resolver:
     def _require_real_captions(self, source: SourceSpec, request: SourceRequest) -> None:
         """Raises `AmbiguousSource` if the captions are mostly numbers, or if the source may be meant as classes."""
         texts = [" ".join(sample.captions) for sample in probing.probe_samples(source.parts)]
-        label_suggestions = [{"labels": "true"}, {"label": FOLDER}]
+        label_suggestions = [{"labels": "true"}, {"label": LABEL_FROM_FOLDER}]
         suggestions = [*label_suggestions, {"labels": "false"}]
         is_shard = source.parts[0].kind == Shard.kind  # a shard's text is always meant as a caption
         if not is_shard and source_checks.are_mostly_numbers(texts):
@@ -221,15 +221,15 @@ class Resolver:
 
         options = self._inferred_options(settings, parts, chosen_splits) | request.options
         if assembly.folder_level and all(isinstance(part, Folder) for part in all_parts):
-            options.setdefault("label", FOLDER)
-        listed_captions = 0
+            options.setdefault("label", LABEL_FROM_FOLDER)
+        max_listed_captions = 0
         if classes:
             as_prompts = self.purpose is not Purpose.CLASSIFICATION
             parts = [LabelledPart(part, classes, as_prompts) for part in parts]
         elif not reads_sentences:
-            if settings.negatives:
-                probing.require_negatives(parts, settings.negatives)
-            if listed_captions := self._choose_caption_files(request, settings, parts):
+            if settings.negatives_field:
+                probing.require_negatives(parts, settings.negatives_field)
+            if max_listed_captions := self._choose_caption_files(request, settings, parts):
                 options["caption"] = caption_files.LIST_FIELD
         source = SourceSpec(
             name="",  # `dataset` names it, since the name depends on the other sources
@@ -240,7 +240,7 @@ class Resolver:
             options=options,
             splits=dict(sorted(split_sizes.items())),
             classes=classes,
-            listed_captions=listed_captions,
+            max_listed_captions=max_listed_captions,
             has_images=not reads_sentences,
         )
         return self._with_8_bit_images(source) if source.has_images else source
@@ -381,7 +381,7 @@ def _drop_repeated_parts(source: SourceSpec, request: SourceRequest, seen_part_k
     A part is repeated where, for example, both a folder and a file in it are named.
     """
     options = sorted(request.options.items())
-    part_of_key = {f"{absolute(part.address)} {part.count} {options}": part for part in source.parts}
+    part_of_key = {f"{absolute_if_local(part.address)} {part.count} {options}": part for part in source.parts}
     repeated_parts = {part for key, part in part_of_key.items() if key in seen_part_keys and part.kind != Folder.kind}
     seen_part_keys.update(part_of_key)
     if repeated_parts:

@@ -46,11 +46,11 @@ MAX_QUICK_SEARCH_SAMPLES = 100_000
 class TrainingHistory:
     """What is known about which images a model has been trained on."""
 
-    held_out: list[int] = field(default_factory=list)
-    """The digests of the images that were taken out of its training data, as in `TrainEvalData.held_out`."""
+    held_out_digests: list[int] = field(default_factory=list)
+    """The digests of the images that were taken out of its training data, as in `TrainEvalData.held_out_digests`."""
     trained_on: Collection[int] = ()
     """The digests of images that are known to have been trained on."""
-    protected: Collection[int] = ()
+    protected_fingerprints: Collection[int] = ()
     """The fingerprints of the scored sources whose copies training skipped."""
 
 
@@ -61,7 +61,7 @@ class TrainEvalData:
     training: Dataset | None
     validation: Dataset | None = None
     classification: Dataset | None = None
-    held_out: list[int] = field(default_factory=list)
+    held_out_digests: list[int] = field(default_factory=list)
     """The digests of the images that were taken out of training, since they were given for scores too."""
     left_out: list[dict[str, Any]] = field(default_factory=list)
     """For each image that was taken out of the scores: its digest as "image", its "source" and its "key"."""
@@ -269,8 +269,8 @@ def exclude_trained_images(
     `datasets` has training data, that is also searched for copies of the unprotected sources' images.
     """
     original_datasets = datasets
-    if datasets.training and history.held_out:
-        datasets = _drop_from_training(datasets, history.held_out, config, comm)
+    if datasets.training and history.held_out_digests:
+        datasets = _drop_from_training(datasets, history.held_out_digests, config, comm)
     if history.trained_on:
         source_indices = unprotected_sources(datasets, history, config, comm)
         datasets = _drop_from_scores(datasets, dict.fromkeys(source_indices, history.trained_on), config, comm)
@@ -313,7 +313,7 @@ def unprotected_sources(
     return {
         source_index: source
         for source_index, source in enumerate(datasets.scored_sources())
-        if overlap.fingerprint(overlap.source_digests(source, config, comm)) not in history.protected
+        if overlap.fingerprint(overlap.source_digests(source, config, comm)) not in history.protected_fingerprints
     }
 
 
@@ -336,7 +336,7 @@ def _drop_from_training(datasets: TrainEvalData, digests: list[int], config: Dat
     sources = subset(training, numbers, complement=True) if numbers else training.sources
     for source in sources:
         require(source.parts, f"{source.location} is given for training and for scores, and is too small to split.")
-    return replace(datasets, training=Dataset(sources, training.window, training.cache_bytes), held_out=digests)
+    return replace(datasets, training=Dataset(sources, training.window, training.cache_bytes), held_out_digests=digests)
 
 
 def _drop_from_scores(

@@ -19,7 +19,7 @@ from dsclip.data.load.readers import Piece
 class Pixels(ABC):
     """A batch's images as uint8: pairs x height x width x RGB."""
 
-    size: tuple[int, int]
+    image_size: tuple[int, int]
     """Height and width."""
 
     @abstractmethod
@@ -42,7 +42,7 @@ class TensorPixels(Pixels):
     """Images that are already in one tensor, as opposed to the loader's buffer."""
 
     def __init__(self, images: Tensor) -> None:
-        self._images, self.size = images, (images.shape[1], images.shape[2])
+        self._images, self.image_size = images, (images.shape[1], images.shape[2])
 
     def __len__(self) -> int:
         return len(self._images)
@@ -63,7 +63,7 @@ class Negatives:
     tokens: Tensor
     caption_ids: Tensor
     """For each negative, a digest of its tokens."""
-    owners: Tensor
+    pair_rows: Tensor
     """For each negative, the batch row of the pair that it came with."""
 
     @classmethod
@@ -131,15 +131,15 @@ class Batch:
         )
 
     @classmethod
-    def dummy(cls, images: Tensor, tokens: Tensor, extra_captions: float = 0) -> "Batch":
+    def dummy(cls, images: Tensor, tokens: Tensor, negatives_per_pair: float = 0) -> "Batch":
         """Returns a batch of these images and tokens, for timing or rehearsing a step. All its pairs count as distinct.
 
-        `extra_captions` is the number of hard negatives per pair.
+        `negatives_per_pair` counts hard negatives, and may be a fraction.
         """
         ids, zeros = torch.arange(len(tokens)), torch.zeros(len(tokens), dtype=torch.long)
-        negative_count = round(extra_captions * len(tokens))
-        owners = torch.arange(negative_count) % len(tokens)
-        negatives = Negatives(tokens[owners], caption_ids=owners + len(tokens), owners=owners)
+        negative_count = round(negatives_per_pair * len(tokens))
+        pair_rows = torch.arange(negative_count) % len(tokens)
+        negatives = Negatives(tokens[pair_rows], caption_ids=pair_rows + len(tokens), pair_rows=pair_rows)
         return cls(
             TensorPixels(images),
             tokens,

@@ -123,7 +123,7 @@ def _check_for_no_negatives(pairs: list[_Pair], _tokenizer: Any) -> str:
     return ""
 
 
-def why_nothing_is_learnt(dataset: Dataset, tokenizer: Any, needs_negatives: bool = True) -> str:
+def describe_unlearnable_data(dataset: Dataset, tokenizer: Any, needs_negatives: bool = True) -> str:
     """Returns a message that says why a run on this data cannot learn and what to change, or the empty string."""
     checks: list[Callable[[list[_Pair], Any], str]] = [_check_for_file_names, _check_for_unknown_tokens]
     checks += [_check_for_no_negatives] if needs_negatives and dataset.has_images else []

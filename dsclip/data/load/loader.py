@@ -38,12 +38,12 @@ class Loader:
         self.buffer = buffer or BufferPlan.for_whole_batches(rows, worker_count(workers))
         block_bytes = self.buffer.piece_size * reader.transform.height * reader.transform.width * 3
         # Anonymous shared memory: workers inherit it, nothing is copied, and /dev/shm's size is no limit.
-        memory = mmap.mmap(-1, self.buffer.blocks * block_bytes)
-        self._blocks = np.frombuffer(memory, np.uint8).reshape(self.buffer.blocks, block_bytes)
+        memory = mmap.mmap(-1, self.buffer.block_count * block_bytes)
+        self._blocks = np.frombuffer(memory, np.uint8).reshape(self.buffer.block_count, block_bytes)
         self._last_write_to_block: dict[int, PendingPiece] = {}
         self.seconds_waited = 0.0
         """The time spent waiting for images to be decoded again, since the last batch was asked for."""
-        if self.buffer.kept_pieces < self.buffer.pieces:
+        if self.buffer.kept_pieces < self.buffer.piece_count:
             reader.dataset.max_open_windows = 2  # this batch's window is read again while the next batch's is read
         reader.dataset.close()  # a database handle must not cross a fork
         self._workers = Workers(self._read_piece, workers)
@@ -83,7 +83,7 @@ class Loader:
         self, local_batches: Iterable[range], on_progress: Callable[[int], None] | None = None
     ) -> Iterator[Batch]:
         """Yields a batch for each range of positions. `on_progress` gets how many of a batch's pairs have arrived."""
-        free_blocks = deque(range(self.buffer.streamed_pieces, self.buffer.blocks))
+        free_blocks = deque(range(self.buffer.streamed_pieces, self.buffer.block_count))
         upcoming = (_BufferedPixels(self, positions, free_blocks) for positions in local_batches)
         current = next(upcoming, None)
         while current is not None:
@@ -108,7 +108,7 @@ class _BufferedPixels(Pixels):
         self._loader, self._buffer = loader, loader.buffer
         self._positions, self._free_blocks = positions, free_blocks
         _, height, width, _ = loader.block(0, positions).shape
-        self.size = height, width
+        self.image_size = height, width
         piece_size = self._buffer.piece_size
         self.piece_positions = [positions[row : row + piece_size] for row in range(0, len(positions), piece_size)]
         """The positions in each piece."""
@@ -161,7 +161,7 @@ class _BufferedPixels(Pixels):
         piece_index, block = -1, self._loader.block(0, self._positions)  # placeholders, until the first piece arrives
         for rows, needed_pieces in zip(row_slices, pieces_of_slices, strict=True):
             # torch reuses pinned memory only when the GPU has read it, so the block itself is free at once.
-            chunk = torch.empty(rows.stop - rows.start, *self.size, 3, dtype=torch.uint8, pin_memory=pinned)
+            chunk = torch.empty(rows.stop - rows.start, *self.image_size, 3, dtype=torch.uint8, pin_memory=pinned)
             images = chunk.numpy()  # numpy copies on the calling thread, where torch would wake its thread pool
             for needed_piece in needed_pieces:
                 if needed_piece != piece_index:  # two slices may share a piece

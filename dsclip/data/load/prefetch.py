@@ -56,7 +56,7 @@ class Prefetcher:
                 part.prepare()
 
 
-def bytes_needed(dataset: Dataset) -> int:
+def cache_bytes_needed(dataset: Dataset) -> int:
     """Estimates the bytes that the cache needs for copies of the shards in the current window and the next."""
     total_bytes = 0
     for stream in dataset.streams:

@@ -154,7 +154,7 @@ class TrainingReader:
             try:
                 usable = self._read_unless_copy(number, transform, rng, pixels)
             except BadSample as cause:
-                fault = self.dataset.fault(number, cause)
+                fault = self.dataset.fault_record(number, cause)
                 first_fault = first_fault or fault
                 if not is_substitute:
                     piece.bad_samples.append(fault)
@@ -286,7 +286,7 @@ class EvaluationReader:
                 if self.makes_thumbnails:
                     piece.thumbnails.append(thumbnail(image))
             except BadSample as cause:
-                piece.bad_samples.append(self.dataset.fault(number, cause))
+                piece.bad_samples.append(self.dataset.fault_record(number, cause))
                 piece.checksums.append(UNREADABLE)
                 continue
             piece.captions += sample.captions

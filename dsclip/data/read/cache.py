@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from dsclip.config import DataConfig
 from dsclip.errors import UserError
 from dsclip.utils.files import DRAFT_SUFFIX, LockHeld, file_lock, publish_draft
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.units import parse_size
 
 Opened = TypeVar("Opened")
@@ -41,28 +41,28 @@ class _CachedCopy(NamedTuple):
 class Cache:
     """Holds indexes, which are small and never evicted, and copies of shards, which are large and are evicted.
 
-    A file's `key` is any JSON value that determines its content. `stored_key` hashes it into the file's name.
+    A file's `key` is any JSON value that determines its content. `stable_hash` hashes it into the file's name.
     """
 
     def __init__(self, config: DataConfig) -> None:
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.folder = Path(config.cache_dir).expanduser() if config.cache_dir else cache_home / "dsclip"
-        self.limit = parse_size(config.cache_size, "--data.cache_size")
-        self.retained_bytes = int(RETAINED_FRACTION * self.limit)
+        self.limit_bytes = parse_size(config.cache_size, "--data.cache_size")
+        self.retained_bytes = int(RETAINED_FRACTION * self.limit_bytes)
         """After an eviction, the most recently opened copies remain, up to this many bytes."""
 
     def path(self, key: object, evictable: bool) -> Path:
         """Returns the path of the file for `key`, which need not exist."""
-        return self.folder / ("copies" if evictable else "indexes") / stored_key(FORMAT, key)
+        return self.folder / ("copies" if evictable else "indexes") / stable_hash(FORMAT, key)
 
     def mark(self, key: object) -> None:
         """Leaves an empty file that is named by the hash of `key`, so that later runs find that hash in `marks`."""
-        marks_folder, key_hash = self.folder / "marks", stored_key(key)
+        marks_folder, key_hash = self.folder / "marks", stable_hash(key)
         marks_folder.mkdir(parents=True, exist_ok=True)
         (marks_folder / key_hash).touch()
 
     def marks(self) -> set[str]:
-        """Returns the hash, as `stored_key` gives it, of every key that `mark` has recorded."""
+        """Returns the hash, as `stable_hash` gives it, of every key that `mark` has recorded."""
         return {path.name for path in self.folder.glob("marks/[0-9a-f]*")}
 
     def forget(self, key: object, evictable: bool) -> None:
@@ -146,7 +146,7 @@ class Cache:
                 used_bytes = int(total_file.read_text()) + copy.stat().st_size
             except (FileNotFoundError, ValueError):
                 used_bytes = self._used_bytes()
-            if used_bytes > self.limit:
+            if used_bytes > self.limit_bytes:
                 used_bytes = self._evict(target_bytes=self.retained_bytes)
             total_file.write_text(str(used_bytes))
 

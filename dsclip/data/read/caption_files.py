@@ -84,13 +84,13 @@ def json_fields(text: str) -> dict[str, object]:
 
 def _read_negatives(roles: Collection[str], read_role: ReadFile, settings: ReadSettings) -> list[str]:
     """Returns the hard negatives in a sample's JSON, if the settings ask for any."""
-    if not settings.negatives or "json" not in roles:
+    if not settings.negatives_field or "json" not in roles:
         return []
     try:
         fields = json_fields(decode_text(read_role("json"), settings.config.encoding))
     except BadSample:
         return []
-    field, *nested_keys = _key_path(settings.negatives.lower(), fields)
+    field, *nested_keys = _key_path(settings.negatives_field.lower(), fields)
     return as_negatives(fields.get(field), nested_keys)
 
 

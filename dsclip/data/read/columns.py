@@ -202,7 +202,7 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table_name: 
     if not image_candidates and not config.image:
         image_candidates = _id_columns(names, examples)
     # The negatives' column is hidden here, so that neg_caption is not taken for the caption.
-    negatives_name = normalised_name(settings.negatives or "")
+    negatives_name = normalised_name(settings.negatives_field or "")
     names_without_negatives = ["" if normalised_name(name) == negatives_name else name for name in names]
     caption_candidates, numbered_columns, caption_keys = _caption_columns(names_without_negatives, settings)
     if not image_candidates:
@@ -212,7 +212,7 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table_name: 
     needs_caption_column = flag_value or not settings.captions_optional
     if needs_caption_column and not caption_columns:
         raise _missing_column_error(names, examples, table_name, role, flag_value)
-    negative_columns, negative_keys = _negatives_columns(names, table_name, settings.negatives)
+    negative_columns, negative_keys = _negatives_columns(names, table_name, settings.negatives_field)
     _require_unambiguous(names, image_candidates, table_name, "image")
     _require_unambiguous(names, caption_candidates, table_name, role)
 

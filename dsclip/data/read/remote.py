@@ -31,7 +31,7 @@ from dsclip.utils.redaction import PIPE, public_name, without_secrets
 
 Result = TypeVar("Result")
 ATTEMPTS = 6
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15.0
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 15.0
 MAX_OUTAGE_SECONDS = 600.0
 """How long an outage is waited out. It must stay below the timeouts of a loader worker and of a collective."""
 _DENIED_STATUSES = (401, 403, 404, 410)
@@ -118,7 +118,7 @@ def _with_retries(source: str, action: Callable[[], Result], waiting_since: floa
     name = public_name(source)
     start_time = time.monotonic() if waiting_since is None else waiting_since
     is_outage = waiting_since is not None
-    pause_seconds = FIRST_PAUSE
+    pause_seconds = FIRST_PAUSE_SECONDS
     for attempt in itertools.count(1):
         try:
             return action()
@@ -145,7 +145,7 @@ def _with_retries(source: str, action: Callable[[], Result], waiting_since: floa
             # The server may ask for a longer pause, which is granted as far as the time left allows.
             granted_seconds = min(_requested_pause_seconds(cause), seconds_left)
             time.sleep(max(pause_seconds, granted_seconds))
-            pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE)
+            pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE_SECONDS)
     raise AssertionError("The loop ends by a return or an error.")
 
 

@@ -18,7 +18,7 @@ from dsclip.data.read import remote
 from dsclip.data.read.cache import Cache
 from dsclip.utils.redaction import PIPE, is_remote
 
-FOLDER, CLS = "folder", "cls"
+LABEL_FROM_FOLDER, LABEL_FROM_CLS_FILE = "folder", "cls"
 """The values of --data.label that name no column: the image's folder, and a .cls file beside it."""
 NO_SPLIT_COLUMN = ""
 """The value of ::split_column= which says that no column gives the splits."""
@@ -83,17 +83,17 @@ class ReadSettings:
     @property
     def folder_level(self) -> int | None:
         """The N of --data.label folder:N, which is 1 for plain `folder`, or None if labels do not come from folders."""
-        match = re.fullmatch(rf"{FOLDER}(?::(?P<level>[1-9]))?", self.config.label or "")
+        match = re.fullmatch(rf"{LABEL_FROM_FOLDER}(?::(?P<level>[1-9]))?", self.config.label or "")
         return int(match["level"] or 1) if match and self.labelled else None
 
     @property
     def label_field(self) -> str | None:
         """The column or JSON field that --data.label names, if it names one."""
-        names_no_column = self.folder_level or self.config.label == CLS
+        names_no_column = self.folder_level or self.config.label == LABEL_FROM_CLS_FILE
         return self.config.label if self.labelled and not names_no_column else None
 
     @property
-    def negatives(self) -> str | None:
+    def negatives_field(self) -> str | None:
         """The name of the column or JSON field that holds hard negatives, if they are read."""
         return None if self.labelled or self.captions_optional else self.config.negatives
 

@@ -19,7 +19,7 @@ from dsclip.data.read.cache import Damaged
 from dsclip.data.read.settings import ReadSettings
 from dsclip.data.sample import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, BadSample, Sample, check_size
 from dsclip.errors import UserError
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.redaction import PIPE, is_remote, public_name
 from dsclip.utils.seeds import derive_seed
 
@@ -112,7 +112,7 @@ class Shard(Part):
         if self.name == self.address:
             return version
         # URLs that differ only in their queries have one public name, and may be different files.
-        address_hash = stored_key(self.address)
+        address_hash = stable_hash(self.address)
         return *version, address_hash
 
     def miscount_key(self) -> tuple[object, ...]:

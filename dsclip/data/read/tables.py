@@ -296,7 +296,7 @@ class Table(changes.LooseFiles):
             os.path.abspath(self.name),
             self._stamp,
             settings.choices(),
-            settings.negatives,
+            settings.negatives_field,
             settings.keeps_columns,
         )
         is_large = self.kind == "parquet"  # the database then holds the images

@@ -18,7 +18,7 @@ from dsclip.utils.seeds import digest
 SAMPLES_PER_TASK = 256
 MAX_COMPARED_SAMPLES = 100_000
 """Only this many samples, the first ones, are searched for near-duplicates, since the work is quadratic."""
-_IMAGE_DTYPE = np.dtype([("number", "i8"), ("digest", "i8"), ("shorter_side", "i4"), ("negatives", "i4")])
+_IMAGE_DTYPE = np.dtype([("sample_id", "i8"), ("digest", "i8"), ("shorter_side", "i4"), ("negatives", "i4")])
 _CAPTION_DTYPE = np.dtype([("digest", "i8"), ("tokens", "i4")])
 
 
@@ -27,7 +27,7 @@ class Findings:
     """What reading every sample of a data set found."""
 
     images: np.ndarray
-    """A row of `_IMAGE_DTYPE` for each readable image. Its `number` is the sample's id."""
+    """A row of `_IMAGE_DTYPE` for each readable image."""
     captions: np.ndarray
     """A row of `_CAPTION_DTYPE` for each caption of a readable image."""
     bad: dict[int, dict[str, str]]
@@ -40,7 +40,7 @@ class Findings:
     def lookalike_groups(self, dataset: Dataset) -> list[np.ndarray]:
         """Returns the groups of rows of `images` that show the same picture, the largest group first."""
         compared = self.images[: len(self.thumbnails)]
-        finder = CopyFinder(dataset, compared["number"], compared["digest"], self.sizes, self.thumbnails)
+        finder = CopyFinder(dataset, compared["sample_id"], compared["digest"], self.sizes, self.thumbnails)
         groups = finder.duplicate_groups()
         return [self.images[group] for group in sorted(groups, key=len, reverse=True)]
 
@@ -55,7 +55,7 @@ def _inspect_samples(dataset: Dataset, sample_ids: range, tokenizer: Any, min_si
             shorter_side = min(image.size)
             decoded = decode(image, max(min_side, PREVIEW_SIDE))
         except BadSample as cause:
-            bad_samples[sample_id] = dataset.fault(sample_id, cause)
+            bad_samples[sample_id] = dataset.fault_record(sample_id, cause)
             continue
         image_rows.append((sample_id, digest(sample.image), shorter_side, len(sample.negatives)))
         captions += sample.captions

@@ -15,7 +15,7 @@ from dsclip.data import pixel_range
 from dsclip.data.find.class_names import NAMES_FILE
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.listing import PACKED_FROM
-from dsclip.data.find.requests import absolute
+from dsclip.data.find.requests import absolute_if_local
 from dsclip.data.images import decode, open_image, orientation
 from dsclip.data.load.bad_samples import too_many_bad
 from dsclip.data.sample import BadSample, Sample, describe_fault
@@ -24,7 +24,7 @@ from dsclip.data.workers import Workers
 from dsclip.errors import UserError, require
 from dsclip.storage import run_folder
 from dsclip.utils.console import progress_bar
-from dsclip.utils.files import atomic_write, remove, remove_drafts
+from dsclip.utils.files import atomic_write, remove, remove_unfinished_writes
 
 SAMPLES_PER_TASK = 64
 MAX_JPEG_SIDE = 65_000
@@ -113,7 +113,7 @@ class ShardFolder:
         if not self._finished_shards:
             remove(self.staging)
         self.staging.mkdir(parents=True, exist_ok=True)
-        remove_drafts(self.staging)  # the half-written files of a job that was killed
+        remove_unfinished_writes(self.staging)  # the half-written files of a job that was killed
 
     def write(
         self,
@@ -138,7 +138,7 @@ class ShardFolder:
         class_indices = {name: index for index, name in enumerate(distinct_class_names)}
         if class_indices:
             (self.staging / NAMES_FILE).write_text("".join(f"{name}\n" for name in class_indices), encoding="utf-8")
-        source_locations = [absolute(source.location) for source in dataset.sources]
+        source_locations = [absolute_if_local(source.location) for source in dataset.sources]
         (self.path / PACKED_FROM).write_text(json.dumps(source_locations))
         remove(self.path / pixel_range.FILE)  # a job that failed may have left one
         if value_range := dataset.pixel_range():
@@ -154,7 +154,7 @@ class ShardFolder:
                     members = _tar_members(sample, dataset.source_and_key(sample_id), class_indices)
                     samples.append({f"{position:010d}.{extension}": content for extension, content in members.items()})
                 except BadSample as cause:
-                    faults.append(dataset.fault(sample_id, cause))
+                    faults.append(dataset.fault_record(sample_id, cause))
             return samples, faults
 
         dataset.close()  # a database handle must not cross a fork

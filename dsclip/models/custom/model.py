@@ -24,7 +24,7 @@ from dsclip.models.formats import custom_folder, probe
 from dsclip.models.model import Model, Weights
 from dsclip.models.towers.custom import CustomClip
 from dsclip.models.towers.pair import SIDES
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.seeds import seeded_host_generators
 
 SIGNATURE_WIDTH = 8
@@ -217,7 +217,7 @@ def _tower_summary(module: nn.Module) -> dict[str, Any]:
     """Returns what a run records about a user's tower, which has no config to record."""
     shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
     return {
-        "names and shapes": stored_key(shapes),  # a hash of them
+        "names and shapes": stable_hash(shapes),  # a hash of them
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
         "frozen parameters": sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad),
         "dropout": sorted({layer.p for layer in module.modules() if isinstance(layer, _DropoutNd)}),

@@ -14,7 +14,7 @@ from dsclip.models import checksums, lora
 from dsclip.models.formats import probe
 from dsclip.models.model import Model, Weights
 from dsclip.models.towers.pair import SIDES
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 
 _TOP_LEVEL_SETTINGS = {"image": ("embed_dim", "quick_gelu"), "text": ("embed_dim", "quick_gelu", "custom_text")}
 """By side, the settings at the top level of a model's config that affect that tower."""
@@ -29,7 +29,7 @@ def fingerprints(model: Model, sides: Sequence[str] = SIDES) -> dict[str, str]:
     for side in sides:
         if signature := model.code_signature(side):
             descriptions[side]["code"] = signature
-    return {side: stored_key(descriptions[side]) for side in sides}
+    return {side: stable_hash(descriptions[side]) for side in sides}
 
 
 def fingerprint_record(model: Model, sides: Sequence[str] = SIDES) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def fingerprint_record(model: Model, sides: Sequence[str] = SIDES) -> dict[str, 
     That is the towers' "fingerprints", and one hash of them all as "model_key".
     """
     by_side = fingerprints(model, sides)
-    return {"fingerprints": by_side, "model_key": stored_key(by_side)}
+    return {"fingerprints": by_side, "model_key": stable_hash(by_side)}
 
 
 def starting_fingerprints(model: Model) -> dict[str, dict[str, Any]]:
@@ -62,7 +62,7 @@ def _tower_description(model: Model, side: str, weights: Weights) -> dict[str, A
     return {
         "architecture": _architecture(model.architecture, side),
         "preprocessing": _image_preprocessing(model) if side == "image" else _text_preprocessing(model),
-        "weights": stored_key(weight_checksums) if tower_weights else None,
+        "weights": stable_hash(weight_checksums) if tower_weights else None,
     }
 
 
@@ -86,4 +86,4 @@ def _image_preprocessing(model: Model) -> dict[str, Any]:
 
 def _text_preprocessing(model: Model) -> dict[str, Any]:
     """Returns a hash of the tokens that the model's tokenizer gives for two fixed captions."""
-    return {"tokens": stored_key(probe.tokens(model.tokenizer).tolist())}
+    return {"tokens": stable_hash(probe.tokens(model.tokenizer).tolist())}

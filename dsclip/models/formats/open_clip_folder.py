@@ -21,7 +21,7 @@ from dsclip.models import lora
 from dsclip.models.formats import model_card, probe
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
-from dsclip.models.random_weights import WithoutRandomWeights
+from dsclip.models.random_weights import CheapInitialisation
 from dsclip.storage.run_folder import PROBE_FILE
 from dsclip.utils.console import stdout_silenced
 from dsclip.utils.files import atomic_write, umask_permissions
@@ -42,8 +42,8 @@ def write_description(folder: Path, model: Model) -> None:
     config = {FORMAT_KEY: FORMAT, "model_cfg": architecture, "preprocess_cfg": model.preprocess}
     if model.loss:
         config[LOSS_KEY] = model.loss
-    if model.lora:
-        config[LORA_KEY] = model.lora
+    if model.lora_settings:
+        config[LORA_KEY] = model.lora_settings
     if model.derived_tensors:
         config[DERIVED_TENSORS_KEY] = model.derived_tensors
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
@@ -96,7 +96,7 @@ def write(
     `probe_record` is saved too, so that the folder can be checked later.
     `write_other_format(folder, model, merged weights)` adds another library's files.
     """
-    merged_weights = lora.merge_adapters(weights, model.lora)
+    merged_weights = lora.merge_adapters(weights, model.lora_settings)
     with atomic_write(folder) as temporary_folder:
         temporary_folder.mkdir()
         write_description(temporary_folder, model)
@@ -119,7 +119,7 @@ class StockModel:
         name = f"local-dir:{folder}"
         # Even a cheap initialisation draws some random numbers, which must not change the caller's random state.
         with as_user_error(f"open_clip cannot load {folder}"), stdout_silenced(), torch.random.fork_rng(devices=[]):
-            with WithoutRandomWeights():  # the folder's weights replace the initial ones
+            with CheapInitialisation():  # the folder's weights replace the initial ones
                 self._clip, self._transform = open_clip.create_model_from_pretrained(name)
             self._tokenizer = open_clip.get_tokenizer(name)
         self._clip.eval()

@@ -29,11 +29,11 @@ class Blueprint:
     """Returns the whole model's weights. It replaces `fetch_weights_file` where another library reads the files."""
     read_trunk_weights: Callable[[], dict[str, Tensor]] | None = None
     """Returns the weights of a timm image tower, where timm does not fetch them itself."""
-    tokenizer_files: str | None = None
+    tokenizer_address: str | None = None
     """The folder or repository of a tokenizer that transformers loads."""
     published_as: str | None = None
     """The folder or repository from which transformers loads exactly these weights."""
-    tokenizer: str | None = None
+    tokenizer_name: str | None = None
     """The model name by which open_clip finds the tokenizer's files.
 
     None if the architecture specifies the tokenizer.
@@ -44,7 +44,7 @@ class Blueprint:
     """The name prefixes of the untrained projections on top of pretrained towers."""
     changes: list[str] = field(default_factory=list)
     """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
-    ambiguity: str | None = None
+    ambiguity_error: str | None = None
     """An error message, if the model is likely to be read wrongly. It tells the user how to say which model it is."""
     derived_tensors: DerivedTensors = field(default_factory=dict)
     """The stored tensors that were resized or merged when they were first loaded, if their folder records that."""
@@ -57,7 +57,7 @@ class Blueprint:
     """
     original_clip: "Blueprint | None" = None
     """The pretrained CLIP whose image tower, logit scale and loss the model keeps, where it gets another text tower."""
-    built: Model | None = None
+    built_model: Model | None = None
     """The finished model, for a user's own towers, which can be described only by building them."""
 
     @property
@@ -67,7 +67,7 @@ class Blueprint:
 
     def require_unambiguous(self) -> None:
         """Raises UserError if the model is likely to be read wrongly."""
-        require(not self.ambiguity, str(self.ambiguity))
+        require(not self.ambiguity_error, str(self.ambiguity_error))
 
     def pin_settings(self, architecture: dict[str, Any], preprocess: dict[str, Any]) -> None:
         """Overrides the blueprint's settings with those that a resumed run was trained with.

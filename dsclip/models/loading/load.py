@@ -26,10 +26,10 @@ from dsclip.models.loading import open_clip_models, pretrained_towers, resizing,
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.weights import read_weights, require_matching_tensors, to_model_layout
 from dsclip.models.model import LOGIT_PARAMETERS, Model, Weights
-from dsclip.models.random_weights import WithoutRandomWeights
+from dsclip.models.random_weights import CheapInitialisation
 from dsclip.objective.sigmoid import START_BIAS
 from dsclip.utils.console import notice, stdout_silenced
-from dsclip.utils.keys import stored_key
+from dsclip.utils.keys import stable_hash
 from dsclip.utils.logs import without_noise
 from dsclip.utils.seeds import seeded
 
@@ -59,7 +59,7 @@ def build_model(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the data loader forks this process
     if config.context_length == "auto":  # a command with training data has replaced it by now
         config = dataclasses.replace(config, context_length=None)
-    if model := blueprint.built:  # it always has its weights, since a user's code may fail on the meta device
+    if model := blueprint.built_model:  # it always has its weights, since a user's code may fail on the meta device
         if model.logit_bias is None and logit_bias is not None:
             model.clip.logit_bias = torch.nn.Parameter(torch.tensor(float(logit_bias)))
         return model
@@ -92,17 +92,17 @@ def describe_model(config: ModelConfig) -> Blueprint:
     """Returns the blueprint of the model that the flags name. A new source of models gets a branch here."""
     if isinstance(config.name, PythonTowers):
         model = build_custom_model(config)
-        return Blueprint(model.name, model.architecture, preprocess=model.preprocess, origin=model.origin, built=model)
+        return Blueprint(model.name, model.architecture, model.preprocess, origin=model.origin, built_model=model)
     return _describe_published_model(config)
 
 
 @stdout_silenced()
 def _describe_published_model(config: ModelConfig) -> Blueprint:
     """Returns the blueprint of any model other than a user's own towers."""
-    blueprint = open_clip_models.blueprint(config)
+    blueprint = open_clip_models.describe(config)
     _require_dual_encoder(blueprint)
     if config.image_tower or config.text_tower:
-        return pretrained_towers.blueprint(blueprint, config)
+        return pretrained_towers.describe(blueprint, config)
     return blueprint
 
 
@@ -127,7 +127,7 @@ def _require_dual_encoder(blueprint: Blueprint) -> None:
 
 def _register_config(architecture: dict[str, Any]) -> str:
     """Registers a config with open_clip and returns its name, since open_clip builds only from names."""
-    name = f"dsclip-{stored_key(architecture)}"
+    name = f"dsclip-{stable_hash(architecture)}"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{name}.json")
         path.write_text(json.dumps(architecture))
@@ -161,7 +161,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
     if is_timm:  # a timm tower is built at the blueprint's size, and resized once it holds its weights
         original_size = blueprint.architecture["vision_cfg"].get("image_size", _DEFAULT_IMAGE_SIZE)
         architecture["vision_cfg"]["image_size"] = original_size
-    with WithoutRandomWeights() if state_dict else nullcontext():
+    with CheapInitialisation() if state_dict else nullcontext():
         clip = _create_clip(blueprint, architecture, config, with_weights)
     if with_weights and blueprint.read_trunk_weights:
         clip.visual.trunk.load_state_dict(blueprint.read_trunk_weights())
@@ -199,7 +199,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
         not config.patch_dropout or is_timm or isinstance(clip.visual, VisionTransformer),
         f"{model.name} has no patches to drop. Remove --model.patch_dropout.",
     )
-    vocabulary.require_fit(model)
+    vocabulary.require_tokens_in_table(model)
     if with_weights and (config.image_size or config.image_tower):
         _check_image_forward_pass(model)
     return model
@@ -356,11 +356,11 @@ def _load_tokenizer(blueprint: Blueprint, architecture: dict[str, Any]) -> Any:
     """Returns the model's tokenizer, which cleans captions as the model's own library does."""
     length = architecture["text_cfg"].get("context_length")
     with as_user_error(f"The tokenizer of {blueprint.name} could not be loaded"):
-        if blueprint.tokenizer_files:
-            tokenizer = HFTokenizer(blueprint.tokenizer_files, length, trust_remote_code=False)
+        if blueprint.tokenizer_address:
+            tokenizer = HFTokenizer(blueprint.tokenizer_address, length, trust_remote_code=False)
         else:
             tokenizer = open_clip.get_tokenizer(
-                blueprint.tokenizer or _register_config(architecture), context_length=length
+                blueprint.tokenizer_name or _register_config(architecture), context_length=length
             )
     # Without its files, transformers makes a tokenizer that knows no word.
     knows_words = not isinstance(tokenizer, HFTokenizer) or tokenizer.vocab_size > len(set(tokenizer.all_special_ids))

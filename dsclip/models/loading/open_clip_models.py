@@ -24,7 +24,7 @@ from dsclip.models.names import CONFIG_FILE, WRAPPER_FILES, existing_weights_fil
 _PREPROCESSING_KEYS = ("mean", "std", "interpolation", "resize_mode")
 
 
-def blueprint(config: ModelConfig) -> Blueprint:
+def describe(config: ModelConfig) -> Blueprint:
     """Returns the blueprint of the model that --model.name and --model.pretrained describe."""
     name = config.name or DEFAULT_MODEL
     location_kind, address = locate(config, open_clip.list_models())
@@ -33,7 +33,7 @@ def blueprint(config: ModelConfig) -> Blueprint:
     if location_kind == "hub":
         blueprint = _from_hub(name, address)
     elif location_kind == "transformers":
-        blueprint = transformers_models.blueprint(name, address)
+        blueprint = transformers_models.describe(name, address)
     elif location_kind == "folder":
         blueprint = _from_folder(name, Path(address), has_other_weights=bool(config.pretrained))
     else:
@@ -85,7 +85,7 @@ def _from_folder(name: str, folder: Path, has_other_weights: bool) -> Blueprint:
     blueprint = _from_config(name, folder_config)
     is_from_dsclip = FORMAT_KEY in folder_config
     if _has_tokenizer_files(blueprint):
-        blueprint.tokenizer = f"local-dir:{folder}"
+        blueprint.tokenizer_name = f"local-dir:{folder}"
     if weights_file := _find_checkpoint_in_dir(folder):
         _set_weights_file(blueprint, Path(weights_file))
         has_bias = blueprint.architecture.get("init_logit_bias") is not None
@@ -126,18 +126,18 @@ def _from_hub(name: str, repository: str) -> Blueprint:
                 download(marker_file)
             except UserError:
                 continue
-            return transformers_models.blueprint(name, repository)
+            return transformers_models.describe(name, repository)
         raise error from None
     blueprint = _from_config(name, folder_config)
     blueprint.origin, blueprint.fetch_weights_file = "pretrained", download_weights
     if _has_tokenizer_files(blueprint):
-        blueprint.tokenizer = name
+        blueprint.tokenizer_name = name
     return blueprint
 
 
 def _from_registry(name: str, config: ModelConfig) -> Blueprint:
     """Returns the blueprint of one of open_clip's model names, with the weights of a pretrained tag or of a file."""
-    blueprint = Blueprint(name, open_clip.get_model_config(name), tokenizer=name)
+    blueprint = Blueprint(name, open_clip.get_model_config(name), tokenizer_name=name)
     pretrained = config.pretrained
     if not pretrained:
         return blueprint
@@ -207,7 +207,7 @@ def _note_bare_file_assumptions(blueprint: Blueprint, path: Path, tags: list[str
         repository = tag_configs[tags[0]]["hf_hub"].rstrip("/")
         config_file = Path(open_clip.__file__).with_name("model_configs") / f"{blueprint.name}.json"
         published_config = f"hf-hub:{repository}" if repository else f"a folder with their {CONFIG_FILE}"
-        blueprint.ambiguity = (
+        blueprint.ambiguity_error = (
             f"{path} does not say how its images were prepared, and no published weights of {blueprint.name} take "
             "open_clip's default. Name a config that says so in place of that name:\n"
             f"  {published_config}   (for weights that come from the tag {tags[0]})\n"

@@ -16,7 +16,7 @@ from dsclip.models.loading import dinov2
 from dsclip.models.loading.blueprint import Blueprint
 
 
-def blueprint(base: Blueprint, config: ModelConfig) -> Blueprint:
+def describe(base: Blueprint, config: ModelConfig) -> Blueprint:
     """Returns `base` with the pretrained towers that the flags name.
 
     `base` still gives the embedding's width, and the tower that no flag names. If it is a pretrained CLIP, only its
@@ -30,7 +30,7 @@ def blueprint(base: Blueprint, config: ModelConfig) -> Blueprint:
         # A new blueprint, so that nothing of the CLIP's tokenizer or weights reaches the new text tower.
         architecture = base.architecture | {"custom_text": True}
         blueprint = Blueprint(name, architecture, base.preprocess, origin="towers", original_clip=base)
-        blueprint.ambiguity = base.ambiguity
+        blueprint.ambiguity_error = base.ambiguity_error
     if config.image_tower:
         if dinov2.is_transformers_model(config.image_tower):
             dinov2.set_image_tower(blueprint, config.image_tower, config.image_size)
@@ -105,4 +105,4 @@ def _set_text_tower(blueprint: Blueprint, name: str) -> None:
     }
     blueprint.architecture = blueprint.architecture | {"text_cfg": text_config}
     blueprint.new_projections += ("text.proj.",)
-    blueprint.tokenizer = None  # the architecture now specifies the tokenizer
+    blueprint.tokenizer_name = None  # the architecture now specifies the tokenizer

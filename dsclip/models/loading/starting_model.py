@@ -144,11 +144,11 @@ def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -
 def _default_lr(optim: OptimConfig, model: Model, batch_size: int) -> float:
     """Returns the peak learning rate that suits the model's origin, the optimizer and the batch size."""
     if model.origin == "pretrained":
-        return LORA_LR if model.lora else FINE_TUNING_LR
+        return LORA_LR if model.lora_settings else FINE_TUNING_LR
     if model.origin == "towers":
         return MAX_DEFAULT_LR  # this rate applies only to the new projections
-    if optim.kind == "muon" and model.matrices():
-        width = statistics.median(min(rows, columns) for _, rows, columns in model.matrices().values())
+    if optim.kind == "muon" and model.matrix_shapes():
+        width = statistics.median(min(rows, columns) for _, rows, columns in model.matrix_shapes().values())
         return MUON_LR_TIMES_WIDTH / width
     return min(REFERENCE_LR * math.sqrt(batch_size / REFERENCE_BATCH), MAX_DEFAULT_LR)
 
@@ -166,8 +166,8 @@ def model_summary(
         description += " but for the text tower"
     if model.architecture.get("quick_gelu"):
         description += ", QuickGELU"
-    if model.lora:
-        description += f", LoRA of rank {model.lora['rank']}"
+    if model.lora_settings:
+        description += f", LoRA of rank {model.lora_settings['rank']}"
 
     mode: str = config.temperature.mode
     if model.max_log_scale > MAX_LOG_SCALE and mode == "learned":

@@ -20,7 +20,7 @@ _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 _INTERPOLATIONS = {Image.Resampling.BICUBIC: "bicubic", Image.Resampling.BILINEAR: "bilinear"}
 
 
-def blueprint(name: str, address: str) -> Blueprint:
+def describe(name: str, address: str) -> Blueprint:
     """Returns the blueprint of the model in a folder or a Hub repository. No code that comes with the model is run.
 
     `name` is the model's name as the user gave it, and `address` is the folder or the repository.
@@ -42,7 +42,7 @@ def blueprint(name: str, address: str) -> Blueprint:
     architecture = _clip_config(config, name) if config.model_type == "clip" else _siglip_config(config, name)
     recorded_loss = location.dsclip_record.get("loss")
     blueprint = Blueprint(name, architecture | {"custom_text": True}, origin="pretrained", loss=recorded_loss)
-    blueprint.tokenizer_files = location.folder_with("tokenizer_config.json")
+    blueprint.tokenizer_address = location.folder_with("tokenizer_config.json")
     if not location.adapter:
         blueprint.published_as = os.path.abspath(location.model) if os.path.isdir(location.model) else location.model
     blueprint.read_weights = partial(_read_weights, transformers, name, location)

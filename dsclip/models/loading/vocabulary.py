@@ -27,7 +27,7 @@ class _CheckedTokenizer(HFTokenizer):
         return tokens
 
 
-def require_fit(model: Model) -> None:
+def require_tokens_in_table(model: Model) -> None:
     """Raises UserError if ordinary text can give a token beyond the model's embedding table.
 
     If only special tokens lie beyond it, the tokenizer becomes a `_CheckedTokenizer`, which refuses them as they occur.

@@ -12,7 +12,7 @@ from open_clip.transformer import ResidualAttentionBlock
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dsclip.models.towers.packing import PADDED, PaddedLayout
+from dsclip.models.towers.packing import PADDED_LAYOUT, PaddedLayout
 
 
 class Block(nn.Module):
@@ -31,7 +31,9 @@ class Block(nn.Module):
         self.has_dropout = bool(self.qkv_adapter and self.qkv_adapter.dropout)
         self.out_proj, self.mlp = block.attn.out_proj, block.mlp
 
-    def forward(self, x: Tensor, pooled_positions: Tensor | None = None, layout: PaddedLayout = PADDED) -> Tensor:
+    def forward(
+        self, x: Tensor, pooled_positions: Tensor | None = None, layout: PaddedLayout = PADDED_LAYOUT
+    ) -> Tensor:
         """Returns the block's output, in the same layout as `x`.
 
         With `pooled_positions`, it computes only that position of each row, and returns rows x 1 x width.
@@ -42,7 +44,7 @@ class Block(nn.Module):
             attended = self._attend(normed, lora_qkv, layout)
         else:
             attended = self._attend_at(pooled_positions, normed, lora_qkv, layout)
-            x = layout.pick(x, pooled_positions)
+            x = layout.at_positions(x, pooled_positions)
         x = x + self.ls_1(self.out_proj(attended))
         return x + self.ls_2(self.mlp(self.ln_2(x)))
 
@@ -57,10 +59,10 @@ class Block(nn.Module):
         width = normed.shape[-1]
         q_weight, kv_weight = self.qkv_weight.split([width, 2 * width])
         q_bias, kv_bias = self.qkv_bias.split([width, 2 * width])
-        q = F.linear(layout.pick(normed, positions), q_weight, q_bias)
+        q = F.linear(layout.at_positions(normed, positions), q_weight, q_bias)
         kv = F.linear(normed, kv_weight, kv_bias)
         if lora_qkv is not None:
-            q = q + layout.pick(lora_qkv[..., :width], positions)
+            q = q + layout.at_positions(lora_qkv[..., :width], positions)
             kv = kv + lora_qkv[..., width:]
         (q,) = self._split_heads(q, projection_count=1)
         k, v = self._split_heads(layout.pad(kv), projection_count=2)
@@ -84,7 +86,7 @@ def has_plain_blocks(transformer: Any) -> bool:
     return all(type(block) is ResidualAttentionBlock for block in transformer.resblocks)
 
 
-class Stack(nn.Module):
+class BlockStack(nn.Module):
     """A transformer's blocks. The last one computes only the position that is pooled."""
 
     def __init__(self, transformer: Any, is_causal: bool) -> None:
@@ -99,7 +101,7 @@ class Stack(nn.Module):
         rounding_allowance = 1e-9  # so that a product just above a whole number does not count one block more
         self.checkpointed_count = math.ceil(block_fraction * len(self.blocks) - rounding_allowance)
 
-    def forward(self, x: Tensor, pooled_positions: Tensor | None, layout: PaddedLayout = PADDED) -> Tensor:
+    def forward(self, x: Tensor, pooled_positions: Tensor | None, layout: PaddedLayout = PADDED_LAYOUT) -> Tensor:
         """Runs the blocks. With `pooled_positions`, returns only that position of each row, as rows x 1 x width."""
         for index, block in enumerate(self.blocks):
             is_last = index == len(self.blocks) - 1

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from open_clip.transformer import PatchDropout, VisionTransformer
 from torch import Tensor, nn
 
-from dsclip.models.towers.blocks import Stack, has_plain_blocks
+from dsclip.models.towers.blocks import BlockStack, has_plain_blocks
 from dsclip.models.towers.positions import PatchGrid, patch_grid, resample_positions_to_input
 from dsclip.models.towers.tower import ConstantBuffers, StoredFeatures, Tower
 
@@ -99,7 +99,7 @@ class FastViT(ImageTower):
         self.patch_weight, self.class_embedding = visual.conv1.weight, visual.class_embedding
         self.positional_embedding, self.proj = visual.positional_embedding, visual.proj
         self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
-        self.stack = Stack(visual.transformer, is_causal=False)
+        self.stack = BlockStack(visual.transformer, is_causal=False)
         self.patch_dropout = visual.patch_dropout.prob if isinstance(visual.patch_dropout, PatchDropout) else 0.0
 
     @staticmethod
@@ -125,7 +125,7 @@ class FastViT(ImageTower):
     def _embed_patches(self, pixels: Tensor) -> Tensor:
         """Returns the patch embeddings of uint8 pixels, images x patches x width, as open_clip's convolution would."""
         image_count, height, width, _ = pixels.shape
-        patch_height, patch_width = self.patch_grid.patch
+        patch_height, patch_width = self.patch_grid.patch_size
         grid_height, grid_width = self.patch_grid.grid_for((height, width))
         # The convolution ignores the margins that do not fill a patch.
         cropped = self.normalise(pixels[:, : grid_height * patch_height, : grid_width * patch_width])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Ragged:
+class ChunkToPack:
     """A chunk of padded captions with so much padding that the tower is to pack them."""
 
     tokens: Tensor
@@ -37,7 +37,7 @@ class PaddedLayout:
         """Converts activations from rows x length x width to this layout."""
         return x
 
-    def pick(self, x: Tensor, positions: Tensor) -> Tensor:
+    def at_positions(self, x: Tensor, positions: Tensor) -> Tensor:
         """Returns the activation at one position of each row, as rows x 1 x width."""
         return x[torch.arange(len(x), device=x.device), positions].unsqueeze(1)
 
@@ -48,7 +48,7 @@ class PackedLayout(PaddedLayout):
     It is exact only under a causal mask, where no token attends to the padding.
     """
 
-    def __init__(self, chunk: Ragged, lengths: Tensor) -> None:
+    def __init__(self, chunk: ChunkToPack, lengths: Tensor) -> None:
         """`lengths` holds each caption's number of tokens, without its padding."""
         is_padding = torch.arange(chunk.tokens.shape[1], device=chunk.device) >= lengths[:, None]
         self._padded_tokens = chunk.tokens
@@ -67,8 +67,8 @@ class PackedLayout(PaddedLayout):
     def unpad(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1).index_select(0, self._token_indices)
 
-    def pick(self, x: Tensor, positions: Tensor) -> Tensor:
+    def at_positions(self, x: Tensor, positions: Tensor) -> Tensor:
         return x.index_select(0, self._row_starts + positions).unsqueeze(1)
 
 
-PADDED = PaddedLayout()
+PADDED_LAYOUT = PaddedLayout()

@@ -17,7 +17,7 @@ from dsclip.errors import UserError, first_line
 from dsclip.models.towers.blocks import Block
 from dsclip.models.towers.custom import CustomClip, CustomImageTower, CustomTextTower
 from dsclip.models.towers.image import image_tower
-from dsclip.models.towers.packing import Ragged
+from dsclip.models.towers.packing import ChunkToPack
 from dsclip.models.towers.text import text_tower
 from dsclip.models.towers.tower import StoredFeatures
 from dsclip.utils.console import notice
@@ -86,7 +86,7 @@ class Towers(nn.Module):
             self._always_in_eval_mode.append(getattr(self, side).freeze_below_head(dropout))
         self.train()
 
-    def forward(self, side: str, inputs: Tensor | Ragged | StoredFeatures) -> Tensor:
+    def forward(self, side: str, inputs: Tensor | ChunkToPack | StoredFeatures) -> Tensor:
         """Returns unit-length fp32 embeddings of pixels, of tokens, or of the stored features that a head takes."""
         try:
             output = getattr(self, side)(inputs).float()

@@ -19,20 +19,20 @@ Size = tuple[int, int]
 class PatchGrid:
     """How a ViT cuts a full-size image into patches."""
 
-    patch: Size
+    patch_size: Size
     """The size of a patch, in pixels."""
-    grid: Size
+    full_grid: Size
     """The number of patches down and across a full-size image."""
     prefix_token_count: int
     """The number of class and register tokens."""
 
     def grid_for(self, size: Size) -> Size:
         """Returns the number of patches down and across an image of this size."""
-        return size[0] // self.patch[0], size[1] // self.patch[1]
+        return size[0] // self.patch_size[0], size[1] // self.patch_size[1]
 
     def images_per_full_image(self, size: Size) -> int:
         """Returns how many images of this size together have no more tokens than one full-size image."""
-        full_token_count = self.prefix_token_count + math.prod(self.grid)
+        full_token_count = self.prefix_token_count + math.prod(self.full_grid)
         token_count = self.prefix_token_count + math.prod(self.grid_for(size))
         return max(1, full_token_count // token_count)
 
@@ -42,13 +42,13 @@ class PatchGrid:
         `full_positions` are those of a full-size image, with the prefix tokens' first and the patches' last.
         """
         grid = self.grid_for(size)
-        if grid == self.grid:
+        if grid == self.full_grid:
             return full_positions
-        patch_count, dtype = math.prod(self.grid), full_positions.dtype
+        patch_count, dtype = math.prod(self.full_grid), full_positions.dtype
         prefix_positions, patch_positions = full_positions[..., :-patch_count, :], full_positions[..., -patch_count:, :]
         # Interpolating one-hot images gives the interpolation as a matrix. A matrix product has a deterministic
         # backward pass on a GPU, and F.interpolate does not.
-        one_hot = torch.eye(patch_count, device=full_positions.device).view(1, patch_count, *self.grid)
+        one_hot = torch.eye(patch_count, device=full_positions.device).view(1, patch_count, *self.full_grid)
         resampling = F.interpolate(one_hot, grid, mode="bicubic", antialias=True).view(patch_count, -1).T
         resampled = resampling.to(dtype) @ patch_positions
         return torch.cat([prefix_positions, resampled.to(dtype)], dim=-2)

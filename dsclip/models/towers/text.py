@@ -11,16 +11,16 @@ from open_clip.hf_model import ClsLastHiddenStatePooler, ClsPooler, HFTextEncode
 from open_clip.transformer import ModernTextTransformer, TextTransformer
 from torch import Tensor, nn
 
-from dsclip.models.towers.blocks import Stack, has_plain_blocks
-from dsclip.models.towers.packing import PADDED, PackedLayout, Ragged
+from dsclip.models.towers.blocks import BlockStack, has_plain_blocks
+from dsclip.models.towers.packing import PADDED_LAYOUT, ChunkToPack, PackedLayout
 from dsclip.models.towers.tower import ConstantBuffers, StoredFeatures, Tower
 
 
 class TextTower(Tower):
     """A text encoder. It takes rows of token ids, padded at the end."""
 
-    takes_ragged = False
-    """Whether `forward` accepts a `Ragged`, whose captions it lays end to end, without their padding."""
+    can_pack = False
+    """Whether `forward` accepts a `ChunkToPack`, whose captions it lays end to end, without their padding."""
 
     def lengths(self, tokens: Tensor) -> Tensor:
         """Returns how many leading tokens of each caption affect its embedding. By default, all do."""
@@ -59,32 +59,32 @@ class CausalText(TextTower):
         super().__init__()
         self._share_modules(source)
         self.pooling, self.end_token_id = pooling, end_token_id
-        self.takes_ragged = has_plain_blocks(source.transformer)
-        self.stack = Stack(source.transformer, is_causal=True) if self.takes_ragged else source.transformer
-        """The blocks: dsclip's faster `Stack` where that computes the same, or else open_clip's transformer."""
+        self.can_pack = has_plain_blocks(source.transformer)
+        self.stack = BlockStack(source.transformer, is_causal=True) if self.can_pack else source.transformer
+        """The blocks: dsclip's faster `BlockStack` where that computes the same, or else open_clip's transformer."""
 
     def lengths(self, tokens: Tensor) -> Tensor:
         return _end_positions(tokens, self.pooling, self.end_token_id) + 1
 
     def set_checkpointing(self, block_fraction: float) -> None:
-        if isinstance(self.stack, Stack):
+        if isinstance(self.stack, BlockStack):
             self.stack.set_checkpointing(block_fraction)
         else:
             self.stack.set_grad_checkpointing(block_fraction > 0)
 
-    def forward(self, chunk: Tensor | Ragged) -> Tensor:
-        """Returns each caption's projected output at its end token. A `Ragged` is run without its padding."""
-        tokens = chunk.tokens if isinstance(chunk, Ragged) else chunk
+    def forward(self, chunk: Tensor | ChunkToPack) -> Tensor:
+        """Returns each caption's projected output at its end token. A `ChunkToPack` is run without its padding."""
+        tokens = chunk.tokens if isinstance(chunk, ChunkToPack) else chunk
         length = tokens.shape[1]
         end_positions = _end_positions(tokens, self.pooling, self.end_token_id)
         x = self.token_embedding(tokens) + self.positional_embedding[:length]
-        if isinstance(self.stack, Stack):
-            layout = PackedLayout(chunk, lengths=end_positions + 1) if isinstance(chunk, Ragged) else PADDED
+        if isinstance(self.stack, BlockStack):
+            layout = PackedLayout(chunk, lengths=end_positions + 1) if isinstance(chunk, ChunkToPack) else PADDED_LAYOUT
             end_outputs = self.stack(layout.unpad(x), end_positions, layout)
         else:
             causal_mask = x.new_full((length, length), -torch.inf).triu(1)
             all_outputs = self.stack(x, attn_mask=causal_mask)
-            end_outputs = PADDED.pick(all_outputs, end_positions)
+            end_outputs = PADDED_LAYOUT.at_positions(all_outputs, end_positions)
         return self._project(end_outputs[:, 0])  # they are rows x 1 x width, with only the end position left
 
 
@@ -94,7 +94,7 @@ class UnmaskedText(TextTower):
     def __init__(self, text: Any) -> None:
         super().__init__()
         self._share_modules(text)
-        self.stack = Stack(text.transformer, is_causal=False)
+        self.stack = BlockStack(text.transformer, is_causal=False)
 
     @staticmethod
     def supports(text: Any) -> bool:

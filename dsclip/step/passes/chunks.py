@@ -1,6 +1,6 @@
 """Cuts a rank's local batch into chunks for one tower, and brings each to the device.
 
-Chunks of captions may be packed: the tower then drops their padding. Wrapping a chunk in `Ragged` asks for that.
+Chunks of captions may be packed: the tower then drops their padding. Wrapping a chunk in `ChunkToPack` asks for that.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from dsclip.dist.comm import Comm
-from dsclip.models.towers.packing import Ragged
+from dsclip.models.towers.packing import ChunkToPack
 from dsclip.models.towers.tower import StoredFeatures
 from dsclip.objective.tiles import spans
-from dsclip.step.passes.staging import staged
+from dsclip.step.passes.staging import prefetch_to_gpu
 
 if TYPE_CHECKING:  # `dsclip.cached_backward` comes without the loader and its imports
     from dsclip.data.load.batch import Pixels
@@ -93,10 +93,12 @@ class Chunks(Protocol):
     """One tower's inputs for a local batch, cut into chunks."""
 
     @property
-    def rows(self) -> Sequence[Tensor | slice]:
+    def rows_by_chunk(self) -> Sequence[Tensor | slice]:
         """For each chunk, the slice or the indices of its rows in the local batch."""
 
-    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged | StoredFeatures]:
+    def inputs(
+        self, indices: Iterable[int], is_last_use: bool = False
+    ) -> Iterator[Tensor | ChunkToPack | StoredFeatures]:
         """Yields these chunks on the device. Each is valid only until the next is asked for.
 
         `is_last_use` says that they will not be needed again, so that their room on the host can be reused.
@@ -108,10 +110,10 @@ class ReadyChunks:
 
     def __init__(self, values: Tensor, chunk_size: int) -> None:
         self._values = values
-        self.rows = spans(len(values), chunk_size)
+        self.rows_by_chunk = spans(len(values), chunk_size)
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
-        return (self._values[self.rows[index]] for index in indices)
+        return (self._values[self.rows_by_chunk[index]] for index in indices)
 
 
 class StoredFeatureChunks:
@@ -119,10 +121,10 @@ class StoredFeatureChunks:
 
     def __init__(self, features: Tensor, chunk_size: int) -> None:
         self._features = features
-        self.rows = spans(len(features), chunk_size)
+        self.rows_by_chunk = spans(len(features), chunk_size)
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[StoredFeatures]:
-        return (StoredFeatures(self._features[self.rows[index]]) for index in indices)
+        return (StoredFeatures(self._features[self.rows_by_chunk[index]]) for index in indices)
 
 
 class PixelChunks:
@@ -130,13 +132,13 @@ class PixelChunks:
 
     def __init__(self, pixels: "Pixels", chunk_size: int, device: torch.device) -> None:
         self._pixels, self._device = pixels, device
-        self.rows = spans(len(pixels), chunk_size)
+        self.rows_by_chunk = spans(len(pixels), chunk_size)
 
     def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor]:
         """Yields these chunks on the device. With `is_last_use`, the loader may then reuse their room on the host."""
         is_gpu = self._device.type == "cuda"
-        chunks = self._pixels.chunks([self.rows[index] for index in indices], is_last_use, pinned=is_gpu)
-        return staged(chunks, self._device) if is_gpu else chunks
+        chunks = self._pixels.chunks([self.rows_by_chunk[index] for index in indices], is_last_use, pinned=is_gpu)
+        return prefetch_to_gpu(chunks, self._device) if is_gpu else chunks
 
 
 @dataclass(frozen=True)
@@ -144,10 +146,10 @@ class TokenChunks:
     """Chunks of captions. Each chunk is padded only to the length of its longest caption."""
 
     tokens: Tensor
-    rows: Sequence[Tensor | slice]
+    rows_by_chunk: Sequence[Tensor | slice]
     lengths: Sequence[Tensor]
     """For each chunk, the lengths of its captions, on the host."""
-    packs: bool = False
+    can_pack: bool = False
     """Whether the tower can pack a chunk."""
 
     @classmethod
@@ -171,12 +173,12 @@ class TokenChunks:
         chunk_rows = [order[chunk_slice] for chunk_slice in chunk_slices]
         return cls(tokens.to(comm.device), chunk_rows, [lengths[chunk_slice] for chunk_slice in chunk_slices])
 
-    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | Ragged]:
+    def inputs(self, indices: Iterable[int], is_last_use: bool = False) -> Iterator[Tensor | ChunkToPack]:
         for index in indices:
             width, real_token_count = int(self.lengths[index].max()), int(self.lengths[index].sum())
-            tokens = self.tokens[self.rows[index], :width].contiguous()
-            should_pack = self.packs and real_token_count <= MAX_PACKED_FILL * tokens.numel()
-            yield Ragged(tokens, real_token_count) if should_pack else tokens
+            tokens = self.tokens[self.rows_by_chunk[index], :width].contiguous()
+            should_pack = self.can_pack and real_token_count <= MAX_PACKED_FILL * tokens.numel()
+            yield ChunkToPack(tokens, real_token_count) if should_pack else tokens
 
 
 def captions_per_chunk(budget: int, length: int, context_length: int, device: torch.device) -> int:

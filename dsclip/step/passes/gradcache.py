@@ -54,11 +54,11 @@ class TowerPass:
 
     @property
     def _chunk_indices(self) -> range:
-        return range(len(self.chunks.rows))[: self.max_chunks]
+        return range(len(self.chunks.rows_by_chunk))[: self.max_chunks]
 
     @property
     def _input_count(self) -> int:
-        return sum(map(_row_count, self.chunks.rows))
+        return sum(map(_row_count, self.chunks.rows_by_chunk))
 
     def run(self, indices: Sequence[int] | None = None, is_last_use: bool = True) -> Iterator[tuple[int, Tensor]]:
         """Encodes these chunks, by default all of them, and yields each one's index and embeddings.
@@ -73,9 +73,12 @@ class TowerPass:
             self.on_chunk(round(len(embeddings) * pairs_per_input))
             yield index, embeddings
 
-    def embed(self, keep: int = 0) -> Tensor:
-        """Returns all embeddings, detached and in the batch's order. The last `keep` chunks keep their graph."""
-        first_with_graph = max(0, len(self._chunk_indices) - keep)
+    def embed(self, kept_graph_count: int = 0) -> Tensor:
+        """Returns all embeddings, detached and in the batch's order.
+
+        The last `kept_graph_count` chunks keep their graph.
+        """
+        first_with_graph = max(0, len(self._chunk_indices) - kept_graph_count)
         with self.make_embed_context():
             with torch.no_grad():
                 chunk_embeddings = dict(self.run(self._chunk_indices[:first_with_graph], is_last_use=not self.trains))
@@ -84,7 +87,7 @@ class TowerPass:
             first_chunk = chunk_embeddings[0]
             all_embeddings = first_chunk.new_zeros(self._input_count, first_chunk.shape[1])
             for index, embeddings in chunk_embeddings.items():
-                all_embeddings[self.chunks.rows[index]] = embeddings.detach()
+                all_embeddings[self.chunks.rows_by_chunk[index]] = embeddings.detach()
             return all_embeddings if self.input_of_pair is None else all_embeddings[self.input_of_pair]
 
     def sum_duplicate_gradients(self, gradient: Tensor) -> Tensor:
@@ -118,5 +121,5 @@ def replay(passes: Sequence[tuple[TowerPass, Tensor]], backward: Backward) -> No
     replays = [(tower_pass, gradient, tower_pass.run(tower_pass.chunks_to_replay())) for tower_pass, gradient in passes]
     for tower_pass, gradient, chunks in kept_graphs + replays:
         for index, embeddings in chunks:
-            rows = tower_pass.chunks.rows[index]
+            rows = tower_pass.chunks.rows_by_chunk[index]
             backward([(embeddings, gradient[rows])])

@@ -39,7 +39,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def staged(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
+def prefetch_to_gpu(chunks: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
     """Yields these chunks on the GPU, copying each while the one before it is in use.
 
     The first must be the largest, and each is valid until the next is asked for.

@@ -35,7 +35,7 @@ class StepWork:
     """The cosine similarities by which the relevance filter has judged this rank's pairs."""
 
     @property
-    def trained(self) -> dict[str, TowerPass]:
+    def trained_passes(self) -> dict[str, TowerPass]:
         """The passes that take a gradient."""
         return {side: tower_pass for side, tower_pass in self.passes.items() if tower_pass.trains}
 

@@ -37,7 +37,7 @@ class InBatchTerm(Term):
             # A hard negative that equals some pair's caption is a candidate already, and must stay its positive.
             batch_caption_ids = self.comm.gather(work.batch.caption_ids.to(device))
             self._is_outside_batch = ~torch.isin(work.negatives.caption_ids.to(device), batch_caption_ids)
-            self._pair_of_negative = work.negatives.owners.to(device)
+            self._pair_of_negative = work.negatives.pair_rows.to(device)
 
     def _hard_negatives(self, pairs: LossInputs) -> HardNegatives | None:
         """Returns the hard negatives, if there are any. Those of a pair that the filter has dropped do not count."""

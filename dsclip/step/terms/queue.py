@@ -98,13 +98,13 @@ class QueueTerm(Term):
     def metrics(self, pending: PendingUpdate) -> dict[str, float]:
         return {
             "queue_drift": self._drift,
-            "queue_fill": self.queue.filled / self.queue.size,
+            "queue_fill": self.queue.entry_count / self.queue.size,
             "queue_age": self.queue.mean_age(pending.step_number),
-            "masked_pairs": round(float(pending.result.masked)),
+            "masked_pairs": round(float(pending.result.masked_count)),
         }
 
     def extra_candidates(self) -> int:
-        return min(self.queue.filled, self.config.sample or self.queue.size)
+        return min(self.queue.entry_count, self.config.sample or self.queue.size)
 
     @contextmanager
     def at_peak_memory(self) -> Iterator[None]:

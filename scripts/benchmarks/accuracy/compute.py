@@ -31,7 +31,7 @@ def _cost(options: dict[str, Any]) -> tuple[float, float]:
     config, device = train_config(options), torch.device("cpu")
     estimator, settings = Estimator.of(config, device), resolve_settings(read_ds_config(config.ds_config), 1, device)
     cost = run_cost(estimator, settings, default_chunking(settings, settings.batch, estimator.workload))
-    return cost.per_pair * settings.batch, cost.teacher_per_sample
+    return cost.flops_per_pair * settings.batch, cost.teacher_flops_per_sample
 
 
 def costed_sweep(

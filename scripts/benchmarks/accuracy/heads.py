@@ -60,7 +60,7 @@ def large_steps(samples: int, folder: str) -> list[Any]:
             time.sleep(0.01)
 
     original_step, peak = Run._take_step, 0
-    Embedder.batch, Run._take_step = random_features, stop_after_two_steps
+    Embedder.embed_batch, Run._take_step = random_features, stop_after_two_steps
     threading.Thread(target=watch_memory, daemon=True).start()
     options = {"config": RECIPE, "step.batch": 32768, "model.image_size": 14, "data.workers": 0, "save.keep": 0}
     options |= {"out": f"{folder}/run", "data.cache_dir": folder}

@@ -51,13 +51,13 @@ def _use_language_model_muon() -> None:
     from dsclip.engine.optim import muon
     from dsclip.models.model import Model
 
-    all_matrices = Model.matrices
+    all_matrices = Model.matrix_shapes
 
     def block_matrices(model: Model) -> dict[str, tuple[int, int, int]]:
         shapes = {name: shape for name, shape in all_matrices(model).items() if "resblocks" in name}
         return {name: (3, shape[2], shape[2]) if "in_proj" in name else shape for name, shape in shapes.items()}
 
-    muon.MOMENTUM, Model.matrices = 0.95, block_matrices
+    muon.MOMENTUM, Model.matrix_shapes = 0.95, block_matrices
 
 
 def _use_timm_muon() -> None:

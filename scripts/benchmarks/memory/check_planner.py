@@ -102,9 +102,9 @@ def compare(case: Case) -> Comparison:
     estimate = estimates[0]
     return Comparison(
         phase=estimate.phase,
-        predicted=estimate.tensors,
+        predicted=estimate.tensor_bytes,
         allocated=allocated,
-        with_margin=estimate.peak,
+        with_margin=estimate.peak_bytes,
         reserved=reserved,
     )
 

@@ -22,7 +22,7 @@ from dsclip.engine.json.settings import resolve_settings
 from dsclip.errors import UserError
 from dsclip.memory.estimate import ALLOCATOR_SLACK, CUDA_CONTEXT_BYTES, Estimator
 from dsclip.memory.layouts import layouts, ranked_plans
-from dsclip.memory.search import default_chunking, least_memory
+from dsclip.memory.search import default_chunking, min_budget_bytes
 from dsclip.utils.logs import quieten_libraries
 from dsclip.utils.units import GIB
 from scripts.benchmarks.shared import plain_step
@@ -90,7 +90,7 @@ def traced_cell(row: str, batch: int) -> int:
         return plain_step.traced_peak(MODEL, setup, batch)
     settings = resolve_settings(dsclip_config(batch, setup.offload), 1, GPU)
     row_estimator = estimator(MODEL, setup.queue_size)
-    return row_estimator.estimate(settings, default_chunking(settings, CHUNK, row_estimator.workload)).tensors
+    return row_estimator.estimate(settings, default_chunking(settings, CHUNK, row_estimator.workload)).tensor_bytes
 
 
 def run_cells(cells: list[Cell], cap: int) -> dict[Cell, Peaks]:
@@ -171,7 +171,7 @@ def cached_peak(batch: int, tiled_loss: bool) -> float:
 @functools.cache
 def dsclip_peak(model: str, batch: int) -> int:
     """Returns the least memory in which dsclip trains a model with the queue, over all ZeRO settings."""
-    return min(least_memory(estimator(model, QUEUE), settings) for settings in layouts(GPU, batch, 1, "bf16"))
+    return min(min_budget_bytes(estimator(model, QUEUE), settings) for settings in layouts(GPU, batch, 1, "bf16"))
 
 
 def gpu_table() -> str:
@@ -213,7 +213,7 @@ def plan_table() -> str:
     for model, gib in (("ViT-B-32", 6), ("ViT-B-32", 24), ("ViT-B-16", 24), ("ViT-L-14", 24), ("ViT-bigG-14", 24)):
         plan = ranked_plans(estimator(model, QUEUE), list(layouts(GPU, 32768, 1, "bf16")), usable_bytes(gib))[0]
         layout = plan.settings.describe().rpartition(",")[0]
-        sizes = (f"{size / GIB:.1f}" for size in (plan.device_memory.peak, sum(plan.host_parts.values())))
+        sizes = (f"{size / GIB:.1f}" for size in (plan.device_memory.peak_bytes, sum(plan.host_parts.values())))
         rows.append([model, gib, f"{layout}; {plan.chunking.describe()}", *sizes])
         show(*rows[-1])
     return table(

@@ -132,7 +132,7 @@ def treat_queue_as_full() -> None:
     """Makes every queue in this process count as full, so that it costs what it does in a long run."""
     from dsclip.objective.queue import Queue
 
-    Queue.filled = property(lambda queue: queue.size)
+    Queue.entry_count = property(lambda queue: queue.size)
 
 
 def after_each_update(action: Callable[[], object]) -> None:

@@ -30,8 +30,8 @@ from dsclip.engine.json.settings import resolve_settings
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.optim.schedule import Schedule
 from dsclip.models.loading.starting_model import starting_model
-from dsclip.models.towers.blocks import Stack
-from dsclip.models.towers.packing import PADDED
+from dsclip.models.towers.blocks import BlockStack
+from dsclip.models.towers.packing import PADDED_LAYOUT
 from dsclip.models.towers.text import CausalText, TextTower
 from dsclip.objective.infonce import infonce
 from dsclip.objective.tiles import spans
@@ -68,9 +68,11 @@ def operations(action: Callable[[], object]) -> float:
 
 def variants(step: Step) -> dict[str, Variant]:
     """Returns the table's rows, each with one more optimisation than the row before."""
-    forward = Stack.forward
+    forward = BlockStack.forward
     padded = patch.object(step, "cutter", dataclasses.replace(step.cutter, packs_captions=False))
-    every_token = patch.object(Stack, "forward", lambda stack, x, at, _=None: PADDED.pick(forward(stack, x, None), at))
+    every_token = patch.object(
+        BlockStack, "forward", lambda stack, x, at, _=None: PADDED_LAYOUT.at_positions(forward(stack, x, None), at)
+    )
     unsorted = patch.object(
         TokenChunks, "by_length", lambda tokens, lengths, _, comm: TokenChunks.in_order(tokens, lengths, MICRO, comm)
     )
@@ -84,7 +86,7 @@ def variants(step: Step) -> dict[str, Variant]:
         "+ captions of mixed lengths packed": ({}, []),
         "+ last chunk's graph kept (the default)": ({"kept_image_chunks": 1}, []),
         "+ all graphs kept (`--memory`)": (all_kept, []),
-        "+ patch dropout 0.5 (changes the input)": (all_kept, [patch.object(step.towers.image, "dropout", 0.5)]),
+        "+ patch dropout 0.5 (changes the input)": (all_kept, [patch.object(step.towers.image, "patch_dropout", 0.5)]),
     }
 
 

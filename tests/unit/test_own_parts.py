@@ -14,7 +14,7 @@ from torchvision.transforms import RandAugment, RandomHorizontalFlip
 from dsclip import DataConfig, ModelConfig, TrainConfig, UserError, clip_loss
 from dsclip.config.values import with_flags
 from dsclip.data.find.resolver import open_dataset
-from dsclip.data.load.readers import TrainingReader
+from dsclip.data.load.readers import FirstRead, TrainingReader
 from dsclip.data.read.python_data import PythonData
 from dsclip.data.transform import Transform
 from dsclip.dist.comm import Comm
@@ -139,7 +139,7 @@ def test_an_augmentation_sees_the_full_image_and_changes_only_with_the_position(
     reader = TrainingReader(dataset, Transform(16, 16, crop_scale=1, augment=augment), own.tokenize, 0, augment=True)
     epochs, again, alone = (np.zeros((8, 16, 16, 3), np.uint8) for _ in range(3))
     piece = reader(range(8), epochs)
-    reader.decode_again(range(8), again, piece.sample_ids, piece.checksums)
+    reader.decode_again(range(8), again, FirstRead(piece.sample_ids, piece.checksums))
     reader(range(5, 6), alone[:1])
     assert len(np.unique(epochs, axis=0)) == 8 and set(sizes) == {(640, 480)}
     assert np.array_equal(again, epochs) and np.array_equal(alone[0], epochs[5])

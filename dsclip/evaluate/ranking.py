@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dsclip.dist.comm import Comm
-from dsclip.objective.row_slices import spans, strict_fp32
+from dsclip.objective.tiles import spans, strict_fp32
 
 TILE_ELEMENTS = 2**22
 """How many similarities are computed at once."""

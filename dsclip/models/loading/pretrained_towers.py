@@ -5,6 +5,7 @@ A blueprint describes a model before it is built, and has the functions that fet
 
 import dataclasses
 import re
+from typing import Any
 
 import timm
 import torch
@@ -90,19 +91,26 @@ def _set_text_tower(blueprint: Blueprint, name: str) -> None:
     """Makes a pretrained Hugging Face encoder the blueprint's text tower, mean-pooled and under a new projection."""
     transformers = import_extra("transformers", "transformers")
     with as_user_error(f"--model.text_tower {name} could not be loaded"):
-        model_type = transformers.AutoConfig.from_pretrained(name).model_type
+        encoder_config = transformers.AutoConfig.from_pretrained(name)
+    model_type = encoder_config.model_type
     require(
         model_type in arch_dict,
         f"--model.text_tower {name} is a {model_type} model, which open_clip could not load afterwards. Name a text "
         f"encoder of one of the types {', '.join(sorted(arch_dict))}. A small one is "
         "sentence-transformers/all-MiniLM-L6-v2.",
     )
-    text_config = {
+    text_config: dict[str, Any] = {
         "hf_model_name": name,
         "hf_tokenizer_name": name,
         "hf_pooler_type": "mean_pooler",
         "hf_proj_type": "linear",
     }
+    # open_clip masks the padding token of the model's config, which transformers never uses for that. It is wrong in
+    # some, such as the multilingual MiniLM, whose embeddings would then be mostly those of the padding.
+    with as_user_error(f"The tokenizer of {name} could not be loaded"):
+        padding_token = transformers.AutoTokenizer.from_pretrained(name).pad_token_id
+    if padding_token not in (None, encoder_config.pad_token_id):
+        text_config["hf_model_config"] = {"pad_token_id": padding_token}
     blueprint.architecture = blueprint.architecture | {"text_cfg": text_config}
     blueprint.new_projections += ("text.proj.",)
     blueprint.tokenizer_name = None  # the architecture now specifies the tokenizer

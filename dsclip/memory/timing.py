@@ -107,7 +107,7 @@ class _WithoutDecoding(Transform):
     """A transform that skips decoding, to time the rest of the loader."""
 
     def decode(self, data: bytes, rng: random.Random | None = None) -> Any:
-        return None
+        return None, None
 
 
 @dataclass(frozen=True)

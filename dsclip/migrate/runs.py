@@ -20,6 +20,7 @@ from dsclip.errors import require
 from dsclip.migrate import repair
 from dsclip.migrate.flags import rename_picture_flag
 from dsclip.migrate.image_ids import LAST_FORMAT_WITH_OLD_IDS, OLD_IDS_KEY
+from dsclip.migrate.models import lacks_fingerprints
 from dsclip.migrate.readings import reading_differences
 from dsclip.migrate.round_robin import ROUND_ROBIN_KEY
 from dsclip.migrate.secrets import redacted
@@ -51,7 +52,20 @@ def upgraded_identity(identity: dict[str, Any], model_folder: Path) -> dict[str,
     """Returns a recorded identity in the current format. `model_folder` is the checkpoint or model saved with it."""
     if "kept" not in identity:
         identity = _with_pinned_settings(identity, model_folder)
+    if lacks_fingerprints(identity["essential"]) and identity["adjustable"].get("--model.text_tower"):
+        identity = _with_pinned_padding(identity)
     return with_every_fixed_flag(identity | {"adjustable": redacted(identity["adjustable"])})
+
+
+def _with_pinned_padding(identity: dict[str, Any]) -> dict[str, Any]:
+    """Pins the padding token of a run's --model.text_tower to that of the encoder's config.
+
+    Up to checkpoint format 4, runs masked that token even where the tokenizer pads with another. Their weights have
+    adapted to it.
+    """
+    model = {"architecture": {}, "preprocess": {}} | identity["kept"].get("model", {})
+    model["architecture"] = model["architecture"] | {"text_cfg.hf_model_config": None}
+    return identity | {"kept": identity["kept"] | {"model": model}}
 
 
 def with_every_fixed_flag(identity: dict[str, Any], flags: type = TrainConfig) -> dict[str, Any]:

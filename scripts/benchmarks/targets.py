@@ -122,11 +122,18 @@ def main() -> None:
     parts = ("memory", "time", "accuracy")
     parser = scenes_parser(__doc__, dynamic.OUT)
     add_optional_data_flag(parser)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=parts,
+        default=parts,
+        help="memory takes seconds, and is the cheapest. time takes minutes, and first installs open_clip's "
+        "training dependencies under runs/peer. accuracy trains many small models, for the longest time.",
+    )
     parser.add_argument("--rounds", type=int, help="Default: 5 on a CPU, and 2 on a GPU.")
     parser.add_argument("--cpu_batch", type=int, default=CPU_BATCH, help="The batch that a CPU times.")
     parser.add_argument("--cpu_precision", choices=["bf16", "fp32"], default="bf16" if cpu_has_bf16() else "fp32")
-    parser.add_argument("--pairs", type=int, default=dynamic.PAIRS)
+    parser.add_argument("--pairs", type=int, default=dynamic.PAIRS, help="The pairs that each run for accuracy sees.")
     parser.add_argument("--small", action="store_true", help="A tiny model, to try the script itself.")
     args = parser.parse_args()
     model, data = (TINY_MODEL, None) if args.small else ("ViT-B-32", args.data)

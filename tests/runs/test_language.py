@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from support import published, reference
-from support.harness import dsclip, on_ranks, simulate_gpu, start
+from support.harness import ROOT, dsclip, on_ranks, simulate_gpu, start
 from support.resuming import ADAM, assert_identical
 from support.samples import VAL_PAIRS, WORDS, ds_config, image, rows, steps, weights, write_model
 
-from dsclip import UserError, fit, load, load_recipe, open_index
+from dsclip import ModelConfig, TrainConfig, UserError, fit, load, load_recipe, open_index
+from dsclip.migrate.runs import upgraded_identity
 from dsclip.models.formats import onnx_encoder
+from dsclip.models.loading.starting_model import starting_model
 from dsclip.utils.seeds import digest
 
 LEARNING_RATE = 0.05
@@ -198,6 +200,28 @@ def test_with_image_pairs_a_clip_keeps_its_image_tower_and_its_loss(job, encoder
     assert tokenizer.tokenizer.name_or_path != str(clip) and tokenizer(["red"])[0, 0] == 1  # the encoder's start token
     moved = [name for name in first if not torch.equal(first[name], last[name])]
     assert {name.split(".")[0] for name in moved} == {"visual", "text", "logit_scale", "logit_bias"}
+
+
+def test_the_tokenizers_padding_is_masked_whatever_the_config_says_but_an_older_run_keeps_its_own(job, encoder):
+    """As in the multilingual MiniLM, the config calls the start token the padding."""
+    misconfigured = shutil.copytree(encoder, job.folder / "encoder")
+    config = json.loads((encoder / "config.json").read_text())
+    (misconfigured / "config.json").write_text(json.dumps(config | {"pad_token_id": 1}))
+    out = job.train(model__text_tower=misconfigured)
+    model, _, tokenizer = reference.load(out / "model")
+    tokens = tokenizer(["red dog"])
+    unpadded = tokens[tokens != config["pad_token_id"]][None]
+    with torch.no_grad():
+        features = model.eval().text.transformer(unpadded).last_hidden_state.mean(1)
+        expected = F.normalize(model.text.proj(features))
+        torch.testing.assert_close(model.encode_text(tokens, normalize=True), expected)
+    torch.testing.assert_close(load(out / "model").encode_texts("red dog"), expected)
+
+    older_run = ROOT / "tests/stored/c94e544/heads"
+    identity = upgraded_identity(json.loads((older_run / "run.json").read_text())["identity"], older_run)
+    flags = TrainConfig(model=ModelConfig(text_tower=str(misconfigured)))
+    resumed = starting_model(flags, with_weights=False, pinned_settings=identity["kept"]["model"])
+    assert resumed.clip.text.config.pad_token_id == 1
 
 
 def _fit_on_rows(flags):

@@ -7,6 +7,7 @@ import argparse
 import ast
 import importlib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -35,7 +36,13 @@ def check_dsclip(arguments):
     command, *flags = arguments or ["--help"]
     assert command in (*COMMANDS, "--help", "--version")
     if flags and flags != ["--help"]:  # without flags, the text only names the command
-        parse(command, flags)
+        # A model under runs/ is one that an earlier command of the page writes, so it need not exist.
+        is_written = [
+            before == "--model.name" and flag.startswith("runs/") for before, flag in itertools.pairwise(arguments)
+        ]
+        parse(
+            command, [f"local-dir:{flag}" if written else flag for flag, written in zip(flags, is_written, strict=True)]
+        )
 
 
 def check_launched(words):

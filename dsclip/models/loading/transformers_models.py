@@ -15,8 +15,10 @@ from dsclip.errors import UserError, as_user_error, import_extra, require
 from dsclip.models.loading import wrappers
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.model import Weights
+from dsclip.utils.logs import without_noise
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+_CONFIG_LOGGER = "transformers.configuration_utils"
 _INTERPOLATIONS = {Image.Resampling.BICUBIC: "bicubic", Image.Resampling.BILINEAR: "bilinear"}
 
 
@@ -28,7 +30,7 @@ def describe(name: str, address: str) -> Blueprint:
     transformers = import_extra("transformers", "transformers")
     location = wrappers.unwrap(name, address)
     name_in_errors = f"{location.model}, on which the adapter {name} belongs" if location.adapter else name
-    with as_user_error(f"transformers could not read the config of {name_in_errors}"):
+    with as_user_error(f"transformers could not read the config of {name_in_errors}"), without_noise(_CONFIG_LOGGER):
         config = transformers.AutoConfig.from_pretrained(location.model, trust_remote_code=False)
     require(
         config.model_type != "siglip2",
@@ -90,7 +92,7 @@ def lowercased_for_siglip2(tokenizer: Any) -> Any:
 def _read_weights(transformers: Any, name: str, location: wrappers.ModelLocation) -> Weights:
     """Returns the model's fp32 state dict under transformers' names, with any PEFT adapter merged in."""
     address, revision = location.repository_and_revision or (location.model, None)
-    with as_user_error(f"transformers could not load the weights of {name}"):
+    with as_user_error(f"transformers could not load the weights of {name}"), without_noise(_CONFIG_LOGGER):
         model, loading_info = transformers.AutoModel.from_pretrained(
             address, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )

@@ -14,6 +14,9 @@ from scripts.benchmarks.shared import multi30k
 from scripts.benchmarks.shared.common import ds_config, measured_on, table, write_json
 from scripts.benchmarks.shared.multi30k import LANGUAGES
 
+MICRO_BATCH = 16
+"""Small chunks hold less padding, which saves a CPU much time."""
+
 
 def write_image_table(data: Path, split: str, folder: Path) -> list[dict[str, str]]:
     """Writes a split's images and a table of their captions in four languages. Returns the table's rows."""
@@ -37,7 +40,7 @@ def teach(args: argparse.Namespace, languages: tuple[str, ...], steps: int) -> P
 
     sentences = args.out / f"parallel-{args.rows}.jsonl"
     multi30k.write_parallel_rows(args.data, args.rows, sentences)
-    config = ds_config(args.batch, args.batch, args.precision) | {"gradient_clipping": 1.0}
+    config = ds_config(args.batch, MICRO_BATCH, args.precision) | {"gradient_clipping": 1.0}
     flags: dict[str, Any] = {
         "ds_config": write_json(args.out / "ds.json", config),
         "data.train": [f"{sentences}::caption={language}" for language in languages],
@@ -55,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20_000, help="Of the 29,149 sentences.")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--steps", type=int, default=1600)
-    parser.add_argument("--english_steps", type=int, default=400)
+    parser.add_argument("--english_steps", type=int, default=300)
     parser.add_argument("--precision", default="bf16", choices=["fp32", "bf16"])
     args = parser.parse_args()
     import torch

@@ -32,7 +32,7 @@ def scenes_parser(description: str | None, out: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--source", type=Path, default=SOURCE, help="Fashion-MNIST's folder.")
     parser.add_argument("--out", type=Path, default=Path(out), help="The runs' folder. Finished runs are reused.")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="The runs of each row, whose scores are averaged.")
     parser.add_argument("--jobs", type=int, default=2, help="Runs at a time, each on one core.")
     return parser
 

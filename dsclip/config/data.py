@@ -75,7 +75,7 @@ class DataConfig:
     label: str | None = None
     """The column, or the field of a sample's JSON, that holds a class label; or folder, for the image's folder.
     Default: labels are read where a source has no captions."""
-    short_captions: float = 0.0
+    short_captions: float = fixed(0.0)
     """The fraction of training pairs whose caption is shortened to some of its sentences, drawn at random. It keeps
     short queries good while a model trains on long captions."""
 

@@ -33,7 +33,7 @@ def recipe_flags(job, **changes):
 def test_a_run_resumes_exactly_and_its_store_changes_nothing(job):
     job.use(long_pairs())
     stored, plain = recipe_flags(job, save__keep=4), recipe_flags(job, step__shortcuts=False)
-    whole_captions = recipe_flags(job, data__short_captions=0)
+    whole_captions = recipe_flags(job, data__short_captions=1e-9, steps=1)
     job.train_many([stored, plain, whole_captions])
     out = stored["out"]
     assert "locked image tower's embeddings" in (out / "run.json").read_text()
@@ -42,6 +42,8 @@ def test_a_run_resumes_exactly_and_its_store_changes_nothing(job):
     assert steps(out)[0]["loss"] != pytest.approx(steps(whole_captions["out"])[0]["loss"], rel=1e-3)
 
     resumed = job.copy_up_to(out, 2)
+    # Without short captions, the run would start from other positions.
+    start("train", stored | {"out": resumed, "data.short_captions": 0}).refused("--data.short_captions: 0.5 -> 0")
     dsclip("train", stored | {"out": resumed})
     assert_identical(resumed, out)
 

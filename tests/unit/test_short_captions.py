@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 from support import published
 from support.families import write_family
 from support.loading import TOKENIZER
@@ -20,6 +21,7 @@ from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.models.loading.context_length import resolve_context_length
 from dsclip.models.loading.load import load_model
+from dsclip.models.loading.starting_model import starting_model
 
 SENTENCES = ["A dog runs.", "It is red!", "Is that snow?", "Two cats sleep.", "A boat waits.", "The sky is green."]
 CAPTION = " ".join(SENTENCES)
@@ -118,3 +120,17 @@ def test_new_positions_start_as_in_earlier_releases_whose_runs_load_them_again(t
         return next(weights[name] for name in ("positional_embedding", "text.positional_embedding") if name in weights)
 
     assert positions(24).equal(positions("auto")[source_positions])  # without data, auto is the model's own length
+
+
+def test_a_clip_that_trains_on_short_captions_keeps_a_quarter_of_its_positions_and_interpolates_the_rest(model):
+    def positions(*flags):
+        config = parse("train", ["--model.name", str(model), *flags])[0]
+        return starting_model(config).state_dict()["positional_embedding"]
+
+    own, longer = positions(), ["--model.context_length", "27"]
+    stretched = positions(*longer, "--data.short_captions", "0.5")  # the last 12 become 23
+    assert stretched[:4].equal(own[:4])
+    torch.testing.assert_close(stretched[4::2], own[4:])
+    torch.testing.assert_close(stretched[5::2], (own[4:-1] + own[5:]) / 2)
+    assert positions(*longer)[:16].equal(own)
+    assert positions(*longer, "--data.short_captions", "0.5", "--model.lock_text", "true")[:16].equal(own)

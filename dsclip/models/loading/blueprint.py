@@ -55,6 +55,8 @@ class Blueprint:
 
     It is empty until `read_weights` has run.
     """
+    interpolates_text_positions: bool = False
+    """Whether a longer context stretches the trained positions, where it would otherwise add copies of the last."""
     original_clip: "Blueprint | None" = None
     """The pretrained CLIP whose image tower, logit scale and loss the model keeps, where it gets another text tower."""
     built_model: Model | None = None

@@ -174,7 +174,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
     weights_as_read: Weights = {}
     if path or state_dict:
         source = path or blueprint.name
-        weights_as_read, resizing_changes = _load_weights(clip, blueprint.name, source, state_dict, config)
+        weights_as_read, resizing_changes = _load_weights(clip, blueprint, source, state_dict, config)
         changes += resizing_changes
     if may_resize_timm and config.image_size:
         resizing.resize_timm_tower(clip, architecture, config.image_size)
@@ -284,14 +284,14 @@ def _input_changes(blueprint: Blueprint, config: ModelConfig) -> list[str]:
 
 
 def _load_weights(
-    clip: Any, name: str, source: Path | str, state_dict: Weights | None, config: ModelConfig
+    clip: Any, blueprint: Blueprint, source: Path | str, state_dict: Weights | None, config: ModelConfig
 ) -> tuple[Weights, list[str]]:
     """Loads the weights into `clip`, and returns (the weights before any resizing, a sentence for each resizing).
 
     `source` is the weights' file or the model's name. `state_dict` is None if `source` is a big_vision file.
     """
     if state_dict is None:  # only open_clip can map big_vision's arrays to its modules
-        with as_user_error(f"The weights in {source} could not be loaded into {name}"):
+        with as_user_error(f"The weights in {source} could not be loaded into {blueprint.name}"):
             open_clip.load_checkpoint(clip, str(source))
         return clip.state_dict(), []
     weights, model_weights = to_model_layout(clip, state_dict), clip.state_dict()
@@ -299,8 +299,8 @@ def _load_weights(
         weights.setdefault("logit_bias", model_weights["logit_bias"])
     weights_as_read = dict(weights)
     changes = resizing.fit_image_positions(clip, weights)
-    changes += resizing.fit_text_positions(clip, weights)
-    require_matching_tensors(weights, model_weights, source, name, config.name_flag)
+    changes += resizing.fit_text_positions(clip, weights, blueprint.interpolates_text_positions)
+    require_matching_tensors(weights, model_weights, source, blueprint.name, config.name_flag)
     clip.load_state_dict(weights)
     return weights_as_read, changes
 

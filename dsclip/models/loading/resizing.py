@@ -34,12 +34,13 @@ def fit_image_positions(clip: Any, weights: Weights) -> list[str]:
     return []
 
 
-def fit_text_positions(clip: Any, weights: Weights) -> list[str]:
+def fit_text_positions(clip: Any, weights: Weights, interpolates: bool = False) -> list[str]:
     """Resizes the text position embeddings in `weights` to the model's context length.
 
     Where padding is masked, each position keeps its embedding, so that a caption which fitted before embeds as before.
-    Interpolating, as open_clip does, would move them all. Returns a sentence that describes the change, in a list that
-    is empty if nothing changed.
+    If `interpolates` is set, such a tower's positions are stretched over a longer context instead.
+
+    Returns a sentence that describes the change, in a list that is empty if nothing changed.
     """
     name = "positional_embedding" if hasattr(clip, "positional_embedding") else "text.positional_embedding"
     model_weights = clip.state_dict()
@@ -53,10 +54,23 @@ def fit_text_positions(clip: Any, weights: Weights) -> list[str]:
     if pools_last_position or not ignores_padding:
         weights[name] = trained_positions[_stretched_positions(len(trained_positions), length)]
         return ["the text tower attends to its padding, so another context length changes every caption's embedding"]
+    if interpolates and length > len(trained_positions):
+        unchanged = len(trained_positions) // 4  # short queries lie there; Long-CLIP keeps 20 of 77
+        rest = _interpolated_rows(trained_positions[unchanged:], length - unchanged)
+        weights[name] = torch.cat([trained_positions[:unchanged], rest])
+        return [
+            f"text positions after the first {unchanged} are interpolated from {len(trained_positions)} to {length}"
+        ]
     weights[name] = trained_positions[torch.arange(length).clamp(max=len(trained_positions) - 1)]
     if length > len(trained_positions):
         return [f"text positions after the first {len(trained_positions)} start as copies of the last"]
     return [f"text positions after the first {length} are dropped"]
+
+
+def _interpolated_rows(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """Returns `count` rows that run evenly from the first of `rows` to the last."""
+    columns = torch.nn.functional.interpolate(rows.float().T[None], count, mode="linear", align_corners=True)
+    return columns[0].T.to(rows.dtype)
 
 
 def _stretched_positions(trained_length: int, length: int) -> torch.Tensor:

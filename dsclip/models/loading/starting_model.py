@@ -50,6 +50,8 @@ def starting_model(
     blueprint = blueprint or describe_model(config.model)
     if pinned_settings:
         blueprint.pin_settings(**pinned_settings)
+    # Interpolated positions learn long captions better, but ruin short queries unless the tower also trains on those.
+    blueprint.interpolates_text_positions = bool(config.data.short_captions) and not config.model.lock_text
     bias = sigmoid.START_BIAS if config.loss.kind == "sigmoid" else None
     with seeded(config.seed, torch.device("cpu")):
         model = build_model(blueprint, config.model, with_weights, bias)

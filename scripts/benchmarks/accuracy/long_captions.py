@@ -15,7 +15,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -205,53 +205,50 @@ def score(model: str, queries: dict[str, list[list[str]]], images: np.ndarray, p
     return {length: np.mean(rows, axis=0) for length, rows in hits.items()}
 
 
-def draw_sentences_with(draw: Callable[[list[str], random.Random], list[str]]) -> None:
-    """Makes this process shorten captions to the sentences that `draw` picks."""
-    from dsclip.data.load import readers
-    from dsclip.data.short_captions import split_sentences
+class Variant(NamedTuple):
+    """How a fine-tune differs from the recipe."""
 
-    readers.shorten = lambda caption, rng: " ".join(text.strip() for text in draw(split_sentences(caption), rng))
+    short_captions: float | None = None
+    """Another value for --data.short_captions."""
+    interpolates: bool | None = None
+    """Whether a causal tower's new positions are interpolated or copied, if dsclip is not to decide."""
+    draw: Callable[[list[str], random.Random], list[str]] | None = None
+    """Another way to pick a short caption's sentences."""
 
+    def patch(self) -> None:
+        """Makes dsclip behave so in this process, where no flag can."""
+        from dsclip.data.load import readers
+        from dsclip.data.short_captions import split_sentences
+        from dsclip.models.loading import resizing
 
-def draw_first_sentence() -> None:
-    draw_sentences_with(lambda sentences, rng: sentences[:1])
-
-
-def draw_one_sentence() -> None:
-    draw_sentences_with(lambda sentences, rng: [rng.choice(sentences)])
-
-
-def draw_up_to_all_but_one() -> None:
-    draw_sentences_with(lambda sentences, rng: rng.sample(sentences, rng.randrange(1, len(sentences))))
-
-
-def interpolate_positions() -> None:
-    """Makes this process start new positions as Long-CLIP does: a quarter stay, and the others are stretched."""
-    import torch
-
-    from dsclip.models.loading import resizing
-
-    def stretch(clip: Any, weights: dict[str, Any]) -> list[str]:
-        name = "positional_embedding" if "positional_embedding" in weights else "text.positional_embedding"
-        unchanged, length = len(weights[name]) // 4, len(clip.state_dict()[name])
-        rest = weights[name][unchanged:].T[None]
-        stretched = torch.nn.functional.interpolate(rest, length - unchanged, mode="linear", align_corners=True)
-        weights[name] = torch.cat([weights[name][:unchanged], stretched[0].T])
-        return []
-
-    resizing.fit_text_positions = stretch
+        if self.draw:
+            readers.shorten = lambda caption, rng: " ".join(map(str.strip, self.draw(split_sentences(caption), rng)))
+        if self.interpolates is not None:
+            fit_positions = resizing.fit_text_positions
+            resizing.fit_text_positions = lambda clip, weights, _: fit_positions(clip, weights, self.interpolates)
 
 
-# Each fine-tune's flags, and the patch that its process applies first.
-PLAIN, RECIPE = "Plain fine-tune", "The recipe"
-FINE_TUNES = {PLAIN: ({"data.short_captions": 0}, None), RECIPE: ({}, None)}
+def first_sentence(sentences: list[str], _: random.Random) -> list[str]:
+    return sentences[:1]
+
+
+def one_sentence(sentences: list[str], rng: random.Random) -> list[str]:
+    return [rng.choice(sentences)]
+
+
+def up_to_all_but_one(sentences: list[str], rng: random.Random) -> list[str]:
+    return rng.sample(sentences, rng.randrange(1, len(sentences)))
+
+
+PLAIN = "Plain fine-tune"
+FINE_TUNES = {PLAIN: Variant(short_captions=0), "The recipe": Variant()}
+CAUSAL_FINE_TUNES = FINE_TUNES | {"Plain, with interpolated positions": Variant(short_captions=0, interpolates=True)}
 ALTERNATIVES = {
-    "A quarter of the captions short": ({"data.short_captions": 0.25}, None),
-    "The first sentence": ({}, draw_first_sentence),
-    "One random sentence": ({}, draw_one_sentence),
-    "Up to all sentences but one": ({}, draw_up_to_all_but_one),
-    "Interpolated positions": ({}, interpolate_positions),
-    "Interpolated positions, plain": ({"data.short_captions": 0}, interpolate_positions),
+    "Copied positions": Variant(interpolates=False),
+    "Copied, a quarter short": Variant(short_captions=0.25, interpolates=False),
+    "Copied, the first sentence": Variant(interpolates=False, draw=first_sentence),
+    "Copied, one random sentence": Variant(interpolates=False, draw=one_sentence),
+    "Copied, up to all sentences but one": Variant(interpolates=False, draw=up_to_all_but_one),
 }
 
 
@@ -270,19 +267,21 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/long-captions"), help="Finished runs there are reused.")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--alternatives", action="store_true", help="Also try other short captions and positions.")
+    parser.add_argument("--alternatives", action="store_true", help="Also try other ways to draw short captions.")
     args, more_flags = parser.parse_known_args()
     args.out = args.out.absolute() / args.task
 
     task = siglip_task(args) if args.task == "siglip" else scenes_task(args)
     images = in_own_process(embed_images, task)
     results = {"Before": in_own_process(score, task.model, task.queries, images, task.precision)}
-    for name, (changes, patch) in (FINE_TUNES | (ALTERNATIVES if args.alternatives else {})).items():
+    fine_tunes = CAUSAL_FINE_TUNES if args.task == "scenes" else FINE_TUNES
+    for name, variant in (fine_tunes | (ALTERNATIVES if args.alternatives else {})).items():
+        changes = {} if variant.short_captions is None else {"data.short_captions": variant.short_captions}
         hits_by_seed = []
         for seed in range(args.seeds):
             run_flags = {"config": ROOT / "recipes/long-captions.yaml", "model.name": task.model, "seed": seed}
             out = args.out / f"{''.join(filter(str.isalnum, name.title()))}-seed{seed}"
-            model = train(out, task.training, flags(run_flags | task.flags | changes) + more_flags, patch)
+            model = train(out, task.training, flags(run_flags | task.flags | changes) + more_flags, variant.patch)
             hits = in_own_process(score, str(model), task.queries, images, task.precision)
             print(f"{name}, seed {seed}: long {hits['long'].mean():.1%}, short {hits['short'].mean():.1%}", flush=True)
             hits_by_seed.append(hits)

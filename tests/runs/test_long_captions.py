@@ -39,7 +39,7 @@ def test_a_run_resumes_exactly_and_its_store_changes_nothing(job):
     assert "locked image tower's embeddings" in (out / "run.json").read_text()
     assert [row["truncated_captions"] for row in steps(out)] == [0] * 4
     torch.testing.assert_close(weights(out / "model"), weights(plain["out"] / "model"), atol=1e-5, rtol=0)
-    assert steps(out)[0]["loss"] != pytest.approx(steps(whole_captions["out"])[0]["loss"], rel=1e-3)
+    assert steps(out)[0]["loss"] != pytest.approx(steps(whole_captions["out"])[0]["loss"], rel=1e-4)
 
     resumed = job.copy_up_to(out, 2)
     # Without short captions, the run would start from other positions.

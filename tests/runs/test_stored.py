@@ -202,12 +202,12 @@ def test_a_run_of_format_5_reports_its_notices_and_resumes(format_5):
     assert "Training skips its copies" in (format_5 / "report.html").read_text()
     assert "resuming after step 3" in harness.dsclip("train", {"config": "filtered.yaml"}, cwd=format_5).text
     assert_ends_as_unbroken(format_5, "filtered")
-    # Until the version changes, a new manifest has the stored one's keys, whatever the fields are called in the code.
+    # A new manifest has the stored one's keys, whatever the fields are called in the code.
     stored, new = (
-        json.loads(max(run.glob("checkpoints/step-*/manifest.json")).read_text())
+        json.loads(max(run.glob("checkpoints/step-*/manifest.json")).read_text())["content"]
         for run in (ROOT / "tests/stored/format-5/filtered", format_5 / "filtered")
     )
-    assert new["format"] > 5 or (new.keys(), new["identity"].keys()) == (stored.keys(), stored["identity"].keys())
+    assert (new.keys(), new["identity"].keys()) == (stored.keys(), stored["identity"].keys())
 
 
 def test_an_overlap_record_of_format_2_keeps_its_images_out_of_the_scores(format_5):

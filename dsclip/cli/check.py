@@ -204,7 +204,9 @@ def run(config: CheckConfig) -> dict[str, Any]:
     require(data.train or data.val, "No data was given. Name some: dsclip check SOURCE")
     require(not (out / run_folder.SUMMARY).exists(), f"{out} holds a run and its own records. Choose another --out.")
     blueprint = describe_model(config.model)
-    datasets = open_train_eval_data(data, EvalConfig(), Comm(), trust_counts=False, pixel_range=blueprint.pixel_range)
+    datasets = open_train_eval_data(
+        data, EvalConfig(), Comm(), trust_count_files=False, pixel_range=blueprint.pixel_range
+    )
     training, validation = datasets.training, datasets.validation
     context_length = (
         resolve_context_length(config.model, training, blueprint) if training else config.model.context_length

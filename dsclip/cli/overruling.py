@@ -34,22 +34,22 @@ _UNSETS_IF_TEXT_TOWER_IS_REPLACED = _UNSETS | {
 def flags_to_unset(recipe: dict[str, Any], command_line: dict[str, str]) -> list[str]:
     """Returns the recipe's flags that the command line unsets. Both dictionaries are keyed by dotted flag names."""
     changed_flags = [flag for flag, value in command_line.items() if value != recipe.get(flag)]
-    replaces_text_tower = recipe.get("model.text_tower") and _names_pretrained_clip(recipe)
+    replaces_text_tower = recipe.get("model.text_tower") and _has_pretrained_clip(recipe)
     unsets = _UNSETS_IF_TEXT_TOWER_IS_REPLACED if replaces_text_tower else _UNSETS
     flags = [other for flag in changed_flags for other in unsets.get(flag, ())]
-    if "model.image_tower" in changed_flags and _names_pretrained_clip(recipe):
+    if "model.image_tower" in changed_flags and _has_pretrained_clip(recipe):
         flags += ["model.name", "model.pretrained"]
     return [flag for flag in flags if flag not in command_line and recipe.get(flag) is not None]
 
 
-def _names_pretrained_clip(flags: dict[str, Any]) -> bool:
+def _has_pretrained_clip(flags: dict[str, Any]) -> bool:
     """Returns whether the flags name a whole pretrained model, as opposed to random weights or separate towers."""
     return bool(flags.get("model.pretrained")) or _has_weights(flags.get("model.name") or DEFAULT_MODEL)
 
 
 def _is_fine_tune(flags: dict[str, Any]) -> bool:
     """Returns whether the flags give both towers pretrained weights."""
-    return _names_pretrained_clip(flags) or all(map(flags.get, _TOWER_FLAGS))
+    return _has_pretrained_clip(flags) or all(map(flags.get, _TOWER_FLAGS))
 
 
 def _has_weights(name: str) -> bool:

@@ -61,7 +61,7 @@ def _launcher_processes() -> list[psutil.Process]:
     return launchers
 
 
-def _wake_the_listener(*_: object) -> None:
+def _leave_to_the_listener(*_: object) -> None:
     """Handles a signal by doing nothing, since Python has already written the signal to the wakeup socket."""
 
 
@@ -114,7 +114,7 @@ class Supervisor:
         for signal_number in STOP_SIGNALS:
             # A signal that is ignored, as SIGHUP is under nohup, or that has a handler, would not have ended us.
             if signal_number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(signal_number) == signal.SIG_DFL:
-                signal.signal(signal_number, _wake_the_listener)
+                signal.signal(signal_number, _leave_to_the_listener)
         self._listener_thread = threading.Thread(target=self._listen, args=(_launcher_processes(),), daemon=True)
         self._listener_thread.start()
         if self._comm.world > 1:
@@ -167,7 +167,7 @@ class Supervisor:
         exception_key, left_block_event = f"{self._step_counter_key}/exception", threading.Event()
 
         def exit_if_another_rank_fails() -> None:
-            """Waits for any rank's exception, and ends this process unless it then leaves the block in time."""
+            """Waits for any rank's exception, and then ends this process if its main thread is still in the block."""
             try:
                 while not self._store.check([exception_key]):
                     if left_block_event.wait(HEARTBEAT_SECONDS):
@@ -198,7 +198,7 @@ class Supervisor:
         self._polls_ranks_for_interrupt = self._is_interrupted = True
 
     def enable_save_on_stop(self, step: int, save: Callable[[], str]) -> None:
-        """Makes a stop call `save` from now on. `step` is the last whole step, and `save` returns a message."""
+        """Registers `save` as the function to call at a stop. It returns a message. `step` is the last whole step."""
         with self._state_lock:
             self._comm.store.compare_set(self._step_counter_key, _KEY_IS_UNSET, str(step))
             self._last_whole_step, self._save_callback = step, save
@@ -321,7 +321,7 @@ class Supervisor:
         if not readable:
             return None
         signal_number = self._signal_reader.recv(1)[0]  # Python writes each signal's number as one byte
-        return signal.Signals(signal_number) if signal.getsignal(signal_number) is _wake_the_listener else None
+        return signal.Signals(signal_number) if signal.getsignal(signal_number) is _leave_to_the_listener else None
 
     def _handle_requests(self) -> None:
         """Acts on a failure or a stop request that any rank has put in the store."""

@@ -113,8 +113,8 @@ def _loss_flops(workload: Workload, settings: Settings, chunking: Chunking) -> f
     return flops_per_product * (batch_products + queue_products)
 
 
-def locked_tower_flops(estimator: Estimator, settings: Settings) -> float:
-    """Returns the FLOPs of one sample in those of the model's towers that a step does not run."""
+def precomputed_tower_flops(estimator: Estimator, settings: Settings) -> float:
+    """Returns the FLOPs of one sample in the towers whose embeddings are precomputed."""
     return sum(_forward_flops(estimator, side, settings) for side in estimator.workload.precomputed_sides)
 
 
@@ -126,7 +126,7 @@ def precompute_flops(estimator: Estimator, settings: Settings) -> float:
     if original_clip := estimator.workload.original_clip:
         original_estimator = Estimator.of(TrainConfig(model=original_clip), estimator.device)
         return _forward_flops(original_estimator, "text", settings)
-    return locked_tower_flops(estimator, settings)
+    return precomputed_tower_flops(estimator, settings)
 
 
 def run_cost(estimator: Estimator, settings: Settings, chunking: Chunking) -> Cost:

@@ -14,7 +14,7 @@ from dsclip.data.load.readers import TrainingReader
 from dsclip.data.workers import default_workers
 from dsclip.dist.machine import cores_per_rank
 from dsclip.errors import require
-from dsclip.memory.cost import Cost, locked_tower_flops, precompute_flops
+from dsclip.memory.cost import Cost, precompute_flops, precomputed_tower_flops
 from dsclip.memory.estimate import Estimator
 from dsclip.memory.layouts import DECODES_PER_SECOND, Plan, assumed_workers
 from dsclip.memory.speed_model import FLOPS_PER_SECOND, overhead_seconds, ranking_seconds, seconds_per_operation
@@ -205,7 +205,7 @@ def measured_forecast(estimator: Estimator, plans: list[Plan], dataset: Dataset,
         )
         for timing in time_steps(job):
             if estimator.workload.original_clip:  # the image tower was timed in place of the original text tower
-                flops_ratio = precompute_flops(estimator, settings) / locked_tower_flops(estimator, settings)
+                flops_ratio = precompute_flops(estimator, settings) / precomputed_tower_flops(estimator, settings)
                 scaled_seconds = flops_ratio * timing.precompute_seconds_per_sample
                 timing = replace(timing, precompute_seconds_per_sample=scaled_seconds)
             forecasts.append(_measured(plan_by_chunking[timing.chunking], timing, loader_timing, device))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsclip.data.pixel_range import PixelRange
-from dsclip.models.checksums import DerivedTensors
+from dsclip.models.checksums import DerivedChecksums
 from dsclip.models.towers.pair import SIDES, Towers
 from dsclip.objective.temperature import MAX_LOG_SCALE
 
@@ -52,7 +52,7 @@ class Model:
     """The name prefixes of the untrained projections on top of pretrained towers."""
     keeps_clip_image_tower: bool = False
     """Whether this is a pretrained CLIP with another text tower. Its origin is then "towers"."""
-    derived_tensors: DerivedTensors = field(default_factory=dict)
+    derived_checksums: DerivedChecksums = field(default_factory=dict)
     """The tensors that loading resized or merged, so that a hash of the model can cover them as they were read."""
     changes: list[str] = field(default_factory=list)
     """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""

@@ -46,7 +46,7 @@ class SigmoidLoss:
         self._groups = None if groups is None else all_groups(groups, relevant, comm)
         self._scale, self._bias, self._comm = scale, bias.detach(), comm
         self._tile_side = tile or tile_side(texts.device)
-        self._first_local_row = comm.rank * len(texts)
+        self._rank_offset = comm.rank * len(texts)
         self._texts = comm.gather(texts.detach())
         self._relevant = None if relevant is None else comm.gather(relevant)
         pair_count = texts.new_full((), len(self._texts)) if self._relevant is None else self._relevant.float().sum()
@@ -71,7 +71,7 @@ class SigmoidLoss:
 
         Their part of the loss and of the other gradients is accumulated for `finish`.
         """
-        first_global_row = self._first_local_row + first_row
+        first_global_row = self._rank_offset + first_row
         with strict_fp32(images.device):
             scaled_images, gradient = images * self._scale, torch.zeros_like(images)
             for rows in spans(len(scaled_images), self._tile_side):

@@ -75,7 +75,7 @@ class DataMonitor:
                 metrics[f"source_samples/{source.name}"] = count
         return metrics
 
-    def report_cut_captions(self, period: str) -> None:
+    def report_truncated_captions(self, period: str) -> None:
         """Says how many captions were cut in the steps that this process has taken, if any were.
 
         `period` names those steps in the message, as in "so far".
@@ -89,7 +89,7 @@ class DataMonitor:
         self._captions_cut += cut_count
         self._captions_drawn += caption_count
         if not had_cut_any:
-            self.report_cut_captions("so far")
+            self.report_truncated_captions("so far")
 
     def _check_copies(self, skipped_copies: int) -> None:
         """Adds this step's skipped copies to the total, and raises if the training data is mostly copies.

@@ -160,7 +160,8 @@ class Identity:
     def adjusted_since(self, saved: "Identity") -> list[str]:
         """Returns the names of the adjustable settings that differ from `saved`.
 
-        A flag that `saved` did not record counts as unchanged.
+        A flag that `saved` did not record counts as unchanged, since it is newer than the run. A key that was added to
+        the DeepSpeed JSON is a change.
         """
         keys = saved.adjustable.keys() | {key for key in self.adjustable if key.startswith("ds_config.")}
         # These two describe the warm-up after a resume, which follows from the other settings.

@@ -57,7 +57,7 @@ class Run:
         self.supervisor.enable_save_on_stop(self.steps_done, self._save_on_stop)
         is_profiled = config.profile and step_numbers and self.step.comm.rank == 0
         profile = Profile(step_numbers, self.folder.path / run_folder.TRACE) if is_profiled else None
-        self.scoring.score_if_due(self.steps_done)
+        self.scoring.evaluate_if_due(self.steps_done)
         with closing(Progress(self.spec, self.steps_done)) as progress:
             self.step.on_chunk = progress.on_chunk_encoded
             batches = self.loader.batches(map(self._sample_positions, step_numbers), progress.on_pairs_loaded)
@@ -70,8 +70,8 @@ class Run:
                 with profile.step(step_number, phase_seconds) if profile else nullcontext():
                     row = self._take_step(batches, step_number)
                 progress.end_step(step_number, row["loss"], row["pairs_per_second"])
-                self.scoring.score_if_due(step_number)
-        self.data_monitor.report_cut_captions(f"in steps {step_numbers.start:,} to {self.steps_done:,}")
+                self.scoring.evaluate_if_due(step_number)
+        self.data_monitor.report_truncated_captions(f"in steps {step_numbers.start:,} to {self.steps_done:,}")
         if profile:
             profile.report()
 

@@ -55,7 +55,7 @@ class Scoring:
         evaluations_since_best = len(rows) - 1 - best_evaluation_index(rows)
         return evaluations_since_best >= patience
 
-    def score_if_due(self, step: int) -> None:
+    def evaluate_if_due(self, step: int) -> None:
         """Evaluates if that is due, shows and logs the scores, and writes best/ if they are the best so far."""
         if not self.is_due(step):
             return

@@ -41,7 +41,7 @@ class KnownEmbeddings:
         ids_by_table = [np.array(ids) for ids, _ in map(self._open, range(len(self._tables)))]
         self._table_starts = np.cumsum([0, *map(len, ids_by_table)])
         # The sorted ids, and for each its row among the rows of all tables.
-        self._sorted_ids, self._row_of_id = np.unique(np.concatenate(ids_by_table), return_index=True)
+        self._sorted_ids, self._row_of_sorted_id = np.unique(np.concatenate(ids_by_table), return_index=True)
 
     def _open(self, table_index: int) -> Any:
         """Returns a table's ids and its embeddings."""
@@ -60,7 +60,7 @@ class KnownEmbeddings:
         positions = self._sorted_ids.searchsorted(ids).clip(max=len(self._sorted_ids) - 1)
         if (self._sorted_ids[positions] != ids).any():
             raise OSError("Some embeddings that were just written cannot be found. Do all ranks share the folder?")
-        rows = self._row_of_id[positions]
+        rows = self._row_of_sorted_id[positions]
         table_indices = self._table_starts.searchsorted(rows, side="right") - 1
         embeddings = np.empty((len(ids), self._width), np.float32)
         for table_index in np.unique(table_indices):
@@ -112,10 +112,11 @@ class IndexWriter:
             np.save(file, table)
 
     def add_listing(self, index: int, entries: Sequence[IndexEntry]) -> None:
-        """Writes piece number `index` of the listing, which says which samples the new state has."""
+        """Writes piece number `index` of the listing, which names the samples of the updated index."""
+        json_lines = "".join(json.dumps(entry.row) + "\n" for entry in entries)
         np.savez(
             self._listing_paths[index],
-            lines=np.frombuffer("".join(json.dumps(entry.row) + "\n" for entry in entries).encode(), np.uint8),
+            lines=np.frombuffer(json_lines.encode(), np.uint8),
             checksums=np.array([entry.checksum for entry in entries], np.int64),
             image_ids=np.array([entry.image_id for entry in entries], np.int64),
             caption_counts=np.array([len(entry.caption_ids) for entry in entries], np.int64),

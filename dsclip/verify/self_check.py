@@ -33,7 +33,7 @@ class SelfCheck:
 
     def __init__(self, step: Step) -> None:
         self._engine, self._masters = step.engine, step.engine.masters
-        self._comm, self._in_phase = step.comm, step.phase
+        self._comm, self._timed_phase = step.comm, step.phase
         self.emas = [term.ema for term in step.terms if isinstance(term, QueueTerm) and term.ema]
         self._first_update_number = step.engine.updates + 1
         self._has_checked_an_update = False
@@ -69,10 +69,10 @@ class SelfCheck:
     def at_start(self) -> None:
         """Checks the map before the first step. Call it on every rank, once the state is loaded."""
         masters = self._masters
-        with self._in_phase("start-up"):
+        with self._timed_phase("start-up"):
             self._require_equal_to_towers(masters.weights, "the weights")
-            # That comparison could pass even with a wrong map: a 16-bit run has just filled its master weights
-            # through the same map, and the EMA still equals the weights. So compare again with altered values.
+            # A wrong map could pass that comparison, since a 16-bit run has just filled its master weights through
+            # it. The EMA also still equals the weights. So compare again, with altered values.
             for ema in self.emas:
                 with _temporarily_altered(masters, ema.weights), ema.swapped_into_towers():
                     self._require_equal_to_towers(ema.weights, "the EMA")
@@ -90,7 +90,7 @@ class SelfCheck:
         """
         has_updated = self._engine.updates >= self._first_update_number
         if writes_weights or (has_updated and not self._has_checked_an_update):
-            with self._in_phase("saving"):
+            with self._timed_phase("saving"):
                 self._check_state()
             self._has_checked_an_update = has_updated
 

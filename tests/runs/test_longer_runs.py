@@ -72,7 +72,7 @@ def test_a_step_that_is_taken_again_replaces_best_only_if_it_is_better(job):
 def _favour_step_10_of_10():
     from dsclip.run.scoring import Scoring
 
-    score = Scoring.score_if_due
+    score = Scoring.evaluate_if_due
 
     def scoring(scoring, step):
         from dsclip.evaluate import retrieval
@@ -81,7 +81,7 @@ def _favour_step_10_of_10():
         retrieval.hit_rates = lambda *_: [recall] * 3
         score(scoring, step)
 
-    Scoring.score_if_due = scoring
+    Scoring.evaluate_if_due = scoring
 
 
 def test_an_extended_wsd_run_has_the_best_of_the_steps_that_it_keeps(job):

@@ -103,7 +103,7 @@ def test_a_resized_tower_is_known_by_its_weights_before_resizing(tmp_path, monke
 
     _round_otherwise(monkeypatch)
     elsewhere = load_model(config)
-    (name, *_) = elsewhere.derived_tensors
+    (name, *_) = elsewhere.derived_checksums
     assert not torch.equal(elsewhere.state_dict()[name], model.state_dict()[name])
     assert fingerprints(elsewhere) == first
     elsewhere.state_dict()[name].add_(1e-3)  # as training does

@@ -77,10 +77,10 @@ class Assembly:
     """
 
     def __init__(
-        self, listing: Listing, settings: ReadSettings, options: Options, comm: Comm, trust_counts: bool
+        self, listing: Listing, settings: ReadSettings, options: Options, comm: Comm, trust_count_files: bool
     ) -> None:
         self._listing, self._settings, self._options = listing, settings, options
-        self._comm, self._trust_counts = comm, trust_counts
+        self._comm, self._trust_count_files = comm, trust_count_files
         self._strict_settings = replace(settings, captions_optional=False)
         """A file that the user did not name must have captions to count as a table, or any list of images would."""
         self._uses_splits = not (settings.captions_optional and settings.reads_every_split)
@@ -195,7 +195,7 @@ class Assembly:
         folders_are_splits = len(self._listing.shards) == 1 or asks_for_split
         for shard in shards:
             shard.has_split_folders = folders_are_splits and not shard.split
-            shard.trusts_count_file = self._trust_counts and not shard.has_split_folders
+            shard.trusts_count_file = self._trust_count_files and not shard.has_split_folders
             shard.was_miscounted = bool(miscounted_keys) and stable_hash(shard.miscount_key()) in miscounted_keys
         if shards and shards[0].is_remote and shards[0].declared_count() is None:
             notice("The remote shards have no sizes.json, so each is read once now to count it.")

@@ -18,7 +18,7 @@ DEFAULT_FRACTION, MAX_DEFAULT_SENTENCES = 0.1, 1_000
 """How many of each source's sentences are held out, where a run is given nothing to score on."""
 
 
-def hold_out_by_default(training: Dataset, config: DataConfig, comm: Comm) -> list[SourceSpec]:
+def default_held_out_sentences(training: Dataset, config: DataConfig, comm: Comm) -> list[SourceSpec]:
     """Returns some of each source's sentences to score on: those with the lowest digests. Every rank must call it."""
     digests = image_digests(training, config, comm)
     chosen_numbers = []

@@ -66,9 +66,9 @@ class Resolver:
     config: DataConfig
     purpose: Purpose = Purpose.TRAINING
     comm: Comm = field(default_factory=Comm)
-    scope: str = field(default_factory=lambda: uuid.uuid4().hex)
+    pipe_cache_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """An id for the cached copies of pipe: shards. They are reused only by resolvers with the same id."""
-    trust_counts: bool = True
+    trust_count_files: bool = True
     """Whether to rely on count files such as sizes.json. If not, every shard is indexed now."""
     training_class_names: dict[str, str] = field(default_factory=dict)
     """The training data's name for each label, for a source whose labels have no names of their own."""
@@ -178,7 +178,7 @@ class Resolver:
         settings = ReadSettings(
             config,
             labelled,
-            self.scope,
+            self.pipe_cache_id,
             captions_optional=is_index and not labelled,
             keeps_columns=is_index,
             reads_every_split=self._requested_split(options) == splits.ALL,
@@ -189,7 +189,7 @@ class Resolver:
         """Finds and checks a source's samples, with labels or with captions. Raises `NotData` if it has none."""
         listing = request.list_files()
         settings = replace(self._make_settings(request.options, labelled), reads_sentences=reads_sentences)
-        assembly = Assembly(listing, settings, request.options, self.comm, self.trust_counts)
+        assembly = Assembly(listing, settings, request.options, self.comm, self.trust_count_files)
         all_parts = assembly.parts(partial(self._choose_splits, options=request.options))
         if isinstance(request.value, PythonData):
             all_parts = [PythonRows(request.value, settings)]

@@ -20,7 +20,7 @@ import numpy as np
 from dsclip.config import DataConfig, EvalConfig
 from dsclip.data.find import overlap
 from dsclip.data.find.dataset import Dataset, SourceSpec
-from dsclip.data.find.held_out_sentences import hold_out_by_default, without_scored_sentences
+from dsclip.data.find.held_out_sentences import default_held_out_sentences, without_scored_sentences
 from dsclip.data.find.holdout import HELD_OUT_SUFFIX, hold_out_fraction, image_digests, subset
 from dsclip.data.find.overlap import Copies, ScoredImages
 from dsclip.data.find.resolver import Purpose, Resolver
@@ -103,36 +103,40 @@ def _given_class_names(training: Dataset) -> dict[str, str]:
 
 def find_train_eval_data(
     config: DataConfig,
-    scoring: EvalConfig,
+    eval_config: EvalConfig,
     comm: Comm,
-    scope: str | None = None,
-    trust_counts: bool = True,
+    pipe_cache_id: str | None = None,
+    trust_count_files: bool = True,
     pixel_range: PixelRange | None = None,
 ) -> TrainEvalData:
     """Resolves the data that the flags name, without looking for overlap. Every rank must call it.
 
-    `pixel_range` is the model's, if it was trained on images of more than 8 bits. `Resolver` explains the rest.
+    `pixel_range` gives black and white for a model that was trained on images of more than 8 bits. It and the two
+    parameters before it are passed on to `Resolver`, which describes them.
     """
     require(config.train or not config.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
-    scope = scope or uuid.uuid4().hex
-    make_resolver = partial(Resolver, comm=comm, scope=scope, trust_counts=trust_counts, pixel_range=pixel_range)
+    pipe_cache_id = pipe_cache_id or uuid.uuid4().hex
+    make_resolver = partial(
+        Resolver, comm=comm, pipe_cache_id=pipe_cache_id, trust_count_files=trust_count_files, pixel_range=pixel_range
+    )
     training = make_resolver(config, Purpose.TRAINING).dataset(config.train, config.weights) if config.train else None
     if training and training.pixel_range():
         # The scored images are scaled as the training images are.
         make_resolver = partial(make_resolver, pixel_range=training.pixel_range())
     validation = make_resolver(config, Purpose.VALIDATION).dataset(config.val).sources if config.val else []
     classification = []
-    if scoring.zero_shot:
-        names_file = scoring.class_names or (None if training else config.class_names)
-        zero_shot_config = replace(config, class_names=names_file, templates=scoring.templates)
+    if eval_config.zero_shot:
+        names_file = eval_config.class_names or (None if training else config.class_names)
+        zero_shot_config = replace(config, class_names=names_file, templates=eval_config.templates)
         training_class_names = _given_class_names(training) if training else {}
         resolver = make_resolver(zero_shot_config, Purpose.CLASSIFICATION, training_class_names=training_class_names)
-        classification = resolver.dataset(scoring.zero_shot).sources
+        classification = resolver.dataset(eval_config.zero_shot).sources
     if training and config.val_fraction:
         training, held_out_sources = hold_out_fraction(training, config, comm)
         validation = [*validation, *held_out_sources]
     if training and not training.has_images and not (validation or classification):
-        validation = hold_out_by_default(training, config, comm)
+        validation = default_held_out_sentences(training, config, comm)
+    # A run on sentences may be scored on sentences, on images, or on both.
     sentences = _dataset_or_none([source for source in validation if not source.has_images])
     if training and sentences:
         training = without_scored_sentences(training, sentences, config, comm)
@@ -142,21 +146,23 @@ def find_train_eval_data(
 
 def open_train_eval_data(
     config: DataConfig,
-    scoring: EvalConfig,
+    eval_config: EvalConfig,
     comm: Comm,
-    trust_counts: bool = True,
+    trust_count_files: bool = True,
     pixel_range: PixelRange | None = None,
 ) -> TrainEvalData:
     """Resolves the data of a new run, and divides it if it is mostly the same images twice. Every rank must call it."""
-    datasets = find_train_eval_data(config, scoring, comm, trust_counts=trust_counts, pixel_range=pixel_range)
+    datasets = find_train_eval_data(
+        config, eval_config, comm, trust_count_files=trust_count_files, pixel_range=pixel_range
+    )
     return split_shared_images(datasets, config, comm)
 
 
 def open_for_training(
-    config: DataConfig, scoring: EvalConfig, comm: Comm, pixel_range: PixelRange | None = None
+    config: DataConfig, eval_config: EvalConfig, comm: Comm, pixel_range: PixelRange | None = None
 ) -> TrainEvalData:
     """Opens the data of a new run, with built-in synthetic images if the flags give none to train on."""
-    return with_synthetic_fallback(open_train_eval_data(config, scoring, comm, pixel_range=pixel_range))
+    return with_synthetic_fallback(open_train_eval_data(config, eval_config, comm, pixel_range=pixel_range))
 
 
 def with_synthetic_fallback(datasets: TrainEvalData) -> TrainEvalData:

@@ -220,8 +220,8 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table_name: 
     options = {"image": names[image_column]}
     if caption_candidates and not numbered_columns:
         options[role] = ".".join([names[caption_candidates[0]], *caption_keys])
-    # A column such as `comment` is only guessed to be the caption. It is stored among the other columns too, so
-    # that a page of search results shows it only when it is asked for by name.
+    # A column such as `comment` is only guessed to be the caption. It is stored among the other columns too. A
+    # page of search results takes that as the sign of a guess, and shows it only if the user names the column.
     has_weak_name = any(normalised_name(names[position]) in _WEAK_CAPTION_NAMES for position in caption_columns)
     is_guess = role == "caption" and not flag_value and not numbered_columns and has_weak_name
     taken_columns = [image_column] if is_guess else [image_column, *caption_columns]
@@ -231,7 +231,7 @@ def choose(names: Sequence[str], examples: Sequence[Sequence[Any]], table_name: 
         caption_keys=caption_keys,
         folder_column=folder_column,
         split_column=split_columns.choose(names, examples, [image_column, *caption_columns], table_name, settings),
-        status_column=next(iter(columns_named(names, "status")), None),
+        download_status_column=next(iter(columns_named(names, "status")), None),
         captions_optional=settings.captions_optional,
         negative_columns=negative_columns,
         negative_keys=negative_keys,

@@ -83,7 +83,7 @@ def _cells_are_quoted(text: TextIO, layout: Layout, table_name: str) -> bool:
                 some_cell_needs_quotes |= any(map(needs_quotes.search, quoted_cells))
     except csv.Error:
         return False
-    # A writer quotes either the cells that need it, or every line. Other quotation marks may be the caption's own.
+    # A program quotes the cells that need it, or some cell in every line. Other marks may be the caption's own.
     if first_quoted_line and not (some_cell_needs_quotes or every_line_is_quoted):
         raise _ambiguous_quotes_error(table_name, first_quoted_line)
     return True

@@ -54,7 +54,7 @@ class Columns:
     folder_column: int | None = None
     """A column that holds the image's folder, as Karpathy's filepath does."""
     split_column: SplitColumn = field(default_factory=SplitColumn)
-    status_column: int | None = None
+    download_status_column: int | None = None
     """img2dataset's record of whether the download succeeded."""
     captions_optional: bool = False
     negative_columns: Sequence[int] = ()
@@ -75,12 +75,12 @@ class Columns:
 
     def selection_positions(self) -> list[int]:
         """Returns the positions of the columns that decide a row's split, and whether it is left out."""
-        positions = {self.split_column.position, self.status_column, *self.split_column.candidates.values()}
+        positions = {self.split_column.position, self.download_status_column, *self.split_column.candidates.values()}
         return sorted(position for position in positions if position is not None)
 
     def _why_left_out(self, cells: Any) -> str:
         """Returns the reason to leave out a row whose download failed, or the empty string for any other row."""
-        status = "" if self.status_column is None else str(cells[self.status_column])
+        status = "" if self.download_status_column is None else str(cells[self.download_status_column])
         return f"its status is {status}" if status.startswith("failed_to_") else ""
 
     def parse_selection(self, location: str, cells: Any) -> Row:

@@ -82,7 +82,7 @@ class UpdateRule:
         """Combines the JSON's optimizer and scheduler blocks with the --optim flags and their defaults.
 
         A wrong block raises a `UserError` here, before training starts. For a resumed run, `recorded_settings`
-        holds the settings that it was saved with, by flag. A problem that the run already had then gives only a
+        holds the settings that it was saved with, by flag. If the run began with a problem, that gives only a
         notice.
         """
         recorded_settings = recorded_settings or {}

@@ -58,7 +58,7 @@ def starting_fingerprints(model: Model) -> dict[str, dict[str, Any]]:
 def _tower_description(model: Model, side: str, weights: Weights) -> dict[str, Any]:
     """Returns what a tower's fingerprint covers: its architecture, its preprocessing, and a hash of its weights."""
     tower_weights = {name: tensor for name, tensor in weights.items() if model.side_of(name) == side}
-    weight_checksums = checksums.checksums_as_read(tower_weights, model.derived_tensors)
+    weight_checksums = checksums.checksums_as_read(tower_weights, model.derived_checksums)
     return {
         "architecture": _architecture(model.architecture, side),
         "preprocessing": _image_preprocessing(model) if side == "image" else _text_preprocessing(model),

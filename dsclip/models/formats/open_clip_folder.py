@@ -36,7 +36,7 @@ DERIVED_TENSORS_KEY = "dsclip_computed"
 
 
 def write_description(folder: Path, model: Model) -> None:
-    """Writes all but the weights: the config with every override, and the tokenizer's files if it has any."""
+    """Writes all but the weights: the config as the flags changed it, and the tokenizer's files if it has any."""
     text_config = model.architecture["text_cfg"] | _write_tokenizer(folder, model.tokenizer)
     architecture = model.architecture | {"text_cfg": text_config}
     config = {FORMAT_KEY: FORMAT, "model_cfg": architecture, "preprocess_cfg": model.preprocess}
@@ -44,8 +44,8 @@ def write_description(folder: Path, model: Model) -> None:
         config[LOSS_KEY] = model.loss
     if model.lora_settings:
         config[LORA_KEY] = model.lora_settings
-    if model.derived_tensors:
-        config[DERIVED_TENSORS_KEY] = model.derived_tensors
+    if model.derived_checksums:
+        config[DERIVED_TENSORS_KEY] = model.derived_checksums
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
 
 

@@ -9,7 +9,7 @@ from torch import Size, Tensor
 
 from dsclip.data.pixel_range import PixelRange
 from dsclip.errors import require
-from dsclip.models.checksums import DerivedTensors
+from dsclip.models.checksums import DerivedChecksums
 from dsclip.models.model import LossKind, Model, Origin
 
 
@@ -46,7 +46,7 @@ class Blueprint:
     """Sentences for the user: each way in which the model differs, or may differ, from how it was pretrained."""
     ambiguity_error: str | None = None
     """An error message, if the model is likely to be read wrongly. It tells the user how to say which model it is."""
-    derived_tensors: DerivedTensors = field(default_factory=dict)
+    derived_checksums: DerivedChecksums = field(default_factory=dict)
     """The stored tensors that were resized or merged when they were first loaded, if their folder records that."""
     original_trunk_shapes: dict[str, Size] = field(default_factory=dict)
     """The shapes of a pretrained image tower's tensors, before its library resizes them."""

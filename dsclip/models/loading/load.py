@@ -189,7 +189,7 @@ def _build(blueprint: Blueprint, config: ModelConfig, with_weights: bool, logit_
         preprocess=_preprocess_config(blueprint, clip, config.fit),
         origin=blueprint.origin,
         new_projections=blueprint.new_projections,
-        derived_tensors=_derived_tensors(blueprint, weights_as_read, clip.state_dict()) if with_weights else {},
+        derived_checksums=_derived_checksums(blueprint, weights_as_read, clip.state_dict()) if with_weights else {},
         changes=changes,
         published_as=blueprint.published_as,
     )
@@ -225,7 +225,9 @@ def _build_with_new_text_tower(
         architecture=model.architecture | {"vision_cfg": original.architecture["vision_cfg"]},
         preprocess=original.preprocess,
         keeps_clip_image_tower=True,
-        derived_tensors={name: entry for name, entry in original.derived_tensors.items() if name.startswith("visual.")},
+        derived_checksums={
+            name: entry for name, entry in original.derived_checksums.items() if name.startswith("visual.")
+        },
         changes=original.changes + model.changes,
         loss=original.loss,
     )
@@ -305,9 +307,9 @@ def _load_weights(
     return weights_as_read, changes
 
 
-def _derived_tensors(blueprint: Blueprint, weights_as_read: Weights, weights: Weights) -> checksums.DerivedTensors:
+def _derived_checksums(blueprint: Blueprint, weights_as_read: Weights, weights: Weights) -> checksums.DerivedChecksums:
     """Returns an entry for each of the model's `weights` that loading resized, or merged an adapter into."""
-    derived = blueprint.derived_tensors | checksums.resized_tensors(weights_as_read, weights)
+    derived = blueprint.derived_checksums | checksums.resized_tensors(weights_as_read, weights)
     for name_in_trunk, original_shape in blueprint.original_trunk_shapes.items():
         name = f"visual.trunk.{name_in_trunk}"
         if name in weights and weights[name].shape != original_shape:

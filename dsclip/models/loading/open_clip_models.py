@@ -66,7 +66,7 @@ def _from_config(name: str, folder_config: dict[str, Any]) -> Blueprint:
     require(is_object, f"{name} is not an open_clip model config: model_cfg is not an object.")
     is_known_loss = blueprint.loss in (None, "softmax", "sigmoid")
     require(is_known_loss, f"{LOSS_KEY} in the config of {name} must be softmax or sigmoid.")
-    blueprint.derived_tensors = folder_config.get(DERIVED_TENSORS_KEY, {})
+    blueprint.derived_checksums = folder_config.get(DERIVED_TENSORS_KEY, {})
     return blueprint
 
 

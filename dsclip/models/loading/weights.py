@@ -48,7 +48,7 @@ def read_weights(path: Path) -> Weights:
     No code in the file is run.
     """
     _require_weights_file(path)
-    repair_before_reading(path.parent)  # an old run's weights may be in a scrambled order
+    repair_before_reading(path.parent)  # an old run may have saved weights under the wrong names
     with as_user_error(f"{path} is cut off, damaged, or holds more than tensors"):
         if path.suffix.lower() == ".safetensors":
             content: Any = load_file(path)

@@ -165,8 +165,8 @@ class Towers(nn.Module):
 
     def compile_blocks(self, **options: Any) -> None:
         """Compiles each tower's repeated blocks with torch.compile, and prints a notice for a tower that has none."""
-        # A block is compiled once for each mix of: with or without gradients, causal, last in its stack, and packed.
-        # Each of those programs serves any length.
+        # A block is compiled anew if it takes gradients, is causal, is its tower's last, or gets captions without
+        # their padding. Each of those programs serves any length.
         torch._dynamo.config.recompile_limit = 64
         # A checkpointed block must be recomputed by the program that first ran it. By default, a program that was
         # compiled in between, for another chunk, would be tried first.
@@ -175,11 +175,11 @@ class Towers(nn.Module):
             blocks = getattr(self, side).blocks()
             if not blocks:
                 notice(f"--step.compile found no repeated blocks in the {side} tower, so that runs uncompiled.")
-            has_library_blocks = not all(isinstance(block, Block) for block in blocks)
+            has_other_librarys_blocks = not all(isinstance(block, Block) for block in blocks)
             # An image's size never varies, and solving for it as a symbol makes a Swin very slow to compile.
             # With None, torch makes a size symbolic only once it has changed. With True, all are from the start.
-            dynamic = None if has_library_blocks and side == "image" else True
+            dynamic = None if has_other_librarys_blocks and side == "image" else True
             for block in blocks:
                 block.compile(dynamic=dynamic, **options)
-            if has_library_blocks or any(block.has_dropout for block in blocks):
+            if has_other_librarys_blocks or any(block.has_dropout for block in blocks):
                 _use_eager_random_numbers()

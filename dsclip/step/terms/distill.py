@@ -17,7 +17,7 @@ from dsclip.step.terms.term import Term
 from dsclip.storage.embedding_store import EmbeddingStore
 from dsclip.utils.state import StateDict, StoredCheckpoint
 
-CHECKPOINT_KIND = "alignment"
+CHECKPOINT_KEY = "alignment"
 """The name under which a checkpoint holds the alignment's tensors."""
 
 
@@ -25,7 +25,7 @@ def stored_alignment(checkpoint: StoredCheckpoint, store: EmbeddingStore, width:
     """Returns the alignment in a checkpoint, or None unless the checkpoint was trained with this store's teacher."""
     if checkpoint.manifest.get("teacher") != store.manifest["model_key"]:
         return None
-    read_slice, teacher_width = checkpoint.reader(CHECKPOINT_KIND), store.manifest["width"]
+    read_slice, teacher_width = checkpoint.reader(CHECKPOINT_KEY), store.manifest["width"]
     matrix = read_slice("matrix", 0, teacher_width * width).view(teacher_width, width)
     return Alignment(matrix, read_slice("image_shift", 0, width), read_slice("text_shift", 0, width))
 
@@ -80,4 +80,4 @@ class DistillTerm(Term):
         # The first rank saves each tensor whole, as one piece at offset 0.
         pieces = {(name, 0): tensor.flatten() for name, tensor in vars(self.alignment).items()}
         local_pieces = pieces if self.comm.rank == 0 else {}
-        return StateDict(tensors={CHECKPOINT_KIND: local_pieces}, values={"teacher": self.store.manifest["model_key"]})
+        return StateDict(tensors={CHECKPOINT_KEY: local_pieces}, values={"teacher": self.store.manifest["model_key"]})

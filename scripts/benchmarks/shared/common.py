@@ -102,7 +102,7 @@ def train_here(ds_config: dict[str, Any], options: dict[str, Any], train: Any = 
     from dsclip.run.loop import Run
     from dsclip.run.scoring import Scoring
 
-    Run.finish = Scoring.score_if_due = lambda *_: None
+    Run.finish = Scoring.evaluate_if_due = lambda *_: None
     with tempfile.TemporaryDirectory() as folder:
         files = {"ds_config": write_json(Path(folder, "ds.json"), ds_config), "out": Path(folder, "run")}
         return metrics(fit(train_config(files | {"save.keep": 0} | options), train=train))

@@ -7,5 +7,3 @@ model:
   text_tower: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 data:
   source_text: en
-optim:
-  text_lr: 4.0e-4

@@ -24,11 +24,7 @@ _UNSETS = {
     "distill.teacher": ("distill.pretrained",),
 }
 # Where a recipe gives a pretrained CLIP another text tower, each of the two can be chosen without the other.
-_UNSETS_IF_TEXT_TOWER_IS_REPLACED = _UNSETS | {
-    "model.name": ("model.pretrained",),
-    "model.pretrained": (),
-    "model.text_tower": ("optim.text_lr",),
-}
+_UNSETS_IF_TEXT_TOWER_IS_REPLACED = _UNSETS | {"model.name": ("model.pretrained",), "model.pretrained": ()}
 
 
 def flags_to_unset(recipe: dict[str, Any], command_line: dict[str, str]) -> list[str]:

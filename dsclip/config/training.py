@@ -21,12 +21,13 @@ class OptimConfig:
 
     lr: float | None = None
     """Peak learning rate. Default: 5e-4 x sqrt(batch / 2048), at most 1e-3; 1e-5 for a pretrained CLIP, and 3e-4
-    with LoRA. Muon from scratch: 0.02 x 64 / the model's width."""
+    with LoRA. Muon from scratch: 0.02 x 64 / the model's width. On sentences: 1e-3 x steps / 400, at most 1e-3."""
     image_lr: float | None = None
     """Peak learning rate of the image tower. Default: --optim.lr; a tenth of it for --model.image_tower; or a hundredth
     where a pretrained CLIP gets a --model.text_tower."""
     text_lr: float | None = None
-    """Peak learning rate of the text tower. Default: --optim.lr, or a tenth of it for --model.text_tower."""
+    """Peak learning rate of the text tower. Default: --optim.lr, or a tenth of it for --model.text_tower.
+    On sentences, an encoder up to 384 wide takes 0.4 of it."""
     warmup: int | None = None
     """Steps of linear warm-up. Default: 5,000, or a fifth of a shorter run."""
     weight_decay: float | None = None

@@ -33,10 +33,14 @@ class TranslationRetrieval:
                 self._translations[source.name] = translations
         texts = [text for translations in self._translations.values() for _, text in translations]
         _, cut_count = tokenize(tokenizer, texts)
-        Truncation(cut_count, len(texts), "held-out translations", tokenizer.context_length).notify()
+        self._truncation = Truncation(cut_count, len(texts), "held-out translations", tokenizer.context_length)
+        self._has_reported = False
 
     def __call__(self, embedder: Embedder) -> Scores:
         """Returns the scores of all sources. Every rank must call it."""
+        if not self._has_reported:
+            self._truncation.notify()
+        self._has_reported = True
         return combine_sources({name: self._score(embedder, rows) for name, rows in self._translations.items()})
 
     def _score(self, embedder: Embedder, translations: list[tuple[int, str]]) -> Scores:

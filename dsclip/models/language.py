@@ -8,6 +8,7 @@ from dsclip.models.model import Model
 
 RIDGE_SENTENCES = 30
 """The ridge penalty weighs as much as this many sentences, so it matters only where there are few."""
+_SMALL_ENCODER_WIDTH = 384
 
 
 def prepare_for_sentences(model: Model) -> None:
@@ -21,12 +22,18 @@ def prepare_for_sentences(model: Model) -> None:
         "--data.source_text teaches a pretrained CLIP other languages. Name one with --model.name and any "
         "--model.pretrained.",
     )
+    model.learns_from_sentences = True
     model.clip.visual.requires_grad_(False)
     encoder = model.clip.text.transformer
     encoder.get_input_embeddings().requires_grad_(False)
     for module in encoder.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+
+
+def has_small_encoder(model: Model) -> bool:
+    """Whether the new text tower is no wider than MiniLM."""
+    return model.clip.text.config.hidden_size <= _SMALL_ENCODER_WIDTH
 
 
 def last_projection_weight(model: Model) -> Tensor:

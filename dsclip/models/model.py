@@ -52,6 +52,8 @@ class Model:
     """The name prefixes of the untrained projections on top of pretrained towers."""
     keeps_clip_image_tower: bool = False
     """Whether this is a pretrained CLIP with another text tower. Its origin is then "towers"."""
+    learns_from_sentences: bool = False
+    """Whether that other text tower is being taught the original one's embeddings."""
     derived_checksums: DerivedChecksums = field(default_factory=dict)
     """The tensors that loading resized or merged, so that a hash of the model can cover them as they were read."""
     changes: list[str] = field(default_factory=list)

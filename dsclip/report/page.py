@@ -96,7 +96,8 @@ def _score_columns(run: RunRecord) -> dict[str, dict[str, str]]:
     first_row, best_row, last_row = run.evaluations[0], run.best_scores(), run.evaluations[-1]
     has_same_data = first_row.get("scored_on") == last_row.get("scored_on")  # a fingerprint of the evaluation data
     evaluations = {"Original model": run.original_scores} if run.original_scores else {}
-    evaluations |= {"Before": first_row} if first_row["step"] == 0 and has_same_data else {}
+    if first_row["step"] == 0 and has_same_data:
+        evaluations["New text tower, step 0" if run.original_scores else "Before"] = first_row
     evaluations[f"Best, step {best_row['step']:,}"] = best_row
     evaluations[f"{'End' if run.is_finished else 'Latest'}, step {last_row['step']:,}"] = last_row
     columns: dict[str, dict[str, str]] = {heading: {} for heading in (*evaluations, "Chance", "Images")}

@@ -103,6 +103,7 @@ def _require_usable_sentences(sentences: SourceSentences, original_model: Model)
 
 def _score_original(original_model: Model, evaluator: Evaluator, opener: StoreOpener, comm: Comm) -> Scores:
     """Prints and returns the original model's scores on the run's evaluation data."""
+    say("Scoring the original model, for comparison.")
     original_model.max_log_scale = math.inf  # score at the model's own temperature, however low
     with opener.embedder(original_model, comm).on_device(["text"]) as embedder:
         scores, _ = evaluator(embedder, starting_temperature("fixed", original_model, comm.device))

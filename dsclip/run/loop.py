@@ -11,7 +11,7 @@ import torch
 from dsclip.data.load.batch import Batch
 from dsclip.data.load.loader import Loader
 from dsclip.dist.supervisor import Supervisor
-from dsclip.evaluate.scores import describe_gains
+from dsclip.evaluate.scores import Scores, describe_gains
 from dsclip.memory.retry import OutOfMemoryRetry
 from dsclip.run.data_monitor import DataMonitor
 from dsclip.run.health import HealthMonitor, can_embed
@@ -158,8 +158,17 @@ class Run:
         self.metrics_log.close(has_finished=True)
         say(f"Finished. {self.model_writer.how_to_load()}")
         if best_scores := self.scoring.best_scores():
-            untuned_note = "step 0, the untuned model: no later step scored better"
-            best_step_description = f"step {best_scores['step']:,}" if best_scores["step"] else untuned_note
-            say(f"{self.folder.path / run_folder.BEST} holds {best_step_description}.")
-            if original_scores := self.record.get(run_folder.ORIGINAL_SCORES):
-                say(f"From the original model to best/:\n{describe_gains(original_scores, best_scores)}")
+            self._describe_best(best_scores)
+
+    def _describe_best(self, best_scores: Scores) -> None:
+        """Says which step best/ holds and, after a run on sentences, how it compares with the original model."""
+        original_scores = self.record.get(run_folder.ORIGINAL_SCORES)
+        best_step = f"step {best_scores['step']:,}"
+        if best_scores["step"] == 0:
+            first_model = "the new text tower with its fitted projection" if original_scores else "the untuned model"
+            best_step += f", {first_model}: no later step scored better"
+        say(f"{self.folder.path / run_folder.BEST} holds {best_step}.")
+        if original_scores:
+            say(f"From the original model to best/:\n{describe_gains(original_scores, best_scores)}")
+            if not self.spec.datasets.validation:
+                say("These scores are on sentences. To score image search, give --data.val a table of images.")

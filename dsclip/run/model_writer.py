@@ -95,7 +95,7 @@ class ModelWriter:
             f"Loaded again through {' and '.join(self.libraries)}, the embeddings of {' and '.join(distances)} "
             f"lie within {max(distances.values(), default=0):.0e} of the trainer's."
         )
-        if self._has_custom_towers:
+        if self._has_custom_towers or self._spec.model.learns_from_sentences:
             return
         say(
             f"Unlike {self.libraries[-1]}, training turned images upright and painted transparent parts white: "

@@ -17,6 +17,7 @@ from dsclip.engine.optim.muon import Muon
 from dsclip.engine.optim.optimizers import UpdateRule
 from dsclip.engine.zero.runtime import Engine, ParameterGroup
 from dsclip.errors import require
+from dsclip.models import language
 from dsclip.models.loading.starting_model import starting_temperature
 from dsclip.models.model import Model
 from dsclip.models.towers.pair import SIDES, Towers
@@ -41,6 +42,8 @@ from dsclip.utils.precision import allow_tf32
 
 PRETRAINED_TOWER_LR_FACTOR = 0.1
 """A pretrained tower's learning rate, as a fraction of that of the new projections."""
+SMALL_SENTENCE_ENCODER_LR_FACTOR = 0.4
+"""That fraction for a small encoder that learns from sentences. It was tuned on MiniLM alone."""
 CLIP_IMAGE_TOWER_LR_FACTOR = 0.01
 """That fraction for a CLIP's own image tower beside a new text tower. By default it gives a fine-tuning rate."""
 
@@ -76,6 +79,8 @@ def _tower_lr_factor(config: TrainConfig, model: Model, side: str, rule: UpdateR
     tower_lr = getattr(config.optim, f"{side}_lr")
     if side == "image" and model.keeps_clip_image_tower:
         return rule.lr_factor(tower_lr, CLIP_IMAGE_TOWER_LR_FACTOR)
+    if model.learns_from_sentences and language.has_small_encoder(model):
+        return rule.lr_factor(tower_lr, SMALL_SENTENCE_ENCODER_LR_FACTOR)
     is_pretrained = bool(getattr(config.model, f"{side}_tower"))  # The flag names the pretrained tower to load.
     return rule.lr_factor(tower_lr, PRETRAINED_TOWER_LR_FACTOR if is_pretrained else 1.0)
 

@@ -65,7 +65,7 @@ def plain_twin(original_folder, start_folder, table, step_count):
     sources = teacher_tokenizer([row["en"] for row in table] * 2)
     translations = tokenizer([row[name] for name in ("xx", "yy") for row in table])
     blocks = [p for name, p in student.text.transformer.named_parameters() if "word_embeddings" not in name]
-    groups = [{"params": blocks, "lr": LEARNING_RATE / 10}, {"params": student.text.proj.parameters()}]
+    groups = [{"params": blocks, "lr": 0.4 * LEARNING_RATE}, {"params": student.text.proj.parameters()}]
     optimizer, losses = torch.optim.SGD(groups, LEARNING_RATE), []
     for _ in range(step_count):
         targets = teacher.eval().encode_text(sources, normalize=True).detach()
@@ -233,6 +233,8 @@ def test_the_recipe_takes_rows_from_python_in_the_clips_language_alone(job, enco
     (out,) = on_ranks(1, _fit_on_rows, flags | {"data.workers": 0})
     evaluations = [row for row in rows(out) if "loss" not in row]
     assert evaluations[0]["val_sentences"] == 4 and steps(out)[-1]["loss"] < steps(out)[0]["loss"]
+    # A run this short takes a lower rate, which spares the projection's first fit.
+    assert max(row["lr"] for row in steps(out)) == pytest.approx(1e-3 * len(steps(out)) / 400, rel=0.05)
 
 
 def test_it_is_planned_checked_and_run_on_the_simulated_gpu(job, encoder):

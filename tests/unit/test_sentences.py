@@ -163,9 +163,9 @@ def test_splits_are_read_as_stated_and_one_table_cannot_serve_both_sides(tmp_pat
 def test_the_recipes_clip_and_text_tower_are_chosen_independently():
     recipe = load_recipe("language")
     other_clip = load_recipe("language", {"model.name": "ViT-B-32", "model.pretrained": "openai"})
-    assert (other_clip.model.text_tower, other_clip.optim.text_lr) == (recipe.model.text_tower, recipe.optim.text_lr)
+    assert other_clip.model.text_tower == recipe.model.text_tower
     other_tower = load_recipe("language", {"model.text_tower": "FacebookAI/xlm-roberta-base"})
-    assert (other_tower.model.name, other_tower.optim.text_lr) == (recipe.model.name, None)
+    assert other_tower.model.name == recipe.model.name
 
 
 @pytest.mark.parametrize(

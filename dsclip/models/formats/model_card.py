@@ -50,7 +50,7 @@ ${{restore}}model = PeftModel.from_pretrained(model, folder)
 sys.path.insert(0, folder)
 from onnx_encoder import Encoder  # pip install onnxruntime 'tokenizers<1' pillow ftfy
 
-encoder = Encoder(folder)  # which also does all of the above
+encoder = Encoder(folder)
 image_embedding, text_embedding = encoder.encode_images([path]), encoder.encode_texts(["a dog"])
 """,
 }
@@ -70,15 +70,18 @@ Scale their values first:
 
 def write(folder: Path, library: str, pixel_range: PixelRange | None, **placeholders: str) -> None:
     """Writes the README for a folder that `library` loads. `placeholders` fill the $names in that library's example."""
-    (folder / FILE).write_text(
-        f"""# An image and text model for {library}, trained with dsclip
-
-In training, each image was turned upright by its EXIF orientation, and its transparent parts were painted white.
-{library} does not prepare images in that way. Do it first, or such images will get other embeddings than in training:
+    preparation = f"""{library} does not. Do it first, or such images will get other embeddings than in training:
 
 ```python
 {_PREPARE_CODE}```
-{_pixel_range_note(pixel_range)}
+{_pixel_range_note(pixel_range)}"""
+    if library == "ONNX":
+        preparation = f"The `Encoder` below prepares images in the same way.\n{_pixel_range_note(pixel_range)}"
+    (folder / FILE).write_text(
+        f"""# An image and text model for {library}, trained with dsclip
+
+dsclip turns each image upright by its EXIF orientation, and paints its transparent parts white.
+{preparation}
 With `folder` as the path of this folder, and `path` as that of an image:
 
 ```python

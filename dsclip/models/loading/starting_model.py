@@ -26,6 +26,9 @@ MAX_DEFAULT_LR = 1e-3
 REFERENCE_LR, REFERENCE_BATCH = 5e-4, 2048
 """From scratch, the default learning rate is scaled from this pair by the square root of the batch size."""
 FINE_TUNING_LR, LORA_LR = 1e-5, 3e-4
+FULL_RATE_SENTENCE_STEPS = 400
+"""A run on sentences with fewer steps gets a lower learning rate, in proportion. At the full rate, its short warm-up
+would wreck the projection's least-squares fit, and the run would end before it had recovered."""
 MUON_LR_TIMES_WIDTH = 0.02 * 64
 """From scratch, Muon's default learning rate is 0.02 at a width of 64, and inversely proportional to the width."""
 SCRATCH_WEIGHT_DECAY, PRETRAINED_WEIGHT_DECAY = 0.2, 0.1
@@ -135,7 +138,7 @@ def starting_temperature(mode: str, model: Model, device: torch.device) -> Tempe
 
 def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -> Schedule:
     """Returns the schedule that the flags describe, with a default for each value that they leave out."""
-    default_lr = _default_lr(optim, model, batch)
+    default_lr = _default_lr(optim, model, batch, steps)
     default_decay = SCRATCH_WEIGHT_DECAY if model.origin == "scratch" else PRETRAINED_WEIGHT_DECAY
     peak_lr = default_lr if optim.lr is None else optim.lr
     warmup = default_warmup(steps) if optim.warmup is None else optim.warmup
@@ -143,8 +146,10 @@ def default_schedule(optim: OptimConfig, model: Model, batch: int, steps: int) -
     return Schedule(peak_lr, warmup, steps, weight_decay, optim.schedule)
 
 
-def _default_lr(optim: OptimConfig, model: Model, batch_size: int) -> float:
-    """Returns the peak learning rate that suits the model's origin, the optimizer and the batch size."""
+def _default_lr(optim: OptimConfig, model: Model, batch_size: int, steps: int) -> float:
+    """Returns the peak learning rate that suits the model's origin, the optimizer, the batch size and the length."""
+    if model.learns_from_sentences:
+        return MAX_DEFAULT_LR * min(1, steps / FULL_RATE_SENTENCE_STEPS)
     if model.origin == "pretrained":
         return LORA_LR if model.lora_settings else FINE_TUNING_LR
     if model.origin == "towers":

@@ -37,7 +37,7 @@ def _is_false_boundary(text_before: str, text_after: str) -> bool:
 
 
 def shorten(caption: str, rng: random.Random) -> str:
-    """Returns from one to half of the caption's sentences, drawn at random and in random order.
+    """Returns from one to all but one of the caption's sentences, drawn at random and in random order.
 
     A caption of one sentence is returned as it is. The first sentence is not preferred: it is often a summary, and a
     model that always gets it learns to skip the rest.
@@ -45,6 +45,6 @@ def shorten(caption: str, rng: random.Random) -> str:
     sentences = split_sentences(caption)
     if len(sentences) < 2:
         return caption
-    drawn = rng.sample(sentences, rng.randint(1, len(sentences) // 2))
+    drawn = rng.sample(sentences, rng.randrange(1, len(sentences)))
     has_spaces = any(sentence[-1].isspace() for sentence in sentences)  # Chinese and Japanese have none
     return (" " if has_spaces else "").join(sentence.strip() for sentence in drawn)

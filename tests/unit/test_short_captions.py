@@ -46,17 +46,17 @@ def test_sentences_end_at_the_marks(marked):
     assert split_sentences(marked.replace("|", "")) == marked.split("|")
 
 
-def test_a_short_caption_has_up_to_half_of_the_sentences_and_prefers_none():
+def test_a_short_caption_leaves_out_some_of_the_sentences_and_prefers_none():
     rng = random.Random(0)
     drawn = [[text.strip() for text in split_sentences(shorten(CAPTION, rng))] for _ in range(3000)]
     assert all(len(set(sentences)) == len(sentences) for sentences in drawn)
-    assert Counter(map(len, drawn)) == pytest.approx(dict.fromkeys([1, 2, 3], 1000), rel=0.1)
+    assert Counter(map(len, drawn)) == pytest.approx(dict.fromkeys([1, 2, 3, 4, 5], 600), rel=0.15)
     assert Counter(sentences[0] for sentences in drawn) == pytest.approx(dict.fromkeys(SENTENCES, 500), rel=0.15)
 
 
 def test_chinese_gains_no_spaces_and_one_sentence_stays_whole():
     shortened = {shorten("狗在跑。猫在睡。天很蓝。草很绿。", random.Random(seed)) for seed in range(50)}
-    assert {len(text) for text in shortened} == {4, 8}
+    assert {len(text) for text in shortened} == {4, 8, 12}
     assert shorten("dog,  beach", random.Random(0)) == "dog,  beach"
 
 

@@ -236,8 +236,8 @@ def one_sentence(sentences: list[str], rng: random.Random) -> list[str]:
     return [rng.choice(sentences)]
 
 
-def up_to_all_but_one(sentences: list[str], rng: random.Random) -> list[str]:
-    return rng.sample(sentences, rng.randrange(1, len(sentences)))
+def up_to_half(sentences: list[str], rng: random.Random) -> list[str]:
+    return rng.sample(sentences, rng.randint(1, len(sentences) // 2))
 
 
 PLAIN = "Plain fine-tune"
@@ -245,10 +245,10 @@ FINE_TUNES = {PLAIN: Variant(short_captions=0), "The recipe": Variant()}
 CAUSAL_FINE_TUNES = FINE_TUNES | {"Plain, with interpolated positions": Variant(short_captions=0, interpolates=True)}
 ALTERNATIVES = {
     "Copied positions": Variant(interpolates=False),
-    "Copied, a quarter short": Variant(short_captions=0.25, interpolates=False),
+    "Copied, up to half of the sentences": Variant(interpolates=False, draw=up_to_half),
+    "Copied, up to half, for a quarter of the pairs": Variant(short_captions=0.25, interpolates=False, draw=up_to_half),
     "Copied, the first sentence": Variant(interpolates=False, draw=first_sentence),
     "Copied, one random sentence": Variant(interpolates=False, draw=one_sentence),
-    "Copied, up to all sentences but one": Variant(interpolates=False, draw=up_to_all_but_one),
 }
 
 

@@ -9,26 +9,23 @@ import functools
 import os
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from dsclip.data.find import class_folders
-from dsclip.data.find.class_folders import FolderRole
-from dsclip.data.find.listing import Listing, Tree, matches_any
+from dsclip.data.find.listing import Listing, matches_any
 from dsclip.data.find.lists import SplitLists
+from dsclip.data.find.loose_samples import LooseSamples, is_image
 from dsclip.data.find.mentions import ImageLookup
 from dsclip.data.find.survey import check_declared_counts, choose_spot_checks, survey
-from dsclip.data.part import ALSO_TRAINED_ON, NO_SPLIT, AmbiguousSource, NotData, Options, Part, unread_split_reason
-from dsclip.data.read import folders, pairing, rows, splits
+from dsclip.data.find.table_splits import NO_PATH, resplit
+from dsclip.data.part import NO_SPLIT, AmbiguousSource, NotData, Options, Part, unread_split_reason
+from dsclip.data.read import pairing, rows, splits
 from dsclip.data.read.changes import evenly_spaced
-from dsclip.data.read.folders import Folder
-from dsclip.data.read.settings import LABEL_FROM_FOLDER, ReadSettings
+from dsclip.data.read.settings import ReadSettings
 from dsclip.data.read.shards import Shard
 from dsclip.data.read.tables import Table
-from dsclip.data.sample import IMAGE_EXTENSIONS
 from dsclip.dist.comm import Comm
 from dsclip.utils.console import notice
 from dsclip.utils.keys import stable_hash
@@ -37,18 +34,7 @@ from dsclip.utils.redaction import public_name
 MAX_CAPTION_FILE_BYTES = 2**14
 """A larger .txt or .json file is tried as a table, and not taken for one image's caption."""
 TRIAL_SHARDS = 4
-_NO_PATH = ""
-"""The image path of a table's row that names no file."""
 _IMAGE_COLUMN_SUGGESTIONS = [{"image": name} for name in ("image_name", "file_name", "image_id")]
-
-SampleFiles = dict[str, int]
-"""The files of one loose sample. Each role, such as "image" or "txt", maps to a position in `Tree.paths`."""
-
-
-class _TableRow(NamedTuple):
-    image_path: str
-    split: str
-    """`NO_SPLIT` if only the table's own path gives the row a split."""
 
 
 def _number_duplicate_names(shards: list[Shard]) -> None:
@@ -59,14 +45,6 @@ def _number_duplicate_names(shards: list[Shard]) -> None:
             name_counts[shard.name] += 1
             if name_counts[shard.name] > 1:
                 shard.name += f" ({name_counts[shard.name]})"
-
-
-def _folder_of(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def _is_image(path: str) -> bool:
-    return pairing.extension(path) in IMAGE_EXTENSIONS
 
 
 class Assembly:
@@ -83,7 +61,6 @@ class Assembly:
         self._comm, self._trust_count_files = comm, trust_count_files
         self._strict_settings = replace(settings, captions_optional=False)
         """A file that the user did not name must have captions to count as a table, or any list of images would."""
-        self._uses_splits = not (settings.captions_optional and settings.reads_every_split)
         self.leftovers = copy.deepcopy(listing.leftovers)
         self.refusals: dict[str, NotData] = {}
         """For each file that looked like data but is not, the error that says why."""
@@ -115,9 +92,9 @@ class Assembly:
         table_of_image = self._table_of_each_image(tables)
         self._apply_split_lists(tables, table_of_image)
 
-        folder_parts: list[Part] = []
-        for tree, paired in self._paired_trees:
-            folder_parts += self._folder_parts(tree, paired, table_of_image)
+        loose_samples = LooseSamples(self._settings, table_of_image, self.split_lists, self.leftovers)
+        folder_parts = [part for tree, paired in self._paired_trees for part in loose_samples.parts(tree, paired)]
+        self.unsplit_folders, self.folder_level = loose_samples.unsplit_folders, loose_samples.folder_level
 
         shard_splits = set(self._listing.shards.values())
         present_splits = shard_splits.union(*(part.splits() for part in [*tables, *folder_parts]))
@@ -135,7 +112,7 @@ class Assembly:
         paths = []
         for tree, paired in self._paired_trees:
             paths += [tree.full_path(tree.paths[position]) for position in paired.strays]
-        return [path for path in paths if not _is_image(path)]
+        return [path for path in paths if not is_image(path)]
 
     def require_lists_used(self, class_names_file: str | None) -> None:
         """Raises `AmbiguousSource` if a file that names many of the images would go unread.
@@ -290,7 +267,7 @@ class Assembly:
             for path, _ in table.image_files():
                 first_table = table_of_image.setdefault(path, table)
                 are_different_splits = first_table.split and table.split and first_table.split != table.split
-                if path != _NO_PATH and first_table is not table and not are_different_splits:
+                if path != NO_PATH and first_table is not table and not are_different_splits:
                     names = [os.path.basename(table.name), os.path.basename(first_table.name)]
                     # Where it still tells the two apart, a pattern also ignores the same table of the other splits.
                     patterns = [re.sub("(?i)train|test|val", "*", name) for name in names]
@@ -310,7 +287,7 @@ class Assembly:
         def image_lookup() -> ImageLookup:
             loose = (os.path.abspath(tree.full_path(path)) for tree in self._listing.trees for path in tree.paths)
             in_tables = (path for table in tables for path, _ in table.image_files())
-            return ImageLookup({*in_tables, *filter(_is_image, loose)} - {_NO_PATH})
+            return ImageLookup({*in_tables, *filter(is_image, loose)} - {NO_PATH})
 
         has_other_labels = bool(table_of_image) or any(paired.samples for _, paired in self._paired_trees)
         folders_are_labels = self._settings.labelled and not has_other_labels
@@ -327,7 +304,8 @@ class Assembly:
 
         table_splits = set().union(*(table.splits() for table in tables))
         if lists.split_of_image or len(table_splits) > 1 or any(table.has_split_folders for table in tables):
-            self._resplit([table for table in tables if not table.holds_images])
+            tables_with_paths = [table for table in tables if not table.holds_images]
+            resplit(tables_with_paths, lists.split_of_image, self._settings.labelled)
 
     def _neighbours_named_for_splits(self) -> list[str]:
         """Returns the files beside the source, such as val.txt, that may list the images of a split."""
@@ -346,143 +324,3 @@ class Assembly:
         """Returns whether a file is named for a split that already has a table, as COCO's other annotations are."""
         split = splits.from_file_name(os.path.basename(path))
         return bool(split) and any(table.split == split for table in tables)
-
-    def _resplit(self, tables: list[Table]) -> None:
-        """Gives each table row its final split. A held-out row whose image is also trained on is held out no longer."""
-        rows_of_table = {table: self._rows_with_splits(table) for table in tables}
-        trained_images: set[str] = set()
-        for table, table_rows in rows_of_table.items():
-            trained_images.update(row.image_path for row in table_rows if (row.split or table.split) == "train")
-        trained_images.discard(_NO_PATH)
-        for table in tables:
-            row_splits = []
-            for row in rows_of_table[table]:
-                is_held_out = (row.split or table.split) in splits.HELD_OUT
-                row_splits.append(ALSO_TRAINED_ON if is_held_out and row.image_path in trained_images else row.split)
-            table.resplit(row_splits)
-
-    def _rows_with_splits(self, table: Table) -> list[_TableRow]:
-        """Returns each row's image and split. The split comes from the row, else a list, else the image's folder."""
-        listed_splits = self.split_lists.split_of_image
-        table_rows = []
-        for path, row_split in table.image_files():
-            table_rows.append(_TableRow(path, row_split or listed_splits.get(path, NO_SPLIT)))
-        if not table.has_split_folders or any(row.split for row in table_rows):
-            return table_rows
-        image_folders = {os.path.dirname(row.image_path) for row in table_rows} - {_NO_PATH}
-        common_root = os.path.commonpath(image_folders)
-        relative_path = {folder: folder.removeprefix(common_root).lstrip("/") for folder in image_folders}
-        relative_path[_NO_PATH] = ""  # the root itself, which names no split
-        split_of_folder = splits.by_folder(relative_path.values())
-        if self._settings.labelled and "train" not in split_of_folder.values():  # a class may be called dev
-            return table_rows
-        split_of_image_folder = {folder: split_of_folder[relative] for folder, relative in relative_path.items()}
-        return [_TableRow(path, split_of_image_folder[os.path.dirname(path)]) for path, _ in table_rows]
-
-    def _folder_parts(self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]) -> list[Part]:
-        """Returns a part for each split of the tree's loose samples, and counts the tree's other files as left out."""
-        paths = tree.paths
-        samples = self._samples_outside_tables(tree, paired, table_of_image)
-        # Where an image has no file of text beside it, its folders may give its label and its split.
-        lone_image_positions = [] if samples else self._strays_to_label_by_folder(tree, paired, table_of_image)
-        if self._uses_splits:
-            lone_image_positions += [files["image"] for files in samples if len(files) == 1]
-        lone_image_folders = {_folder_of(paths[position]) for position in lone_image_positions}
-        folder_roles = class_folders.folder_roles(lone_image_folders)
-
-        label_of_folder = {}
-        if self._settings.labelled:
-            label_of_folder = self._folder_labels(tree, folder_roles)
-            for position in lone_image_positions:
-                if label_of_folder.get(_folder_of(paths[position])):
-                    samples.append({"image": position})
-                    del paired.strays[position]
-        self.leftovers.add(paired.leftovers(paths, tree.full_path))
-
-        samples_of_split = self._group_by_split(tree, samples, folder_roles)
-        if not self._settings.labelled:
-            self.unsplit_folders += {_folder_of(image) for image, *_ in samples_of_split.get(NO_SPLIT, ())}
-        return [
-            Folder(tree.root, split_samples, self._settings, split, label_of_folder)
-            for split, split_samples in sorted(samples_of_split.items())
-        ]
-
-    def _samples_outside_tables(
-        self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]
-    ) -> list[SampleFiles]:
-        """Returns the tree's loose samples whose images no table names, and updates its strays to match.
-
-        The caption files of a table's images become strays. A table's images and the lists in use are strays no longer.
-        """
-        root, paths = tree.absolute_prefix(), tree.paths
-        samples = []
-        for files in paired.samples:
-            if root + paths[files["image"]] in table_of_image:
-                text_files = (position for role, position in files.items() if role != "image")
-                paired.strays |= dict.fromkeys(text_files, "a table gives its image's captions")
-            else:
-                samples.append(files)
-        used_lists = set(self.split_lists.used_files)
-        for position in list(paired.strays):
-            if root + paths[position] in table_of_image:
-                del paired.strays[position]
-            elif tree.full_path(paths[position]) in used_lists:
-                del paired.strays[position]
-                paired.companions += 1
-        return samples
-
-    def _strays_to_label_by_folder(
-        self, tree: Tree, paired: pairing.Pairing, table_of_image: dict[str, Table]
-    ) -> list[int]:
-        """Returns the positions in `tree.paths` of the stray images whose folders may be their labels."""
-        if self._settings.label_field or not self._settings.labelled:
-            return []
-        positions = [position for position in paired.strays if _is_image(tree.paths[position])]
-        if not table_of_image:
-            return positions
-        # Beside tables, only the folders of other splits count: ImageNet has folders for training and a table for val.
-        table_splits = {split for table in set(table_of_image.values()) for split in table.splits()}
-        if NO_SPLIT in table_splits:
-            return []
-        excluded = {NO_SPLIT, *table_splits}
-        wanted_folders = {folder for folder, split in tree.split_of_folder.items() if split not in excluded}
-        return [position for position in positions if _folder_of(tree.paths[position]) in wanted_folders]
-
-    def _group_by_split(
-        self, tree: Tree, samples: list[SampleFiles], folder_roles: dict[str, FolderRole]
-    ) -> dict[str, list[tuple[str, ...]]]:
-        """Groups loose samples by split. Each becomes a tuple of its files' paths, with "" for one that it lacks."""
-        root, paths = tree.absolute_prefix(), tree.paths
-        file_roles = folders.roles(self._settings)
-        listed_splits = self.split_lists.split_of_image if self._uses_splits else {}
-        samples_of_split: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-        for files in samples:
-            image = paths[files["image"]]
-            folder = _folder_of(image)
-            is_lone_image = len(files) == 1 and folder in folder_roles
-            folder_split = folder_roles[folder].split if is_lone_image else tree.split_of_folder[folder]
-            split = listed_splits.get(root + image) or folder_split or tree.split
-            path_for_each_role = tuple(paths[files[role]] if role in files else "" for role in file_roles)
-            samples_of_split[split].append(path_for_each_role)
-        return samples_of_split
-
-    def _folder_labels(self, tree: Tree, folder_roles: dict[str, FolderRole]) -> dict[str, str]:
-        """Returns each folder's label. Raises `AmbiguousSource` for nested folders, unless the user chose a level."""
-        deepest_folder = max(folder_roles, key=lambda folder: len(folder_roles[folder].class_names))
-        depth = len(folder_roles[deepest_folder].class_names)
-        if depth > 1 and not self._settings.folder_level:
-            suggestions = [
-                {"label": f"{LABEL_FROM_FOLDER}:{level}" if level > 1 else LABEL_FROM_FOLDER}
-                for level in range(1, depth + 1)
-            ]
-            deepest_roles = [role for role in folder_roles.values() if len(role.class_names) == depth]
-            innermost_names = sorted({role.class_names[-1] for role in deepest_roles})
-            if any(map(splits.is_generic_name, innermost_names)):  # as with masks/ beside images/
-                patterns = [f"{name}/*" for name in innermost_names if not splits.is_generic_name(name)]
-                suggestions.insert(0, {"ignore": ",".join(patterns)})
-            message = f"{tree.root} has no captions, and folders within folders, such as {deepest_folder}."
-            raise AmbiguousSource(message, suggestions)
-        level = self._settings.folder_level or 1
-        if depth:
-            self.folder_level = level
-        return {folder: role.label(level) for folder, role in folder_roles.items()}

@@ -81,6 +81,11 @@ class ReadSettings:
         )
 
     @property
+    def uses_splits(self) -> bool:
+        """Whether the samples' splits matter. They do not where every image is read, as for an index."""
+        return not (self.captions_optional and self.reads_every_split)
+
+    @property
     def folder_level(self) -> int | None:
         """The N of --data.label folder:N, which is 1 for plain `folder`, or None if labels do not come from folders."""
         match = re.fullmatch(rf"{LABEL_FROM_FOLDER}(?::(?P<level>[1-9]))?", self.config.label or "")

@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20_000, help="Of the 29,149 sentences.")
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--steps", type=int, default=1600)
-    parser.add_argument("--english_steps", type=int, default=300)
+    parser.add_argument("--english_steps", type=int, default=400)
     parser.add_argument("--precision", default="bf16", choices=["fp32", "bf16"])
     args = parser.parse_args()
     import torch

@@ -8,17 +8,16 @@ import numpy as np
 from PIL import Image
 
 from dsclip.cli import suspects
+from dsclip.cli.check_report import bad_sample_warning, report_counts, report_statistics
+from dsclip.cli.check_sentences import check_language_run
 from dsclip.cli.options import CheckConfig
 from dsclip.config import EvalConfig
 from dsclip.config.values import with_flags
-from dsclip.data.find.dataset import Dataset, describe_reading
+from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.train_eval import count_copies, open_train_eval_data
-from dsclip.data.load.bad_samples import find_bad_cluster, too_many_bad
 from dsclip.data.load.learnable import describe_unlearnable_data
-from dsclip.data.sample import BadSample, commonest_causes
 from dsclip.data.tools.inspection import Findings, inspect
 from dsclip.data.transform import Transform
-from dsclip.data.truncation import Truncation
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import cores_per_rank
 from dsclip.errors import require
@@ -31,7 +30,7 @@ from dsclip.utils.console import say
 from dsclip.utils.seeds import derive_seed
 from dsclip.utils.units import pluralize
 
-SHOWN_SAMPLES, SHOWN_CAUSES = 24, 5
+SHOWN_SAMPLES = 24
 NEAR_DUPLICATES_FILE = "near_duplicates.jsonl"
 
 
@@ -45,98 +44,6 @@ def _preview_cells(dataset: Dataset, readable_ids: np.ndarray, transform: Transf
         pixels = transform(sample.image, rng)
         cells.append((Image.fromarray(pixels), sample.captions[0]))
     return cells
-
-
-def _percentiles(values: np.ndarray) -> dict[str, int]:
-    """Returns the minimum, the median, the 95th percentile and the maximum."""
-    percentiles = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
-    return dict(zip(("least", "median", "p95", "most"), percentiles, strict=True))
-
-
-def _split_totals(sources: list[dict[str, Any]]) -> dict[str, int | None]:
-    """Returns the number of samples in each split over all sources, or None where one source's count is unknown."""
-    totals = {}
-    for split in sorted({name for source in sources for name in source["splits"]}):
-        counts = [source["splits"].get(split, 0) for source in sources]
-        totals[split] = None if None in counts else sum(counts)
-    return totals
-
-
-def _report_counts(dataset: Dataset, faults: dict[int, dict[str, str]], prefix: str) -> dict[str, Any]:
-    """Prints and returns how many samples are good, bad and left out.
-
-    `faults` describes each bad sample, by its number. `prefix` begins the first line.
-    """
-    say(f"{prefix}{dataset.describe()}: {len(dataset) - len(faults):,} good, {len(faults):,} bad")
-    sources: list[dict[str, Any]] = []
-    bad_ids = np.array(list(faults), int)
-    bad_per_source = np.bincount(dataset.sources_of(bad_ids), minlength=len(dataset.sources))
-    for source, bad_count in zip(dataset.sources, bad_per_source.tolist(), strict=True):
-        sources.append({"name": source.name, "samples": len(source), "bad_samples": bad_count} | source.record())
-        if len(dataset.sources) > 1:
-            say(f"  {source.name}: {len(source) - bad_count:,} good, {bad_count:,} bad")
-        for name, text in describe_reading(source).items():
-            say(f"  {name:11} {text}")
-    for count, cause, example in commonest_causes(list(faults.values()), SHOWN_CAUSES):
-        say(f"  {count:,} x {cause} ({example})")
-    leftovers = dataset.leftovers()
-    for line in leftovers.lines():
-        say(f"  left out {line}")
-    return {
-        "samples": len(dataset),
-        "bad_samples": len(faults),
-        "classes": list(dict.fromkeys(name for source in sources for name in source["classes"])),
-        "splits": _split_totals(sources),
-        "sources": sources,
-        "left_out": leftovers.left_out,
-        "companion_files": leftovers.companions,
-    }
-
-
-def _report_statistics(findings: Findings, model: Model) -> dict[str, Any]:
-    """Prints and returns the number of duplicates, the captions' lengths and the images' sizes."""
-    images, captions, input_side = findings.images, findings.captions, min(model.image_size)
-    if not len(images):
-        return {}
-    result: dict[str, Any] = {
-        "captions": len(captions),
-        "duplicate_pictures": len(images) - len(np.unique(images["digest"])),
-        "duplicate_captions": len(captions) - len(np.unique(captions["digest"])),
-        "caption_tokens": _percentiles(captions["tokens"]),
-        "truncated_captions": int((captions["tokens"] > model.context_length).sum()),
-        "shorter_side": _percentiles(images["shorter_side"]),
-        "small_pictures": int((images["shorter_side"] < input_side).sum()),
-    }
-    describe_range = "{least:,} to {most:,}, median {median:,}, 95% within {p95:,}".format_map
-    say(
-        f"  duplicates  {pluralize(result['duplicate_pictures'], 'image')} (byte for byte), "
-        f"{pluralize(result['duplicate_captions'], 'caption')}\n"
-        f"  captions    {len(captions):,}; tokens {describe_range(result['caption_tokens'])}; "
-        f"{result['truncated_captions']:,} cut at {model.context_length}\n"
-        f"  images      shorter side {describe_range(result['shorter_side'])}; "
-        f"{result['small_pictures']:,} below the model's {input_side} px"
-    )
-    if negatives := int(images["negatives"].sum()):
-        result["hard_negatives"] = negatives
-        say(f"  negatives   {negatives:,}, for {pluralize(int((images['negatives'] > 0).sum()), 'image')}")
-    Truncation(result["truncated_captions"], len(captions), "captions", model.context_length).notify()
-    return result
-
-
-def _bad_sample_warning(dataset: Dataset, findings: Findings, max_bad_share: float, is_training: bool) -> str:
-    """Returns a sentence that says why the bad samples would stop a run, or the empty string if they would not."""
-    readable_sources = set(dataset.sources_of(findings.images["sample_id"]).tolist())
-    if not is_training and len(readable_sources) < len(dataset.sources):
-        return "Evaluation would stop, because a validation source has no sample that can be read."
-    if not len(findings.images) or too_many_bad(len(findings.bad), len(dataset), max_bad_share):
-        return "Training would stop on so many." if is_training else "Evaluation would stop on so many."
-    if is_training and (worst_cluster := find_bad_cluster(dataset, list(findings.bad), max_bad_share)):
-        fraction, part = worst_cluster
-        return (
-            f"Training might stop where the bad samples crowd together: {fraction:.1%} of what it draws with {part}, "
-            f"above --data.max_bad_share {max_bad_share:g}."
-        )
-    return ""
 
 
 def _write_contact_sheet(
@@ -173,28 +80,6 @@ def _write_contact_sheet(
     return result | {"contact_sheet": image_path, "contact_page": page_path}
 
 
-def _check_sentences(dataset: Dataset, model: Model, max_bad_share: float, out: Path) -> dict[str, Any]:
-    """Reads every row of tables of sentences, shows each source's first pair, and returns what --json prints."""
-    faults: dict[int, dict[str, str]] = {}
-    first_pairs: dict[str, tuple[str, str]] = {}
-    for number, source_index in enumerate(dataset.sources_of(np.arange(len(dataset))).tolist()):
-        try:
-            sample = dataset.read(number)
-            first_pairs.setdefault(dataset.sources[source_index].name, (sample.image.decode(), sample.captions[0]))
-        except BadSample as cause:
-            faults[number] = dataset.fault_record(number, cause)
-    result = _report_counts(dataset, faults, prefix="")
-    for name, (source_sentence, translation) in first_pairs.items():
-        say(f"In {name}, {translation!r} will be embedded as the CLIP embeds {source_sentence!r}.")
-    run_folder.write_rows(out / run_folder.BAD_SAMPLES, list(faults.values()))
-    would_stop = len(faults) == len(dataset) or too_many_bad(len(faults), len(dataset), max_bad_share)
-    if faults:
-        say(f"{out / run_folder.BAD_SAMPLES} lists the bad samples.{' Training would stop on so many.' * would_stop}")
-    if why_unlearnable := describe_unlearnable_data(dataset, model.tokenizer):
-        say(why_unlearnable)
-    return {"passed": not (would_stop or why_unlearnable)} | result
-
-
 def run(config: CheckConfig) -> dict[str, Any]:
     """Checks the training data and the validation data, and returns what --json prints.
 
@@ -215,17 +100,17 @@ def run(config: CheckConfig) -> dict[str, Any]:
         with_flags(config.model, {"context_length": context_length}), with_weights=False, blueprint=blueprint
     )
     out.mkdir(parents=True, exist_ok=True)
-    if training and not training.has_images:
-        return _check_sentences(training, model, data.max_bad_share, out)
     workers = cores_per_rank() if data.workers is None else data.workers
+    if training and not training.has_images:
+        return check_language_run(config, datasets, model, workers, out)
 
     inspected, results, warnings = [], [], []
     for dataset in filter(None, (training, validation)):
         findings = inspect(dataset, model.tokenizer, min(model.image_size), workers)
         inspected.append((dataset, findings))
-        counts = _report_counts(dataset, findings.bad, prefix="" if dataset is training else "Validation: ")
-        results.append(counts | _report_statistics(findings, model))
-        warnings.append(_bad_sample_warning(dataset, findings, data.max_bad_share, dataset is training))
+        counts = report_counts(dataset, findings.bad, prefix="" if dataset is training else "Validation: ")
+        results.append(counts | report_statistics(findings, model))
+        warnings.append(bad_sample_warning(dataset, findings, data.max_bad_share, dataset is training))
     if why_unlearnable := training and describe_unlearnable_data(training, model.tokenizer):
         say(why_unlearnable)
     result: dict[str, Any] = {"passed": not (why_unlearnable or any(warnings))} | results[0]

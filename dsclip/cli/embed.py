@@ -75,9 +75,12 @@ def _require_same_model(out: Path, model: Model, manifest: dict[str, Any]) -> se
     reusable_towers: set[str] = set()
     if "model" in stored_manifest:
         reusable_towers = provenance.matching_towers(model, stored_manifest, manifest["fingerprints"])
+    advice = "Delete it, or choose another folder."
+    if "image" in reusable_towers:
+        advice = "It has this image tower, so `search --model` can use it. Update it with the model that made it."
     require(
         provenance.is_same_model(reusable_towers, stored_manifest),
-        f"{out} holds the embeddings of another model. Delete it, or choose another folder.",
+        f"{out} holds the embeddings of another model. {advice}",
     )
     if "text" in reusable_towers:
         manifest["model_key"] = stored_manifest["model_key"]  # ONNX exports made back then are checked by it

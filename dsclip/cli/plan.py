@@ -22,6 +22,7 @@ from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.truncation import Truncation, tokenize
 from dsclip.dist.comm import Comm
 from dsclip.dist.machine import local_device
+from dsclip.embeddings.source_sentences import SourceSentences
 from dsclip.engine.json.batch_sizes import MICRO_BATCH_KEY, leaves_batch_open
 from dsclip.engine.json.file import read_ds_config
 from dsclip.engine.json.settings import Settings, resolve_settings
@@ -34,7 +35,7 @@ from dsclip.memory.forecast import estimated_forecast, measured_forecast
 from dsclip.memory.layouts import Plan, layouts, ranked_plans
 from dsclip.models.loading.blueprint import Blueprint
 from dsclip.models.loading.context_length import resolve_context_length
-from dsclip.models.loading.load import describe_model
+from dsclip.models.loading.load import describe_model, load_model
 from dsclip.models.loading.starting_model import default_schedule, starting_model
 from dsclip.models.model import Model, Origin
 from dsclip.step.workload import Workload
@@ -132,6 +133,15 @@ def _report_data_problems(config: PlanConfig, model: Model, training: Dataset) -
     captions = sample_captions(training)
     _, cut_count = tokenize(model.tokenizer, captions)
     Truncation(cut_count, len(captions), "sampled captions, as training will", model.context_length).notify()
+    if not training.has_images:
+        original_model = load_model(config.model.original_clip(), with_weights=False)
+        source_sentences = SourceSentences([training], config.data, Comm())
+        if cause := source_sentences.describe_unusable(original_model):
+            notice(f"Training would stop. {cause}")
+        sentences = sample_captions(Dataset([source_sentences]))
+        _, cut_count = tokenize(original_model.tokenizer, sentences)
+        description = "sampled source sentences, as training will"
+        Truncation(cut_count, len(sentences), description, original_model.context_length).notify()
 
 
 def _launcher(config: PlanConfig) -> list[str]:

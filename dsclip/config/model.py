@@ -60,6 +60,10 @@ class ModelConfig:
         """Whether both towers are wholly locked, so that only the projection heads on top of them train."""
         return self.lock_image and self.lock_text and not (self.unlocked_image_layers or self.unlocked_text_layers)
 
+    def original_clip(self) -> "ModelConfig":
+        """Returns the flags of the named CLIP as it was published, with its own text tower."""
+        return ModelConfig(self.name, self.pretrained)
+
     def __post_init__(self) -> None:
         require_at_least(1, "model.", self, "image_size")
         if self.context_length != "auto":

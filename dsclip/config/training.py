@@ -212,6 +212,7 @@ class TrainConfig:
             "--small_images.size": self.small_images.size,
             "--data.negatives": self.data.negatives_per_pair,
             "--data.short_captions": self.data.short_captions,
+            "--data.flip": self.data.flip,
             "--queue.size": self.queue.size,
             "--temperature.start": self.temperature.start,
             "--filter.share or --filter.threshold": self.filter.is_on,

@@ -22,7 +22,7 @@ from dsclip.embeddings.encoder import AnyImage, Encoder, is_one_input
 from dsclip.errors import UserError, require
 from dsclip.migrate.secrets import redacted_row
 from dsclip.models.formats.fingerprint import fingerprints
-from dsclip.models.loading.load import load_trained_model
+from dsclip.models.loading.load import load_model, load_trained_model
 from dsclip.models.model import Model
 from dsclip.storage.index_folder import IndexFolder
 
@@ -71,14 +71,19 @@ def _load_matching_model(index_folder: IndexFolder, flags: ModelConfig) -> Model
 
 
 def _load_query_model(index_folder: IndexFolder, name: str | None) -> Model:
-    """Loads the model that made the index or, if `name` is given, that model with the index's other model flags."""
-    flags = _recorded_flags(index_folder)
-    if name and flags.pretrained:
-        # `name` may be the recorded weights' config at a new location. If not, it is a model with weights of its own.
+    """Loads the model that made the index or, if `name` is given, that model with the index's flags for images."""
+    recorded = _recorded_flags(index_folder)
+    if not name:
+        return _load_matching_model(index_folder, recorded)
+    if recorded.pretrained or recorded.context_length:
+        # `name` may be the recorded model at a new location. Any other has weights and a context of its own.
         with suppress(UserError):
-            return _load_matching_model(index_folder, dataclasses.replace(flags, name=name))
-        flags = dataclasses.replace(flags, pretrained=None)
-    return _load_matching_model(index_folder, dataclasses.replace(flags, name=name or flags.name))
+            model = load_model(dataclasses.replace(recorded, name=name))
+            matching_towers = provenance.matching_towers(model, index_folder.manifest)
+            if provenance.is_same_model(matching_towers, index_folder.manifest):
+                return model
+    own_flags = dataclasses.replace(recorded, name=name, pretrained=None, context_length=None)
+    return _load_matching_model(index_folder, own_flags)
 
 
 def _top_rows(scores: np.ndarray, top: int) -> list[int]:

@@ -11,10 +11,12 @@ import numpy as np
 from dsclip.config import DataConfig
 from dsclip.data.find.dataset import Dataset
 from dsclip.data.find.holdout import UNREADABLE, image_digests
+from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.part import NO_SPLIT, Part, Survey
 from dsclip.data.sample import Sample
 from dsclip.dist.comm import Comm
 from dsclip.errors import require
+from dsclip.models.model import Model
 from dsclip.storage.embedding_store import EmbeddingStore, SentenceTargets
 from dsclip.utils.seeds import digest
 
@@ -54,6 +56,16 @@ class SourceSentences(Part):
 
     def close(self) -> None:
         self._dataset.close()
+
+    def describe_unusable(self, original_model: Model) -> str:
+        """Returns a message if the sentences look like file names, or are mostly unknown to the CLIP's tokenizer.
+
+        That happens when the columns of the source and the translation are swapped.
+        """
+        message = describe_unlearnable_data(Dataset([self]), original_model.tokenizer, needs_negatives=False)
+        diagnosis, _, _general_advice = message.partition("\n")
+        advice = f"--data.source_text must name sentences in the language of {original_model.name}."
+        return message and f"{diagnosis}\n{advice}"
 
     def targets_of(self, dataset: Dataset, store: EmbeddingStore) -> SentenceTargets:
         """Returns the targets of one of the data sets, given the `store` of these sentences' embeddings."""

@@ -29,6 +29,9 @@ def prepare_for_sentences(model: Model) -> None:
     for module in encoder.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+        for name, value in vars(module).items():  # mT5 and M2M100 keep rates as plain numbers too
+            if name.endswith("dropout") and isinstance(value, float):
+                setattr(module, name, 0.0)
 
 
 def has_small_encoder(model: Model) -> bool:

@@ -15,7 +15,6 @@ import torch
 
 from dsclip.config import ModelConfig
 from dsclip.data.find.dataset import Dataset
-from dsclip.data.load.learnable import describe_unlearnable_data
 from dsclip.data.sample import BadSample
 from dsclip.dist.comm import Comm
 from dsclip.embeddings.source_sentences import SourceSentences
@@ -50,7 +49,8 @@ def prepare_language_run(
     sentence_datasets = [spec.training, held_out_dataset] if held_out_dataset else [spec.training]
     sentences = SourceSentences(sentence_datasets, data, comm)
     if not is_resumed:
-        comm.on_first_rank("learnable", partial(_require_usable_sentences, sentences, original_model))
+        cause = comm.on_first_rank("learnable", partial(sentences.describe_unusable, original_model))
+        require(not cause, cause)
     store = opener.open(original_model, ["text"], "original text tower", Dataset([sentences]))
     targets = sentences.targets_of(spec.training, store)
     held_out_targets = sentences.targets_of(held_out_dataset, store) if held_out_dataset else None
@@ -88,17 +88,6 @@ def prepare_language_run(
         held_out_targets=held_out_targets,
         original_scores=original_scores,
     )
-
-
-def _require_usable_sentences(sentences: SourceSentences, original_model: Model) -> None:
-    """Raises if the source sentences look like file names, or are mostly unknown to the CLIP's tokenizer.
-
-    That happens when the columns of the source and the translation are swapped.
-    """
-    message = describe_unlearnable_data(Dataset([sentences]), original_model.tokenizer, needs_negatives=False)
-    diagnosis, _, _general_advice = message.partition("\n")
-    advice = f"--data.source_text must name sentences in the language of {original_model.name}."
-    require(not message, f"{diagnosis}\n{advice}")
 
 
 def _score_original(original_model: Model, evaluator: Evaluator, opener: StoreOpener, comm: Comm) -> Scores:

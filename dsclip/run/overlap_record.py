@@ -15,7 +15,7 @@ from dsclip.storage.run_folder import OVERLAP, OVERLAP_FORMAT, write_rows
 
 # Keys in `Identity.pinned_settings`, the record that a resumed run inherits from its earlier starts.
 HELD_OUT = "held out"
-"""The digests of the images that were taken out of training, to be scored on."""
+"""The digests of the images or sentences that were taken out of training, to be scored on."""
 PROTECTED = "protected"
 """The fingerprints of the evaluation sources whose copies training has skipped."""
 FIRST_CHECKSUM = "first scored checksum"

@@ -36,7 +36,7 @@ from dsclip.models.loading.starting_model import (
 from dsclip.models.model import Model
 from dsclip.run.custom_parts import CustomParts, name_of, require_same_parts, require_same_signatures
 from dsclip.run.identity import Identity
-from dsclip.run.overlap_record import OverlapRecord, scored_data_revision, with_overlap_settings
+from dsclip.run.overlap_record import HELD_OUT, OverlapRecord, scored_data_revision, with_overlap_settings
 from dsclip.step.workload import Workload
 from dsclip.utils.console import notice
 from dsclip.utils.redaction import PIPE
@@ -91,7 +91,14 @@ class RunSpec:
             config.data.train or is_resumed or blueprint.origin == "scratch",
             "No --data.train was given, so there is nothing to fine-tune the pretrained model on. Name your data.",
         )
-        datasets = find_train_eval_data(config.data, config.eval, comm, cache_scope, pixel_range=blueprint.pixel_range)
+        datasets = find_train_eval_data(
+            config.data,
+            config.eval,
+            comm,
+            cache_scope,
+            pixel_range=blueprint.pixel_range,
+            held_out_sentences=earlier.pinned_settings.get(HELD_OUT),
+        )
         datasets, overlap = _with_scored_images(datasets, config.data, out, earlier, comm)
         training = datasets.training
         assert training

@@ -133,9 +133,7 @@ class Workload:
             teacher=config.distill.model if config.distill.teacher else None,
             chunk_dependence="plain accumulation" if mode.contrasts_within_chunks else norm_dependence,
             custom_loss=custom_loss,
-            original_clip=ModelConfig(config.model.name, config.model.pretrained)
-            if config.data.has_sentences
-            else None,
+            original_clip=config.model.original_clip() if config.data.has_sentences else None,
         )
 
     @property

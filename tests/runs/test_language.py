@@ -134,6 +134,36 @@ def test_held_out_sentences_are_scored_beside_the_original_and_a_resume_is_exact
     assert "Original model" in (resumed / "report.html").read_text()
 
 
+def test_a_resume_keeps_its_training_rows_and_scores_none_of_them(job, encoder):
+    table = sentences(200)
+    folds = [write_table(job.folder / f"fold-{first}.jsonl", table[first : first + 20]) for first in (0, 20)]
+    flags = language(job, encoder, count=200, steps=1, data__val=f"{folds[0]}::caption=xx")
+    job.train_many([flags])
+    start("train", flags | {"steps": 2, "data.val": f"{folds[1]}::caption=xx"}).refused("has trained on 20 sentences")
+    job.train_many([flags | {"steps": 2, "data.val": job.val}])
+    record = json.loads((flags["out"] / "run.json").read_text())
+    assert record["finished"] == 2 and record["summary"]["data"].startswith("360 samples")
+
+
+@pytest.mark.parametrize("kind", ["MT5", "M2M100"])
+def test_dropout_is_off_also_where_an_encoder_keeps_it_as_a_number(job, kind):
+    import transformers
+
+    tokenizer, folder = published.word_tokenizer(True), job.folder / "encoder"
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "d_model": 16,
+        "num_hidden_layers": 1,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    sizes |= {"decoder_layers": 1} if kind == "M2M100" else {}
+    getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**sizes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    flags = {"model.name": job.model, "model.text_tower": folder, "data.train": "unread.csv"}
+    model = starting_model(load_recipe("language", flags))
+    assert not model.towers().has_dropout("text", model.tokenizer(["red dog"]))
+
+
 def test_the_projection_starts_at_the_ridge_regression(job, encoder):
     job.train_many([flags := language(job, encoder, data__val=job.val)])
     (teacher, _, teacher_tokenizer), table = reference.load(job.model), sentences(16)
@@ -243,7 +273,9 @@ def test_it_is_planned_checked_and_run_on_the_simulated_gpu(job, encoder):
     plan = dsclip("plan --json", shared).json
     assert plan["decodes_per_image"] == 0 and 0 < plan["stored_flops_per_sample"] < plan["flops_per_pair"]
     assert "--data.source_text en" in plan["command"]
-    checked = dsclip("check --json", shared).json
+    wordy = write_table(job.folder / "wordy.jsonl", [{"en": "red " * 99, "xx": "dog"}, *sentences(5, 900)])
+    checked = dsclip("check --json", shared | {"data.val": f"{wordy}::caption=xx"}).json
+    assert checked["validation"]["truncated_captions"] == 1
     assert checked["passed"] and [source["name"] for source in checked["sources"]] == ["xx", "yy"]
     dsclip("train", flags, before=simulate_gpu)
     assert len(steps(flags["out"])) == 2
@@ -254,5 +286,7 @@ def test_what_cannot_work_is_refused_on_every_rank(job, encoder):
     unreadable = write_table(job.folder / "cs.jsonl", [{"cs": f"pes {'běží ' * n}", "en": "dog"} for n in range(1, 40)])
     swapped = language(job, encoder, model__name=siglip, data__train=unreadable, data__caption="en")
     start("train", swapped | {"data.source_text": "cs"}, world=2).refused("--data.source_text must name sentences")
+    checked = {name: swapped[name] for name in ("model.name", "model.text_tower", "data.train", "data.caption")}
+    start("check", checked | {"data.source_text": "cs", "out": job.folder / "check"}).refused("must name sentences")
     untrained = shutil.copy(job.model / "open_clip_config.json", job.folder / "untrained.json")
     start("train", language(job, encoder, model__name=untrained)).refused("teaches a pretrained CLIP")

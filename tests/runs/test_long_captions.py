@@ -85,6 +85,18 @@ def test_the_result_reads_long_text_in_every_library(job, kind):
     np.testing.assert_allclose([from_open_clip, from_transformers, from_onnx], [expected] * 3, atol=1e-5)
 
 
+def test_it_searches_an_older_index_at_its_own_context(job):
+    job.use(long_pairs())
+    job.train_many([flags := recipe_flags(job, steps=1)])
+    folder, index = flags["out"] / "model", job.folder / "index"
+    dsclip(f"embed {job.shard}", {"model.name": job.model, "model.context_length": 20, "out": index})
+    searched = dsclip(f"search {index} {QUERIES[0]} --json", {"model": folder})
+    expected = np.load(index / "images.npy") @ load(folder).encode_texts(QUERIES[0])[0].numpy()
+    assert searched.json["results"][0]["score"] == pytest.approx(expected.max(), abs=1e-5)
+    assert "cut" not in searched.text.lower()
+    start(f"embed {job.shard}", {"model.name": folder, "out": index}).refused("`search --model` can use it")
+
+
 def test_check_plan_and_verify_take_the_context_that_training_would(job):
     job.use(long_pairs())
     flags = {"config": RECIPE, "model.name": job.model, "data.workers": 0}

@@ -8,6 +8,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.samples import image
 
 from dsclip import DataConfig, EvalConfig, UserError, load_recipe
 from dsclip.cli.parsing import parse
@@ -75,6 +76,8 @@ FORMS = {
     "lines.jsonl": (lines(ROWS), BY_NAME),
     "lines.jsonl.gz": (gzip.compress(lines(ROWS).encode()), BY_NAME),
     "list.json": (json.dumps(ROWS), BY_NAME),
+    "pandas.json": (json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in BY_NAME}), BY_NAME),
+    "trailing-comma.csv": (delimited([BY_NAME, *((*pair, "") for pair in PAIRS)]), BY_NAME),
     "nested.jsonl": (lines({"id": "7", "translation": row} for row in ROWS), BY_NAME),
     "dotted.jsonl": (lines({"translation": row} for row in ROWS), ("translation.en", "translation.cs")),
     "flat.parquet": (parquet(ROWS), BY_NAME),
@@ -110,12 +113,27 @@ def test_gaps_are_counted_and_a_sentence_keeps_all_its_translations(tmp_path):
         dataset.read(1)
 
 
+@pytest.mark.parametrize("gap", [{"cs": "#N/A"}, {"cs": "#VALUE!"}, {"cs": False}, {"cs": None}, {}])
+def test_what_stands_for_a_missing_translation_is_counted_as_one(tmp_path, gap):
+    rows = [*ROWS, {"en": "A cat."} | gap]
+    for name, objects in (("flat.jsonl", rows), ("nested.jsonl", [{"translation": row} for row in rows])):
+        dataset = read(write(tmp_path, name, lines(objects)))
+        assert pairs_in(dataset) == PAIRS and dataset.leftovers().totals() == "1 row"
+
+
+def test_an_unquoted_comma_before_an_empty_cell_shifts_no_language(tmp_path):
+    dataset = read(write(tmp_path, "a.csv", "en,de,cs\nA cat,Eine Katze,Kočka\nA dog, brown,Ein Hund,\n"))
+    with pytest.raises(Exception, match="more cells than the header"):
+        dataset.read(1)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "columns", "message"),
     [
         ("a.csv", CSV, ("english", "cs"), "has no 'english' column. Its columns are: 'en', 'cs'"),
         ("a.csv", CSV, ("en", None), r"with --data.caption[\s\S]*a.csv::caption=cs"),
         ("a.csv", CSV, BY_NUMBER, "seems to have a header, 'en', 'cs'"),
+        ("a.csv", "0,1,2\nA dog.,Pes.,Ein Hund.\n", BY_NUMBER, "not clear which column 1 is"),
         ("a.csv", "en,cs,CS \na,b,c\n", ("en", "Cs"), "several columns called 'Cs'"),
         ("a.tsv", RAW_TSV, BY_NAME, "give their numbers if it has no header"),
         ("a.tsv", RAW_TSV, ("1", "3"), "has no '3' column"),
@@ -151,6 +169,21 @@ def test_no_scored_sentence_is_trained_on_in_any_language(tmp_path, monkeypatch,
     assert [source.name for source in data.training.sources] == ["cs", "de"] and not data.validation
 
 
+@pytest.mark.parametrize("language", BY_NAME)
+def test_no_caption_of_a_scored_image_is_trained_on_in_any_language(tmp_path, language):
+    for number in range(len(ROWS)):
+        image(number).save(tmp_path / f"{number}.png")
+    captioned = [{"image": f"{number}.png", language: row[language].upper()} for number, row in enumerate(ROWS)]
+    few, everything = write(tmp_path, "few.jsonl", lines(captioned[:3])), write(tmp_path, "x.jsonl", lines(captioned))
+    german = write(tmp_path, "de.csv", delimited([("en", "de"), *((english, "Satz") for english, _ in PAIRS)]))
+    train = [write(tmp_path, "all.csv", CSV) + "::caption=cs", f"{german}::caption=de"]
+    data = open_all(train, val=f"{few}::caption={language}")
+    assert len(data.validation) == 3
+    assert [english for english, _ in pairs_in(data.training)] == [english for english, _ in PAIRS[3:]] * 2
+    with pytest.raises(UserError, match="given for scores too"):
+        open_all(train, val=f"{everything}::caption={language}")
+
+
 def test_splits_are_read_as_stated_and_one_table_cannot_serve_both_sides(tmp_path):
     write(tmp_path, "set/train.jsonl", lines(ROWS[5:]))
     write(tmp_path, "set/validation.jsonl", lines(ROWS[:5]))
@@ -173,6 +206,7 @@ def test_the_recipes_clip_and_text_tower_are_chosen_independently():
     [
         ("train", "--data.source_text en", "Name a multilingual encoder"),
         ("train", "--config language --queue.size 8", "Remove --queue.size"),
+        ("train", "--config language --data.flip true", "Remove --data.flip"),
         ("train", "--config language --model.image_size 64", "Remove --model.image_size"),
         ("train", "--config language --model.name ViT-B-32", "alone has random weights"),
         ("verify", "--config language", "needs images"),

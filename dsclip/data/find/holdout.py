@@ -76,12 +76,12 @@ def _cached_digests(part: Part, indices: range, config: DataConfig) -> np.ndarra
     return digests
 
 
-def _map_digests(
-    dataset: Dataset, process_digests: Callable[[int, np.ndarray], np.ndarray], config: DataConfig, comm: Comm
+def map_sample_ranges(
+    dataset: Dataset, process: Callable[[Part, range, int], list[int]], config: DataConfig, comm: Comm
 ) -> list[int]:
-    """Calls `process_digests` on the image digests of each range of samples, and concatenates the results.
+    """Calls `process` on each range of samples, and concatenates the results. The ranks share the work.
 
-    `process_digests` gets the number of the range's first sample, and the digests. The ranks share the work.
+    `process` gets a part, a range of indices in it, and the number of the range's first sample.
     """
     tasks = [
         (part_index, range(start, min(start + SAMPLES_PER_TASK, part.count)))
@@ -92,8 +92,7 @@ def _map_digests(
     def run_task(task_index: int) -> list[int]:
         part_index, indices = tasks[task_index]
         first_number = int(dataset.part_starts[part_index]) + indices.start
-        digests = _cached_digests(dataset.parts[part_index], indices, config)
-        return process_digests(first_number, digests).tolist()
+        return process(dataset.parts[part_index], indices, first_number)
 
     dataset.close()
     results_of_tasks = map_across_ranks(run_task, len(tasks), "holding out", config, comm)
@@ -102,7 +101,11 @@ def _map_digests(
 
 def image_digests(dataset: Dataset, config: DataConfig, comm: Comm) -> np.ndarray:
     """Returns the digest of each sample's image, or `UNREADABLE`. Each image is read once, and never decoded."""
-    return np.array(_map_digests(dataset, lambda _, digests: digests, config, comm), np.int64)
+
+    def digests_of_range(part: Part, indices: range, _first_number: int) -> list[int]:
+        return _cached_digests(part, indices, config).tolist()
+
+    return np.array(map_sample_ranges(dataset, digests_of_range, config, comm), np.int64)
 
 
 def subset(dataset: Dataset, numbers: Sequence[int], complement: bool = False) -> list[SourceSpec]:
@@ -137,12 +140,13 @@ def hold_out_fraction(dataset: Dataset, config: DataConfig, comm: Comm) -> tuple
     Whether an image is held out depends only on its bytes. So its copies go with it, and added data moves no image.
     """
 
-    def held_out_numbers(first_number: int, digests: np.ndarray) -> np.ndarray:
+    def held_out_numbers(part: Part, indices: range, first_number: int) -> list[int]:
+        digests = _cached_digests(part, indices, config)
         uniform_values = digests.view(np.uint64) / 2.0**64  # from 0 to 1
         is_held_out = (digests != UNREADABLE) & (uniform_values < config.val_fraction)
-        return first_number + np.flatnonzero(is_held_out)
+        return (first_number + np.flatnonzero(is_held_out)).tolist()
 
-    held_out = _map_digests(dataset, held_out_numbers, config, comm)
+    held_out = map_sample_ranges(dataset, held_out_numbers, config, comm)
     training, validation = subset(dataset, held_out, complement=True), held_out_sources(dataset, held_out)
     flag = f"--data.val_fraction {config.val_fraction:g}"
     count_in_words = pluralize(len(dataset), "image" if dataset.has_images else "sentence")

@@ -62,7 +62,7 @@ class TrainEvalData:
     validation: Dataset | None = None
     classification: Dataset | None = None
     held_out_digests: list[int] = field(default_factory=list)
-    """The digests of the images that were taken out of training, since they were given for scores too."""
+    """The digests of the images or sentences that were taken out of training, since they were given for scores too."""
     left_out: list[dict[str, Any]] = field(default_factory=list)
     """For each image that was taken out of the scores: its digest as "image", its "source" and its "key"."""
     scored_images: ScoredImages | None = None
@@ -108,11 +108,14 @@ def find_train_eval_data(
     pipe_cache_id: str | None = None,
     trust_count_files: bool = True,
     pixel_range: PixelRange | None = None,
+    held_out_sentences: list[int] | None = None,
 ) -> TrainEvalData:
-    """Resolves the data that the flags name, without looking for overlap. Every rank must call it.
+    """Resolves the data that the flags name, without looking for copies of images. Every rank must call it.
 
     `pixel_range` gives black and white for a model that was trained on images of more than 8 bits. It and the two
     parameters before it are passed on to `Resolver`, which describes them.
+
+    A run on sentences that resumes passes its first `held_out_digests` as `held_out_sentences`.
     """
     require(config.train or not config.val_fraction, "--data.val_fraction holds images out of --data.train. Give that.")
     pipe_cache_id = pipe_cache_id or uuid.uuid4().hex
@@ -134,14 +137,15 @@ def find_train_eval_data(
     if training and config.val_fraction:
         training, held_out_sources = hold_out_fraction(training, config, comm)
         validation = [*validation, *held_out_sources]
-    if training and not training.has_images and not (validation or classification):
-        validation = default_held_out_sentences(training, config, comm)
+    held_out_digests: list[int] = []
+    if training and not training.has_images:
+        if not (validation or classification):
+            validation = default_held_out_sentences(training, config, comm)
+        training, held_out_digests = without_scored_sentences(training, validation, held_out_sentences, config, comm)
     # A run on sentences may be scored on sentences, on images, or on both.
     sentences = _dataset_or_none([source for source in validation if not source.has_images])
-    if training and sentences:
-        training = without_scored_sentences(training, sentences, config, comm)
     images = _dataset_or_none([source for source in validation if source.has_images])
-    return TrainEvalData(training, images, _dataset_or_none(classification), sentences=sentences)
+    return TrainEvalData(training, images, _dataset_or_none(classification), held_out_digests, sentences=sentences)
 
 
 def open_train_eval_data(

@@ -175,11 +175,21 @@ def read_rows(text: TextIO, table_name: str, settings: ReadSettings) -> Iterator
                 raise _ambiguous_quotes_error(table_name, line_number)
             padded_cells = cells + [""] * (width - len(cells))
             row = table_columns.parse_row(f"line {line_number}", padded_cells)
-            if any(cells[width:]):
+            has_empty_extra_cells = settings.reads_sentences and len(cells) > max(width, len(layout.header or []))
+            if any(cells[width:]) or (has_empty_extra_cells and _splits_a_sentence(lines, separator)):
                 row = row._replace(fault=f"{too_many_cells_fault}; quote a caption that holds {separator!r}")
             yield row
     except csv.Error as error:
         raise AmbiguousSource(f"{table_name} has a stray quotation mark ({error}).", [{"quotes": "raw"}]) from None
+
+
+def _splits_a_sentence(lines: list[str], separator: str) -> bool:
+    """Returns whether a cell begins with a space, as after an unquoted comma.
+
+    In `A dog, brown,Ein Hund,` nothing else shows that the last comma is not merely a trailing one.
+    """
+    cells = next(csv.reader(lines, delimiter=separator))
+    return any(cell.startswith(" ") and cell.strip() for cell in cells)
 
 
 def _names_image(line: str, separator: str, image_column: int) -> bool:

@@ -105,10 +105,13 @@ def find_sentence_layout(lines: list[str], table_name: str, settings: ReadSettin
     ]
     are_numbers = bool(wanted_names) and all(name.isdecimal() for name in wanted_names)
     first_line_layouts = layouts[: len(SEPARATORS)]
-    first_line_names_all = any(count_named(layout.header or []) == len(wanted_names) for layout in first_line_layouts)
-    if are_numbers and not first_line_names_all:
+    first_lines = (layout.header or [] for layout in first_line_layouts)
+    header_of_numbers = next((cells for cells in first_lines if count_named(cells) == len(wanted_names)), None)
+    if are_numbers and not header_of_numbers:
         filled_lines = [line for line in lines if line.strip()]
         return _layout_without_header(filled_lines, list(map(int, wanted_names)), table_name)
+    if are_numbers and header_of_numbers:
+        _require_numbers_unambiguous(header_of_numbers, wanted_names, table_name)
 
     def score(layout: Layout) -> tuple[int, int, int]:
         """Prefers the header that names the most wanted columns, then the earliest, then the widest."""
@@ -116,6 +119,14 @@ def find_sentence_layout(lines: list[str], table_name: str, settings: ReadSettin
         return count_named(header), -layout.lines_before_rows, len(header)
 
     return max(layouts, key=score, default=_EMPTY_FILE_LAYOUT)
+
+
+def _require_numbers_unambiguous(header: list[str], numbers: list[str], table_name: str) -> None:
+    """Raises if the numbers mean other columns as names in the header than as positions, as with pandas' 0,1,2."""
+    can_be_positions = "0" not in numbers
+    if can_be_positions and any(columns_named(header, number) != [int(number) - 1] for number in numbers):
+        fault = f"has numbers for a header, so it is not clear which column {numbers[0]} is. Give its columns names"
+        raise NotData.about(table_name, fault)
 
 
 def _layout_without_header(lines: list[str], column_numbers: list[int], table_name: str) -> Layout:

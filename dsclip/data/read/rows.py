@@ -131,7 +131,7 @@ def _json_lines(text: TextIO) -> Iterator[tuple[str, Any]]:
 
 
 def _json_objects(text: TextIO, table_name: str) -> Iterable[tuple[str, Any]]:
-    """Returns each row's location and fields, from a list of rows, COCO's two lists, or an object of rows."""
+    """Returns each row's location and fields, from a list of rows, COCO's lists, or an object of rows or columns."""
     try:
         content = json.load(text)
     except (ValueError, RecursionError) as error:
@@ -145,6 +145,8 @@ def _json_objects(text: TextIO, table_name: str) -> Iterable[tuple[str, Any]]:
             (key, {"image": key} | value if isinstance(value, dict) else _AssembledRow(image=key, caption=value))
             for key, value in content.items()
         ]
+    if rows_of_columns := _rows_of_columns(content):
+        return rows_of_columns
     if isinstance(content, dict) and content and all(isinstance(value, dict) for value in content.values()):
         return [(f"entry {key}", value) for key, value in content.items()]  # as SugarCrepe numbers its rows
     if isinstance(content, dict):
@@ -160,6 +162,16 @@ def _json_objects(text: TextIO, table_name: str) -> Iterable[tuple[str, Any]]:
     except (KeyError, TypeError, AttributeError) as error:
         fault = f"is neither a list of rows nor COCO's captions file: {error} is missing or wrong"
         raise NotData.about(table_name, fault) from None
+
+
+def _rows_of_columns(content: Any) -> list[tuple[str, Any]]:
+    """Returns the rows of an object of columns, as pandas' `to_json` writes it. Empty for any other content."""
+    if not isinstance(content, dict) or not all(isinstance(column, dict) for column in content.values()):
+        return []
+    row_numbers = dict.fromkeys(key for column in content.values() for key in column)
+    if not all(map(str.isdecimal, row_numbers)) or all(map(str.isdecimal, content)):
+        return []
+    return [(f"row {row}", {name: column.get(row) for name, column in content.items()}) for row in row_numbers]
 
 
 def _coco_objects(content: Any) -> list[tuple[str, Any]]:

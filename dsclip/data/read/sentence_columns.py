@@ -4,6 +4,7 @@ The source sentence takes the place of a sample's image, as UTF-8. So whatever g
 rows and holding samples out, goes by the source sentence, and treats all its translations alike.
 """
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from dsclip.data.sample import BadSample
 from dsclip.errors import did_you_mean
 
 SHOWN_COLUMNS, SHOWN_NAME_CHARACTERS = 20, 40
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")  # such as #VALUE!, where a formula could not translate
 
 
 class _SentenceField(NamedTuple):
@@ -27,6 +29,17 @@ class _SentenceField(NamedTuple):
     column: int
     nested_keys: list[str]
     """The path of nested keys that leads to the sentence inside the cell."""
+
+
+def _sentences_in(cell: Any, nested_keys: Sequence[str]) -> list[str]:
+    """Returns a cell's sentences. Raises `BadSample`, as for an empty cell, if it has something else in their place."""
+    value = cell
+    for key in nested_keys:
+        if isinstance(value, dict):
+            value = {str(name).lower(): field for name, field in value.items()}.get(key.lower())
+    if value is None or isinstance(value, bool) or (isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value)):
+        raise BadSample(EMPTY_CAPTION)
+    return as_captions(cell, nested_keys)
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,8 @@ class SentenceColumns(Columns):
         """Returns a whole row. One that lacks a sentence is left out, since few tables translate every row."""
         row = self.parse_selection(location, cells)
         try:
-            source, *other_sources = as_captions(cells[self.image_column], self.source_keys)
-            translations = as_captions(cells[self.caption_columns[0]], self.caption_keys)
+            source, *other_sources = _sentences_in(cells[self.image_column], self.source_keys)
+            translations = _sentences_in(cells[self.caption_columns[0]], self.caption_keys)
         except BadSample as cause:
             if cause.kind == EMPTY_CAPTION:
                 return row._replace(left_out="it lacks the source sentence or its translation")

@@ -4,6 +4,7 @@ To replay a chunk is to run it through its tower again, now with a graph, and to
 Keys are embeddings that take no gradient. `relevant` is the mask of the pairs that pass the relevance filter.
 """
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -17,6 +18,8 @@ from dsclip.step.passes.work import LossInputs, PendingUpdate, StepWork
 
 BACKWARD_COST = 2
 """The cost of a backward pass, in forward passes."""
+CPU_CHUNK_COST = 256
+"""One more chunk of captions costs a CPU about as much time as this many tokens."""
 
 
 class Mode(ABC):
@@ -197,3 +200,8 @@ class Regression(Mode):
                 loss_parts.append(context.score_and_backward(pairs))
         result = sum_losses(loss_parts).summed_over(context.comm)
         return PendingUpdate(work.step_number, result, {"image": targets, "text": texts}, relevant=None)
+
+    def text_chunks(self, tokens: Tensor, lengths: Tensor, chunking: Chunking, comm: Comm) -> TokenChunks:
+        # No chunk is replayed here, so a CPU gains from small chunks with little padding. A GPU would idle.
+        chunk_cost = CPU_CHUNK_COST if comm.device.type == "cpu" else math.inf
+        return TokenChunks.by_length(tokens, lengths, chunking.text_tokens, comm, chunk_cost)

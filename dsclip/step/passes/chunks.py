@@ -3,6 +3,7 @@
 Chunks of captions may be packed: the tower then drops their padding. Wrapping a chunk in `ChunkToPack` asks for that.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
@@ -158,15 +159,21 @@ class TokenChunks:
         return cls(tokens.to(comm.device), spans(len(tokens), chunk_size), lengths.split(chunk_size))
 
     @classmethod
-    def by_length(cls, tokens: Tensor, lengths: Tensor, budget: int, comm: Comm) -> "TokenChunks":
-        """Sorts the captions, longest first, and cuts them into chunks of at most `budget` tokens, padding included."""
+    def by_length(
+        cls, tokens: Tensor, lengths: Tensor, budget: int, comm: Comm, chunk_cost: float = math.inf
+    ) -> "TokenChunks":
+        """Sorts the captions, longest first, and cuts them into chunks of at most `budget` tokens, padding included.
+
+        A chunk ends early where that saves more padding than `chunk_cost` tokens, or than a quarter of the budget.
+        """
+        min_saving = min(chunk_cost, budget / 4)
         lengths, order = lengths.sort(descending=True, stable=True)
         # ZeRO 2 and 3 need the same number of chunks on every rank, so all cut by the ranks' elementwise maximum.
         longest_lengths = comm.max(lengths)
         chunk_slices, start = [], 0
         while start < len(longest_lengths):
             max_count = captions_per_chunk(budget, int(longest_lengths[start]), tokens.shape[1], comm.device)
-            count = _chunk_size_to_save_padding(longest_lengths[start : start + max_count], budget)
+            count = _chunk_size_to_save_padding(longest_lengths[start : start + max_count], min_saving)
             chunk_slices.append(slice(start, start + count))
             start += count
         order = order.to(comm.device)
@@ -189,12 +196,12 @@ def captions_per_chunk(budget: int, length: int, context_length: int, device: to
     return max(1, min(budget // counted_length, MAX_CAPTIONS))
 
 
-def _chunk_size_to_save_padding(lengths: Tensor, budget: int) -> int:
+def _chunk_size_to_save_padding(lengths: Tensor, min_saving: float) -> int:
     """Returns how many of these captions, which are sorted longest first, to put into one chunk.
 
-    That is all of them, unless starting a second chunk would save over a quarter of the budget in padding.
+    That is all of them, unless starting a second chunk would save over `min_saving` tokens of padding.
     """
     captions_from_here = torch.arange(len(lengths), 0, -1)
     # A chunk that starts at caption i is narrower by the difference in length, for each caption from i on.
     padding_saved = (lengths[0] - lengths) * captions_from_here
-    return int(padding_saved.argmax()) if padding_saved.max() > budget / 4 else len(lengths)
+    return int(padding_saved.argmax()) if padding_saved.max() > min_saving else len(lengths)

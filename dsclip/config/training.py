@@ -82,6 +82,9 @@ class QueueConfig:
     """Keep the EMA encoders in host memory. They are there anyway when the optimizer is offloaded."""
     sides: Literal["both", "text"] = fixed("both")
     """Which embeddings are queued. With text, only the captions are, which saves a pass over the images."""
+    balance: bool = fixed(True, earlier=False)
+    """With a queue of captions, weigh the batch's own negatives up, so that both terms of the loss suit one
+    temperature."""
 
     def __post_init__(self) -> None:
         require_at_least(0, "queue.", self, "size")

@@ -1,5 +1,6 @@
 """CLIP's symmetric InfoNCE."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -29,11 +30,13 @@ def infonce(
     tile: int | None = None,
     groups: Tensor | None = None,
     negatives: HardNegatives | None = None,
+    negative_weight: float = 1.0,
 ) -> LossAndGradients:
     """Returns `weight` times the mean loss of all ranks' pairs, with its gradients. Every rank must call it.
 
     Pairs that `relevant` marks false are left out. Pairs with the same number in `groups` share their target evenly.
     Hard `negatives` are further captions for an image to choose among, and choose no image themselves.
+    In each softmax, every negative counts `negative_weight` times.
 
     The logits are computed in square tiles of side `tile`. Their rows are all ranks' images, and their columns this
     rank's texts. A first sweep over the tiles finds each row's and each column's log-sum-exp (lse). A second sweep
@@ -46,8 +49,15 @@ def infonce(
         all_relevant = None if relevant is None else comm.gather(relevant)
         row_slices, column_slices = spans(len(queries), tile), spans(len(texts), tile)
 
+        positive_offset = math.log(negative_weight)  # Lowering the positives' logits equals raising all the others.
+
         def logits_of_tile(rows: slice, columns: slice) -> Tensor:
             tile_logits = queries[rows] @ texts[columns].T
+            if positive_offset and groups is None:
+                positive_diagonal(tile_logits, rows, columns, first_local_row).sub_(positive_offset)
+            elif positive_offset:
+                is_positive = group_index[rows, None] == local_group_index[columns]
+                tile_logits.add_(is_positive, alpha=-positive_offset)
             if relevant is not None and all_relevant is not None:
                 tile_logits.masked_fill_(~(all_relevant[rows, None] & relevant[columns]), MASKED_LOGIT)
             return tile_logits
@@ -64,7 +74,9 @@ def infonce(
             return (group_index[rows, None] == local_group_index[columns]) * target_weight[columns]
 
         # First sweep: the loss.
-        positive_logits = (comm.local_rows(queries) * texts).sum(1) if groups is None else torch.zeros_like(is_counted)
+        positive_logits = torch.zeros_like(is_counted)
+        if groups is None:
+            positive_logits = (comm.local_rows(queries) * texts).sum(1) - positive_offset
         row_lse = queries.new_full((len(queries),), MASKED_LOGIT)
         column_lse = texts.new_full((len(texts),), MASKED_LOGIT)
         for rows, columns in product(row_slices, column_slices):

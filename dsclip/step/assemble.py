@@ -153,6 +153,8 @@ def _loss_terms(
             comm=comm,
             key_encoder_sides=workload.key_encoder_sides,
         )
+        if config.queue.balance and "image" not in workload.queued_sides and isinstance(terms[0], SoftmaxTerm):
+            terms[0].queue_candidates = queue_term.candidates
         terms.append(queue_term)
     return terms
 

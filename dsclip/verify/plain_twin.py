@@ -4,6 +4,7 @@ The *queue* holds *keys*, embeddings of earlier batches, as further negatives. A
 """
 
 import copy
+import math
 from dataclasses import dataclass
 
 import torch
@@ -126,11 +127,15 @@ class PlainTwin:
             is_not_in_batch = ~torch.isin(batch.negatives.caption_ids, batch.caption_ids)
             if is_not_in_batch.any():
                 negatives = self._model.embed_texts(batch.negatives.tokens[is_not_in_batch])
+        negative_weight = 1.0
+        if self._config.queue.balance and self._queued_sides == ("text",):
+            queue_candidates = len(images) + len(self._queue.get("text", ()))
+            negative_weight = math.sqrt(queue_candidates / contrast_size)
         losses = []
         blocks = (tensor.split(contrast_size) for tensor in (images, texts, group_ids))
         for block_images, block_texts, block_group_ids in zip(*blocks, strict=True):
-            logits = self._log_scale.exp() * block_images @ block_texts.T
             is_positive = (block_group_ids[:, None] == block_group_ids).float()
+            logits = self._log_scale.exp() * block_images @ block_texts.T - is_positive * math.log(negative_weight)
             hard_negative_logits = self._log_scale.exp() * block_images @ negatives.T
             all_logits = torch.cat([logits, hard_negative_logits], dim=1)
             negative_columns = (0, len(negatives))  # as padding, adds a column of zeros for each hard negative

@@ -55,6 +55,7 @@ def test_offload_the_filter_locked_towers_and_no_momentum(job):
     variants = [
         ({"filter__share": 0.34, "filter__after": 0}, {"drop": 0.34}),
         ({"queue__momentum": 0}, {"momentum": 0}),
+        ({"queue__balance": False}, {"balance": False}),
         ({"model__lock_text": True}, {"locked": reference.TEXT}),
         ({"model__lock_image": True}, {"locked": "visual.", "sides": "both"}),
     ]

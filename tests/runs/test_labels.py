@@ -35,9 +35,10 @@ def _grouped_losses_on_this_rank():
             "tile": tile,
             "groups": comm.local_rows(groups),
         }
-        logits = log_scale.exp() * images[kept] @ texts[kept].T
-        dense = reference.grouped_loss(logits, groups[kept])
-        assert_equals_dense(infonce(*own, **options), dense, leaves[:3], comm)
+        for weight in (1, 7):
+            logits = log_scale.exp() * images[kept] @ texts[kept].T
+            dense = reference.grouped_loss(logits, groups[kept], negative_weight=weight)
+            assert_equals_dense(infonce(*own, negative_weight=weight, **options), dense, leaves[:3], comm)
         logits = log_scale.exp() * images[kept] @ texts[kept].T
         dense = reference.grouped_loss(logits, groups[kept], bias)
         assert_equals_dense(sigmoid_loss(*own, bias.detach(), **options), dense, leaves, comm)

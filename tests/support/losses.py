@@ -8,6 +8,7 @@ from open_clip.loss import ClipLoss, SigLipLoss
 
 from dsclip.objective.infonce import infonce
 from dsclip.objective.sigmoid import SigmoidLoss
+from support.reference import grouped_loss
 
 WIDTH = 8
 
@@ -38,5 +39,9 @@ def check_in_batch(comm, pairs, tile, scale, drop):
     options = {"comm": comm, "relevant": comm.local_rows(kept).to(comm.device) if drop else None, "tile": tile}
     dense = ClipLoss()(images[kept], texts[kept], log_scale.exp())
     assert_equals_dense(infonce(*own, **options), dense, leaves[:3], comm)
+    dense = grouped_loss(
+        log_scale.exp() * images[kept] @ texts[kept].T, torch.zeros(int(kept.sum())), negative_weight=7
+    )
+    assert_equals_dense(infonce(*own, negative_weight=7, **options), dense, leaves[:3], comm)
     dense = SigLipLoss()(images[kept], texts[kept], log_scale.exp(), bias)
     assert_equals_dense(sigmoid_loss(*own, bias.detach().to(comm.device), **options), dense, leaves, comm)

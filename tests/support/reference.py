@@ -58,12 +58,12 @@ def linked(*keys):
     return torch.tensor(groups)
 
 
-def grouped_loss(logits, groups, bias=None):
+def grouped_loss(logits, groups, bias=None, negative_weight=1):
     """The softmax loss, or with a bias the sigmoid loss, where pairs in one group other than 0 are all positives."""
     is_positive = ((groups[:, None] == groups) & (groups != 0)).fill_diagonal_(True).float()
     if bias is not None:
         return F.binary_cross_entropy_with_logits(logits + bias, is_positive, reduction="sum") / len(logits)
-    targets = F.normalize(is_positive, p=1)
+    targets, logits = F.normalize(is_positive, p=1), logits + (1 - is_positive) * math.log(negative_weight)
     return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
 
 
@@ -113,6 +113,7 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
     slow, past, losses = copy.deepcopy(clip).eval(), [], []
     sides, pushed = options.get("sides", "both"), 0
     in_micro_batches = not cache and (not queue or sides == "text")
+    is_balanced = queue and sides == "text" and options.get("balance", True)
     order = Order(np.array([0, len(job.pairs)]), 1, 0)
     for step in range(steps):
         numbers = [next(order.candidates(step * batch + row)) for row in range(batch)]
@@ -162,9 +163,12 @@ def train(job, batch=32, steps=1, lr=0.5, micro=None, queue=0, momentum=0.99, ca
                 wrong = tokenizer([text for row in kept for text in job.wrong[numbers[row]]])
                 wrong = clip.encode_text(wrong[~(wrong[:, None] == tokens).all(2).any(1)], normalize=True)
                 terms.append(loss_with_negatives(images, texts, wrong, scale, bias, groups))
-            elif len(groups.unique()) < len(groups):
+            elif len(groups.unique()) < len(groups) or is_balanced:
+                weight = math.sqrt((batch + len(drawn)) / judged.shape[1]) if is_balanced else 1
                 each = zip(chunks, groups.split(size), strict=True)
-                terms.append(sum(grouped_loss(scale * a @ b.T, ids, bias) for (a, b), ids in each) / len(chunks))
+                terms.append(
+                    sum(grouped_loss(scale * a @ b.T, ids, bias, weight) for (a, b), ids in each) / len(chunks)
+                )
             elif options.get("sigmoid"):
                 terms.append(sum(SigLipLoss()(*chunk, scale, clip.logit_bias) for chunk in chunks) / len(chunks))
             else:

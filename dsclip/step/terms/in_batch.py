@@ -3,7 +3,8 @@
 Pairs in one group share an image, a class or a caption, and are positives for each other.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -59,12 +60,33 @@ class InBatchTerm(Term):
         }
 
 
+@dataclass
 class SoftmaxTerm(InBatchTerm):
     """CLIP's symmetric InfoNCE."""
 
+    queue_candidates: Callable[[], int] | None = None
+    """Under --queue.balance, it returns how many captions an image chooses among in the loss against the queue."""
+
+    def _negative_weight(self, pairs: LossInputs) -> float:
+        """Returns how many times each negative counts, which brings this term's best temperature near the queue's.
+
+        If some captions are wrong, a softmax over few candidates needs smaller logits than one over many. With one
+        temperature for both, the text tower, which learns from this term alone, would crowd its embeddings together.
+        """
+        if not self.queue_candidates:
+            return 1.0
+        own_candidates = len(pairs.embeddings["text"]) * pairs.comm.world
+        return math.sqrt(self.queue_candidates() / own_candidates)  # The whole ratio costs accuracy on clean captions.
+
     def compute_loss(self, pairs: LossInputs) -> Iterator[LossAndGradients]:
         images, texts = pairs.embeddings["image"], pairs.embeddings["text"]
-        yield infonce(images, texts, self.temperature.scale, **self._loss_options(pairs))
+        yield infonce(
+            images,
+            texts,
+            self.temperature.scale,
+            negative_weight=self._negative_weight(pairs),
+            **self._loss_options(pairs),
+        )
 
 
 class SigmoidTerm(InBatchTerm):

@@ -103,6 +103,10 @@ class QueueTerm(Term):
             "masked_pairs": round(float(pending.result.masked_count)),
         }
 
+    def candidates(self) -> int:
+        """Returns how many keys a query chooses among in this step: the batch's, and those drawn from the queue."""
+        return len(self._batch.tokens) * self.comm.world + self.extra_candidates()
+
     def extra_candidates(self) -> int:
         return min(self.queue.entry_count, self.config.sample or self.queue.size)
 

@@ -29,9 +29,8 @@ VARIANTS: list[dict[str, Any]] = [
     {"sample": 16384},
     {"share": 0.25},
     {"shuffled": True, "share": 0.0},
-    {"shuffled": True},
     {"shuffled": True, "share": 0.25},
-    {"shuffled": True, "flags": {"temperature.mode": "learned"}},
+    {"shuffled": True, "flags": {"queue.balance": False}},
     {"shuffled": True, "flags": {"queue.sides": "both"}},
     {"shuffled": True, "flags": {"step.cache": True}},
 ]
@@ -85,10 +84,14 @@ def main() -> None:
     plain, recipe = plain_sweep(scenes, args.pairs), recipe_sweep(scenes, args.pairs)
     run_sweeps(scenes, [plain, recipe], args.seeds, args.jobs)
 
+    noisy = [
+        plain_sweep(scenes, args.pairs, shuffled=True, rates=(plain.best_rate,)),
+        recipe_sweep(scenes, args.pairs, shuffled=True, rates=(recipe.best_rate,)),
+    ]
+    run_sweeps(scenes, noisy, args.seeds, args.jobs)
     variants = [recipe_sweep(scenes, args.pairs, rates=(recipe.best_rate,), **change) for change in VARIANTS]
-    variants.append(plain_sweep(scenes, args.pairs, shuffled=True, rates=(plain.best_rate,)))
     run_sweeps(scenes, variants, seeds=1, jobs=args.jobs)
-    print(table(["Run", *Sweep.HEADER], [(sweep.name, *sweep.cells()) for sweep in (plain, recipe, *variants)]))
+    print(table(["Run", *Sweep.HEADER], [(sweep.name, *sweep.cells()) for sweep in (plain, recipe, *noisy, *variants)]))
 
 
 if __name__ == "__main__":

@@ -51,6 +51,17 @@ def teach(args: argparse.Namespace, languages: tuple[str, ...], steps: int) -> P
     return dsclip.fit(dsclip.load_recipe("language", flags)) / "best"
 
 
+def rows_not_trained_on(args: argparse.Namespace, rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Leaves out the few images whose caption, in any language, is a training sentence by chance."""
+    sentences = multi30k.write_parallel_rows(args.data, args.rows, args.out / f"parallel-{args.rows}.jsonl")
+
+    def texts(row: dict[str, str]) -> set[str]:
+        return {" ".join(row[language].casefold().split()) for language in LANGUAGES}
+
+    trained = set().union(*map(texts, sentences))
+    return [row for row in rows if trained.isdisjoint(texts(row))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help=multi30k.DATA_HELP)
@@ -70,7 +81,7 @@ def main() -> None:
         "All four languages": teach(args, LANGUAGES, args.steps),
         "English sentences alone": teach(args, ("en",), args.english_steps),
     }
-    test_rows = write_image_table(args.data, "test", args.out)
+    test_rows = rows_not_trained_on(args, write_image_table(args.data, "test", args.out))
     files = [args.out / row["image"] for row in test_rows]
     original = dsclip.load(dsclip.load_recipe("language").model.name, precision=args.precision)
     images, some_images = original.encode_images(files), original.encode_images(files[:16])

@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("DSCLIP_DATA", "."), help=multi30k.DATA_HELP)
     parser.add_argument("--batch", type=int, nargs="+", default=[64, 256])
     parser.add_argument("--precision", default="bf16", choices=["fp32", "bf16"], help="The peer's bf16 is autocast.")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     import dsclip
 

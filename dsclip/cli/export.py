@@ -15,7 +15,14 @@ from dsclip.config import ModelConfig
 from dsclip.errors import UserError, require
 from dsclip.migrate.repair import repair_before_reading
 from dsclip.models import lora
-from dsclip.models.formats import onnx_folder, open_clip_folder, peft_folder, probe, transformers_folder
+from dsclip.models.formats import (
+    onnx_folder,
+    open_clip_folder,
+    peft_folder,
+    probe,
+    text_encoder_config,
+    transformers_folder,
+)
 from dsclip.models.loading.load import load_model, load_trained_model
 from dsclip.models.loading.weights import read_weights
 from dsclip.models.model import LossKind, Model, Weights
@@ -108,6 +115,9 @@ def _build_model(source: Path, weights: dict[str, Tensor], scratch_folder: Path)
     for path in source.iterdir():
         if path.is_file() and path.name != MANIFEST and path.suffix != ".safetensors":
             shutil.copy(path, scratch_folder)
+    folder_config = json.loads((source / CONFIG_FILE).read_bytes())
+    text_encoder_config.use_copy_if_needed(source, folder_config["model_cfg"])  # the copy that outlasts this command
+    (scratch_folder / CONFIG_FILE).write_text(json.dumps(folder_config))
     open_clip_folder.write_tensors(scratch_folder / open_clip_folder.WEIGHTS_FILE, weights)
     model = load_model(ModelConfig(name=f"local-dir:{scratch_folder}"))
     model.load_state_dict(weights)  # so that the comparison does not rest on a written file

@@ -15,10 +15,13 @@ from support.families import FAMILIES, text_encoder, write_family
 from support.harness import shell
 from support.samples import BERT, WEIGHTS, architecture, weights, write_model
 
+from dsclip.cli import export
+from dsclip.cli.options import ExportConfig
 from dsclip.config import LossConfig, ModelConfig, TrainConfig
 from dsclip.data.transform import Transform
 from dsclip.errors import UserError
 from dsclip.models.formats import open_clip_folder, probe
+from dsclip.models.formats.fingerprint import fingerprints
 from dsclip.models.loading import load
 from dsclip.models.loading.load import load_model
 from dsclip.models.loading.starting_model import starting_model
@@ -149,6 +152,26 @@ def test_a_context_beyond_the_towers_positions_is_refused_at_the_start(kind, pos
     assert f"has positions for {positions} tokens" in refusal(**flags, context_length=positions + 1)
     model = load_model(ModelConfig(**flags))  # open_clip's default is 77
     assert model.context_length == positions and embeddings(model).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "mt5", "m2m_100", "modernbert"])
+def test_a_saved_model_outlasts_the_folder_of_its_text_encoder(tmp_path, kind):
+    encoder = shutil.copytree(text_encoder(kind), tmp_path / "encoder")
+    model = load_model(ModelConfig(name="dsclip-small", text_tower=str(encoder)))
+    open_clip_folder.write(tmp_path / "saved", model, model.state_dict())
+    expected_fingerprints = fingerprints(load_model(ModelConfig(name=str(tmp_path / "saved"))))
+    shutil.rmtree(encoder)
+    moved = (tmp_path / "saved").rename(tmp_path / "moved")
+
+    loaded = load_model(ModelConfig(name=str(moved)))
+    assert torch.equal(embeddings(loaded), embeddings(model))
+    assert fingerprints(loaded) == expected_fingerprints
+    export.run(ExportConfig(run=str(moved), out=str(tmp_path / "exported")))
+    torch.testing.assert_close(open_clip_folder.StockModel(tmp_path / "exported").embeddings(), embeddings(model))
+
+    (moved / "encoder.config.json").unlink()  # as in a model of an earlier release
+    assert f"copy its config.json to {moved / 'encoder.config.json'}" in refusal(name=moved)
+    assert torch.equal(embeddings(load_model(ModelConfig(name=str(tmp_path / "exported")))), embeddings(model))
 
 
 SAVED_AS = {

@@ -156,6 +156,8 @@ def test_a_run_of_7e8674d_that_read_its_data_wrongly_says_how(tmp_path):
 def test_a_run_of_c94e544_exports_reports_and_resumes_with_its_scores(tmp_path, run):
     """Its training data has two images twice, and two of the 14 validation images, which overlap.jsonl lists."""
     stored = restored("c94e544", tmp_path)
+    if run == "heads":  # Its checkpoint names the text encoder's folder, which has moved. The error asks for this copy.
+        shutil.copy(stored / "towers/text/config.json", stored / "heads/checkpoints/step-000000003/text.config.json")
     before = contents(stored / run)
     assert dsclip(f"export {run} --json", {"out": "exported"}, cwd=stored).json["step"] == 3
     dsclip(f"report {run}", {"out": "report.html"}, cwd=stored)

@@ -4,7 +4,6 @@ Runs, embedding stores, indexes and exports record them to recognise their model
 any folder and on any machine, and does not depend on the other tower.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from dsclip.data import pixel_range
 from dsclip.data.transform import Transform
 from dsclip.models import checksums, lora
 from dsclip.models.formats import probe
+from dsclip.models.formats.text_encoder_config import encoder_name
 from dsclip.models.model import Model, Weights
 from dsclip.models.towers.pair import SIDES
 from dsclip.utils.keys import stable_hash
@@ -73,7 +73,7 @@ def _architecture(config: dict[str, Any], side: str) -> dict[str, Any]:
     if options := settings.pop("tokenizer_kwargs", None):
         settings["tokenizer_kwargs"] = {name: value for name, value in options.items() if name != "bpe_path"}
     if settings.get("hf_model_name"):
-        settings["hf_model_name"] = os.path.basename(settings["hf_model_name"])  # its folder may move
+        settings["hf_model_name"] = encoder_name(settings["hf_model_name"])  # its folder may move
     return settings | {name: config[name] for name in _TOP_LEVEL_SETTINGS[side] if config.get(name)}
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from dsclip.data.transform import Transform
 from dsclip.errors import UserError, as_user_error, first_line
 from dsclip.models import lora
-from dsclip.models.formats import model_card, probe
+from dsclip.models.formats import model_card, probe, text_encoder_config
 from dsclip.models.model import Model
 from dsclip.models.names import CONFIG_FILE
 from dsclip.models.random_weights import CheapInitialisation
@@ -47,6 +47,7 @@ def write_description(folder: Path, model: Model) -> None:
     if model.derived_checksums:
         config[DERIVED_TENSORS_KEY] = model.derived_checksums
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+    text_encoder_config.write_copy(folder, architecture, model.clip)
 
 
 def _write_tokenizer(folder: Path, tokenizer: Any) -> dict[str, str]:

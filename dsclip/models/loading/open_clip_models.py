@@ -16,6 +16,7 @@ from open_clip.transform import PreprocessCfg
 from dsclip.config import ModelConfig
 from dsclip.config.model import DEFAULT_MODEL
 from dsclip.errors import UserError, as_user_error, did_you_mean, require
+from dsclip.models.formats import text_encoder_config
 from dsclip.models.formats.open_clip_folder import DERIVED_TENSORS_KEY, FORMAT_KEY, LOSS_KEY, WEIGHTS_FILE
 from dsclip.models.loading import transformers_models
 from dsclip.models.loading.blueprint import Blueprint
@@ -83,6 +84,7 @@ def _from_folder(name: str, folder: Path, has_other_weights: bool) -> Blueprint:
     """
     folder_config = _read_config(folder / CONFIG_FILE)
     blueprint = _from_config(name, folder_config)
+    text_encoder_config.use_copy_if_needed(folder, blueprint.architecture)
     is_from_dsclip = FORMAT_KEY in folder_config
     if _has_tokenizer_files(blueprint):
         blueprint.tokenizer_name = f"local-dir:{folder}"

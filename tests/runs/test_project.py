@@ -114,9 +114,17 @@ def test_the_ways_to_start_are_one_program(job):
 
 
 def test_the_demo_learns(tmp_path):
-    shell(ROOT / "scripts/demo.sh", "--out", tmp_path, "--steps", 150, DSCLIP_VENV=sys.prefix)
-    before, *_, after = (row["text_to_image_R@10"] for row in rows(tmp_path) if "loss" not in row)
-    assert before < 0.1 and after > 0.3 and steps(tmp_path)[-1]["queue_fill"] == 1
+    # This pip only records its arguments. A real one would replace the libraries that the other tests are using.
+    venv, out = tmp_path / "venv", tmp_path / "out"
+    (venv / "bin").mkdir(parents=True)
+    (venv / "bin/activate").write_text(f'PATH="{venv}/bin:{sysconfig.get_path("scripts")}:$PATH"\n')
+    (venv / "bin/pip").write_text(f'#!/bin/sh\necho "$@" >"{venv}/pip-arguments"\n')
+    (venv / "bin/pip").chmod(0o755)
+
+    shell(ROOT / "scripts/demo.sh", "--out", out, "--steps", 150, DSCLIP_VENV=venv)
+    assert "--constraint constraints.txt --editable ." in (venv / "pip-arguments").read_text()
+    before, *_, after = (row["text_to_image_R@10"] for row in rows(out) if "loss" not in row)
+    assert before < 0.1 and after > 0.3 and steps(out)[-1]["queue_fill"] == 1
 
 
 @pytest.mark.slow

@@ -33,6 +33,8 @@ NOISE = re.compile(
             r"`torch\.distributed\.\w+` is deprecated",
             r"torch\.searchsorted\(\): input value tensor is non-contiguous",
             r"Using a non-tuple sequence for multidimensional indexing",
+            # torch 2.11, for any profile. --profile has one cycle, so it loses nothing.
+            r"Profiler clears events at the end of each cycle",
         ]
     ),
     re.DOTALL,

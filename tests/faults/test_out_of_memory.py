@@ -108,7 +108,7 @@ def test_a_16_bit_run_with_a_queue_recovers_to_the_same_weights(job, precision):
     assert_same_update(job, out, weights(undisturbed / "model"), 2e-2)
 
 
-@pytest.mark.parametrize(("world", "stage", "points"), [(2, 1, 5), SLOW(2, 2, 3), (1, 3, 2)])
+@pytest.mark.parametrize(("world", "stage", "points"), [(2, 1, 5), SLOW(2, 2, 5), (1, 3, 2)])
 def test_other_runs_recover_together_or_end_saved(job, world, stage, points):
     points = ALL_POINTS or points
     out, ended = _train_through_failures(job, ds_config(BATCH, 2, stage, lr=LR), points, world)
